@@ -1,0 +1,8 @@
+"""Run unedited PyTorch models side by side, with the answer that one device gives."""
+
+from abreast._core.report import SlowPathWarning, explain
+
+__all__ = [
+    "SlowPathWarning",
+    "explain",
+]

@@ -1,0 +1,1 @@
+"""What every capability shares. Imports nothing else from abreast."""

@@ -1,0 +1,42 @@
+"""Counts the FLOPs and bytes of each device, forward and backward."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.tree import tensors_in
+
+
+class Meter(private.TorchDispatchMode):
+    """Sees every kernel that runs on plain tensors. Devices are named as `str(device)` names them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops: Counter[str] = Counter()
+        self.bytes_written: Counter[str] = Counter()
+        self.bytes_copied: Counter[tuple[str, str]] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        with private.no_interception():
+            outputs = [tensor for tensor in tensors_in(result) if not tensor.is_meta]
+            if outputs:
+                self._count(func, args, kwargs, result, outputs)
+        return result
+
+    def _count(self, func: Any, args: Any, kwargs: Any, result: Any, outputs: list[Tensor]) -> None:
+        device = str(outputs[0].device)
+        self.flops[device] += private.flops_of(func, args, kwargs, result)
+        nbytes = sum(tensor.numel() * tensor.element_size() for tensor in outputs)
+        if private.makes_new_tensors(func):
+            self.bytes_written[device] += nbytes
+        if func in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
+            source = str(args[func is torch.ops.aten.copy_.default].device)
+            if source != device:
+                self.bytes_copied[source, device] += nbytes

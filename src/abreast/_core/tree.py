@@ -1,0 +1,144 @@
+"""Finding and replacing the tensors in nested containers."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+_ATOMS = frozenset({int, float, bool, str, type(None), slice, torch.Size, torch.dtype, torch.device})
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors among an operator's arguments or results, at any depth of lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        return [value]
+    found: list[Tensor] = []
+    if isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, Tensor):
+                found.append(item)
+            elif type(item) not in _ATOMS:
+                found += tensors_in(item)
+    return found
+
+
+def map_operands(function: Callable[[Any], Any], value: Any) -> Any:
+    """An operator's arguments or results, with `function` applied to each tensor. Made for speed."""
+    if isinstance(value, Tensor):
+        return function(value)
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([item if type(item) in _ATOMS else map_operands(function, item) for item in value])
+    if kind is dict:
+        return {key: item if type(item) in _ATOMS else map_operands(function, item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)) and kind not in _ATOMS:
+        return rebuild(value, [map_operands(function, item) for item in value])
+    return value
+
+
+def rebuild(like: Any, items: list[Any]) -> Any:
+    """A list, tuple or named tuple of the type of `like`."""
+    return like._make(items) if hasattr(like, "_make") else type(like)(items)
+
+
+def _entries(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The (key, item) pairs of a mutable container; none for any other value."""
+    if isinstance(value, (dict, UserDict)):
+        return list(value.items())
+    if isinstance(value, (list, deque, UserList)):
+        return list(enumerate(value))
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value).items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module)):
+        return [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if hasattr(value, f.name)]
+    return ()
+
+
+def _put(container: Any, key: Any, item: Any) -> None:
+    if isinstance(container, (dict, UserDict, list, deque, UserList)):
+        container[key] = item
+    else:
+        object.__setattr__(container, key, item)  # Also serves frozen dataclasses.
+
+
+class TreeMap:
+    """Maps the tensors in a user's arguments or results: lists, tuples, dicts, dataclasses and their subclasses.
+
+    What was one object stays one object, and a container with no changed tensor is passed on as it is.
+    A PackedSequence's `batch_sizes`, which must stay a plain CPU tensor, is left alone.
+    """
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+        self._seen: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, value  # Ends the walk at a cycle.
+            self._seen[id(value)] = value, self._map(value)
+        return self._seen[id(value)][1]
+
+    def _map(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.function(value)
+        if isinstance(value, tuple):
+            kept = value.batch_sizes if isinstance(value, PackedSequence) else None
+            items = [item if item is kept else self(item) for item in value]
+            return value if all(new is old for new, old in zip(items, value, strict=True)) else rebuild(value, items)
+        changed = [(key, new) for key, old in _entries(value) if (new := self(old)) is not old]
+        if not changed:
+            return value
+        value = copy.copy(value)
+        for key, item in changed:
+            _put(value, key, item)
+        return value
+
+    def write_back(self, function: Callable[[Any], Any]) -> TreeMap:
+        """Carry what a callee did to the copied containers over to the caller's own.
+
+        Returns the map for the way back: it restores what this map replaced, and gives other tensors to `function`.
+        """
+        back = TreeMap(function)
+        pairs = [(old, new) for old, new in self._seen.values() if new is not old]
+        back._seen = {id(new): (new, old) for old, new in pairs}
+        for old, new in pairs:
+            if isinstance(old, (Tensor, tuple)):
+                continue
+            before, after = dict(_entries(old)), {key: back(item) for key, item in _entries(new)}
+            if isinstance(old, (list, deque, UserList)) and len(before) != len(after):
+                old.clear()
+                old.extend(after.values())
+                continue
+            for key in before.keys() - after.keys():
+                del (old if isinstance(old, (dict, UserDict)) else vars(old))[key]
+            for key, item in after.items():
+                if key not in before or before[key] is not item:
+                    _put(old, key, item)
+        return back
+
+
+def map_tree(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value`, with `function` applied once to each tensor in it. See `TreeMap`."""
+    return TreeMap(function)(value)
+
+
+def leaves(value: Any) -> list[Tensor]:
+    """The distinct tensors that `map_tree` visits, in order."""
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tree(collect, value)
+    return found
