@@ -1,0 +1,18 @@
+"""Operators with a weight for each sample, on plain tensors.
+
+`linear(input [N, *, in], weight [N, out, in], bias)` gives [N, *, out].
+
+`convolution(input [N, n, C, *space], weight [N, *one weight's shape], bias, stride, padding, dilation, transposed,
+output_padding, groups)` gives [N, n, C', *space']. Sizes are ints or sequences, and `padding` may be "same" or
+"valid". The result may have any strides: for n > 1 it is often a view of a channels-last [n, N * C', *space'].
+
+`conv_nd(rank, input, ...)` is the same for users: `input` may lack the axis n, and the result is laid out as torch's is.
+
+A bias is None, [N, out] or [out]. Arguments may have any strides, and may be expanded over N. All three check their
+arguments, follow autocast and are differentiable to any order.
+"""
+
+from abreast._kernels.convolution import conv_nd, convolution
+from abreast._kernels.linear import linear
+
+__all__ = ["conv_nd", "convolution", "linear"]

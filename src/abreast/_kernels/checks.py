@@ -1,0 +1,92 @@
+"""Checks of the operators' arguments. They come before any kernel, which may then trust the shapes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+Sizes = int | Sequence[int]
+
+
+def _shape(*sizes: object) -> str:
+    return f"[{', '.join(map(str, sizes))}]"
+
+
+def check_tensors(name: str, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """The arguments are tensors on one device."""
+    for role, tensor in (("input", input), ("weight", weight), ("bias", input if bias is None else bias)):
+        if not isinstance(tensor, Tensor):
+            repair = "; join a list of tensors with torch.stack" if isinstance(tensor, (list, tuple)) else ""
+            raise TypeError(f"{name}: {role} must be a tensor, but is a {type(tensor).__name__}{repair}")
+        if tensor.device != input.device:
+            raise RuntimeError(
+                f"{name}: expected all tensors to be on the same device, but input is on {input.device} and {role} "
+                f"on {tensor.device}"
+            )
+
+
+def _check_bias(name: str, weight: Tensor, bias: Tensor | None, channels: int) -> None:
+    if bias is not None and bias.shape != ((weight.shape[0], channels) if bias.ndim == 2 else (channels,)):
+        raise ValueError(
+            f"{name}: for weight {_shape(*weight.shape)}, expected bias {_shape(weight.shape[0], channels)}, or "
+            f"{_shape(channels)} to share it, but got {_shape(*bias.shape)}"
+        )
+
+
+def _wrong_weight(name: str, weight: Tensor, *axes: str) -> ValueError:
+    repair = "; to share one weight, use torch.nn.functional" if weight.ndim == len(axes) else ""
+    return ValueError(f"{name}: expected weight {_shape('N', *axes)}, but got {_shape(*weight.shape)}{repair}")
+
+
+def check_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """The shapes fit `linear`."""
+    check_tensors("linear", input, weight, bias)
+    if weight.ndim != 3:
+        raise _wrong_weight("linear", weight, "out", "in")
+    count, outputs, inputs = weight.shape
+    if input.ndim < 2 or input.shape[0] != count or input.shape[-1] != inputs:
+        raise ValueError(
+            f"linear: for weight {_shape(*weight.shape)}, expected input {_shape(count, '*', inputs)}, but got "
+            f"{_shape(*input.shape)}"
+        )
+    _check_bias("linear", weight, bias, outputs)
+
+
+def check_convolution(
+    name: str, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, groups: int
+) -> None:
+    """The counts of weights and channels fit a convolution over `rank` axes. `input` may lack the axis n."""
+    check_tensors(name, input, weight, bias)
+    space = [("L",), ("H", "W"), ("D", "H", "W")][rank - 1]
+    if weight.ndim != rank + 3:
+        channels = ("Cin", "Cout / groups") if transposed else ("Cout", "Cin / groups")
+        raise _wrong_weight(name, weight, *channels, *(f"k{axis}" for axis in space))
+    count, whole, part = weight.shape[:3]
+    if not isinstance(groups, int) or groups < 1 or whole % groups:
+        raise ValueError(
+            f"{name}: groups must be a positive int that divides axis 1 of weight {_shape(*weight.shape)}, but is "
+            f"{groups!r}"
+        )
+    if any(size == 0 for size in weight.shape[1:]):
+        raise ValueError(f"{name}: only axis 0 of weight may be empty, but got {_shape(*weight.shape)}")
+    inputs, outputs = (whole, part * groups) if transposed else (part * groups, whole)
+    if input.ndim - rank not in (2, 3) or input.shape[0] != count or input.shape[-rank - 1] != inputs:
+        raise ValueError(
+            f"{name}: for weight {_shape(*weight.shape)} and groups={groups}, expected input "
+            f"{_shape(count, inputs, *space)} or {_shape(count, 'n', inputs, *space)}, but got {_shape(*input.shape)}"
+        )
+    _check_bias(name, weight, bias, outputs)
+
+
+def per_axis(name: str, role: str, given: Any, rank: int, least: int) -> tuple[int, ...]:
+    """One int, at least `least`, for each of `rank` axes."""
+    try:
+        sizes = tuple(operator.index(size) for size in (given if isinstance(given, (tuple, list)) else (given,)))
+    except TypeError:
+        raise TypeError(f"{name}: {role} must be an int or a tuple of ints, but is {given!r}") from None
+    if len(sizes) not in (1, rank) or min(sizes) < least:
+        raise ValueError(f"{name}: {role} must be one int or {rank}, each at least {least}, but is {given!r}")
+    return sizes if len(sizes) == rank else sizes * rank
