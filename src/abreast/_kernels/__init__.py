@@ -6,7 +6,7 @@
 output_padding, groups)` gives [N, n, C', *space']. Sizes are ints or sequences, and `padding` may be "same" or
 "valid". The result may have any strides: for n > 1 it is often a view of a channels-last [n, N * C', *space'].
 
-`conv_nd(rank, input, ...)` is the same for users: `input` may lack the axis n, and the result is laid out as torch's is.
+`conv_nd(rank, input, ...)` is the same for users: `input` may lack the axis n, and the result has torch's layout.
 
 A bias is None, [N, out] or [out]. Arguments may have any strides, and may be expanded over N. All three check their
 arguments, follow autocast and are differentiable to any order.
