@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+T = TypeVar("T")
+C = TypeVar("C", bound=Callable[..., Any])
+_META = torch.device("meta")
 
 #: Context manager: neither modes nor subclasses see the calls inside.
 no_interception = torch._C.DisableTorchFunction
@@ -22,3 +31,150 @@ def flops_of(op: Any, args: Any, kwargs: Any, result: Any) -> int:
 def makes_new_tensors(op: Any) -> bool:
     """Whether a dispatcher operator is neither a view nor in place."""
     return all(returned.alias_info is None for returned in op._schema.returns)
+
+
+# Tensors
+
+
+def new_shell(cls: type[T], shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype) -> T:
+    """An instance of a Tensor subclass with no data. On `meta`, misuse is an error where it would be a segfault."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=_META)  # type: ignore[type-var]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, for as long as that memory lives."""
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else id(tensor)  # type: ignore[attr-defined]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place writes, but not those through `.data`, BatchNorm, fused optimizers or on inference tensors."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def written_by_schema(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that a `torch.ops` operator declares that it writes to. For a packet, any overload counts."""
+    schemas = [op._schema] if hasattr(op, "_schema") else op._schemas.values()
+    return [
+        args[index] if index < len(args) and not argument.kwarg_only else kwargs.get(argument.name)
+        for schema in schemas
+        for index, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def is_dispatcher_op(func: Any) -> bool:
+    return isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+# Interception
+
+#: Where rules look operators up by name.
+NAMESPACES: dict[str, Any] = {
+    "torch": torch,
+    "Tensor": torch.Tensor,
+    "F": torch.nn.functional,
+    "nn": torch._C._nn,
+    "VF": torch._C._VariableFunctions,
+    "special": torch.special,
+    "linalg": torch.linalg,
+    "fft": torch.fft,
+    "autograd": torch.autograd,
+    "init": torch.nn.init,
+}
+
+
+def never_compiled(function: C) -> C:
+    """Decorator: `torch.compile` leaves the function, and all that it calls, alone."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
+@contextmanager
+def no_modes() -> Iterator[None]:
+    """Take abreast's function mode off the stack, as torch does while a mode handles a call."""
+    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    others = [mode for mode in modes if not type(mode).__module__.startswith("abreast.")]
+    for mode in reversed(others):
+        torch.overrides._push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in others:
+            torch.overrides._pop_mode()
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+
+
+def labelled(name: str) -> AbstractContextManager[Any]:
+    """Name a block in `torch.profiler`, at almost no cost while that is off."""
+    return torch._C._profiler._RecordFunctionFast(name)
+
+
+@contextmanager
+def below_dispatch() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, let calls on plain tensors run as they do at the top."""
+    keys = torch._C.DispatchKey
+    with torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False):
+        yield
+
+
+def _hook(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise RuntimeError(
+            f"abreast needs {name} from {getattr(owner, '__name__', owner)}, which torch {torch.__version__} lacks. "
+            "Without it results could be wrong. Install torch 2.11 to 2.14, or a later abreast."
+        )
+    return getattr(owner, name)
+
+
+def reroute_function_apply(gate: Callable[..., Any]) -> None:
+    """Send every `Function.apply`, even one bound earlier, to `gate(function, apply, args, kwargs)`."""
+    base = _hook(torch.autograd.function, "_SingleLevelFunction")
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return gate(cls, super(base, cls).apply, args, kwargs)
+
+    base.apply = classmethod(apply)
+
+
+def reroute_scripts(gate: Callable[..., Any]) -> None:
+    """Send every call of scripted or traced code to `gate(script, call, args, kwargs)`."""
+    for name in ("ScriptFunction", "ScriptMethod"):
+        kind = _hook(torch._C, name)
+
+        def call(self: Any, *args: Any, _stock: Any = kind.__call__, **kwargs: Any) -> Any:
+            return gate(self, partial(_stock, self), args, kwargs)
+
+        kind.__call__ = call
+
+
+def reroute_checkpoint(gate: Callable[..., Iterator[None]]) -> None:
+    """Send non-reentrant checkpoints to the generator `gate(start, function, args, kwargs)`.
+
+    `start(function, args, kwargs)` is torch's own generator, which yields once, while the region first runs.
+    """
+    module = importlib.import_module("torch.utils.checkpoint")
+    stock = _hook(module, "_checkpoint_without_reentrant_generator")
+    settings = list(inspect.signature(stock).parameters).index("args") - 1
+
+    def generator(function: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+        def start(function: Any, inputs: Any, keywords: Any) -> Iterator[None]:
+            return stock(function, *args[:settings], *inputs, **keywords)
+
+        return gate(start, function, args[settings:], kwargs)
+
+    module._checkpoint_without_reentrant_generator = generator  # type: ignore[attr-defined]
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """The innermost (pack, unpack) pair."""
+    return _hook(torch._C._autograd, "_top_saved_tensors_default_hooks")(True)
+
+
+def run_compiled_code_eagerly(when: Callable[[], bool]) -> None:
+    """Make compiled functions run their Python source `when()`. Unlike `set_stance`, this can depend on the thread."""
+    frames = importlib.import_module("torch._dynamo.eval_frame")
+    stock = _hook(frames, "_callback_from_stance")
+    frames._callback_from_stance = lambda callback: None if when() else stock(callback)  # type: ignore[attr-defined]
+    # In torch 2.13, fullgraph=True raises if nothing was compiled, unless it finds a count already under way.
+    if count := getattr(frames, "set_fullgraph_compiled_frame_count", None):
+        frames.set_fullgraph_compiled_frame_count = lambda value: 0 if when() else count(value)  # type: ignore[attr-defined]

@@ -1,0 +1,100 @@
+"""A wrapped call: the mode under which the user's Python runs once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from abreast._core.op import Op
+
+
+class _Thread(threading.local):
+    call: Call | None = None
+
+
+_thread = _Thread()
+
+
+def current_call() -> Call | None:
+    """The innermost wrapped call on this thread."""
+    return _thread.call
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Run a block as if there were no wrapped call."""
+    call, _thread.call = _thread.call, None
+    try:
+        yield
+    finally:
+        _thread.call = call
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _thread.call is not self.call:
+            return func(*args, **(kwargs or {}))
+        op = Op(func, args, kwargs or {})
+        for kind in types:
+            if hasattr(kind, "dispatch_op"):
+                return self.call.shelled(kind, op)
+        return self.call.plain(op)
+
+
+class Call:
+    """Sees every operation of one top-level call, and holds all that is cached for it. Each capability has a subclass.
+
+    Its methods run with the mode off, so the torch functions that they call do not come back to it.
+    """
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make this the thread's current call. It may be entered again later, on any thread."""
+        from abreast._core.gates import install
+
+        install()
+        outer, _thread.call = _thread.call, self
+        try:
+            with self.listening():
+                yield
+        finally:
+            _thread.call = outer
+
+    def listening(self) -> AbstractContextManager[Any]:
+        """Turn the mode on again inside a rule, which otherwise runs with it off."""
+        return _Mode(self)
+
+    def plain(self, op: Op) -> Any:
+        """Run an operation that has no split or stacked argument."""
+        return op.run()
+
+    def shelled(self, kind: Any, op: Op) -> Any:
+        """Run an operation with an argument of the Shell subclass `kind`."""
+        return kind.dispatch_op(op)
+
+    def opaque(self, op: Op, owner: Any) -> Any:
+        """Run code that must not meet a shell inside, and has no shell among its arguments.
+
+        `owner` is a custom autograd Function, or a scripted function or method.
+        """
+        with suspended():
+            return op.run()
+
+    def nested(self, op: Op) -> Any:
+        """Run another wrapper's call, made from inside this one. `op.func` must get no shell of this call."""
+        with suspended():
+            return op.run()
+
+    def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Called as a checkpointed region starts. Returns the context for running the region again, in backward.
+
+        The second run must save the same tensors in the same order, though the call has ended and its caches are gone.
+        """
+        return self.active

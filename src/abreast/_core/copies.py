@@ -1,0 +1,87 @@
+"""Copies of tensors on other devices, each made once in a call."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.devices import send
+
+T = TypeVar("T")
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Have autograd record. A copy that is first wanted under `no_grad` may be used again with gradients on."""
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        yield
+    else:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+
+
+class _Entry:
+    __slots__ = ("made", "source", "storage", "version")
+
+    def __init__(self, source: weakref.ref[Tensor], storage: int, version: int) -> None:
+        self.source, self.storage, self.version = source, storage, version
+        self.made: dict[Hashable, Any] = {}
+
+
+class Copies:
+    """What has been derived from plain tensors, until the source dies, is written to, or the call ends.
+
+    Versions miss writes through `.data`, BatchNorm and fused optimizers, so the call reports each write to `drop`.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, _Entry] = {}
+        self._by_storage: dict[int, set[int]] = {}
+
+    def made_from(self, tensor: Tensor) -> dict[Hashable, Any]:
+        """The things made from `tensor`, by key, to read or add to."""
+        entry, version = self._entries.get(id(tensor)), private.version(tensor)
+        if entry is None or entry.version != version:
+            key = id(tensor)
+            self._forget(key)
+            source = weakref.ref(tensor, lambda _: self._forget(key))
+            entry = self._entries[key] = _Entry(source, private.storage_id(tensor), version)
+            self._by_storage.setdefault(entry.storage, set()).add(key)
+        return entry.made
+
+    def get(self, tensor: Tensor, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make()` derives from `tensor`, made at most once."""
+        made = self.made_from(tensor)
+        if key not in made:
+            with recording():
+                made[key] = make()
+        return made[key]
+
+    def on(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """`tensor` on `device`, to be read but not written."""
+        return tensor if tensor.device == device else self.get(tensor, device, lambda: send(tensor, device))
+
+    def drop(self, written: Tensor) -> None:
+        """Forget what was made from `written`, or from anything that shares its memory."""
+        self._forget(id(written))
+        for key in list(self._by_storage.get(private.storage_id(written), ())):
+            self._forget(key)
+
+    def clear(self) -> None:
+        """Forget everything. The call's end must do this, as the garbage collector may be off."""
+        self._entries.clear()
+        self._by_storage.clear()
+
+    def _forget(self, key: int) -> None:
+        entry = self._entries.pop(key, None)
+        if entry is not None:
+            sharers = self._by_storage[entry.storage]
+            sharers.discard(key)
+            if not sharers:
+                del self._by_storage[entry.storage]

@@ -1,0 +1,109 @@
+"""Intercepts what ignores `__torch_function__`: autograd Functions, checkpoints, scripted and compiled code.
+
+The gates are installed on first use, never on import. Outside a wrapped call they let plain tensors straight through.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from abreast._core import private
+from abreast._core.call import current_call
+from abreast._core.op import Op
+from abreast._core.shell import flatten, has_shell
+from abreast._core.tree import tensors_in
+
+_installing = threading.Lock()
+_installed = False
+
+# Autograd has a thread per device, and each may ask for the same region. Recomputing also sets the global generators.
+_recomputing = threading.RLock()
+
+
+def install() -> None:
+    global _installed
+    if _installed:
+        return
+    with _installing:
+        if not _installed:
+            private.reroute_function_apply(_opaque)
+            private.reroute_scripts(_opaque)
+            private.reroute_checkpoint(_checkpoint)
+            private.run_compiled_code_eagerly(when=lambda: current_call() is not None)
+            _installed = True
+
+
+def _opaque(owner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    op, call = Op(run, args, kwargs), current_call()
+    kind = has_shell(op.tensors())
+    if kind is None and call is None:
+        return run(*args, **kwargs)
+    if owner is CheckpointFunction:
+        return _reentrant_checkpoint(run, *args)
+    with private.no_modes():
+        if kind is not None:
+            return kind.opaque(op, owner)
+        assert call is not None
+        result = call.opaque(op, owner)
+    if has_shell(tensors_in(result)) and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{getattr(owner, '__name__', owner)} used a split or stacked tensor that is not among its arguments, so "
+            "its gradient would be lost. Pass that tensor as an argument."
+        )
+    return result
+
+
+def _recomputation() -> Callable[[], Any]:
+    call = current_call()
+    return nullcontext if call is None else call.recomputing()
+
+
+def _reentrant_checkpoint(apply: Callable[..., Any], function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
+    """Checkpoint the parts, so that the region still sees shells and autograd does not."""
+    inputs, rebuild_inputs = flatten(args)
+    again = _recomputation()
+    first_run: list[Any] = []
+
+    def region(*inputs: Any) -> tuple[Any, ...]:
+        with again() if first_run else nullcontext():
+            result = function(*rebuild_inputs(inputs))
+        outputs, rebuild_outputs = flatten(result if isinstance(result, tuple) else [result])
+        first_run[:] = rebuild_outputs, isinstance(result, tuple)
+        return tuple(outputs)
+
+    outputs = apply(region, preserve, *inputs)
+    rebuild_outputs, is_tuple = first_run
+    return tuple(rebuild_outputs(outputs)) if is_tuple else rebuild_outputs(outputs)[0]
+
+
+def _checkpoint(
+    start: Callable[..., Iterator[None]], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[None]:
+    """Have a non-reentrant checkpoint recompute once, and under the call that it first ran under."""
+    if not torch.is_grad_enabled() or (current_call() is None and not has_shell(tensors_in((args, kwargs)))):
+        yield from start(function, args, kwargs)
+        return
+    inputs, rebuild = flatten(args)
+    again = _recomputation()
+
+    def region(*inputs: Any, **kwargs: Any) -> None:
+        with again():
+            function(*rebuild(inputs), **kwargs)
+
+    with closing(start(region, inputs, kwargs)) as stock:  # type: ignore[type-var]
+        next(stock)
+        pack, unpack = private.saved_tensor_hooks()
+
+        def unpack_alone(saved: Any) -> Any:
+            with _recomputing:
+                return unpack(saved)
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack_alone):
+            yield
+        next(stock, None)

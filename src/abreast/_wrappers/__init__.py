@@ -1,0 +1,1 @@
+"""The modules that users wrap their models in."""
