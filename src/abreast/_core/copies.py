@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -50,7 +51,7 @@ class Copies:
         if entry is None or entry.version != version:
             key = id(tensor)
             self._forget(key)
-            source = weakref.ref(tensor, lambda _: self._forget(key))
+            source = weakref.ref(tensor, partial(_source_died, weakref.ref(self), key))
             entry = self._entries[key] = _Entry(source, private.storage_id(tensor), version)
             self._by_storage.setdefault(entry.storage, set()).add(key)
         return entry.made
@@ -67,21 +68,31 @@ class Copies:
         """`tensor` on `device`, to be read but not written."""
         return tensor if tensor.device == device else self.get(tensor, device, lambda: send(tensor, device))
 
-    def drop(self, written: Tensor) -> None:
-        """Forget what was made from `written`, or from anything that shares its memory."""
-        self._forget(id(written))
-        for key in list(self._by_storage.get(private.storage_id(written), ())):
-            self._forget(key)
+    def drop(self, written: Tensor) -> list[tuple[Tensor, int, dict[Hashable, Any]]]:
+        """Forget what was made from `written`, or from anything that shares its memory.
+
+        Returns each such source, the version that it was copied at, and what had been made from it.
+        """
+        if not self._entries:
+            return []
+        entries = [self._forget(key) for key in {id(written), *self._by_storage.get(private.storage_id(written), ())}]
+        return [(source, e.version, e.made) for e in entries if e is not None and (source := e.source()) is not None]
 
     def clear(self) -> None:
-        """Forget everything. The call's end must do this, as the garbage collector may be off."""
+        """Forget everything, as the call ends."""
         self._entries.clear()
         self._by_storage.clear()
 
-    def _forget(self, key: int) -> None:
+    def _forget(self, key: int) -> _Entry | None:
         entry = self._entries.pop(key, None)
         if entry is not None:
             sharers = self._by_storage[entry.storage]
             sharers.discard(key)
             if not sharers:
                 del self._by_storage[entry.storage]
+        return entry
+
+
+def _source_died(reference: weakref.ref[Copies], key: int, _: object) -> None:
+    if (copies := reference()) is not None:
+        copies._forget(key)

@@ -51,6 +51,22 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether some elements are certainly one place in memory, as after `expand`."""
+    return torch._debug_has_internal_overlap(tensor) == 1
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """`copy_` for each pair, in few kernels."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, torch.memory_format | None]:
+    """The device, dtype and memory format that the arguments of `Tensor.to` ask for."""
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype, memory_format
+
+
 def written_by_schema(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments that a `torch.ops` operator declares that it writes to. For a packet, any overload counts."""
     schemas = [op._schema] if hasattr(op, "_schema") else op._schemas.values()

@@ -91,7 +91,7 @@ class Shell(Tensor):
         return cls.dispatch_op(op) if call is None else call.shelled(cls, op)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """The last net, for C++ code that ignores `__torch_function__`. Autograd cannot record from down here."""
         op = Op(func, args, kwargs or {})
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op.tensors()):
@@ -113,7 +113,7 @@ class Shell(Tensor):
     def requires_grad(self, value: bool) -> None:
         self.requires_grad_(value)
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
