@@ -1,10 +1,18 @@
 """Run unedited PyTorch models side by side, with the answer that one device gives."""
 
 from abreast import functional
+from abreast._core.gather import gather
 from abreast._core.report import SlowPathWarning, explain
+from abreast._split.api import split
+from abreast._split.opaque import per_device
+from abreast._wrappers.data_parallel import DataParallel
 
 __all__ = [
+    "DataParallel",
     "SlowPathWarning",
     "explain",
     "functional",
+    "gather",
+    "per_device",
+    "split",
 ]

@@ -16,7 +16,10 @@ _IN_PLACE_DUNDERS = """
     __iand__ __ior__ __ixor__ __ilshift__ __irshift__
 """.split()
 # Functions that update running statistics, whatever their name says, and where those come among the arguments.
-_STATISTICS = {"batch_norm": 3, "instance_norm": 3, "native_batch_norm": 3, "batch_norm_update_stats": 1}
+_STATISTICS = {
+    **dict.fromkeys(("batch_norm", "instance_norm", "native_batch_norm", "_native_batch_norm_legit"), 3),
+    "batch_norm_update_stats": 1,
+}
 _RANDOM = frozenset(
     """
     rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal poisson binomial

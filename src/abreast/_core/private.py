@@ -82,6 +82,17 @@ def is_dispatcher_op(func: Any) -> bool:
     return isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
 
+# Modules
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+NormWithStatistics = torch.nn.modules.batchnorm._NormBase
+
+
+def script_method(module: Any, name: str) -> Any:
+    """A scripted module's compiled method, even if an attribute hides it."""
+    return module._c._get_method(name)
+
+
 # Interception
 
 #: Where rules look operators up by name.

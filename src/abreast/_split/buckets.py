@@ -1,0 +1,109 @@
+"""Sends a model's parameters to the other devices in a few large copies, and brings their gradients back likewise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.copies import Copies, recording
+from abreast._core.devices import send
+from abreast._split.group import dense_like
+
+# A bucket is a share of the model, so that its flat copy adds little to the source's peak, but never tiny.
+_SHARE, _SMALLEST = 8, 2**18
+# In bytes. cuBLAS and cuDNN pick slower kernels for operands that are not aligned.
+_ALIGNMENT = 128
+
+
+def _padded(tensor: Tensor) -> int:
+    step = max(_ALIGNMENT // tensor.element_size(), 1)
+    return -(-tensor.numel() // step) * step
+
+
+class _Broadcast(torch.autograd.Function):
+    """From k tensors on one device to k copies on each of `targets`. A tensor that no device used gets no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, targets: Sequence[torch.device], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.source, ctx.shapes = tensors[0].device, [tensor.shape for tensor in tensors]
+        flat = tensors[0].new_empty(sum(map(_padded, tensors)))
+        places, offset = [], 0
+        for tensor in tensors:
+            strides = dense_like(tensor, tensor.shape).stride()
+            places.append((tensor.shape, strides, offset))
+            offset += _padded(tensor)
+        private.copy_all([flat.as_strided(*place) for place in places], tensors)
+        arrived = [send(flat, target) for target in targets]
+        return tuple(copy.as_strided(*place) for copy in arrived for place in places)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        count = len(ctx.shapes)
+        by_device = [grads[start : start + count] for start in range(0, len(grads), count)]
+        used = [i for i in range(count) if any(row[i] is not None for row in by_device)]
+        sizes = [ctx.shapes[i].numel() for i in used]
+        total = None
+        for row in by_device:
+            some = next((grad for grad in row if grad is not None), None)
+            if some is not None:
+                parts = [(row[i], size) for i, size in zip(used, sizes, strict=True)]
+                flat = torch.cat([some.new_zeros(size) if grad is None else grad.reshape(-1) for grad, size in parts])
+                flat = send(flat, ctx.source)
+                total = flat if total is None else total + flat
+        summed = {} if total is None else dict(zip(used, total.split(sizes), strict=True))
+        return None, *(summed[i].view(ctx.shapes[i]) if i in summed else None for i in range(count))
+
+
+class Buckets:
+    """The first use of a parameter on another device sends them all, ahead of their use; or, if `lazily`, its bucket.
+
+    A copy between GPUs makes both wait for each other, so copies between the layers would stop them overlapping.
+    """
+
+    def __init__(self, tensors: Callable[[], Iterable[Tensor]], devices: Sequence[torch.device], lazily: bool) -> None:
+        self._tensors, self._devices, self._lazily = tensors, list(dict.fromkeys(devices)), lazily
+        self._waiting: dict[int, list[Tensor]] | None = None
+
+    def send_ahead(self, tensor: Tensor, copies: Copies) -> None:
+        if self._waiting is None:
+            self._waiting = {id(member): bucket for bucket in _fill(list(self._tensors())) for member in bucket}
+        if id(tensor) in self._waiting:
+            self._send(self._waiting[id(tensor)], copies)
+            while self._waiting and not self._lazily:
+                self._send(next(iter(self._waiting.values())), copies)
+
+    def _send(self, bucket: list[Tensor], copies: Copies) -> None:
+        assert self._waiting is not None
+        for member in bucket:
+            del self._waiting[id(member)]
+        # The call may have changed a member since the buckets were filled.
+        bucket = [member for member in bucket if _kind(member) == _kind(bucket[0])]
+        targets = [device for device in self._devices if device != bucket[0].device]
+        if targets:
+            with recording():
+                arrived = _Broadcast.apply(targets, *bucket)
+            for index, member in enumerate(bucket):
+                copies.made_from(member).update(zip(targets, arrived[index :: len(bucket)], strict=True))
+
+
+def _kind(tensor: Tensor) -> tuple[torch.device, torch.dtype, bool]:
+    return tensor.device, tensor.dtype, tensor.requires_grad
+
+
+def _fill(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    capacity = max(sum(tensor.nbytes for tensor in tensors) // _SHARE, _SMALLEST)
+    buckets: list[list[Tensor]] = []
+    filling: dict[Any, tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        bucket, size = filling.get(_kind(tensor), ([], capacity))
+        if size >= capacity:
+            bucket, size = [], 0
+            buckets.append(bucket)
+        bucket.append(tensor)
+        filling[_kind(tensor)] = bucket, size + tensor.nbytes
+    return buckets

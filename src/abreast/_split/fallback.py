@@ -1,0 +1,167 @@
+"""Runs any operation on whole tensors, on one device: right for everything, in-place writes and views included.
+
+With a spread operand that means gather, run on the home device, and split again. If all split operands are
+resident, as in a loop over rows, it runs where the first of them is, and is no slow path.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.call import suspended
+from abreast._core.devices import send
+from abreast._core.op import Op
+from abreast._core.report import note_fallback, warn_once
+from abreast._core.tree import TreeMap, leaves
+from abreast._split.scope import current_scope
+from abreast._split.seeds import own_draws
+from abreast._split.tensor import Memory, Split, aliased, assign, is_spread, resident, scattered, wrote
+
+#: Gathering this many elements is real work, and earns a warning.
+WORTH_A_WARNING = 2**16
+
+
+class _Whole:
+    """One operand, and the plain tensor that stands in for it."""
+
+    def __init__(self, operand: Tensor, plain: Tensor) -> None:
+        self.operand, self.plain = operand, plain
+        self.is_copy = plain is not (operand.pieces[0] if isinstance(operand, Split) else operand)
+        self.version, self.storage, self.geometry = private.version(plain), private.storage_id(plain), _geometry(plain)
+        self._memory: Memory | None = None
+
+    def memory(self) -> Memory:
+        """What a view of the stand-in belongs to."""
+        if isinstance(self.operand, Split) and not self.is_copy:
+            return self.operand.shared_memory()
+        if self._memory is None:
+            self._memory = Memory.mirroring(self.operand, self.plain)
+            if not isinstance(self.operand, Split):
+                current_scope().arguments.setdefault(private.storage_id(self.operand), []).append(self._memory)
+        return self._memory
+
+
+def _geometry(tensor: Tensor) -> Any:
+    return (tensor.shape, tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else None
+
+
+def _gathered(x: Split) -> Tensor:
+    """A copy that counts its writes, even in inference mode, and has the strides that the whole would have."""
+    recorded = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(recorded):
+        whole = x.whole()
+        dense = torch.empty_like(x.meta).stride()
+        return whole if whole.stride() == dense else whole.new_empty_strided(x.shape, dense).copy_(whole)
+
+
+def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: bool = False) -> Any:
+    """Run `op`. It is `opaque` if it runs code that abreast cannot see, such as a custom autograd Function."""
+    operands, written = leaves((op.args, op.kwargs)), op.written()
+    splits = [tensor for tensor in operands if isinstance(tensor, Split)]
+    lead = max(filter(is_spread, splits), key=Split.numel, default=None)
+    anchor = next(tensor for tensor in [*written, *splits] if isinstance(tensor, Split))
+    group = anchor.group
+    writes_plain = any(not isinstance(tensor, Split) for tensor in written)
+    slot = anchor.slots[0] if anchor.axis is None and not writes_plain and (lead is None or written) else 0
+    device = written[0].device if writes_plain and written[0].device in group.devices else group.devices[slot]
+    if lead is not None and not quietly:
+        _report(name or op.name, [tensor for tensor in splits if is_spread(tensor)], device)
+
+    wholes: dict[int, _Whole] = {}
+    for operand in operands:
+        if is_spread(operand):
+            plain = send(_gathered(operand), device)  # type: ignore[arg-type]
+        elif isinstance(operand, Split):
+            operand.used, plain = True, send(operand.pieces[0], device)
+        elif any(operand is tensor for tensor in written) or _must_stay_on_host(op, operand):
+            plain = operand
+        elif opaque:
+            plain = send(operand, device)
+        else:
+            plain = current_scope().replica(operand, device)
+        wholes[id(operand)] = _Whole(operand, plain)
+
+    args, kwargs = TreeMap(lambda tensor: wholes[id(tensor)].plain)((op.args, op.kwargs))
+    draws = device != group.home and (opaque or op.is_random())
+    with own_draws(device, perhaps=opaque) if draws else nullcontext(), suspended() if opaque else nullcontext():
+        result = op.func(*args, **kwargs)
+
+    for whole in wholes.values():
+        changed = private.version(whole.plain) != whole.version or any(whole.operand is tensor for tensor in written)
+        if changed:
+            _write_back(whole, slot)
+
+    # What the fallback left on one device is spread again by the next layer, as a plain tensor would be.
+    stranded = lead is None and slot == 0 and getattr(anchor.memory, "source", None) is not None
+    stranded = stranded and is_spread(anchor.shared_memory().source)
+    outputs = leaves(result)
+
+    def wrap(output: Tensor) -> Tensor:
+        for whole in wholes.values():
+            if output is whole.plain:
+                return whole.operand
+        source = next((whole for whole in wholes.values() if aliased(output, whole.plain)), None)
+        if source is not None and not (opaque and output.requires_grad):  # Torch forbids writing to those views.
+            if not source.is_copy and not isinstance(source.operand, Split):
+                return output
+            view = resident(group, slot, output)
+            view.memory = source.memory()
+            return view
+        if output.device != device or output.layout != torch.strided or output.is_nested or output.is_quantized:
+            return output
+        if lead is None:
+            return output if stranded or writes_plain else resident(group, slot, output)
+        if source is None and sum(aliased(output, other) for other in outputs) > 1:
+            return output
+        return split_again(output, lead)
+
+    return TreeMap(wrap)(result)
+
+
+def _must_stay_on_host(op: Op, operand: Tensor) -> bool:
+    """Lengths, batch sizes and section lists are integers that torch wants on the CPU."""
+    takes_sizes = op.name in ("tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss") or "pack" in op.name
+    return takes_sizes and operand.device.type == "cpu" and not operand.is_floating_point()
+
+
+def split_again(whole: Tensor, like: Split) -> Tensor:
+    """`whole`, split as `like` is if it has an axis of that length; otherwise as it is."""
+    axes = [axis for axis, size in enumerate(whole.shape) if size == like.partition.total]
+    if not axes or whole.ndim == 0 or private.overlaps_itself(whole):
+        return whole
+    result = scattered(like.group, whole, like.axis if like.axis in axes else axes[0], like.partition)
+    result.node = whole.grad_fn
+    return result
+
+
+def _write_back(whole: _Whole, slot: int) -> None:
+    operand, plain = whole.operand, whole.plain
+    if isinstance(operand, Split) and (_geometry(plain), private.storage_id(plain)) != (whole.geometry, whole.storage):
+        # resize_, set_, out= and their kin have made it another tensor, perhaps still a view of the old.
+        view = resident(operand.group, slot, plain)
+        if private.storage_id(plain) == whole.storage:
+            if whole.is_copy:
+                shape, strides, offset = whole.geometry
+                before = operand.with_parts(operand.pieces).viewing(operand)
+                view.memory = Memory.mirroring(before, plain.as_strided(shape, strides, offset))
+            else:
+                view.memory = operand.memory
+        operand.become(view)
+    elif whole.is_copy:
+        assign(operand, plain)
+    wrote(operand)
+
+
+def _report(name: str, gathered: list[Split], device: torch.device) -> None:
+    note_fallback(name, f"gathered and run on {device}")
+    if sum(tensor.numel() for tensor in gathered) >= WORTH_A_WARNING:
+        warn_once(
+            f"abreast has no way to run {name} on these split tensors, so it gathered them and ran it on {device} "
+            "alone. The answer is right, but slower. If the rows do not interact, put the operation in a function "
+            "marked with abreast.per_device. abreast.explain() lists every slow path."
+        )

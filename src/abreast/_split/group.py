@@ -1,0 +1,97 @@
+"""The devices that a tensor is split over, and the few operations that move data between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from abreast._core.devices import send
+from abreast._split.partition import Partition
+
+
+class Group:
+    """Slot i is on `devices[i]`. Whole tensors live on `home`, the first. All that is here is differentiable."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self.devices = tuple(devices)
+        self.home = self.devices[0]
+        self.size = len(self.devices)
+        self.mixed = len({device.type for device in devices}) > 1
+
+    def slots(self, partition: Partition) -> tuple[int, ...]:
+        """The slots for which a tensor with this partition has a piece."""
+        return partition.slots or (0,)
+
+    def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
+        """Copies of a whole tensor's rows, a piece for each slot."""
+        return [
+            send(part, self.devices[slot], copy=True)
+            for slot, part in zip(self.slots(partition), cut_up(tensor, axis, partition), strict=True)
+        ]
+
+    def gather(self, pieces: Sequence[Tensor], axis: int, partition: Partition, device: torch.device) -> Tensor:
+        """The whole tensor, as a copy."""
+        return put_together([send(piece, device) for piece in pieces], axis, partition)
+
+    def total(self, partials: Sequence[Tensor]) -> Tensor:
+        """The sum of a tensor from each slot."""
+        return torch.stack([send(partial, self.home) for partial in partials]).sum(0, dtype=partials[0].dtype)
+
+    def counted(self, partition: Partition, counts: Sequence[int]) -> Partition:
+        """The simple `partition`, with each slot's rows changed to its entry in `counts`."""
+        rows = dict(zip(self.slots(partition), counts, strict=True))
+        return Partition.of((slot, rows[slot]) for slot, _ in partition.runs)
+
+
+@cache
+def group_of(devices: tuple[torch.device, ...]) -> Group:
+    """One Group for equal lists, so that tensors that were split separately still line up."""
+    return Group(devices)
+
+
+def dense_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A meta tensor of `shape` with no gaps, whose axes lie in memory in the order that those of `tensor` do."""
+    strides = tensor.stride()
+    order = sorted(range(tensor.ndim), key=lambda dim: -(strides[dim] or math.inf))
+    return torch.empty_permuted(shape, order, dtype=tensor.dtype, device="meta")
+
+
+def _order(partition: Partition) -> Tensor:
+    """The whole's rows, in the order in which the pieces hold them."""
+    return torch.tensor(partition.owners, device="cpu").argsort(stable=True)
+
+
+def cut_up(tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
+    """The rows of each of `partition.slots`, on the tensor's own device."""
+    if len(partition.slots) < 2:
+        return [tensor]
+    runs, repeats = partition.period
+    if len(runs) > len(partition.slots):
+        ordered = tensor.index_select(axis, _order(partition).to(tensor.device))
+        return list(ordered.split([partition.rows[slot] for slot in partition.slots], axis))
+    lengths = [length for _, length in runs]
+    if repeats == 1:
+        parts = list(tensor.split(lengths, axis))
+    else:
+        blocks = tensor.unflatten(axis, (repeats, sum(lengths))).split(lengths, axis + 1)
+        parts = [block.flatten(axis, axis + 1) for block in blocks]
+    by_slot = {slot: part for (slot, _), part in zip(runs, parts, strict=True)}
+    return [by_slot[slot] for slot in partition.slots]
+
+
+def put_together(parts: Sequence[Tensor], axis: int, partition: Partition) -> Tensor:
+    """The inverse of `cut_up`. The result shares no memory with the parts."""
+    if len(partition.slots) < 2:
+        return torch.cat(list(parts), axis)
+    runs, repeats = partition.period
+    if len(runs) > len(partition.slots):
+        return torch.cat(list(parts), axis).index_select(axis, _order(partition).argsort().to(parts[0].device))
+    by_slot = dict(zip(partition.slots, parts, strict=True))
+    if repeats == 1:
+        return torch.cat([by_slot[slot] for slot, _ in runs], axis)
+    blocks = [by_slot[slot].unflatten(axis, (repeats, length)) for slot, length in runs]
+    return torch.cat(blocks, axis + 1).flatten(axis, axis + 1)

@@ -1,0 +1,169 @@
+"""What rules are made of: cut the operands to match a leading split tensor, run on each slot, and wrap the results.
+
+A rule puts `Pieces` in the place of each argument that differs between slots. Every other tensor is sent whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from abreast._core.op import Op
+from abreast._core.report import note_fallback
+from abreast._core.tree import map_operands, rebuild
+from abreast._split.group import Group
+from abreast._split.partition import Partition
+from abreast._split.scope import current_scope
+from abreast._split.seeds import own_draws
+from abreast._split.tensor import Decline, Split, aliased, is_spread, spread
+
+
+class Pieces(list[Any]):
+    """An argument's value on each slot."""
+
+
+class Frame:
+    """The slots that an operation runs on, and the rows that each has."""
+
+    __slots__ = ("group", "op", "partition", "slots")
+
+    def __init__(self, op: Op, group: Group, partition: Partition) -> None:
+        self.op, self.group, self.partition, self.slots = op, group, partition, group.slots(partition)
+
+    def rows(self) -> list[int]:
+        return [self.partition.rows.get(slot, 0) for slot in self.slots]
+
+    def shapes(self, shape: Sequence[int], axis: int) -> Pieces:
+        """The shape of each piece, for a whole of `shape` split on `axis`."""
+        before, after = tuple(shape[:axis]), tuple(shape[axis + 1 :])
+        return Pieces([(*before, rows, *after) for rows in self.rows()])
+
+    def cut(self, tensor: Tensor, axis: int) -> Pieces:
+        """Each slot's rows of `tensor`, along `axis`. Unless they were there already, they must not be written."""
+        if isinstance(tensor, Split):
+            if tensor.axis == axis and tensor.partition is self.partition and tensor.group is self.group:
+                tensor.used = True
+                return Pieces(tensor.pieces)
+        elif not isinstance(tensor, Tensor):
+            raise Decline
+        if not 0 <= axis < tensor.ndim or tensor.shape[axis] != self.partition.total:
+            raise Decline
+        if isinstance(tensor, Split):
+            return Pieces(self.group.scatter(self._plain(tensor, "split anew"), axis, self.partition))
+        key = self.group, axis, self.partition
+        return current_scope().copies.get(tensor, key, lambda: Pieces(self.group.scatter(tensor, axis, self.partition)))
+
+    def cut_all(self, op: Op, axis: int) -> Op:
+        """`op`, with every tensor among its arguments cut along `axis`."""
+        args, kwargs = map_operands(lambda tensor: self.cut(tensor, axis), (op.args, op.kwargs))
+        return Op(op.func, args, kwargs)
+
+    def broadcast(self, tensor: Any, from_end: int) -> Any:
+        """`cut` along the axis that is `from_end` from the end, unless the tensor is broadcast along it."""
+        if not isinstance(tensor, Tensor):
+            return tensor
+        axis = tensor.ndim - from_end
+        if axis < 0 or (tensor.shape[axis] == 1 and self.partition.total != 1):
+            return tensor
+        return self.cut(tensor, axis)
+
+    def whole(self, tensor: Tensor) -> Pieces:
+        """All of `tensor`, on each slot."""
+        if isinstance(tensor, Split):
+            tensor = self._plain(tensor, "sent whole to each device")
+        scope, devices = current_scope(), self.group.devices
+        return Pieces([scope.replica(tensor, devices[slot]) for slot in self.slots])
+
+    def _plain(self, tensor: Split, how: str) -> Tensor:
+        if tensor.axis is None:
+            tensor.used = True
+            return tensor.pieces[0]
+        note_fallback(self.op.name, f"an operand was gathered and {how}")
+        return tensor.whole()
+
+    def _each(self, value: Any) -> Sequence[Any] | None:
+        """An argument's value on each slot, or None if it is the same on all."""
+        kind = type(value)
+        if kind is Pieces:
+            return value
+        if isinstance(value, Tensor):
+            return self.whole(value)
+        if kind is tuple or kind is list:
+            columns = [self._each(item) for item in value]
+            if any(columns):
+                filled = [column or [item] * len(self.slots) for column, item in zip(columns, value, strict=True)]
+                return [kind(row) for row in zip(*filled, strict=True)]
+        return None
+
+    def run(self, op: Op, *, random: bool = False) -> list[Any]:
+        """The result of `op` on each slot."""
+        count, func = len(self.slots), op.func
+        args = zip(*[self._each(value) or [value] * count for value in op.args], strict=True)
+        kwargs = [op.kwargs] * count
+        for name, value in op.kwargs.items():
+            if column := self._each(value):
+                kwargs = [{**others, name: item} for others, item in zip(kwargs, column, strict=True)]
+        if not random:
+            return [func(*row, **named) for row, named in zip(args, kwargs, strict=True)]
+        if op.kwargs.get("generator") is not None:
+            raise Decline
+        results = []
+        for slot, row, named in zip(self.slots, args, kwargs, strict=True):
+            with own_draws(self.group.devices[slot]):
+                results.append(func(*row, **named))
+        return results
+
+    def join(self, results: Sequence[Any], axis: int) -> Any:
+        """One result from those of the slots. Each tensor in it is split along `axis`."""
+        first = results[0]
+        if not isinstance(first, Tensor):
+            return rebuild(first, [self.join(column, axis) for column in zip(*results, strict=True)])
+        source = self.op.args[0] if self.op.args else None
+        if not isinstance(source, Split) or not aliased(first, source.pieces[0]):
+            return spread(self.group, axis, self.partition, results)
+        if first is source.pieces[0]:
+            return source
+        return spread(self.group, axis, self.partition, results).viewing(source)
+
+    def result(self, op: Op, axis: int, *, random: bool = False) -> Any:
+        return self.join(self.run(op, random=random), axis)
+
+
+def led_by(op: Op, lead: Any) -> tuple[Frame, int]:
+    """The frame of `lead`, and its split axis. Declines unless it is spread."""
+    if not isinstance(lead, Split) or lead.axis is None:
+        raise Decline
+    return Frame(op, lead.group, lead.partition), lead.axis
+
+
+def leader(op: Op, candidates: Iterable[Any]) -> Split:
+    """The operand that the others are cut to match: the one that is written, or else the largest that is spread."""
+    found = [tensor for tensor in op.written() or candidates if is_spread(tensor)]
+    if not found:
+        raise Decline
+    return found[0] if len(found) == 1 else max(found, key=Split.numel)  # type: ignore[return-value, arg-type]
+
+
+def rowwise(op: Op, axis: int | None = None, *, random: bool = False) -> Any:
+    """Run `op` on each piece of its first argument. The results are split along `axis`, by default the same one."""
+    frame, own = led_by(op, op.args[0])
+    op = Op(op.func, (frame.cut(op.args[0], own), *op.args[1:]), op.kwargs)
+    return frame.result(op, own if axis is None else axis, random=random)
+
+
+def first_spread(op: Op) -> tuple[Split, int]:
+    """The first argument and its split axis. Declines unless it is spread."""
+    x = op.args[0] if op.args else None
+    if not isinstance(x, Split) or x.axis is None:
+        raise Decline
+    return x, x.axis
+
+
+def dims_of(dim: Any, ndim: int) -> list[int]:
+    """A `dim` argument as a list of axes. None and () mean all. Declines what torch should judge."""
+    dims = list(dim) if isinstance(dim, (tuple, list)) else [] if dim is None else [dim]
+    if not all(type(each) is int and -ndim <= each < ndim for each in dims):
+        raise Decline
+    return [each % ndim for each in dims] or list(range(ndim))

@@ -1,0 +1,97 @@
+"""BatchNorm with the statistics of the whole batch.
+
+Each slot takes its rows' mean and variance, the home device merges them, and each slot normalises. The two Functions
+keep statistics in at least float32, and save only the input and a few vectors, as the stock layer does.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core.op import Op
+from abreast._split.partition import Partition
+from abreast._split.pieces import first_spread, led_by, rowwise
+from abreast._split.scope import current_scope
+from abreast._split.tensor import Decline, Split
+
+
+def _others(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(-1, *[1] * (x.ndim - 2))
+
+
+class _Moments(torch.autograd.Function):
+    """From [B, C, ...] to [3, C]: the count, mean and biased variance of each channel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        dtype, count = torch.promote_types(x.dtype, torch.float32), x.numel() // x.shape[1]
+        moments = x.new_zeros(3, x.shape[1], dtype=dtype)
+        if count:
+            moments[0] = count
+            moments[2], moments[1] = torch.var_mean(x.to(dtype), _others(x), correction=0)
+        ctx.save_for_backward(x, moments)
+        return moments
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        x, moments = ctx.saved_tensors
+        mean, by_mean, by_variance = (_along_channels(vector, x) for vector in (moments[1], grad[1], grad[2]))
+        count = max(x.numel() // x.shape[1], 1)
+        return torch.addcmul(by_mean / count, x - mean, by_variance * (2 / count)).to(x.dtype)
+
+
+class _Normalise(torch.autograd.Function):
+    """`(x - mean) * scale + shift` for each channel, given those three as [3, C]."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, terms: Tensor) -> Tensor:
+        ctx.save_for_backward(x, terms)
+        mean, scale, shift = terms.contiguous()
+        # Variance plus epsilon is 1, so that the stock kernel applies just these terms, in one pass.
+        return torch.batch_norm(x, scale, shift, mean, torch.full_like(mean, 0.5), False, 0.0, 0.5, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, terms = ctx.saved_tensors
+        mean, scale, _ = terms
+        by_shift = grad.sum(_others(x), dtype=terms.dtype)
+        by_scale = (grad * (x - _along_channels(mean, x))).sum(_others(x))
+        by_input = (grad * _along_channels(scale, x)).to(x.dtype) if ctx.needs_input_grad[0] else None
+        return by_input, torch.stack([-by_shift * scale, by_scale, by_shift])
+
+
+@Split.rules.family("torch.batch_norm")
+def batch_norm(op: Op) -> Any:
+    """Norms."""
+    x, axis = first_spread(op)
+    if axis == 1 or len(op.args) < 8:
+        raise Decline
+    weight, bias, running_mean, running_var, training, momentum, eps = op.args[1:8]
+    if not training:
+        return rowwise(op)
+    vectors = [vector for vector in op.args[1:5] if vector is not None]
+    if not x.numel() or x.ndim < 2 or any(isinstance(v, Split) or v.shape != x.shape[1:2] for v in vectors):
+        raise Decline
+    frame, group = led_by(op, x)[0], x.group
+    pieces = frame.cut(x, axis)
+    one_each = group.counted(Partition.owned_by(x.partition.slots), [1] * len(pieces))
+    counts, means, variances = group.gather([_Moments.apply(p)[None] for p in pieces], 0, one_each, x.device).unbind(1)
+    total = x.numel() // x.shape[1]
+    shares = counts.detach() / total
+    mean = (shares * means).sum(0)
+    variance = (shares * (variances + (means - mean) ** 2)).sum(0)  # No difference of large squares.
+    for running, value in ((running_mean, mean), (running_var, variance * (total / max(total - 1, 1)))):
+        if running is not None:
+            running.data.lerp_(value.detach().to(running), momentum)  # Like the stock kernel, with no new version.
+    scope = current_scope()
+    scale = (variance + eps).rsqrt()
+    scale = scale if weight is None else scale * scope.replica(weight, x.device)
+    shift = torch.zeros_like(mean) if bias is None else scope.replica(bias, x.device).to(mean.dtype)
+    return frame.result(Op(_Normalise.apply, (pieces, torch.stack([mean, scale, shift])), {}), axis)

@@ -1,0 +1,154 @@
+"""Questions about a tensor, changes of device and dtype, tensors made in its image, and values that reach Python."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from abreast._core import families, private
+from abreast._core.devices import CPU, as_device
+from abreast._core.op import Op
+from abreast._core.shell import DESCRIPTIONS, describe
+from abreast._split.fallback import fallback
+from abreast._split.pieces import first_spread, led_by, rowwise
+from abreast._split.scope import current_scope
+from abreast._split.tensor import Decline, Split
+
+always = Split.always.family
+always(DESCRIPTIONS)(describe)
+
+
+@always("Tensor.stride Tensor.is_contiguous Tensor.storage_offset Tensor.dim_order")
+def strides(op: Op) -> Any:
+    return op.func(op.args[0].meta, *op.args[1:], **op.kwargs)
+
+
+@always("is_inference is_conj is_neg Tensor.is_pinned Tensor.is_shared")
+def ask_a_piece(op: Op) -> Any:
+    return op.func(op.args[0].pieces[0], *op.args[1:], **op.kwargs)
+
+
+@Split.rules.family("Tensor.data_ptr Tensor.untyped_storage Tensor.storage Tensor.__dlpack__")
+def no_address(op: Op) -> Any:
+    raise RuntimeError(
+        f"A split tensor is on several devices, so it has no {op.name}. Mark the function or module that needs one "
+        "with abreast.per_device, which gives it plain pieces, or pass it abreast.gather(x)."
+    )
+
+
+def _stand_in(x: Any) -> Any:
+    """A plain tensor with the dtype and device that `x` reports."""
+    return torch.empty(0, dtype=x.dtype, device=x.device) if isinstance(x, Split) else x
+
+
+def _stays(x: Split, device: Any) -> bool:
+    """Whether a move to `device` leaves `x` split. A sharded model's weights report other devices than the home."""
+    if device is None:
+        return True
+    device = torch.device(device)
+    if device.type == "meta":
+        return False
+    device = as_device(device)
+    return device == x.device or (device in x.group.devices and current_scope().sharded)
+
+
+@always("Tensor.to")
+def to(op: Op) -> Any:
+    """Casts and copies."""
+    x, args = op.args[0], [_stand_in(value) for value in op.args[1:]]
+    kwargs = {name: _stand_in(value) for name, value in op.kwargs.items()}
+    if not isinstance(x, Split):
+        return x.to(*args, **kwargs)
+    flags = [value for value in args if isinstance(value, bool)]
+    copied = kwargs.pop("copy", flags[1:] == [True])
+    device, dtype, memory_format = private.parse_to(*args[: len(args) - len(flags)], **kwargs)
+    options: dict[str, Any] = {"memory_format": memory_format} if memory_format is not None else {}
+    if not _stays(x, device):
+        current_scope().waited |= device == CPU
+        return x.whole(device).to(dtype or x.dtype, **options)
+    if not copied and dtype in (None, x.dtype):
+        return x if memory_format in (None, torch.preserve_format) else x.contiguous(**options)
+    x.used = True
+    return x.with_parts([piece.to(dtype or x.dtype, copy=True, **options) for piece in x.pieces])
+
+
+@always("Tensor.cpu Tensor.cuda Tensor.xpu Tensor.type_as")
+def to_by_another_name(op: Op) -> Any:
+    """Casts and copies."""
+    x = op.args[0]
+    if op.name == "type_as":
+        return x.to(op.arg(1, "other"))
+    device = op.arg(1, "device") if op.name != "cpu" else None
+    if device is None and x.device.type == op.name:
+        return x
+    return x.to(torch.device(op.name, device) if isinstance(device, int) else device or op.name)
+
+
+@always("Tensor.type")
+def type_(op: Op) -> Any:
+    """Casts and copies."""
+    result = op.func(_stand_in(op.args[0]), *op.args[1:], **op.kwargs)
+    if isinstance(result, str):
+        return result
+    return op.args[0].to(result)
+
+
+@Split.rules.family("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
+def like(op: Op) -> Any:
+    """New tensors."""
+    x, _ = first_spread(op)
+    if not _stays(x, op.kwargs.get("device")):
+        raise Decline
+    kwargs = {name: value for name, value in op.kwargs.items() if name != "device"}
+    return rowwise(Op(op.func, op.args, kwargs), random=op.is_random())
+
+
+@Split.rules.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full Tensor.new_tensor Tensor.new")
+def new(op: Op) -> Any:
+    """New tensors."""
+    x, axis = first_spread(op)
+    if any(isinstance(tensor, Split) for tensor in op.tensors()[1:]) or (op.name == "new" and len(op.tensors()) > 1):
+        raise Decline
+    spelled_out = op.name != "new_full" and len(op.args) > 1 and all(type(size) is int for size in op.args[1:])
+    shape = op.args[1:] if spelled_out else op.arg(1, "size")
+    takes_shape = op.name not in ("new", "new_tensor") and isinstance(shape, (tuple, list))
+    if not takes_shape or x.partition.total not in shape or not _stays(x, op.kwargs.get("device")):
+        return op.replace(0, "input", _stand_in(x)).run()
+    axis = axis if tuple(shape[axis : axis + 1]) == (x.partition.total,) else list(shape).index(x.partition.total)
+    op = Op(op.func, (x, shape) if spelled_out else op.args, {k: v for k, v in op.kwargs.items() if k != "device"})
+    return rowwise(op.replace(1, "size", led_by(op, x)[0].shapes(shape, axis)), axis)
+
+
+@always(families.TO_PYTHON)
+def to_python(op: Op) -> Any:
+    current_scope().waited = True
+    return fallback(op, quietly=True)
+
+
+@always("Tensor.numpy Tensor.__array__")
+def to_numpy(op: Op) -> Any:
+    if op.args[0].axis is None and op.args[0].memory is None:
+        return fallback(op)
+    array = op.replace(0, "input", op.args[0].whole()).run()
+    array.flags.writeable = False  # It is a copy, where the user expects a view.
+    return array
+
+
+@always("Tensor.__repr__ Tensor.__format__")
+def text(op: Op) -> Any:
+    x = op.args[0]
+    if op.name == "__format__" and (x.ndim == 0 or op.args[1]):
+        return format(x.whole().detach(), op.args[1])
+    how = f"on='{x.pieces[0].device}'" if x.axis is None else f"dim={x.axis}, rows={list(x.partition.rows.values())}"
+    return f"split({x.whole().detach()!r}, {how})"
+
+
+@always("Tensor.__reduce_ex__ Tensor.__deepcopy__")
+def saved(op: Op) -> Any:
+    """Pickles and deep copies are plain tensors, so that a checkpoint never depends on the devices."""
+    x = op.args[0]
+    plain = x.whole().detach().requires_grad_(x.requires_grad)
+    if isinstance(x, torch.nn.Parameter):
+        plain = torch.nn.Parameter(plain, x.requires_grad)
+    return plain.__reduce_ex__(op.args[1]) if op.name == "__reduce_ex__" else plain

@@ -1,0 +1,298 @@
+"""Indexing, scatter and gather, and embeddings."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core.op import Op
+from abreast._split.partition import Partition
+from abreast._split.pieces import Frame, Pieces, dims_of, first_spread, leader, led_by, rowwise
+from abreast._split.rules.joins import take_rows
+from abreast._split.rules.views import row, rows, view_of
+from abreast._split.scope import current_scope
+from abreast._split.tensor import Decline, Split, is_spread, spread
+
+rule = Split.rules.family
+ALL = slice(None)
+
+
+def _entry(item: Any) -> Any:
+    """One part of an index, as None, Ellipsis, an int, a slice of ints or a tensor with at least one axis."""
+    if item is None or item is Ellipsis or type(item) is int:
+        return item
+    if type(item) is slice:
+        return slice(*(None if end is None else operator.index(end) for end in (item.start, item.stop, item.step)))
+    if isinstance(item, (list, tuple, range)) and item and all(isinstance(each, int) for each in item):
+        return torch.tensor(item, device="cpu")
+    if not isinstance(item, Tensor) and hasattr(item, "__array__"):
+        item = torch.as_tensor(item, device="cpu")
+    if not isinstance(item, Tensor) or item.dtype not in (torch.int64, torch.int32, torch.bool):
+        raise Decline
+    if item.ndim == 0 and item.dtype == torch.bool:
+        raise Decline
+    return item if item.ndim else int(item)
+
+
+def _width(entry: Any) -> int:
+    """How many axes an entry of an index consumes."""
+    if isinstance(entry, Tensor) and entry.dtype == torch.bool:
+        return entry.ndim
+    return int(entry is not None and entry is not Ellipsis)
+
+
+def _parse(x: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
+    """As torch does, apply ints, slices and None first. Returns that view, and its index of tensors and ALL, if any."""
+    entries = [_entry(item) for item in (index if isinstance(index, tuple) else (index,))]
+    spare = x.ndim - sum(map(_width, entries))
+    dots = [i for i, entry in enumerate(entries) if entry is Ellipsis] or [len(entries)]
+    if spare < 0 or len(dots) > 1:
+        raise Decline
+    entries[dots[0] : dots[0] + 1] = [ALL] * spare
+    if not any(isinstance(entry, Tensor) for entry in entries):
+        return _basic(x, entries), []
+    basic = [each for entry in entries for each in ([ALL] * _width(entry) if isinstance(entry, Tensor) else [entry])]
+    advanced = [entry if isinstance(entry, Tensor) else ALL for entry in entries if type(entry) is not int]
+    return x if all(entry == ALL for entry in basic) else _basic(x, basic), advanced
+
+
+def _basic(x: Tensor, entries: list[Any]) -> Tensor:
+    if not isinstance(x, Split) or x.axis is None:
+        return x[tuple(entries)]
+    meta = x.meta[tuple(entries)]
+    at = [i for i, entry in enumerate(entries) if entry is not None][x.axis]
+    entry, others = entries[at], (*entries[:at], ALL, *entries[at + 1 :])
+    axis = sum(type(each) is not int for each in entries[:at])
+    total = x.partition.total
+    if type(entry) is int:
+        rest = (*entries[:at], *entries[at + 1 :])
+        picked = row(x, entry % total, x.meta.select(x.axis, entry))
+        return picked if all(each == ALL for each in rest) else picked[rest]
+    start, stop, step = entry.indices(total)
+    if step != 1:
+        partition, local = x.partition.taken(range(start, stop, step))
+        if not partition.total or any(b - a != step for own in local.values() for a, b in pairwise(own)):
+            raise Decline
+        pieces = dict(zip(x.slots, x.pieces, strict=True))
+        ranges = {slot: slice(own[0], own[-1] + 1, step) for slot, own in local.items() if own}
+        parts = [
+            pieces[s][(*entries[:at], ranges.get(s, slice(0)), *entries[at + 1 :])] for s in x.group.slots(partition)
+        ]
+        return view_of(x, parts, axis, meta, partition)
+    if stop - start == total:
+        return view_of(x, [piece[others] for piece in x.pieces], axis, meta)
+    whole = (
+        x if all(each == ALL for each in others) else view_of(x, [p[others] for p in x.pieces], axis, x.meta[others])
+    )
+    return rows(whole, start, max(start, stop), meta)
+
+
+class _Advanced:
+    """An index of tensors and ALL, worked out so that `target[index]` on each slot is its part of the result."""
+
+    def __init__(self, op: Op, x: Tensor, index: list[Any]) -> None:
+        self.starts = [sum(map(_width, index[:i])) for i in range(len(index))]
+        self.places = [i for i, entry in enumerate(index) if isinstance(entry, Tensor)]
+        tensors = [index[i] for i in self.places]
+        #: The tensors broadcast to `rank` axes, which come in their place if they are adjacent, or else first.
+        self.rank = max(1 if tensor.dtype == torch.bool else tensor.ndim for tensor in tensors)
+        self.first = self.places[0] if self.places[-1] - self.places[0] == len(tensors) - 1 else 0
+        self.ndim = len(index) - len(tensors) + self.rank
+        self.index = list(index)
+        self.mask: tuple[Tensor, int] | None = None
+        if isinstance(x, Split) and x.axis is not None:
+            self.frame, axis = led_by(op, x)
+            self.target: Any = self.frame.cut(x, axis)
+            place = max(i for i, start in enumerate(self.starts) if start <= axis)
+            if not isinstance(index[place], Tensor):
+                kept = place - sum(i < place for i in self.places)
+                self.axis = kept + (self.rank if kept >= self.first else 0)
+            elif index[place].dtype == torch.bool:
+                self._by_mask(place, axis - self.starts[place])
+            else:
+                self._by_arange(place)
+            return
+        lead = leader(op, tensors)
+        self.frame, axis = led_by(op, lead)
+        if lead.dtype == torch.bool:
+            place = next(i for i in self.places if index[i] is lead)
+            self.target = self.frame.cut(x, self.starts[place] + axis)
+            self._by_mask(place, axis)
+        else:
+            self.target = x
+            self._cut_indices(lead.ndim - axis)
+
+    def _by_mask(self, place: int, axis: int) -> None:
+        if len(self.places) > 1:
+            raise Decline
+        self.mask, self.axis = (self.index[place], axis), place
+        self.index[place] = self.frame.cut(self.index[place], axis)
+
+    def _by_arange(self, place: int) -> None:
+        """`x[arange(B), labels]`: row i of the result comes from row i."""
+        index, total = self.index[place], self.frame.partition.total
+        if isinstance(index, Split) or index.numel() != total or total not in index.shape:
+            raise Decline
+        if not current_scope().is_arange(index):
+            raise Decline
+        axis, self.index[place] = index.shape.index(total), None
+        self._cut_indices(index.ndim - axis)
+        places = zip(self.target, self.frame.shapes(index.shape, axis), strict=True)
+        self.index[place] = Pieces([torch.arange(shape[axis], device=x.device).view(shape) for x, shape in places])
+
+    def _cut_indices(self, from_end: int) -> None:
+        if any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in self.index):
+            raise Decline
+        self.index = [self.frame.broadcast(entry, from_end) for entry in self.index]
+        self.axis = self.first + self.rank - from_end
+
+    def partition(self, counts: Sequence[int] | None = None) -> Partition:
+        """The partition of the result. A mask makes torch wait for the device in any case."""
+        if self.mask is None:
+            return self.frame.partition
+        (mask, axis), group, partition = self.mask, self.frame.group, self.frame.partition
+        if axis == 0 and partition.simple:
+            return group.counted(partition, counts or [int(piece.sum()) for piece in self.frame.cut(mask, axis)])
+        chosen = (mask.whole() if isinstance(mask, Split) else mask).nonzero()[:, axis].tolist()
+        return Partition.owned_by(partition.owners[index] for index in chosen)
+
+
+@rule("Tensor.__getitem__")
+def getitem(op: Op) -> Any:
+    """Indexing."""
+    x, index = _parse(*op.args)
+    if not index:
+        return x
+    tensors = [entry for entry in index if isinstance(entry, Tensor)]
+    if not is_spread(x) and not any(map(is_spread, tensors)):
+        return x[tuple(index)]
+    try:
+        plan = _Advanced(op, x, index)
+    except Decline:
+        if isinstance(x, Split) and [i for i, entry in enumerate(index) if isinstance(entry, Tensor)] == [x.axis]:
+            return take_rows(op, x, tensors[0])
+        raise
+    results = plan.frame.run(Op(operator.getitem, (plan.target, tuple(plan.index)), {}))
+    partition, group = plan.partition([result.shape[plan.axis] for result in results]), plan.frame.group
+    by_slot = dict(zip(plan.frame.slots, results, strict=True))
+    if not all(slot in by_slot for slot in group.slots(partition)):
+        raise Decline
+    return spread(group, plan.axis, partition, [by_slot[slot] for slot in group.slots(partition)])
+
+
+@rule("Tensor.__setitem__")
+def setitem(op: Op) -> Any:
+    """Indexing."""
+    x, index, value = op.args
+    if not isinstance(x, Split) or not isinstance(value, (Tensor, int, float)):
+        raise Decline
+    x, index = _parse(x, index)
+    if not index:
+        if not isinstance(value, Tensor):
+            x.fill_(value)
+        else:
+            x.copy_(value[(0,) * (value.ndim - x.ndim)] if set(value.shape[: -x.ndim or None]) == {1} else value)
+        return None
+    if not is_spread(x):
+        x[tuple(index)] = value
+        return None
+    plan = _Advanced(op, x, index)
+    from_end = plan.ndim - plan.axis
+    if isinstance(value, Tensor) and value.ndim >= from_end and value.shape[-from_end] != 1:
+        frame = Frame(op, plan.frame.group, plan.partition())
+        if frame.slots != plan.frame.slots:
+            raise Decline
+        value = frame.broadcast(value, from_end)
+    plan.frame.run(Op(operator.setitem, (plan.target, tuple(plan.index), value), {}))
+    return None
+
+
+@rule("masked_select")
+def masked_select(op: Op) -> Any:
+    """Indexing."""
+    x, mask = op.args[0], op.arg(1, "mask")
+    if mask.dtype != torch.bool or not mask.ndim:
+        raise Decline
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x[mask]
+
+
+@rule("index_select")
+def index_select(op: Op) -> Any:
+    """Indexing."""
+    x, index = op.args[0], op.arg(2, "index")
+    (dim,) = dims_of(op.arg(1, "dim"), x.ndim)
+    if isinstance(x, Split) and x.axis is not None:
+        return take_rows(op, x, index) if dim == x.axis else rowwise(op)
+    frame, axis = led_by(op, index)
+    return frame.result(op.replace(2, "index", frame.cut(index, axis)), dim)
+
+
+@rule("gather scatter scatter_add scatter_reduce")
+def scatter_gather(op: Op) -> Any:
+    """Scatter and gather, along another axis than the split one."""
+    x, index = op.args[0], op.arg(2, "index")
+    frame, axis = led_by(op, leader(op, op.tensors()))
+    if len({tensor.ndim for tensor in op.tensors()}) > 1 or op.kwargs.get("sparse_grad"):
+        raise Decline
+    if dims_of(op.arg(1, "dim"), x.ndim) == [axis]:
+        if op.name != "gather" or is_spread(x):
+            raise Decline
+        return frame.result(op.replace(2, "index", frame.cut(index, axis)), axis)
+    return frame.result(frame.cut_all(op, axis), axis)
+
+
+@rule("take_along_dim")
+def take_along_dim(op: Op) -> Any:
+    """Scatter and gather, along another axis than the split one."""
+    lead = leader(op, op.tensors())
+    frame, axis = led_by(op, lead)
+    x, index = op.args[0], op.arg(1, "indices")
+    if axis in dims_of(op.arg(2, "dim"), lead.ndim) or x.ndim != index.ndim:
+        raise Decline
+    cut = [frame.broadcast(tensor, lead.ndim - axis) for tensor in (x, index)]
+    return frame.result(op.replace(0, "input", cut[0]).replace(1, "indices", cut[1]), axis)
+
+
+@rule("index_add index_copy index_fill")
+def index_write(op: Op) -> Any:
+    """Scatter and gather, along another axis than the split one."""
+    x, axis = first_spread(op)
+    frame, _ = led_by(op, x)
+    if axis in dims_of(op.arg(1, "dim"), x.ndim):
+        raise Decline
+    if not op.name.startswith("index_fill"):
+        op = op.replace(3, "source", frame.cut(op.arg(3, "source"), axis))
+    return frame.result(op.replace(0, "input", frame.cut(x, axis)), axis)
+
+
+@rule("F.embedding")
+def embedding(op: Op) -> Any:
+    """Embeddings."""
+    if op.kwargs.get("scale_grad_by_freq") or op.kwargs.get("max_norm") is not None:
+        raise Decline
+    return rowwise(op)
+
+
+@rule("F.embedding_bag")
+def embedding_bag(op: Op) -> Any:
+    """Embeddings."""
+    x, axis = first_spread(op)
+    if (x.ndim, axis) != (2, 0) or op.kwargs.get("scale_grad_by_freq") or op.kwargs.get("max_norm") is not None:
+        raise Decline
+    weights = op.kwargs.get("per_sample_weights")
+    if weights is not None:
+        op = op.replace(9, "per_sample_weights", led_by(op, x)[0].cut(weights, 0))
+    return rowwise(op)
+
+
+@rule("F.one_hot")
+def one_hot(op: Op) -> Any:
+    """Embeddings."""
+    x, _ = first_spread(op)
+    return rowwise(op if op.arg(1, "num_classes", -1) != -1 else op.replace(1, "num_classes", int(x.max()) + 1))

@@ -1,0 +1,160 @@
+"""Operators that join or repeat tensors. Along the split axis, each slot joins its own rows and nothing moves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core.op import Op
+from abreast._split.partition import Partition, even
+from abreast._split.pieces import Frame, dims_of, first_spread, leader, led_by, rowwise
+from abreast._split.scope import current_scope
+from abreast._split.tensor import Decline, Split, is_spread, spread
+
+rule = Split.rules.family
+
+
+@Split.always.family("torch.cat torch.concat torch.concatenate")
+def cat(op: Op) -> Any:
+    """Joining and repeating."""
+    given = list(op.args[0])
+    tensors = [tensor for tensor in given if tensor.shape != (0,)]  # Torch skips these, whatever the others' shape.
+    splits = [tensor for tensor in tensors if isinstance(tensor, Split)]
+    if not splits or len({tensor.ndim for tensor in tensors}) > 1:
+        raise Decline
+    (dim,) = dims_of(op.arg(1, "dim", 0), splits[0].ndim)
+    if any(tensor.axis not in (None, dim) for tensor in splits):
+        frame, axis = led_by(op, leader(op, (tensor for tensor in splits if tensor.axis != dim)))
+        result = frame.result(Op(torch.cat, ([frame.cut(tensor, axis) for tensor in tensors], dim), {}), axis)
+    elif _on_one_slot(splits):
+        raise Decline
+    else:
+        result = _cat_rows(op, tensors, splits, dim)
+    return result if len(tensors) == len(given) else result.to(_promoted(given))
+
+
+def _promoted(tensors: Sequence[Tensor]) -> torch.dtype:
+    return reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+
+
+def _on_one_slot(splits: Sequence[Split]) -> bool:
+    return all(tensor.axis is None and tensor.slots == splits[0].slots for tensor in splits)
+
+
+def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: int) -> Tensor:
+    group = splits[0].group
+    others = {(*tensor.shape[:dim], *tensor.shape[dim + 1 :]) for tensor in tensors}
+    if len(others) > 1 or any(tensor.group is not group for tensor in splits):
+        raise Decline
+    parts: dict[int, list[Tensor]] = {}
+    runs: list[tuple[int, int]] = []
+    for tensor in tensors:
+        size = tensor.shape[dim]
+        if isinstance(tensor, Split):
+            tensor.used, slots, pieces = True, tensor.slots, tensor.pieces
+            runs += [(slots[0], size)] if tensor.axis is None else tensor.partition.runs
+        else:
+            alike = (other.partition for other in splits if other.axis == dim and other.shape[dim] == size)
+            frame = Frame(op, group, next(alike, even(size, group.size)))
+            slots, pieces = frame.slots, frame.cut(tensor, dim)
+            runs += frame.partition.runs
+        for slot, piece in zip(slots, pieces, strict=True):
+            parts.setdefault(slot, []).append(piece)
+    partition = Partition.of(runs)
+    if not partition.total:
+        raise Decline
+    dtype = _promoted(tensors)
+    return spread(group, dim, partition, [torch.cat(parts[slot], dim).to(dtype) for slot in group.slots(partition)])
+
+
+@Split.always.family("torch.stack")
+def stack(op: Op) -> Any:
+    """Joining and repeating."""
+    tensors = list(op.args[0])
+    if len({tensor.shape for tensor in tensors}) > 1:
+        raise Decline
+    (dim,) = dims_of(op.arg(1, "dim", 0), tensors[0].ndim + 1)
+    if not any(map(is_spread, tensors)):
+        if _on_one_slot([tensor for tensor in tensors if isinstance(tensor, Split)]):
+            raise Decline
+        return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+    frame, axis = led_by(op, leader(op, tensors))
+    return frame.result(Op(torch.stack, ([frame.cut(t, axis) for t in tensors], dim), {}), axis + (dim <= axis))
+
+
+@Split.always.family("torch.hstack torch.vstack")
+def hstack(op: Op) -> Any:
+    """Joining and repeating."""
+    if any(tensor.ndim < 2 for tensor in op.args[0]):
+        raise Decline
+    return torch.cat(op.args[0], int(op.name == "hstack"))
+
+
+def _relaid(op: Op, x: Split, axis: int, partition: Partition) -> Any:
+    """Run `op` on each piece of `x`, with a result that has other rows."""
+    frame, own = led_by(op, x)
+    if not partition.total:
+        raise Decline
+    return spread(x.group, axis, partition, frame.run(op.replace(0, "input", frame.cut(x, own))))
+
+
+@rule("Tensor.repeat tile")
+def repeat(op: Op) -> Any:
+    """Joining and repeating."""
+    x, axis = first_spread(op)
+    given = [*op.args[1:], *op.kwargs.values()]
+    times = given[0] if len(given) == 1 and isinstance(given[0], (tuple, list)) else given
+    if not all(type(count) is int for count in times):
+        raise Decline
+    from_end = x.ndim - axis
+    partition = x.partition.repeated(times[-from_end] if len(times) >= from_end else 1)
+    return _relaid(op, x, max(len(times), x.ndim) - from_end, partition)
+
+
+@rule("repeat_interleave")
+def repeat_interleave(op: Op) -> Any:
+    """Joining and repeating."""
+    x, axis = first_spread(op)
+    times, dim = op.arg(1, "repeats"), op.arg(2, "dim")
+    if times is None or (dim is None and x.ndim > 1):
+        raise Decline
+    if dims_of(dim, x.ndim) != [axis]:
+        return rowwise(op)
+    if type(times) is not int or op.kwargs.get("output_size") is not None:
+        raise Decline
+    return _relaid(op, x, axis, x.partition.stretched(times))
+
+
+@rule("flip")
+def flip(op: Op) -> Any:
+    """Joining and repeating."""
+    x, axis = first_spread(op)
+    dims = op.args[1:] if len(op.args) > 2 else op.arg(1, "dims")
+    flips_rows = dims not in ((), []) and axis in dims_of(dims, x.ndim)
+    return _relaid(op, x, axis, x.partition.reversed() if flips_rows else x.partition)
+
+
+def take_rows(op: Op, x: Split, index: Tensor) -> Any:
+    """`x` at a vector of indices along its split axis, each row staying on its slot. Declines if that would wait."""
+    assert x.axis is not None
+    scope, total = current_scope(), x.partition.total
+    if index.ndim != 1 or index.dtype not in (torch.int64, torch.int32) or not len(index):
+        raise Decline
+    if index.device.type != "cpu" and not scope.waited:
+        raise Decline
+    wanted = index.whole().tolist() if isinstance(index, Split) else scope.copies.get(index, "list", index.tolist)
+    if min(wanted) < (0 if op.name == "index_select" else -total) or max(wanted) >= total:
+        raise Decline
+    partition, local = x.partition.taken(wanted)
+    x.used, pieces = True, dict(zip(x.slots, x.pieces, strict=True))
+    chosen = [
+        pieces[slot].index_select(
+            x.axis, torch.tensor(local.get(slot, []), dtype=torch.int64, device=pieces[slot].device)
+        )
+        for slot in x.group.slots(partition)
+    ]
+    return spread(x.group, x.axis, partition, chosen)

@@ -1,0 +1,139 @@
+"""Layers that treat each sample by itself: convolutions, norms, pooling, padding and resampling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from abreast import functional
+from abreast._core.op import Op
+from abreast._core.rules import Rule
+from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise
+from abreast._split.rules.products import cast_once
+from abreast._split.tensor import Decline, Split, is_spread
+
+rule = Split.rules.family
+
+CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+
+
+@rule(CONVOLUTIONS)
+def convolution(op: Op) -> Any:
+    """Convolutions, also with the batch folded into `groups`."""
+    x, weight, bias = op.args[0], op.arg(1, "weight"), op.arg(2, "bias")
+    if x.ndim != weight.ndim:
+        raise Decline
+    if is_spread(x) and x.axis == 0:
+        return rowwise(cast_once(op, 1, "weight"))
+    # Each slot takes whole groups: their input channels, their weights and their output channels.
+    groups = op.arg(6, "groups", 1)
+    lead, axis = (x, 1) if is_spread(x) else (weight, 0)
+    if not is_spread(lead) or lead.axis != axis or lead.shape[axis] % groups:
+        raise Decline
+    each = lead.shape[axis] // groups
+    if any(length % each for _, length in lead.partition.runs) or x.shape[1] % groups or weight.shape[0] % groups:
+        raise Decline
+    by_group = lead.partition.of((slot, length // each) for slot, length in lead.partition.runs)
+    outputs = weight.shape[1] if "transpose" in op.name else weight.shape[0] // groups
+    inputs, weights, results, counts = (
+        Frame(op, lead.group, by_group.stretched(size))
+        for size in (x.shape[1] // groups, weight.shape[0] // groups, outputs, 1)
+    )
+    if 0 in counts.rows():
+        raise Decline
+    op = op.replace(0, "input", inputs.cut(x, 1)).replace(1, "weight", weights.cut(weight, 0))
+    if bias is not None:
+        op = op.replace(2, "bias", results.cut(bias, 0))
+    return results.result(op.replace(6, "groups", Pieces(counts.rows())), 1)
+
+
+@rule("", *(getattr(functional, name) for name in functional.__all__))
+def per_sample(op: Op) -> Any:
+    """`abreast.functional`: each device gets only its own samples' weights."""
+    x, weight, bias = op.args[:3]
+    frame, _ = led_by(op, leader(op, (each for each in (x, weight, bias) if is_spread(each) and each.axis == 0)))
+    cut = frame.cut(x, 0), frame.cut(weight, 0), bias if bias is None or bias.ndim < 2 else frame.cut(bias, 0)
+    return frame.result(Op(op.func, (*cut, *op.args[3:]), op.kwargs), 0)
+
+
+def _pools(rank: int) -> str:
+    kinds = "F.avg_pool{0}d F.max_pool{0}d F.adaptive_avg_pool{0}d F.adaptive_max_pool{0}d F.lp_pool{0}d"
+    return f"{kinds} F.max_pool{{0}}d_with_indices F.adaptive_max_pool{{0}}d_with_indices".format(rank)
+
+
+# How many of the last axes each operator works on. Any axis before those is a batch axis.
+_TRAILING = {
+    _pools(1): 1,
+    _pools(2): 2,
+    _pools(3): 3,
+    "pixel_shuffle pixel_unshuffle": 3,
+    "tril triu linalg.inv linalg.det linalg.slogdet linalg.cholesky linalg.matrix_exp inverse det logdet": 2,
+}
+
+
+def _trailing(count: int) -> Rule:
+    def trailing(op: Op) -> Any:
+        """Pooling, and others that work on the last axes."""
+        x, axis = first_spread(op)
+        return rowwise(op) if axis < x.ndim - count else NotImplemented
+
+    return trailing
+
+
+for _names, _count in _TRAILING.items():
+    rule(_names)(_trailing(_count))
+
+
+@rule("F.layer_norm torch.layer_norm F.rms_norm torch.rms_norm")
+def layer_norm(op: Op) -> Any:
+    """Norms."""
+    x, axis = first_spread(op)
+    shape = op.arg(1, "normalized_shape")
+    return rowwise(op) if axis < x.ndim - (1 if isinstance(shape, int) else len(shape)) else NotImplemented
+
+
+@rule("torch.group_norm torch.instance_norm")
+def sample_norm(op: Op) -> Any:
+    """Norms."""
+    _, axis = first_spread(op)
+    return rowwise(op) if axis == 0 and not op.written() else NotImplemented
+
+
+@rule("F.pad")
+def pad(op: Op) -> Any:
+    """Padding and resampling."""
+    x, axis = first_spread(op)
+    amounts, start = op.arg(1, "pad"), 2 * (x.ndim - 1 - axis)
+    return NotImplemented if any(amounts[start : start + 2]) else rowwise(op)
+
+
+@rule("F.interpolate")
+def interpolate(op: Op) -> Any:
+    """Padding and resampling."""
+    return rowwise(op) if first_spread(op)[1] < 2 else NotImplemented
+
+
+@rule("F.unfold F.fold channel_shuffle prelu")
+def by_sample(op: Op) -> Any:
+    """Padding and resampling."""
+    x, axis = first_spread(op)
+    batched = x.ndim >= {"unfold": 4, "fold": 3}.get(op.name, 0)
+    return rowwise(op) if batched and (axis == 0 or (op.name == "prelu" and axis > 1)) else NotImplemented
+
+
+@rule("F.grid_sample F.max_unpool1d F.max_unpool2d F.max_unpool3d")
+def paired(op: Op) -> Any:
+    """Padding and resampling."""
+    frame, axis = led_by(op, leader(op, op.tensors()))
+    return frame.result(frame.cut_all(op, 0), 0) if axis == 0 else NotImplemented
+
+
+@rule("F.affine_grid")
+def affine_grid(op: Op) -> Any:
+    """Padding and resampling."""
+    theta, axis = first_spread(op)
+    size, frame = op.arg(1, "size"), led_by(op, theta)[0]
+    if axis != 0 or isinstance(size, Tensor) or size[0] != len(theta) or 0 in frame.rows():
+        raise Decline
+    return rowwise(op.replace(1, "size", frame.shapes(size, 0)))

@@ -1,0 +1,92 @@
+"""Operators that work element by element."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import families
+from abreast._core.op import Op
+from abreast._split.pieces import Frame, first_spread, leader, led_by, rowwise
+from abreast._split.tensor import Decline, Split
+
+rule = Split.rules.family
+
+
+def broadcast_all(op: Op) -> tuple[Frame, Op, int]:
+    """Cut every operand of an operator that broadcasts them together. Returns the result's split axis too."""
+    tensors = op.tensors()
+    lead = leader(op, tensors)
+    frame, axis = led_by(op, lead)
+    from_end = lead.ndim - axis
+    args = tuple([frame.broadcast(value, from_end) for value in op.args])
+    kwargs = op.kwargs and {name: frame.broadcast(value, from_end) for name, value in op.kwargs.items()}
+    return frame, Op(op.func, args, kwargs), max([tensor.ndim for tensor in tensors]) - from_end
+
+
+@rule(families.POINTWISE + "Tensor.fill_ Tensor.zero_ torch.fill Tensor.copy_ positive resolve_conj resolve_neg")
+def pointwise(op: Op) -> Any:
+    """Element by element."""
+    frame, cut, axis = broadcast_all(op)
+    return frame.result(cut, axis)
+
+
+@rule("torch.where Tensor.where")
+def where(op: Op) -> Any:
+    """Element by element."""
+    return pointwise(op) if len(op.args) + len(op.kwargs) == 3 else NotImplemented
+
+
+@rule(families.CASTS + "clone Tensor.conj torch.conj torch.real torch.imag Tensor.real Tensor.imag view_as_real")
+def unary(op: Op) -> Any:
+    """Casts and copies."""
+    return rowwise(op)
+
+
+@rule("isin bucketize")
+def against_a_table(op: Op) -> Any:
+    """Each element against a whole table."""
+    return rowwise(op)
+
+
+@rule(
+    """
+    F.dropout torch.dropout torch.dropout_ F.alpha_dropout rrelu bernoulli poisson torch.normal Tensor.normal_
+    Tensor.uniform_ Tensor.exponential_ Tensor.geometric_ Tensor.cauchy_ Tensor.log_normal_ Tensor.random_
+    """
+)
+def random_pointwise(op: Op) -> Any:
+    """Random draws, independent on each device."""
+    if op.name == "normal" and any(isinstance(value, (tuple, list)) for value in op.args):
+        raise Decline
+    frame, cut, axis = broadcast_all(op)
+    return frame.result(cut, axis, random=op.is_random())
+
+
+@rule("feature_dropout feature_alpha_dropout")
+def channel_dropout(op: Op) -> Any:
+    """Random draws, independent on each device."""
+    _, axis = first_spread(op)
+    if axis > 1 and op.is_random():
+        raise Decline
+    return rowwise(op, random=op.is_random())
+
+
+@rule("broadcast_tensors")
+def broadcast_tensors(op: Op) -> Any:
+    """Views."""
+    if not all(isinstance(value, Tensor) for value in op.args):
+        raise Decline
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in op.args))
+    return tuple(tensor.expand(shape) for tensor in op.args)
+
+
+@rule("equal allclose")
+def compare_all(op: Op) -> Any:
+    """Comparisons of whole tensors."""
+    first, second = op.arg(0, "input"), op.arg(1, "other")
+    if first.shape != second.shape or first.dtype != second.dtype:
+        raise Decline
+    return bool((torch.eq if op.name == "equal" else torch.isclose)(*op.args, **op.kwargs).all())

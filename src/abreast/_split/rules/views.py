@@ -1,0 +1,192 @@
+"""Operators that return views, or may. Each first runs on `x.meta`, which checks the arguments and gives the shape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core.op import Op
+from abreast._core.report import note_fallback
+from abreast._split.partition import Partition, reshaped
+from abreast._split.pieces import Frame, dims_of, first_spread, led_by, rowwise
+from abreast._split.tensor import Decline, Split, aliased, resident, spread
+
+rule = Split.rules.family
+
+
+def on_meta(op: Op, meta: Tensor) -> Any:
+    """The result of `op` with `meta` as its first argument."""
+    rest = op.args[1:]
+    if any(isinstance(value, Tensor) for value in (*rest, *op.kwargs.values())):
+        raise Decline
+    return op.func(meta, *rest, **op.kwargs)
+
+
+def _tracer(x: Split) -> Tensor:
+    """Stride 1 on the split axis and 0 elsewhere, so that a view's strides and offset show where the rows went."""
+    return x.meta.as_strided(x.shape, [int(dim == x.axis) for dim in range(x.ndim)], 0)
+
+
+def view_of(x: Split, pieces: Sequence[Tensor], axis: int, meta: Tensor, partition: Partition | None = None) -> Split:
+    x.used = True
+    return spread(x.group, axis, partition or x.partition, pieces).viewing(x, meta)
+
+
+def rows(x: Split, start: int, stop: int, meta: Tensor) -> Split:
+    """A range of the split axis. The rows stay where they are."""
+    assert x.axis is not None
+    partition, slices = x.partition.sliced(start, stop)
+    pieces, before = dict(zip(x.slots, x.pieces, strict=True)), (slice(None),) * x.axis
+    if not partition.total and x.slots[0] not in x.group.slots(partition):
+        x.used = True
+        return resident(x.group, x.slots[0], x.pieces[0][(*before, slice(0))]).viewing(x, meta)
+    parts = [pieces[slot][(*before, slices.get(slot, slice(0)))] for slot in x.group.slots(partition)]
+    return view_of(x, parts, x.axis, meta, partition)
+
+
+def row(x: Split, index: int, meta: Tensor) -> Split:
+    """One index of the split axis, on the slot that holds it."""
+    assert x.axis is not None
+    x.used, slot = True, x.partition.owners[index]
+    piece = x.pieces[x.slots.index(slot)].select(x.axis, x.partition.positions[index])
+    return resident(x.group, slot, piece).viewing(x, meta)
+
+
+@rule(
+    """
+    torch.transpose Tensor.transpose torch.t Tensor.t torch.swapaxes Tensor.swapaxes torch.swapdims Tensor.swapdims
+    permute movedim moveaxis adjoint Tensor.T Tensor.mT Tensor.H Tensor.mH
+    """
+)
+def permutation(op: Op) -> Any:
+    """Views."""
+    x, _ = first_spread(op)
+    meta, axis = on_meta(op, x.meta), on_meta(op, _tracer(x)).stride().index(1)
+    return view_of(x, [op.func(piece, *op.args[1:], **op.kwargs) for piece in x.pieces], axis, meta)
+
+
+@rule(
+    """
+    Tensor.view reshape flatten unflatten ravel torch.squeeze Tensor.squeeze torch.unsqueeze Tensor.unsqueeze
+    """
+)
+def reshape(op: Op) -> Any:
+    """Views."""
+    x, axis = first_spread(op)
+    if op.name == "view" and isinstance(op.arg(1, "dtype"), torch.dtype):
+        return rowwise(op) if axis < x.ndim - 1 else NotImplemented
+    if op.name == "view":  # Reshape, since the strides of an operator's result are inferred, and could be wrong.
+        op = Op(Tensor.reshape, (x, *op.args[1:], *op.kwargs.values()), {})
+    meta = on_meta(op, x.meta)
+    if meta is x.meta:
+        return x
+    is_view, place = aliased(meta, x.meta), reshaped(x.partition, axis, x.shape, meta.shape)
+    if place is not None:
+        shapes = Frame(op, x.group, place[1]).shapes(meta.shape, place[0])
+        pieces = [piece.reshape(shape) for piece, shape in zip(x.pieces, shapes, strict=True)]
+        shared = list(map(aliased, pieces, x.pieces))
+        if not is_view:
+            x.used = True
+            return spread(x.group, *place, [p.clone() if same else p for p, same in zip(pieces, shared, strict=True)])
+        if all(shared):
+            return view_of(x, pieces, place[0], meta, place[1])
+    if is_view:
+        return Split.fallback(op)
+    note_fallback(op.name, f"gathered and run on {x.device}")
+    return x.whole().reshape(meta.shape)
+
+
+@rule("Tensor.contiguous")
+def contiguous(op: Op) -> Any:
+    """Casts and copies."""
+    x, _ = first_spread(op)
+    memory_format = op.kwargs.get("memory_format", torch.contiguous_format)
+    if x.meta.is_contiguous(memory_format=memory_format):
+        return x
+    result = x.clone(memory_format=memory_format)
+    result._meta = torch.empty_like(x.meta, memory_format=memory_format)  # type: ignore[attr-defined]
+    return result
+
+
+@rule("Tensor.expand broadcast_to")
+def expand(op: Op) -> Any:
+    """Views."""
+    x, axis = first_spread(op)
+    meta = on_meta(op, x.meta)
+    axis += meta.ndim - x.ndim
+    if meta.shape[axis] != x.partition.total:
+        raise Decline
+    shapes = led_by(op, x)[0].shapes(meta.shape, axis)
+    return view_of(x, [piece.expand(shape) for piece, shape in zip(x.pieces, shapes, strict=True)], axis, meta)
+
+
+# Where each takes its `dim`.
+_SLICERS = {"narrow": 1, "select": 1, "unbind": 1, "split": 2, "split_with_sizes": 2, "chunk": 2, "tensor_split": 2}
+
+
+@rule(" ".join(_SLICERS))
+def slices(op: Op) -> Any:
+    """Views."""
+    x, axis = first_spread(op)
+    if op.name == "narrow":
+        op = Op(op.func, (x, *(int(value) for value in op.args[1:])), op.kwargs)
+    (dim,) = dims_of(op.arg(_SLICERS[op.name], "dim", 0), x.ndim)
+    result = on_meta(op, x.meta)
+    metas = [result] if isinstance(result, Tensor) else result
+    if dim != axis:
+        parts = [op.func(piece, *op.args[1:], **op.kwargs) for piece in x.pieces]
+        columns = [parts] if isinstance(result, Tensor) else zip(*parts, strict=True)
+        axis -= dim < axis and op.name in ("select", "unbind")
+        views = [view_of(x, column, axis, meta) for column, meta in zip(columns, metas, strict=True)]
+    else:
+        traced = on_meta(op, _tracer(x))
+        starts = [int(each.storage_offset()) for each in ([traced] if isinstance(traced, Tensor) else traced)]
+        views = [
+            row(x, start, meta) if meta.ndim < x.ndim else rows(x, start, start + meta.shape[axis], meta)
+            for start, meta in zip(starts, metas, strict=True)
+        ]
+    return views[0] if isinstance(result, Tensor) else tuple(views)
+
+
+@rule("Tensor.unfold torch.diagonal Tensor.diagonal view_as_complex")
+def windows(op: Op) -> Any:
+    """Views."""
+    x, axis = first_spread(op)
+    if op.name == "diagonal":
+        dims = dims_of([op.arg(2, "dim1", 0), op.arg(3, "dim2", 1)], x.ndim)
+    else:
+        dims = dims_of(op.arg(1, "dimension", -1), x.ndim)
+    if axis in dims:
+        raise Decline
+    return rowwise(op, axis - sum(dim < axis for dim in dims) if op.name == "diagonal" else axis)
+
+
+@Split.always.family("Tensor.view_as Tensor.reshape_as Tensor.expand_as")
+def shaped_like(op: Op) -> Any:
+    """Views."""
+    return getattr(op.args[0], op.name.removesuffix("_as"))(op.arg(1, "other").shape)
+
+
+@Split.always.family("Tensor.squeeze_ Tensor.unsqueeze_ Tensor.transpose_ Tensor.t_ Tensor.swapaxes_ Tensor.swapdims_")
+def view_in_place(op: Op) -> Any:
+    """Views."""
+    x = op.args[0]
+    if not isinstance(x, Split) or (x.is_leaf and x.requires_grad and torch.is_grad_enabled()):
+        raise Decline
+    before = x.with_parts(x.pieces).viewing(x, x.meta)
+    return x.become(getattr(before, op.name.removesuffix("_"))(*op.args[1:], **op.kwargs))
+
+
+@rule("as_strided as_strided_copy as_strided_scatter")
+def strided(op: Op) -> Any:
+    """These address storage, of which a gathered view has only its own part."""
+    x = op.args[0]
+    if isinstance(x, Split) and x.meta.untyped_storage().nbytes() != x.meta.nbytes:
+        raise RuntimeError(
+            f"{op.name} cannot address the storage behind a view of a split tensor, of shape {tuple(x.shape)}. "
+            "Call it on x.clone(), with that tensor's strides."
+        )
+    return NotImplemented

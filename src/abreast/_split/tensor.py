@@ -1,0 +1,246 @@
+"""The split tensor: it reports the whole batch's shape, and holds a piece for each device."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.devices import send
+from abreast._core.op import Op
+from abreast._core.rules import Rules, decompose
+from abreast._core.shell import Shell
+from abreast._split.group import Group, dense_like
+from abreast._split.partition import Partition
+from abreast._split.scope import current_scope
+
+
+class Decline(Exception):
+    """Raised by a rule's helpers, before any effect, to leave the operation to the fallback."""
+
+
+class Split(Shell):
+    """Either spread, with a piece for each slot of `partition` along `axis`, or resident: `axis` is None, and one slot
+    holds all of it, as with `x[i]`. Both report the group's home as their device.
+    """
+
+    #: For operations with a spread argument.
+    rules = Rules()
+    #: For those that need a rule even if every split argument is resident. They must report their own writes.
+    always: ClassVar[Rules] = Rules()
+
+    group: Group
+    pieces: list[Tensor]
+    slots: tuple[int, ...]
+    partition: Partition
+    axis: int | None
+
+    memory: Memory | None = None
+    #: Whether an operation has read the pieces since they were last written. Gradient hooks need to know.
+    used = False
+    #: The `grad_fn` of the whole tensor that this one was split from, if it came from the fallback.
+    node: Any = None
+    #: The gradient hooks of the pieces as they are now.
+    hooks: Any = None
+    _meta: Tensor | None = None
+
+    @property
+    def meta(self) -> Tensor:
+        """A tensor with no data, and the strides that the whole would have. It decides what is a view."""
+        if self._meta is None:
+            piece = max(self.pieces, key=Tensor.numel)
+            if self.axis is None:
+                self._meta = torch.empty_strided(self.shape, piece.stride(), dtype=self.dtype, device="meta")
+            elif piece.is_contiguous() and (self.axis == 0 or piece.shape[self.axis] > 1):
+                self._meta = torch.empty(self.shape, dtype=self.dtype, device="meta")
+            else:
+                self._meta = dense_like(piece, self.shape)
+        return self._meta
+
+    def shared_memory(self) -> Memory:
+        if self.memory is None:
+            self.memory = Memory()
+        return self.memory
+
+    def viewing(self, base: Split, meta: Tensor | None = None) -> Split:
+        """Record that this tensor's pieces are views of those of `base`."""
+        self.memory, self._meta = base.shared_memory(), meta
+        return self
+
+    def become(self, other: Split) -> Split:
+        self.memory = self._meta = self.node = self.hooks = None
+        return super().become(other)
+
+    def parts(self) -> list[Tensor]:
+        return self.pieces
+
+    def rebuilder(self) -> Callable[[Sequence[Tensor]], Split]:
+        if self.axis is None:
+            return partial(_resident_of, self.group, self.slots[0])
+        return partial(spread, self.group, self.axis, self.partition)
+
+    def whole(self, device: torch.device | None = None) -> Tensor:
+        self.used = True
+        if self.axis is None:
+            return send(self.pieces[0], device or self.device, copy=True)
+        return self.group.gather(self.pieces, self.axis, self.partition, device or self.device)
+
+    @classmethod
+    def dispatch_op(cls, op: Op) -> Any:
+        given, op = op, op.respelled() if op.kwargs else op
+        rule, written = Split.always.get(op.func), []
+        if rule is None and (is_spread(op.args[0] if op.args else None) or any(map(is_spread, op.tensors()))):
+            rule, written = Split.rules.get(op.func, decompose), op.written()
+        try:
+            result = NotImplemented if rule is None or op.kwargs.get("out") is not None else rule(op)
+        except Decline:
+            result = NotImplemented
+        if result is NotImplemented:
+            return cls.fallback(given)
+        for tensor in written:
+            wrote(tensor)
+        return result
+
+    @classmethod
+    def fallback(cls, op: Op) -> Any:
+        return _fallback.fallback(op)
+
+    @classmethod
+    def opaque(cls, op: Op, owner: Any) -> Any:
+        return _opaque.run_opaque(op, owner)
+
+
+def is_spread(value: Any) -> bool:
+    return isinstance(value, Split) and value.axis is not None
+
+
+@cache
+def _keeping(kind: type[Tensor]) -> type[Split]:
+    """A split tensor that is also an instance of the user's subclass, with its methods."""
+    return Split if issubclass(kind, torch.nn.Parameter) else type(f"Split{kind.__name__}", (Split, kind), {})
+
+
+def _shell(group: Group, piece: Tensor, shape: torch.Size) -> Split:
+    kind = type(piece)
+    self = (Split if kind is Tensor else _keeping(kind)).make(shape, piece.dtype, group.home)
+    self.group = group
+    return self
+
+
+def resident(group: Group, slot: int, piece: Tensor) -> Split:
+    """A split tensor that is all on one slot."""
+    self = _shell(group, piece, piece.shape)
+    self.pieces, self.slots, self.axis = [piece], (slot,), None
+    return self
+
+
+def _resident_of(group: Group, slot: int, pieces: Sequence[Tensor]) -> Split:
+    return resident(group, slot, pieces[0])
+
+
+def spread(group: Group, axis: int, partition: Partition, pieces: Sequence[Tensor]) -> Split:
+    """A split tensor with `pieces` on `group.slots(partition)`. It is resident if that is one slot."""
+    slots, first = group.slots(partition), pieces[0]
+    if len(slots) == 1:
+        return resident(group, slots[0], first)
+    if group.mixed and any(piece.dtype != first.dtype for piece in pieces):
+        raise RuntimeError(
+            f"The pieces of a split tensor came out as {[piece.dtype for piece in pieces]} on {group.devices}. "
+            "Autocast treats kinds of device differently: turn it off, or use devices of one kind."
+        )
+    shape = list(first.shape)
+    assert shape[axis] == partition.rows[slots[0]], "a rule has lost track of the split axis"
+    shape[axis] = partition.total
+    self = _shell(group, first, torch.Size(shape))
+    self.pieces, self.slots, self.axis, self.partition = list(pieces), slots, axis, partition
+    return self
+
+
+def scattered(group: Group, tensor: Tensor, axis: int, partition: Partition) -> Split:
+    """A copy of a plain tensor, split."""
+    result = spread(group, axis, partition, group.scatter(tensor, axis, partition))
+    if not tensor.is_contiguous():
+        result._meta = dense_like(tensor, tensor.shape)
+    return result
+
+
+def assign(target: Tensor, source: Tensor) -> None:
+    """`target.copy_(source)` for any mix of split and plain tensors, with no word to their aliases."""
+    whole = source.whole() if isinstance(source, Split) else source
+    if not isinstance(target, Split):
+        target.copy_(send(whole, target.device))
+    elif target.axis is None:
+        target.pieces[0].copy_(send(whole, target.pieces[0].device))
+    else:
+        for piece, rows in zip(target.pieces, target.group.scatter(whole, target.axis, target.partition), strict=True):
+            piece.copy_(rows)
+
+
+class Memory:
+    """Shared by split tensors whose pieces are views of each other.
+
+    Where plain PyTorch has a view and abreast had to copy, the copy's Memory mirrors its source, and a write to
+    either side is carried over at once. That is so for the arguments of a call, and for views from the fallback.
+    """
+
+    source: Tensor | None = None
+    copy: Tensor
+    mirrors: Sequence[weakref.ref[Memory]] = ()
+
+    @staticmethod
+    def mirroring(source: Tensor, copy: Tensor) -> Memory:
+        """`copy` must not refer to the result, or only the garbage collector could free them."""
+        self = Memory()
+        self.source, self.copy = source, copy
+        if isinstance(source, Split):
+            parent = source.shared_memory()
+            parent.mirrors = [*(mirror for mirror in parent.mirrors if mirror()), weakref.ref(self)]
+        return self
+
+    def changed(self, origin: Memory | None = None) -> None:
+        """Carry a write to every mirror but `origin`, where it came from."""
+        if isinstance(self.source, Split):
+            if self.source.memory is not origin:
+                assign(self.source, self.copy)
+                self.source.shared_memory().changed(origin=self)
+        elif self.source is not None and origin is not self:
+            assign(self.source, self.copy)
+            current_scope().wrote(self.source, origin=self)
+        for reference in self.mirrors:
+            if (mirror := reference()) is not None and mirror is not origin:
+                mirror.refresh(origin=self)
+
+    def refresh(self, origin: Memory | None = None) -> None:
+        """Follow a write to the source."""
+        assert self.source is not None
+        assign(self.copy, self.source)
+        self.changed(origin or self)
+
+
+def wrote(tensor: Tensor) -> None:
+    """Must follow every write, so that all copies that stand for the tensor's memory follow it."""
+    if isinstance(tensor, Split):
+        if torch.is_grad_enabled():  # Its history starts anew.
+            tensor.used, tensor.node, tensor.hooks = tensor.memory is not None, None, None
+        if tensor.memory is None:
+            return
+    # A write through `.data` or `detach()` must not enter the history of the aliases either.
+    with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
+        if isinstance(tensor, Split):
+            tensor.shared_memory().changed()
+        else:
+            current_scope().wrote(tensor)
+
+
+def aliased(first: Tensor, second: Tensor) -> bool:
+    return private.storage_id(first) == private.storage_id(second)
+
+
+# These are written in terms of all the above.
+from abreast._split import fallback as _fallback  # noqa: E402
+from abreast._split import opaque as _opaque  # noqa: E402
