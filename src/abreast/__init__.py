@@ -5,11 +5,17 @@ from abreast._core.gather import gather
 from abreast._core.report import SlowPathWarning, explain
 from abreast._split.api import split
 from abreast._split.opaque import per_device
+from abreast._stacked.arguments import each
+from abreast._wrappers.call_each import call_each
 from abreast._wrappers.data_parallel import DataParallel
+from abreast._wrappers.ensemble import Ensemble
 
 __all__ = [
     "DataParallel",
+    "Ensemble",
     "SlowPathWarning",
+    "call_each",
+    "each",
     "explain",
     "functional",
     "gather",

@@ -205,3 +205,64 @@ def run_compiled_code_eagerly(when: Callable[[], bool]) -> None:
     # In torch 2.13, fullgraph=True raises if nothing was compiled, unless it finds a count already under way.
     if count := getattr(frames, "set_fullgraph_compiled_frame_count", None):
         frames.set_fullgraph_compiled_frame_count = lambda value: 0 if when() else count(value)  # type: ignore[attr-defined]
+
+
+# Stacked tensors and modules
+
+#: What `pack_padded_sequence` and `pad_packed_sequence` call.
+PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
+
+#: The hooks that fire when a module is called.
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+#: Every attribute that nn.Module gives itself, but `training`.
+MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"training"}
+#: Attributes that torch derives from the others, and `rederive` makes again.
+DERIVED_STATE = frozenset({"_flat_weights", "_flat_weight_refs", "flatten_parameters", "_compiled_call_impl"})
+
+
+def rederive(module: torch.nn.Module) -> None:
+    """Mend a module that was put together from another's attributes."""
+    if isinstance(module, torch.nn.RNNBase):
+        module._init_flat_weights()
+    elif is_compiled(module):
+        module._initialize()  # type: ignore[operator]
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "dynamo_ctx" in vars(module)
+
+
+def as_parameter(tensor: T) -> T:
+    """Have `isinstance(tensor, nn.Parameter)` hold."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def storage_id_of(storage: torch.UntypedStorage) -> int:
+    """`storage_id` of the tensors in `storage`."""
+    return storage._cdata
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The tensor into whose `.grad` a node of the autograd graph adds, if it does."""
+    return getattr(node, "variable", None) if node.name() == "torch::autograd::AccumulateGrad" else None
+
+
+@contextmanager
+def vmap_without_loops() -> Iterator[None]:
+    """Have `torch.vmap` raise for an operator that it has no rule for, where it would warn and loop."""
+    functorch = torch._C._functorch
+    before = functorch._is_vmap_fallback_enabled()  # type: ignore[attr-defined]
+    functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        functorch._set_vmap_fallback_enabled(before)  # type: ignore[attr-defined]

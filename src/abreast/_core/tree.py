@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-_ATOMS = frozenset({int, float, bool, str, type(None), slice, torch.Size, torch.dtype, torch.device})
+ATOMS = frozenset({int, float, bool, str, type(None), slice, torch.Size, torch.dtype, torch.device})
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -25,7 +25,7 @@ def tensors_in(value: Any) -> list[Tensor]:
         for item in value.values() if isinstance(value, dict) else value:
             if isinstance(item, Tensor):
                 found.append(item)
-            elif type(item) not in _ATOMS:
+            elif type(item) not in ATOMS:
                 found += tensors_in(item)
     return found
 
@@ -36,10 +36,10 @@ def map_operands(function: Callable[[Any], Any], value: Any) -> Any:
         return function(value)
     kind = type(value)
     if kind is tuple or kind is list:
-        return kind([item if type(item) in _ATOMS else map_operands(function, item) for item in value])
+        return kind([item if type(item) in ATOMS else map_operands(function, item) for item in value])
     if kind is dict:
-        return {key: item if type(item) in _ATOMS else map_operands(function, item) for key, item in value.items()}
-    if isinstance(value, (tuple, list)) and kind not in _ATOMS:
+        return {key: item if type(item) in ATOMS else map_operands(function, item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)) and kind not in ATOMS:
         return rebuild(value, [map_operands(function, item) for item in value])
     return value
 
@@ -49,7 +49,7 @@ def rebuild(like: Any, items: list[Any]) -> Any:
     return like._make(items) if hasattr(like, "_make") else type(like)(items)
 
 
-def _entries(value: Any) -> Iterable[tuple[Any, Any]]:
+def entries(value: Any) -> Iterable[tuple[Any, Any]]:
     """The (key, item) pairs of a mutable container; none for any other value."""
     if isinstance(value, (dict, UserDict)):
         return list(value.items())
@@ -62,7 +62,7 @@ def _entries(value: Any) -> Iterable[tuple[Any, Any]]:
     return ()
 
 
-def _put(container: Any, key: Any, item: Any) -> None:
+def put(container: Any, key: Any, item: Any) -> None:
     if isinstance(container, (dict, UserDict, list, deque, UserList)):
         container[key] = item
     else:
@@ -81,7 +81,7 @@ class TreeMap:
         self._seen: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
-        if type(value) in _ATOMS:
+        if type(value) in ATOMS:
             return value
         if id(value) not in self._seen:
             self._seen[id(value)] = value, value  # Ends the walk at a cycle.
@@ -95,12 +95,12 @@ class TreeMap:
             kept = value.batch_sizes if isinstance(value, PackedSequence) else None
             items = [item if item is kept else self(item) for item in value]
             return value if all(new is old for new, old in zip(items, value, strict=True)) else rebuild(value, items)
-        changed = [(key, new) for key, old in _entries(value) if (new := self(old)) is not old]
+        changed = [(key, new) for key, old in entries(value) if (new := self(old)) is not old]
         if not changed:
             return value
         value = copy.copy(value)
         for key, item in changed:
-            _put(value, key, item)
+            put(value, key, item)
         return value
 
     def write_back(self, function: Callable[[Any], Any]) -> TreeMap:
@@ -114,7 +114,7 @@ class TreeMap:
         for old, new in pairs:
             if isinstance(old, (Tensor, tuple)):
                 continue
-            before, after = dict(_entries(old)), {key: back(item) for key, item in _entries(new)}
+            before, after = dict(entries(old)), {key: back(item) for key, item in entries(new)}
             if isinstance(old, (list, deque, UserList)) and len(before) != len(after):
                 old.clear()
                 old.extend(after.values())
@@ -123,7 +123,7 @@ class TreeMap:
                 del (old if isinstance(old, (dict, UserDict)) else vars(old))[key]
             for key, item in after.items():
                 if key not in before or before[key] is not item:
-                    _put(old, key, item)
+                    put(old, key, item)
         return back
 
 

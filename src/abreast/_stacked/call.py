@@ -1,0 +1,172 @@
+"""A call of all members at once. It keeps what members share apart from what each has of its own."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.call import Call, suspended
+from abreast._core.op import Op
+from abreast._core.tree import tensors_in
+from abreast._stacked import fallback
+from abreast._stacked.binding import Binding
+from abreast._stacked.journal import Journal, generator_states, set_generator_states
+from abreast._stacked.lineage import Lineage
+from abreast._stacked.rules.draws import draw
+from abreast._stacked.tensor import Stacked, diverged
+
+# After these, a plain tensor's gradient is looked at, and each member has its own.
+_WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
+# Views that were taken before these keep the old shape, so they cannot be made again later.
+_RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_ resize_ set_ data= detach_".split())
+_HARMLESS_OWNERS = ("abreast.", "torch.utils.checkpoint")
+
+
+class BoundCall(Call):
+    """A call during which a module holds other tensors than its own, as it must again if checkpoint recomputes."""
+
+    def __init__(self, binding: Binding) -> None:
+        self.binding = binding
+
+    def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
+        @contextmanager
+        def again() -> Iterator[None]:
+            with self.binding, self.active():
+                yield
+
+        return again
+
+
+class MemberCall(BoundCall):
+    """One member's turn in a loop. All its tensors are plain."""
+
+    def listening(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+
+class StackedCall(BoundCall):
+    """While `attempting`, whatever cannot be done for all members at once raises `Diverged`, before its effect."""
+
+    def __init__(self, binding: Binding, lineage: Lineage, journal: Journal) -> None:
+        super().__init__(binding)
+        self.count, self.journal, self.lineage = lineage.count, journal, lineage
+        self.attempting = True
+        self.ran_backward = False
+        # Memory that a lone member might have shared with other memory, and memory that missed a write because of it.
+        self._twins: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] | None = None
+        self._stale: weakref.WeakSet[Any] | None = None
+
+    def plain(self, op: Op) -> Any:
+        if op.name == "backward" or (op.name == "grad" and (self.ran_backward or hasattr(op.func, "__code__"))):
+            raise diverged("a gradient is taken of a tensor that all members share")
+        if self._stale:
+            self.check_fresh(op.tensors())
+        random, written = op.is_random(), op.written()
+        if written or op.name in _WATCHES_GRADIENT:
+            if self._before_plain_write(op, written or [op.args[0]], random):
+                return self.shelled(Stacked, op)
+        elif random:
+            self._refuse_generator(op)
+            return draw(op, self.count)
+        result = op.run()
+        if isinstance(result, (Tensor, tuple, list)):
+            self.lineage.note(op, result)
+            if op.kwargs.get("requires_grad") and type(result) is Tensor:
+                self._own(result, op)
+        return result
+
+    def _before_plain_write(self, op: Op, targets: list[Tensor], random: bool) -> bool:
+        """Promote the targets, unless all members write the same to memory that is the call's. Says if it did."""
+        name = op.name
+        if not (random or name in _WATCHES_GRADIENT or name in _RESHAPES or name.startswith("requires_grad")):
+            roots = [self.lineage.root(target) for target in targets]
+            if all(root is not None and not self.lineage.is_borrowed(root) for root in roots):
+                for target in targets:
+                    self._spoil_twins(target)
+                return False
+        for target in targets:
+            self._own(target, op)
+        return True
+
+    def _own(self, tensor: Tensor, op: Op) -> None:
+        """Make `tensor` stacked."""
+        if type(tensor) is not Stacked:
+            root = self.lineage.root(tensor)
+            if root is None:
+                raise diverged(f"{op.name} changes a tensor that all members share, which each must do in its turn")
+            self._spoil_twins(root)
+            self.lineage.promote(root)
+
+    def _refuse_generator(self, op: Op) -> None:
+        if op.kwargs.get("generator") is not None:
+            raise diverged(f"{op.name} draws from a generator of its own, which members must do in turn")
+
+    def shelled(self, kind: Any, op: Op) -> Any:
+        if kind is not Stacked:
+            return kind.dispatch_op(op)
+        if self._stale:
+            self.check_fresh(op.tensors())
+        if op.kwargs:
+            self._refuse_generator(op)
+        for target in op.written():
+            self._own(target, op)
+            self.protect(target)
+            self._spoil_twins(target.stack)  # type: ignore[attr-defined]
+        return Stacked.dispatch_op(op)
+
+    def protect(self, tensor: Any) -> None:
+        """Get ready for a write to a stacked tensor."""
+        if tensor.stack.stride(0) == 0 and tensor.stack.numel():
+            raise diverged("members write to memory that they share")
+        if self.attempting:
+            self.journal.before_write(tensor.stack)
+
+    def opaque(self, op: Op, owner: Any) -> Any:
+        if getattr(owner, "__module__", "").startswith(_HARMLESS_OWNERS):
+            with suspended():
+                return op.run()
+        # Such code may draw random numbers. One run shows whether it does, and serves all members if not.
+        before = generator_states(self.journal.device)
+        first = fallback.opaque(op, owner, 1)
+        if all(map(torch.equal, before, generator_states(self.journal.device))):
+            result = fallback.only_member(first)
+            self.lineage.note(op, result)
+            return result
+        set_generator_states(before, self.journal.device)
+        return fallback.opaque(op, owner, self.count)
+
+    def nested(self, op: Op) -> Any:
+        raise diverged("a member calls another abreast wrapper")
+
+    # Copies that stand for views
+
+    def note_false_copy(self, copy: Tensor, source: Tensor) -> None:
+        if self._twins is None:
+            self._twins, self._stale = weakref.WeakKeyDictionary(), weakref.WeakSet()
+        group = self._twins.setdefault(source.untyped_storage(), weakref.WeakSet([source.untyped_storage()]))
+        other = self._twins.get(copy.untyped_storage(), [copy.untyped_storage()])
+        for memory in list(other):
+            group.add(memory)
+            self._twins[memory] = group
+
+    def _spoil_twins(self, written: Tensor) -> None:
+        if self._twins and self._stale is not None and written.layout == torch.strided:
+            memory = written.untyped_storage()
+            for twin in self._twins.get(memory, ()):
+                if twin is not memory:
+                    self._stale.add(twin)
+                    if private.storage_id_of(twin) in self.journal.by_memory:
+                        raise diverged("a write goes through a view that had to be a copy")
+
+    def check_fresh(self, tensors: Any) -> None:
+        """Diverge if any of `tensors` has missed a write."""
+        for tensor in tensors_in(tensors) if self._stale else ():
+            part = tensor.stack if type(tensor) is Stacked else tensor
+            if part.layout == torch.strided and part.untyped_storage() in self._stale:  # type: ignore[operator]
+                raise diverged("a tensor was written through a view that had to be a copy")

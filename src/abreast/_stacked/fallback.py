@@ -1,0 +1,171 @@
+"""Operations with no rule: `torch.vmap` of that one operation, or else a loop over members."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.call import current_call, suspended
+from abreast._core.op import Op
+from abreast._core.report import note_fallback
+from abreast._core.tree import map_operands, rebuild, tensors_in
+from abreast._stacked.tensor import REFUSALS, Stacked, count_of, diverged, wrap, wrap_all
+
+# In torch 2.13, vmap lets an id that is out of range read another member's table, and mistakes `padding_idx`.
+_VMAP_IS_WRONG = frozenset({"embedding", "embedding_bag"})
+
+
+def fallback(op: Op) -> Any:
+    tensors = op.tensors()
+    stacked = list({id(tensor): tensor for tensor in tensors if type(tensor) is Stacked}.values())
+    if not stacked:
+        raise diverged(f"{op.name} found a member's tensor inside an object that it cannot be taken out of")
+    result = _try_vmap(op, stacked, tensors) if _is_atomic(op) else NotImplemented
+    return loop(op, count_of(*stacked)) if result is NotImplemented else result
+
+
+def _is_atomic(op: Op) -> bool:
+    """Whether `op` cannot fail after it has written."""
+    written = op.written()
+    return not written or (len(written) == 1 and not hasattr(op.func, "__code__") and op.kwargs.get("out") is None)
+
+
+def _try_vmap(op: Op, stacked: list[Stacked], tensors: list[Tensor]) -> Any:
+    # vmap ignores autocast, and in places lets a member's scalar decide the dtype as if it had an axis.
+    if torch.is_autocast_enabled(stacked[0].device.type) or op.name in _VMAP_IS_WRONG:
+        return NotImplemented
+    if any(x.ndim == 0 for x in tensors) and len({x.dtype for x in tensors if x.is_floating_point()}) > 1:
+        return NotImplemented
+    try:
+        result = _vmap(op, stacked)
+    except torch.OutOfMemoryError:
+        raise
+    except REFUSALS:
+        return NotImplemented
+    note_fallback(op.name, "ran under torch.vmap")
+    return result
+
+
+def _vmap(op: Op, stacked: list[Stacked]) -> Any:
+    returned: list[Stacked | None] = []
+
+    def one(*members: Tensor) -> Any:
+        by_id = {id(x): member for x, member in zip(stacked, members, strict=True)}
+        result = op.run(lambda x: by_id.get(id(x), x))
+        returned.extend(x for x, member in zip(stacked, members, strict=True) if member is result)
+        if op.name == "__setitem__":
+            returned.append(None)
+        return () if returned else result
+
+    with suspended(), private.vmap_without_loops():
+        result = torch.vmap(one, randomness="different")(*(x.stack for x in stacked))
+    if returned:
+        return returned[0]
+    for output in tensors_in(result):
+        if output.layout != torch.strided or (output.stride(0) == 0 and output.numel()):
+            raise RuntimeError("A result that all members share could not be written to.")
+    return wrap_all(result)
+
+
+def loop(op: Op, count: int) -> Any:
+    """Run `op` once for each member, and stack the results."""
+    note_fallback(op.name, "ran member by member")
+    written = {id(tensor) for tensor in op.written()}
+    operands = {id(x): x for x in op.tensors()}
+    rows = {key: x.stack.unbind() for key, x in operands.items() if type(x) is Stacked and key not in written}
+    results, taken = [], []
+    for index in range(count):
+        # Autograd forbids writes to what `unbind` gives, and a member's write must not spoil what another has saved.
+        own = {key: operands[key].stack[index].clone() for key in written}  # type: ignore[attr-defined]
+        mine = {**operands, **{key: row[index] for key, row in rows.items()}, **own}
+        with suspended():
+            results.append(op.run(lambda x, mine=mine: mine[id(x)]))  # type: ignore[misc]
+        taken.append(mine)
+    for key in written:
+        _write_back(op, operands[key], [mine[key] for mine in taken])
+    same = {id(member): operands[key] for key, member in taken[0].items()}
+    shared = {private.storage_id(member) for member in taken[0].values()}
+    return _combine(op.name, results, same, shared)
+
+
+def _write_back(op: Op, target: Any, members: list[Tensor]) -> None:
+    if any(member.shape != target.shape for member in members):
+        raise diverged(f"{op.name} changes the shape of a tensor in place")
+    values = torch.stack(members)
+    if getattr(op.func, "__module__", None) == "torch.nn.init" or op.name.startswith("embedding"):
+        with torch.no_grad():  # As these functions write.
+            target.stack.copy_(values)
+    elif op.name.endswith("norm"):  # Running statistics, whose updates autograd does not count.
+        target.stack.data.copy_(values)
+    else:
+        target.stack.copy_(values)
+
+
+def _combine(name: str, results: Sequence[Any], same: dict[int, Tensor], shared: set[int]) -> Any:
+    """One result from each member's. `same` maps member 0's operands to the call's; `shared` is their memory."""
+    first = results[0]
+    if isinstance(first, Tensor):
+        if any(not isinstance(x, Tensor) or x.shape != first.shape or x.dtype != first.dtype for x in results):
+            raise diverged(f"the shape of the result of {name} depends on a member's own data")
+        if id(first) in same:
+            return same[id(first)]
+        if first.layout != torch.strided or first.is_nested or first.is_quantized:
+            raise diverged(f"{name} gives a kind of tensor that cannot be stacked")
+        result = wrap(torch.stack(list(results)))
+        if private.storage_id(first) in shared:
+            for operand in same.values():
+                note_false_copy(result.stack, operand)
+        return result
+    if isinstance(first, (tuple, list)) and tensors_in(first):
+        if any(len(result) != len(first) for result in results):
+            raise diverged(f"the number of results of {name} depends on a member's own data")
+        return rebuild(first, [_combine(name, column, same, shared) for column in zip(*results, strict=True)])
+    plain_value = first is None or isinstance(first, (int, float, complex, str, tuple, list, torch.dtype))
+    if not plain_value or any(result != first for result in results):
+        raise diverged(f"{name} takes a member's own data to Python")
+    return first
+
+
+def note_false_copy(copy: Tensor, source: Tensor) -> None:
+    """Tell the call that `copy` stands where a lone member might have had a view of `source`."""
+    if (note := getattr(current_call(), "note_false_copy", None)) is not None:
+        note(copy, source.stack if type(source) is Stacked else source)
+
+
+def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
+    """Run a custom autograd Function or scripted code for each member, since it may mix whatever it is given."""
+    name = getattr(owner, "__name__", None) or getattr(owner, "name", "scripted code")
+    if name == "BackwardHookFunction":
+        raise diverged("a module has a backward hook, which must see one member's gradients")
+    operands = {id(x): x for x in op.tensors()}
+    count = count or count_of(*operands.values())
+    protect = getattr(current_call(), "protect", lambda tensor: None)
+    rows: dict[int, Sequence[Tensor]] = {}
+    for key, x in operands.items():
+        if type(x) is Stacked:
+            protect(x)
+            rows[key] = x.stack.unbind()
+        else:
+            with torch.inference_mode(False):  # So that the copy counts writes.
+                rows[key] = [x.clone()] * count
+    before = [private.version(row[0]) for row in rows.values()]
+    try:
+        with suspended():
+            results = [op.run(lambda x, i=i: rows[id(x)][i]) for i in range(count)]  # type: ignore[misc]
+    except RuntimeError as error:
+        if "inplace" not in str(error):
+            raise
+        before = []
+    if before != [private.version(row[0]) for row in rows.values()]:
+        raise diverged(f"{name} writes to its arguments")
+    note_fallback(name, "ran member by member")
+    return _combine(name, results, {}, set())
+
+
+def only_member(result: Any) -> Any:
+    """The plain result of `opaque` for a single member."""
+    return map_operands(lambda x: x.stack[0], result)

@@ -1,0 +1,264 @@
+"""Members' Python values: looking inside them, copying them, and making one value of N."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import sys
+import types
+import weakref
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from abreast._core.tree import ATOMS, TreeMap, entries, put, rebuild
+from abreast._stacked.tensor import Stacked, diverged, wrap
+
+_CONTAINERS = (dict, UserDict, list, deque, UserList)
+_CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
+_SEALED = (type, types.ModuleType, enum.Enum, Tensor, torch.optim.Optimizer)
+
+
+class PerMember(tuple[Any, ...]):
+    """A Python value that differs between members: item i is member i's."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise diverged("members differ in a hook")
+
+
+class Missing:
+    """Stands for an attribute that a member lacks."""
+
+
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """What `value` holds, by key. None if it cannot be looked into."""
+    if isinstance(value, tuple):
+        return dict(enumerate(value))
+    if isinstance(value, (*_CONTAINERS, types.SimpleNamespace)):
+        return dict(entries(value))
+    if isinstance(value, types.FunctionType):
+        cells = {index: _contents(cell) for index, cell in enumerate(value.__closure__ or ())}
+        return {**cells, "defaults": value.__defaults__, "keywords": value.__kwdefaults__}
+    if isinstance(value, types.MethodType):
+        return {"function": value.__func__, "self": value.__self__}
+    if isinstance(value, functools.partial):
+        return {"function": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, weakref.ref):
+        return {"target": value()} if isinstance(value(), torch.nn.Module) else None
+    if isinstance(value, _SEALED) or type(value).__module__.partition(".")[0] in sys.stdlib_module_names:
+        return None
+    if hasattr(value, "__dict__"):
+        return {**vars(value), **dict(entries(value))}
+    return dict(entries(value)) or None
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return Missing
+
+
+def with_parts(value: Any, changed: dict[Any, Any]) -> Any:
+    """A shallow copy of `value` that holds `changed`."""
+    if isinstance(value, (tuple, *_CODE)):
+        return _remade(value, changed)
+    if isinstance(value, torch.nn.Module):
+        new = object.__new__(type(value))
+        vars(new).update(vars(value))
+    else:
+        new = copy.copy(value)
+    for key, item in changed.items():
+        put(new, key, item)
+    return new
+
+
+def _remade(value: Any, changed: dict[Any, Any]) -> Any:
+    parts = {**(parts_of(value) or {}), **changed}
+    if isinstance(value, tuple):
+        return rebuild(value, list(parts.values()))
+    if isinstance(value, types.MethodType):
+        return types.MethodType(parts["function"], parts["self"])
+    if isinstance(value, weakref.ref):
+        return weakref.ref(parts["target"])
+    new: Any
+    if isinstance(value, functools.partial):
+        new = type(value)(parts["function"], *parts["args"], **parts["keywords"])
+    else:
+        cells = [types.CellType(changed[i]) if i in changed else c for i, c in enumerate(value.__closure__ or ())]
+        new = types.FunctionType(value.__code__, value.__globals__, value.__name__, parts["defaults"], tuple(cells))
+        new.__kwdefaults__, new.__qualname__ = parts["keywords"], value.__qualname__
+    vars(new).update(vars(value))
+    return new
+
+
+def refill(value: Any, parts: dict[Any, Any]) -> None:
+    """Make a mutable container or object hold `parts`, in place."""
+    if isinstance(value, (list, deque, UserList)):
+        value.clear()
+        value.extend(parts.values())
+        return
+    for key in (parts_of(value) or {}).keys() - parts.keys():
+        del (value if isinstance(value, _CONTAINERS) else vars(value))[key]
+    for key, item in parts.items():
+        put(value, key, item)
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether `value` is mutable and holds no objects of interest: a set, an array or a random generator."""
+    flat = (set, bytearray, torch.Generator)
+    return isinstance(value, flat) or type(value).__module__.partition(".")[0] in ("numpy", "random")
+
+
+class ObjectMap(TreeMap):
+    """A `TreeMap` that also looks inside objects, closures and bound methods.
+
+    `function` gets each tensor and each `PerMember`. `known` are (old, new) pairs that are settled beforehand.
+    With `copying`, whatever is mutable is copied, changed or not; but what code refers to stays the same if it can.
+    Unless `thorough`, mutable things that only code refers to, such as the list that a hook fills, are left closed.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        known: Iterable[tuple[Any, Any]] = (),
+        *,
+        copying: bool = False,
+        thorough: bool = False,
+    ) -> None:
+        super().__init__(function)
+        self.copying, self.thorough, self._in_code = copying, thorough, False
+        self._seen = {id(pair[0]): pair for pair in known}
+        #: Each mutable thing that was looked into, with what it held.
+        self.opened: list[tuple[Any, dict[Any, Any]]] = []
+
+    def _map(self, value: Any) -> Any:
+        if isinstance(value, (Tensor, PerMember)):
+            return self.function(value)
+        mutable = not isinstance(value, (tuple, *_CODE))
+        if mutable and self._in_code and not self.thorough:
+            return value
+        copying = self.copying and mutable and not self._in_code
+        if _is_flat(value):
+            return copy.deepcopy(value) if copying else value
+        if (parts := parts_of(value)) is None:
+            return value
+        if mutable:
+            self.opened.append((value, parts))
+        new = with_parts(value, {}) if copying else value
+        self._seen[id(value)] = value, new
+        in_code, self._in_code = self._in_code, self._in_code or isinstance(value, _CODE)
+        changed = {key: item for key, old in parts.items() if (item := self(old)) is not old}
+        self._in_code = in_code
+        if new is value:
+            return with_parts(value, changed) if changed else value
+        for key, item in changed.items():
+            put(new, key, item)
+        return new
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """(old, new) for everything that has been met."""
+        return list(self._seen.values())
+
+
+def undo(opened: Iterable[tuple[Any, dict[Any, Any]]]) -> None:
+    """Put back what `ObjectMap.opened` lists."""
+    for value, parts in opened:
+        now = parts_of(value) or {}
+        if now.keys() != parts.keys() or any(now[key] is not item for key, item in parts.items()):
+            refill(value, parts)
+
+
+class Merger:
+    """Makes one value from each member's. Tensors are stacked, and what else differs gives a `PerMember`.
+
+    That replaces the whole value, or with `by_leaf` only the part that differs. `kept` are the ids of objects that
+    belong to all members, and `stack` joins tensors; without it, tensors that are not the same object differ.
+    """
+
+    def __init__(
+        self,
+        kept: Iterable[int] = (),
+        stack: Callable[[list[Tensor]], Tensor] | None = torch.stack,
+        *,
+        by_leaf: bool = False,
+    ) -> None:
+        self.kept, self.stack, self.by_leaf = set(kept), stack, by_leaf
+        self._seen: dict[tuple[int, ...], tuple[Any, Any]] = {}
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        first = values[0]
+        if type(first) in ATOMS:
+            same = all(value is first or (type(value) is type(first) and value == first) for value in values)
+            return first if same else PerMember(values)
+        if all(value is first for value in values) and (len(values) > 1 or id(first) in self.kept):
+            return first
+        key = tuple(map(id, values))
+        if key not in self._seen:
+            self._seen[key] = values, first  # Ends the walk at a cycle.
+            self._seen[key] = values, self._merge(values)
+        return self._seen[key][1]
+
+    def _merge(self, values: Sequence[Any]) -> Any:
+        first = values[0]
+        if all(isinstance(value, Tensor) for value in values):
+            return self._merge_tensors(values)
+        if any(type(value) is not type(first) or id(value) in self.kept for value in values):
+            return PerMember(values)
+        if isinstance(first, _CODE):
+            return first if all(_same_code(value, first) for value in values) else PerMember(values)
+        every = [None if _is_flat(value) else parts_of(value) for value in values]
+        if every[0] is None:
+            return first if all(_equal(value, first) for value in values) else PerMember(values)
+        if any(parts is None or list(parts) != list(every[0]) for parts in every):
+            return PerMember(values)
+        merged = {key: self([parts[key] for parts in every]) for key in every[0]}  # type: ignore[index]
+        if isinstance(first, PackedSequence):
+            same = all(torch.equal(value.batch_sizes, first.batch_sizes) for value in values)
+            merged[1] = first.batch_sizes if same else PerMember(value.batch_sizes for value in values)
+        if not self.by_leaf and any(isinstance(item, PerMember) for item in merged.values()):
+            return PerMember(values)
+        changed = {key: item for key, item in merged.items() if item is not every[0][key]}
+        return with_parts(first, changed) if changed else first
+
+    def _merge_tensors(self, values: Sequence[Tensor]) -> Any:
+        if len(values) == 1 and type(values[0]) is Stacked:
+            return values[0]
+        if self.stack is None:
+            return PerMember(values)
+        own = [x.stack[index] if type(x) is Stacked else x for index, x in enumerate(values)]
+        first = own[0]
+        alike = all(x.shape == first.shape and x.device == first.device for x in own)
+        if alike and (self.by_leaf or all(x.dtype == first.dtype and x.layout == torch.strided for x in own)):
+            return wrap(self.stack(own))
+        return PerMember(own)
+
+
+def _same_code(a: Any, b: Any) -> bool:
+    """Whether two functions do the same. What they refer to must be the same objects, not merely equal ones."""
+    if a is b or (type(a) in ATOMS and type(a) is type(b) and a == b):
+        return True
+    if type(a) is not type(b) or not isinstance(a, (tuple, *_CODE)):
+        return False
+    if getattr(a, "__code__", None) is not getattr(b, "__code__", None):
+        return False
+    mine, theirs = _flat_parts(a), _flat_parts(b)
+    return mine.keys() == theirs.keys() and all(_same_code(item, theirs[key]) for key, item in mine.items())
+
+
+def _flat_parts(value: Any) -> dict[Any, Any]:
+    parts = parts_of(value) or {"itself": id(value)}
+    keywords = parts.pop("keywords", None) or {}
+    # A function that calls itself refers to itself.
+    return {key: item for key, item in [*parts.items(), *(((k,), v) for k, v in keywords.items())] if item is not value}
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if hasattr(a, "__array__"):
+        return a.shape == b.shape and a.dtype == b.dtype and bool((a == b).all())
+    return a is b or (a == b) is True

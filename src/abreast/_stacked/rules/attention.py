@@ -1,0 +1,30 @@
+"""Attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from abreast._core.op import Op
+from abreast._core.rules import decompose
+from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
+
+RULES.family("F.multi_head_attention_forward")(decompose)
+
+_OPERANDS = ("query", "key", "value")
+
+
+@RULES.family("F.scaled_dot_product_attention")
+def attention(op: Op) -> Any:
+    """Torch's fast kernels take exactly four axes, so members join the batch."""
+    count, mask = count_of(*op.tensors()), op.arg(3, "attn_mask")
+    operands = [op.arg(position, name) for position, name in enumerate(_OPERANDS)]
+    ndim, batch = operands[0].ndim, operands[0].shape[0]
+    if ndim < 2 or any(x.ndim != ndim for x in operands) or (mask is not None and mask.ndim > ndim):
+        return NotImplemented
+    merged = ndim == 4 and all(x.shape[0] == batch for x in operands)
+    for position, (name, x) in enumerate(zip(_OPERANDS, operands, strict=True)):
+        op = op.replace(position, name, stack_of(x, count).flatten(0, 1) if merged else stack_of(x, count))
+    if merged and mask is not None and (type(mask) is Stacked or (mask.ndim == 4 and len(mask) > 1)):
+        mask = aligned(mask, 4).expand(count, batch, -1, -1, -1).flatten(0, 1)
+    result = op.replace(3, "attn_mask", aligned(mask, ndim)).run()
+    return wrap(result.unflatten(0, (count, batch)) if merged else result)

@@ -1,0 +1,130 @@
+"""Autograd's own interface. The graph holds the stacks, and no member's result depends on another's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.call import current_call, suspended
+from abreast._core.op import Op
+from abreast._core.tree import map_operands, tensors_in
+from abreast._stacked.lineage import own_copies
+from abreast._stacked.tensor import FINAL, RULES, Stacked, cannot_resize, count_of, diverged, stack_of, wrap
+
+
+def _final(names: str) -> Callable[[Callable[[Op], Any]], Callable[[Op], Any]]:
+    def register(rule: Callable[[Op], Any]) -> Callable[[Op], Any]:
+        FINAL.add(rule)
+        return RULES.family(names)(rule)
+
+    return register
+
+
+@_final("Tensor.is_leaf Tensor.grad_fn Tensor.retains_grad Tensor.retain_grad Tensor._version Tensor.is_inference")
+@_final("Tensor.requires_grad_ Tensor.detach_ torch.detach_ Tensor.is_pinned Tensor.is_shared is_conj is_neg")
+def of_the_stack(op: Op) -> Any:
+    x = op.args[0]
+    result = op.func(x.stack, *op.args[1:], **op.kwargs)
+    return x if result is x.stack else result
+
+
+@_final("Tensor.grad")
+def gradient(op: Op) -> Any:
+    x = op.args[0]
+    if x.stack.grad is None:
+        return None
+    if (journal := getattr(current_call(), "journal", None)) is not None:
+        journal.before_gradient(x.stack)
+    return wrap(x.stack.grad)
+
+
+@_final("Tensor.grad=")
+def set_gradient(op: Op) -> None:
+    x, value = op.args
+    if (journal := getattr(current_call(), "journal", None)) is not None:
+        journal.before_gradient(x.stack)
+    x.stack.grad = None if value is None else _own_stack(value, len(x.stack))
+
+
+def _own_stack(value: Tensor, count: int) -> Tensor:
+    return value.stack.contiguous() if type(value) is Stacked else own_copies(value, count).contiguous()
+
+
+@_final("Tensor.data=")
+def set_data(op: Op) -> None:
+    x, value = op.args
+    if isinstance(x, torch.nn.Parameter) and value.shape != x.shape:
+        raise cannot_resize(f"changes one from {list(x.shape)} to {list(value.shape)}")
+    x.stack.data = _own_stack(value, len(x.stack)).detach()
+    x.hold(x.stack)
+
+
+@_final("Tensor.register_hook")
+def register_hook(op: Op) -> Any:
+    x, hook = op.args
+
+    def for_each_member(grads: Tensor) -> Tensor:
+        with suspended():
+            return torch.stack([grad if (new := hook(grad)) is None else new for grad in grads.unbind()])
+
+    return x.stack.register_hook(for_each_member)
+
+
+def _seeds(outputs: list[Any], given: Any, count: int) -> list[Tensor]:
+    given = list(given) if isinstance(given, (tuple, list)) else [given] * len(outputs)
+    if any(seed is None and output.numel() != 1 for output, seed in zip(outputs, given, strict=True)):
+        raise RuntimeError("grad can be implicitly created only for scalar outputs")
+    return [
+        torch.ones_like(stack_of(output, count)) if seed is None else stack_of(seed, count)
+        for output, seed in zip(outputs, given, strict=True)
+    ]
+
+
+@_final("autograd.grad")
+def grad(op: Op) -> Any:
+    outputs, inputs = (tensors_in(each) for each in op.args[:2])
+    if any(type(x) is not Stacked for x in inputs) or op.kwargs.get("is_grads_batched"):
+        raise diverged(
+            "a gradient is taken with respect to a tensor that all members share, unless abreast.each gives it"
+        )
+    count = count_of(*inputs)
+    options = {**op.kwargs, "grad_outputs": _seeds(outputs, op.kwargs.get("grad_outputs"), count)}
+    with suspended():
+        grads = torch.autograd.grad(
+            [stack_of(y, count) for y in outputs], [stack_of(x, count) for x in inputs], **options
+        )
+    # Autograd hands one expanded gradient to all members where it can, and that could not be written to.
+    return map_operands(lambda g: wrap(g.contiguous() if g.stride(0) == 0 else g), grads)
+
+
+def _leaves(outputs: list[Tensor]) -> Iterator[Tensor]:
+    nodes = [y.grad_fn for y in outputs if y.grad_fn is not None]
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        if (leaf := private.leaf_of(node)) is not None:
+            yield leaf
+        fresh = {parent for parent, _ in node.next_functions if parent is not None} - seen
+        seen |= fresh
+        nodes += fresh
+
+
+@_final("Tensor.backward autograd.backward")
+def backward(op: Op) -> None:
+    outputs, count = tensors_in(op.args[0]), count_of(*op.tensors())
+    options = dict(op.kwargs)
+    seeds = _seeds(outputs, options.pop("gradient" if "gradient" in options else "grad_tensors", None), count)
+    stacks = [stack_of(y, count) for y in outputs]
+    if inputs := tensors_in(options.pop("inputs", None)):
+        options["inputs"] = [x.stack if type(x) is Stacked else x for x in inputs]
+    call: Any = current_call()
+    if getattr(call, "attempting", False):
+        call.ran_backward = True
+        for leaf in _leaves(stacks):
+            call.journal.before_gradient(leaf)
+    with suspended():
+        torch.autograd.backward(stacks, seeds, **options)

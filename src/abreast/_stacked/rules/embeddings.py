@@ -1,0 +1,75 @@
+"""Embeddings. All members' tables are laid end to end, and each member's ids are moved to its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from abreast._core.op import Op
+from abreast._stacked.tensor import RULES, Stacked, count_of, stack_of, wrap
+
+
+def _starts(count: int, step: int, like: Tensor) -> Tensor:
+    """[N, 1, ...]: where each member's part begins."""
+    return (torch.arange(count, device=like.device) * step).view(count, *[1] * (like.ndim - 1))
+
+
+def _table_and_rows(ids: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """An id that is out of range stays so, where it would otherwise read a neighbour's table."""
+    size = len(weight)
+    rows = torch.where((ids >= 0) & (ids < size), ids + _starts(count, size, ids), count * size)
+    return stack_of(weight, count).flatten(0, 1), rows
+
+
+def _options(op: Op) -> dict[str, Any] | None:
+    """The keywords that pass through. Gradients are dense, since a sparse one cannot flow back through a view."""
+    ids, weight = op.args[:2]
+    padding = op.kwargs.get("padding_idx") or 0
+    if weight.ndim != 2 or ids.dtype not in (torch.int32, torch.int64) or not -len(weight) <= padding < len(weight):
+        return None
+    if op.written() and not weight.stack.is_contiguous():
+        return None
+    return {key: op.kwargs[key] for key in ("max_norm", "norm_type", "scale_grad_by_freq")}
+
+
+@RULES.family("F.embedding")
+def embedding(op: Op) -> Any:
+    ids, weight = op.args
+    if (options := _options(op)) is None:
+        return NotImplemented
+    if type(weight) is not Stacked and not options["scale_grad_by_freq"]:
+        return wrap(F.embedding(ids.stack, weight, **op.kwargs))
+    count, padding = count_of(ids, weight), op.kwargs["padding_idx"]
+    table, rows = _table_and_rows(stack_of(ids, count), weight, count)
+    result = F.embedding(rows, table, **options)
+    if padding is not None and result.requires_grad:
+        padded = stack_of(ids, count) == padding % len(weight)
+        result = torch.where(padded.unsqueeze(-1), result.detach(), result)
+    return wrap(result)
+
+
+@RULES.family("F.embedding_bag")
+def embedding_bag(op: Op) -> Any:
+    ids, weight = op.args
+    offsets, scales, padding = (op.kwargs[key] for key in ("offsets", "per_sample_weights", "padding_idx"))
+    if (options := _options(op)) is None or ids.ndim != (2 if offsets is None else 1) or options["scale_grad_by_freq"]:
+        return NotImplemented
+    if (padding is not None and options["max_norm"] is not None) or (scales is not None and scales.shape != ids.shape):
+        return NotImplemented
+    count = count_of(*op.tensors())
+    table, rows = _table_and_rows(stack_of(ids, count), weight, count)
+    if padding is not None:  # Padding is left out of its bag, so member 0's row serves for all.
+        padding %= len(weight)
+        rows = rows.masked_fill(stack_of(ids, count) == padding, padding)
+    closed = offsets is not None and op.kwargs["include_last_offset"]
+    if offsets is not None:
+        offsets = stack_of(offsets, count)
+        offsets = (offsets + _starts(count, len(ids), offsets)).flatten()
+    scales = None if scales is None else stack_of(scales, count).flatten(0, 1)
+    options.update(mode=op.kwargs["mode"], per_sample_weights=scales, padding_idx=padding)
+    bags = F.embedding_bag(rows.flatten(0, 1), table, offsets, **options)
+    bags = bags.unflatten(0, (count, len(bags) // count))
+    return wrap(bags[:, :-1].contiguous() if closed else bags)

@@ -1,0 +1,53 @@
+"""Losses: computed for each element, then reduced within each member."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core.op import Op
+from abreast._stacked.tensor import RULES, Stacked, count_of, stack_of, wrap
+
+
+def _is_modern(op: Op) -> bool:
+    known = op.kwargs.get("reduction") in ("none", "sum", "mean")
+    return known and op.kwargs.get("size_average") is None and op.kwargs.get("reduce") is None
+
+
+def _per_member(values: Tensor) -> Tensor:
+    return values.reshape(len(values), values.shape[1:].numel())
+
+
+@RULES.family("F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.soft_margin_loss")
+@RULES.family("F.binary_cross_entropy F.binary_cross_entropy_with_logits")
+def by_element(op: Op) -> Any:
+    x, target = op.args
+    if not _is_modern(op) or x.shape != target.shape or len(op.tensors()) > 2:
+        return NotImplemented
+    count, reduction = count_of(x, target), op.kwargs["reduction"]
+    losses = op.replace(2, "reduction", "none").run(lambda x: stack_of(x, count))
+    return wrap(losses if reduction == "none" else getattr(_per_member(losses), reduction)(1))
+
+
+@RULES.family("F.cross_entropy F.nll_loss")
+def by_class(op: Op) -> Any:
+    x, target = op.args
+    weight, reduction = op.kwargs["weight"], op.kwargs["reduction"]
+    if not _is_modern(op) or x.ndim < 2 or target.ndim < 1 or len(x) != len(target) or type(weight) is Stacked:
+        return NotImplemented
+    count = count_of(x, target)
+    targets = stack_of(target, count)
+    losses = op.func(stack_of(x, count).flatten(0, 1), targets.flatten(0, 1), **{**op.kwargs, "reduction": "none"})
+    losses = losses.unflatten(0, (count, len(x)))
+    if reduction == "none":
+        return wrap(losses)
+    if reduction == "sum" or target.is_floating_point():
+        return wrap(getattr(_per_member(losses), reduction)(1))
+    counted = targets != op.kwargs["ignore_index"]
+    shares = counted if weight is None else torch.where(counted, weight[(targets * counted).long()], 0)
+    # A member with no target that counts has the loss 0 / 0, and a gradient of zero.
+    total = _per_member(shares).sum(1)
+    mean = _per_member(losses).sum(1) / torch.where(total == 0, 1, total)
+    return wrap(torch.where(total == 0, torch.nan, mean).to(losses.dtype))

@@ -1,0 +1,81 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from abreast._core.op import Op
+from abreast._core.rules import decompose
+from abreast._stacked.rules.layers import fold, on_batch, unfold
+from abreast._stacked.tensor import FINAL, RULES, aligned, count_of, is_folded, stack_of, wrap
+
+FINAL.add(RULES.family("F.local_response_norm")(decompose))
+
+
+@RULES.family("F.batch_norm F.instance_norm")
+def by_channel(op: Op) -> Any:
+    """With members folded into the channels, these are torch's own layers, statistics and all."""
+    x, count = op.args[0], count_of(*op.tensors())
+    vectors = [op.arg(position + 1, name) for position, name in enumerate(_VECTORS)]
+    if x.ndim < 2 or any(vector is not None and vector.shape != x.shape[1:2] for vector in vectors):
+        return NotImplemented
+    if not all(target.stack.is_contiguous() for target in op.written()):  # type: ignore[attr-defined]
+        return NotImplemented
+    op = op.replace(0, "input", fold(stack_of(x, count)))
+    for position, (name, vector) in enumerate(zip(_VECTORS, vectors, strict=True)):
+        if vector is not None:
+            op = op.replace(position + 1, name, stack_of(vector, count).flatten())
+    return unfold(op.run(), count)
+
+
+_VECTORS = ("running_mean", "running_var", "weight", "bias")
+
+
+def _scale_and_shift(normalised: Tensor, weight: Any, bias: Any) -> Any:
+    """Under autocast the parameters may be wider than the result."""
+    if weight is None:
+        result = normalised if bias is None else normalised + bias
+    else:
+        result = normalised * weight if bias is None else torch.addcmul(bias, normalised, weight)
+    return wrap(result.to(normalised.dtype))
+
+
+@RULES.family("F.layer_norm torch.layer_norm F.rms_norm torch.rms_norm")
+def by_last_axes(op: Op) -> Any:
+    x, shape, weight = op.args[0], tuple(op.arg(1, "normalized_shape")), op.arg(2, "weight")
+    bias = op.arg(3, "bias") if op.name == "layer_norm" else None
+    if len(shape) > x.ndim or any(each is not None and each.shape != shape for each in (weight, bias)):
+        return NotImplemented
+    if op.name == "layer_norm":
+        normalised = F.layer_norm(aligned(x, 0), shape, eps=op.arg(4, "eps", 1e-5))
+    else:
+        normalised = F.rms_norm(aligned(x, 0), shape, eps=op.arg(3, "eps"))
+    return _scale_and_shift(normalised, aligned(weight, x.ndim), aligned(bias, x.ndim))
+
+
+@RULES.family("F.group_norm")
+def by_group(op: Op) -> Any:
+    x, groups, weight, bias = op.args[0], op.arg(1, "num_groups"), op.arg(2, "weight"), op.arg(3, "bias")
+    count = count_of(x, weight, bias)
+    if x.ndim < 2 or x.shape[1] % groups or any(v is not None and v.shape != x.shape[1:2] for v in (weight, bias)):
+        return NotImplemented
+    stack = stack_of(x, count)
+    if weight is None and bias is None and not is_folded(stack):
+        return on_batch(op)
+    weight, bias = (None if vector is None else stack_of(vector, count).flatten() for vector in (weight, bias))
+    return unfold(F.group_norm(fold(stack), count * groups, weight, bias, op.arg(4, "eps", 1e-5)), count)
+
+
+@RULES.family("torch._weight_norm")
+def weight_norm(op: Op) -> Any:
+    direction, length, dim = op.args[0], op.args[1], op.arg(2, "dim", 0)
+    count = count_of(direction, length)
+    axes = [axis + 1 for axis in range(direction.ndim) if dim == -1 or axis != dim % direction.ndim]
+    if not axes:
+        return NotImplemented
+    stack = stack_of(direction, count)
+    return wrap(stack * (aligned(length, direction.ndim) / torch.linalg.vector_norm(stack, 2, axes, keepdim=True)))

@@ -1,0 +1,134 @@
+"""Operations that treat each element by itself, and those that need no data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import families
+from abreast._core.call import current_call
+from abreast._core.op import Op
+from abreast._core.shell import DESCRIPTIONS, describe
+from abreast._stacked.tensor import RULES, Stacked, aligned, diverged, rewrap, wrap_all
+
+RULES.family(DESCRIPTIONS)(describe)
+
+
+@RULES.family(families.CASTS)
+@RULES.family("clone detach zero Tensor.cpu Tensor.cuda Tensor.data Tensor.real Tensor.imag torch.real torch.imag")
+@RULES.family("zeros_like ones_like empty_like full_like conj resolve_conj resolve_neg positive view_as_real")
+def unary(op: Op) -> Any:
+    x, *rest = op.args
+    if op.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+        return NotImplemented
+    return rewrap(op.func(x.stack, *rest, **op.kwargs), x)
+
+
+@RULES.family(families.POINTWISE)
+@RULES.family("Tensor.copy_ fill")
+def pointwise(op: Op) -> Any:
+    args = op.args
+    if len(args) == 1 and (not op.kwargs or len(op.tensors()) == 1):
+        result = op.func(args[0].stack, **op.kwargs)
+        return rewrap(result, args[0]) if type(result) is Tensor else wrap_all(result)
+    tensors = op.tensors()
+    ndim = max(x.ndim for x in tensors)
+    if args and isinstance(args[0], Tensor) and args[0].ndim < ndim and op.written():
+        return NotImplemented
+    if op.name.startswith(("fill", "masked_fill")) and len(tensors) > 1 + op.name.startswith("masked"):
+        return NotImplemented  # A value that must have no axis.
+    if len(tensors) > 1 and any(type(x) is Stacked and x.ndim == 0 for x in tensors):
+        if (settled := _settle_dtypes(op, tensors)) is None:
+            return NotImplemented
+        op = settled
+    result = op.run(lambda x: aligned(x, ndim))
+    if result is NotImplemented:
+        return result
+    return rewrap(result, args[0] if args else None) if type(result) is Tensor else wrap_all(result)
+
+
+def _settle_dtypes(op: Op, tensors: list[Tensor]) -> Op | None:
+    """A member's scalar has the member axis, and so more say in type promotion than it should. Cast it first."""
+    if len({x.dtype for x in tensors} - {torch.bool}) < 2:
+        return op
+    if len(op.args) != 2 or len(tensors) != 2 or not all(isinstance(x, Tensor) for x in op.args) or op.written():
+        return None
+    dtype = describe(Op(torch.result_type, op.args, {}))
+    return Op(op.func, tuple(x.to(dtype) if x.ndim == 0 else x for x in op.args), op.kwargs)
+
+
+@RULES.family("where")
+def where(op: Op) -> Any:
+    return pointwise(op) if len(op.args) + len(op.kwargs) == 3 else NotImplemented
+
+
+def _stand_in(tensor: Any) -> Tensor:
+    """A plain tensor with a member's shape, dtype and device, for operations that read no more than these."""
+    return tensor.stack.new_empty(()).expand(tensor.shape) if type(tensor) is Stacked else tensor
+
+
+def _run(op: Op) -> Any:
+    """Run an operation whose first argument alone may be stacked."""
+    if type(op.args[0]) is Stacked:
+        return Stacked.dispatch_op(op)
+    call = current_call()
+    return op.run() if call is None else call.plain(op)
+
+
+@RULES.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full Tensor.new_tensor Tensor.new")
+def fresh(op: Op) -> Any:
+    """The result is the same for all members, so it stays plain."""
+    op = Op(op.func, (_stand_in(op.args[0]), *op.args[1:]), op.kwargs)
+    return NotImplemented if any(type(x) is Stacked for x in op.tensors()) else _run(op)
+
+
+@RULES.family("Tensor.to Tensor.type Tensor.type_as")
+def convert(op: Op) -> Any:
+    x, *rest = op.args
+    op = Op(op.func, (x, *map(_stand_in, rest)), {key: _stand_in(value) for key, value in op.kwargs.items()})
+    if type(x) is not Stacked:
+        return _run(op)
+    if op.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+        return NotImplemented
+    result = op.func(x.stack, *op.args[1:], **op.kwargs)
+    return rewrap(result, x) if isinstance(result, Tensor) else result
+
+
+@RULES.family("Tensor.view_as Tensor.reshape_as Tensor.expand_as")
+def shaped_as(op: Op) -> Any:
+    return _run(Op(getattr(Tensor, op.name.removesuffix("_as")), (op.args[0], op.arg(1, "other").shape), {}))
+
+
+@RULES.family("torch.broadcast_tensors")
+def broadcast(op: Op) -> Any:
+    shape = torch.broadcast_shapes(*(x.shape for x in op.args))
+    return tuple(x if x.shape == shape else _run(Op(Tensor.expand, (x, shape), {})) for x in op.args)
+
+
+@RULES.family("torch.as_tensor torch.asarray torch.tensor")
+def from_tensor(op: Op) -> Any:
+    """These would reach the data from C++."""
+    data = op.arg(0, "data")
+    if type(data) is Stacked:
+        return rewrap(op.replace(0, "data", data.stack).run(), data)
+    raise diverged(f"{op.name} reads a member's own data from a Python list")
+
+
+@RULES.family(families.TO_PYTHON)
+def to_python(op: Op) -> Any:
+    """Members go on together for as long as they agree."""
+    stack = op.args[0].stack.detach()
+    first = op.func(stack[0])
+    if isinstance(first, bool):
+        stack = stack.bool()
+    if not ((stack == stack[0]) | (stack.isnan() & stack[0].isnan())).all():
+        raise diverged("members' own values reach Python, and differ")
+    return first
+
+
+@RULES.family("Tensor.__format__")
+def formatted(op: Op) -> Any:
+    x, spec = op.args
+    return format(to_python(Op(Tensor.item, (x,), {})), spec) if x.ndim == 0 else format(repr(x), spec)

@@ -1,0 +1,90 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import string
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from abreast import _kernels
+from abreast._core.op import Op
+from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
+
+
+@RULES.family("F.linear")
+def linear(op: Op) -> Any:
+    x, weight, bias = op.args[0], op.arg(1, "weight"), op.arg(2, "bias")
+    if type(weight) is not Stacked and type(bias) is not Stacked:
+        return wrap(F.linear(x.stack, weight, bias)) if x.ndim else NotImplemented
+    if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return NotImplemented
+    count = count_of(weight, bias)
+    return wrap(linear_of(stack_of(x, count), stack_of(weight, count), aligned(bias, 0)))
+
+
+def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None and stack.numel() == stack.shape[0] * stack.shape[-1]:
+        bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient would be a view. See `aligned`.
+    return _kernels.linear(stack, weight, bias)
+
+
+@RULES.family("matmul linalg.matmul")
+def matmul(op: Op) -> Any:
+    a, b = op.args[::-1] if op.name == "__rmatmul__" else op.args
+    if not a.ndim or not b.ndim:
+        return NotImplemented
+    if type(b) is not Stacked and b.ndim <= 2:
+        return wrap(a.stack @ b)
+    count = count_of(a, b)
+    left, right = stack_of(a, count), stack_of(b, count)
+    right = right.unsqueeze(-1) if b.ndim == 1 else right
+    if right.ndim == 3:  # One matrix a member, which broadcasting would copy for each batch of the other operand.
+        rows = left.reshape(count, a.shape[:-1].numel(), a.shape[-1])
+        result = torch.bmm(rows, right).view(*left.shape[:-1], right.shape[-1])
+    else:
+        left = left.unsqueeze(1) if a.ndim == 1 else left
+        ndim = max(left.ndim, right.ndim) - 1
+        result = aligned(wrap(left), ndim) @ aligned(wrap(right), ndim)
+        result = result.squeeze(-2) if a.ndim == 1 else result
+    return wrap(result.squeeze(-1) if b.ndim == 1 else result)
+
+
+_RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}
+
+
+@RULES.family("mm bmm mv dot vdot")
+def product_of_fixed_rank(op: Op) -> Any:
+    a, b = op.args
+    fits = (a.ndim, b.ndim) == _RANKS[op.name] and a.shape[:-2] == b.shape[:-2]
+    if not fits or (op.name == "vdot" and a.dtype.is_complex):
+        return NotImplemented
+    # Autocast treats products with a vector differently on each device.
+    return NotImplemented if b.ndim == 1 and torch.is_autocast_enabled(a.device.type) else matmul(op)
+
+
+@RULES.family("torch.addmm Tensor.addmm torch.baddbmm Tensor.baddbmm")
+def product_and_sum(op: Op) -> Any:
+    base, a, b = op.args
+    count, ndim = count_of(*op.args), 2 if op.name == "addmm" else 3
+    if a.ndim != ndim or b.ndim != ndim or base.ndim > ndim:
+        return NotImplemented
+    if ndim == 2:
+        return wrap(torch.baddbmm(aligned(base, 2), stack_of(a, count), stack_of(b, count), **op.kwargs))
+    base = aligned(base, 3).expand(count, *a.shape[:2], b.shape[2])
+    operands = (x.flatten(0, 1) for x in (base, stack_of(a, count), stack_of(b, count)))
+    return wrap(torch.baddbmm(*operands, **op.kwargs).unflatten(0, (count, a.shape[0])))
+
+
+@RULES.family("torch.einsum")
+def einsum(op: Op) -> Any:
+    equation, *operands = op.args
+    operands = list(operands[0]) if isinstance(operands[0], (tuple, list)) else operands
+    if not isinstance(equation, str) or "->" not in equation:
+        return NotImplemented
+    member = next(letter for letter in string.ascii_letters if letter not in equation)
+    inputs, output = equation.split("->")
+    terms = [member * (type(x) is Stacked) + term for term, x in zip(inputs.split(","), operands, strict=True)]
+    return wrap(torch.einsum(f"{','.join(terms)}->{member}{output}", *(aligned(x, 0) for x in operands)))

@@ -1,0 +1,120 @@
+"""Recurrent layers and their cells. Each time step is one batched product for all members."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from abreast._core import private
+from abreast._core.op import Op
+from abreast._stacked.rules.products import linear_of
+from abreast._stacked.tensor import RULES, Stacked, count_of, diverged, stack_of, wrap
+
+State = tuple[Tensor, ...]
+#: From the input's share of the gates [N, B, G], the state, and the hidden weight and bias, to the next state.
+Cell = Callable[[Tensor, State, Tensor, Tensor | None], State]
+
+
+def _lstm(gates: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:
+    i, f, g, o = (gates + linear_of(state[0], weight, bias)).chunk(4, -1)
+    memory = torch.addcmul(f.sigmoid() * state[1], i.sigmoid(), g.tanh())
+    return o.sigmoid() * memory.tanh(), memory
+
+
+def _gru(gates: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:
+    sizes = [2 * state[0].shape[-1], state[0].shape[-1]]
+    (gate_x, new_x), (gate_h, new_h) = gates.split(sizes, -1), linear_of(state[0], weight, bias).split(sizes, -1)
+    reset, keep = (gate_x + gate_h).sigmoid().chunk(2, -1)
+    return (torch.lerp(torch.addcmul(new_x, reset, new_h).tanh(), state[0], keep),)
+
+
+def _elman(activation: Callable[[Tensor], Tensor]) -> Cell:
+    return lambda gates, state, weight, bias: (activation(gates + linear_of(state[0], weight, bias)),)
+
+
+_CELLS: dict[str, Cell] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _elman(torch.tanh), "rnn_relu": _elman(torch.relu)}
+
+
+def _fits(x: Tensor, state: Sequence[Tensor], batch: int) -> bool:
+    """Autocast treats these layers differently on each device, and a state must not broadcast."""
+    return not torch.is_autocast_enabled(x.device.type) and all(s.shape[-2] == batch for s in state)
+
+
+@RULES.family("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+def cell(op: Op) -> Any:
+    x, hx, *weights = op.args
+    count, state = count_of(*op.tensors()), [hx] if isinstance(hx, Tensor) else hx
+    if op.kwargs or x.ndim != 2 or not _fits(x, state, len(x)):
+        return NotImplemented
+    w_ih, w_hh, b_ih, b_hh = (stack_of(w, count) for w in [*weights, None, None][:4])
+    gates = linear_of(stack_of(x, count), w_ih, b_ih)
+    new = _CELLS[op.name.removesuffix("_cell")](gates, tuple(stack_of(s, count) for s in state), w_hh, b_hh)
+    return wrap(new[0]) if isinstance(hx, Tensor) else tuple(map(wrap, new))
+
+
+def _sweep(
+    kind: str, rows: Tensor, sizes: list[int], first: State, weights: list[Tensor], biased: bool, backwards: bool
+) -> tuple[Tensor, State]:
+    """One direction of one layer. `rows` is [N, sum(sizes), in]: time step t has `sizes[t]` rows, which never grow."""
+    w_ih, w_hh, *rest = weights
+    b_ih, b_hh = rest[:2] if biased else (None, None)
+    projection = rest[-1] if len(rest) % 2 else None
+    steps = linear_of(rows, w_ih, b_ih).split(sizes, 1)
+    state, outputs = first, []
+    for gates in reversed(steps) if backwards else steps:
+        size = gates.shape[1]
+        whole = size == sizes[0]
+        new = _CELLS[kind](gates, state if whole else tuple(s[:, :size] for s in state), w_hh, b_hh)
+        if projection is not None:
+            new = (linear_of(new[0], projection), new[1])
+        outputs.append(new[0])
+        state = new if whole else tuple(torch.cat([a, b[:, size:]], 1) for a, b in zip(new, state, strict=True))
+    return torch.cat(outputs[::-1] if backwards else outputs, 1), state
+
+
+@RULES.family("torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu")
+def recurrent(op: Op) -> Any:
+    packed = not isinstance(op.args[3], bool)
+    x, (hx, parameters, biased, layers, dropout, training, bidirectional) = op.args[0], op.args[1 + packed : 8 + packed]
+    count, state = count_of(*op.tensors()), [hx] if isinstance(hx, Tensor) else hx
+    rows = stack_of(x, count)
+    if packed:
+        sizes = op.args[1].tolist()
+    else:
+        rows = rows.transpose(1, 2) if op.args[8] else rows
+        sizes, rows = [rows.shape[2]] * rows.shape[1], rows.flatten(1, 2)
+    if not sizes or not _fits(x, state, sizes[0]):
+        return NotImplemented
+    directions = 1 + bidirectional
+    each = len(parameters) // (layers * directions)
+    finals = []
+    for layer in range(layers):
+        if layer:
+            rows = F.dropout(rows, dropout, training)
+        outputs = []
+        for index in range(layer * directions, (layer + 1) * directions):
+            weights = [stack_of(w, count) for w in parameters[index * each : (index + 1) * each]]
+            first = tuple(stack_of(s, count)[:, index] for s in state)
+            output, final = _sweep(op.name, rows, sizes, first, weights, biased, index % directions == 1)
+            outputs.append(output)
+            finals.append(final)
+        rows = torch.cat(outputs, -1) if bidirectional else outputs[0]
+    if not packed:
+        rows = rows.unflatten(1, (len(sizes), sizes[0]))
+        rows = rows.transpose(1, 2) if op.args[8] else rows
+    return wrap(rows), *(wrap(torch.stack(column, 1)) for column in zip(*finals, strict=True))
+
+
+@RULES.family("", *private.PACKING)
+def packing(op: Op) -> Any:
+    """Members ride along as a feature axis. The lengths and batch sizes stay plain."""
+    x, lengths, *rest = op.args
+    if type(lengths) is Stacked:
+        raise diverged("members pack sequences by lengths of their own")
+    before, after = (2, 1) if op.func is private.PACKING[0] else (1, 2)
+    result, sizes = op.func(x.stack.movedim(0, before), lengths, *rest, **op.kwargs)
+    return wrap(result.movedim(after, 0).contiguous()), sizes

@@ -1,0 +1,154 @@
+"""Views, indexing and layout."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core.call import current_call
+from abreast._core.op import Op
+from abreast._stacked.fallback import fallback, note_false_copy
+from abreast._stacked.rules.axes import listed, shifted
+from abreast._stacked.tensor import (
+    FINAL,
+    RULES,
+    Stacked,
+    aligned,
+    cannot_resize,
+    cannot_save,
+    diverged,
+    is_folded,
+    wrap,
+)
+
+
+def _unfolded(x: Stacked) -> Tensor:
+    """A contiguous copy, where a lone member would have made either a view or a copy: its layout is not known."""
+    copy = x.stack.contiguous()
+    note_false_copy(copy, x)
+    return copy
+
+
+def _reshape(x: Stacked, shape: Any, *, view: bool = False) -> Stacked:
+    stack = _unfolded(x) if is_folded(x.stack) else x.stack
+    shape = (stack.shape[0], *map(operator.index, shape))
+    return wrap(stack.view(shape) if view else stack.reshape(shape))
+
+
+@RULES.family("Tensor.view reshape")
+def reshape(op: Op) -> Any:
+    shape = listed(op, "size" if op.name == "view" else "shape")
+    return _reshape(op.args[0], shape, view=op.name == "view")
+
+
+@RULES.family("flatten")
+def flatten(op: Op) -> Any:
+    x = op.args[0]
+    if x.ndim == 0:
+        return _reshape(x, [1])
+    start, end = shifted([op.arg(1, "start_dim", 0), op.arg(2, "end_dim", -1)], x.ndim)
+    if start == end:
+        return x
+    return wrap((_unfolded(x) if is_folded(x.stack) else x.stack).flatten(start, end))
+
+
+@RULES.family("Tensor.contiguous")
+def contiguous(op: Op) -> Any:
+    x = op.args[0]
+    layout = op.kwargs.get("memory_format", torch.contiguous_format)
+    if layout == torch.contiguous_format and is_folded(x.stack):
+        return wrap(_unfolded(x))
+    if x.stack[0].is_contiguous(memory_format=layout):
+        return x
+    if layout == torch.contiguous_format:
+        return wrap(x.stack.contiguous())
+    copy = x.stack.flatten(0, 1).contiguous(memory_format=layout).unflatten(0, x.stack.shape[:2])
+    return wrap(copy)
+
+
+@RULES.family("Tensor.is_contiguous Tensor.stride Tensor.dim_order")
+def layout(op: Op) -> Any:
+    x = op.args[0]
+    member = torch.empty(x.shape, device="meta") if is_folded(x.stack) else x.stack[0]
+    return op.func(member, *op.args[1:], **op.kwargs)
+
+
+@RULES.family("Tensor.expand broadcast_to")
+def expand(op: Op) -> Any:
+    x, sizes = op.args[0], listed(op, "size")
+    if -1 in sizes[: len(sizes) - x.ndim]:
+        return NotImplemented
+    return wrap(aligned(x, len(sizes)).expand(-1, *sizes)) if len(sizes) >= x.ndim else NotImplemented
+
+
+@RULES.family("Tensor.repeat")
+def repeat(op: Op) -> Any:
+    x, sizes = op.args[0], listed(op, "repeats")
+    return wrap(aligned(x, len(sizes)).repeat(1, *sizes)) if len(sizes) >= x.ndim else NotImplemented
+
+
+def _basic(index: Any) -> tuple[Any, ...] | None:
+    """The stack's index for a member's, if that is made of ints, slices, None and `...` alone."""
+    items = index if type(index) is tuple else (index,)
+    if all(type(item) in (int, slice) or item is None or item is Ellipsis for item in items):
+        return (slice(None), *items)
+    return None
+
+
+@RULES.family("Tensor.__getitem__")
+def getitem(op: Op) -> Any:
+    x, index = op.args
+    if type(x) is Stacked and (basic := _basic(index)) is not None:
+        return wrap(x.stack[basic])
+    items = index if type(index) is tuple else (index,)
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    if not tensors or any(item.ndim or item.dtype == torch.bool for item in tensors):
+        return NotImplemented
+    if type(x) is Stacked and all(type(item) is not Stacked for item in tensors):
+        return getitem(Op(op.func, (x, tuple(int(i) if isinstance(i, Tensor) else i for i in items)), {}))
+    result = fallback(op)  # An index with no axis is an int to a lone member, and gives a view.
+    note_false_copy(result.stack, x)
+    return result
+
+
+@RULES.family("Tensor.__setitem__")
+def setitem(op: Op) -> Any:
+    x, index, value = op.args
+    if (basic := _basic(index)) is None:
+        return NotImplemented
+    if isinstance(value, Tensor):
+        ndim = x.stack[basic].ndim - 1
+        if value.ndim > ndim:
+            return NotImplemented
+        value = aligned(value, ndim)
+    x.stack[basic] = value
+    return None
+
+
+@RULES.family("Tensor.unsqueeze_ Tensor.squeeze_ Tensor.t_ Tensor.transpose_ Tensor.swapaxes_ Tensor.swapdims_")
+def reshape_in_place(op: Op) -> Any:
+    x = op.args[0]
+    if isinstance(x, torch.nn.Parameter):
+        raise cannot_resize(f"calls {op.name} on a parameter")
+    return x.hold(Stacked.dispatch_op(Op(getattr(Tensor, op.name[:-1]), op.args, op.kwargs)).stack)
+
+
+@RULES.family("Tensor.resize_ Tensor.resize_as_ Tensor.set_ as_strided Tensor.storage_offset Tensor.is_set_to")
+@RULES.family("Tensor.numpy Tensor.__array__ Tensor.__dlpack__ Tensor._base Tensor.share_memory_ as_strided_scatter")
+def raw_memory(op: Op) -> Any:
+    raise diverged(f"{op.name} needs a member's own memory")
+
+
+@RULES.family("Tensor.data_ptr Tensor.untyped_storage Tensor.storage Tensor._typed_storage")
+def address(op: Op) -> Any:
+    """How savers reach a tensor's bytes."""
+    journal = getattr(current_call(), "journal", None)
+    if journal is not None and journal.holds_parameter(op.args[0].stack):
+        raise cannot_save()
+    return raw_memory(op)
+
+
+FINAL.update({reshape_in_place, raw_memory, address})

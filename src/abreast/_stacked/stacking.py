@@ -1,0 +1,237 @@
+"""From N modules to one that holds their stacks, and back to one member."""
+
+from __future__ import annotations
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from abreast._core import private
+from abreast._core.tree import ATOMS
+from abreast._stacked.binding import MACHINERY, SLOTS, State, keep_weights_apart, modules_of
+from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember
+from abreast._stacked.tensor import Stacked
+
+
+def _describe(member: nn.Module) -> dict[str, str]:
+    """What members must have in common, by name."""
+    found: dict[str, str] = {}
+    first_names: dict[int, str] = {}
+    for path, module in member.named_modules(remove_duplicate=False):
+        kind = parametrize.type_before_parametrizations(module)
+        tensors = [(f"{path}.{name}".lstrip("."), x) for slot in SLOTS for name, x in getattr(module, slot).items()]
+        for name, value in [(path, module), *tensors]:
+            if value is None:
+                found[name] = "None"
+            elif first_names.setdefault(id(value), name) != name:
+                found[name] = f"tied to {first_names[id(value)]!r}"
+            elif value is module:
+                found[name] = f"a {kind.__module__}.{kind.__qualname__}"
+            else:
+                role = "buffer" if not isinstance(value, nn.Parameter) else "parameter"
+                role = role if value.requires_grad or role == "buffer" else "frozen parameter"
+                found[name] = f"a {role} of shape {list(value.shape)} and {value.dtype} on {value.device}"
+    return found
+
+
+def check(members: Sequence[nn.Module]) -> None:
+    """Raise unless `members` can be stacked."""
+    owners: dict[int, int] = {}
+    for index, member in enumerate(members):
+        for path, module in member.named_modules():
+            _check_module(module, f"member {index}" + (f"'s {path}" if path else ""))
+        for name, parameter in member.named_parameters():
+            if parameter.requires_grad and owners.setdefault(id(parameter), index) != index:
+                raise ValueError(
+                    f"Members {owners[id(parameter)]} and {index} share the parameter {name!r}, and stacking would "
+                    "give each its own. Pass copy.deepcopy(member) for each, or keep the shared part outside the "
+                    "Ensemble and pass its output in."
+                )
+            if private.has_hooks(parameter):
+                warnings.warn(
+                    f"The gradient hooks on the members' {name!r} are not stacked. Register them on the Ensemble's "
+                    "parameter, where they see a leading member axis.",
+                    stacklevel=4,
+                )
+    expected = _describe(members[0])
+    for index, member in enumerate(members[1:], 1):
+        found = _describe(member)
+        if list(found.items()) == list(expected.items()):
+            continue
+        detail = f"member {index} has its layers in another order than member 0"
+        for name in [name for name in {**expected, **found} if expected.get(name) != found.get(name)][:1]:
+            detail = f"{repr(name) if name else 'the model'} is {expected.get(name, 'missing')} in member 0, "
+            detail += f"and {found.get(name, 'missing')} in member {index}"
+        raise ValueError(
+            f"An Ensemble's members must have one architecture, but {detail}. Make them alike, or build one Ensemble "
+            "for each kind."
+        )
+
+
+def _check_module(module: nn.Module, where: str) -> None:
+    if isinstance(module, torch.jit.ScriptModule) or "_modules" not in vars(module):
+        raise TypeError(
+            f"An Ensemble cannot stack {where}, a {type(module).__name__}. Pass the plain module that it was made from."
+        )
+    for name, value in vars(module).items():
+        held = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+        if any(isinstance(item, torch.optim.Optimizer) for item in held):
+            raise ValueError(
+                f"{where.capitalize()} owns an optimizer, {name!r}, which would go on updating weights that the "
+                "Ensemble does not use. Remove it, and make one optimizer from ensemble.parameters()."
+            )
+    if any(nn.parameter.is_lazy(x) for slot in SLOTS for x in getattr(module, slot).values()):
+        raise ValueError(f"{where.capitalize()} is lazy and has no weights yet. Call each member once, then stack.")
+
+
+def _own_state(module: nn.Module) -> State:
+    """A module's attributes, less its tensors and children and what torch derives."""
+    left_out = {*SLOTS, "_modules", *private.DERIVED_STATE, *(["forward", "_forward"] * private.is_compiled(module))}
+    return {key: value for key, value in vars(module).items() if key not in left_out}
+
+
+def _shared_objects(trees: Sequence[list[nn.Module]]) -> list[Any]:
+    """What the attributes of more than one member lead to. It is not copied, and stays shared."""
+    inside = {id(x): x for tree in trees for m in tree for x in (m, *m._parameters.values(), *m._buffers.values())}
+    seen: dict[int, Any] = {}
+    shared = {id(tree[i].dynamo_ctx): tree[i].dynamo_ctx for tree in trees for i in _compiled(tree)}
+
+    class Walk(ObjectMap):
+        def _map(self, value: Any) -> Any:
+            if id(value) in seen and id(value) not in inside:
+                shared[id(value)] = value
+            return value if id(value) in seen or id(value) in inside else super()._map(value)
+
+    for tree in trees:
+        walk = Walk(lambda value: value)
+        for module in tree:
+            for key, value in _own_state(module).items():
+                if key not in MACHINERY or value:
+                    walk(value)
+        seen.update({id(old): old for old, _ in walk.pairs()})
+    return [value for value in shared.values() if not callable(value) or not hasattr(value, "__name__")]
+
+
+def _compiled(tree: list[nn.Module]) -> list[int]:
+    return [index for index, module in enumerate(tree) if private.is_compiled(module)]
+
+
+def _blanks(tree: list[nn.Module], tensor: Callable[[int, str, str], Tensor]) -> list[nn.Module]:
+    """New modules like `tree`, that have only children, and `tensor(module's place, slot, name)` as their tensors."""
+    blanks = {id(module): object.__new__(type(module)) for module in tree}
+    made: dict[int, Tensor | None] = {id(None): None}
+    for place, module in enumerate(tree):
+        state = vars(blanks[id(module)])
+        state["_modules"] = {name: blanks.get(id(child)) for name, child in module._modules.items()}
+        for slot in SLOTS:
+            for name, old in getattr(module, slot).items():
+                if id(old) not in made:
+                    made[id(old)] = tensor(place, slot, name)
+            state[slot] = {name: made[id(old)] for name, old in getattr(module, slot).items()}
+    return list(blanks.values())
+
+
+def _counterparts(old: list[nn.Module], new: list[nn.Module], shared: Iterable[Any]) -> list[tuple[Any, Any]]:
+    pairs: list[tuple[Any, Any]] = [*((value, value) for value in shared), *zip(old, new, strict=True)]
+    for mine, theirs in zip(old, new, strict=True):
+        pairs += [(x, getattr(theirs, slot)[name]) for slot in SLOTS for name, x in getattr(mine, slot).items()]
+    return pairs
+
+
+def _like(values: Tensor, like: Tensor) -> Tensor:
+    """`values`, a fresh tensor, as a parameter or a leaf if `like` is one."""
+    if isinstance(like, nn.Parameter):
+        return nn.Parameter(values, like.requires_grad)
+    return values.requires_grad_(like.requires_grad and like.is_leaf)
+
+
+def _stack_leaves(tensors: list[Tensor]) -> Tensor:
+    return _like(torch.stack([x.detach() for x in tensors]).contiguous(), tensors[0])
+
+
+def _copy_leaf(tensor: Tensor) -> Tensor:
+    return _like(tensor.detach().clone(), tensor)
+
+
+def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
+    """A module of the members' class that holds their stacks, and the objects that all members share."""
+    trees = [modules_of(member) for member in members]
+    shared = _shared_objects(trees)
+    template = _blanks(trees[0], lambda i, slot, name: _stack_leaves([getattr(t[i], slot)[name] for t in trees]))
+    states = []
+    for tree in trees:
+        # Closures and bound methods that refer to a member must come to refer to the template.
+        adopt = ObjectMap(lambda x: x, _counterparts(tree, template, shared), copying=True, thorough=True)
+        states.append([{key: adopt(value) for key, value in _own_state(module).items()} for module in tree])
+    merge = Merger((id(new) for _, new in _counterparts(trees[0], template, shared)), _stack_leaves)
+    detach = ObjectMap(_copy_leaf, _counterparts(template, template, shared))
+    for module, column in zip(template, zip(*states, strict=True), strict=True):
+        own = {key: column[0][key] for key in column[0].keys() & {*MACHINERY, "dynamo_ctx"}}
+        for key in {key: None for state in column for key in state if key not in own}:
+            value = merge([state.get(key, Missing) for state in column])
+            own[key] = PerMember(map(detach, value)) if isinstance(value, PerMember) else value
+        vars(module).update(own, **_merge_hooks(column, merge))
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = keep_weights_apart
+    for module in template:
+        private.rederive(module)
+    return template[0], shared
+
+
+def ignore(*args: Any) -> None:
+    """The hook of a member that has none where another has."""
+
+
+def _merge_hooks(column: Sequence[State], merge: Merger) -> State:
+    """Hooks are filed under numbers that differ between members, so they are compared by their order."""
+    if not any(state[key] for state in column for key in private.CALL_HOOKS):
+        return {}
+    fullest = max(column, key=lambda state: sum(len(state[key]) for key in private.CALL_HOOKS))
+    merged = {key: value for key, value in fullest.items() if "ward_" in key and key in MACHINERY}
+    for key in private.CALL_HOOKS:
+        hooks = [list(state[key].values()) for state in column]
+        styles = [[number in state.get(f"{key}_with_kwargs", ()) for number in state[key]] for state in column]
+        style = [number in fullest.get(f"{key}_with_kwargs", ()) for number in fullest[key]]
+        if any(own != style[: len(own)] for own in styles):
+            raise ValueError("Members have different kinds of hooks. Remove them, and register them on the Ensemble.")
+        merged[key] = OrderedDict(
+            (number, merge([own[place] if place < len(own) else ignore for own in hooks]))
+            for place, number in enumerate(fullest[key])
+        )
+    return merged
+
+
+def extract(root: nn.Module, shared: list[Any], index: int) -> nn.Module:
+    """An independent copy of member `index`."""
+
+    def row(stack: Tensor) -> Tensor:
+        return _like(stack.detach()[index].clone(), stack)
+
+    def pick(value: Any) -> Any:
+        if isinstance(value, PerMember):
+            return mapper(value[index])
+        return row(value.stack) if type(value) is Stacked else _copy_leaf(value)
+
+    template = modules_of(root)
+    tree = _blanks(template, lambda place, slot, name: row(getattr(template[place], slot)[name]))
+    mapper = ObjectMap(pick, _counterparts(template, tree, shared), copying=True, thorough=True)
+    for old, new in zip(template, tree, strict=True):
+        state = {key: value if type(value) in ATOMS else mapper(value) for key, value in _own_state(old).items()}
+        vars(new).update({key: value for key, value in state.items() if value is not Missing})
+    for module in tree:
+        private.rederive(module)
+    return tree[0]
+
+
+def rebind_closures(old: nn.Module, new: nn.Module, shared: list[Any]) -> None:
+    """`deepcopy` leaves functions as they are. Point those of the copy `new` that refer to `old` at `new`."""
+    tree = modules_of(new)
+    known = [*_counterparts(modules_of(old), tree, shared), *((module, module) for module in tree)]
+    mapper = ObjectMap(lambda value: PerMember(map(mapper, value)) if type(value) is PerMember else value, known)
+    for module in tree:
+        vars(module).update({key: mapper(value) for key, value in _own_state(module).items()})

@@ -1,0 +1,193 @@
+"""The stacked tensor: it reports one member's shape, and holds [N, *shape]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import gates, private
+from abreast._core.call import current_call
+from abreast._core.devices import send
+from abreast._core.op import Op
+from abreast._core.report import user_line
+from abreast._core.rules import Rules
+from abreast._core.shell import Shell
+from abreast._core.tree import map_operands
+
+RULES = Rules()
+
+#: What torch raises for arguments that it does not take.
+REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
+
+
+class Diverged(BaseException):
+    """The members cannot go on as one. Not an `Exception`, so that the model's own `except` does not swallow it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason, self.where = reason, user_line()
+
+
+def diverged(reason: str) -> BaseException:
+    """What to raise where members part ways. Only a first attempt at a call can start again, member by member."""
+    if getattr(current_call(), "attempting", False):
+        return Diverged(reason)
+    return RuntimeError(
+        f"This tensor stands for one value in each member, and {reason}. "
+        "Use abreast.gather(x), which has a leading member axis."
+    )
+
+
+class Stacked(Shell):
+    """`stack[i]` is this tensor's value in member i."""
+
+    rules = RULES
+    stack: Tensor
+
+    def parts(self) -> list[Tensor]:
+        return [self.stack]
+
+    def rebuilder(self) -> Callable[[Sequence[Tensor]], Stacked]:
+        return lambda parts: wrap(parts[0])
+
+    def whole(self, device: torch.device | None = None) -> Tensor:
+        return send(self.stack, device or self.device, copy=True)
+
+    def hold(self, stack: Tensor) -> Stacked:
+        """Stand for `stack` from now on."""
+        vars(self).update(stack=stack, shape=stack.shape[1:], ndim=stack.ndim - 1, dtype=stack.dtype)
+        vars(self)["device"] = stack.device
+        return self
+
+    @classmethod
+    def dispatch_op(cls, op: Op) -> Any:
+        rule = RULES.get(op.func)
+        if rule is not None:
+            if op.kwargs:
+                op = op.respelled()
+            try:
+                result = rule(op) if op.kwargs.get("out") is None else _into(rule, op)
+                if result is not NotImplemented:
+                    return result
+            except torch.OutOfMemoryError:
+                raise
+            except REFUSALS:  # If the fault is the user's, the fallback raises it in one member's shapes.
+                if rule in FINAL:
+                    raise
+        return cls.fallback(op)
+
+    @classmethod
+    def fallback(cls, op: Op) -> Any:
+        from abreast._stacked.fallback import fallback
+
+        return fallback(op)
+
+    @classmethod
+    def opaque(cls, op: Op, owner: Any) -> Any:
+        from abreast._stacked.fallback import opaque
+
+        return opaque(op, owner)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        with private.no_interception():
+            return f"one of {len(self.stack)} members' {self.stack!r}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Stacked:
+        with private.no_interception():
+            copy = wrap(self.stack.detach().clone().requires_grad_(self.stack.requires_grad and self.stack.is_leaf))
+        vars(copy).update({key: value for key, value in vars(self).items() if key != "stack"})
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if current_call() is not None:
+            raise cannot_save()
+        return _restore, (self.stack.detach(),)
+
+
+def _into(rule: Callable[[Op], Any], op: Op) -> Any:
+    """A rule's result, written to the `out` argument if it fits as it is."""
+    out, rest = op.kwargs["out"], Op(op.func, op.args, {key: x for key, x in op.kwargs.items() if key != "out"})
+    result = rule(rest) if type(out) is Stacked else None
+    if type(result) is not Stacked or (result.shape, result.dtype) != (out.shape, out.dtype) or result.requires_grad:
+        return NotImplemented
+    out.stack.copy_(result.stack)
+    return out
+
+
+#: Rules that may have had an effect by the time that they raise, so that no fallback may follow.
+FINAL: set[Callable[[Op], Any]] = set()
+
+
+def cannot_save() -> RuntimeError:
+    return RuntimeError(
+        "A member's method cannot save its tensors while it runs for all members at once. Save ensemble.state_dict(), "
+        "or call the method on ensemble.member(i)."
+    )
+
+
+def cannot_resize(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"A member's method cannot resize, add or replace parameters while they are stacked, but this one {what}. "
+        "Call it on each ensemble.member(i), and build a new Ensemble from those."
+    )
+
+
+def _restore(stack: Tensor) -> Stacked:
+    gates.install()
+    return wrap(stack)
+
+
+def wrap(stack: Tensor) -> Stacked:
+    """The stacked tensor that holds `stack`."""
+    tensor = Stacked.make(stack.shape[1:], stack.dtype, stack.device)
+    tensor.stack = stack
+    return tensor
+
+
+def wrap_parameter(stack: Tensor) -> Stacked:
+    """`wrap`, for a tensor that passes for an `nn.Parameter`."""
+    return private.as_parameter(wrap(stack))
+
+
+def wrap_all(result: Any) -> Any:
+    """An operator's result, with each tensor wrapped."""
+    return wrap(result) if type(result) is Tensor else map_operands(wrap, result)
+
+
+def rewrap(result: Tensor, source: Any) -> Tensor:
+    """`wrap`, but `source` itself where an operator gave back the stack that it was handed."""
+    return source if type(source) is Stacked and result is source.stack else wrap(result)
+
+
+def stack_of(tensor: Any, count: int) -> Any:
+    """[N, *shape] for a stacked or a plain tensor, without a copy. None stays None."""
+    if type(tensor) is Stacked:
+        return tensor.stack
+    return None if tensor is None else tensor.expand(count, *tensor.shape)
+
+
+def count_of(*values: Any) -> int:
+    """N, from the first stacked tensor among `values`."""
+    return next(value.stack.shape[0] for value in values if type(value) is Stacked)
+
+
+def aligned(tensor: Any, ndim: int) -> Any:
+    """What broadcasts against [N, *shape of `ndim` axes] as `tensor` does against that shape."""
+    if type(tensor) is not Stacked:
+        return tensor
+    stack, missing = tensor.stack, ndim - tensor.ndim
+    if missing <= 0:
+        return stack
+    # Not `unsqueeze`, whose gradient is a view: two parameters that are added could then end up with one `.grad`.
+    return stack.expand(*[1] * missing, *stack.shape).movedim(missing, 0)
+
+
+def is_folded(stack: Tensor) -> bool:
+    """Whether members are interleaved in memory, as convolutions leave them. A lone member's layout is then unknown."""
+    if stack.is_contiguous():
+        return False
+    outer, *strides = stack.stride()
+    return outer > 0 and any(s > outer and size > 1 for s, size in zip(strides, stack.shape[1:], strict=True))

@@ -1,0 +1,150 @@
+"""One module, bound to N sets of weights. All else that it holds is shared, as in a loop over the sets."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast._core import private
+from abreast._core.tree import ATOMS, leaves
+from abreast._stacked.binding import MACHINERY, SLOTS, Binding, keep_weights_apart, modules_of
+from abreast._stacked.call import StackedCall
+from abreast._stacked.lineage import own_copies
+from abreast._stacked.objects import Missing, ObjectMap
+from abreast._stacked.slices import Slices
+from abreast._stacked.tensor import Diverged, Stacked, wrap
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def match(module: nn.Module, weights: Mapping[str, Tensor]) -> tuple[int, dict[int, Tensor]]:
+    """N, and the weights by the id of the tensor that each replaces. Raises unless they fit `module`."""
+    if not isinstance(weights, Mapping) or not weights:
+        raise ValueError(f"call_each needs a dict from parameter names to tensors [N, *shape], but got {weights!r}.")
+    own = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+    found: dict[int, Tensor] = {}
+    count = None
+    for name, stack in weights.items():
+        if name not in own:
+            close = difflib.get_close_matches(str(name), own, n=1) or list(own)[:5]
+            raise ValueError(f"{type(module).__name__} has no parameter or buffer {name!r}. Did you mean {close}?")
+        if not isinstance(stack, Tensor):
+            raise TypeError(
+                f"The weights for {name!r} must be one tensor, but are a {type(stack).__name__}. Stack them."
+            )
+        count = len(stack) if count is None and stack.ndim > own[name].ndim else count
+        if stack.shape != (count, *own[name].shape):
+            expected = ", ".join(map(str, ["N" if count is None else count, *own[name].shape]))
+            raise ValueError(
+                f"The weights for {name!r} must have shape [{expected}], but have {list(stack.shape)}. Leave out a "
+                "weight that all share: the module's own is then used."
+            )
+        if found.setdefault(id(own[name]), stack) is not stack:
+            raise ValueError(
+                f"{name!r} is tied to another of the weights, but has other values. Give only one of them."
+            )
+    assert count is not None
+    return count, found
+
+
+class Weights:
+    """`stacks` maps the id of a tensor of `root` to what replaces it. Unless `lasting`, `root` is left as it was."""
+
+    def __init__(self, root: nn.Module, count: int, stacks: dict[int, Tensor], *, lasting: bool = True) -> None:
+        self.count, self.modules, self.lasting = count, modules_of(root), lasting
+        self._stacked = {key: wrap(stack) for key, stack in stacks.items()}
+        self._known = [(module, module) for module in self.modules]
+
+    def _bind(self, given: Mapping[int, Tensor]) -> Binding:
+        binding = Binding([(module, vars(module).copy()) for module in self.modules])
+        # Only to see what the call does to the module's lists and dicts.
+        walk = ObjectMap(lambda value: value, self._known)
+        for module, state in binding.states:
+            for slot in SLOTS:
+                state[slot] = {name: given.get(id(x), x) for name, x in state[slot].items()}
+            if not self.lasting:
+                state["_buffers"] = {name: x if x is None else x.clone() for name, x in state["_buffers"].items()}
+            for key in state.keys() - MACHINERY:
+                if type(state[key]) not in ATOMS:
+                    walk(state[key])
+            if isinstance(module, nn.RNNBase):
+                state["flatten_parameters"] = keep_weights_apart
+        binding.opened = walk.opened
+        return binding
+
+    def together(self) -> Binding:
+        # BatchNorm does not read its statistics while it updates them. So each member may update a copy, and the
+        # updates can be put in order afterwards.
+        self._norms = [
+            module
+            for module in self.modules
+            if type(module).forward is private.BatchNorm.forward
+            and module.training
+            and all(module._buffers.get(name) is not None for name in _STATISTICS)
+            and not any(id(module._buffers[name]) in self._stacked for name in _STATISTICS)
+        ]
+        statistics = [x for module in self._norms for name in _STATISTICS if (x := module._buffers[name]) is not None]
+        self._given = {**self._stacked, **{id(x): wrap(own_copies(x, self.count)) for x in statistics}}
+        binding = self._bind(self._given)
+        binding.lasting = [tensor.stack for tensor in self._stacked.values()]
+        return binding
+
+    def keep(self, binding: Binding, call: StackedCall) -> None:
+        for module, state in binding.states:
+            own = vars(module)
+            for slot in SLOTS:
+                for name, new in state[slot].items():
+                    if new is not self._given.get(id(old := own[slot].get(name)), old):
+                        raise Diverged(f"it assigns {type(module).__name__}.{name}, which the next weights would see")
+            for key in state.keys() - MACHINERY:
+                old, new = own.get(key, Missing), state[key]
+                carried = isinstance(old, (int, float, Tensor)) and not isinstance(old, bool)
+                if new is not old and not _is_derived(own, key) and (carried or leaves(new)):
+                    raise Diverged(f"it assigns {type(module).__name__}.{key}, which the next weights would see")
+        for module in self._norms:
+            _update_in_turn(module, [self._given[id(module._buffers[name])].stack for name in _STATISTICS])
+        self._keep_attributes(binding, self._given)
+
+    def _keep_attributes(self, binding: Binding, given: Mapping[int, Tensor]) -> None:
+        for module, state in binding.states if self.lasting else ():
+            own = vars(module)
+            for slot in SLOTS:
+                own[slot].update({name: x for name, x in state[slot].items() if id(own[slot].get(name)) not in given})
+            for key in state.keys() - MACHINERY:
+                own[key] = state[key].stack[-1] if type(state[key]) is Stacked else state[key]
+
+    def apart(self, slices: Slices, turn: Callable[[int, Binding], None]) -> None:
+        for index in range(self.count):
+            pick = slices.picker(index, state=True)
+            given = {key: pick(tensor) for key, tensor in self._stacked.items()}
+            binding = self._bind(given)
+            turn(index, binding)
+            self._keep_attributes(binding, given)
+        slices.write_back()
+
+
+def _is_derived(state: dict[str, Any], key: str) -> bool:
+    """Whether `key` is a weight that a hook computes before each call, as pruning and the older norms do."""
+    return f"{key}_orig" in state["_parameters"] or f"{key}_v" in state["_parameters"]
+
+
+def _update_in_turn(norm: Any, own: list[Tensor]) -> None:
+    """Give BatchNorm the statistics that it would have after one member's updates had followed another's."""
+    *stacks, tracked = own
+    count, before = len(tracked), norm.num_batches_tracked
+    calls = tracked[0] - before
+    total = before + count * calls
+    for name, stack in zip(_STATISTICS, stacks, strict=False):
+        start = getattr(norm, name).data
+        if norm.momentum is None:
+            mean = (before * start + (tracked[0] * stack - before * start).sum(0)) / total.clamp(min=1)
+            start.copy_(torch.where(calls > 0, mean, start))
+        else:
+            decay = (1 - norm.momentum) ** calls.to(stack.dtype)
+            later = torch.arange(count - 1, -1, -1, device=stack.device)
+            start.copy_(decay**count * start + ((decay**later).unsqueeze(1) * (stack - decay * start)).sum(0))
+    before.copy_(total)

@@ -1,0 +1,237 @@
+"""`Ensemble`: N models of one architecture, run as one."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from abreast._core import gates
+from abreast._core.tree import ATOMS
+from abreast._stacked import originals, stacking
+from abreast._stacked.arguments import Each, spread
+from abreast._stacked.binding import MACHINERY, SLOTS, modules_of
+from abreast._stacked.members import Members
+from abreast._stacked.objects import ObjectMap, PerMember
+from abreast._stacked.run import apart, run
+from abreast._stacked.slices import Slices
+from abreast._stacked.tensor import Stacked, wrap
+from abreast._wrappers.base import Path, Wrapper, descend, unwrap
+
+_ADVICE = "Pass fuse=False to the Ensemble to skip the attempt."
+
+
+class _Lock:
+    """A call lends the module other attributes, so threads take turns. A copy of an ensemble has a lock of its own."""
+
+    def __init__(self) -> None:
+        self.held = threading.RLock()
+
+    def __reduce__(self) -> Any:
+        return _Lock, ()
+
+
+class Ensemble(Wrapper):
+    """N modules of one architecture, run as one fused model that behaves as the loop over them does.
+
+    `ensemble(x)` gives [N, *one member's result], and so does any other method or child of the members. Every member
+    sees the same arguments, but for those marked by `abreast.each`. Parameters and buffers have the members' own names
+    and the shape [N, *shape]. They are copies: the original modules are not used again, and are not trained.
+
+    Args:
+        members: The N modules.
+        fuse: If False, every call is the plain loop over members.
+    """
+
+    _reserved = ("member", "load_member", "subset")
+    _total: int
+    _indices: tuple[int, ...] | None
+    _shared: list[Any]
+    _fuse: bool
+    _lock: _Lock
+
+    def __init__(self, members: Iterable[nn.Module], *, fuse: bool = True) -> None:
+        if isinstance(members, (nn.Sequential, nn.ModuleDict, Mapping)) or not isinstance(members, Iterable):
+            raise TypeError(
+                f"An Ensemble takes a list of modules, but got a {type(members).__name__}. "
+                "Write Ensemble([make_model() for _ in range(n)])."
+            )
+        members = [unwrap(member) for member in members]
+        if not members:
+            raise ValueError("An Ensemble needs at least one member, but the list is empty.")
+        for index, member in enumerate(members):
+            if not isinstance(member, nn.Module):
+                raise TypeError(
+                    f"Member {index} is {member!r}, but must be an nn.Module. Pass instances of your model."
+                )
+        stacking.check(members)
+        gates.install()
+        with torch.inference_mode(False):
+            stacked, shared = stacking.stack(members)
+        super().__init__(stacked)
+        self._own(_total=len(members), _indices=None, _shared=shared, _fuse=fuse, _lock=_Lock())
+        originals.watch(stacked, members)
+
+    def _members(self) -> Members:
+        return Members(self._wrapped, self._total, self._shared, self._indices)
+
+    def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return getattr(descend(self._wrapped, path), method)(*args, **kwargs)
+
+        with self._lock.held:
+            return run(self._members(), call, args, kwargs, fuse=self._fuse, advice=_ADVICE)
+
+    # Single members
+
+    def __len__(self) -> int:
+        return self._total if self._indices is None else len(self._indices)
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            f"ensemble[{index!r}] would look like the member itself, but members exist only as rows of the stacked "
+            "weights. Use ensemble.member(i) for a copy, ensemble.load_member(i, source) to write one back, or "
+            "ensemble.subset(indices) for a live view."
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "An Ensemble is not looped over: ensemble(x) runs all members. For copies of them, write "
+            "[ensemble.member(i) for i in range(len(ensemble))]."
+        )
+
+    def _row(self, index: Any) -> int:
+        """The row of the stacks that holds this ensemble's member `index`."""
+        if isinstance(index, bool) or getattr(index, "dtype", None) is torch.bool or not hasattr(index, "__index__"):
+            raise TypeError(f"A member is chosen by an int, but got {index!r}.")
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no member {index}: this ensemble has members 0 to {len(self) - 1}.")
+        return index % self._total if self._indices is None else self._indices[index]
+
+    def member(self, index: int) -> nn.Module:
+        """An independent copy of one member, of its own class."""
+        with self._lock.held, torch.inference_mode(False):
+            return stacking.extract(self._wrapped, self._shared, self._row(index))
+
+    def load_member(self, index: int, source: nn.Module | Mapping[str, Any]) -> None:
+        """Overwrite one member's parameters and buffers with those of a module or a state dict."""
+        row = self._row(index)
+        if not isinstance(source, (nn.Module, Mapping)):
+            raise TypeError(f"load_member takes a module or a state dict, but got a {type(source).__name__}.")
+        # A copy takes the values first, so that a source that does not fit leaves the ensemble as it was.
+        member = self.member(index)
+        member.load_state_dict(source.state_dict() if isinstance(source, nn.Module) else source)
+        unsaved = dict(source.named_buffers()) if isinstance(source, nn.Module) else {}
+        values = {**dict(member.named_buffers()), **unsaved, **dict(member.named_parameters())}
+        with torch.no_grad():
+            for name, stack in [*self.named_parameters(), *self.named_buffers()]:
+                stack[row] = values[name]
+
+    def subset(self, indices: Iterable[int] | slice | Tensor) -> Ensemble:
+        """A live view that computes only these members, in this order. Gradients and writes reach this ensemble.
+
+        The view has this ensemble's parameters, with all N rows, and shares its training mode.
+        """
+        if isinstance(indices, slice):
+            indices = range(len(self))[indices]
+        if hasattr(indices, "tolist"):
+            indices = indices.tolist()
+        if not isinstance(indices, Iterable):
+            raise TypeError(f"subset takes a list of members, but got {indices!r}. Write subset([{indices!r}]).")
+        chosen = list(indices)
+        if len(chosen) == len(self) and all(isinstance(flag, bool) for flag in chosen):
+            chosen = [index for index, flag in enumerate(chosen) if flag]
+        rows = tuple(map(self._row, chosen))
+        if not rows or len(set(rows)) < len(rows):
+            raise ValueError(f"A subset names at least one member, and each just once, but got {chosen}.")
+        view = object.__new__(type(self))
+        view._own(**{**vars(self), "_indices": rows})
+        return view
+
+    def extra_repr(self) -> str:
+        chosen = "" if self._indices is None else f" {list(self._indices)} of"
+        return f"members:{chosen} {self._total}" + ("" if self._fuse else ", fuse=False")
+
+    # Attributes
+
+    def _apply_to(self, path: Path, fn: Callable[[nn.Module], None]) -> None:
+        def visit() -> None:
+            descend(self._wrapped, path).apply(fn)
+
+        with self._lock.held:
+            apart(self._members(), visit, (), {}, Slices(len(self), leaves=True))
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Ensemble:
+        """Call `fn` on every module of every member in turn. It sees each member's own shapes."""
+        self._apply_to((), fn)
+        return self
+
+    def _read(self, path: Path, module: nn.Module, name: str) -> Any:
+        if name == "apply":
+            return functools.partial(self._apply_to, path)
+        value = super()._read(path, module, name)
+        if name in MACHINERY or name not in vars(module) or any(value is shared for shared in self._shared):
+            return value
+        known = [(other, other) for other in (*self._shared, *modules_of(self._wrapped))]
+        return ObjectMap(lambda x: x.stack if type(x) is Stacked else x, known)(value)
+
+    def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
+        if self._indices is not None and name != "training":
+            raise RuntimeError(f"Setting {name!r} on a subset would change all members. Set it on the ensemble.")
+        old, in_slot = vars(module).get(name), any(name in getattr(module, slot) for slot in SLOTS)
+        if isinstance(value, Each):
+            value = spread(value[0], self._total)[0]
+            value = value.stack if in_slot and type(value) is Stacked else value
+        elif isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
+            if module._modules.get(name) is not unwrap(value):
+                raise RuntimeError(
+                    f"{name!r} cannot be set to a module with weights, since each member needs its own. Change each "
+                    "ensemble.member(i), and build a new Ensemble from those."
+                )
+        elif isinstance(value, Tensor) and (in_slot or isinstance(value, nn.Parameter)):
+            if value.shape[:1] != (self._total,):
+                raise ValueError(
+                    f"{name!r} needs a leading axis of {self._total}, one row a member, but has shape "
+                    f"{list(value.shape)}. Write torch.stack([value] * {self._total})."
+                )
+        elif type(old) is Stacked and isinstance(value, Tensor) and value.shape == old.stack.shape:
+            value = wrap(value)  # As it was read.
+        elif type(value) not in ATOMS and not isinstance(value, (nn.Module, PerMember)):
+            self._shared[:] = [*(shared for shared in self._shared if shared is not old), value]
+        super()._write(path, module, name, value)
+
+    # Copies and checkpoints
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Ensemble:
+        new = memo[id(self)] = object.__new__(type(self))
+        new._own(**copy.deepcopy(vars(self), memo))
+        stacking.rebind_closures(self._wrapped, new._wrapped, new._shared)
+        return new
+
+    def _rename_keys(self, state: dict[str, Any], prefix: str) -> None:
+        """Also stack the `0.`, `1.` keys of a ModuleList."""
+        super()._rename_keys(state, prefix)
+        own = self._wrapped.state_dict(keep_vars=True)
+        columns: dict[str, list[str]] = {name: [] for name in own}
+        for name, keys in columns.items():
+            while f"{prefix}{len(keys)}.{name}" in state:
+                keys.append(f"{prefix}{len(keys)}.{name}")
+        # A Sequential's own keys begin with numbers too.
+        if all(key.removeprefix(prefix) in own for keys in columns.values() for key in keys):
+            return
+        for keys in columns.values():
+            if keys and len(keys) != self._total:
+                raise RuntimeError(
+                    f"The checkpoint holds {len(keys)} members, but this ensemble has {self._total}. Build one of that "
+                    "size, or load members one by one with load_member."
+                )
+        values = {name: [state.pop(key) for key in keys] for name, keys in columns.items() if keys}
+        for name, column in values.items():
+            state[prefix + name] = torch.stack(column) if isinstance(column[0], Tensor) else column[0]
