@@ -51,6 +51,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_hooks(tensor: torch.Tensor) -> bool:
+    """Whether `register_hook` has been used on the tensor."""
+    return bool(tensor._backward_hooks)
+
+
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     """Whether some elements are certainly one place in memory, as after `expand`."""
     return torch._debug_has_internal_overlap(tensor) == 1

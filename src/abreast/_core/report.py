@@ -97,11 +97,17 @@ def explain() -> Iterator[Report]:
         _reports.remove(report)
 
 
-def user_line() -> tuple[str, int]:
-    """The innermost line on the stack that belongs to neither abreast nor torch."""
-    frame = sys._getframe(1)
+def user_depth() -> int:
+    """The `stacklevel` of the innermost frame that belongs to neither abreast nor torch."""
+    frame, depth = sys._getframe(1), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+def user_line() -> tuple[str, int]:
+    """The file and line of that frame."""
+    frame = sys._getframe(user_depth() - 1)
     return frame.f_code.co_filename, frame.f_lineno
 
 

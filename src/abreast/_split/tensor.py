@@ -62,6 +62,14 @@ class Split(Shell):
                 self._meta = dense_like(piece, self.shape)
         return self._meta
 
+    @property
+    def argument(self) -> Tensor | None:
+        """The caller's tensor, if this is an argument of the current call."""
+        memory = self.memory
+        if memory is None or memory.source is None or not isinstance(memory.copy, Split):
+            return None
+        return memory.source if memory.copy.pieces[0] is self.pieces[0] else None
+
     def shared_memory(self) -> Memory:
         if self.memory is None:
             self.memory = Memory()

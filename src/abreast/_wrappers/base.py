@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from abreast._core import private
 from abreast._core.call import current_call
 from abreast._core.op import Op
+from abreast._core.report import user_depth
 
 W = TypeVar("W", bound="Wrapper")
 
@@ -46,7 +47,7 @@ class Wrapper(nn.Module):
             warnings.warn(
                 f"{type(self).__name__} has its own {', '.join(hidden)}, which hides that of {type(module).__name__}. "
                 "Read it from the model itself, or rename it.",
-                stacklevel=3,
+                stacklevel=user_depth(),
             )
 
     def _own(self, **state: Any) -> None:

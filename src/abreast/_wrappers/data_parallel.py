@@ -62,10 +62,6 @@ class DataParallel(Spread):
             raise TypeError(f"dim is the batch axis, an int, but got {dim!r}. For an axis per argument, use dims=.")
         if batch not in ("whole", "local"):
             raise ValueError(f"batch must be 'whole' or 'local', but got {batch!r}.")
-        if isinstance(self._wrapped, Spread):
-            raise TypeError(
-                f"The model is a {type(module).__name__} already, and cannot be spread twice. Wrap its .module instead."
-            )
         self._own(device_ids=devices, output_device=output, dim=dim)
         self._own(_dims=check_dims(dims, self._wrapped), _gather=gather, _shard=shard)
         self._place()
@@ -128,8 +124,10 @@ def _travellers(modules: Sequence[nn.Module]) -> list[Tensor]:
         if isinstance(module, private.BatchNorm) and module.training:  # The home device applies these.
             continue
         for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:  # type: ignore[union-attr]
-                found[id(tensor)] = tensor  # type: ignore[assignment]
+            if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+                continue
+            if not private.has_hooks(tensor):  # In a bucket, they would fire with None if the tensor went unused.
+                found[id(tensor)] = tensor
     return list(found.values())
 
 

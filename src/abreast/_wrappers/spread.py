@@ -20,6 +20,13 @@ class Spread(Wrapper):
     #: Where `to()` has put the whole model, when that is not the kind of device that it is spread over.
     _moved_to: torch.device | None = None
 
+    def __init__(self, module: nn.Module) -> None:
+        if isinstance(module, Spread):
+            raise TypeError(
+                f"The model is a {type(module).__name__} already, and cannot be spread twice. Wrap its .module instead."
+            )
+        super().__init__(module)
+
     @property
     def module(self) -> nn.Module:
         """The original model, with the same Parameter objects."""

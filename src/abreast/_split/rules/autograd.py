@@ -49,14 +49,6 @@ def _gradient_builder(x: Split) -> Callable[[Sequence[Tensor | None]], Split | N
     return gradient
 
 
-def _argument(x: Split) -> Tensor | None:
-    """The caller's tensor, if `x` is an argument of the current call."""
-    memory = x.memory
-    if memory is None or memory.source is None or isinstance(memory.source, Split):
-        return None
-    return memory.source if isinstance(memory.copy, Split) and memory.copy.pieces[0] is x.pieces[0] else None
-
-
 @always("torch.detach Tensor.detach Tensor.data")
 def detach(op: Op) -> Any:
     x = op.args[0]
@@ -66,7 +58,7 @@ def detach(op: Op) -> Any:
 @always("Tensor.requires_grad_ Tensor.detach_ Tensor.retain_grad")
 def flag(op: Op) -> Any:
     x = op.args[0]
-    source = _argument(x)
+    source = x.argument
     if source is not None and op.name == "requires_grad_" and source.is_leaf:
         # The flag is the caller's to see, and so is the gradient.
         if op.arg(1, "requires_grad", True) != source.requires_grad:
@@ -83,21 +75,21 @@ def ask(op: Op) -> Any:
     x = op.args[0]
     if op.name == "grad_fn" and x.node is not None:
         return x.node
-    source = _argument(x)
+    source = x.argument
     return op.func(x.pieces[0] if source is None or op.name == "retains_grad" else source)
 
 
 @always("Tensor.grad")
 def get_grad(op: Op) -> Any:
     x = op.args[0]
-    source = _argument(x)
+    source = x.argument
     return source.grad if source is not None and source.is_leaf else _gradient_builder(x)([p.grad for p in x.pieces])
 
 
 @always("Tensor.grad=")
 def set_grad(op: Op) -> None:
     x, value = op.args
-    if isinstance(x, Split) and (source := _argument(x)) is not None:
+    if isinstance(x, Split) and (source := x.argument) is not None:
         x = source
     parts = x.pieces if isinstance(x, Split) else [x]
     for part, grad in zip(parts, [None] * len(parts) if value is None else _parts_like(op, x, value), strict=True):
@@ -156,7 +148,7 @@ def backward(op: Op) -> None:
 
 
 def _or_argument(x: Any) -> Any:
-    source = _argument(x) if isinstance(x, Split) else None
+    source = x.argument if isinstance(x, Split) else None
     return x if source is None else source
 
 
@@ -207,7 +199,7 @@ def register_hook(op: Op) -> Any:
     x, hook = op.args
     if not x.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-    if (source := _argument(x)) is not None:
+    if (source := x.argument) is not None:
         return source.register_hook(hook)
     gradient = _gradient_builder(x)
     if x.axis is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from abreast import functional
 from abreast._core.op import Op
 from abreast._core.rules import Rule
+from abreast._split.partition import Partition, even
 from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise
 from abreast._split.rules.products import cast_once
 from abreast._split.tensor import Decline, Split, is_spread
@@ -26,15 +27,18 @@ def convolution(op: Op) -> Any:
         raise Decline
     if is_spread(x) and x.axis == 0:
         return rowwise(cast_once(op, 1, "weight"))
-    # Each slot takes whole groups: their input channels, their weights and their output channels.
     groups = op.arg(6, "groups", 1)
+    if groups == 1 and is_spread(x) and len(x) > 1:  # Split along channels or space, after a wrong guess.
+        frame = Frame(op, x.group, even(len(x), x.group.size))
+        return frame.result(op.replace(0, "input", frame.cut(x, 0)), 0)
+    # Each slot takes whole groups: their input channels, their weights and their output channels.
     lead, axis = (x, 1) if is_spread(x) else (weight, 0)
     if not is_spread(lead) or lead.axis != axis or lead.shape[axis] % groups:
         raise Decline
     each = lead.shape[axis] // groups
     if any(length % each for _, length in lead.partition.runs) or x.shape[1] % groups or weight.shape[0] % groups:
         raise Decline
-    by_group = lead.partition.of((slot, length // each) for slot, length in lead.partition.runs)
+    by_group = Partition.of((slot, length // each) for slot, length in lead.partition.runs)
     outputs = weight.shape[1] if "transpose" in op.name else weight.shape[0] // groups
     inputs, weights, results, counts = (
         Frame(op, lead.group, by_group.stretched(size))

@@ -15,6 +15,8 @@ from abreast._core.tree import map_operands, tensors_in
 from abreast._split.group import Group
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by
+from abreast._split.rules.reductions import along
+from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, is_spread
 
 rule = Split.rules.family
@@ -45,8 +47,9 @@ class _Packing:
 
 
 def packed_partition(op: Op, group: Group, batch_sizes: Tensor) -> Partition:
-    """A partition for packed data that deals the sequences out in turn, since they come longest first."""
-    return _Packing(op, group, [i % group.size for i in range(int(batch_sizes[0]))], batch_sizes).data.partition
+    """A partition for packed data that deals the sequences out back and forth, as they come longest first."""
+    turns = [*range(group.size), *reversed(range(group.size))]
+    return _Packing(op, group, [turns[i % len(turns)] for i in range(int(batch_sizes[0]))], batch_sizes).data.partition
 
 
 @rule(RECURRENT)
@@ -78,6 +81,18 @@ def cell(op: Op) -> Any:
         raise Decline
     cut = frame.cut_all(Op(op.func, op.args[:2], {}), 0).args
     return frame.result(Op(op.func, (*cut, *op.args[2:]), op.kwargs), 0)
+
+
+@rule("sort")
+def sort(op: Op) -> Any:
+    """Along another axis than the split one."""
+    x, _ = first_spread(op)
+    lengths = x.argument
+    if lengths is None or lengths.device != CPU or x.ndim > 1 or x.is_floating_point():
+        return along(op)
+    # Lengths from the CPU are sorted there, as they would be without the wrapper, and uploading the order waits.
+    current_scope().waited = True
+    return map_operands(lambda result: result.to(x.device), op.replace(0, "input", lengths).run())
 
 
 def on_host(lengths: Tensor) -> Tensor:
