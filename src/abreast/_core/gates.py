@@ -23,7 +23,7 @@ _installing = threading.Lock()
 _installed = False
 
 # Autograd has a thread per device, and each may ask for the same region. Recomputing also sets the global generators.
-_recomputing = threading.RLock()
+recomputing_alone = threading.RLock()
 
 
 def install() -> None:
@@ -101,7 +101,7 @@ def _checkpoint(
         pack, unpack = private.saved_tensor_hooks()
 
         def unpack_alone(saved: Any) -> Any:
-            with _recomputing:
+            with recomputing_alone:
                 return unpack(saved)
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack_alone):

@@ -98,6 +98,85 @@ def script_method(module: Any, name: str) -> Any:
     return module._c._get_method(name)
 
 
+# Placement
+
+#: Context manager: neither dispatch modes nor subclasses see the kernels inside.
+no_dispatch = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
+
+#: The `__torch_function__` of a subclass that has none.
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+def new_hollow(
+    cls: type[T], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> T:
+    """An instance of a Tensor subclass that is on `device` and has a storage with a size, but no memory."""
+    hollow = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)  # type: ignore[type-var]
+    torch._C._set_throw_on_mutable_data_ptr(hollow)  # type: ignore[attr-defined]
+    return hollow
+
+
+def as_instance(cls: type[T], tensor: torch.Tensor) -> T:
+    """An instance of a Tensor subclass that shares the memory of `tensor`, and not its graph."""
+    return torch.Tensor._make_subclass(cls, tensor)  # type: ignore[type-var]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def next_node_number() -> int:
+    """The number of the next autograd node that this thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node that this thread is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The tables, by name, of a module's own parameters and buffers. An entry may be None, and may be assigned."""
+    return module._parameters, module._buffers
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    """The tables of a module's forward and backward hooks."""
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+
+
+def divert_module(module: torch.nn.Module, gate: Callable[..., Any]) -> Callable[[], None]:
+    """Send each call of `module`, hooks included, to `gate(module, run, args, kwargs)`. Returns the way to undo it.
+
+    A hook would not do: it cannot surround the call, it would be pickled, and it turns off attention's fast path.
+    """
+    name = "_compiled_call_impl"
+    compiled = _hook(module, name)
+    run = compiled or module._call_impl
+    vars(module)[name] = lambda *args, **kwargs: gate(module, run, args, kwargs)
+    return lambda: vars(module).pop(name) if compiled is None else vars(module).update({name: compiled})
+
+
+def is_backward_hook(function: Any) -> bool:
+    """Whether `function` is the autograd Function that full backward hooks hang on. It does no work."""
+    return function is torch.nn.modules._functions.BackwardHookFunction
+
+
+@contextmanager
+def unfused_rnns() -> Iterator[None]:
+    """Have RNNs run step by step, and not in a library whose workspace a dry run cannot see."""
+    before = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before[0])
+        torch._C._set_cudnn_enabled(before[1])
+
+
 # Interception
 
 #: Where rules look operators up by name.

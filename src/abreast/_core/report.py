@@ -97,10 +97,15 @@ def explain() -> Iterator[Report]:
         _reports.remove(report)
 
 
+def is_library(file: str) -> bool:
+    """Whether a source file belongs to abreast or torch."""
+    return file.startswith(_LIBRARIES)
+
+
 def user_depth() -> int:
     """The `stacklevel` of the innermost frame that belongs to neither abreast nor torch."""
     frame, depth = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back is not None and is_library(frame.f_code.co_filename):
         frame, depth = frame.f_back, depth + 1
     return depth
 

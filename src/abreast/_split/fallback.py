@@ -17,9 +17,9 @@ from abreast._core.call import suspended
 from abreast._core.devices import send
 from abreast._core.op import Op
 from abreast._core.report import note_fallback, warn_once
+from abreast._core.seeds import own_draws
 from abreast._core.tree import TreeMap, leaves
 from abreast._split.scope import current_scope
-from abreast._split.seeds import own_draws
 from abreast._split.tensor import Memory, Split, aliased, assign, is_spread, resident, scattered, wrote
 
 #: Gathering this many elements is real work, and earns a warning.
@@ -66,6 +66,8 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     lead = max(filter(is_spread, splits), key=Split.numel, default=None)
     anchor = next(tensor for tensor in [*written, *splits] if isinstance(tensor, Split))
     group = anchor.group
+    if lead is not None:
+        group.before_mixing(name or op.name)
     writes_plain = any(not isinstance(tensor, Split) for tensor in written)
     slot = anchor.slots[0] if anchor.axis is None and not writes_plain and (lead is None or written) else 0
     device = written[0].device if writes_plain and written[0].device in group.devices else group.devices[slot]

@@ -26,6 +26,9 @@ class Group:
         """The slots for which a tensor with this partition has a piece."""
         return partition.slots or (0,)
 
+    def before_mixing(self, name: str) -> None:
+        """Told that the operation `name` is about to gather rows, or to single one out. A subclass may refuse."""
+
     def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
         """Copies of a whole tensor's rows, a piece for each slot."""
         return [

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core import private
-from abreast._core.call import suspended
 from abreast._core.op import Op
+from abreast._core.seeds import own_draws
 from abreast._core.tree import TreeMap, leaves
 from abreast._split import fallback
 from abreast._split.pieces import Frame
 from abreast._split.scope import current_scope
-from abreast._split.seeds import own_draws
 from abreast._split.tensor import Split, aliased, is_spread, spread, wrote
 
 T = TypeVar("T")
@@ -137,8 +136,8 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
         device = lead.group.devices[slot]
         args, kwargs = TreeMap(lambda x, index=index: columns[id(x)][index])((op.args, op.kwargs))  # type: ignore[misc]
         state = nullcontext() if module is None else _state_on(module, device, name)
-        with state, _current(device), own_draws(device, perhaps=True), suspended():
-            results.append(op.func(*args, **kwargs))
+        with state, _current(device), own_draws(device, perhaps=True):
+            results.append(current_scope().on_pieces(Op(op.func, args, kwargs)))
     for x in operands:
         if versions[id(x)] != list(map(private.version, columns[id(x)])):
             if not isinstance(x, Split) or columns[id(x)][0] is not x.pieces[0]:

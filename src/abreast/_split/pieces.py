@@ -12,11 +12,11 @@ from torch import Tensor
 
 from abreast._core.op import Op
 from abreast._core.report import note_fallback
+from abreast._core.seeds import own_draws
 from abreast._core.tree import map_operands, rebuild
 from abreast._split.group import Group
 from abreast._split.partition import Partition
 from abreast._split.scope import current_scope
-from abreast._split.seeds import own_draws
 from abreast._split.tensor import Decline, Split, aliased, is_spread, spread
 
 

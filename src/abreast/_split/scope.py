@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
-from abreast._core.call import Call, current_call
+from abreast._core.call import Call, current_call, suspended
 from abreast._core.copies import Copies
 from abreast._core.devices import send
+from abreast._core.op import Op
 from abreast._split.buckets import Buckets
 
 
@@ -40,6 +41,11 @@ class Scope(Call):
         if self.buckets is not None:
             self.buckets.send_ahead(tensor, self.copies)
         return self.copies.on(tensor, device)
+
+    def on_pieces(self, op: Op) -> Any:
+        """Run code that `per_device` vouches for, on one slot's plain tensors."""
+        with suspended():
+            return op.run()
 
     def cast(self, replica: Tensor, dtype: torch.dtype) -> Tensor:
         """A replica, cast once. Autocast does that for leaves, but would cast and save a replica at each use."""

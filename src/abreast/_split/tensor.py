@@ -152,9 +152,9 @@ def _resident_of(group: Group, slot: int, pieces: Sequence[Tensor]) -> Split:
 
 
 def spread(group: Group, axis: int, partition: Partition, pieces: Sequence[Tensor]) -> Split:
-    """A split tensor with `pieces` on `group.slots(partition)`. It is resident if that is one slot."""
+    """A split tensor with `pieces` on `group.slots(partition)`. It is resident if all rows are on one slot."""
     slots, first = group.slots(partition), pieces[0]
-    if len(slots) == 1:
+    if len(partition.slots) < 2:
         return resident(group, slots[0], first)
     if group.mixed and any(piece.dtype != first.dtype for piece in pieces):
         raise RuntimeError(

@@ -50,6 +50,7 @@ def rows(x: Split, start: int, stop: int, meta: Tensor) -> Split:
 def row(x: Split, index: int, meta: Tensor) -> Split:
     """One index of the split axis, on the slot that holds it."""
     assert x.axis is not None
+    x.group.before_mixing("taking one row")
     x.used, slot = True, x.partition.owners[index]
     piece = x.pieces[x.slots.index(slot)].select(x.axis, x.partition.positions[index])
     return resident(x.group, slot, piece).viewing(x, meta)

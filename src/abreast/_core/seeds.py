@@ -1,7 +1,7 @@
 """Independent random draws on each device.
 
-`torch.manual_seed` seeds all devices alike, so pieces would draw the same dropout mask. Each draw on an accelerator
-takes a seed from the CPU's generator instead. Checkpoints restore that generator, so recomputation draws the same.
+`torch.manual_seed` seeds all devices alike, so two of them would draw the same dropout mask. Each draw on an
+accelerator takes a seed from the CPU's generator instead. Checkpoints restore that one, so recomputing draws the same.
 """
 
 from __future__ import annotations
