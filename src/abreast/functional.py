@@ -3,6 +3,8 @@
 Arguments mean what they do in `torch.nn.functional`, but `weight` and `bias` have a leading axis N, and row i of the
 result is what the twin gives for `input[i]`, `weight[i]` and `bias[i]`. A bias without the leading axis is shared.
 In the shapes, N counts weights, n the samples of each weight and C channels.
+
+A convolution runs by whichever method is fastest for its shape and device, unless `method` names one.
 """
 
 from __future__ import annotations
@@ -34,6 +36,8 @@ def conv1d(
     padding: _Sizes | str = 0,
     dilation: _Sizes = 1,
     groups: int = 1,
+    *,
+    method: str | None = None,
 ) -> Tensor:
     """Convolution of `input` [N, Cin, L] or [N, n, Cin, L].
 
@@ -41,8 +45,8 @@ def conv1d(
     """
     if has_torch_function_variadic(input, weight, bias):
         tensors = (input, weight, bias)
-        return handle_torch_function(conv1d, tensors, *tensors, stride, padding, dilation, groups)
-    return _kernels.conv_nd(1, input, weight, bias, stride, padding, dilation, False, 0, groups)
+        return handle_torch_function(conv1d, tensors, *tensors, stride, padding, dilation, groups, method=method)
+    return _kernels.conv_nd(1, input, weight, bias, stride, padding, dilation, False, 0, groups, method)
 
 
 def conv2d(
@@ -53,6 +57,8 @@ def conv2d(
     padding: _Sizes | str = 0,
     dilation: _Sizes = 1,
     groups: int = 1,
+    *,
+    method: str | None = None,
 ) -> Tensor:
     """Convolution of `input` [N, Cin, H, W] or [N, n, Cin, H, W].
 
@@ -60,8 +66,8 @@ def conv2d(
     """
     if has_torch_function_variadic(input, weight, bias):
         tensors = (input, weight, bias)
-        return handle_torch_function(conv2d, tensors, *tensors, stride, padding, dilation, groups)
-    return _kernels.conv_nd(2, input, weight, bias, stride, padding, dilation, False, 0, groups)
+        return handle_torch_function(conv2d, tensors, *tensors, stride, padding, dilation, groups, method=method)
+    return _kernels.conv_nd(2, input, weight, bias, stride, padding, dilation, False, 0, groups, method)
 
 
 def conv3d(
@@ -72,6 +78,8 @@ def conv3d(
     padding: _Sizes | str = 0,
     dilation: _Sizes = 1,
     groups: int = 1,
+    *,
+    method: str | None = None,
 ) -> Tensor:
     """Convolution of `input` [N, Cin, D, H, W] or [N, n, Cin, D, H, W].
 
@@ -79,8 +87,8 @@ def conv3d(
     """
     if has_torch_function_variadic(input, weight, bias):
         tensors = (input, weight, bias)
-        return handle_torch_function(conv3d, tensors, *tensors, stride, padding, dilation, groups)
-    return _kernels.conv_nd(3, input, weight, bias, stride, padding, dilation, False, 0, groups)
+        return handle_torch_function(conv3d, tensors, *tensors, stride, padding, dilation, groups, method=method)
+    return _kernels.conv_nd(3, input, weight, bias, stride, padding, dilation, False, 0, groups, method)
 
 
 def conv_transpose1d(
@@ -92,6 +100,8 @@ def conv_transpose1d(
     output_padding: _Sizes = 0,
     groups: int = 1,
     dilation: _Sizes = 1,
+    *,
+    method: str | None = None,
 ) -> Tensor:
     """Transposed convolution of `input` [N, Cin, L] or [N, n, Cin, L].
 
@@ -100,9 +110,9 @@ def conv_transpose1d(
     if has_torch_function_variadic(input, weight, bias):
         tensors = (input, weight, bias)
         return handle_torch_function(
-            conv_transpose1d, tensors, *tensors, stride, padding, output_padding, groups, dilation
+            conv_transpose1d, tensors, *tensors, stride, padding, output_padding, groups, dilation, method=method
         )
-    return _kernels.conv_nd(1, input, weight, bias, stride, padding, dilation, True, output_padding, groups)
+    return _kernels.conv_nd(1, input, weight, bias, stride, padding, dilation, True, output_padding, groups, method)
 
 
 def conv_transpose2d(
@@ -114,6 +124,8 @@ def conv_transpose2d(
     output_padding: _Sizes = 0,
     groups: int = 1,
     dilation: _Sizes = 1,
+    *,
+    method: str | None = None,
 ) -> Tensor:
     """Transposed convolution of `input` [N, Cin, H, W] or [N, n, Cin, H, W].
 
@@ -122,9 +134,9 @@ def conv_transpose2d(
     if has_torch_function_variadic(input, weight, bias):
         tensors = (input, weight, bias)
         return handle_torch_function(
-            conv_transpose2d, tensors, *tensors, stride, padding, output_padding, groups, dilation
+            conv_transpose2d, tensors, *tensors, stride, padding, output_padding, groups, dilation, method=method
         )
-    return _kernels.conv_nd(2, input, weight, bias, stride, padding, dilation, True, output_padding, groups)
+    return _kernels.conv_nd(2, input, weight, bias, stride, padding, dilation, True, output_padding, groups, method)
 
 
 def conv_transpose3d(
@@ -136,6 +148,8 @@ def conv_transpose3d(
     output_padding: _Sizes = 0,
     groups: int = 1,
     dilation: _Sizes = 1,
+    *,
+    method: str | None = None,
 ) -> Tensor:
     """Transposed convolution of `input` [N, Cin, D, H, W] or [N, n, Cin, D, H, W].
 
@@ -144,6 +158,6 @@ def conv_transpose3d(
     if has_torch_function_variadic(input, weight, bias):
         tensors = (input, weight, bias)
         return handle_torch_function(
-            conv_transpose3d, tensors, *tensors, stride, padding, output_padding, groups, dilation
+            conv_transpose3d, tensors, *tensors, stride, padding, output_padding, groups, dilation, method=method
         )
-    return _kernels.conv_nd(3, input, weight, bias, stride, padding, dilation, True, output_padding, groups)
+    return _kernels.conv_nd(3, input, weight, bias, stride, padding, dilation, True, output_padding, groups, method)

@@ -20,10 +20,16 @@ _META = torch.device("meta")
 no_interception = torch._C.DisableTorchFunction
 
 
+#: The FLOPs of abreast's own dispatcher operators, given their arguments. torch's registry is slow to import.
+OWN_FLOPS: dict[Any, Callable[..., int]] = {}
+
+
 def flops_of(op: Any, args: Any, kwargs: Any, result: Any) -> int:
     """The FLOPs of one dispatcher operator, by torch's formulas; 0 where it has none."""
     from torch.utils.flop_counter import flop_registry  # Slow to import.
 
+    if op in OWN_FLOPS:
+        return OWN_FLOPS[op](*args)
     formula = flop_registry.get(getattr(op, "_overloadpacket", None))
     return 0 if formula is None else formula(*args, **kwargs, out_val=result)
 
@@ -350,3 +356,38 @@ def vmap_without_loops() -> Iterator[None]:
         yield
     finally:
         functorch._set_vmap_fallback_enabled(before)  # type: ignore[attr-defined]
+
+
+# Kernels
+
+#: The shared library behind `torch._C`.
+EXTENSION_FILE: str = torch._C.__file__
+#: Context manager: autocast is off on every device.
+no_autocast = torch._C._DisableAutocast
+#: Whether the caller is inside a `torch.func` transform.
+in_func_transform = torch._C._are_functorch_transforms_active
+#: Whether `torch.jit.trace` is recording.
+is_jit_tracing = torch._C._is_tracing
+
+
+def needs_stock_operators() -> bool:
+    """Whether a transform is active that custom operators and Functions cannot serve.
+
+    Nested forward modes silently get zeros from a Function's `jvp`, `functionalize` raises on any Function, and under
+    `torch.compile` a custom operator's gradient is closed to `torch.func`.
+    """
+    if torch.autograd.forward_ad._current_level >= 0:
+        return True
+    if not in_func_transform():
+        return False
+    functorch = torch._C._functorch
+    return torch.compiler.is_compiling() or any(
+        level.key() == functorch.TransformType.Functionalize for level in functorch.get_interpreter_stack()
+    )
+
+
+def is_bare(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values lie at its address, and no dispatch mode wants to see what is done with them."""
+    return (tensor.is_cpu or tensor.is_cuda) and not (
+        torch._C._dispatch_isTensorSubclassLike(tensor) or tensor.is_neg() or tensor._is_zerotensor()
+    )

@@ -6,7 +6,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from abreast._kernels.problem import KERNEL_DTYPES, Problem
 
 Sizes = int | Sequence[int]
 
@@ -90,3 +93,52 @@ def per_axis(name: str, role: str, given: Any, rank: int, least: int) -> tuple[i
     if len(sizes) not in (1, rank) or min(sizes) < least:
         raise ValueError(f"{name}: {role} must be one int or {rank}, each at least {least}, but is {given!r}")
     return sizes if len(sizes) == rank else sizes * rank
+
+
+def autocast(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The arguments as autocast would pass them to a convolution or a matrix product."""
+    device = input.device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return input, weight, bias
+    dtype = torch.get_autocast_dtype(device)
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+    return cast(input), cast(weight), None if bias is None else cast(bias)
+
+
+def check_dtypes(name: str, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """The arguments have one dtype."""
+    for role, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.dtype != input.dtype:
+            raise RuntimeError(
+                f"{name}: input is {input.dtype} but {role} is {tensor.dtype}; convert one, or use torch.autocast"
+            )
+
+
+def convolved_size(size: Sequence[int], taps: Sequence[int], *geometry: Sequence[int]) -> list[int]:
+    """The output's spatial size, given stride, padding and dilation. It is below 1 where the filter does not fit."""
+    return [(i + 2 * p - d * (k - 1) - 1) // s + 1 for i, k, s, p, d in zip(size, taps, *geometry, strict=True)]
+
+
+def check_problem(problem: Problem) -> None:
+    """The operands agree. A loaded program calls the operator directly, and the kernels work with bare addresses."""
+    first, second = problem.operands
+    input, weight, output = problem.shapes
+    bias, groups = problem.bias, problem.groups
+    check_tensors(problem.name, first, second, bias)
+    check_dtypes(problem.name, first, second, bias)
+    if not (
+        first.dtype in KERNEL_DTYPES
+        and min(*problem.stride, *problem.dilation, groups, *input[2:], *weight[1:], *output[2:]) > 0
+        and min(problem.padding) >= 0
+        and weight[1] % groups == 0
+        and input[:3] == (weight[0], output[1], weight[2] * groups)
+        and output == (*input[:2], weight[1], *convolved_size(input[3:], weight[3:], *problem[6:9]))
+        and (bias is None or (problem.role != "weight" and bias.shape == (problem.shape[0], problem.shape[2])))
+    ):
+        raise ValueError(
+            f"{problem.name}: input {_shape(*input)}, weight {_shape(*weight)} and output {_shape(*output)} of "
+            f"{first.dtype} do not fit each other, the bias, or stride, padding, dilation and groups {problem[6:]}"
+        )

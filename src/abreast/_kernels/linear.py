@@ -1,20 +1,68 @@
-"""The per-sample linear map."""
+"""The per-sample linear map: batched matrix products, which the project's own kernels do not beat."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from abreast._core import private
 from abreast._core.report import note_kernel
-from abreast._kernels.checks import check_linear
+from abreast._kernels import native
+from abreast._kernels.checks import autocast, check_dtypes, check_linear
+
+
+def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.bmm(input, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(-2), input, weight.mT)
+
+
+class _Linear(torch.autograd.Function):
+    """torch's own backward would give the weight's gradient transposed, and then copy it to store it."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(input, weight if ctx.needs_input_grad[0] else None)
+        return _product(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        (gradient,), (input, weight) = gradients, ctx.saved_tensors
+        of_input, _, of_bias = ctx.needs_input_grad
+        return (
+            torch.bmm(gradient, weight) if of_input else None,
+            _weight_gradient(gradient, input),
+            gradient.sum(1) if of_bias else None,  # Autograd sums over N too, for a shared bias.
+        )
+
+
+def _weight_gradient(gradient: Tensor, input: Tensor) -> Tensor:
+    shape = (input.shape[0], gradient.shape[2], input.shape[2])
+    # With few rows for each weight, most of the time goes to faulting in the gradient's memory.
+    large = input.is_cpu and math.prod(shape) * input.itemsize >= native.HUGE_BYTES
+    if large and not torch.is_grad_enabled() and _is_plain() and private.is_bare(gradient) and private.is_bare(input):
+        return torch.bmm(gradient.mT, input, out=native.prefer_huge_pages(input.new_empty(shape)))
+    return torch.bmm(gradient.mT, input)
+
+
+def _is_plain() -> bool:
+    """Whether this is eager code under no transform."""
+    return not (private.in_func_transform() or private.needs_stock_operators() or private.is_jit_tracing())
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Map `input` [N, *, in] by `weight` [N, out, in] and `bias` [N, out] or [out], to [N, *, out]."""
     check_linear(input, weight, bias)
-    note_kernel("linear", "bmm")
-    rows = input.reshape(input.shape[0], math.prod(input.shape[1:-1]), input.shape[-1])
-    result = torch.bmm(rows, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(-2), rows, weight.mT)
-    return result.view(*input.shape[:-1], weight.shape[1])
+    input, weight, bias = autocast(input, weight, bias)
+    check_dtypes("linear", input, weight, bias)
+    shape = input.shape
+    rows = input if len(shape) == 3 else input.reshape(shape[0], math.prod(shape[1:-1]), shape[-1])
+    eager = not torch.compiler.is_compiling()
+    if eager:
+        note_kernel("linear", "bmm")
+    if eager and weight.requires_grad and weight.is_floating_point() and torch.is_grad_enabled() and _is_plain():
+        result = _Linear.apply(rows, weight, bias)
+    else:
+        result = _product(rows, weight, bias)
+    return result if len(shape) == 3 else result.view(*shape[:-1], weight.shape[1])

@@ -1,0 +1,57 @@
+// What Python passes to the CPU kernels. `native.py` mirrors these structures.
+//
+// The library includes neither Python's headers nor torch's, so one build serves every version of both.
+#pragma once
+
+// The other headers are compiled once for each instruction set. Standard headers must come before the switch, or
+// the linker could keep an AVX-512 copy of an inline function for everyone.
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <utility>
+#include <vector>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace abreast {
+
+using Index = std::int64_t;
+
+// Samples, depth, height and width. Samples are an axis like any other, along which the filter has one tap. For a
+// weight, the first axis is the channel that meets the source.
+constexpr int kAxes = 4;
+using Point = std::array<Index, kAxes>;
+
+// A tensor [weights, groups, channels, *size]. Strides count elements.
+struct Operand {
+  void* data;
+  Index weight_stride, group_stride, channel_stride, channels;
+  Point size, stride;
+};
+
+// Which tensor is the target. `operands.py` says what source and factor then are.
+enum Role : Index { kOutput, kInput, kWeight };
+
+// `torch_parallel_for` of torch's stable C interface, so that the kernels run on torch's own threads.
+using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (*)(Index, Index, void*), void* context);
+
+struct Call {
+  Operand source, factor, target, bias;  // The bias's data may be null.
+  Point stride, padding, dilation;
+  Index role, weights, groups, item_size;
+  Index across_groups;  // Whether a vector's lanes hold different groups, rather than different columns of one.
+  Index threads;
+  ParallelFor parallel_for;
+};
+
+// Each returns false if memory ran out.
+namespace baseline { bool convolve(const Call&); }
+namespace avx2 { bool convolve(const Call&); }
+namespace avx512 { bool convolve(const Call&); }
+
+}  // namespace abreast

@@ -1,0 +1,1 @@
+"""Triton kernels. Import them only when they are tried: Triton is slow to load, and may be absent."""

@@ -1,0 +1,91 @@
+"""What the launchers share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from abreast._kernels.compositions import summing_dtype
+from abreast._kernels.operands import arrange, geometry
+from abreast._kernels.problem import Problem
+
+# Offsets are 32-bit, which is quicker, while they fit with room for a block that overhangs the end.
+_NARROW_OFFSETS = 2**30
+# A weight gradient's sum is split until about this many programs run. Not tuned: a few for each core of a large GPU.
+_PROGRAMS, _FEWEST_PIXELS = 1024, 1024
+
+
+class Axis(NamedTuple):
+    """One spatial axis, as `indexing.py` describes it. The taps of a phase lie `tap_step` apart."""
+
+    stride: int
+    dilation: int
+    shift: int
+    phases: int
+    tap_step: int
+
+
+def block(size: int, least: int, most: int) -> int:
+    """The power of two that covers `size`, within bounds."""
+    return max(least, min(most, triton.next_power_of_2(size)))
+
+
+class Launch:
+    """One problem's operands and constants.
+
+    A program of a weight gradient sums over part of the pixels and stores its sum apart. Atomic adds would save adding
+    the parts up afterwards, but not give the same bits twice.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.dtype = problem, problem.operands[0].dtype
+        self.problems = problem.shape[0] * problem.groups
+        back = problem.role == "input"
+        self.axes = [
+            Axis(1, -d, p, s, s // math.gcd(s, d)) if back else Axis(s, d, -p, 1, 1)
+            for s, p, d in list(zip(*geometry(problem), strict=True))[1:]
+        ]
+
+    def _run(self, kernel: Any, programs: int, result: Tensor, *scalars: int, **constants: Any) -> None:
+        source, factor, target, bias = arrange(self.problem, result)
+        tensors = [tensor for tensor in (*self.problem[:4], result) if tensor is not None]
+        narrow = all(max(t.numel(), t.untyped_storage().nbytes() // t.itemsize) < _NARROW_OFFSETS for t in tensors)
+        operands = (source, factor, target) if self.problem.role == "weight" else (source, factor, target, bias)
+        constants |= dict(zip("DHW", self.axes, strict=True))
+        constants |= {
+            "INDEX": tl.int32 if narrow else tl.int64,
+            "SUM": tl.float64 if self.dtype.itemsize == 8 else tl.float32,
+        }
+        with torch.cuda.device_of(result):
+            kernel[(programs,)](
+                *operands, self.problems, self.problem.groups, *scalars, **constants, enable_fp_fusion=True
+            )
+
+    @property
+    def pixels(self) -> int:
+        """How many a weight's gradient sums over, or else how many one phase of the target has at most."""
+        _, samples, _, *size = self.problem.shapes[0 if self.problem.role == "input" else 2]
+        return samples * math.prod(-(-n // axis.phases) for n, axis in zip(size[::-1], self.axes[::-1], strict=False))
+
+    def slide(self, kernel: Any, blocks: int, **constants: Any) -> Tensor:
+        """Run a kernel for an output or an input gradient, which needs `blocks` programs for each block of pixels."""
+        result = self.problem.empty()
+        phases = math.prod(axis.phases for axis in self.axes)
+        pixel_blocks = triton.cdiv(self.pixels, constants["PIXELS"])
+        self._run(kernel, pixel_blocks * phases * blocks, result, pixel_blocks, phases, **constants)
+        return result
+
+    def sum_weight(self, kernel: Any, blocks: int, **constants: Any) -> Tensor:
+        """Run a kernel for a weight gradient, which needs `blocks` programs for each part of the sum."""
+        shape, device = self.problem.shape, self.problem.operands[0].device
+        wanted = max(1, min(_PROGRAMS // blocks, self.pixels // _FEWEST_PIXELS))
+        part = triton.cdiv(self.pixels, wanted * constants["PIXELS"]) * constants["PIXELS"]
+        parts = triton.cdiv(self.pixels, part)
+        sums = torch.empty((parts * shape[0], *shape[1:]), dtype=summing_dtype(self.dtype), device=device)
+        self._run(kernel, blocks * parts, sums, blocks, part, **constants)
+        return (sums if parts == 1 else sums.unflatten(0, (parts, -1)).sum(0)).to(self.dtype)

@@ -1,0 +1,107 @@
+"""The CPU kernels of `csrc/`, which installation builds into a plain shared library."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import struct
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._kernels.operands import arrange, geometry
+from abreast._kernels.problem import Problem
+from abreast._kernels.sources import digest
+
+# `Call` of csrc/call.h: four operands of 13 words, three points of 4, and 7 more.
+_CALL = struct.Struct("71q")
+_ROLES = {"output": 0, "input": 1, "weight": 2}
+_NO_BIAS = (0,) * 13
+HUGE_BYTES = 4 << 20
+# Far beyond any use, and far below where the sizes of buffers would overflow.
+_LARGEST_FOOTPRINT = 1 << 24
+
+
+class Library:
+    """The loaded kernels. Raises `OSError`, with the repair, if there are none."""
+
+    def __init__(self, folder: Path) -> None:
+        paths = [path for suffix in EXTENSION_SUFFIXES if (path := folder / f"_cpu{suffix}").exists()]
+        if not paths:
+            raise OSError("the CPU kernels were not built; install GCC or Clang, then install abreast again")
+        self.functions = ctypes.CDLL(str(paths[0]))
+        self.functions.abreast_sources.restype = ctypes.c_char_p
+        if self.functions.abreast_sources().decode() != digest():
+            raise OSError("the CPU kernels were built from other sources; install abreast again")
+        self.functions.abreast_convolve.restype = ctypes.c_bool
+        self.functions.abreast_advise_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+        # torch's choice too, so that ATEN_CPU_CAPABILITY narrows both.
+        allowed = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
+        self.vector_bytes: int = min(allowed, self.functions.abreast_vector_bytes())
+        # A library's handle also finds the symbols of those it links to, wherever torch keeps them.
+        parallel_for = ctypes.CDLL(private.EXTENSION_FILE).torch_parallel_for
+        self.parallel_for = ctypes.cast(parallel_for, ctypes.c_void_p).value
+
+
+@functools.cache
+def _load() -> Library | str:
+    try:
+        return Library(Path(__file__).parent)
+    except (OSError, AttributeError) as error:
+        return str(error)
+
+
+def library() -> Library:
+    """The kernels, loaded on first use."""
+    loaded = _load()
+    if isinstance(loaded, str):
+        raise OSError(loaded)
+    return loaded
+
+
+def prefer_huge_pages(tensor: Tensor) -> Tensor:
+    """Back a large new tensor with huge pages: faulting in small ones can take longer than the work that fills them."""
+    if tensor.nbytes >= HUGE_BYTES and isinstance(kernels := _load(), Library):
+        kernels.functions.abreast_advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def footprint(problem: Problem) -> int:
+    """The elements of a channel that are packed for one pixel: the filter's extent, or the stride if larger."""
+    axes = zip(problem.shapes[1][3:], problem.dilation, problem.stride, strict=True)
+    return math.prod([max(d * (k - 1) + 1, s) for k, d, s in axes])
+
+
+def _convolve(problem: Problem, across_groups: bool) -> Tensor:
+    kernels = library()
+    if footprint(problem) > _LARGEST_FOOTPRINT:
+        raise ValueError(f"stride {problem.stride} or dilation {problem.dilation} is too large for the CPU kernels")
+    if problem.operands[0].itemsize < 4:
+        return problem.empty().copy_(_convolve(problem.map(Tensor.float), across_groups))
+    result = prefer_huge_pages(problem.empty())
+    words: list[int] = []
+    for operand in arrange(problem, result):
+        words += (
+            _NO_BIAS if operand is None else (operand.data.data_ptr(), *operand[1:5], *operand.size, *operand.stride)
+        )
+    for point in geometry(problem):
+        words += point
+    words += (_ROLES[problem.role], result.shape[0], problem.groups, result.itemsize, across_groups)
+    call = _CALL.pack(*words, torch.get_num_threads(), kernels.parallel_for)
+    if not kernels.functions.abreast_convolve(call, kernels.vector_bytes):
+        raise MemoryError(f"{problem.name}: not enough memory for the CPU kernel's buffers")
+    return result
+
+
+def direct(problem: Problem) -> Tensor:
+    """A vector holds several channels of one group."""
+    return _convolve(problem, False)
+
+
+def depthwise(problem: Problem) -> Tensor:
+    """A vector holds one channel of several groups or weights, so it is full however few channels a group has."""
+    return _convolve(problem, True)

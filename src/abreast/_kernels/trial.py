@@ -1,0 +1,105 @@
+"""Checks and times methods on made-up operands, so that neither the user's tensors nor random state are touched."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from abreast._kernels import compositions, methods
+from abreast._kernels.problem import ROLES, Problem, is_channels_last, strides_of
+
+# The weight that is fed NaNs. Some library kernels pad groups with their neighbours' channels times zero.
+_POISONED = 1
+
+
+def _stand_in(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """Small integers, laid out as `tensor` is. Their sums are exact in any order, and in TF32 too."""
+    shared = tensor.stride(0) == 0
+    layout = "contiguous"
+    if tensor.ndim > 2 and is_channels_last(tensor):
+        layout = "folded" if tensor.stride(0) < tensor.stride(-1) else "channels_last"
+    own = (1 if shared else shape[0], *shape[1:])
+    # Drawing is slower than the kernels, so a draw repeats. Its length is a prime, which no axis keeps step with.
+    drawn = torch.randint(-2, 3, (65521,), generator=generator, device="cpu").to(tensor.device, tensor.dtype)
+    values = drawn.repeat(math.prod(own) // len(drawn) + 1)
+    values = values.as_strided(own, strides_of(own, layout) if tensor.ndim > 2 else (own[1], 1))
+    values[_POISONED : _POISONED + 1] = math.nan
+    return values.expand(shape)
+
+
+def _sample(problem: Problem) -> Problem:
+    """A problem like this one, large enough to stand for any N and small enough to try quickly."""
+    like = problem.operands[0]
+    most_bytes, most_weights = (24 << 20, 64) if like.device.type == "cpu" else (256 << 20, 256)
+    input, weight, output = problem.shapes
+    sample_bytes = (math.prod(input[2:]) + math.prod(output[2:])) * like.itemsize
+    samples = min(input[1], max(2, most_bytes // 8 // sample_bytes))
+    fitting = most_bytes // (samples * sample_bytes + math.prod(weight[1:]) * like.itemsize)
+    count = max(min(input[0], 2), min(fitting, most_weights, max(input[0], 8)))
+    shapes = [(count, samples, *input[2:]), (count, *weight[1:]), (count, samples, *output[2:])]
+    shape = shapes[ROLES.index(problem.role)]
+    generator = torch.Generator().manual_seed(0)
+    a, b, c, bias = (
+        None if tensor is None else _stand_in(tensor, size, generator)
+        for tensor, size in zip(problem[:4], [*shapes, (count, shape[2])], strict=True)
+    )
+    return Problem(a, b, c, bias, shape, *problem[5:])
+
+
+def _without_poison(result: Tensor) -> Tensor:
+    result[_POISONED : _POISONED + 1] = 0
+    return result
+
+
+class Trial:
+    """A made-up problem like the given one, and the answer that a loop of torch's own convolutions gives."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = _sample(problem)
+        like = problem.operands[0]
+        self.device = like.device
+        exact = compositions.summing_dtype(like.dtype)
+        self.expected = _without_poison(compositions.loop(self.problem.map(lambda tensor: tensor.to(exact))))
+        # Room for rounding the result, and for Winograd's and Fourier's algorithms, which are not exact.
+        relative = 1e-10 if like.dtype == torch.float64 else max(1e-4, 2 * torch.finfo(like.dtype).eps)
+        self.tolerance = relative * max(1.0, torch.linalg.vector_norm(self.expected, math.inf).item())
+
+    def fault(self, name: str) -> str | None:
+        """Why a method must not be used, or None if it gives the answer."""
+        try:
+            result = methods.run(name, self.problem)
+            error = _without_poison(result).to(self.expected.dtype).sub_(self.expected).abs_().max().item()
+        except torch.OutOfMemoryError:
+            raise  # No fault of the method's.
+        except Exception as failure:  # Compilers and drivers raise all kinds.
+            return f"{type(failure).__name__}: {failure}"
+        if math.isnan(error):
+            return "it gave NaN where the reference did not"
+        return None if error <= self.tolerance else f"it differed from the reference by {error:.3g}"
+
+    def _seconds(self, name: str) -> float:
+        calls = 1 if self.device.type == "cpu" else 3
+        self._wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            methods.run(name, self.problem)
+        self._wait()
+        return (time.perf_counter() - start) / calls
+
+    def _wait(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def fastest(self, names: Sequence[str]) -> str:
+        """The quickest of methods that `fault` has passed, and so warmed up. Later rounds keep only close rivals."""
+        best = dict.fromkeys(names, math.inf)
+        for margin in (4, 2, 1.5, 1.3, 1.2, 1):
+            if len(best) == 1:
+                break
+            best = {name: min(seconds, self._seconds(name)) for name, seconds in best.items()}
+            best = {name: seconds for name, seconds in best.items() if seconds <= margin * min(best.values())}
+        return next(iter(best))

@@ -1,0 +1,214 @@
+"""How a method is chosen, checked and remembered."""
+
+import contextlib
+import threading
+
+import pytest
+import torch
+
+import abreast
+from abreast._kernels import choice, compositions, methods, native, trial
+from abreast._kernels.problem import Problem, precisions
+
+from helpers.convolutions import Case
+
+pytestmark = pytest.mark.usefixtures("forgetful")
+CASE = Case((6, 6), (3, 3), (8, 8), options={"padding": 1})
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Makes the seconds up: 1 unless the test says otherwise. `timed` lists what was asked for."""
+
+    class Clock(dict):
+        def seconds(self, name):
+            self.timed.append(name)
+            return self.get(name, 1.0)
+
+    clock = Clock()
+    clock.timed = []
+    monkeypatch.setattr(trial.Trial, "_seconds", lambda self, name: clock.seconds(name))
+    return clock
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def used(case=CASE, method=None):
+    """The methods that serve a checked forward and backward."""
+    with abreast.explain() as report:
+        case.check(method)
+    return {method for _, method in report.kernels}
+
+
+def replace(monkeypatch, name, run):
+    monkeypatch.setitem(methods.METHODS, name, methods.METHODS[name]._replace(run=run))
+
+
+@pytest.mark.parametrize("fastest", methods.offered("cpu"))
+def test_the_fastest_wins(fastest, clock):
+    clock[fastest] = 0.9
+    assert used() == {fastest}
+
+
+def test_only_a_new_kind_of_problem_is_timed(clock):
+    used()
+    clock.timed.clear()
+    for count, size in [(1, 6), (2, 6), (50, 6), (3, 7)]:
+        used(Case((size, 6), (3, 3), (8, 8), count, options={"padding": 1}))
+    assert clock.timed == []
+    used(Case((6, 6), (3, 3), (8, 9), options={"padding": 1}))
+    assert clock.timed
+
+
+def test_deterministic_mode_ignores_the_clock(clock):
+    clock["loop"] = 0.1
+    with deterministic():
+        assert used() == {"direct"}
+        assert used(Case((6, 6), (3, 3), (1, 1), options={"groups": 4})) == {"depthwise"}
+    assert clock.timed == []
+    assert used() == {"loop"}
+    with deterministic():
+        assert used() == {"direct"}
+
+
+def test_forcing_holds_for_the_gradients_too(clock, monkeypatch):
+    with abreast.explain() as report:
+        CASE.check("unfold")
+    assert report.kernels == {(name, "unfold"): 1 for name in ("conv2d", "conv_transpose2d", "conv2d_weight")}
+    monkeypatch.setenv("ABREAST_CONV_METHOD", "loop")
+    assert used() == {"loop"}
+    assert used(method="grouped") == {"grouped"}
+    assert clock.timed == []
+    monkeypatch.setenv("ABREAST_CONV_METHOD", "quick")
+    with pytest.raises(ValueError, match=r"ABREAST_CONV_METHOD must be one of direct, .* but is 'quick'"):
+        used()
+
+
+def fails_to_build(problem):
+    raise ImportError("no compiler")
+
+
+def misses_one_product(problem):
+    result = compositions.loop(problem)
+    result[(-1,) * result.ndim] += 1
+    return result
+
+
+def leaks_nans(problem):
+    result = compositions.loop(problem)
+    return result + 0 * result.roll(1, 0)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, deterministic])
+@pytest.mark.parametrize(
+    ("run", "reason"),
+    [(fails_to_build, "no compiler"), (misses_one_product, "differed from the reference by 1"), (leaks_nans, "NaN")],
+)
+def test_a_faulty_method_never_reaches_a_result(run, reason, mode, clock, monkeypatch):
+    replace(monkeypatch, "direct", run)
+    clock["direct"] = 0.1
+    with mode(), abreast.explain() as report:
+        assert "direct" not in used()
+    assert report.fallbacks
+    assert all("without the method 'direct'" in each.how and reason in each.how for each in report.fallbacks)
+    with pytest.raises(RuntimeError, match=f"'direct' cannot be used here.*{reason}"):
+        used(method="direct")
+
+
+def test_without_the_cpu_kernels_compositions_serve_and_explain_says_so(monkeypatch, tmp_path):
+    with pytest.raises(OSError, match="not built") as missing:
+        native.Library(tmp_path)
+    monkeypatch.setattr(native, "_load", lambda: str(missing.value))
+    with abreast.explain() as report:
+        assert used() <= {"grouped", "unfold", "loop"}
+    assert "install GCC or Clang" in str(report)
+
+
+def test_no_memory_for_a_trial_is_not_remembered(clock, monkeypatch):
+    def no_memory(problem):
+        raise torch.OutOfMemoryError
+
+    clock["direct"] = 0.1
+    with monkeypatch.context() as patch:
+        replace(patch, "direct", no_memory)
+        assert used() == {"grouped"}
+    assert used() == {"direct"}
+
+
+def test_a_trial_leaves_no_trace():
+    tensors = CASE.tensors()
+    copies, state = [tensor.clone() for tensor in tensors], torch.get_rng_state()
+    with abreast.explain() as report, torch.device("meta"):
+        output = CASE.ours(*tensors)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.testing.assert_close(tensors, copies, rtol=0, atol=0)
+    assert report.flops["cpu"] == 2 * output.numel() * 72
+    assert report.kernels.total() == 1
+    assert report.fallbacks == []
+
+
+def test_threads_that_meet_a_new_shape_together_try_it_once(monkeypatch):
+    trials, results, tensors = [], [], CASE.tensors()
+    monkeypatch.setattr(choice, "Trial", lambda problem: trials.append(problem) or trial.Trial(problem))
+    threads = [threading.Thread(target=lambda: results.append(CASE.ours(*tensors))) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(trials) == 1
+    torch.testing.assert_close(results, [CASE.twin(*tensors)] * 4, rtol=1e-4, atol=1e-4)
+
+
+def test_during_capture_only_what_passed_before_runs():
+    input, weight, _ = CASE.tensors()
+    problem = Problem(input, weight, None, None, input.shape, "contiguous", (1, 1), (1, 1), (1, 1), 1)
+    for faults, expected in [
+        ({}, "grouped"),
+        ({"direct": "wrong"}, "grouped"),
+        ({"loop": None, "direct": None}, "direct"),
+    ]:
+        assert choice._during_capture(problem, choice.TIMED, choice._Record(faults)) == expected
+    with pytest.raises(RuntimeError, match="once before capturing"):
+        choice._during_capture(problem, "direct", choice._Record())
+
+
+@contextlib.contextmanager
+def precision(settings, value):
+    before, settings.fp32_precision = settings.fp32_precision, value
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_tf32_follows_both_of_torch_s_switches(allowed, monkeypatch):
+    with precision(torch.backends.cudnn.conv, "tf32" if allowed else "ieee"):
+        assert (precisions("cuda")[0] == "tf32") == allowed
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+    assert (precisions("cuda")[0] == "tf32") == allowed
+
+
+def test_coarse_matrix_products_do_not_serve_convolutions(clock):
+    clock["unfold"] = 0.1
+    assert used() == {"unfold"}
+    with precision(torch.backends.mkldnn.matmul, "bf16"):
+        assert "unfold" not in used()
+
+
+@pytest.mark.parametrize("options", [{"stride": 5000}, {"dilation": 3000, "padding": 3000}])
+def test_sparse_filters_are_left_to_torch(options, clock):
+    case = Case((4, 4), (3, 3), dtype=torch.float64, options=options)
+    clock["direct"] = 0.1
+    assert not used(case) & {"direct", "depthwise"}
+    with deterministic():
+        assert used(case) == {"grouped"}
+    with pytest.raises(RuntimeError, match="too large for the CPU kernels"):
+        used(case, "direct")

@@ -1,0 +1,131 @@
+"""The Triton kernels: their arithmetic under the interpreter, and that they compile for real GPUs.
+
+Neither shows speed, or what a GPU's own instructions give. With a GPU, the arithmetic is checked on it instead.
+"""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+
+from abreast._kernels import methods
+
+from helpers.convolutions import DTYPES, Case, cases, with_gradients
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
+METHODS = ["triton", "triton_depthwise"]
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
+# Triton reads TRITON_INTERPRET when it is first imported, so interpreted tests need a process of their own.
+CAN_RUN = INTERPRETED or DEVICE == "cuda"
+
+
+@pytest.fixture(autouse=True)
+def _offered(unchecked, monkeypatch):
+    for name in METHODS:
+        monkeypatch.setitem(methods.METHODS, name, methods.METHODS[name]._replace(device=DEVICE))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+# The interpreter computes with NumPy, which warns about the lanes that a GPU computes and throws away.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("method", METHODS)
+class TestArithmetic:
+    __test__ = CAN_RUN
+
+    @settings(max_examples=8)
+    @given(case=cases(dtypes=[*DTYPES[:2], torch.float16], channels=(1, 2, 3), lengths=(20, 5, 3), counts=(1, 2)))
+    @example(case=Case((5, 4), (2, 3), count=2, transposed=True, options={"stride": (4, 3), "dilation": 2}))
+    def test_matches_the_loop(self, method, case):
+        case.check(method, DEVICE)
+
+    def test_several_blocks_on_each_axis(self, method):
+        channels = (23, 67) if method == "triton" else (2, 5)
+        Case((70,), (3,), channels, count=2, options={"padding": 1}).check(method, DEVICE)
+
+    def test_split_sums_and_wide_offsets(self, method, monkeypatch):
+        monkeypatch.setattr("abreast._kernels.gpu.launch._FEWEST_PIXELS", 32)
+        monkeypatch.setattr("abreast._kernels.gpu.launch._NARROW_OFFSETS", 0)
+        Case((9, 13), (2, 2), count=2, options={"stride": (1, 2)}).check(method, DEVICE)
+
+    def test_tf32_rounds_and_keeps_nans_to_their_weight(self, method, monkeypatch):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+        case = Case((4,), (1,), (1, 1), count=2, bias=False)
+        input, weight = torch.full((2, 2, 1, 4), 1 + 3 / 4096), torch.ones(2, 1, 1, 1)
+        input[1] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)  # The NaN that GPUs make.
+        output = case.ours(input.to(DEVICE), weight.to(DEVICE), method=method)
+        assert output[0].eq(1 + (4 if method == "triton" else 3) / 4096).all()
+        assert output[1].isnan().all()
+
+
+@pytest.mark.skipif(CAN_RUN, reason="TestArithmetic runs in this process")
+def test_arithmetic_under_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::TestArithmetic"]
+    run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+PLAIN = Case((40, 40), (3, 3), (64, 64), count=1, samples=1, options={"padding": 1})
+STRIDED = Case((5, 6, 7), (3, 2, 3), transposed=True, options={"stride": 2, "groups": 2})
+# Shared memory that a program may use, in bytes.
+SHARED = {80: 163 << 10, 90: 227 << 10}
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Runs a case's launches as far as compiling them for an architecture, and returns the compiled kernels."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    def compile_for(architecture, method, case):
+        target, compiled, run = GPUTarget("cuda", architecture, 32), [], triton.JITFunction.run
+        # Triton keeps compiled kernels by device, so each architecture plays one.
+        driver = SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: -architecture, get_current_stream=lambda _: 0
+        )
+        monkeypatch.setattr(type(triton.runtime.driver), "active", driver)
+        monkeypatch.setattr(
+            triton.JITFunction, "run", lambda *a, **k: compiled.append(run(*a, **{**k, "warmup": True}))
+        )
+        tensors = case.tensors()
+        incoming = torch.ones_like(case.twin(*(tensor.float() for tensor in tensors)))
+        with_gradients(
+            lambda *each: case.ours(*each, method=method), [t.to(DEVICE) for t in tensors], incoming.to(DEVICE)
+        )
+        assert len(compiled) == 3
+        assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED[architecture] for kernel in compiled)
+        return compiled
+
+    return compile_for
+
+
+@pytest.mark.parametrize(
+    ("architecture", "method", "case", "dtype", "instruction"),
+    [
+        (80, "triton", PLAIN, torch.float32, "tf32"),
+        (90, "triton", STRIDED, torch.bfloat16, "mma"),
+        (80, "triton_depthwise", STRIDED, torch.bfloat16, "fma"),
+        (90, "triton_depthwise", PLAIN, torch.float32, "fma"),
+    ],
+)
+def test_compiles(architecture, method, case, dtype, instruction, compile_for, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    kernels = compile_for(architecture, method, dataclasses.replace(case, dtype=dtype))
+    assert all(instruction in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("architecture", SHARED)
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "case", [PLAIN, STRIDED, Case((1,), (1,), (1, 1), 1, 1, bias=False)], ids=["plain", "strided", "ones"]
+)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_compiles_for_every_dtype_without_tf32(architecture, method, case, dtype, compile_for):
+    kernels = compile_for(architecture, method, dataclasses.replace(case, dtype=dtype))
+    assert not any(".tf32" in kernel.asm["ptx"] for kernel in kernels)

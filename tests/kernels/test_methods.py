@@ -1,0 +1,102 @@
+"""Every CPU method against the loop."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+import abreast
+from abreast._kernels import compositions, methods, native
+
+from helpers.convolutions import LAYOUTS, Case, cases, with_gradients
+
+CPU_METHODS = methods.offered("cpu")
+KERNELS = ["direct", "depthwise"]
+
+
+@pytest.mark.parametrize("method", CPU_METHODS)
+@settings(max_examples=60)
+@given(case=cases())
+def test_method_matches_the_loop(method, case, unchecked):
+    case.check(method)
+
+
+@settings(max_examples=25)
+@given(case=cases())
+def test_the_chosen_method_matches_the_loop_and_none_fails_its_trial(case):
+    with abreast.explain() as report:
+        case.check()
+    assert report.fallbacks == []
+
+
+@pytest.mark.parametrize("method", KERNELS)
+@pytest.mark.parametrize("vector_bytes", [16, 32])
+@settings(max_examples=25)
+@given(case=cases(dtypes=[torch.float32, torch.float64]))
+def test_narrower_instruction_sets(method, vector_bytes, case, unchecked, monkeypatch):
+    monkeypatch.setattr(native.library(), "vector_bytes", min(vector_bytes, native.library().vector_bytes))
+    case.check(method)
+
+
+# Drawn cases fit one tile. These need several, with a smaller one at the edge, along each axis in turn.
+LARGE = {
+    "rows": Case((75, 61), (3, 3), options={"padding": 1}),
+    "long": Case((9001,), (5,), options={"padding": 7, "dilation": 3, "stride": 2}),
+    "wide": Case((7, 2003), (5, 3), options={"padding": 2}),
+    "depth": Case((23, 15, 14), (3, 2, 3), samples=1, options={"padding": 1}),
+    "samples": Case((5, 4), (3, 3), samples=301, options={"padding": 1}),
+    "phases": Case((37, 41), (4, 3), transposed=True, options={"stride": (3, 2), "padding": 2, "output_padding": 1}),
+    "patches": Case((240, 272), (16, 16), samples=1, options={"stride": 16}),
+    "all padding": Case((3,), (2,), samples=1, options={"padding": 6000}),
+    "channels": Case((5, 5), (3, 3), channels=(277, 131), count=2, samples=1, options={"padding": 1}),
+    "columns": Case((30, 31), (1, 1), channels=(5, 203), count=2, samples=1),
+    "powers of two": Case((16, 16), (1, 1), channels=(64, 64), count=2),
+}
+
+
+@pytest.mark.parametrize("method", KERNELS)
+@pytest.mark.parametrize("layout", ["contiguous", "folded"])
+@pytest.mark.parametrize("name", LARGE)
+def test_kernels_on_several_tiles(name, layout, method, unchecked):
+    dataclasses.replace(LARGE[name], layouts=(layout, "contiguous", "contiguous", layout)).check(method)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("method", KERNELS)
+def test_more_threads_than_weights(method, threads, unchecked):
+    threads(7)
+    case = Case((30, 29), (3, 3), channels=(11, 37), count=1, options={"padding": 1})
+    case.check(method)
+    tensors = case.tensors()
+    incoming = torch.randn_like(case.twin(*tensors))
+    first, second = (with_gradients(lambda *each: case.ours(*each, method=method), tensors, incoming) for _ in "12")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_unfold_in_parts(transposed, unchecked, monkeypatch):
+    monkeypatch.setattr(compositions, "unfold_budget", lambda device: 16_000)
+    Case((6, 6), (3, 3), count=7, transposed=transposed, options={"padding": 1}).check("unfold")
+
+
+@pytest.mark.parametrize("method", [None, *CPU_METHODS])
+@pytest.mark.parametrize("layout", LAYOUTS[:3])
+@pytest.mark.parametrize(("channels", "groups"), [((3, 5), 1), ((1, 1), 3)])
+def test_a_nan_stays_with_its_weight(method, layout, channels, groups):
+    case = Case((6, 7), (3, 3), channels, 5, layouts=(layout, *["contiguous"] * 3), options={"groups": groups})
+    tensors = case.tensors()
+    incoming = torch.randn_like(case.twin(*tensors))
+    expected = with_gradients(case.twin, tensors, incoming)
+    for tensor in (*tensors, incoming):
+        tensor[2] = torch.nan
+    results = with_gradients(lambda *each: case.ours(*each, method=method), tensors, incoming)
+    for result, wanted in zip(results, expected, strict=True):
+        assert result[2].isnan().all()
+        torch.testing.assert_close(result[[0, 1, 3, 4]], wanted[[0, 1, 3, 4]], rtol=1e-4, atol=1e-4)
