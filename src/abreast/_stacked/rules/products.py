@@ -25,7 +25,7 @@ def linear(op: Op) -> Any:
     return wrap(linear_of(stack_of(x, count), stack_of(weight, count), aligned(bias, 0)))
 
 
-def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None and stack.numel() == stack.shape[0] * stack.shape[-1]:
         bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient would be a view. See `aligned`.
     return _kernels.linear(stack, weight, bias)
