@@ -4,7 +4,9 @@ import argparse
 import subprocess
 import sys
 
-SUITES: list[str] = []
+SUITES: list[str] = [
+    "data_parallel",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")

@@ -13,7 +13,14 @@ class UNet(nn.Module):
         super().__init__()
 
         def block(a, b):
-            return nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(True), nn.Conv2d(b, b, 3, padding=1, padding_mode="reflect"), nn.GroupNorm(2, b), nn.SiLU())
+            return nn.Sequential(
+                nn.Conv2d(a, b, 3, padding=1),
+                nn.BatchNorm2d(b),
+                nn.ReLU(True),
+                nn.Conv2d(b, b, 3, padding=1, padding_mode="reflect"),
+                nn.GroupNorm(2, b),
+                nn.SiLU(),
+            )
 
         self.down = nn.ModuleList([block(3, width), block(width, 2 * width), block(2 * width, 4 * width)])
         self.grow = nn.ConvTranspose2d(4 * width, 2 * width, 2, 2)
@@ -66,7 +73,11 @@ class Transformer(nn.Module):
         padding = (source if first else source.t()) == 0
         causal = self.transformer.generate_square_subsequent_mask(target.size(int(first)), source.device)
         x = self.transformer(
-            self.embedding(source), self.embedding(target), tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding
+            self.embedding(source),
+            self.embedding(target),
+            tgt_mask=causal,
+            src_key_padding_mask=padding,
+            memory_key_padding_mask=padding,
         )
         x, weights = self.pool(x, x, x)
         return F.cross_entropy(self.out(x).flatten(0, 1), target.flatten(), label_smoothing=0.1), weights

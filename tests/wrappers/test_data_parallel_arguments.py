@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 
 import abreast
+
 from helpers.parallel import Layer, check
 from helpers.twins import assert_same, sim
 

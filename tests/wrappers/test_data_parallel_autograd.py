@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
+
 import simdevices
 from helpers.parallel import Layer, check
 from helpers.twins import assert_same, assert_same_state, assert_spread, probe, sim
@@ -100,7 +101,12 @@ def dirty(x):
 
 @pytest.mark.parametrize(
     ("function", "name"),
-    [(lambda x: Centre.apply(x, 3), "Centre"), (lambda x: centre(x, 2), "Centre"), (Reverse.apply, "Reverse"), (dirty, "Triple")],
+    [
+        (lambda x: Centre.apply(x, 3), "Centre"),
+        (lambda x: centre(x, 2), "Centre"),
+        (Reverse.apply, "Reverse"),
+        (dirty, "Triple"),
+    ],
 )
 def test_custom_functions_keep_their_gradients(function, name):
     check(Layer(function), torch.randn(8, 6), slow=[name])
@@ -148,7 +154,11 @@ class Checkpointed(nn.Module):
         x, rows = self.first(x), torch.arange(len(x), device=x.device)
         for _ in range(2):
             args = x, x.argmax(1), rows
-            x, picked = self.region(*args) if self.reentrant is None else checkpoint(self.region, *args, use_reentrant=self.reentrant)
+            x, picked = (
+                self.region(*args)
+                if self.reentrant is None
+                else checkpoint(self.region, *args, use_reentrant=self.reentrant)
+            )
         return x * picked[:, None]
 
 
@@ -203,7 +213,9 @@ def test_module_hooks_fire_once_with_the_whole_batch():
         model.first.register_forward_pre_hook(lambda _, args: note(*args))
         model.first.register_forward_hook(lambda _, args, output: note(output) or output * 2)
         model.last.register_full_backward_pre_hook(lambda _, grads: note(*grads))
-        model.last.register_full_backward_hook(lambda _, inputs, outputs: note(*inputs, *outputs) or (inputs[0].flip(0),))
+        model.last.register_full_backward_hook(
+            lambda _, inputs, outputs: note(*inputs, *outputs) or (inputs[0].flip(0),)
+        )
         model.register_forward_hook(lambda _, args, output: note(output))
         probe(model(x)).backward()
         return seen

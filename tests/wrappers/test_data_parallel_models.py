@@ -8,6 +8,7 @@ import torchvision.models as tv
 import transformers as hf
 
 import abreast
+
 import simdevices
 from helpers.architectures import StylePair, Transformer, Translator, UNet
 from helpers.founding import padded_tokens, small_bert
@@ -25,7 +26,9 @@ def gpt2():
 
 
 def llama():
-    sizes = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+    sizes = dict(
+        hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2
+    )
     return hf.LlamaForCausalLM(hf.LlamaConfig(**TOKENS, **sizes))
 
 
@@ -35,8 +38,21 @@ def t5():
 
 
 def whisper():
-    sizes = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in [("layers", 2), ("attention_heads", 2), ("ffn_dim", 24)]}
-    config = hf.WhisperConfig(**TOKENS, **sizes, d_model=16, num_mel_bins=6, max_source_positions=10, max_target_positions=32, decoder_start_token_id=1, begin_suppress_tokens=None)
+    sizes = {
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in [("layers", 2), ("attention_heads", 2), ("ffn_dim", 24)]
+    }
+    config = hf.WhisperConfig(
+        **TOKENS,
+        **sizes,
+        d_model=16,
+        num_mel_bins=6,
+        max_source_positions=10,
+        max_target_positions=32,
+        decoder_start_token_id=1,
+        begin_suppress_tokens=None,
+    )
     return hf.WhisperForConditionalGeneration(config)
 
 
@@ -64,7 +80,9 @@ def test_bert_with_gradient_checkpointing_and_sharding(reentrant):
 
 @BATCHES
 def test_vit(batch, spread):
-    sizes = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24, image_size=16, patch_size=4)
+    sizes = dict(
+        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24, image_size=16, patch_size=4
+    )
     model = hf.ViTForImageClassification(hf.ViTConfig(**sizes, num_labels=5))
     check(model, torch.randn(batch, 3, 16, 16), labels=torch.randint(5, (batch,)), spread=spread)
 
@@ -82,7 +100,9 @@ def efficientnet():
 VISION_MODELS = {
     "resnet": lambda: tv.ResNet(tv.resnet.BasicBlock, [1, 1, 1, 1], num_classes=5),
     "efficientnet": efficientnet,
-    "convnext": lambda: tv.ConvNeXt([tv.convnext.CNBlockConfig(8, 16, 1), tv.convnext.CNBlockConfig(16, None, 2)], num_classes=5),
+    "convnext": lambda: tv.ConvNeXt(
+        [tv.convnext.CNBlockConfig(8, 16, 1), tv.convnext.CNBlockConfig(16, None, 2)], num_classes=5
+    ),
     "swin": lambda: tv.SwinTransformer([2, 2], 8, [2, 2], [2, 2], [3, 3], stochastic_depth_prob=0.0, num_classes=5),
 }
 
@@ -135,7 +155,9 @@ def test_generate_returns_the_same_tokens_and_sends_the_weights_once(build, beam
     for parameter in twin.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     tokens, mask = (each.flip(1) for each in padded_tokens(8))
-    inputs = dict(input_features=torch.randn(8, 6, 20)) if build is whisper else dict(input_ids=tokens, attention_mask=mask)
+    inputs = (
+        dict(input_features=torch.randn(8, 6, 20)) if build is whisper else dict(input_ids=tokens, attention_mask=mask)
+    )
     settings = dict(max_new_tokens=6, num_beams=beams, do_sample=False)
     model = abreast.DataParallel(copy.deepcopy(twin), sim(4))
     with simdevices.record() as trace, abreast.explain() as report:

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+
 import simdevices
 from helpers.parallel import Layer, check
 from helpers.twins import assert_same, assert_same_state, assert_spread, probe, sim
-
 
 # torch.compile reads .grad of its inputs, and hides the warning in a way that "error" defeats.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
@@ -162,24 +162,30 @@ def test_scripted_code_is_gathered(script, float64):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_compiled_code_runs_eagerly_and_is_spread(fullgraph, float64):
-    check(Layer(torch.compile(block(), backend="eager", fullgraph=fullgraph)), torch.randn(8, 6))
+@pytest.mark.parametrize("marked", [False, True])
+def test_compiled_code_is_spread_and_compiled_only_if_marked(marked, fullgraph, float64):
+    rows = []
+
+    def backend(graph, inputs):
+        return lambda *args: rows.append(len(graph(*args)[0])) or graph(*args)
+
+    torch.compiler.reset()
+    twin, x = Layer(block()), torch.randn(8, 6)
+    module = copy.deepcopy(twin)
+    compiled = torch.compile(module.function, backend=backend, dynamic=False, fullgraph=fullgraph)
+    module.function = abreast.per_device(compiled) if marked else compiled
+    model = abreast.DataParallel(module, sim(4))
+    with simdevices.record() as trace:
+        for each in (model, twin):
+            probe(each(x)).backward()
+    assert_same(*([p.grad for p in each.parameters()] for each in (model, twin)))
+    assert_spread(trace, sim(4))
+    assert rows == ([2, 2, 2, 2] if marked else [])
 
 
 def test_compiling_the_wrapper_changes_nothing(float64):
     result, x = check(Layer(centred), torch.randn(8, 6)), torch.randn(7, 6)
     assert_same(torch.compile(result.model, backend="eager")(x), result.twin(x))
-
-
-def test_per_device_runs_compiled_code_on_plain_pieces(float64):
-    rows = []
-
-    def backend(graph, inputs):
-        return lambda *args: rows.append(max(len(x) for x in args if torch.is_tensor(x) and x.shape[-1] == 6 and x.grad_fn)) or graph(*args)
-
-    torch.compiler.reset()
-    check(Layer(abreast.per_device(torch.compile(nn.Tanh(), backend=backend, dynamic=False))), torch.randn(8, 6))
-    assert rows == [8, 2, 2, 2, 2]
 
 
 class Cube(torch.autograd.Function):

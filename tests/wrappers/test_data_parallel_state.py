@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import abreast
+
 import simdevices
 from helpers.parallel import Layer, check
 from helpers.twins import assert_same, assert_same_state, assert_spread, probe, sim

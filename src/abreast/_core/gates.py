@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from abreast._core import private
 from abreast._core.call import current_call
 from abreast._core.op import Op
-from abreast._core.shell import flatten, has_shell
+from abreast._core.shell import Shell, flatten, has_shell
 from abreast._core.tree import tensors_in
 
 _installing = threading.Lock()
@@ -34,6 +34,7 @@ def install() -> None:
         if not _installed:
             private.reroute_function_apply(_opaque)
             private.reroute_scripts(_opaque)
+            private.reroute_variable(_variable)
             private.reroute_checkpoint(_checkpoint)
             private.run_compiled_code_eagerly(when=lambda: current_call() is not None)
             _installed = True
@@ -57,6 +58,15 @@ def _opaque(owner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: 
             "its gradient would be lost. Pass that tensor as an argument."
         )
     return result
+
+
+def _variable(
+    stock: Callable[..., Any], data: Any = None, requires_grad: bool = False, *args: Any, **kwargs: Any
+) -> Any:
+    """Torch would set the flag on the shell, which autograd never sees."""
+    if isinstance(data, Shell):
+        return data.detach().requires_grad_(requires_grad)
+    return stock(data, requires_grad, *args, **kwargs)
 
 
 def _recomputation() -> Callable[[], Any]:

@@ -57,11 +57,6 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def has_hooks(tensor: torch.Tensor) -> bool:
-    """Whether `register_hook` has been used on the tensor."""
-    return bool(tensor._backward_hooks)
-
-
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     """Whether some elements are certainly one place in memory, as after `expand`."""
     return torch._debug_has_internal_overlap(tensor) == 1
@@ -262,6 +257,12 @@ def reroute_scripts(gate: Callable[..., Any]) -> None:
             return gate(self, partial(_stock, self), args, kwargs)
 
         kind.__call__ = call
+
+
+def reroute_variable(gate: Callable[..., Any]) -> None:
+    """Send `Variable(data, ...)` to `gate(stock, data, ...)`."""
+    legacy = _hook(torch._C, "_LegacyVariableBase")
+    torch.autograd.Variable.__new__ = lambda cls, *args, **kwargs: gate(partial(legacy.__new__, cls), *args, **kwargs)  # type: ignore[method-assign]
 
 
 def reroute_checkpoint(gate: Callable[..., Iterator[None]]) -> None:

@@ -78,10 +78,9 @@ class Shell(Tensor):
     @classmethod
     def dispatch_op(cls, op: Op) -> Any:
         rule = cls.rules.get(op.func)
-        if rule is not None:
-            if op.kwargs:
-                op = op.respelled()
-            if op.kwargs.get("out") is None and (result := rule(op)) is not NotImplemented:
+        if rule is not None and op.kwargs.get("out") is None:
+            result = rule(op.respelled() if op.kwargs else op)
+            if result is not NotImplemented:
                 return result
         return cls.fallback(op)
 
@@ -94,13 +93,23 @@ class Shell(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """The last net, for C++ code that ignores `__torch_function__`. Autograd cannot record from down here."""
         op = Op(func, args, kwargs or {})
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op.tensors()):
+        detaches = func is torch.ops.aten.detach.default
+        if torch.is_grad_enabled() and not detaches and any(tensor.requires_grad for tensor in op.tensors()):
             raise RuntimeError(
                 f"{func} received a {cls.__name__.lower()} tensor from code that bypasses __torch_function__, "
                 "where its gradient would be lost. Pass it abreast.gather(x), or x.detach() if no gradient is wanted."
             )
         with private.below_dispatch(), private.no_modes():
-            return cls.fallback(op)
+            if detaches:
+                return args[0].detach()
+            if op.kwargs.get("device") == torch.device("meta"):  # C++ took the shell's device for the data's.
+                op.kwargs["device"] = args[0].device
+            return cls.caught(op)
+
+    @classmethod
+    def caught(cls, op: Op) -> Any:
+        """Run an operation that reached the last net."""
+        return cls.fallback(op)
 
     is_cpu, is_cuda, is_meta, is_mps, is_xpu = map(_is_on, ("cpu", "cuda", "meta", "mps", "xpu"))
 

@@ -67,50 +67,57 @@ def named_axes(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dim
     return axes
 
 
+class _Placer:
+    """Maps each of the caller's tensors to what the model gets."""
+
+    def __init__(self, call: SplitCall, axes: dict[int, int | None]) -> None:
+        self.call, self.axes = call, axes
+        #: Each tensor that was moved whole, its copy, and the copy's version.
+        self.moved: list[tuple[Tensor, Tensor, int]] = []
+
+    def axis(self, tensor: Tensor) -> int | None:
+        axis = self.axes.get(id(tensor), self.call.dim)
+        if axis is None or tensor.is_nested or not -tensor.ndim <= axis < tensor.ndim:
+            return None
+        return axis % tensor.ndim
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        call, axis = self.call, self.axis(tensor)
+        if isinstance(tensor, Shell):
+            return tensor
+        if call.group.size > 1 and axis is not None and (id(tensor) in self.axes or tensor.shape[axis] == call.batch):
+            if not can_split(tensor):
+                note_fallback(type(tensor).__name__, f"cannot be split, so it went whole to {call.group.home}")
+            elif tensor.shape[axis] > 1:
+                return call.argument(tensor, axis)
+        moved = send(tensor, call.group.home)
+        if moved is not tensor:
+            self.moved.append((tensor, moved, private.version(moved)))
+        return moved
+
+
 class Arguments:
     """`args` and `kwargs` as the model gets them: the batch split, and other tensors on the home device."""
 
     def __init__(
         self, call: SplitCall, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dims: Dims
     ) -> None:
-        self._call, self._axes = call, named_axes(function, args, kwargs, dims)
-        self._moved: list[tuple[Tensor, Tensor, int]] = []
+        axes = named_axes(function, args, kwargs, dims)
         for value in (*args, *kwargs.values()):
             if isinstance(value, PackedSequence):  # Its data is split as it enters an RNN.
-                self._axes |= dict.fromkeys(map(id, leaves(value)))
+                axes |= dict.fromkeys(map(id, leaves(value)))
+        self._placer = _Placer(call, axes)
         for tensor in leaves((args, kwargs)):
-            if (axis := self._axis(tensor)) is not None:
+            if (axis := self._placer.axis(tensor)) is not None:
                 call.batch = tensor.shape[axis]
                 break
-        self._map = TreeMap(self._place)
+        self._map = TreeMap(self._placer)
         self.args = tuple(map(self._map, args))
         self.kwargs = {name: self._map(value) for name, value in kwargs.items()}
 
-    def _axis(self, tensor: Tensor) -> int | None:
-        axis = self._axes.get(id(tensor), self._call.dim)
-        if axis is None or tensor.is_nested or not -tensor.ndim <= axis < tensor.ndim:
-            return None
-        return axis % tensor.ndim
-
-    def _place(self, tensor: Tensor) -> Tensor:
-        call, axis = self._call, self._axis(tensor)
-        if isinstance(tensor, Shell):
-            return tensor
-        if call.group.size > 1 and axis is not None and (id(tensor) in self._axes or tensor.shape[axis] == call.batch):
-            if not can_split(tensor):
-                note_fallback(
-                    type(tensor).__name__, f"this kind of argument cannot be split, so {call.group.home} has it"
-                )
-            elif tensor.shape[axis] > 1:
-                return call.argument(tensor, axis)
-        moved = send(tensor, call.group.home)
-        if moved is not tensor:
-            self._moved.append((tensor, moved, private.version(moved)))
-        return moved
-
     def hand_back(self, result: Any, finish: Callable[[Tensor], Tensor]) -> Any:
         """Carry the call's writes over to the caller's tensors and containers, and return `result` in their terms."""
-        for tensor, moved, version in self._moved:
+        for tensor, moved, version in self._placer.moved:
             if private.version(moved) != version:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not (tensor.is_leaf and tensor.requires_grad)):
                     tensor.copy_(send(moved, tensor.device))

@@ -16,6 +16,7 @@ from abreast._core.tree import leaves
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.partition import Partition, even
+from abreast._split.rules.autograd import differentiating
 from abreast._split.rules.layers import CONVOLUTIONS
 from abreast._split.rules.recurrent import CELLS, RECURRENT, packed_partition
 from abreast._split.scope import Scope, current_scope
@@ -156,9 +157,10 @@ def _look_again(op: Op) -> Any:
     """Torch looks for overrides among only some of the arguments of these."""
     if any(isinstance(tensor, Split) for tensor in op.tensors()):
         return Split.dispatch_op(op)
-    if not op.name.endswith("="):
-        current_scope().update_saved_replicas()
-    return NotImplemented
+    if op.name.endswith("="):
+        return NotImplemented
+    with differentiating(op.name == "grad" or bool(op.kwargs.get("inputs"))):
+        return op.run()
 
 
 @_plain.family("VF._pack_padded_sequence")

@@ -119,6 +119,12 @@ class Split(Shell):
         return _fallback.fallback(op)
 
     @classmethod
+    def caught(cls, op: Op) -> Any:
+        """A copy comes back plain, as the C++ that made it, such as `torch.tensor`, may set its `requires_grad`."""
+        result = cls.fallback(op)
+        return result.whole() if op.func is torch.ops.aten._to_copy.default and isinstance(result, Split) else result
+
+    @classmethod
     def opaque(cls, op: Op, owner: Any) -> Any:
         return _opaque.run_opaque(op, owner)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -136,6 +137,14 @@ def _listed(value: Any) -> list[Any]:
     return [value] if isinstance(value, Tensor) else list(value or ())
 
 
+def differentiating(names_inputs: bool) -> AbstractContextManager[None]:
+    """The context for a backward pass that abreast sees begin."""
+    current_scope().update_saved_replicas()
+    # In torch 2.13, a pass for named inputs edits its table of nodes, with no lock, at each write to a view. With a
+    # thread per device, about one in a few thousand then fails.
+    return torch.autograd.set_multithreading_enabled(False) if names_inputs else nullcontext()
+
+
 @always("Tensor.backward autograd.backward")
 def backward(op: Op) -> None:
     kwargs = dict(op.kwargs)
@@ -143,8 +152,8 @@ def backward(op: Op) -> None:
     with recording():
         outputs, seeds = _seeds(op, _listed(op.args[0]), given)
     inputs = [_or_argument(x) for x in _listed(kwargs.pop("inputs", None))]
-    current_scope().update_saved_replicas()
-    torch.autograd.backward(outputs, seeds, inputs=flatten(inputs)[0] or None, **kwargs)
+    with differentiating(bool(inputs)):
+        torch.autograd.backward(outputs, seeds, inputs=flatten(inputs)[0] or None, **kwargs)
 
 
 def _or_argument(x: Any) -> Any:
@@ -160,13 +169,12 @@ def grad(op: Op) -> Any:
     with recording():
         outputs, seeds = _seeds(op, _listed(op.args[0]), kwargs.pop("grad_outputs", None))
     allow_unused, materialize = kwargs.pop("allow_unused", False), kwargs.pop("materialize_grads", False)
-    current_scope().update_saved_replicas()
     parts = [part for part in flatten(inputs)[0] if part.requires_grad]
     if not all(x.requires_grad for x in inputs):
         raise RuntimeError("One of the differentiated Tensors does not require grad")
-    found = dict(
-        zip(map(id, parts), torch.autograd.grad(outputs, parts, seeds, allow_unused=True, **kwargs), strict=True)
-    )
+    with differentiating(True):
+        grads = torch.autograd.grad(outputs, parts, seeds, allow_unused=True, **kwargs)
+    found = dict(zip(map(id, parts), grads, strict=True))
     results = []
     for index, x in enumerate(inputs):
         result = _gradient_builder(x)([found.get(id(p)) for p in x.pieces]) if isinstance(x, Split) else found[id(x)]
