@@ -19,7 +19,7 @@ lint: $(VENV)/.lint
 	ruff format --check .
 	mypy
 
-bench: $(VENV)/.test
+bench: $(VENV)/.bench
 	python -m benchmarks $(ONLY)
 
 $(VENV)/pyvenv.cfg:

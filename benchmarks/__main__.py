@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 SUITES: list[str] = [
+    "ensembles",
     "data_parallel",
 ]
 

@@ -1,6 +1,6 @@
 """Run unedited PyTorch models side by side, with the answer that one device gives."""
 
-from abreast import functional
+from abreast import functional, optim
 from abreast._core.gather import gather
 from abreast._core.report import SlowPathWarning, explain
 from abreast._split.api import split
@@ -19,6 +19,7 @@ __all__ = [
     "explain",
     "functional",
     "gather",
+    "optim",
     "per_device",
     "split",
 ]

@@ -71,7 +71,7 @@ def path_of(report):
         return "call loop"
     if any("member by member" in fallback.how for fallback in report.fallbacks):
         return "operator loop"
-    return "vmap" if report.fallbacks else "rules"
+    return "vmap" if any("vmap" in fallback.how for fallback in report.fallbacks) else "rules"
 
 
 def watched(function, /, *args, **kwargs):

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from abreast._core.op import Op
+from abreast._core.tree import tensors_in
 
 
 class _Thread(threading.local):
@@ -85,7 +87,13 @@ class Call:
         `owner` is a custom autograd Function, or a scripted function or method.
         """
         with suspended():
-            return op.run()
+            result = op.run()
+        if torch.is_grad_enabled() and any(hasattr(tensor, "dispatch_op") for tensor in tensors_in(result)):
+            raise RuntimeError(
+                f"{getattr(owner, '__name__', owner)} used a split or stacked tensor that is not among its arguments, "
+                "so its gradient would be lost. Pass that tensor as an argument."
+            )
+        return result
 
     def nested(self, op: Op) -> Any:
         """Run another wrapper's call, made from inside this one. `op.func` must get no shell of this call."""

@@ -51,13 +51,7 @@ def _opaque(owner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: 
         if kind is not None:
             return kind.opaque(op, owner)
         assert call is not None
-        result = call.opaque(op, owner)
-    if has_shell(tensors_in(result)) and torch.is_grad_enabled():
-        raise RuntimeError(
-            f"{getattr(owner, '__name__', owner)} used a split or stacked tensor that is not among its arguments, so "
-            "its gradient would be lost. Pass that tensor as an argument."
-        )
-    return result
+        return call.opaque(op, owner)
 
 
 def _variable(

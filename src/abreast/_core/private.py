@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -392,3 +393,32 @@ def is_bare(tensor: torch.Tensor) -> bool:
     return (tensor.is_cpu or tensor.is_cuda) and not (
         torch._C._dispatch_isTensorSubclassLike(tensor) or tensor.is_neg() or tensor._is_zerotensor()
     )
+
+
+def fused_adam(*lists: list[torch.Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
+    """torch's Adam kernel. `lists` are parameters, gradients, counts of steps, and two moments or AMSGrad's three."""
+    parameters, grads, steps, means, squares, *peaks = lists
+    settings: dict[str, Any] = {"lr": lr, "beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": 0.0}
+    torch._fused_adam_(
+        parameters,
+        grads,
+        means,
+        squares,
+        peaks[0] if peaks else [],
+        steps,
+        amsgrad=bool(peaks),
+        maximize=False,
+        **settings,
+    )
+
+
+def wrap_backward(node: Any, function: Any, context: AbstractContextManager[Any]) -> None:
+    """If `node` is a step of the autograd Function `function`, have its backward run inside `context`."""
+    if getattr(node, "_forward_cls", None) is function:
+        stock, reference = type(node).apply, weakref.ref(node)
+
+        def apply(*grads: Any) -> Any:
+            with context:
+                return stock(reference(), *grads)
+
+        node.apply = apply

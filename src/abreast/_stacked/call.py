@@ -13,7 +13,7 @@ from torch import Tensor
 from abreast._core import private
 from abreast._core.call import Call, suspended
 from abreast._core.op import Op
-from abreast._core.tree import tensors_in
+from abreast._core.tree import leaves, tensors_in
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
 from abreast._stacked.journal import Journal, generator_states, set_generator_states
@@ -49,6 +49,13 @@ class MemberCall(BoundCall):
     def listening(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def opaque(self, op: Op, owner: Any) -> Any:
+        """A Function's backward may run the module again, as home-made checkpoints and reversible layers do."""
+        result = super().opaque(op, owner)
+        for node in {tensor.grad_fn for tensor in tensors_in(result)}:
+            private.wrap_backward(node, owner, self.binding)
+        return result
+
 
 class StackedCall(BoundCall):
     """While `attempting`, whatever cannot be done for all members at once raises `Diverged`, before its effect."""
@@ -58,6 +65,7 @@ class StackedCall(BoundCall):
         self.count, self.journal, self.lineage = lineage.count, journal, lineage
         self.attempting = True
         self.ran_backward = False
+        self._drawn_to = journal.generators[0]
         # Memory that a lone member might have shared with other memory, and memory that missed a write because of it.
         self._twins: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] | None = None
         self._stale: weakref.WeakSet[Any] | None = None
@@ -72,8 +80,8 @@ class StackedCall(BoundCall):
             if self._before_plain_write(op, written or [op.args[0]], random):
                 return self.shelled(Stacked, op)
         elif random:
-            self._refuse_generator(op)
-            return draw(op, self.count)
+            with self.drawing(op):
+                return draw(op, self.count)
         result = op.run()
         if isinstance(result, (Tensor, tuple, list)):
             self.lineage.note(op, result)
@@ -103,22 +111,29 @@ class StackedCall(BoundCall):
             self._spoil_twins(root)
             self.lineage.promote(root)
 
-    def _refuse_generator(self, op: Op) -> None:
+    @contextmanager
+    def drawing(self, op: Op) -> Iterator[None]:
+        """Members' draws are independent only while they all come from the global generator, left to itself."""
         if op.kwargs.get("generator") is not None:
             raise diverged(f"{op.name} draws from a generator of its own, which members must do in turn")
+        if self.attempting and not torch.equal(torch.get_rng_state(), self._drawn_to):
+            raise diverged("the generator is seeded during the call, which each member must do for itself")
+        yield
+        self.note_draws()
 
     def shelled(self, kind: Any, op: Op) -> Any:
         if kind is not Stacked:
             return kind.dispatch_op(op)
         if self._stale:
             self.check_fresh(op.tensors())
-        if op.kwargs:
-            self._refuse_generator(op)
         for target in op.written():
             self._own(target, op)
             self.protect(target)
             self._spoil_twins(target.stack)  # type: ignore[attr-defined]
-        return Stacked.dispatch_op(op)
+        if not op.is_random():
+            return Stacked.dispatch_op(op)
+        with self.drawing(op):
+            return Stacked.dispatch_op(op)
 
     def protect(self, tensor: Any) -> None:
         """Get ready for a write to a stacked tensor."""
@@ -127,10 +142,16 @@ class StackedCall(BoundCall):
         if self.attempting:
             self.journal.before_write(tensor.stack)
 
+    def note_draws(self) -> None:
+        """Code that is not looked into may have drawn."""
+        self._drawn_to = torch.get_rng_state()
+
     def opaque(self, op: Op, owner: Any) -> Any:
         if getattr(owner, "__module__", "").startswith(_HARMLESS_OWNERS):
             with suspended():
                 return op.run()
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op.tensors()):
+            return fallback.opaque(op, owner, self.count)  # Its backward need not be linear.
         # Such code may draw random numbers. One run shows whether it does, and serves all members if not.
         before = generator_states(self.journal.device)
         first = fallback.opaque(op, owner, 1)
@@ -166,7 +187,7 @@ class StackedCall(BoundCall):
 
     def check_fresh(self, tensors: Any) -> None:
         """Diverge if any of `tensors` has missed a write."""
-        for tensor in tensors_in(tensors) if self._stale else ():
+        for tensor in leaves(tensors) if self._stale else ():
             part = tensor.stack if type(tensor) is Stacked else tensor
             if part.layout == torch.strided and part.untyped_storage() in self._stale:  # type: ignore[operator]
                 raise diverged("a tensor was written through a view that had to be a copy")

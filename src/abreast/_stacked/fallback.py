@@ -12,6 +12,7 @@ from abreast._core import private
 from abreast._core.call import current_call, suspended
 from abreast._core.op import Op
 from abreast._core.report import note_fallback
+from abreast._core.shell import has_shell
 from abreast._core.tree import map_operands, rebuild, tensors_in
 from abreast._stacked.tensor import REFUSALS, Stacked, count_of, diverged, wrap, wrap_all
 
@@ -132,8 +133,13 @@ def _combine(name: str, results: Sequence[Any], same: dict[int, Tensor], shared:
 
 def note_false_copy(copy: Tensor, source: Tensor) -> None:
     """Tell the call that `copy` stands where a lone member might have had a view of `source`."""
-    if (note := getattr(current_call(), "note_false_copy", None)) is not None:
-        note(copy, source.stack if type(source) is Stacked else source)
+    tell("note_false_copy", copy, source.stack if type(source) is Stacked else source)
+
+
+def tell(method: str, *args: Any) -> None:
+    """Call a method of the stacked call under way. A stacked tensor may outlive its call, and then there is none."""
+    if (note := getattr(current_call(), method, None)) is not None:
+        note(*args)
 
 
 def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
@@ -143,11 +149,10 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
         raise diverged("a module has a backward hook, which must see one member's gradients")
     operands = {id(x): x for x in op.tensors()}
     count = count or count_of(*operands.values())
-    protect = getattr(current_call(), "protect", lambda tensor: None)
     rows: dict[int, Sequence[Tensor]] = {}
     for key, x in operands.items():
         if type(x) is Stacked:
-            protect(x)
+            tell("protect", x)
             rows[key] = x.stack.unbind()
         else:
             with torch.inference_mode(False):  # So that the copy counts writes.
@@ -162,7 +167,11 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
         before = []
     if before != [private.version(row[0]) for row in rows.values()]:
         raise diverged(f"{name} writes to its arguments")
-    note_fallback(name, "ran member by member")
+    if has_shell(tensors_in(results)):
+        raise diverged(f"{name} uses a member's tensor that is not among its arguments")
+    tell("note_draws")
+    if count > 1:
+        note_fallback(name, "ran member by member")
     return _combine(name, results, {}, set())
 
 

@@ -34,7 +34,7 @@ class Journal:
         self.lasting, self.device = lasting, device
         self._written: set[int] = set()
         self._undo: list[Callable[[], Any]] = []
-        self._generators = generator_states(device)
+        self.generators = generator_states(device)
         self._python = _python_states()
 
     @cached_property
@@ -78,7 +78,7 @@ class Journal:
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
-        set_generator_states(self._generators, self.device)
+        set_generator_states(self.generators, self.device)
         if self.python_drew():
             random.setstate(self._python[0])
             for state in self._python[1:]:

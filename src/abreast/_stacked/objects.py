@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import functools
+import itertools
 import sys
 import types
 import weakref
@@ -43,11 +44,11 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         return dict(entries(value))
     if isinstance(value, types.FunctionType):
         cells = {index: _contents(cell) for index, cell in enumerate(value.__closure__ or ())}
-        return {**cells, "defaults": value.__defaults__, "keywords": value.__kwdefaults__}
+        return {**cells, "defaults": value.__defaults__, **_tagged(value.__kwdefaults__)}
     if isinstance(value, types.MethodType):
         return {"function": value.__func__, "self": value.__self__}
     if isinstance(value, functools.partial):
-        return {"function": value.func, "args": value.args, "keywords": value.keywords}
+        return {"function": value.func, "args": value.args, **_tagged(value.keywords)}
     if isinstance(value, weakref.ref):
         return {"target": value()} if isinstance(value(), torch.nn.Module) else None
     if isinstance(value, _SEALED) or type(value).__module__.partition(".")[0] in sys.stdlib_module_names:
@@ -55,6 +56,10 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
     if hasattr(value, "__dict__"):
         return {**vars(value), **dict(entries(value))}
     return dict(entries(value)) or None
+
+
+def _tagged(keywords: dict[str, Any] | None) -> dict[Any, Any]:
+    return {(name,): item for name, item in (keywords or {}).items()}
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -87,12 +92,13 @@ def _remade(value: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(value, weakref.ref):
         return weakref.ref(parts["target"])
     new: Any
+    keywords = {key[0]: item for key, item in parts.items() if isinstance(key, tuple)}
     if isinstance(value, functools.partial):
-        new = type(value)(parts["function"], *parts["args"], **parts["keywords"])
+        new = type(value)(parts["function"], *parts["args"], **keywords)
     else:
         cells = [types.CellType(changed[i]) if i in changed else c for i, c in enumerate(value.__closure__ or ())]
         new = types.FunctionType(value.__code__, value.__globals__, value.__name__, parts["defaults"], tuple(cells))
-        new.__kwdefaults__, new.__qualname__ = parts["keywords"], value.__qualname__
+        new.__kwdefaults__, new.__qualname__ = keywords or None, value.__qualname__
     vars(new).update(vars(value))
     return new
 
@@ -113,6 +119,11 @@ def _is_flat(value: Any) -> bool:
     """Whether `value` is mutable and holds no objects of interest: a set, an array or a random generator."""
     flat = (set, bytearray, torch.Generator)
     return isinstance(value, flat) or type(value).__module__.partition(".")[0] in ("numpy", "random")
+
+
+def _lists_parameters(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(isinstance(item, torch.nn.Parameter) for item in itertools.islice(items, 16))
 
 
 class ObjectMap(TreeMap):
@@ -141,7 +152,7 @@ class ObjectMap(TreeMap):
         if isinstance(value, (Tensor, PerMember)):
             return self.function(value)
         mutable = not isinstance(value, (tuple, *_CODE))
-        if mutable and self._in_code and not self.thorough:
+        if mutable and self._in_code and not self.thorough and not _lists_parameters(value):
             return value
         copying = self.copying and mutable and not self._in_code
         if _is_flat(value):
@@ -243,19 +254,16 @@ def _same_code(a: Any, b: Any) -> bool:
     """Whether two functions do the same. What they refer to must be the same objects, not merely equal ones."""
     if a is b or (type(a) in ATOMS and type(a) is type(b) and a == b):
         return True
-    if type(a) is not type(b) or not isinstance(a, (tuple, *_CODE)):
+    layers = isinstance(a, (list, dict)) and any(isinstance(x, (Tensor, torch.nn.Module)) for _, x in entries(a))
+    if type(a) is not type(b) or not (layers or isinstance(a, (tuple, *_CODE))):
         return False
     if getattr(a, "__code__", None) is not getattr(b, "__code__", None):
         return False
-    mine, theirs = _flat_parts(a), _flat_parts(b)
-    return mine.keys() == theirs.keys() and all(_same_code(item, theirs[key]) for key, item in mine.items())
-
-
-def _flat_parts(value: Any) -> dict[Any, Any]:
-    parts = parts_of(value) or {"itself": id(value)}
-    keywords = parts.pop("keywords", None) or {}
+    mine, theirs = parts_of(a), parts_of(b)
+    if mine is None or theirs is None or mine.keys() != theirs.keys():
+        return False
     # A function that calls itself refers to itself.
-    return {key: item for key, item in [*parts.items(), *(((k,), v) for k, v in keywords.items())] if item is not value}
+    return all((item is a and theirs[key] is b) or _same_code(item, theirs[key]) for key, item in mine.items())
 
 
 def _equal(a: Any, b: Any) -> bool:

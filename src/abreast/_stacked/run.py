@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from abreast._core import gates
+from abreast._core import gates, private
 from abreast._core.devices import CPU
 from abreast._core.encoder import padding_zeroed
 from abreast._core.report import note_fallback, warn_once
-from abreast._core.tree import leaves
 from abreast._stacked import objects
 from abreast._stacked.arguments import Arguments, Result
 from abreast._stacked.binding import Binding
@@ -66,9 +65,10 @@ def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) 
     try:
         with binding, padding_zeroed(team.modules), call.active():
             result = function(*arguments.args, **arguments.kwargs)
+            with private.no_interception():
+                call.check_fresh(result)
         if journal.python_drew():
             raise Diverged("it draws from the generator of Python or NumPy, which each member must do for itself")
-        call.check_fresh(leaves(result))
         team.keep(binding, call)
     except Diverged:
         journal.undo()

@@ -34,6 +34,12 @@ class _Rows(torch.autograd.Function):
         return torch.stack([absent if grad is None else grad.to_dense() for grad in grads])
 
 
+class _Row(nn.Parameter):
+    """A row of a parameter. It passes for a leaf, as `self.weight -= change` and optimizers ask of it."""
+
+    grad_fn, is_leaf = None, True
+
+
 class Slices:
     """Hands out the rows of stacked tensors, and carries what members did to them back to the stacks.
 
@@ -95,9 +101,10 @@ class Slices:
         if self.leaves or not stack.requires_grad:
             rows = [nn.Parameter(row.data, stack.requires_grad) for row in stack.unbind()]
         else:
-            rows = [private.as_parameter(row) for row in _Rows.apply(stack)]
+            rows = list(_Rows.apply(stack))
             for row in rows:
                 row.retain_grad()
+                row.__class__ = _Row
         if stack.is_leaf and stack.grad is not None:
             for row, grad in zip(rows, stack.grad, strict=True):
                 row.grad = grad

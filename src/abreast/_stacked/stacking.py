@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from abreast._core import private
+from abreast._core.report import user_depth
 from abreast._core.tree import ATOMS
 from abreast._stacked.binding import MACHINERY, SLOTS, State, keep_weights_apart, modules_of
 from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember
@@ -56,7 +57,7 @@ def check(members: Sequence[nn.Module]) -> None:
                 warnings.warn(
                     f"The gradient hooks on the members' {name!r} are not stacked. Register them on the Ensemble's "
                     "parameter, where they see a leading member axis.",
-                    stacklevel=4,
+                    stacklevel=user_depth(),
                 )
     expected = _describe(members[0])
     for index, member in enumerate(members[1:], 1):
@@ -232,6 +233,10 @@ def rebind_closures(old: nn.Module, new: nn.Module, shared: list[Any]) -> None:
     """`deepcopy` leaves functions as they are. Point those of the copy `new` that refer to `old` at `new`."""
     tree = modules_of(new)
     known = [*_counterparts(modules_of(old), tree, shared), *((module, module) for module in tree)]
-    mapper = ObjectMap(lambda value: PerMember(map(mapper, value)) if type(value) is PerMember else value, known)
+
+    def descend(value: Any) -> Any:
+        return PerMember(map(mapper, value)) if type(value) is PerMember else value
+
+    mapper = ObjectMap(descend, known, thorough=True)
     for module in tree:
         vars(module).update({key: mapper(value) for key, value in _own_state(module).items()})

@@ -26,7 +26,7 @@ def _on_stack(op: Op) -> Any:
     if len(op.tensors()) > 1:
         return NotImplemented
     result = op.func(x.stack, *op.args[1:], **op.kwargs)
-    return rewrap(result, x) if type(result) is Tensor else wrap_all(result)
+    return rewrap(result, x) if isinstance(result, Tensor) else wrap_all(result)
 
 
 def _along(names: str, *axes: tuple[int, str, int | None], extra: int = 0) -> None:

@@ -32,7 +32,7 @@ def pointwise(op: Op) -> Any:
     args = op.args
     if len(args) == 1 and (not op.kwargs or len(op.tensors()) == 1):
         result = op.func(args[0].stack, **op.kwargs)
-        return rewrap(result, args[0]) if type(result) is Tensor else wrap_all(result)
+        return rewrap(result, args[0]) if isinstance(result, Tensor) else wrap_all(result)
     tensors = op.tensors()
     ndim = max(x.ndim for x in tensors)
     if args and isinstance(args[0], Tensor) and args[0].ndim < ndim and op.written():
@@ -46,7 +46,7 @@ def pointwise(op: Op) -> Any:
     result = op.run(lambda x: aligned(x, ndim))
     if result is NotImplemented:
         return result
-    return rewrap(result, args[0] if args else None) if type(result) is Tensor else wrap_all(result)
+    return rewrap(result, args[0] if args else None) if isinstance(result, Tensor) else wrap_all(result)
 
 
 def _settle_dtypes(op: Op, tensors: list[Tensor]) -> Op | None:

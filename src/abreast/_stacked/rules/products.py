@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from abreast import _kernels
+from abreast._core.call import suspended
 from abreast._core.op import Op
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
@@ -28,7 +29,8 @@ def linear(op: Op) -> Any:
 def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None and stack.numel() == stack.shape[0] * stack.shape[-1]:
         bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient would be a view. See `aligned`.
-    return _kernels.linear(stack, weight, bias)
+    with suspended():  # Spares the kernel's autograd Function the way through the gates.
+        return _kernels.linear(stack, weight, bias)
 
 
 @RULES.family("matmul linalg.matmul")

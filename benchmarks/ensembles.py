@@ -1,0 +1,99 @@
+"""One training step of an ensemble, against the loop, vmap, torch.compile, a model fused by hand, and JAX.
+
+Also how time and memory grow with the number of members. Name rows on the command line to run only those.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import gc
+import importlib.util
+import math
+import warnings
+from typing import Any
+
+import torch
+
+from benchmarks.ensembles_workloads import WORKLOADS, Contenders, Step, Workload
+from benchmarks.harness import DEVICE, race, save
+
+
+def peak_megabytes(workload: Workload, name: str) -> float:
+    """The most memory that tensors take from the building of a contender to the end of its second step."""
+    contenders = Contenders(workload)
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step = getattr(contenders, name)()
+        step()
+        step()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        if event.device_type().name.lower() == DEVICE.type:
+            held += event.nbytes()
+            peak = max(peak, held)
+    return round(peak / 1e6, 2)
+
+
+def agreeing(contenders: Contenders, names: list[str]) -> tuple[dict[str, Step], dict[str, str]]:
+    """The steps that run and give the loop's first three losses, and the error of each peer that raises."""
+    steps, refused, expected = {}, {}, None
+    for name in ["loop", *names]:
+        try:
+            step = getattr(contenders, name)()
+            losses = [float(step()) for _ in range(3)]
+        except RuntimeError as error:
+            if "vmap" not in name:
+                raise
+            refused[name] = str(error).splitlines()[0][:120]
+            continue
+        expected = expected or losses
+        if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(losses, expected, strict=True)):
+            raise AssertionError(f"{name} has the losses {losses}, and the loop {expected}")
+        steps[name] = step
+    return steps, refused
+
+
+def compare(workload: Workload, compiled: bool) -> dict[str, Any]:
+    names = ["abreast", "abreast_stock_adam", "vmap", *["compiled_vmap"] * compiled]
+    if workload.widths:
+        names += ["by_hand", *["jax"] * (importlib.util.find_spec("jax") is not None)]
+    steps, refused = agreeing(Contenders(workload), names)
+    times = race(steps)
+    for name, time in times.items():
+        print(f"  {name:20}{time!s:32}{time.median / times['abreast'].median:6.2f}x abreast's time")
+    for name, error in refused.items():
+        print(f"  {name:20}raises: {error}")
+    peaks = {name: peak_megabytes(workload, name) for name in ("abreast", "loop")}
+    print(f"  peak memory: {peaks} MB", flush=True)
+    return {"ms": times, "raises": refused, "peak_mb": peaks}
+
+
+def scaling() -> dict[str, Any]:
+    sizes = {str(count): dataclasses.replace(WORKLOADS["mlp32"], count=count) for count in (100, 300, 1000)}
+    times = race({count: Contenders(workload).abreast() for count, workload in sizes.items()})
+    peaks = {count: peak_megabytes(workload, "abreast") for count, workload in sizes.items()}
+    for count in sizes:
+        print(f"  {count:>5} members of mlp32: {times[count]}, {peaks[count]} MB")
+    return {"ms": times, "peak_mb": peaks}
+
+
+def main() -> None:
+    rows = [*WORKLOADS, "scaling"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="row", help=f"any of {', '.join(rows)}")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, and save nothing")
+    options = parser.parse_args()
+    if unknown := [row for row in options.rows if row not in rows]:
+        parser.error(f"no row is called {unknown[0]!r}; choose from {', '.join(rows)}")
+    warnings.filterwarnings("ignore", "There is a performance drop")  # vmap's, for attention.
+    for row in options.rows or rows:
+        print(row, flush=True)
+        result = scaling() if row == "scaling" else compare(WORKLOADS[row], not options.no_compile)
+        if not options.no_compile:
+            save("ensembles", {row: result})
+
+
+if __name__ == "__main__":
+    main()

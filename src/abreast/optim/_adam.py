@@ -1,0 +1,159 @@
+"""Adam and AdamW."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from abreast._core import private
+from abreast.optim._base import Group, MemberOptimizer, Work, advance, buffer
+from abreast.optim._values import Column, Values, add_scaled, masked, parse, precise, rows, where_active
+
+Betas = tuple[Values, Values] | Sequence[tuple[float, float]]
+
+# How many elements of a step are held at once: few enough for a CPU's cache, and enough to fill a GPU.
+_CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}
+
+
+class Adam(MemberOptimizer):
+    """`torch.optim.Adam` for parameters [N, *shape], where each member follows the path that it would alone.
+
+    `lr`, `eps`, `weight_decay` and each of `betas` are one value, or a list or tensor of N. `betas` may also be a list
+    of N pairs. With any such list, `param_groups[i]` holds member i's values. A member that took no part in a step,
+    or that `freeze` has stopped, keeps its weights and its state.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Values = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: Values = 1e-8,
+        weight_decay: Values = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
+        numbers = self._parse({"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        super().__init__(params, {**numbers, **flags})
+
+    def _parse(self, group: Group) -> Group:
+        numbers: Group = {name: parse(name, group[name]) for name in ("lr", "eps", "weight_decay")}
+        return {**numbers, "betas": _parse_betas(group["betas"])}
+
+    def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
+        lr, eps, decay, betas = value("lr"), value("eps"), value("weight_decay"), (value("betas", 0), value("betas", 1))
+        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + flags["amsgrad"]]
+        alike = not any(isinstance(each, Tensor) for each in (eps, *betas))
+        decays = isinstance(decay, Tensor) or decay != 0
+        fusable = []
+        for item in work:
+            parameter, grad, active = item.parameter, -item.grad if flags["maximize"] else item.grad, item.active
+            step, moments = advance(item), [buffer(item, name) for name in names]
+            if decays and flags["decoupled_weight_decay"]:
+                parameter.mul_(rows(where_active(active, 1 - lr * decay, 1), parameter))
+            else:
+                grad = add_scaled(grad, parameter, decay)
+            if alike and active is None and not step.ndim and _has_kernel([parameter, grad, *moments]):
+                fusable.append([parameter, grad, step, *moments])
+            else:
+                _step_by_formula(parameter, masked(active, grad), moments, step, active, lr, betas, eps)
+        if fusable:
+            _step_by_kernel(fusable, lr, betas, eps)
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW` for parameters [N, *shape]. The arguments are those of `abreast.optim.Adam`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Values = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: Values = 1e-8,
+        weight_decay: Values = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
+
+
+def _parse_betas(betas: Any) -> Any:
+    """A pair, or a list of pairs. For two members, a list of two tuples is one pair each."""
+    if isinstance(betas, list) and all(isinstance(pair, tuple) or len(betas) != 2 for pair in betas):
+        betas = tuple(zip(*betas, strict=True))
+    if not isinstance(betas, (tuple, list)) or len(betas) != 2:
+        raise ValueError(f"betas must be a pair, or a list with one pair for each member, but got {betas!r}.")
+    pair = [parse("betas", beta, below=1) for beta in betas]
+    lengths = {len(beta) for beta in pair if isinstance(beta, list)}
+    if len(lengths) > 1:
+        raise ValueError(f"The two betas have {sorted(lengths)} values. Give each one value, or one for each member.")
+    if not lengths:
+        return tuple(pair)
+    return list(zip(*(beta if isinstance(beta, list) else [beta] * max(lengths) for beta in pair), strict=True))
+
+
+def _step_by_formula(
+    parameter: Tensor,
+    grad: Tensor,
+    moments: list[Tensor],
+    step: Tensor,
+    active: Tensor | None,
+    lr: Column,
+    betas: tuple[Column, Column],
+    eps: Column,
+) -> None:
+    mean, square, *peak = moments
+    mean.lerp_(grad, rows(where_active(active, 1 - betas[0], 0), mean))
+    square.mul_(rows(where_active(active, betas[1], 1), square)).addcmul_(grad, grad * rows(1 - betas[1], grad))
+    if peak:
+        square = torch.maximum(peak[0], square, out=peak[0])
+    first, second = (1 - beta ** step.to(precise(step.device)) for beta in betas)
+    change = square.sqrt().div_(rows(second.sqrt(), square)).add_(rows(eps, square))
+    change = torch.div(mean, change, out=change).mul_(rows(lr / first, change))
+    parameter.sub_(masked(active, change))
+
+
+def _has_kernel(tensors: list[Tensor]) -> bool:
+    """torch's kernel walks memory, and is silently wrong unless all tensors have one layout."""
+    first = tensors[0]
+    plain = first.device.type in _CHUNK and first.dtype in (torch.float32, torch.float64) and first.ndim > 0
+    return plain and all(tensor.is_contiguous() and tensor.dtype is first.dtype for tensor in tensors)
+
+
+def _step_by_kernel(work: list[list[Tensor]], lr: Column, betas: tuple[float, float], eps: float) -> None:
+    """Each item of `work` is a parameter, its gradient, its count of steps and its moments."""
+    if not isinstance(lr, Tensor):
+        private.fused_adam(*map(list, zip(*work, strict=True)), lr=lr, betas=betas, eps=eps)
+        return
+    # The kernel has one learning rate. So it steps zeros at a rate of 1, and that change is scaled for each member.
+    for chunk in _chunks(work, lr.to(work[0][0].dtype), _CHUNK[lr.device.type]):
+        rates, parameters, *rest = map(list, zip(*chunk, strict=True))
+        changes = [torch.zeros_like(parameter) for parameter in parameters]
+        private.fused_adam(changes, *rest, lr=1.0, betas=betas, eps=eps)
+        for parameter, change, rate in zip(parameters, changes, rates, strict=True):
+            parameter.addcmul_(change, rows(rate, change))
+
+
+def _chunks(work: list[list[Tensor]], rates: Tensor, limit: int) -> Iterator[list[list[Tensor]]]:
+    """`work`, with the rates first in each item, in batches of about `limit` elements."""
+    chunk: list[list[Tensor]] = []
+    size = 0
+    for item in work:
+        members = max(1, limit * len(rates) // max(1, item[0].numel()))
+        for start in range(0, len(rates), members):
+            whole = members >= len(rates)
+            chunk.append([x if whole or not x.ndim else x[start : start + members] for x in (rates, *item)])
+            size += chunk[-1][1].numel()
+            if size >= limit:
+                yield chunk
+                chunk, size = [], 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,180 @@
+"""What the optimizers share: a parameter group for each member, and members that sit a step out."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast._stacked.absence import ABSENT, present
+from abreast.optim._values import Column, check_count, column, member_count, on_device, rows
+
+Group = dict[str, Any]
+
+
+class Work(NamedTuple):
+    """One parameter's step. `active` is [N], which members take it, or None if all do."""
+
+    parameter: Tensor
+    grad: Tensor
+    state: dict[str, Any]
+    active: Tensor | None
+
+
+class MemberOptimizer(torch.optim.Optimizer):
+    """A group with a value for each member becomes N groups: the first holds the parameters, and group i holds
+    member i's values as plain floats. Stock schedulers then treat each member as they would treat it alone.
+    """
+
+    # GradScaler then leaves it to `step` to skip, which it does for each member by itself.
+    _step_supports_amp_scaling = True
+
+    def _parse(self, group: Group) -> Group:
+        """The numeric hyperparameters of `group`, checked. One that is a list has a value for each member."""
+        raise NotImplementedError
+
+    def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
+        """Step parameters of one device and dtype. `value(name)` or `value(name, index)` gives a hyperparameter."""
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Group) -> None:
+        """As in torch. Each numeric hyperparameter is one value, or one for each member."""
+        values = self._parse({**self.defaults, **param_group})
+        super().add_param_group({**param_group, **values})
+        lead = self.param_groups.pop()
+        lists = {name: value for name, value in values.items() if isinstance(value, list)}
+        for name, value in lists.items():
+            check_count(name, len(value), lead["params"])
+        if not lists:
+            self.param_groups.append(lead)
+            return
+        empty: Group = {key: [] for key in ("params", "param_names") if key in lead}
+        for member, own in enumerate(zip(*lists.values(), strict=True)):
+            group = {**lead, **dict(zip(lists, own, strict=True)), "member": member}
+            self.param_groups.append({**group, **{key: [] for key in empty}} if member else group)
+
+    def _families(self) -> Iterator[list[Group]]:
+        """The groups that each of the user's groups became."""
+        groups = self.param_groups
+        starts = [index for index, group in enumerate(groups) if not group.get("member")]
+        return (groups[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True))
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for family in self._families() for parameter in family[0]["params"]]
+
+    def freeze(self, indices: Iterable[int] | Tensor) -> None:
+        """Stop these members for good: their weights and optimizer state stay as they are. `state_dict` records it.
+
+        Args:
+            indices: Members' numbers, or a mask [N] of bools.
+        """
+        parameters = self._parameters()
+        count = len(parameters[0]) if parameters[0].ndim else 0
+        check_count("freeze", count, parameters)
+        chosen = indices.tolist() if hasattr(indices, "tolist") else indices
+        if not isinstance(chosen, Iterable):
+            raise TypeError(f"freeze takes a list of members, but got {chosen!r}. Write freeze([{chosen!r}]).")
+        chosen = list(chosen)
+        if len(chosen) == count and all(isinstance(flag, bool) for flag in chosen):
+            chosen = [index for index, flag in enumerate(chosen) if flag]
+        for index in chosen:
+            if isinstance(index, bool) or not -count <= operator.index(index) < count:
+                raise IndexError(f"There is no member {index}: this optimizer has members 0 to {count - 1}.")
+        for lead, *_ in self._families():
+            lead["frozen"] = sorted({*lead.get("frozen", ()), *(operator.index(index) % count for index in chosen)})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch. Either way, a member that then takes no part in a backward pass is left alone."""
+        if set_to_none:
+            super().zero_grad()
+            return
+        for parameter in self._parameters():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.detach().fill_(ABSENT)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Step each member that has a gradient and is not frozen."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            finite = self._unscale() if hasattr(self, "found_inf") else None
+            for family in self._families():
+                self._step_family(family, finite)
+        return loss
+
+    def _step_family(self, family: list[Group], finite: Tensor | None) -> None:
+        lead = family[0]
+        batches: dict[tuple[torch.device, torch.dtype], list[Work]] = {}
+        for parameter in lead["params"]:
+            if (grad := parameter.grad) is None:
+                continue
+            state, grad = self.state[parameter], grad.to_dense() if grad.is_sparse else grad
+            data, grad = (torch.view_as_real(x) if x.is_complex() else x for x in (parameter, grad))
+            masks = [present(parameter, grad), _thawed(lead, parameter), finite]
+            found = [mask.to(grad.device) for mask in masks if mask is not None]
+            active = functools.reduce(operator.and_, found) if found else None
+            batches.setdefault((grad.device, grad.dtype), []).append(Work(data, grad, state, active))
+        for (device, _), work in batches.items():
+            self._update(work, lead, functools.partial(_value, family, device))
+
+    def _unscale(self) -> Tensor | None:
+        """Under GradScaler: take its scale out of the gradients, and return which members' are finite."""
+        self._hide_frozen_gradients()
+        grads = [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            for grad in grads:
+                grad.div_(scale.to(grad.device))
+        count = member_count(grads)
+        checks = [grad.isfinite().reshape(count or 1, -1).all(1).to(grads[0].device) for grad in grads]
+        finite = torch.stack(checks).all(0) if checks else None
+        return finite if count or finite is None else finite[0]
+
+    def _hide_frozen_gradients(self) -> None:
+        """A frozen member's NaN must not go on lowering the scale that all members share."""
+        if not vars(self).get("_hiding") and self.param_groups[0].get("frozen"):
+            vars(self)["_hiding"] = True
+            for parameter in self._parameters():
+                if parameter.requires_grad:
+                    handle = parameter.register_hook(functools.partial(_hide, weakref.ref(self)))
+                    weakref.finalize(self, handle.remove)
+
+
+def _value(family: list[Group], device: torch.device, name: str, index: int | None = None) -> Column:
+    return column([group[name] if index is None else group[name][index] for group in family], device)
+
+
+def _thawed(lead: Group, like: Tensor) -> Tensor | None:
+    """[N]: which members are not frozen. None if none is."""
+    if not (frozen := set(lead.get("frozen", ()))):
+        return None
+    return on_device(tuple(index not in frozen for index in range(len(like))), like.device, torch.bool)
+
+
+def _hide(reference: weakref.ref[MemberOptimizer], grad: Tensor) -> Tensor:
+    thawed = None if (optimizer := reference()) is None else _thawed(optimizer.param_groups[0], grad)
+    return grad if thawed is None else torch.where(rows(thawed, grad), grad, ABSENT)
+
+
+def advance(work: Work) -> Tensor:
+    """Count this step, and return the count: one number while all members have the same, and [N] from then on."""
+    step = work.state.get("step")
+    if step is None or step.device != work.grad.device:
+        step = (
+            torch.zeros((), dtype=torch.float32, device=work.grad.device) if step is None else step.to(work.grad.device)
+        )
+    if work.active is not None and work.active.ndim > step.ndim:
+        step = step.expand(len(work.active)).clone()
+    work.state["step"] = step
+    return step.add_(1 if work.active is None else work.active)
+
+
+def buffer(work: Work, name: str) -> Tensor:
+    """A tensor of the state with the parameter's shape, which starts as zeros."""
+    if (found := work.state.get(name)) is None:
+        found = work.state[name] = torch.zeros_like(work.parameter)
+    return torch.view_as_real(found) if found.is_complex() else found

@@ -1,0 +1,90 @@
+"""Hyperparameters that are one value, or one for each member."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: One number, or one for each member.
+Values = float | Sequence[float] | Tensor
+#: The same, ready for arithmetic: a number, or a tensor [N].
+Column = Any
+
+
+def parse(name: str, values: Any, below: float = float("inf")) -> float | list[float]:
+    """`values` as plain floats, each of which must be at least 0 and less than `below`."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    many = isinstance(values, Iterable) and not isinstance(values, str)
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in values] if many else [values]
+    for item in items:
+        if not isinstance(item, (int, float)) or not (0 <= item < below or item == below == float("inf")):
+            limit = "" if below == float("inf") else f" and below {below}"
+            raise ValueError(f"{name} must be at least 0{limit}, as one number or one a member, but got {item!r}.")
+    return [float(item) for item in items] if many else float(items[0])
+
+
+def member_count(tensors: Sequence[Tensor]) -> int | None:
+    """The size of the leading axis, if all have the same."""
+    sizes = {len(tensor) if tensor.ndim else None for tensor in tensors}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def check_count(name: str, count: int, tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.shape[:1] != (count,):
+            raise ValueError(
+                f"{name} is for {count} members, but a parameter has shape {list(tensor.shape)}. Pass "
+                "ensemble.parameters(), whose leading axis counts the members, and one value for each. Other "
+                "parameters need a group or an optimizer of their own."
+            )
+
+
+def precise(device: torch.device) -> torch.dtype:
+    """The dtype for sums on hyperparameters, which torch's own optimizers do in Python."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+@functools.lru_cache(maxsize=64)
+def on_device(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Kept, so that a step whose values are unchanged copies nothing from the host."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def column(values: Sequence[float], device: torch.device) -> Column:
+    if values.count(values[0]) == len(values):
+        return float(values[0])
+    return on_device(tuple(values), device, precise(device))
+
+
+def rows(value: Column, like: Tensor) -> Any:
+    """`value`, to broadcast over `like` [N, *shape] in its dtype."""
+    if not isinstance(value, Tensor):
+        return value
+    value = value if value.dtype is torch.bool else value.to(like.dtype)
+    return value.view(-1, *[1] * (like.ndim - 1)) if value.ndim else value
+
+
+def add_scaled(tensor: Tensor, other: Tensor, factor: Column) -> Tensor:
+    """`tensor + factor * other`."""
+    if isinstance(factor, Tensor):
+        return torch.addcmul(tensor, other, rows(factor, other))
+    return tensor.add(other, alpha=factor) if factor else tensor
+
+
+def where_active(active: Tensor | None, value: Any, otherwise: float) -> Any:
+    """A column that is `value` for the members that take this step."""
+    if active is None:
+        return value
+    if not isinstance(value, Tensor):
+        value = torch.full((), value, dtype=precise(active.device), device=active.device)
+    return torch.where(active, value, otherwise)
+
+
+def masked(active: Tensor | None, tensor: Tensor) -> Tensor:
+    """`tensor` with zeros for the members that sit this step out, whatever they held."""
+    return tensor if active is None else torch.where(rows(active, tensor), tensor, 0)
