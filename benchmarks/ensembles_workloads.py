@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import abreast
+
 from benchmarks.harness import DEVICE
 
 RATE = 1e-3
