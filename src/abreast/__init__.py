@@ -3,16 +3,21 @@
 from abreast import functional, optim
 from abreast._core.gather import gather
 from abreast._core.report import SlowPathWarning, explain
+from abreast._placement.plan import Plan
 from abreast._split.api import split
 from abreast._split.opaque import per_device
 from abreast._stacked.arguments import each
 from abreast._wrappers.call_each import call_each
 from abreast._wrappers.data_parallel import DataParallel
 from abreast._wrappers.ensemble import Ensemble
+from abreast._wrappers.model_parallel import ModelParallel
+from abreast._wrappers.planning import plan
 
 __all__ = [
     "DataParallel",
     "Ensemble",
+    "ModelParallel",
+    "Plan",
     "SlowPathWarning",
     "call_each",
     "each",
@@ -21,5 +26,6 @@ __all__ = [
     "gather",
     "optim",
     "per_device",
+    "plan",
     "split",
 ]

@@ -103,7 +103,7 @@ def script_method(module: Any, name: str) -> Any:
 # Placement
 
 #: Context manager: neither dispatch modes nor subclasses see the kernels inside.
-no_dispatch = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
+no_dispatch = torch._C._DisableTorchDispatch
 
 #: The `__torch_function__` of a subclass that has none.
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -114,7 +114,7 @@ def new_hollow(
 ) -> T:
     """An instance of a Tensor subclass that is on `device` and has a storage with a size, but no memory."""
     hollow = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)  # type: ignore[type-var]
-    torch._C._set_throw_on_mutable_data_ptr(hollow)  # type: ignore[attr-defined]
+    torch._C._set_throw_on_mutable_data_ptr(hollow)  # type: ignore[arg-type]
     return hollow
 
 

@@ -1,0 +1,29 @@
+"""Replays the simulated devices' log under CUDA's ordering rules, to see how far the devices would overlap.
+
+Each device runs its kernels in the order in which they were issued. A copy between two devices starts when both have
+finished all that came before, and holds up both. The host counts as a device that every kernel waits for.
+Issuing takes no time.
+"""
+
+from collections import defaultdict
+
+
+def replayed_time(events, flops_per_byte_sent: float = 0.0) -> float:
+    """When the last device finishes, in FLOPs. Kernels other than products and convolutions take no time."""
+    clocks: dict[str, float] = defaultdict(float)
+    for event in events:
+        if event.op == "copy" and not event.nbytes:  # CUDA returns at once.
+            continue
+        start = max(clocks[event.source], clocks[event.device], clocks["cpu"])
+        if event.op == "copy":
+            clocks[event.source] = clocks[event.device] = start + event.nbytes * flops_per_byte_sent
+        elif event.op == "synchronize":
+            clocks["cpu"] = start
+        else:
+            clocks[event.device] = start + event.flops
+    return max(clocks.values())
+
+
+def speed_up(events, flops_per_byte_sent: float = 0.0) -> float:
+    """Against one device that runs the same kernels."""
+    return sum(event.flops for event in events) / replayed_time(events, flops_per_byte_sent)

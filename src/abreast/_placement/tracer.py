@@ -1,0 +1,233 @@
+"""The call under which a step is measured. It gives each operation to the unit whose device would run it."""
+
+from __future__ import annotations
+
+import bisect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast._core import private
+from abreast._core.call import suspended
+from abreast._core.devices import CPU
+from abreast._core.op import Op
+from abreast._core.tree import map_operands, tensors_in
+from abreast._placement import routing
+from abreast._placement.groups import Groups
+from abreast._placement.ledger import Ledger, nbytes_of
+from abreast._placement.phantom import NeedsData, Phantom, Phantoms
+from abreast._placement.profile import CALLER, Loan, Region
+from abreast._placement.scopes import ScopedCall
+from abreast._placement.seating import is_sealed
+
+_READS_MEMORY = frozenset({"data_ptr", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__"})
+
+
+@dataclass
+class _Running:
+    """The operation under way. It gets a unit only when it runs a kernel, so that a look at a shape orders nothing."""
+
+    op: Op
+    operands: list[Tensor]
+    replayable: bool
+    unit: int | None = None
+    loans: dict[int, Loan] = field(default_factory=dict)  # By block.
+
+
+class _Saved:
+    """Holds a double of a saved tensor. The original's life then shows how long all but autograd needs it."""
+
+    def __init__(self, tensor: Tensor, loan: Loan | None) -> None:
+        self.tensor, self.loan = tensor, loan
+
+
+class Tracer(ScopedCall):
+    """`for_accelerator` says that the CPU stands in for one, and should choose kernels as that would."""
+
+    def __init__(self, model: nn.Module, device: torch.device, *, dry: bool, for_accelerator: bool) -> None:
+        self.device, self.for_accelerator = device, for_accelerator
+        self.ledger = Ledger(device, Phantoms() if dry else None, self._unit_now)
+        self.profile = self.ledger.profile
+        self.groups = Groups(model, self.ledger)
+        self.names = {module: name for name, module in model.named_modules()}
+        self._modules: list[nn.Module] = []
+        self._running: _Running | None = None
+        self._latest = 0  # The unit that a new tensor would most likely be made beside.
+        self._nodes: list[int] = [0]  # Autograd nodes from this number on belong to...
+        self._node_units: list[int] = [0]  # ...this unit.
+        self._numbers: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._open_loans: list[Loan] = []
+
+    # Who does the work
+
+    def _rank(self, tensor: Tensor) -> int:
+        block = self.ledger.block_of(tensor)
+        return 0 if block is None else max(self.groups.unit_of(block), 0)
+
+    def _unit_now(self) -> int:
+        running = self._running
+        if running is None:
+            node = private.running_node_number()
+            return self._latest if node is None else self._node_units[bisect.bisect_right(self._nodes, node) - 1]
+        if running.unit is None:
+            op, operands = running.op, running.operands
+            module = self._modules[-1] if self._modules else None
+            self.groups.reach(operands, module, together=op.name not in routing.ARITHMETIC)
+            if operands:
+                self._latest = self._rank(
+                    routing.leader(op, operands, op.written(), self._rank, self.groups.is_parameter)
+                )
+            running.unit = self._latest
+            for tensor in operands:
+                self._lend(tensor, running)
+        return running.unit
+
+    def _lend(self, tensor: Tensor, running: _Running) -> None:
+        """A copy would stay until the tensor is dropped or the call ends."""
+        block = self.ledger.block_of(tensor)
+        if block is None:
+            return
+        known = self._numbers.get(id(tensor))
+        if known is None or known[0]() is not tensor:
+            known = self._numbers[id(tensor)] = weakref.ref(tensor), self.ledger.new_tensor_number()
+        assert running.unit is not None
+        loan = Loan(block, running.unit, known[1], nbytes_of(tensor), self.ledger.now, replayable=running.replayable)
+        running.loans[block] = loan
+        self.profile.loans.append(loan)
+        self._open_loans.append(loan)
+        self.ledger.when_gone(tensor, lambda: setattr(loan, "end", min(loan.end, self.ledger.now + 1)))
+
+    def end_call(self) -> None:
+        """The user's function has returned, and what follows is the caller's own work."""
+        for loan in self._open_loans:
+            loan.end = min(loan.end, self.ledger.now + 1)
+        self._open_loans.clear()
+        self._latest = CALLER
+        self._nodes.append(private.next_node_number())
+        self._node_units.append(CALLER)
+
+    # Saved tensors
+
+    def saving(self) -> AbstractContextManager[Any]:
+        """Record what autograd saves in a block, and until when."""
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    def _pack(self, tensor: Tensor) -> _Saved:
+        ledger, running = self.ledger, self._running
+        with ledger.unrecorded():
+            block = ledger.block_of(tensor)
+            if block is None:
+                return _Saved(tensor.detach(), None)
+            unit = max(self._rank(tensor), 0) if running is None else self._unit_now()
+            operand = None if running is None else running.loans.get(block)
+            number, size = (
+                (operand.tensor, operand.nbytes) if operand else (ledger.new_tensor_number(), nbytes_of(tensor))
+            )
+            replayable = running is not None and running.replayable
+            loan = Loan(block, unit, number, size, ledger.now, keeps=True, replayable=replayable)
+            self.profile.loans.append(loan)
+            lasts = self.profile.blocks[block].kind == "weight"
+            saved = _Saved(tensor.detach() if lasts else ledger.double(tensor), loan)
+        ledger.when_gone(saved, lambda: setattr(loan, "end", ledger.now + 1))
+        return saved
+
+    def _unpack(self, saved: _Saved) -> Tensor:
+        if saved.loan is not None and saved.loan.needed is None:
+            saved.loan.needed = self.ledger.now
+        return saved.tensor
+
+    # Operations
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Phantom) or self.ledger.block_of(tensor) is not None:
+            return tensor
+        return self.ledger.stand_in(tensor, CPU if tensor.device == CPU else self.device)
+
+    def _prepared(self, op: Op) -> Op:
+        """`op` on stand-ins that are on one device. A real mismatch is for the real call to report."""
+        op = Op(op.func, *map_operands(self._own, (op.args, op.kwargs)))
+        lengths = routing.lengths_of(op)
+        if lengths is not None and lengths.device != CPU:
+            op = op.replace(1, "", lengths := lengths.cpu())
+        devices = {tensor.device for tensor in op.tensors() if tensor is not lengths and tensor.ndim}
+        if len(devices) < 2 or op.name in routing.IN_PLACE_OF_OPERANDS:
+            return op
+        return Op(op.func, *map_operands(lambda x: x if x is lengths else x.to(self.device), (op.args, op.kwargs)))
+
+    def _execute(self, op: Op) -> Any:
+        name, phantoms = op.name, self.ledger.phantoms
+        if phantoms is not None and (name in _READS_MEMORY or name == "tolist"):
+            if name != "tolist" or (value := phantoms.value(op.args[0])) is None:
+                raise NeedsData(f"{name} needs real values")
+            with private.no_dispatch():
+                return value.tolist()
+        if name in routing.RNNS:
+            if phantoms is not None and routing.lengths_of(op) is not None:
+                raise NeedsData("a packed sequence needs real values")
+            with private.unfused_rnns():
+                return op.run()
+        if self.for_accelerator and op.is_random():
+            # The CPU keeps a dropout mask as floats, and has no fused attention with dropout.
+            if name == "dropout" and not op.written():
+                return torch.native_dropout(op.arg(0, "input"), op.arg(1, "p", 0.5), True)[0]
+            if name == "scaled_dot_product_attention":
+                return op.replace(4, "dropout_p", 0.0).run()
+        return op.run()
+
+    @contextmanager
+    def _as_one(self, op: Op, operands: list[Tensor], replayable: bool) -> Iterator[None]:
+        outer, first_node, first_block = self._running, private.next_node_number(), len(self.profile.blocks)
+        running = self._running = outer or _Running(op, operands, replayable)
+        try:
+            yield
+        finally:
+            self._running = outer
+        if outer is None:
+            for block in self.profile.blocks[first_block:]:
+                block.replayable = replayable
+            if private.next_node_number() > first_node:
+                self._nodes.append(first_node)
+                self._node_units.append(
+                    max(map(self._rank, operands), default=0) if running.unit is None else running.unit
+                )
+
+    def plain(self, op: Op) -> Any:
+        op = self._prepared(op)
+        if op.name in routing.AUTOGRAD and op.func.__name__ != "__get__":
+            self.profile.has_backward = True
+            with suspended():
+                return op.run()
+        operands = op.tensors()
+        if op.name == "device":  # Most likely for a tensor that is about to be made there.
+            self._latest = self._rank(operands[0])
+        hooks = private.saved_tensor_hooks()
+        with self._as_one(op, operands, routing.can_replay(op) and hooks is not None and hooks[0] == self._pack):
+            return self._execute(op)
+
+    def _as_a_whole(self, op: Op, weights: Sequence[Tensor], context: Callable[[], Any]) -> Any:
+        op = self._prepared(op)
+        with self._as_one(op, [*op.tensors(), *weights], replayable=False), context():
+            return op.run()
+
+    def opaque(self, op: Op, owner: Any) -> Any:
+        return op.run() if private.is_backward_hook(owner) else self._as_a_whole(op, (), self.listening)
+
+    def module(self, module: nn.Module, op: Op) -> Any:
+        blocks, loans = len(self.profile.blocks), len(self.profile.loans)
+        self._modules.append(module)
+        try:
+            if is_sealed(module):
+                with private.no_modes():
+                    return self._as_a_whole(op, [*module.parameters(), *module.buffers()], nullcontext)
+            result = op.run()
+        finally:
+            self._modules.pop()
+        if self.ledger.first_gradient is None and tensors_in(result):
+            made = range(blocks, len(self.profile.blocks)), range(loans, len(self.profile.loans))
+            self.profile.regions.append(Region(self.names[module], *made))
+        return result

@@ -1,0 +1,290 @@
+"""Micro-batches with the whole batch's answer.
+
+Each runs as a split tensor of which only its own piece is present. So the model sees the whole batch's shapes, and
+whatever would need another piece raises. What the model computes without meeting a split tensor, such as a mask, is
+computed whole, and alike in every micro-batch.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from abreast._core import private
+from abreast._core.call import suspended
+from abreast._core.devices import CPU, send
+from abreast._core.op import Op
+from abreast._core.report import user_line
+from abreast._core.tree import leaves, map_operands, map_tree, tensors_in
+from abreast._placement import ambient, routing
+from abreast._placement.pipeline import Needs, PipelineCall
+from abreast._placement.seating import Seating, is_sealed
+from abreast._split.call import SplitCall
+from abreast._split.group import Group, cut_up, put_together
+from abreast._split.partition import Partition, even
+from abreast._split.tensor import Split, spread
+from abreast._wrappers.microbatches import joined
+
+_REPAIRS = (
+    "or pass statistics='microbatch' to let each micro-batch stand alone, or set model.microbatches = 1 for the whole "
+    "batch at once."
+)
+_ASKS_THE_SPLIT_CALL = routing.AUTOGRAD | {"arange", "data=", "grad="}
+
+
+def _refuse(problem: str, repair: str) -> NoReturn:
+    file, line = user_line()
+    raise RuntimeError(
+        f"{problem} ({file}:{line}), so micro-batches would not give the whole batch's answer. {repair}, {_REPAIRS}"
+    )
+
+
+class _OnePiece(Group):
+    """Has a slot for each micro-batch, and a piece for only `slot`."""
+
+    def __init__(self, devices: Sequence[torch.device], count: int, slot: int) -> None:
+        super().__init__([devices[0]] * count)
+        self.devices += tuple(devices[1:])  # A move to one of these leaves a tensor split.
+        self.slot, self.operation = slot, "Using a tensor that is left over from one micro-batch"
+
+    def before_mixing(self, name: str) -> NoReturn:
+        if "norm" in name:
+            _refuse(f"{name} takes statistics over the rows of the batch", "Use GroupNorm or the layer's eval()")
+        _refuse(
+            f"{name} mixes the rows of the batch, or leaves a result with no batch axis",
+            "Move it, such as the loss, out of the model; mark it with abreast.per_device if its rows do not interact",
+        )
+
+    def slots(self, partition: Partition) -> tuple[int, ...]:
+        if partition.total and len(partition.slots) < self.size:
+            self.before_mixing(self.operation)
+        return (self.slot,)
+
+    def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
+        return [
+            cut_up(tensor, axis, partition)[slot if partition.total else 0].clone() for slot in self.slots(partition)
+        ]
+
+    def gather(self, *_: Any) -> NoReturn:
+        self.before_mixing(self.operation)
+
+    total = counted = gather  # type: ignore[assignment]
+
+
+class ExactCall(PipelineCall, SplitCall):
+    """The user's operations meet the split tensor's rules, and those rules' own operations are then placed."""
+
+    def __init__(self, seating: Seating, needs: Needs, count: int) -> None:
+        SplitCall.__init__(self, _OnePiece(seating.devices, count, 0), sharded=True)
+        PipelineCall.__init__(self, seating, needs)
+        self.waited = True  # Let rules read indices back. That may stall, but they could not go on otherwise.
+        self._in_rule = False
+        self._batch = even(0, count)
+        self._state: dict[int, str] = {}  # By storage: what must not be written once for each micro-batch.
+        self._from_batch = weakref.WeakSet[Any]()  # The storages of whole tensors that were computed from the batch.
+        self._draws: list[tuple[ambient.Generators, Tensor | None]] = []
+        self._drawn = 0
+
+    # The call
+
+    def whole(self, op: Op) -> Any:
+        with private.no_modes():
+            tensors = leaves((op.args, op.kwargs))
+            first = next(tensor for tensor in tensors if tensor.ndim)
+            count = self.group.size
+            self._batch = even(len(first), count)
+            # Integers stay whole until they enter a layer, so that the model may still look at masks and lengths.
+            pieces = first.unsafe_split_with_sizes(list(self._batch.rows.values())) if first.is_floating_point() else ()
+            others = [tensor for tensor in tensors if tensor is not first or not pieces]
+            self._from_batch.update(x.untyped_storage() for x in others if _has_rows(x, len(first)))
+            self._state = {private.storage_id(x): name for name, x in self._lasting_tensors(others)}
+            self.start((op.args, op.kwargs))
+        results, random_state = [], ambient.python_generators()
+        with self._buffers_unchanged() as check:
+            for slot in range(count):
+                ambient.set_python_generators(random_state)
+                self.group, self._drawn = _OnePiece(self.seating.devices, count, slot), 0
+                with private.no_modes():
+                    rows = spread(self.group, 0, self._batch, [pieces[slot]]) if pieces else first
+                    args, kwargs = map_tree(lambda x, rows=rows: rows if x is first else x, (op.args, op.kwargs))  # type: ignore[misc]
+                with self.microbatch(pieces[slot : slot + 1]):
+                    results.append(op.func(*args, **kwargs))
+                with private.no_modes():
+                    splits = [tensor for tensor in leaves(results[-1]) if isinstance(tensor, Split)]
+                    for x, piece in zip(splits, self.held_back([x.pieces[0] for x in splits]), strict=True):
+                        x.pieces = [piece]
+                    check()
+        with private.no_modes(), suspended():
+            return joined(results, _join)
+
+    def _lasting_tensors(self, arguments: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        yield from (("an argument", tensor) for tensor in arguments)
+        for prefix, module in self.seating.model.named_modules():
+            for name, value in vars(module).items():
+                if isinstance(value, Tensor) and not isinstance(value, Split):
+                    yield repr(f"{prefix}.{name}".lstrip(".")), value
+        yield from ((repr(name), tensor) for name, tensor in self.seating.tensors.items())
+
+    @contextmanager
+    def _buffers_unchanged(self) -> Iterator[Callable[[], None]]:
+        """Yields a check, for after each micro-batch. A buffer may be replaced, as a cache is, but not added to."""
+        tables = [(prefix, private.own_tensors(module)[1]) for prefix, module in self.seating.model.named_modules()]
+        before = [(prefix, table, name, tensor) for prefix, table in tables for name, tensor in table.items()]
+        after_first: list[Any] = []
+
+        def check() -> None:
+            now = [table.get(name) for _, table, name, _ in before]
+            after_first[:] = after_first or now
+            for (prefix, _, name, _), old, new in zip(before, after_first, now, strict=True):
+                if isinstance(new, Split) or not (new is old or _equal(new, old)):
+                    for _, table, key, tensor in before:
+                        table[key] = tensor
+                    _refuse(
+                        f"The model updates its buffer {f'{prefix}.{name}'.lstrip('.')!r}", "Update it outside the call"
+                    )
+
+        yield check
+
+    # Operations
+
+    @contextmanager
+    def _rule(self, name: str) -> Iterator[None]:
+        outer, self._in_rule, group = self._in_rule, True, self.group
+        assert isinstance(group, _OnePiece)
+        operation = group.operation
+        group.operation = operation if outer else name.strip("_")
+        try:
+            with self.listening():
+                yield
+        finally:
+            self._in_rule, group.operation = outer, operation
+
+    def shelled(self, kind: Any, op: Op) -> Any:
+        with self._rule(op.name):
+            return kind.dispatch_op(op)
+
+    def plain(self, op: Op) -> Any:
+        if op.name in routing.DESCRIPTIONS or (op.args and isinstance(op.args[0], Tensor) and op.args[0].is_meta):
+            return op.run()
+        for tensor in op.written():
+            if (name := self._state.get(private.storage_id(tensor))) and op.name != "requires_grad_":
+                if name.endswith(("num_batches_tracked'", "running_mean'")):
+                    self.group.before_mixing(f"The BatchNorm with {name}, as batch_norm in training mode,")
+                _refuse(f"{op.name} changes {name} in place, once for each micro-batch", "Change it outside the call")
+        if self._in_rule:
+            return PipelineCall.plain(self, op)
+        if op.name in _ASKS_THE_SPLIT_CALL:
+            with self._rule(op.name):
+                return SplitCall.plain(self, op)
+        operands = op.tensors()
+        rows = [x for x in operands if x.layout == torch.strided and x.untyped_storage() in self._from_batch]
+        if (
+            rows
+            and not op.written()
+            and any(map(self.is_parameter, operands))
+            and (split := self._split(rows[0])) is not None
+        ):
+            return self.shelled(
+                Split, Op(op.func, *map_operands(lambda x: split if x is rows[0] else x, (op.args, op.kwargs)))
+            )
+        with self._same_draws(op):
+            result = PipelineCall.plain(self, op)
+        if rows:
+            self._from_batch.update(x.untyped_storage() for x in tensors_in(result) if x.layout == torch.strided)
+        for tensor in op.written():
+            self.aranges.pop(private.storage_id(tensor), None)
+        return result
+
+    def _split(self, tensor: Tensor) -> Split | None:
+        """This micro-batch's rows of a whole tensor that is about to enter a layer."""
+        total = self._batch.total
+        axes = [axis for axis, size in enumerate(tensor.shape) if size == total]
+        if axes:  # The batch axis was outermost in memory when it arrived.
+            axis, partition = max(axes, key=tensor.stride), self._batch
+        elif _has_rows(tensor, total, multiple=True):
+            axis, partition = 0, self._batch.stretched(len(tensor) // total)
+        else:
+            return None
+        with self._rule("split"):
+            return spread(self.group, axis, partition, self.group.scatter(tensor, axis, partition))
+
+    @contextmanager
+    def _same_draws(self, op: Op) -> Iterator[None]:
+        """A draw that is not split, such as noise on a weight, is made once for the batch."""
+        if not op.is_random():
+            yield
+            return
+        own = op.kwargs.get("generator")
+        self._drawn += 1
+        if self._drawn > len(self._draws):
+            self._draws.append((ambient.generators_of({CPU, *self.ranks}), own and own.get_state()))
+            yield
+            return
+        states, own_state = self._draws[self._drawn - 1]
+        if own is not None:
+            own.set_state(own_state)
+        with ambient.drawing_from(states):
+            yield
+
+    def replica(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor  # It follows the piece that it meets.
+
+    def cast(self, replica: Tensor, dtype: torch.dtype) -> Tensor:
+        return replica  # It is the leaf itself, whose cast autocast keeps.
+
+    # Code that is not a single operation
+
+    def on_pieces(self, op: Op) -> Any:
+        outer, self._in_rule = self._in_rule, True
+        try:
+            with private.no_modes():
+                return PipelineCall.opaque(self, op, None)
+        finally:
+            self._in_rule = outer
+
+    def nested(self, op: Op) -> Any:
+        if any(isinstance(tensor, Split) for tensor in leaves((op.args, op.kwargs))):
+            self.group.before_mixing("A wrapper inside ModelParallel")
+        return PipelineCall.nested(self, op)
+
+    def module(self, module: nn.Module, op: Op) -> Any:
+        return (
+            op.run()
+            if is_sealed(module) and any(isinstance(x, Split) for x in op.tensors())
+            else super().module(module, op)
+        )
+
+    def successor(self) -> Callable[[], ExactCall]:
+        seating, count = self.seating, self.group.size
+        names = "group", "stage", "_in_rule", "_batch", "_from_batch", "_draws", "_drawn"
+        state, aranges = {name: getattr(self, name) for name in names}, dict(self.aranges)
+
+        def make() -> ExactCall:
+            call = ExactCall(seating, {}, count)
+            vars(call).update(state, aranges=dict(aranges))
+            return call
+
+        return make
+
+
+def _has_rows(tensor: Tensor, rows: int, multiple: bool = False) -> bool:
+    if tensor.layout != torch.strided or not tensor.ndim or not len(tensor):
+        return False
+    return len(tensor) % rows == 0 if multiple else len(tensor) == rows
+
+
+def _equal(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is not None and second is not None and torch.equal(first, send(second, first.device))
+
+
+def _join(column: Sequence[Any]) -> Any:
+    first = column[0]
+    if not isinstance(first, Split):
+        return first  # It was computed whole.
+    assert first.axis is not None
+    return put_together([send(x.pieces[0], first.pieces[0].device) for x in column], first.axis, first.partition)

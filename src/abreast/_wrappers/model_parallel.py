@@ -1,0 +1,250 @@
+"""`ModelParallel`: one model's layers over several devices."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from abreast._core import report
+from abreast._core.devices import CPU, Device, as_device, as_devices
+from abreast._core.op import Op
+from abreast._core.tree import leaves
+from abreast._placement import batches, moving
+from abreast._placement.call import PlacedCall
+from abreast._placement.optimizers import MakeOptimizer
+from abreast._placement.pipeline import Needs
+from abreast._placement.plan import Plan
+from abreast._placement.seating import Seating, check_names, named_tensors
+from abreast._placement.sizes import Memory, format_size, given_budgets
+from abreast._wrappers.base import Path, descend
+from abreast._wrappers.exact_microbatches import ExactCall
+from abreast._wrappers.microbatches import SeparateCall
+from abreast._wrappers.planning import Request
+from abreast._wrappers.spread import Spread, move
+
+_PLAN_AGAIN = (
+    "Set model.plan = None to plan again at the next call, or model.plan = abreast.plan(model, args, recompute=True) "
+    "with your largest batch."
+)
+
+
+class ModelParallel(Spread):
+    """Runs a model that fits no single device, with its layers spread over several, and no edit to it.
+
+    Each operation runs where its weights are, and its operands follow. Arguments may be on any device, and results
+    return to the device of the first tensor argument.
+
+    Args:
+        module: The model. It may be on `meta`, until `load_state_dict`.
+        plan: A `Plan`, or a mapping such as `{"encoder": 0, "head": "cpu"}`. By default the first call makes one, as
+            `abreast.plan` would from `devices`, `memory`, `optimizer`, `recompute` and `headroom`.
+        microbatches: Cut each batch of B rows, on its first axis, into this many parts, so that the devices overlap.
+            Results equal the whole batch's, and an operation that mixes rows raises.
+        statistics: "microbatch" lets such operations, BatchNorm for one, see each micro-batch alone. A result with no
+            batch axis is then the mean of the micro-batches', weighted by their rows.
+    """
+
+    _reserved = ("module", "plan", "microbatches")
+    _plan: Plan | None
+    _request: Request
+    _microbatches: int
+    _statistics: str
+    _needs: dict[Hashable, Needs]
+    #: The plan was made for a method that cannot train, such as `generate`, and gives way to the first call that can.
+    _provisional = False
+
+    def __init__(
+        self,
+        module: nn.Module,
+        plan: Plan | Mapping[str, Device] | None = None,
+        *,
+        devices: Iterable[Device] | None = None,
+        memory: Memory | None = None,
+        microbatches: int = 1,
+        statistics: Literal["batch", "microbatch"] = "batch",
+        optimizer: MakeOptimizer | None = torch.optim.Adam,
+        recompute: bool = False,
+        headroom: float = 0.1,
+    ) -> None:
+        super().__init__(module)
+        self.microbatches = microbatches
+        if statistics not in ("batch", "microbatch"):
+            raise ValueError(f"statistics is 'batch' or 'microbatch', but got {statistics!r}.")
+        plan = None if plan is None else _as_plan(plan)
+        chosen = None if devices is None else as_devices(devices)
+        if plan is not None and chosen is not None and (others := [str(d) for d in plan.devices if d not in chosen]):
+            raise ValueError(f"The plan uses {others}, which devices={devices!r} leaves out. Pass only the plan.")
+        if plan is not None and chosen is None and not isinstance(memory, Mapping):
+            chosen = _present(plan)
+        request = Request(given_budgets(chosen, memory, present=True), optimizer, recompute, headroom)
+        self._own(_plan=None, _request=request, _statistics=statistics)
+        self.plan = plan
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan in force. Assign another to move the model, or None to plan again at the next call."""
+        return self._plan
+
+    @plan.setter
+    def plan(self, plan: Plan | Mapping[str, Device] | None) -> None:
+        if plan is not None:
+            plan = _as_plan(plan)
+            _present(plan)
+            check_names(plan, self._wrapped)
+        self._own(_plan=plan, _provisional=False, _needs={})
+        if self._moved_to is None:
+            self._place()
+
+    @property
+    def microbatches(self) -> int:
+        """How many parts each batch is cut into. It may be changed between calls."""
+        return self._microbatches
+
+    @microbatches.setter
+    def microbatches(self, count: int) -> None:
+        if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+            raise ValueError(f"microbatches is a whole number from 1 up, but got {count!r}.")
+        self._own(_microbatches=count)
+
+    def extra_repr(self) -> str:
+        pipeline = f", microbatches={self._microbatches}" if self._microbatches > 1 else ""
+        return f"devices={[str(device) for device in self._spread_over()]}{pipeline}"
+
+    # Placing
+
+    def _spread_over(self) -> Sequence[torch.device]:
+        # A plan's own devices would not do: it may use only the CPU, and `.cuda()` must still leave it alone.
+        return list(dict.fromkeys([*(self._plan.devices if self._plan else ()), *self._request.budgets]))
+
+    def _place(self) -> None:
+        if self._plan is not None:
+            self._seat(self._plan)
+
+    def _seat(self, plan: Plan) -> Seating:
+        seating = Seating(plan, self._wrapped)
+        astray = [x for x in seating.tensors.values() if x.device != seating.home(x) and not x.is_meta]
+        if not astray:
+            return seating
+        with torch.inference_mode(False):
+            move(self._wrapped, lambda x: x.device if x.is_meta else seating.home(x))
+        moving.bring_optimizer_state(x for x in astray if id(x) in seating.parameters)
+        return Seating(plan, self._wrapped)  # Buffers are new objects now.
+
+    def _materialize(self, wanted: Mapping[str, Any] | None, prefix: str = "") -> None:
+        """Give memory, where they belong, to the tensors on `meta` that `wanted` has values for; by default to all."""
+        seating = None if self._plan is None or self._moved_to else Seating(self._plan, self._wrapped)
+        for item in self._wrapped.named_modules(remove_duplicate=False):
+            for name, tensor, _ in named_tensors(*item):
+                value = tensor if wanted is None else wanted.get(prefix + name)
+                fills = wanted is None or (
+                    isinstance(value, Tensor) and not value.is_meta and value.shape == tensor.shape
+                )
+                if tensor.is_meta and fills:
+                    moving.materialize(tensor, seating.home(tensor) if seating else self._moved_to or CPU)
+
+    def to_empty(self, *, device: Device | None = None, recurse: bool = True) -> ModelParallel:
+        """Give each tensor on `meta` uninitialized memory on its own device; on the CPU, while there is no plan."""
+        self._materialize(None)
+        return self
+
+    def _rename_keys(self, state: dict[str, Any], prefix: str) -> None:
+        super()._rename_keys(state, prefix)
+        self._materialize(state, prefix)  # Every way of loading passes here first.
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """As `nn.Module.load_state_dict`. Each tensor goes straight to its device, also in a model built on `meta`."""
+        result = super().load_state_dict(state_dict, strict=strict, assign=assign)
+        if self._moved_to is None:
+            self._place()
+        return result
+
+    # Running
+
+    def _plan_for(self, path: Path, method: str, arguments: batches.Arguments) -> None:
+        plan, trains = self._request.plan(self._wrapped, ".".join([*path, method]), arguments)
+        assert plan._estimate is not None
+        # What is free later would leave out the optimizer's state, which a new plan counts again.
+        budgets = {device: plan._estimate.loads[str(device)].budget_bytes for device in self._request.budgets}
+        provisional = not trains and method not in ("__call__", "forward")
+        self._own(_plan=plan, _request=replace(self._request, budgets=budgets), _provisional=provisional)
+
+    def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op = Op(getattr(descend(self._wrapped, path), method), args, kwargs)
+        tensors, is_forward = leaves((args, kwargs)), method in ("__call__", "forward")
+        # A method without tensors is more likely `save` than a step, and measuring would run it twice.
+        if self._moved_to is not None or (self._plan is None and not tensors and not is_forward):
+            return op.run()
+        if self._plan is None or (self._provisional and is_forward and torch.is_grad_enabled()):
+            self._require_data(
+                {name: x for item in self._wrapped.named_modules() for name, x, _ in named_tensors(*item)}
+            )
+            self._plan_for(path, method, (args, kwargs))
+        assert self._plan is not None
+        seating = self._seat(self._plan)
+        if tensors or is_forward:
+            self._require_data(seating.tensors)
+        home = tensors[0].device if tensors else seating.devices[0]
+        try:
+            result = self._call_for(seating, (*path, method, self.training), (args, kwargs)).run(op, home)
+        except torch.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(f"{error}\n{self._about_memory((args, kwargs))} {_PLAN_AGAIN}") from error
+        self._warn_of_backward((args, kwargs), result)
+        return result
+
+    def _call_for(self, seating: Seating, key: Hashable, arguments: batches.Arguments) -> PlacedCall:
+        count = min(self._microbatches, batches.rows_of(arguments) or 0) if self._microbatches > 1 else 1
+        if count < 2:
+            return PlacedCall(seating)
+        kind = ExactCall if self._statistics == "batch" else SeparateCall
+        return kind(seating, self._needs.setdefault(key, {}), count)
+
+    @staticmethod
+    def _require_data(tensors: Mapping[str, Tensor]) -> None:
+        if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+            raise RuntimeError(
+                f"{len(empty)} of the model's tensors, such as {empty[:3]}, are still on 'meta'. Load them with "
+                "load_state_dict. A buffer that is not in the state dict must be assigned, or built on the CPU."
+            )
+
+    def _about_memory(self, arguments: batches.Arguments) -> str:
+        estimate = self._plan and self._plan._estimate
+        origin = f"made for {estimate.made_for}" if estimate else "written by hand"
+        return f"The plan was {origin}, and this call has ({batches.describe(arguments)})."
+
+    def _warn_of_backward(self, arguments: batches.Arguments, result: Any) -> None:
+        """Running out of memory in backward is beyond the wrapper's reach, so say beforehand why it might."""
+        estimate = self._plan and self._plan._estimate
+        growth = batches.elements_of(arguments) / max(estimate.input_elements, 1) if estimate else 1
+        if not estimate or growth <= 1 or not any(tensor.requires_grad for tensor in leaves(result)):
+            return
+        for device, load in estimate.loads.items():
+            peak = load.peak_bytes + max(load.peak_bytes - load.fixed_bytes, 0) * (growth - 1)
+            if peak > load.budget_bytes:
+                message = (
+                    f"This step may need about {format_size(peak)} on {device}, whose budget is "
+                    f"{format_size(load.budget_bytes)}. {self._about_memory(arguments)} {_PLAN_AGAIN}"
+                )
+                warnings.warn_explicit(message, RuntimeWarning, *report.user_line(), registry=_warned)
+                return
+
+
+_warned: dict[Any, Any] = {}
+
+
+def _as_plan(plan: Plan | Mapping[str, Device]) -> Plan:
+    return plan if isinstance(plan, Plan) else Plan(plan)
+
+
+def _present(plan: Plan) -> list[torch.device]:
+    """The devices that `plan` uses, which must be on this machine."""
+    for name, device in plan.placement.items():
+        try:
+            as_device(device)
+        except ValueError as error:
+            raise ValueError(f"The plan puts {name!r} where it cannot run. {error} Or plan again here.") from None
+    return plan.devices
