@@ -12,6 +12,7 @@ from torch import nn
 import abreast
 
 from benchmarks.harness import DEVICE, race, save
+from examples.vision import declare_missing_operators
 
 
 def _bert(**sizes: int) -> nn.Module:
@@ -73,6 +74,7 @@ def several_gpus() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    declare_missing_operators()
     torch.manual_seed(0)
     rows = host_cost(4) | host_cost(8) | one_device()
     save("data_parallel", rows | (several_gpus() if torch.cuda.device_count() > 1 else {}))

@@ -3,7 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import simdevices  # noqa: F401  (must be imported before the first backward)
-from helpers.vision import declare_missing_operators
+from vision import declare_missing_operators
 
 declare_missing_operators()
 
