@@ -123,6 +123,11 @@ def as_instance(cls: type[T], tensor: torch.Tensor) -> T:
     return torch.Tensor._make_subclass(cls, tensor)  # type: ignore[type-var]
 
 
+def has_own_kernels(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is of a subclass with a `__torch_dispatch__`, and so perhaps has no memory of its own."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base

@@ -55,7 +55,7 @@ def entries(value: Any) -> Iterable[tuple[Any, Any]]:
         return list(value.items())
     if isinstance(value, (list, deque, UserList)):
         return list(enumerate(value))
-    if isinstance(value, SimpleNamespace):
+    if isinstance(value, (SimpleNamespace, torch.distributions.Distribution)):
         return list(vars(value).items())
     if dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module)):
         return [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if hasattr(value, f.name)]
