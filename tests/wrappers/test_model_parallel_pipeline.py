@@ -46,7 +46,14 @@ def packed(m, x, ids):
     return m.c(pad_packed_sequence(m.rnn(data)[0], batch_first=True)[0])
 
 
+def annealed(m, x, ids):
+    m.steps = getattr(m, "steps", 0) + 1
+    m.total = m.total + 1
+    return m.c(m.a(x) * m.steps) * m.total
+
+
 EXACT = {
+    "a schedule kept in attributes": annealed,
     "skips": lambda m, x, ids: torch.cat([(h := m.a(x)), m.c(m.b(h)) + x], 1),
     "batch size as a number": lambda m, x, ids: m.c(m.a(x).view(7, 2, 2).flatten(1)) / len(x),
     "row number": lambda m, x, ids: m.c(m.a(x)) * torch.arange(len(x), device=x.device)[:, None],
@@ -88,7 +95,7 @@ def add_to_buffer(m, x):
 
 
 def replace_buffer(m, x):
-    m.total = m.total + 1
+    m.total = m.a(x).detach()
     return m.a(x)
 
 
@@ -106,7 +113,7 @@ MIXING = {
     "getitem mixes": lambda m, x: m.a(x)[:2],
     "any mixes": lambda m, x: m.a(x) if (x > 0).any() else m.b(x),
     "changes 'total' in place": add_to_buffer,
-    "updates its buffer 'total'": replace_buffer,
+    "keeps rows of the batch in its buffer 'total'": replace_buffer,
 }
 
 

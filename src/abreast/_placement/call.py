@@ -102,7 +102,9 @@ class PlacedCall(ScopedCall):
     def _draws_on(self, device: Any, perhaps: bool = False) -> AbstractContextManager[None]:
         """Layers on two devices that were seeded alike would draw the same mask."""
         device = None if device is None else torch.device(device)
-        return own_draws(device, perhaps=perhaps) if device and self.ranks.get(device) else nullcontext()
+        # One device of the plan may keep to its own generator.
+        keeps = CPU if CPU in self.ranks else self.seating.devices[0]
+        return own_draws(device, perhaps=perhaps) if device in self.ranks and device != keeps else nullcontext()
 
     def _before_writing(self, written: Sequence[Tensor]) -> None:
         for tensor in written:

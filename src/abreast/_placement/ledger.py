@@ -91,8 +91,7 @@ class Ledger(private.TorchDispatchMode):
     def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
         if self.phantoms is not None:
             return self.phantoms.of(tensor, device)
-        with private.no_dispatch():
-            return tensor.detach().to(device, copy=True)
+        return tensor.detach().to(device, copy=True)
 
     def stand_in(self, tensor: Tensor, device: torch.device) -> Tensor:
         """What takes the place of one of the user's tensors, so that the tensor and its gradient are never touched."""
@@ -102,7 +101,10 @@ class Ledger(private.TorchDispatchMode):
                     data = self._copy(tensor, device) if self.phantoms is None else self.phantoms.like(tensor, device)
                     made: Tensor = nn.Parameter(data, tensor.requires_grad)
                 else:
-                    made = self._copy(tensor, device).requires_grad_(tensor.requires_grad)
+                    made = self._copy(tensor, device)
+                    if type(made) is Tensor and type(tensor) is not Tensor:
+                        made = made.as_subclass(type(tensor))
+                    made.requires_grad_(tensor.requires_grad)
             vars(made).update(vars(tensor))
             self._stand_ins[id(tensor)] = tensor, made
         return self._stand_ins[id(tensor)][1]

@@ -101,7 +101,7 @@ class Phantoms:
     def value(self, tensor: Tensor) -> Tensor | None:
         """The real tensor behind `tensor`, if it is known."""
         if not isinstance(tensor, Phantom):
-            return None if tensor.is_meta else tensor
+            return None if tensor.is_meta or private.has_own_kernels(tensor) else tensor
         memory = self._values.get(tensor.untyped_storage())
         if memory is None:
             return None

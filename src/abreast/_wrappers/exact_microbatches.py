@@ -104,21 +104,25 @@ class ExactCall(PipelineCall, SplitCall):
             self._from_batch.update(x.untyped_storage() for x in others if _has_rows(x, len(first)))
             self._state = {private.storage_id(x): name for name, x in self._lasting_tensors(others)}
             self.start((op.args, op.kwargs))
-        results, random_state = [], ambient.python_generators()
-        with self._buffers_unchanged() as check:
-            for slot in range(count):
-                ambient.set_python_generators(random_state)
-                self.group, self._drawn = _OnePiece(self.seating.devices, count, slot), 0
-                with private.no_modes():
-                    rows = spread(self.group, 0, self._batch, [pieces[slot]]) if pieces else first
-                    args, kwargs = map_tree(lambda x, rows=rows: rows if x is first else x, (op.args, op.kwargs))  # type: ignore[misc]
+        results, rewind = [], self._rewinder()
+        for slot in range(count):
+            self.group, self._drawn = _OnePiece(self.seating.devices, count, slot), 0
+            with private.no_modes():
+                rows = spread(self.group, 0, self._batch, [pieces[slot]]) if pieces else first
+                args, kwargs = map_tree(lambda x, rows=rows: rows if x is first else x, (op.args, op.kwargs))  # type: ignore[misc]
+            try:
                 with self.microbatch(pieces[slot : slot + 1]):
                     results.append(op.func(*args, **kwargs))
-                with private.no_modes():
-                    splits = [tensor for tensor in leaves(results[-1]) if isinstance(tensor, Split)]
-                    for x, piece in zip(splits, self.held_back([x.pieces[0] for x in splits]), strict=True):
-                        x.pieces = [piece]
-                    check()
+                self._check_buffers()
+            except BaseException:
+                rewind()
+                raise
+            if slot < count - 1:
+                rewind()
+            with private.no_modes():
+                splits = [tensor for tensor in leaves(results[-1]) if isinstance(tensor, Split)]
+                for x, piece in zip(splits, self.held_back([x.pieces[0] for x in splits]), strict=True):
+                    x.pieces = [piece]
         with private.no_modes(), suspended():
             return joined(results, _join)
 
@@ -130,25 +134,27 @@ class ExactCall(PipelineCall, SplitCall):
                     yield repr(f"{prefix}.{name}".lstrip(".")), value
         yield from ((repr(name), tensor) for name, tensor in self.seating.tensors.items())
 
-    @contextmanager
-    def _buffers_unchanged(self) -> Iterator[Callable[[], None]]:
-        """Yields a check, for after each micro-batch. A buffer may be replaced, as a cache is, but not added to."""
-        tables = [(prefix, private.own_tensors(module)[1]) for prefix, module in self.seating.model.named_modules()]
-        before = [(prefix, table, name, tensor) for prefix, table in tables for name, tensor in table.items()]
-        after_first: list[Any] = []
+    def _rewinder(self) -> Callable[[], None]:
+        """Undoes assignments to the model's attributes, and Python's draws, so that every micro-batch starts alike."""
+        modules = self.seating.modules
+        tables = [*map(vars, modules), *(private.own_tensors(module)[1] for module in modules)]
+        before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+        random_state = ambient.python_generators()
 
-        def check() -> None:
-            now = [table.get(name) for _, table, name, _ in before]
-            after_first[:] = after_first or now
-            for (prefix, _, name, _), old, new in zip(before, after_first, now, strict=True):
-                if isinstance(new, Split) or not (new is old or _equal(new, old)):
-                    for _, table, key, tensor in before:
-                        table[key] = tensor
-                    _refuse(
-                        f"The model updates its buffer {f'{prefix}.{name}'.lstrip('.')!r}", "Update it outside the call"
-                    )
+        def rewind() -> None:
+            ambient.set_python_generators(random_state)
+            for table, entries in before:
+                for name in table.keys() - entries.keys():
+                    del table[name]
+                table.update(entries)
 
-        yield check
+        return rewind
+
+    def _check_buffers(self) -> None:
+        for module in self.seating.modules:
+            for name, buffer in private.own_tensors(module)[1].items():
+                if isinstance(buffer, Split):
+                    _refuse(f"The model keeps rows of the batch in its buffer {name!r}", "Return them instead")
 
     # Operations
 
@@ -276,10 +282,6 @@ def _has_rows(tensor: Tensor, rows: int, multiple: bool = False) -> bool:
     if tensor.layout != torch.strided or not tensor.ndim or not len(tensor):
         return False
     return len(tensor) % rows == 0 if multiple else len(tensor) == rows
-
-
-def _equal(first: Tensor | None, second: Tensor | None) -> bool:
-    return first is not None and second is not None and torch.equal(first, send(second, first.device))
 
 
 def _join(column: Sequence[Any]) -> Any:

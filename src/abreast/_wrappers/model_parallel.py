@@ -127,11 +127,17 @@ class ModelParallel(Spread):
 
     def _seat(self, plan: Plan) -> Seating:
         seating = Seating(plan, self._wrapped)
-        astray = [x for x in seating.tensors.values() if x.device != seating.home(x) and not x.is_meta]
+
+        def where(tensor: Tensor) -> torch.device:
+            # A plain tensor in a parameter's place is the caller's own, lent by `functional_call`.
+            is_lent = id(tensor) in seating.parameters and not isinstance(tensor, nn.Parameter)
+            return tensor.device if tensor.is_meta or is_lent else seating.home(tensor)
+
+        astray = [x for x in seating.tensors.values() if x.device != seating.home(x) and x.device != where(x)]
         if not astray:
             return seating
         with torch.inference_mode(False):
-            move(self._wrapped, lambda x: x.device if x.is_meta else seating.home(x))
+            move(self._wrapped, where)
         moving.bring_optimizer_state(x for x in astray if id(x) in seating.parameters)
         return Seating(plan, self._wrapped)  # Buffers are new objects now.
 
