@@ -1,6 +1,6 @@
 """Per-sample convolution, forward and backward, against a loop, the grouped form, and unfold + bmm.
 
-`python -m benchmarks.per_sample small maml` runs only the rows named.
+`python -m benchmarks.per_sample small maml-4` runs only the rows named.
 """
 
 from __future__ import annotations
@@ -23,6 +23,9 @@ from benchmarks.harness import DEVICE, race, save
 from benchmarks.per_sample_workloads import PEERS, WORKLOADS, Workload
 
 Step = Callable[[], tuple[torch.Tensor, ...]]
+# Networks of `small` layers. Four is MAML's usual depth. With one, no input gradient is differentiated, and only that
+# makes the grouped form loop over the samples.
+MAML_LAYERS = {"maml-4": 4, "maml-2": 2, "maml-1": 1}
 
 
 def training_steps(workload: Workload, names: tuple[str, ...]) -> dict[str, Step]:
@@ -37,18 +40,21 @@ def training_steps(workload: Workload, names: tuple[str, ...]) -> dict[str, Step
     return {name: functools.partial(step, getattr(workload, name)) for name in names}
 
 
-def maml_steps(workload: Workload, names: tuple[str, ...]) -> dict[str, Step]:
-    """One inner step on the support set, then the gradient of the query loss through it."""
-    (support, weight), (query, _) = workload.tensors(), workload.tensors()
-    weight = (weight / math.sqrt(weight[0, 0].numel())).detach().requires_grad_()
-    target = torch.randn_like(workload.abreast(support, weight))
+def maml_steps(workload: Workload, layers: int, names: tuple[str, ...]) -> dict[str, Step]:
+    """One inner step of a network on the support set, then the gradient of the query loss through that step."""
+    support, query, target = (workload.tensors()[0].detach() for _ in range(3))
+    drawn = [workload.tensors()[1].detach() for _ in range(layers)]
+    weights = [(weight / math.sqrt(weight[0, 0].numel())).requires_grad_() for weight in drawn]
+
+    def loss(convolve, input, weights):
+        for index, weight in enumerate(weights):
+            input = convolve(input.tanh() if index else input, weight)
+        return torch.nn.functional.mse_loss(input, target)
 
     def step(convolve):
-        inner = torch.nn.functional.mse_loss(convolve(support, weight), target)
-        (gradient,) = torch.autograd.grad(inner, weight, create_graph=True)
-        outer = torch.nn.functional.mse_loss(convolve(query, weight - gradient), target)
-        # The inputs stand for an earlier layer's features, so they get gradients too.
-        return torch.autograd.grad(outer, (weight, support, query))
+        gradients = torch.autograd.grad(loss(convolve, support, weights), weights, create_graph=True)
+        adapted = [weight - gradient for weight, gradient in zip(weights, gradients, strict=True)]
+        return torch.autograd.grad(loss(convolve, query, adapted), weights)
 
     return {name: functools.partial(step, getattr(workload, name)) for name in names}
 
@@ -126,22 +132,22 @@ def measure(workload: Workload) -> dict:
     }
 
 
-def measure_maml() -> dict:
-    steps = maml_steps(WORKLOADS["small"], ("abreast", *PEERS))
+def measure_maml(layers: int) -> dict:
+    steps = maml_steps(WORKLOADS["small"], layers, ("abreast", *PEERS))
     check_agreement(steps)
     times = race(steps)
     return {"times": times, "speedup_over_grouped": round(times["grouped"].median / times["abreast"].median, 2)}
 
 
 def main(names: list[str]) -> None:
-    known = [*WORKLOADS, "maml"]
+    known = [*WORKLOADS, *MAML_LAYERS]
     if unknown := [name for name in names if name not in known]:
         sys.exit(f"no row is called {unknown[0]!r}; choose from {', '.join(known)}")
     torch.manual_seed(0)
     machine_rates()
     speedups = []
     for name in names or known:
-        row = measure_maml() if name == "maml" else measure(WORKLOADS[name])
+        row = measure_maml(MAML_LAYERS[name]) if name in MAML_LAYERS else measure(WORKLOADS[name])
         save("per_sample", {name: row})
         print(f"{name}: " + ", ".join(f"{contender} {time}" for contender, time in row["times"].items()))
         print("    " + ", ".join(f"{key} {value}" for key, value in row.items() if key != "times"), flush=True)
