@@ -40,15 +40,15 @@ def training_steps(workload: Workload, names: tuple[str, ...]) -> dict[str, Step
     return {name: functools.partial(step, getattr(workload, name)) for name in names}
 
 
-def maml_steps(workload: Workload, layers: int, names: tuple[str, ...]) -> dict[str, Step]:
+def maml_steps(workload: Workload, layers: int, names: tuple[str, ...], dtype: torch.dtype) -> dict[str, Step]:
     """One inner step of a network on the support set, then the gradient of the query loss through that step."""
-    support, query, target = (workload.tensors()[0].detach() for _ in range(3))
-    drawn = [workload.tensors()[1].detach() for _ in range(layers)]
+    support, query, target = (workload.tensors()[0].detach().to(dtype) for _ in range(3))
+    drawn = [workload.tensors()[1].detach().to(dtype) for _ in range(layers)]
     weights = [(weight / math.sqrt(weight[0, 0].numel())).requires_grad_() for weight in drawn]
 
     def loss(convolve, input, weights):
         for index, weight in enumerate(weights):
-            input = convolve(input.tanh() if index else input, weight)
+            input = convolve(input.relu() if index else input, weight)
         return torch.nn.functional.mse_loss(input, target)
 
     def step(convolve):
@@ -133,9 +133,9 @@ def measure(workload: Workload) -> dict:
 
 
 def measure_maml(layers: int) -> dict:
-    steps = maml_steps(WORKLOADS["small"], layers, ("abreast", *PEERS))
-    check_agreement(steps)
-    times = race(steps)
+    steps = functools.partial(maml_steps, WORKLOADS["small"], layers, ("abreast", *PEERS))
+    check_agreement(steps(torch.float64))  # In float32, rounding puts some value on the other side of a ReLU.
+    times = race(steps(torch.float32))
     return {"times": times, "speedup_over_grouped": round(times["grouped"].median / times["abreast"].median, 2)}
 
 

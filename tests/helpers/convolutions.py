@@ -10,6 +10,8 @@ from torch.nn import functional as F
 import abreast
 
 LAYOUTS = ["contiguous", "channels_last", "folded", "reversed", "sliced", "expanded"]
+# The CPU methods that take any shape.
+GENERAL_METHODS = ["direct", "depthwise", "grouped", "unfold", "loop"]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
@@ -127,3 +129,13 @@ def cases(draw, dtypes=DTYPES, channels=(1, 1, 2, 3, 5, 8, 9, 17, 33), lengths=(
         layouts=draw(st.tuples(*[st.sampled_from(LAYOUTS)] * 4)),
         options=options,
     )
+
+
+@st.composite
+def three_by_three(draw, **choices):
+    """Cases for Winograd's method."""
+    case = draw(cases(**choices))
+    size = (*case.size[:-2], *draw(st.tuples(st.integers(5, 14), st.integers(5, 14))))
+    padding = (0,) * (len(size) - 2) + draw(st.tuples(st.integers(0, 3), st.integers(0, 3)))
+    options = {"padding": padding, "groups": case.options["groups"]}
+    return dataclasses.replace(case, size=size, taps=(1, 3, 3)[-len(size) :], options=options)

@@ -202,7 +202,7 @@ MISTAKES = [
     (lambda: each.conv_transpose2d(X, W[:, :2], output_padding=1), "output_padding must be less than stride (1, 1)"),
     (lambda: each.conv2d(X.double(), W), "input is torch.float64 but weight is torch.float32"),
     (lambda: each.conv2d(X, W.to("sim:0")), "input is on cpu and weight on sim:0"),
-    (lambda: each.conv2d(X, W, method="triton"), "on cpu, method must be one of direct, depthwise, grouped, unfold"),
+    (lambda: each.conv2d(X, W, method="triton"), "on cpu, method must be one of direct, depthwise, winograd, grouped"),
     (lambda: each.linear(X, W[..., 0, 0]), "expected input [3, *, 2], but got [3, 2, 5, 5]"),
     (lambda: each.linear(X, X[0, 0]), "expected weight [N, out, in], but got [5, 5]; to share one weight"),
     (lambda: each.linear(X, X[:, 0], torch.zeros(3, 1)), "expected bias [3, 5], or [5] to share it, but got [3, 1]"),

@@ -1,6 +1,8 @@
 """Every CPU method against the loop."""
 
 import dataclasses
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,17 +11,33 @@ from hypothesis import given, settings
 import abreast
 from abreast._kernels import compositions, methods, native
 
-from helpers.convolutions import LAYOUTS, Case, cases, with_gradients
+from helpers.convolutions import GENERAL_METHODS, LAYOUTS, Case, cases, three_by_three, with_gradients
 
-CPU_METHODS = methods.offered("cpu")
 KERNELS = ["direct", "depthwise"]
 
 
-@pytest.mark.parametrize("method", CPU_METHODS)
+def narrowed(vector_bytes):
+    return mock.patch.object(native.library(), "vector_bytes", min(vector_bytes, native.library().vector_bytes))
+
+
+@pytest.mark.parametrize("method", GENERAL_METHODS)
 @settings(max_examples=60)
 @given(case=cases())
 def test_method_matches_the_loop(method, case, unchecked):
     case.check(method)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@settings(max_examples=20)
+@given(case=three_by_three())
+def test_winograd_matches_the_loop(vector_bytes, case, unchecked):
+    with narrowed(vector_bytes):
+        case.check("winograd")
+
+
+def test_winograd_refuses_other_filters():
+    with pytest.raises(RuntimeError, match="needs a 3x3 filter, with stride and dilation 1"):
+        Case((6, 6), (3, 3), options={"stride": (1, 2)}).check("winograd")
 
 
 @settings(max_examples=25)
@@ -34,9 +52,9 @@ def test_the_chosen_method_matches_the_loop_and_none_fails_its_trial(case):
 @pytest.mark.parametrize("vector_bytes", [16, 32])
 @settings(max_examples=25)
 @given(case=cases(dtypes=[torch.float32, torch.float64]))
-def test_narrower_instruction_sets(method, vector_bytes, case, unchecked, monkeypatch):
-    monkeypatch.setattr(native.library(), "vector_bytes", min(vector_bytes, native.library().vector_bytes))
-    case.check(method)
+def test_narrower_instruction_sets(method, vector_bytes, case, unchecked):
+    with narrowed(vector_bytes):
+        case.check(method)
 
 
 # Drawn cases fit one tile. These need several, with a smaller one at the edge, along each axis in turn.
@@ -44,6 +62,7 @@ LARGE = {
     "rows": Case((75, 61), (3, 3), options={"padding": 1}),
     "long": Case((9001,), (5,), options={"padding": 7, "dilation": 3, "stride": 2}),
     "wide": Case((7, 2003), (5, 3), options={"padding": 2}),
+    "planes": Case((5, 23, 311), (1, 3, 3), channels=(9, 20), count=1, samples=1, options={"padding": (1, 0, 2)}),
     "depth": Case((23, 15, 14), (3, 2, 3), samples=1, options={"padding": 1}),
     "samples": Case((5, 4), (3, 3), samples=301, options={"padding": 1}),
     "phases": Case((37, 41), (4, 3), transposed=True, options={"stride": (3, 2), "padding": 2, "output_padding": 1}),
@@ -55,9 +74,11 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("method", KERNELS)
 @pytest.mark.parametrize("layout", ["contiguous", "folded"])
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [*itertools.product(LARGE, KERNELS), *((name, "winograd") for name in LARGE if LARGE[name].taps[-2:] == (3, 3))],
+)
 def test_kernels_on_several_tiles(name, layout, method, unchecked):
     dataclasses.replace(LARGE[name], layouts=(layout, "contiguous", "contiguous", layout)).check(method)
 
@@ -69,7 +90,7 @@ def threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("method", KERNELS)
+@pytest.mark.parametrize("method", [*KERNELS, "winograd"])
 def test_more_threads_than_weights(method, threads, unchecked):
     threads(7)
     case = Case((30, 29), (3, 3), channels=(11, 37), count=1, options={"padding": 1})
@@ -86,7 +107,7 @@ def test_unfold_in_parts(transposed, unchecked, monkeypatch):
     Case((6, 6), (3, 3), count=7, transposed=transposed, options={"padding": 1}).check("unfold")
 
 
-@pytest.mark.parametrize("method", [None, *CPU_METHODS])
+@pytest.mark.parametrize("method", [None, *methods.offered("cpu")])
 @pytest.mark.parametrize("layout", LAYOUTS[:3])
 @pytest.mark.parametrize(("channels", "groups"), [((3, 5), 1), ((1, 1), 3)])
 def test_a_nan_stays_with_its_weight(method, layout, channels, groups):

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 
 from abreast._kernels import native, sources
 
-from helpers.convolutions import Case, cases
+from helpers.convolutions import Case, cases, three_by_three
 
 ROOT = Path(__file__).parents[2]
 
@@ -74,6 +74,13 @@ def wide_library(tmp_path_factory):
 def test_64_byte_vectors(method, case, wide_library, unchecked, monkeypatch):
     monkeypatch.setattr(native, "_load", lambda: wide_library)
     case.check(method)
+
+
+@settings(max_examples=10)
+@given(case=three_by_three(channels=(3, 16, 35), lengths=(3, 3, 2), counts=(2,)))
+def test_64_byte_winograd(case, wide_library, unchecked, monkeypatch):
+    monkeypatch.setattr(native, "_load", lambda: wide_library)
+    case.check("winograd")
 
 
 def test_the_sdist_carries_the_sources_and_installs_without_a_compiler(tmp_path):

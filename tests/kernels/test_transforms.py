@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._core.tree import tensors_in
-from abreast._kernels import methods, trial
+from abreast._kernels import trial
 
-from helpers.convolutions import Case, loop
+from helpers.convolutions import GENERAL_METHODS, Case, loop
 
 pytestmark = pytest.mark.usefixtures("float64")
 Double = functools.partial(Case, dtype=torch.float64, count=2)
@@ -38,12 +38,18 @@ def leaves(case):
     return [tensor.requires_grad_() for tensor in case.tensors()]
 
 
-@pytest.mark.parametrize("method", methods.offered("cpu"))
+@pytest.mark.parametrize("method", GENERAL_METHODS)
 @pytest.mark.parametrize("case", [STRIDED, UNEVEN], ids=["conv", "transposed"])
 def test_gradcheck_of_each_method(case, method):
     function = functools.partial(case.ours, method=method)
     assert gradcheck(function, leaves(case))
     assert gradgradcheck(function, leaves(case), fast_mode=True)
+
+
+def test_gradcheck_of_winograd():
+    case = Double((3, 4), (3, 3), (1, 2), options={"padding": 1})
+    assert gradcheck(functools.partial(case.ours, method="winograd"), leaves(case))
+    assert gradgradcheck(functools.partial(case.ours, method="winograd"), leaves(case), fast_mode=True)
 
 
 @each_operator
@@ -192,7 +198,7 @@ def test_exports_with_any_n(strict):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "folded"])
-@pytest.mark.parametrize("method", methods.offered("cpu"))
+@pytest.mark.parametrize("method", GENERAL_METHODS)
 def test_results_have_the_strides_that_compilers_are_told(method, layout):
     input, weight, bias = STRIDED.tensors()
     output = STRIDED.twin(input, weight, bias)

@@ -36,18 +36,20 @@ def convolve(problem: Problem, request: str) -> Tensor:
         return compositions.differentiable(problem)
     if torch.compiler.is_compiling() or private.is_jit_tracing():
         return _operator(*problem, request)
-    tracked = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in problem[:4])
-    if tracked or private.in_func_transform():
-        return _Convolve.apply(*problem[:4], _Settings(problem[4:], request))
+    tensors = problem[:4]
+    if private.in_func_transform():
+        return _Transformable.apply(*tensors, _Settings(problem, request))
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        return _Eager.apply(*tensors, _Settings(problem, request))
     return _untracked(problem, request)
 
 
 def _untracked(problem: Problem, request: str) -> Tensor:
     """The dispatcher costs as much as a small convolution, so only tensors that need it go through it."""
-    if all(tensor is None or private.is_bare(tensor) for tensor in problem[:4]):
-        with torch.no_grad():
-            return _run(problem, request)
-    return _operator(*problem, request)
+    for tensor in problem[:4]:
+        if tensor is not None and not private.is_bare(tensor):
+            return _operator(*problem, request)
+    return _run(problem, request)
 
 
 def _run(problem: Problem, request: str) -> Tensor:
@@ -61,13 +63,12 @@ def _run(problem: Problem, request: str) -> Tensor:
         return methods.run(name, problem)
 
 
-def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    problem = Problem(*inputs[:-1])
+def _save(ctx: Any, problem: Problem, request: str) -> None:
     tensors = problem[:3]
     wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
     # An operand serves only the other one's gradient.
     ctx.save_for_backward(*(each if sum(wanted) > own else None for each, own in zip(tensors, wanted, strict=True)))
-    ctx.role, ctx.shapes, ctx.geometry, ctx.request = ROLES.index(problem.role), problem.shapes, problem[6:], inputs[-1]
+    ctx.role, ctx.shapes, ctx.geometry, ctx.request = ROLES.index(problem.role), problem.shapes, problem[6:], request
     # A gradient is laid out as its tensor is. The weight's is contiguous, as parameters are.
     last = "folded" if problem.layout == "folded" else "channels_last"
     ctx.layouts = [
@@ -90,50 +91,69 @@ def _gradients(ctx: Any, gradient: Tensor) -> list[Tensor | None]:
     return gradients
 
 
-def _batched(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
+def _batched(info: Any, in_dims: Any, problem: Problem, request: str) -> tuple[Tensor, int]:
     """Under vmap, the mapped axis joins the weights."""
-    size, (count, *shape) = info.batch_size, arguments[4]
+    size, (count, *shape) = info.batch_size, problem.shape
     input, weight, output, bias = (
         None
         if tensor is None
         else (tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)).flatten(0, 1)
-        for tensor, dim in zip(arguments[:4], in_dims, strict=False)
+        for tensor, dim in zip(problem[:4], in_dims, strict=False)
     )
-    problem = Problem(input, weight, output, bias, (size * count, *shape), *arguments[5:-1])
-    return convolve(problem, arguments[-1]).unflatten(0, (size, count)), 0
+    problem = Problem(input, weight, output, bias, (size * count, *shape), *problem[5:])
+    return convolve(problem, request).unflatten(0, (size, count)), 0
 
 
 class _Settings:
     """The arguments that are not tensors, as one leaf for torch.func to walk over."""
 
-    def __init__(self, fields: tuple[Any, ...], request: str) -> None:
-        self.fields, self.request = fields, request
+    def __init__(self, problem: Problem, request: str) -> None:
+        self.rest = (*problem[4:], request)
 
 
-class _Convolve(torch.autograd.Function):
-    """The operator in eager code. It is quicker than the Function of `register_autograd`, which torch.func refuses."""
+def _parse(*arguments: Any) -> tuple[Problem, str]:
+    """The problem and the request, from the arguments of the operator or of a Function."""
+    *fields, request = (*arguments[:4], *arguments[4].rest) if len(arguments) == 5 else arguments
+    return Problem(*fields), request
+
+
+class _Eager(torch.autograd.Function):
+    """The operator in eager code. A Function with `setup_context`, or from `register_autograd`, costs twice as much."""
 
     @staticmethod
-    def forward(input: Any, weight: Any, output: Any, bias: Any, settings: _Settings) -> Tensor:
-        return _untracked(Problem(input, weight, output, bias, *settings.fields), settings.request)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        _save(ctx, (*inputs[:4], *inputs[4].fields, inputs[4].request), output)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        problem, request = _parse(*arguments)
+        _save(ctx, problem, request)
+        return _untracked(problem, request)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         return (*_gradients(ctx, *gradients), None)
 
+
+class _Transformable(_Eager):
+    """The operator under torch.func, which takes only this kind of Function."""
+
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Tensor, int]:
-        return _batched(info, in_dims, *inputs[:4], *inputs[4].fields, inputs[4].request)
+    def forward(*arguments: Any) -> Tensor:
+        return _untracked(*_parse(*arguments))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        _save(ctx, *_parse(*inputs))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
+        return _batched(info, in_dims, *_parse(*arguments))
 
 
-_library.impl("convolve", lambda *arguments: _run(Problem(*arguments[:-1]), arguments[-1]), "CompositeExplicitAutograd")
-torch.library.register_fake(_operator, lambda *arguments: Problem(*arguments[:-1]).empty(), lib=_library)
+_library.impl("convolve", lambda *arguments: _run(*_parse(*arguments)), "CompositeExplicitAutograd")
+torch.library.register_fake(_operator, lambda *arguments: _parse(*arguments)[0].empty(), lib=_library)
 torch.library.register_autograd(
-    _operator, lambda ctx, gradient: (*_gradients(ctx, gradient), *[None] * 7), setup_context=_save, lib=_library
+    _operator,
+    lambda ctx, gradient: (*_gradients(ctx, gradient), *[None] * 7),
+    setup_context=_Transformable.setup_context,
+    lib=_library,
 )
-torch.library.register_vmap(_operator, _batched, lib=_library)
-private.OWN_FLOPS[_operator] = lambda *arguments: Problem(*arguments[:-1]).flops
+torch.library.register_vmap(_operator, _Transformable.vmap, lib=_library)
+private.OWN_FLOPS[_operator] = lambda *arguments: _parse(*arguments)[0].flops

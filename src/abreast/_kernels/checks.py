@@ -124,6 +124,8 @@ def convolved_size(size: Sequence[int], taps: Sequence[int], *geometry: Sequence
 
 def check_problem(problem: Problem) -> None:
     """The operands agree. A loaded program calls the operator directly, and the kernels work with bare addresses."""
+    if (problem.input is None) + (problem.weight is None) + (problem.output is None) != 1:
+        raise ValueError("abreast::convolve: exactly one of input, weight and output must be None")
     first, second = problem.operands
     input, weight, output = problem.shapes
     bias, groups = problem.bias, problem.groups

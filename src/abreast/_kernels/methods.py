@@ -41,6 +41,11 @@ def _packs_well(problem: Problem) -> bool:
     return native.footprint(problem) <= 64 * math.prod(problem.shapes[1][3:])
 
 
+def _transforms_well(problem: Problem) -> bool:
+    """Winograd's transforms pay for themselves only with enough channels."""
+    return native.is_three_by_three(problem) and min(_group_channels(problem)) >= 8
+
+
 def _is_depthwise(problem: Problem) -> bool:
     return min(_group_channels(problem)) == 1 and max(_group_channels(problem)) <= 8
 
@@ -57,6 +62,7 @@ def _unfolds_well(problem: Problem) -> bool:
 METHODS = {
     "direct": Method(native.direct, "cpu", _packs_well),
     "depthwise": Method(native.depthwise, "cpu", lambda problem: _packs_well(problem) and _has_few_channels(problem)),
+    "winograd": Method(native.winograd, "cpu", _transforms_well),
     "triton": Method(_triton("dense"), "cuda", lambda problem: _group_channels(problem) != (1, 1)),
     "triton_depthwise": Method(_triton("depthwise"), "cuda", _has_few_channels),
     "grouped": Method(compositions.grouped),
@@ -76,6 +82,8 @@ def by_rule(problem: Problem) -> list[str]:
         return ["triton_depthwise" if _is_depthwise(problem) else "triton", "grouped", "loop"]
     if not _packs_well(problem):
         return ["grouped", "loop"]
+    if _transforms_well(problem) and min(_group_channels(problem)) >= 16:
+        return ["winograd", "direct", "grouped", "loop"]
     columns = _group_channels(problem)[problem.role == "input"]
     return ["depthwise" if columns <= 4 and _has_few_channels(problem) else "direct", "grouped", "loop"]
 

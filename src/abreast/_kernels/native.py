@@ -20,6 +20,7 @@ from abreast._kernels.sources import digest
 # `Call` of csrc/call.h: four operands of 13 words, three points of 4, and 7 more.
 _CALL = struct.Struct("71q")
 _ROLES = {"output": 0, "input": 1, "weight": 2}
+_DIRECT, _DEPTHWISE, _WINOGRAD = range(3)
 _NO_BIAS = (0,) * 13
 HUGE_BYTES = 4 << 20
 # Far beyond any use, and far below where the sizes of buffers would overflow.
@@ -76,12 +77,12 @@ def footprint(problem: Problem) -> int:
     return math.prod([max(d * (k - 1) + 1, s) for k, d, s in axes])
 
 
-def _convolve(problem: Problem, across_groups: bool) -> Tensor:
+def _convolve(problem: Problem, method: int) -> Tensor:
     kernels = library()
     if footprint(problem) > _LARGEST_FOOTPRINT:
         raise ValueError(f"stride {problem.stride} or dilation {problem.dilation} is too large for the CPU kernels")
     if problem.operands[0].itemsize < 4:
-        return problem.empty().copy_(_convolve(problem.map(Tensor.float), across_groups))
+        return problem.empty().copy_(_convolve(problem.map(Tensor.float), method))
     result = prefer_huge_pages(problem.empty())
     words: list[int] = []
     for operand in arrange(problem, result):
@@ -90,7 +91,7 @@ def _convolve(problem: Problem, across_groups: bool) -> Tensor:
         )
     for point in geometry(problem):
         words += point
-    words += (_ROLES[problem.role], result.shape[0], problem.groups, result.itemsize, across_groups)
+    words += (_ROLES[problem.role], result.shape[0], problem.groups, result.itemsize, method)
     call = _CALL.pack(*words, torch.get_num_threads(), kernels.parallel_for)
     if not kernels.functions.abreast_convolve(call, kernels.vector_bytes):
         raise MemoryError(f"{problem.name}: not enough memory for the CPU kernel's buffers")
@@ -99,9 +100,21 @@ def _convolve(problem: Problem, across_groups: bool) -> Tensor:
 
 def direct(problem: Problem) -> Tensor:
     """A vector holds several channels of one group."""
-    return _convolve(problem, False)
+    return _convolve(problem, _DIRECT)
 
 
 def depthwise(problem: Problem) -> Tensor:
     """A vector holds one channel of several groups or weights, so it is full however few channels a group has."""
-    return _convolve(problem, True)
+    return _convolve(problem, _DEPTHWISE)
+
+
+def is_three_by_three(problem: Problem) -> bool:
+    """Whether `winograd` applies."""
+    return problem.shapes[1][3:] in ((3, 3), (1, 3, 3)) and max(*problem.stride, *problem.dilation) == 1
+
+
+def winograd(problem: Problem) -> Tensor:
+    """Like `direct`, with 16 products in place of every 36."""
+    if not is_three_by_three(problem):
+        raise ValueError("it needs a 3x3 filter, with stride and dilation 1")
+    return _convolve(problem, _WINOGRAD)

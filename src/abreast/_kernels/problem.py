@@ -46,8 +46,9 @@ class Problem(NamedTuple):
     @property
     def operands(self) -> tuple[Tensor, Tensor]:
         """The two that are given, of input, weight and output."""
-        first, second = [tensor for tensor in self[:3] if tensor is not None]
-        return first, second
+        input, weight, output = self[:3]
+        pair: Any = (input, weight) if output is None else (weight, output) if input is None else (input, output)
+        return pair
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:

@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
-#include <new>
+#include <optional>
 #include <utility>
 #include <vector>
 #if defined(__x86_64__)
@@ -37,6 +37,10 @@ struct Operand {
 // Which tensor is the target. `operands.py` says what source and factor then are.
 enum Role : Index { kOutput, kInput, kWeight };
 
+// A vector's lanes hold different columns of one group, except under kDepthwise, where they hold different groups.
+// kWinograd needs 3x3 taps in height and width, with stride and dilation 1.
+enum Method : Index { kDirect, kDepthwise, kWinograd };
+
 // `torch_parallel_for` of torch's stable C interface, so that the kernels run on torch's own threads.
 using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (*)(Index, Index, void*), void* context);
 
@@ -44,8 +48,7 @@ struct Call {
   Operand source, factor, target, bias;  // The bias's data may be null.
   Point stride, padding, dilation;
   Index role, weights, groups, item_size;
-  Index across_groups;  // Whether a vector's lanes hold different groups, rather than different columns of one.
-  Index threads;
+  Index method, threads;
   ParallelFor parallel_for;
 };
 

@@ -3,6 +3,7 @@
 #include "multiply.h"
 #include "pack.h"
 #include "plan.h"
+#include "winograd.h"
 
 namespace abreast::ABREAST_ISA {
 
@@ -10,25 +11,28 @@ template <class T, bool kAcrossGroups>
 class Worker {
  public:
   Worker(const Call& call, const Plan& plan) : call(call), plan(plan) {
-    // A channels-last source is packed channels-last, so that its runs stay runs.
-    const bool last = !kAcrossGroups && call.source.channel_stride == 1 && plan.task_channels > 1;
-    window_stride = dense(plan.window, last ? spread(plan.task_channels) : kAcrossGroups ? kLanes : 1);
-    window_pitch = last ? 1 : spread(plan.window[0] * window_stride[0]);
+    // A channels-last source is packed channels-last, so that its runs stay runs. Winograd transforms whole vectors.
+    const bool in_vectors = call.method == kWinograd;
+    const bool last = in_vectors || (!kAcrossGroups && call.source.channel_stride == 1 && plan.task_channels > 1);
+    const Index depth = in_vectors ? ceil_div(plan.task_channels, kLanes) * kLanes : plan.task_channels;
+    window_stride = dense(plan.window, last ? spread<T>(depth) : kAcrossGroups ? kLanes : 1);
+    window_pitch = last ? 1 : spread<T>(plan.window[0] * window_stride[0]);
     source_size = last ? plan.window[0] * window_stride[0] : plan.task_channels * window_pitch;
     filter = plan.taps;
     filter[0] = plan.task_channels;
     filter_stride = dense(filter, kLanes), tile_stride = dense(plan.tile, kLanes);
-    factor_pitch = spread(volume(filter) * kLanes), target_pitch = spread(volume(plan.tile) * kLanes);
+    factor_pitch = spread<T>(volume(filter) * kLanes), target_pitch = spread<T>(volume(plan.tile) * kLanes);
     if (call.role == kWeight) std::swap(factor_pitch, target_pitch);
 
     const Index columns = plan.task_columns;
-    memory.reset(new T[columns * (kLanes + factor_pitch + target_pitch) + source_size + kLine]);
-    start = memory.get() + -reinterpret_cast<std::uintptr_t>(memory.get()) % 64 / sizeof(T);
+    memory = Buffer<T>(columns * (kLanes + factor_pitch + target_pitch) + source_size);
+    start = memory.data;
     factor = start + columns * kLanes;
     target = factor + columns * factor_pitch;
     source = target + columns * target_pitch;
     std::fill(start, factor, T(0));
     tap_tables.resize(volume(plan.phases)), pixel_tables.resize(volume(plan.phases));
+    if (call.method == kWinograd) winograd.emplace(plan, call.role, window_stride, tile_stride);
   }
 
   void run(Index task) {
@@ -42,13 +46,14 @@ class Worker {
   }
 
  private:
-  static constexpr Index kLanes = Vectors<T>::kLanes, kLine = 64 / sizeof(T);
+  static constexpr Index kLanes = Vectors<T>::kLanes;
   struct Range { Index first, count; };
   struct Box { Point origin, size; };
 
   const Call& call;
   const Plan& plan;
-  std::unique_ptr<T[]> memory;
+  Buffer<T> memory;
+  std::optional<Winograd<T>> winograd;
   T *start, *factor, *target, *source;
   Point filter, filter_stride, tile_stride, window_stride;
   Index window_pitch, factor_pitch, target_pitch, source_size;
@@ -61,40 +66,42 @@ class Worker {
   std::array<Index, 3> packed_source{-1};
   std::array<Index, 2> packed_weight{-1};
 
-  // Rows a large power of two apart would all compete for one set of the cache.
-  static Index spread(Index pitch) { return pitch % (4 * kLine) == 0 ? pitch + kLine : pitch; }
-
   static Range nth(Index index, Index size, Index total) {
     return {index * size, std::min(size, total - index * size)};
   }
 
   void fill_tile(Index problem, Range columns, Index index) {
+    const Box tile = prepare(problem, {0, plan.channels}, index);
     if (const std::array<Index, 2> weight{problem, columns.first}; weight != packed_weight) {
       packed_weight = weight;
       move_columns<false>(call.factor, problem, columns, {{}, filter}, factor, factor_pitch, filter_stride);
       if (call.bias.data) move_columns<false>(call.bias, problem, columns, {{}, {1, 1, 1, 1}}, start, kLanes, {});
+      if (winograd) winograd->read_filters(factor, factor_pitch, columns.count);
     }
-    const Box tile = prepare(problem, {0, plan.channels}, index);
-    for (std::size_t phase = 0; phase < tap_tables.size(); ++phase)
-      multiply_tables(pixel_tables[phase], tap_tables[phase], columns, true);
+    if (winograd) winograd->convolve(source, target, target_pitch, columns.count, start, true);
+    else
+      for (std::size_t phase = 0; phase < tap_tables.size(); ++phase)
+        multiply_tables(pixel_tables[phase], tap_tables[phase], columns, true);
     move_columns<true>(call.target, problem, columns, tile, target, target_pitch, tile_stride);
   }
 
   void sum_weight(Index problem, Range columns, Range channels) {
     for (Index index = 0; index < volume(plan.tiles); ++index) {
       const Box tile = prepare(problem, channels, index);
+      // Pixels that a patch has beyond the edge must add nothing.
+      if (winograd && (tile.size[2] % 2 || tile.size[3] % 2)) std::fill(factor, target, T(0));
       move_columns<false>(call.factor, problem, columns, tile, factor, factor_pitch, tile_stride);
-      multiply_tables(tap_tables[0], pixel_tables[0], columns, index == 0);
+      if (winograd) winograd->convolve(source, factor, factor_pitch, columns.count, nullptr, index == 0);
+      else multiply_tables(tap_tables[0], pixel_tables[0], columns, index == 0);
     }
+    if (winograd) winograd->write_filters(target, target_pitch, columns.count);
     const Box part{{channels.first}, {channels.count, filter[1], filter[2], filter[3]}};
     move_columns<true>(call.target, problem, columns, part, target, target_pitch, filter_stride);
   }
 
   void multiply_tables(const Table& rows, const Table& steps, Range columns, bool first) {
-    const Offsets* step = steps.data();
-    multiply<T, kAcrossGroups>(
-        {source, factor, target, factor_pitch, target_pitch, step, step + steps.size(), first ? start : nullptr}, rows,
-        columns.count);
+    const Product<T> product{source, factor, target, factor_pitch, target_pitch, first ? start : nullptr};
+    multiply<T, kAcrossGroups>(product, rows, steps, columns.count);
   }
 
   // Brings the packed source and the tables up to date for a tile, and returns its pixels.
@@ -114,6 +121,7 @@ class Worker {
   }
 
   void list_taps(Index channels) {
+    if (winograd) return winograd->set_channels(channels);
     for (Table& table : tap_tables) table.clear();
     Point tap{};
     do {
@@ -134,6 +142,7 @@ class Worker {
   }
 
   void list_pixels(const Point& size) {
+    if (winograd) return winograd->set_tile(size);
     Point phase{};
     for (Table& table : pixel_tables) {
       Point count, read, write, pixel{};
@@ -169,9 +178,13 @@ class Worker {
     filled = inside;
     if (empty) return;
 
+    T* const to = source + dot(inside.origin, window_stride);
+    if (winograd) {
+      const Range vectors{channels.first / kLanes, ceil_div(channels.count, kLanes)};
+      return move_columns<false>(from, problem, vectors, {origin, inside.size}, to, kLanes, window_stride);
+    }
     const Loops loops({channels.count, from.channel_stride, window_pitch}, inside.size, from.stride, window_stride);
     const Index offset = channels.first * from.channel_stride + dot(origin, from.stride);
-    T* const to = source + dot(inside.origin, window_stride);
     if (kAcrossGroups) move_vectors<false>(loops, lanes_of_groups(from, problem, offset), to);
     else pack_scalars(loops, group_of(from, problem) + offset, to);
   }
@@ -238,9 +251,10 @@ struct Job {
 };
 
 bool convolve(const Call& call) {
+  const bool across_groups = call.method == kDepthwise;
   if (call.item_size == sizeof(float))
-    return call.across_groups ? Job<float, true>(call).run() : Job<float, false>(call).run();
-  return call.across_groups ? Job<double, true>(call).run() : Job<double, false>(call).run();
+    return across_groups ? Job<float, true>(call).run() : Job<float, false>(call).run();
+  return across_groups ? Job<double, true>(call).run() : Job<double, false>(call).run();
 }
 
 }  // namespace abreast::ABREAST_ISA

@@ -19,8 +19,8 @@ struct Product {
   const T *source, *factor;
   T* target;
   Index factor_pitch, target_pitch;  // From one column to the next.
-  const Offsets *steps, *steps_end;
   const T* start;  // A vector for each column to start the sums from, or null to add to the target.
+  const Offsets *steps = nullptr, *steps_end = nullptr;  // Set by `multiply`.
 };
 
 // Does `blocks` times kRows rows of kColumns columns, with the sums in registers.
@@ -89,16 +89,16 @@ void multiply_rows(const Product<T>& p, const Table& rows) {
 constexpr Index kMostSteps = 10240 / kBytes;
 
 template <class T, bool kAcrossGroups>
-void multiply(const Product<T>& whole, const Table& rows, Index columns) {
+void multiply(const Product<T>& whole, const Table& rows, const Table& steps, Index columns) {
   if (rows.empty()) return;
-  const Index steps = whole.steps_end - whole.steps, runs = std::max<Index>(1, (steps + kMostSteps - 1) / kMostSteps);
+  const Index count = steps.size(), runs = std::max<Index>(1, (count + kMostSteps - 1) / kMostSteps);
   for (Index column = 0; column < columns; column += 2) {
     Product<T> p = whole;
     p.factor += column * p.factor_pitch;
     p.target += column * p.target_pitch;
     for (Index run = 0; run < runs; ++run) {
-      p.steps = whole.steps + steps * run / runs;
-      p.steps_end = whole.steps + steps * (run + 1) / runs;
+      p.steps = run == 0 ? steps.data() : p.steps_end;
+      p.steps_end = run + 1 == runs ? steps.data() + count : p.steps + count / runs;
       p.start = run == 0 && whole.start ? whole.start + column * Vectors<T>::kLanes : nullptr;
       if (column + 1 < columns) multiply_rows<T, kAcrossGroups, 2>(p, rows);
       else multiply_rows<T, kAcrossGroups, 1>(p, rows);

@@ -4,6 +4,24 @@
 
 namespace abreast::ABREAST_ISA {
 
+// Uninitialised memory that starts at a cache line.
+template <class T>
+struct Buffer {
+  std::unique_ptr<T[]> memory;
+  T* data = nullptr;
+
+  Buffer() = default;
+  explicit Buffer(Index size) : memory(new T[size + 64 / sizeof(T)]) {
+    data = memory.get() + -reinterpret_cast<std::uintptr_t>(memory.get()) % 64 / sizeof(T);
+  }
+};
+
+// Rows a large power of two apart would all compete for a few sets of the cache.
+template <class T>
+Index spread(Index pitch) {
+  return pitch * sizeof(T) % 256 == 0 ? pitch + 64 / sizeof(T) : pitch;
+}
+
 // Nested loops over a box, with its strides on both sides. Loop 0 is the innermost.
 struct Loops {
   struct Loop { Index size, tensor, packed; };

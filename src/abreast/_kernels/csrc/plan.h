@@ -59,25 +59,30 @@ struct Axis {
 // A problem is one group of one weight, or, with lanes across groups, a vector of them. A column is a vector too.
 struct Plan {
   Axis axes[kAxes];
-  Point taps, phases;
+  Point taps, phases, unit;  // A tile is whole units: it starts at phase 0, and Winograd's patches are 2x2.
   Point pixels, tile, tiles, window;  // The window is the part of the padded source that a tile reads.
   Index problems, columns, channels;
   Index task_columns, task_channels, tasks_of_problem;
 
   Plan(const Call& call, Index lanes) {
     const bool weight = call.role == kWeight;
+    const bool across_groups = call.method == kDepthwise, winograd = call.method == kWinograd;
     for (int axis = 0; axis < kAxes; ++axis) {
       axes[axis] = Axis(call, axis);
       taps[axis] = axes[axis].taps, phases[axis] = axes[axis].phases;
+      unit[axis] = winograd && axis >= 2 ? 2 : phases[axis];
     }
-    problems = ceil_div(call.weights * call.groups, call.across_groups ? lanes : 1);
-    columns = ceil_div(call.target.channels, call.across_groups ? 1 : lanes);
+    problems = ceil_div(call.weights * call.groups, across_groups ? lanes : 1);
+    columns = ceil_div(call.target.channels, across_groups ? 1 : lanes);
     channels = call.source.channels;
-    task_channels = weight ? part_of(channels, kMostWeightRows / volume(taps), 1) : channels;
+    const Index planes = winograd ? 16 : volume(taps), channel_unit = winograd ? lanes : 1;
+    task_channels = weight ? part_of(channels, kMostWeightRows / planes, channel_unit) : channels;
 
     pixels = (weight ? call.factor : call.target).size;
-    set_tile(pixels);
-    const Index pixel_bytes = task_channels * (call.across_groups ? kBytes : call.item_size);
+    Point whole = pixels;
+    if (winograd) whole[2] += whole[2] % 2, whole[3] += whole[3] % 2;
+    set_tile(whole);
+    const Index pixel_bytes = task_channels * (across_groups ? kBytes : call.item_size);
     // Room for several columns at once, because a channels-last tensor moves slowly in fewer.
     const Index most_pixels = std::min(kMostPixels, kTargetBytes / kBytes / std::min<Index>(columns, 8));
     while (volume(tile) > kFewestPixels * volume(phases)) {
@@ -86,12 +91,13 @@ struct Plan {
       if ((fits && enough) || !halve_tile()) break;
     }
 
-    const Index weight_bytes = task_channels * volume(taps) * kBytes, tile_bytes = volume(tile) * kBytes;
+    const Index weight_bytes = task_channels * planes * kBytes, tile_bytes = volume(tile) * kBytes;
     const Index factor_bytes = weight ? tile_bytes : weight_bytes, target_bytes = weight ? weight_bytes : tile_bytes;
     task_columns = part_of(columns, std::min(kFactorBytes / factor_bytes, kTargetBytes / target_bytes), 2);
     while (problems * count_tasks(weight) < call.threads) {
       if (task_columns > 2) task_columns = part_of(columns, task_columns / 2, 2);
-      else if (weight && task_channels > 1) task_channels = part_of(channels, task_channels / 2, 1);
+      else if (weight && task_channels > channel_unit)
+        task_channels = part_of(channels, task_channels / 2, channel_unit);
       else break;
     }
     tasks_of_problem = count_tasks(weight);
@@ -116,9 +122,9 @@ struct Plan {
     for (const Index overlaps : {3, 0})
       for (int axis = 0; axis < kAxes; ++axis) {
         const Axis& a = axes[axis];
-        if (tile[axis] <= a.phases || window[axis] <= overlaps * (a.high - a.low)) continue;
+        if (tile[axis] <= unit[axis] || window[axis] <= overlaps * (a.high - a.low)) continue;
         Point size = tile;
-        size[axis] = ceil_div(ceil_div(tile[axis], 2), a.phases) * a.phases;  // Each tile starts at phase 0.
+        size[axis] = ceil_div(ceil_div(tile[axis], 2), unit[axis]) * unit[axis];
         set_tile(size);
         return true;
       }
