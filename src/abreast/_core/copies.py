@@ -28,10 +28,10 @@ def recording() -> Iterator[None]:
 
 
 class _Entry:
-    __slots__ = ("made", "source", "storage", "version")
+    __slots__ = ("made", "source", "storage", "tracked", "version")
 
-    def __init__(self, source: weakref.ref[Tensor], storage: int, version: int) -> None:
-        self.source, self.storage, self.version = source, storage, version
+    def __init__(self, source: weakref.ref[Tensor], storage: int, version: int, tracked: bool) -> None:
+        self.source, self.storage, self.version, self.tracked = source, storage, version, tracked
         self.made: dict[Hashable, Any] = {}
 
 
@@ -44,15 +44,17 @@ class Copies:
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self._by_storage: dict[int, set[int]] = {}
+        self._outdated: list[tuple[Tensor, int, weakref.ref[Tensor], bool]] = []
 
     def made_from(self, tensor: Tensor) -> dict[Hashable, Any]:
         """The things made from `tensor`, by key, to read or add to."""
         entry, version = self._entries.get(id(tensor)), private.version(tensor)
-        if entry is None or entry.version != version:
+        # A Function's result gains its gradient in place, after a copy without one may have been made.
+        if entry is None or entry.version != version or entry.tracked != tensor.requires_grad:
             key = id(tensor)
             self._forget(key)
             source = weakref.ref(tensor, partial(_source_died, weakref.ref(self), key))
-            entry = self._entries[key] = _Entry(source, private.storage_id(tensor), version)
+            entry = self._entries[key] = _Entry(source, private.storage_id(tensor), version, tensor.requires_grad)
             self._by_storage.setdefault(entry.storage, set()).add(key)
         return entry.made
 
@@ -68,15 +70,25 @@ class Copies:
         """`tensor` on `device`, to be read but not written."""
         return tensor if tensor.device == device else self.get(tensor, device, lambda: send(tensor, device))
 
-    def drop(self, written: Tensor) -> list[tuple[Tensor, int, dict[Hashable, Any]]]:
-        """Forget what was made from `written`, or from anything that shares its memory.
-
-        Returns each such source, the version that it was copied at, and what had been made from it.
-        """
+    def drop(self, written: Tensor, *, rebound: bool = False) -> None:
+        """Forget what was made from `written` or shares its memory; `rebound` if `.data =` gives it other memory."""
         if not self._entries:
-            return []
-        entries = [self._forget(key) for key in {id(written), *self._by_storage.get(private.storage_id(written), ())}]
-        return [(source, e.version, e.made) for e in entries if e is not None and (source := e.source()) is not None]
+            return
+        for key in {id(written), *self._by_storage.get(private.storage_id(written), ())}:
+            if (entry := self._forget(key)) is not None and (source := entry.source()) is not None:
+                copies = [weakref.ref(each) for where, each in entry.made.items() if isinstance(where, torch.device)]
+                self._outdated += [(source, entry.version, each, rebound and source is written) for each in copies]
+
+    def update_saved(self) -> None:
+        """Autograd misses writes through `.data`, so backward on one device reads the new values. Do so too."""
+        outdated, self._outdated = self._outdated, []
+        for source, version, reference, rebound in outdated:
+            saved = reference()
+            if saved is not None and private.version(source) == version:
+                if rebound:
+                    saved.data = self.on(source, saved.device).data
+                elif saved.shape == source.shape:
+                    saved.data.copy_(send(source.data, saved.device))
 
     def clear(self) -> None:
         """Forget everything, as the call ends."""

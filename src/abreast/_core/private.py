@@ -417,13 +417,16 @@ def fused_adam(*lists: list[torch.Tensor], lr: float, betas: tuple[float, float]
     )
 
 
-def wrap_backward(node: Any, function: Any, context: AbstractContextManager[Any]) -> None:
-    """If `node` is a step of the autograd Function `function`, have its backward run inside `context`."""
+def wrap_backward(
+    node: Any, function: Any, context: AbstractContextManager[Any], finish: Callable[[Any], Any] = lambda grads: grads
+) -> None:
+    """If `node` is a step of the autograd Function `function`, run its backward inside `context`, then `finish`."""
     if getattr(node, "_forward_cls", None) is function:
         stock, reference = type(node).apply, weakref.ref(node)
 
         def apply(*grads: Any) -> Any:
             with context:
-                return stock(reference(), *grads)
+                grads = stock(reference(), *grads)
+            return finish(grads)
 
         node.apply = apply

@@ -171,8 +171,7 @@ class PlacedCall(ScopedCall):
 
     def follow(self, tensor: Tensor, device: torch.device) -> Tensor:
         """`tensor` on `device`, to be read. It crosses the link once."""
-        # A Function's result gains its gradient in place, after a copy without one may have been made.
-        return self.copies.get(tensor, (device, tensor.requires_grad), lambda: send(tensor, device))
+        return self.copies.on(tensor, device)
 
     def _routed(self, op: Op, operands: list[Tensor], written: Sequence[Tensor]) -> Any:
         lengths = routing.lengths_of(op)

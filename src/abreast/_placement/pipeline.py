@@ -167,8 +167,8 @@ class PipelineCall(PlacedCall):
         """Copy from the nearest stage that has it. Those further back are busy with later micro-batches."""
         between = self.seating.devices[self.ranks[tensor.device] + 1 : self.ranks[device]]
         nearest = next((x for d in reversed(between) if (x := self.copy_on(tensor, d)) is not None), tensor)
-        return self.copies.get(tensor, (device, tensor.requires_grad), lambda: send(nearest, device))
+        return self.copies.get(tensor, device, lambda: send(nearest, device))
 
     def copy_on(self, tensor: Tensor, device: torch.device) -> Tensor | None:
         """The copy that `follow` has made on `device`, if any."""
-        return self.copies.made_from(tensor).get((device, tensor.requires_grad))
+        return self.copies.made_from(tensor).get(device)

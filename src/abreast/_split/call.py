@@ -38,7 +38,7 @@ class SplitCall(Scope):
         try:
             with self.active():
                 yield
-            self.update_saved_replicas()
+            self.copies.update_saved()
         finally:
             for memories in self.arguments.values():
                 for memory in memories:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 from abreast._core import private
 from abreast._core.call import Call, current_call, suspended
 from abreast._core.copies import Copies
-from abreast._core.devices import send
 from abreast._core.op import Op
 from abreast._split.buckets import Buckets
 
@@ -31,7 +29,6 @@ class Scope(Call):
         self.aranges: dict[int, Tensor] = {}
         #: Whether the user's code has waited for a device. Only then may a rule read an index back.
         self.waited = False
-        self._outdated: list[tuple[Tensor, int, weakref.ref[Tensor], bool]] = []
 
     def replica(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A plain tensor on `device`, to be read but not written."""
@@ -53,26 +50,13 @@ class Scope(Call):
 
     def wrote(self, tensor: Tensor, origin: Any = None, rebound: bool = False) -> None:
         """Note a write to a plain tensor; `rebound` if it was given other memory, by `.data =`."""
-        for source, version, made in self.copies.drop(tensor):
-            replicas = [copy for key, copy in made.items() if isinstance(key, torch.device)]
-            self._outdated += [(source, version, weakref.ref(copy), rebound and source is tensor) for copy in replicas]
+        self.copies.drop(tensor, rebound=rebound)
         if self.aranges or self.arguments:
             storage = private.storage_id(tensor)
             self.aranges.pop(storage, None)
             for memory in self.arguments.get(storage, ()):
                 if memory is not origin:
                     memory.refresh()
-
-    def update_saved_replicas(self) -> None:
-        """Autograd misses writes through `.data`, so backward on one device reads the new values. Do so too."""
-        outdated, self._outdated = self._outdated, []
-        for source, version, reference, rebound in outdated:
-            replica = reference()
-            if replica is not None and private.version(source) == version:
-                if rebound:
-                    replica.data = self.copies.on(source, replica.device).data
-                elif replica.shape == source.shape:
-                    replica.data.copy_(send(source.data, replica.device))
 
     def is_arange(self, index: Tensor) -> bool:
         """Whether `index`, flattened, is known to be 0, 1, 2 and so on, without waiting for a device."""

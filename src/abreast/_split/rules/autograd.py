@@ -139,7 +139,7 @@ def _listed(value: Any) -> list[Any]:
 
 def differentiating(names_inputs: bool) -> AbstractContextManager[None]:
     """The context for a backward pass that abreast sees begin."""
-    current_scope().update_saved_replicas()
+    current_scope().copies.update_saved()
     # In torch 2.13, a pass for named inputs edits its table of nodes, with no lock, at each write to a view. With a
     # thread per device, about one in a few thousand then fails.
     return torch.autograd.set_multithreading_enabled(False) if names_inputs else nullcontext()
