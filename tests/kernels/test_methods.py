@@ -121,3 +121,20 @@ def test_a_nan_stays_with_its_weight(method, layout, channels, groups):
     for result, wanted in zip(results, expected, strict=True):
         assert result[2].isnan().all()
         torch.testing.assert_close(result[[0, 1, 3, 4]], wanted[[0, 1, 3, 4]], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", [*KERNELS, "winograd"])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan, 3e38])
+@pytest.mark.parametrize("place", ["input", "incoming"])
+def test_extreme_values_reach_exactly_the_results_that_depend_on_them(method, value, place, unchecked):
+    """Winograd's transforms would turn an infinity into NaN, spread NaN to other taps, and overflow."""
+    case = Case((7, 6), (3, 3), (9, 9), count=2, bias=False)
+    tensors = case.tensors()
+    named = dict(zip(["input", "weight", "incoming"], [*tensors, case.twin(*tensors)], strict=True))
+    *tensors, incoming = (tensor.uniform_(0.1, 0.2) for tensor in named.values())
+    named[place][1].view(-1)[[0, 2]] = torch.tensor([value, -value])
+    results = with_gradients(lambda *each: case.ours(*each, method=method), tensors, incoming)
+    expected = with_gradients(case.twin, [tensor.double() for tensor in tensors], incoming)
+    for result, wanted in zip(results, expected, strict=True):
+        tolerance = 1e-5 * wanted.nan_to_num(0, 0, 0).abs().max().item()
+        torch.testing.assert_close(result.double(), wanted, rtol=0, atol=tolerance, equal_nan=True)

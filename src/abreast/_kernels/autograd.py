@@ -55,8 +55,9 @@ def _untracked(problem: Problem, request: str) -> Tensor:
 def _run(problem: Problem, request: str) -> Tensor:
     # Backward may run inside autocast, or under a function mode. Neither has any business with a method's own steps.
     with private.no_autocast(), private.no_interception():
-        check_problem(problem)
-        if problem.operands[0].numel() == 0 or problem.operands[1].numel() == 0:
+        first, second = problem.operands
+        if first.numel() == 0 or second.numel() == 0:
+            check_problem(problem)
             return problem.empty().zero_()
         name = choice.choose(problem, request)
         note_kernel(problem.name, name)
@@ -108,13 +109,16 @@ class _Settings:
     """The arguments that are not tensors, as one leaf for torch.func to walk over."""
 
     def __init__(self, problem: Problem, request: str) -> None:
-        self.rest = (*problem[4:], request)
+        self.rest, self.request = problem[4:], request
 
 
 def _parse(*arguments: Any) -> tuple[Problem, str]:
     """The problem and the request, from the arguments of the operator or of a Function."""
-    *fields, request = (*arguments[:4], *arguments[4].rest) if len(arguments) == 5 else arguments
-    return Problem(*fields), request
+    if len(arguments) == 5:
+        return Problem._make(arguments[:4] + arguments[4].rest), arguments[4].request
+    if sum(tensor is None for tensor in arguments[:3]) != 1:
+        raise ValueError("abreast::convolve: exactly one of input, weight and output must be None")
+    return Problem._make(tuple(field) if isinstance(field, list) else field for field in arguments[:-1]), arguments[-1]
 
 
 class _Eager(torch.autograd.Function):

@@ -86,6 +86,8 @@ def check_convolution(
 
 def per_axis(name: str, role: str, given: Any, rank: int, least: int) -> tuple[int, ...]:
     """One int, at least `least`, for each of `rank` axes."""
+    if type(given) is int and given >= least:
+        return (given,) * rank
     try:
         sizes = tuple(operator.index(size) for size in (given if isinstance(given, (tuple, list)) else (given,)))
     except TypeError:
@@ -124,8 +126,6 @@ def convolved_size(size: Sequence[int], taps: Sequence[int], *geometry: Sequence
 
 def check_problem(problem: Problem) -> None:
     """The operands agree. A loaded program calls the operator directly, and the kernels work with bare addresses."""
-    if (problem.input is None) + (problem.weight is None) + (problem.output is None) != 1:
-        raise ValueError("abreast::convolve: exactly one of input, weight and output must be None")
     first, second = problem.operands
     input, weight, output = problem.shapes
     bias, groups = problem.bias, problem.groups

@@ -11,7 +11,8 @@ import torch
 
 from abreast._core.report import note_fallback
 from abreast._kernels import methods
-from abreast._kernels.problem import Problem, is_channels_last, precisions
+from abreast._kernels.checks import check_problem
+from abreast._kernels.problem import Problem, is_channels_last, once_per_form, precisions
 from abreast._kernels.trial import Trial
 
 #: What a caller may ask for, besides a method's name: the fastest by the clock, or the first by `methods.by_rule`.
@@ -33,22 +34,26 @@ _records: dict[Hashable, _Record] = {}
 _lock = threading.Lock()
 
 
-def check_method(name: str, role: str, method: str, device: torch.device) -> None:
+def check_method(name: str, role: str, method: str, device: str) -> None:
     """The method exists for the device."""
-    if method not in (offered := methods.offered(device.type)):
-        raise ValueError(f"{name}: on {device.type}, {role} must be one of {', '.join(offered)}, but is {method!r}")
+    if method not in (offered := methods.offered(device)):
+        raise ValueError(f"{name}: on {device}, {role} must be one of {', '.join(offered)}, but is {method!r}")
 
 
-def _kind(problem: Problem) -> Hashable:
-    """Leaves out N, and keeps n and the spatial sizes only to a factor of two: all may change at every step."""
+@once_per_form
+def _kind(problem: Problem) -> tuple[str, Hashable]:
+    """Checks a problem, and gives its type of device and what it shares with those that may take the same method.
+
+    That leaves out N, and keeps n and the spatial sizes only to a factor of two: all may change at every step.
+    """
+    check_problem(problem)
     first, second = problem.operands
     input, weight, _ = problem.shapes
-    return (
+    return first.device.type, (
         (first.device, first.dtype, problem.role, problem.layout, problem.bias is None),
         (*weight[1:], *problem.stride, *problem.padding, *problem.dilation, problem.groups),
         tuple((size - 1).bit_length() for size in (input[1], *input[3:])),
         (first.stride(0) == 0, second.stride(0) == 0, is_channels_last(first), is_channels_last(second)),
-        (precisions(first.device.type), torch.get_num_threads() if first.is_cpu else 0),
     )
 
 
@@ -84,19 +89,19 @@ def _during_capture(problem: Problem, request: str, record: _Record) -> str:
 
 
 def choose(problem: Problem, request: str) -> str:
-    """The name of the method to run. `request` is such a name, `TIMED` or `FIXED`."""
-    device = problem.operands[0].device
+    """Check a problem, and name the method to run. `request` is such a name, `TIMED` or `FIXED`."""
+    device, kind = _kind(problem)
     if request in (TIMED, FIXED) and (forced := os.environ.get(VARIABLE)):
         check_method(problem.name, VARIABLE, forced, device)
         request = forced
     if request == TIMED and torch.are_deterministic_algorithms_enabled():
         request = FIXED
-    if device.type not in ("cpu", "cuda"):
+    if device not in ("cpu", "cuda"):
         return "grouped" if request in (TIMED, FIXED) else request
 
-    kind = _kind(problem)
+    kind = (kind, precisions(device), torch.get_num_threads() if device == "cpu" else 0)
     record = _records.get(kind) or _records.setdefault(kind, _Record())
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device == "cuda" and torch.cuda.is_current_stream_capturing():
         return _during_capture(problem, request, record)
     if request not in record.chosen:
         with _lock:

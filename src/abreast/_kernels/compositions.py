@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from abreast._kernels.native import prefer_huge_pages
 from abreast._kernels.problem import Problem, is_channels_last
 
 
@@ -32,7 +33,7 @@ def _ordinary(problem: Problem, first: Tensor, second: Tensor, bias: Tensor | No
 
 def loop(problem: Problem) -> Tensor:
     """One ordinary convolution for each weight."""
-    result = problem.empty()
+    result = prefer_huge_pages(problem.empty())
     for index, (first, second) in enumerate(zip(*problem.operands, strict=True)):
         bias = None if problem.bias is None else problem.bias[index]
         result[index] = _ordinary(problem, first, second, bias, problem.groups)
@@ -116,6 +117,11 @@ def _from_matrices(matrices: Tensor, shape: Sequence[int], rank: int) -> Tensor:
     return matrices.view(shape[0], *shape[2:-rank], shape[1], *shape[-rank:]).movedim(-rank - 1, 1)
 
 
+def product(first: Tensor, second: Tensor) -> Tensor:
+    """`torch.bmm`, without gradients. With short sums, most of the time would go to faulting in the result's memory."""
+    return torch.bmm(first, second, out=prefer_huge_pages(first.new_empty((*first.shape[:2], second.shape[2]))))
+
+
 def _unfold_at_once(problem: Problem) -> Tensor:
     input, weight, output, bias = problem[:4]
     (count, samples, channels, *size), (_, outputs, _, *taps), (_, _, _, *pixels) = problem.shapes
@@ -128,13 +134,13 @@ def _unfold_at_once(problem: Problem) -> Tensor:
     output = None if output is None else _matrices(output, groups, rank)
 
     if input is not None and output is not None:
-        return torch.bmm(output, input.mT).view(problem.shape)
+        return product(output, input.mT).view(problem.shape)
     assert weight is not None
     if input is not None:
-        result = _from_matrices(torch.bmm(weight, input), problem.shape, rank)
+        result = _from_matrices(product(weight, input), problem.shape, rank)
     elif is_pointwise(problem):
         assert output is not None
-        result = _from_matrices(torch.bmm(weight.mT, output), problem.shape, rank)
+        result = _from_matrices(product(weight.mT, output), problem.shape, rank)
     else:
         assert output is not None
         parts = _from_matrices(torch.bmm(weight.mT, output), (count, samples, channels, *taps, *pixels), rank)
@@ -165,7 +171,7 @@ def unfold(problem: Problem) -> Tensor:
     size = max(1, unfold_budget(problem.operands[0].device) // unfolded_bytes(problem))
     if size >= problem.shape[0] or (is_pointwise(problem) and problem.shapes[0][1] == 1):
         return _unfold_at_once(problem)
-    result = problem.empty()
+    result = prefer_huge_pages(problem.empty())
     for rows, part in _parts(problem, size):
         result[rows] = _unfold_at_once(part)
     return result

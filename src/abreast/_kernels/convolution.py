@@ -44,7 +44,7 @@ def conv_nd(
     name = f"conv_transpose{rank}d" if transposed else f"conv{rank}d"
     check_convolution(name, rank, input, weight, bias, transposed, groups)
     if method is not None:
-        choice.check_method(name, "method", method, input.device)
+        choice.check_method(name, "method", method, input.device.type)
     stride = per_axis(name, "stride", stride, rank, 1)
     dilation = per_axis(name, "dilation", dilation, rank, 1)
     input, weight, bias = autocast(input, weight, bias)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abreast._core import private
 from abreast._core.report import note_kernel
-from abreast._kernels import native
+from abreast._kernels import compositions, native
 from abreast._kernels.checks import autocast, check_dtypes, check_linear
 
 
@@ -38,11 +38,10 @@ class _Linear(torch.autograd.Function):
 
 
 def _weight_gradient(gradient: Tensor, input: Tensor) -> Tensor:
-    shape = (input.shape[0], gradient.shape[2], input.shape[2])
-    # With few rows for each weight, most of the time goes to faulting in the gradient's memory.
-    large = input.is_cpu and math.prod(shape) * input.itemsize >= native.HUGE_BYTES
+    count, _, outputs = gradient.shape
+    large = input.is_cpu and count * outputs * input.shape[2] * input.itemsize >= native.HUGE_BYTES
     if large and not torch.is_grad_enabled() and _is_plain() and private.is_bare(gradient) and private.is_bare(input):
-        return torch.bmm(gradient.mT, input, out=native.prefer_huge_pages(input.new_empty(shape)))
+        return compositions.product(gradient.mT, input)
     return torch.bmm(gradient.mT, input)
 
 

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
-from abreast._kernels.operands import arrange, geometry
-from abreast._kernels.problem import Problem
+from abreast._kernels.operands import arrange, geometry, source_and_factor
+from abreast._kernels.problem import Problem, once_per_form, strides_of
 from abreast._kernels.sources import digest
 
-# `Call` of csrc/call.h: four operands of 13 words, three points of 4, and 7 more.
-_CALL = struct.Struct("71q")
+# `Call` of csrc/call.h: four operands, each an address and 12 words; three points and 4 words; 3 more words.
+_CALL = struct.Struct("q96s" * 4 + "128s3q")
 _ROLES = {"output": 0, "input": 1, "weight": 2}
 _DIRECT, _DEPTHWISE, _WINOGRAD = range(3)
-_NO_BIAS = (0,) * 13
 HUGE_BYTES = 4 << 20
 # Far beyond any use, and far below where the sizes of buffers would overflow.
 _LARGEST_FOOTPRINT = 1 << 24
@@ -66,7 +65,7 @@ def library() -> Library:
 
 def prefer_huge_pages(tensor: Tensor) -> Tensor:
     """Back a large new tensor with huge pages: faulting in small ones can take longer than the work that fills them."""
-    if tensor.nbytes >= HUGE_BYTES and isinstance(kernels := _load(), Library):
+    if tensor.nbytes >= HUGE_BYTES and tensor.is_cpu and isinstance(kernels := _load(), Library):
         kernels.functions.abreast_advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
@@ -77,22 +76,34 @@ def footprint(problem: Problem) -> int:
     return math.prod([max(d * (k - 1) + 1, s) for k, d, s in axes])
 
 
-def _convolve(problem: Problem, method: int) -> Tensor:
-    kernels = library()
+def _words(*words: int) -> bytes:
+    return struct.pack(f"{len(words)}q", *words)
+
+
+@once_per_form
+def _describe(problem: Problem) -> tuple[list[int], list[bytes], bytes]:
+    """The result's strides, then the parts of a `Call` that stay the same: four operands, and the geometry."""
     if footprint(problem) > _LARGEST_FOOTPRINT:
         raise ValueError(f"stride {problem.stride} or dilation {problem.dilation} is too large for the CPU kernels")
-    if problem.operands[0].itemsize < 4:
+    strides = strides_of(problem.shape, problem.layout)
+    operands = arrange(problem, torch.empty_strided(problem.shape, strides, device="meta"))
+    stride, padding, dilation = geometry(problem)
+    sizes = (_ROLES[problem.role], problem.shape[0], problem.groups, problem.operands[0].itemsize)
+    packed = [b"" if each is None else _words(*each[1:5], *each.size, *each.stride) for each in operands]
+    return strides, packed, _words(*stride, *padding, *dilation, *sizes)
+
+
+def _convolve(problem: Problem, method: int) -> Tensor:
+    kernels, (source, factor), bias = library(), source_and_factor(problem), problem.bias
+    if source.itemsize < 4:
         return problem.empty().copy_(_convolve(problem.map(Tensor.float), method))
-    result = prefer_huge_pages(problem.empty())
-    words: list[int] = []
-    for operand in arrange(problem, result):
-        words += (
-            _NO_BIAS if operand is None else (operand.data.data_ptr(), *operand[1:5], *operand.size, *operand.stride)
-        )
-    for point in geometry(problem):
-        words += point
-    words += (_ROLES[problem.role], result.shape[0], problem.groups, result.itemsize, method)
-    call = _CALL.pack(*words, torch.get_num_threads(), kernels.parallel_for)
+    strides, operands, rest = _describe(problem)
+    result = prefer_huge_pages(source.new_empty_strided(problem.shape, strides))
+    call = _CALL.pack(
+        *(source.data_ptr(), operands[0], factor.data_ptr(), operands[1], result.data_ptr(), operands[2]),
+        *(0 if bias is None else bias.data_ptr(), operands[3]),
+        *(rest, method, torch.get_num_threads(), kernels.parallel_for),
+    )
     if not kernels.functions.abreast_convolve(call, kernels.vector_bytes):
         raise MemoryError(f"{problem.name}: not enough memory for the CPU kernel's buffers")
     return result

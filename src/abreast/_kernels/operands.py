@@ -49,14 +49,19 @@ def _filter(tensor: Tensor, groups: int, role: str) -> Operand:
     return Operand(tensor, weight, outputs * output, column, columns, (met, *ones, *size), (step, *ones, *stride))
 
 
+def source_and_factor(problem: Problem) -> tuple[Tensor, Tensor]:
+    """The two operands, in the order of the table."""
+    first, second = problem.operands
+    return (second, first) if problem.input is None else (first, second)
+
+
 def arrange(problem: Problem, result: Tensor) -> tuple[Operand, Operand, Operand, Operand | None]:
     """Source, factor, target and bias."""
-    (first, second), role, groups = problem.operands, problem.role, problem.groups
+    (source, factor), role, groups = source_and_factor(problem), problem.role, problem.groups
     if role == "weight":
-        return _activation(first, groups), _activation(second, groups), _filter(result, groups, role), None
-    source, weight = (first, second) if role == "output" else (second, first)
+        return _activation(source, groups), _activation(factor, groups), _filter(result, groups, role), None
     bias = None if problem.bias is None else _activation(problem.bias.unsqueeze(1), groups)
-    return _activation(source, groups), _filter(weight, groups, role), _activation(result, groups), bias
+    return _activation(source, groups), _filter(factor, groups, role), _activation(result, groups), bias
 
 
 def geometry(problem: Problem) -> tuple[Shape, Shape, Shape]:

@@ -7,9 +7,10 @@ tensor in the output's place is its gradient; a transposed convolution is the ro
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 ROLES = ("input", "weight", "output")
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class Problem(NamedTuple):
@@ -26,11 +28,11 @@ class Problem(NamedTuple):
     weight: Tensor | None
     output: Tensor | None
     bias: Tensor | None
-    shape: Sequence[int]
+    shape: Shape
     layout: str
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
+    stride: Shape
+    padding: Shape
+    dilation: Shape
     groups: int
 
     @property
@@ -40,8 +42,7 @@ class Problem(NamedTuple):
     @property
     def name(self) -> str:
         """The operator, as reports name it."""
-        pattern = {"output": "conv{}d", "input": "conv_transpose{}d", "weight": "conv{}d_weight"}[self.role]
-        return pattern.format(len(self.stride))
+        return f"conv{'_transpose' * (self.input is None)}{len(self.stride)}d{'_weight' * (self.weight is None)}"
 
     @property
     def operands(self) -> tuple[Tensor, Tensor]:
@@ -53,8 +54,12 @@ class Problem(NamedTuple):
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
         """Of input, weight and output."""
-        input, weight, output = [tuple(self.shape if tensor is None else tensor.shape) for tensor in self[:3]]
-        return input, weight, output
+        input, weight, output, _, shape = self[:5]
+        return (
+            shape if input is None else input.shape,
+            shape if weight is None else weight.shape,
+            shape if output is None else output.shape,
+        )
 
     @property
     def flops(self) -> int:
@@ -72,6 +77,24 @@ class Problem(NamedTuple):
         strides = strides_of(self.shape, self.layout)
         like = self.operands[0]
         return torch.empty_strided(self.shape, strides, dtype=like.dtype, device=like.device)
+
+
+def once_per_form(function: Callable[[Problem], T]) -> Callable[[Problem], T]:
+    """Remember a function of all but the tensors' values. Working it out can take longer than a small convolution."""
+    known: dict[Hashable, T] = {}
+
+    @functools.wraps(function)
+    def remembered(problem: Problem) -> T:
+        form = (*[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in problem[:4]], *problem[4:])
+        try:
+            return known[form]
+        except KeyError:
+            if len(known) >= 4096:  # Sizes may change at every step.
+                known.clear()
+        known[form] = result = function(problem)
+        return result
+
+    return remembered
 
 
 def strides_of(shape: Sequence[int], layout: str) -> list[int]:

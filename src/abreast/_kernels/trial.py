@@ -50,9 +50,9 @@ def _sample(problem: Problem) -> Problem:
     return Problem(a, b, c, bias, shape, *problem[5:])
 
 
-def _without_poison(result: Tensor) -> Tensor:
-    result[_POISONED : _POISONED + 1] = 0
-    return result
+def _without_poison(tensor: Tensor) -> Tensor:
+    tensor[_POISONED : _POISONED + 1] = 0
+    return tensor
 
 
 class Trial:
@@ -96,6 +96,9 @@ class Trial:
 
     def fastest(self, names: Sequence[str]) -> str:
         """The quickest of methods that `fault` has passed, and so warmed up. Later rounds keep only close rivals."""
+        for tensor in self.problem[:4]:
+            if tensor is not None:
+                _without_poison(tensor)  # NaNs slow some methods down.
         best = dict.fromkeys(names, math.inf)
         for margin in (4, 2, 1.5, 1.3, 1.2, 1):
             if len(best) == 1:

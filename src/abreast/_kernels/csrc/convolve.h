@@ -32,17 +32,18 @@ class Worker {
     source = target + columns * target_pitch;
     std::fill(start, factor, T(0));
     tap_tables.resize(volume(plan.phases)), pixel_tables.resize(volume(plan.phases));
-    if (call.method == kWinograd) winograd.emplace(plan, call.role, window_stride, tile_stride);
+    if (call.method == kWinograd) winograd.emplace(plan, call.role, window_stride, tile_stride, ahead);
   }
 
   void run(Index task) {
     const Index problem = task / plan.tasks_of_problem, ranges = ceil_div(plan.columns, plan.task_columns);
     task %= plan.tasks_of_problem;
+    if (task == 0) look_ahead(problem + 1);
     // Consecutive tasks share the buffer that costs most to pack: the weight, or, for its gradient, the source.
     const Index tiles = volume(plan.tiles), range = call.role == kWeight ? task % ranges : task / tiles;
     const Range columns = nth(range, plan.task_columns, plan.columns);
-    if (call.role == kWeight) sum_weight(problem, columns, nth(task / ranges, plan.task_channels, plan.channels));
-    else fill_tile(problem, columns, task % tiles);
+    if (call.role != kWeight) return fill_tile(problem, columns, task % tiles);
+    sum_weight(problem, columns, nth(task / ranges, plan.task_channels, plan.channels), winograd.has_value());
   }
 
  private:
@@ -53,6 +54,7 @@ class Worker {
   const Call& call;
   const Plan& plan;
   Buffer<T> memory;
+  Prefetcher ahead;
   std::optional<Winograd<T>> winograd;
   T *start, *factor, *target, *source;
   Point filter, filter_stride, tile_stride, window_stride;
@@ -70,6 +72,19 @@ class Worker {
     return {index * size, std::min(size, total - index * size)};
   }
 
+  // Only tensors that are dense and small are worth fetching early.
+  void look_ahead(Index problem) {
+    ahead.count = 0;
+    if (kAcrossGroups || problem == plan.problems) return;
+    for (const Operand* tensor : {&call.target, &call.factor, &call.source}) {
+      Index size = (tensor->channels - 1) * tensor->channel_stride + 1;
+      for (int axis = 0; axis < kAxes; ++axis) size += (tensor->size[axis] - 1) * tensor->stride[axis];
+      const char* const first = reinterpret_cast<const char*>(group_of(*tensor, problem));
+      if (size <= tensor->channels * volume(tensor->size) && size * Index(sizeof(T)) <= kPrefetchBytes)
+        ahead.spans[ahead.count++] = {first, first + size * sizeof(T)};
+    }
+  }
+
   void fill_tile(Index problem, Range columns, Index index) {
     const Box tile = prepare(problem, {0, plan.channels}, index);
     if (const std::array<Index, 2> weight{problem, columns.first}; weight != packed_weight) {
@@ -78,41 +93,45 @@ class Worker {
       if (call.bias.data) move_columns<false>(call.bias, problem, columns, {{}, {1, 1, 1, 1}}, start, kLanes, {});
       if (winograd) winograd->read_filters(factor, factor_pitch, columns.count);
     }
-    if (winograd) winograd->convolve(source, target, target_pitch, columns.count, start, true);
-    else
-      for (std::size_t phase = 0; phase < tap_tables.size(); ++phase)
-        multiply_tables(pixel_tables[phase], tap_tables[phase], columns, true);
+    if (!winograd || !winograd->fill_tile(source, target, target_pitch, columns.count, start))
+      multiply_tables(plan.channels, tile.size, columns, true);
     move_columns<true>(call.target, problem, columns, tile, target, target_pitch, tile_stride);
   }
 
-  void sum_weight(Index problem, Range columns, Range channels) {
+  void sum_weight(Index problem, Range columns, Range channels, bool transformed) {
     for (Index index = 0; index < volume(plan.tiles); ++index) {
       const Box tile = prepare(problem, channels, index);
       // Pixels that a patch has beyond the edge must add nothing.
-      if (winograd && (tile.size[2] % 2 || tile.size[3] % 2)) std::fill(factor, target, T(0));
+      if (transformed && (tile.size[2] % 2 || tile.size[3] % 2)) std::fill(factor, target, T(0));
       move_columns<false>(call.factor, problem, columns, tile, factor, factor_pitch, tile_stride);
-      if (winograd) winograd->convolve(source, factor, factor_pitch, columns.count, nullptr, index == 0);
-      else multiply_tables(tap_tables[0], pixel_tables[0], columns, index == 0);
+      if (transformed) winograd->add_tile(source, factor, factor_pitch, columns.count, index == 0);
+      else multiply_tables(channels.count, tile.size, columns, index == 0);
     }
-    if (winograd) winograd->write_filters(target, target_pitch, columns.count);
+    if (transformed && !winograd->write_filters(target, target_pitch, columns.count))
+      return sum_weight(problem, columns, channels, false);
     const Box part{{channels.first}, {channels.count, filter[1], filter[2], filter[3]}};
     move_columns<true>(call.target, problem, columns, part, target, target_pitch, filter_stride);
   }
 
-  void multiply_tables(const Table& rows, const Table& steps, Range columns, bool first) {
-    const Product<T> product{source, factor, target, factor_pitch, target_pitch, first ? start : nullptr};
-    multiply<T, kAcrossGroups>(product, rows, steps, columns.count);
+  void multiply_tables(Index channels, const Point& size, Range columns, bool first) {
+    if (channels != tap_channels) list_taps(tap_channels = channels);
+    if (size != pixel_size) list_pixels(pixel_size = size);
+    const Product<T> product{source, factor, target, factor_pitch, target_pitch, first ? start : nullptr, ahead};
+    for (std::size_t phase = 0; phase < tap_tables.size(); ++phase) {
+      const Table &taps = tap_tables[phase], &pixels = pixel_tables[phase];
+      if (call.role == kWeight) multiply<T, kAcrossGroups>(product, taps, pixels, columns.count);
+      else multiply<T, kAcrossGroups>(product, pixels, taps, columns.count);
+    }
   }
 
-  // Brings the packed source and the tables up to date for a tile, and returns its pixels.
+  // Brings the packed source up to date for a tile, and returns its pixels.
   Box prepare(Index problem, Range channels, Index index) {
     Box tile;
     for (Index axis = kAxes - 1, rest = index; axis >= 0; rest /= plan.tiles[axis--]) {
       const Range range = nth(rest % plan.tiles[axis], plan.tile[axis], plan.pixels[axis]);
       tile.origin[axis] = range.first, tile.size[axis] = range.count;
     }
-    if (channels.count != tap_channels) list_taps(tap_channels = channels.count);
-    if (tile.size != pixel_size) list_pixels(pixel_size = tile.size);
+    if (winograd) winograd->select(channels.count, tile.size);
     if (const std::array<Index, 3> window{problem, channels.first, index}; window != packed_source) {
       packed_source = window;
       pack_window(problem, channels, tile.origin);
@@ -121,7 +140,6 @@ class Worker {
   }
 
   void list_taps(Index channels) {
-    if (winograd) return winograd->set_channels(channels);
     for (Table& table : tap_tables) table.clear();
     Point tap{};
     do {
@@ -142,7 +160,6 @@ class Worker {
   }
 
   void list_pixels(const Point& size) {
-    if (winograd) return winograd->set_tile(size);
     Point phase{};
     for (Table& table : pixel_tables) {
       Point count, read, write, pixel{};
@@ -218,36 +235,39 @@ class Worker {
   }
 };
 
+// Each thread starts on the share that torch's own operators would give it, which its cache may still hold. Then it
+// helps with the others', so that all finish together even if one core is slower.
 template <class T, bool kAcrossGroups>
 struct Job {
+  struct alignas(64) Share { std::atomic<Index> taken{0}; };
+
   const Call& call;
   const Plan plan{call, Vectors<T>::kLanes};
-  const Index tasks = plan.problems * plan.tasks_of_problem;
-  std::atomic<Index> claimed{0};
+  const Index tasks = plan.problems * plan.tasks_of_problem, threads = std::min(tasks, call.threads);
+  std::vector<Share> shares = std::vector<Share>(threads);
   std::atomic<bool> failed{false};
 
   explicit Job(const Call& call) : call(call) {}
 
-  // Threads claim ever fewer consecutive tasks, so that they finish together even if one core is slower.
-  bool claim(Index& first, Index& count) {
-    first = claimed;
-    do count = ceil_div(tasks - first, 2 * call.threads);
-    while (count > 0 && !claimed.compare_exchange_weak(first, first + count));
-    return count > 0;
+  void work(Index thread) {
+    Worker<T, kAcrossGroups> worker(call, plan);
+    for (Index turn = 0; turn < threads; ++turn) {
+      const Index share = (thread + turn) % threads;
+      const Index first = share * tasks / threads, last = (share + 1) * tasks / threads;
+      for (Index task; (task = first + shares[share].taken++) < last;) worker.run(task);
+    }
   }
 
-  static void work(Index, Index, void* context) {
+  static void start(Index thread, Index, void* context) {
     Job& job = *static_cast<Job*>(context);
     try {
-      Worker<T, kAcrossGroups> worker(job.call, job.plan);
-      for (Index first, count; job.claim(first, count);)
-        for (Index task = first; task < first + count; ++task) worker.run(task);
+      job.work(thread);
     } catch (const std::exception&) {
       job.failed = true;
     }
   }
 
-  bool run() { return call.parallel_for(0, std::min(tasks, call.threads), 1, work, this) == 0 && !failed; }
+  bool run() { return call.parallel_for(0, threads, 1, start, this) == 0 && !failed; }
 };
 
 bool convolve(const Call& call) {

@@ -14,12 +14,29 @@ namespace abreast::ABREAST_ISA {
 struct Offsets { Index source, other; };
 using Table = std::vector<Offsets>;
 
+// Fetches the next problem's tensors a little at a time, so that waiting for memory overlaps with arithmetic.
+struct Prefetcher {
+  struct Span { const char *next, *end; };
+  Span spans[3];
+  int count = 0;
+
+  ABREAST_INLINE void fetch(Index lines) {
+    if (count == 0) return;
+    Span& span = spans[count - 1];
+    const char* next = span.next;
+    for (; lines > 0 && next < span.end; --lines, next += 64) __builtin_prefetch(next, 0, 2);
+    span.next = next;
+    count -= next >= span.end;
+  }
+};
+
 template <class T>
 struct Product {
   const T *source, *factor;
   T* target;
   Index factor_pitch, target_pitch;  // From one column to the next.
   const T* start;  // A vector for each column to start the sums from, or null to add to the target.
+  Prefetcher& ahead;
   const Offsets *steps = nullptr, *steps_end = nullptr;  // Set by `multiply`.
 };
 
@@ -28,6 +45,7 @@ template <class T, bool kAcrossGroups, int kColumns, int kRows>
 __attribute__((noinline)) void multiply_blocks(const Product<T>& p, const Offsets* rows, Index blocks) {
   using V = Vectors<T>;
   for (; blocks > 0; --blocks, rows += kRows) {
+    p.ahead.fetch((p.steps_end - p.steps) / 6 + 1);  // About the rate at which one core gets lines from memory.
     typename V::Vector sums[kRows][kColumns];
     const T* sources[kRows];
     ABREAST_UNROLL
