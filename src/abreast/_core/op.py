@@ -33,6 +33,7 @@ _DROPOUTS = frozenset(
     dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout native_dropout
     """.split()
 )
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
 
@@ -108,7 +109,9 @@ class Op:
 
     def is_random(self) -> bool:
         """Whether this call draws random numbers."""
-        name = self.name.partition(".")[0].removesuffix("_")
+        name = _random_name(self.func)
+        if name is None:
+            return False
         if name in _DROPOUTS:
             return self.arg(1, "p", 0.5) > 0 and bool(self.arg(2, "training", self.kwargs.get("train", True)))
         if name.startswith("rrelu"):
@@ -117,11 +120,19 @@ class Op:
             return self.arg(4, "dropout_p", 0) > 0
         if name == "multi_head_attention_forward":
             return self.arg(10, "dropout_p", 0) > 0 and bool(self.arg(13, "training", True))
-        if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        if name in _RECURRENT:
             packed = not isinstance(self.args[3], bool)
             layers, dropout, training = self.args[4 + packed : 7 + packed]
             return layers > 1 and dropout > 0 and training
-        return name in _RANDOM
+        return True
+
+
+@lru_cache(maxsize=4096)
+def _random_name(func: Any) -> str | None:
+    """The name of `func`'s out-of-place form; None if it never draws."""
+    name = name_of(func).partition(".")[0].removesuffix("_")
+    attends = name in ("scaled_dot_product_attention", "multi_head_attention_forward")
+    return name if name in (*_RANDOM, *_DROPOUTS, *_RECURRENT) or attends or name.startswith("rrelu") else None
 
 
 @lru_cache(maxsize=4096)

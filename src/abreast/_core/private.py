@@ -393,6 +393,11 @@ def needs_stock_operators() -> bool:
     )
 
 
+def is_eager() -> bool:
+    """Whether this is eager code under no transform, where any autograd Function will do."""
+    return not (in_func_transform() or needs_stock_operators() or is_jit_tracing())
+
+
 def is_bare(tensor: torch.Tensor) -> bool:
     """Whether a tensor's values lie at its address, and no dispatch mode wants to see what is done with them."""
     return (tensor.is_cpu or tensor.is_cuda) and not (
@@ -415,6 +420,10 @@ def fused_adam(*lists: list[torch.Tensor], lr: float, betas: tuple[float, float]
         maximize=False,
         **settings,
     )
+
+
+#: `add_` and `addcmul_` over lists of tensors, in one call.
+add_all, addcmul_all = torch._foreach_add_, torch._foreach_addcmul_
 
 
 def wrap_backward(
