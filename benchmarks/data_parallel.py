@@ -10,9 +10,9 @@ import transformers
 from torch import nn
 
 import abreast
+from examples.vision import declare_missing_operators
 
 from benchmarks.harness import DEVICE, race, save
-from examples.vision import declare_missing_operators
 
 
 def _bert(**sizes: int) -> nn.Module:

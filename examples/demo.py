@@ -9,6 +9,7 @@ from torch import nn
 from tqdm import trange
 
 import abreast
+
 import digits
 
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)

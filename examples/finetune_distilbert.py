@@ -11,6 +11,7 @@ import inspect
 import torch
 
 import abreast
+
 from vision import declare_missing_operators
 
 MODULES = ["math", "os", "operator", "inspect"]

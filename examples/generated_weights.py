@@ -10,6 +10,7 @@ from torch import nn
 from tqdm import trange
 
 import abreast
+
 import digits
 
 

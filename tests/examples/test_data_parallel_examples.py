@@ -1,9 +1,9 @@
-import pytest
-
 import demo
-import digits
 import finetune_distilbert
 import generated_weights
+import pytest
+
+import digits
 
 
 def test_demo(capsys):

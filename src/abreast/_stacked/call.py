@@ -16,7 +16,8 @@ from abreast._core.op import Op
 from abreast._core.tree import leaves, tensors_in
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
-from abreast._stacked.journal import Journal, generator_states, set_generator_states
+from abreast._stacked.generators import set_torch_states, torch_states
+from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
 from abreast._stacked.rules.draws import draw
 from abreast._stacked.tensor import Stacked, diverged
@@ -153,13 +154,13 @@ class StackedCall(BoundCall):
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op.tensors()):
             return fallback.opaque(op, owner, self.count)  # Its backward need not be linear.
         # Such code may draw random numbers. One run shows whether it does, and serves all members if not.
-        before = generator_states(self.journal.device)
+        before = torch_states(self.journal.device)
         first = fallback.opaque(op, owner, 1)
-        if all(map(torch.equal, before, generator_states(self.journal.device))):
+        if all(map(torch.equal, before, torch_states(self.journal.device))):
             result = fallback.only_member(first)
             self.lineage.note(op, result)
             return result
-        set_generator_states(before, self.journal.device)
+        set_torch_states(before, self.journal.device)
         return fallback.opaque(op, owner, self.count)
 
     def nested(self, op: Op) -> Any:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import random
-import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,19 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
-
-
-def generator_states(device: torch.device) -> list[Tensor]:
-    """The state of the CPU's generator, and of `device`'s. A graph that is being captured cannot be rerun anyway."""
-    if device.type in ("cpu", "meta") or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        return [torch.get_rng_state()]
-    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
-
-
-def set_generator_states(states: Sequence[Tensor], device: torch.device) -> None:
-    torch.set_rng_state(states[0])
-    for state in states[1:]:
-        torch.get_device_module(device).set_rng_state(state, device)
+from abreast._stacked.generators import PythonStates, set_torch_states, torch_states
 
 
 class Journal:
@@ -34,8 +20,8 @@ class Journal:
         self.lasting, self.device = lasting, device
         self._written: set[int] = set()
         self._undo: list[Callable[[], Any]] = []
-        self.generators = generator_states(device)
-        self._python = _python_states()
+        self.generators = torch_states(device)
+        self.python = PythonStates()
 
     @cached_property
     def by_memory(self) -> dict[int, list[Tensor]]:
@@ -64,13 +50,6 @@ class Journal:
         if grad is not None:
             self._undo.append(_restorer(grad))
 
-    def python_drew(self) -> bool:
-        """Whether the global generator of Python or NumPy has moved."""
-        now = _python_states()
-        return now[0] != self._python[0] or any(
-            a[2:] != b[2:] or a[1][0] != b[1][0] for a, b in zip(now[1:], self._python[1:], strict=False)
-        )
-
     def close(self) -> None:
         """Let go of the saved copies. A checkpointed region keeps its call, and so the journal, until backward."""
         self._undo.clear()
@@ -78,16 +57,9 @@ class Journal:
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
-        set_generator_states(self.generators, self.device)
-        if self.python_drew():
-            random.setstate(self._python[0])
-            for state in self._python[1:]:
-                sys.modules["numpy.random"].set_state(state)
-
-
-def _python_states() -> list[Any]:
-    numpy = sys.modules.get("numpy.random")
-    return [random.getstate(), numpy.get_state()] if numpy else [random.getstate()]
+        set_torch_states(self.generators, self.device)
+        if self.python.moved():
+            self.python.restore()
 
 
 def _restorer(stack: Tensor) -> Callable[[], None]:

@@ -67,7 +67,7 @@ def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) 
             result = function(*arguments.args, **arguments.kwargs)
             with private.no_interception():
                 call.check_fresh(result)
-        if journal.python_drew():
+        if journal.python.moved():
             raise Diverged("it draws from the generator of Python or NumPy, which each member must do for itself")
         team.keep(binding, call)
     except Diverged:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +9,13 @@ import torch
 from torch import Tensor
 
 from abreast._stacked.absence import ABSENT, expect_absence
+from abreast._stacked.constants import constant
 from abreast._stacked.objects import Merger, ObjectMap, PerMember
 from abreast._stacked.tensor import Stacked
 
 
-@functools.lru_cache(maxsize=64)
-def _index(indices: tuple[int, ...], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(indices, device="cpu").to(device, non_blocking=True)
+def _index(indices: Sequence[int], device: torch.device) -> Tensor:
+    return constant(tuple(indices), device, torch.int64)
 
 
 class _Take(torch.autograd.Function):
@@ -35,12 +33,12 @@ class _Take(torch.autograd.Function):
 
 
 def take(stack: Tensor, indices: Sequence[int]) -> Tensor:
-    index = _index(tuple(indices), stack.device)
+    index = _index(indices, stack.device)
     return _Take.apply(stack, index) if stack.requires_grad else stack.index_select(0, index)
 
 
 def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:
-    stack.data.index_copy_(0, _index(tuple(indices), stack.device), rows.detach())
+    stack.data.index_copy_(0, _index(indices, stack.device), rows.detach())
 
 
 def replaced(name: str, old: Tensor | None, indices: Sequence[int], rows: Tensor | None) -> Tensor | None:
@@ -50,7 +48,7 @@ def replaced(name: str, old: Tensor | None, indices: Sequence[int], rows: Tensor
             f"A subset gave the buffer {name!r} another shape or dtype than the other members have, so they cannot be "
             "stacked. Call the whole ensemble first, or keep the value in a plain attribute."
         )
-    return old.index_copy(0, _index(tuple(indices), old.device), rows)
+    return old.index_copy(0, _index(indices, old.device), rows)
 
 
 def merged(old: Any, new: Any, indices: Sequence[int], total: int, known: list[tuple[Any, Any]], full: set[int]) -> Any:

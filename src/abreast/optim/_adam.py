@@ -53,12 +53,12 @@ class Adam(MemberOptimizer):
         alike = not any(isinstance(each, Tensor) for each in (eps, *betas))
         decays = isinstance(decay, Tensor) or decay != 0
         fusable = []
-        for item in work:
+        for item, step in zip(work, advance(work), strict=True):
             parameter, grad, active = item.parameter, -item.grad if flags["maximize"] else item.grad, item.active
-            step, moments = advance(item), [buffer(item, name) for name in names]
+            moments = [buffer(item, name) for name in names]
             if decays and flags["decoupled_weight_decay"]:
                 parameter.mul_(rows(where_active(active, 1 - lr * decay, 1), parameter))
-            else:
+            elif decays:
                 grad = add_scaled(grad, parameter, decay)
             if alike and active is None and not step.ndim and _has_kernel([parameter, grad, *moments]):
                 fusable.append([parameter, grad, step, *moments])
@@ -124,8 +124,8 @@ def _step_by_formula(
 def _has_kernel(tensors: list[Tensor]) -> bool:
     """torch's kernel walks memory, and is silently wrong unless all tensors have one layout."""
     first = tensors[0]
-    plain = first.device.type in _CHUNK and first.dtype in (torch.float32, torch.float64) and first.ndim > 0
-    return plain and all(tensor.is_contiguous() and tensor.dtype is first.dtype for tensor in tensors)
+    plain = (first.is_cpu or first.is_cuda) and first.dtype in (torch.float32, torch.float64) and first.ndim > 0
+    return plain and all(map(Tensor.is_contiguous, tensors)) and len({tensor.dtype for tensor in tensors}) == 1
 
 
 def _step_by_kernel(work: list[list[Tensor]], lr: Column, betas: tuple[float, float], eps: float) -> None:
@@ -134,26 +134,31 @@ def _step_by_kernel(work: list[list[Tensor]], lr: Column, betas: tuple[float, fl
         private.fused_adam(*map(list, zip(*work, strict=True)), lr=lr, betas=betas, eps=eps)
         return
     # The kernel has one learning rate. So it steps zeros at a rate of 1, and that change is scaled for each member.
-    for chunk in _chunks(work, lr.to(work[0][0].dtype), _CHUNK[lr.device.type]):
-        rates, parameters, *rest = map(list, zip(*chunk, strict=True))
-        changes = [torch.zeros_like(parameter) for parameter in parameters]
+    rates = lr.to(work[0][0].dtype)
+    shaped = {ndim: rates.view(-1, *[1] * (ndim - 1)) for ndim in {item[0].ndim for item in work}}
+    for chunk in _chunks([[shaped[item[0].ndim], *item] for item in work], _CHUNK[lr.device.type]):
+        factors, parameters, *rest = map(list, zip(*chunk, strict=True))
+        changes = list(map(torch.zeros_like, parameters))
         private.fused_adam(changes, *rest, lr=1.0, betas=betas, eps=eps)
-        for parameter, change, rate in zip(parameters, changes, rates, strict=True):
-            parameter.addcmul_(change, rows(rate, change))
+        private.addcmul_all(parameters, changes, factors)
 
 
-def _chunks(work: list[list[Tensor]], rates: Tensor, limit: int) -> Iterator[list[list[Tensor]]]:
-    """`work`, with the rates first in each item, in batches of about `limit` elements."""
+def _chunks(work: list[list[Tensor]], limit: int) -> Iterator[list[list[Tensor]]]:
+    """`work`, whose items begin with the rates and the parameter, in batches of about `limit` elements."""
     chunk: list[list[Tensor]] = []
     size = 0
     for item in work:
-        members = max(1, limit * len(rates) // max(1, item[0].numel()))
-        for start in range(0, len(rates), members):
-            whole = members >= len(rates)
-            chunk.append([x if whole or not x.ndim else x[start : start + members] for x in (rates, *item)])
-            size += chunk[-1][1].numel()
+        for piece in [item] if item[1].numel() <= limit else _by_members(item, limit):
+            chunk.append(piece)
+            size += piece[1].numel()
             if size >= limit:
                 yield chunk
                 chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def _by_members(item: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    count = len(item[1])
+    members = max(1, limit * count // item[1].numel())
+    return ([x[start : start + members] if x.ndim else x for x in item] for start in range(0, count, members))

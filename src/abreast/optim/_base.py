@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from abreast._core import private
 from abreast._stacked.absence import ABSENT, present
-from abreast.optim._values import Column, check_count, column, member_count, on_device, rows
+from abreast._stacked.constants import constant
+from abreast.optim._values import Column, check_count, column, member_count, rows
 
 Group = dict[str, Any]
 
@@ -65,7 +67,7 @@ class MemberOptimizer(torch.optim.Optimizer):
         return (groups[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True))
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for family in self._families() for parameter in family[0]["params"]]
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def freeze(self, indices: Iterable[int] | Tensor) -> None:
         """Stop these members for good: their weights and optimizer state stay as they are. `state_dict` records it.
@@ -90,12 +92,9 @@ class MemberOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch. Either way, a member that then takes no part in a backward pass is left alone."""
-        if set_to_none:
-            super().zero_grad()
-            return
         for parameter in self._parameters():
             if parameter.grad is not None:
-                parameter.grad = parameter.grad.detach().fill_(ABSENT)
+                parameter.grad = None if set_to_none else parameter.grad.detach().fill_(ABSENT)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step each member that has a gradient and is not frozen."""
@@ -114,10 +113,12 @@ class MemberOptimizer(torch.optim.Optimizer):
             if (grad := parameter.grad) is None:
                 continue
             state, grad = self.state[parameter], grad.to_dense() if grad.is_sparse else grad
-            data, grad = (torch.view_as_real(x) if x.is_complex() else x for x in (parameter, grad))
-            masks = [present(parameter, grad), _thawed(lead, parameter), finite]
-            found = [mask.to(grad.device) for mask in masks if mask is not None]
-            active = functools.reduce(operator.and_, found) if found else None
+            data, active = parameter, None
+            if grad.is_complex():
+                data, grad = torch.view_as_real(parameter), torch.view_as_real(grad.resolve_conj())
+            for mask in (present(parameter, grad), _thawed(lead, parameter), finite):
+                if mask is not None:
+                    active = mask.to(grad.device) if active is None else active & mask.to(grad.device)
             batches.setdefault((grad.device, grad.dtype), []).append(Work(data, grad, state, active))
         for (device, _), work in batches.items():
             self._update(work, lead, functools.partial(_value, family, device))
@@ -145,14 +146,16 @@ class MemberOptimizer(torch.optim.Optimizer):
 
 
 def _value(family: list[Group], device: torch.device, name: str, index: int | None = None) -> Column:
-    return column([group[name] if index is None else group[name][index] for group in family], device)
+    values = map(operator.itemgetter(name), family)
+    return column(tuple(values if index is None else map(operator.itemgetter(index), values)), device)
 
 
 def _thawed(lead: Group, like: Tensor) -> Tensor | None:
     """[N]: which members are not frozen. None if none is."""
-    if not (frozen := set(lead.get("frozen", ()))):
+    if not lead.get("frozen"):
         return None
-    return on_device(tuple(index not in frozen for index in range(len(like))), like.device, torch.bool)
+    frozen = set(lead["frozen"])
+    return constant(tuple(index not in frozen for index in range(len(like))), like.device, torch.bool)
 
 
 def _hide(reference: weakref.ref[MemberOptimizer], grad: Tensor) -> Tensor:
@@ -160,17 +163,20 @@ def _hide(reference: weakref.ref[MemberOptimizer], grad: Tensor) -> Tensor:
     return grad if thawed is None else torch.where(rows(thawed, grad), grad, ABSENT)
 
 
-def advance(work: Work) -> Tensor:
-    """Count this step, and return the count: one number while all members have the same, and [N] from then on."""
-    step = work.state.get("step")
-    if step is None or step.device != work.grad.device:
-        step = (
-            torch.zeros((), dtype=torch.float32, device=work.grad.device) if step is None else step.to(work.grad.device)
-        )
-    if work.active is not None and work.active.ndim > step.ndim:
-        step = step.expand(len(work.active)).clone()
-    work.state["step"] = step
-    return step.add_(1 if work.active is None else work.active)
+def advance(work: list[Work]) -> list[Tensor]:
+    """Count this step for each item. A count is one number while all members have the same, and [N] from then on."""
+    device = work[0].grad.device
+    one = constant((1.0,), device, torch.float32)[0]
+    steps = []
+    for item in work:
+        step = item.state.get("step")
+        if step is None or step.device != device:
+            step = item.state["step"] = torch.zeros_like(one) if step is None else step.to(device)
+        if item.active is not None and item.active.ndim > step.ndim:
+            step = item.state["step"] = step.expand(len(item.active)).clone()
+        steps.append(step)
+    private.add_all(steps, [one if item.active is None else item.active for item in work])
+    return steps
 
 
 def buffer(work: Work, name: str) -> Tensor:

@@ -44,7 +44,7 @@ def clip_grad_norm_(
             f"The gradients of members {bad} have a norm that is not finite, so they cannot be clipped. Freeze those "
             "members, or pass error_if_nonfinite=False."
         )
-    factors = ((column(limits, device) if isinstance(limits, list) else limits) / (norms + 1e-6)).clamp(max=1.0)
+    factors = ((column(tuple(limits), device) if isinstance(limits, list) else limits) / (norms + 1e-6)).clamp(max=1.0)
     for grad in grads:
         grad.mul_(rows(factors.to(grad.device), grad))
     return norms

@@ -59,7 +59,7 @@ class SGD(MemberOptimizer):
 def _accelerate(work: Work, grad: Tensor, momentum: Column, dampening: Column) -> Tensor:
     if "step" not in work.state and work.state.get("momentum_buffer") is not None:  # From torch.optim.SGD.
         work.state["step"] = torch.ones((), dtype=torch.float32)
-    step, velocity = advance(work), buffer(work, "momentum_buffer")
+    (step,), velocity = advance([work]), buffer(work, "momentum_buffer")
     velocity.mul_(rows(where_active(work.active, momentum, 1), velocity))
     if isinstance(dampening, Tensor) or dampening:  # It spares a member's first step, and a member with no momentum.
         grad = grad * rows(where_active((step > 1) & (momentum != 0), 1 - dampening, 1), grad)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from abreast._stacked.constants import constant
 
 #: One number, or one for each member.
 Values = float | Sequence[float] | Tensor
@@ -48,17 +49,10 @@ def precise(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-@functools.lru_cache(maxsize=64)
-def on_device(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Kept, so that a step whose values are unchanged copies nothing from the host."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
-
-
-def column(values: Sequence[float], device: torch.device) -> Column:
-    if values.count(values[0]) == len(values):
+def column(values: tuple[float, ...], device: torch.device) -> Column:
+    if values[0] == values[-1] and values.count(values[0]) == len(values):
         return float(values[0])
-    return on_device(tuple(values), device, precise(device))
+    return constant(values, device, precise(device))
 
 
 def rows(value: Column, like: Tensor) -> Any:

@@ -14,6 +14,10 @@ from abreast._core.call import suspended
 from abreast._core.op import Op
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
+# The kernel's autograd Function saves a transposing copy of the weight's gradient. For the first and last layers of an
+# MLP that copy is nearly free, and torch's own backward took 0.6 to 0.9 of the time (two AMD EPYC cores).
+_NARROW = 32
+
 
 @RULES.family("F.linear")
 def linear(op: Op) -> Any:
@@ -23,12 +27,16 @@ def linear(op: Op) -> Any:
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
     count = count_of(weight, bias)
-    return wrap(linear_of(stack_of(x, count), stack_of(weight, count), aligned(bias, 0)))
+    return wrap(linear_of(stack_of(x, count), stack_of(weight, count), stack_of(bias, count)))
 
 
 def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if bias is not None and stack.numel() == stack.shape[0] * stack.shape[-1]:
+    """`stack` [N, *, in] through `weight` [N, out, in] and `bias` [N, out]."""
+    shape, (_, out, features) = stack.shape, weight.shape
+    if bias is not None and shape.numel() == shape[0] * features:
         bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient would be a view. See `aligned`.
+    if bias is not None and len(shape) == 3 and (out == 1 or features <= min(out // 2, _NARROW)):
+        return torch.baddbmm(bias.unsqueeze(1), stack, weight.mT)
     with suspended():  # Spares the kernel's autograd Function the way through the gates.
         return _kernels.linear(stack, weight, bias)
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from abreast._core import private
 from abreast._core.op import Op
+from abreast._stacked.rules import lstm
 from abreast._stacked.rules.products import linear_of
 from abreast._stacked.tensor import RULES, Stacked, count_of, diverged, stack_of, wrap
 
@@ -60,6 +61,9 @@ def _sweep(
     kind: str, rows: Tensor, sizes: list[int], first: State, weights: list[Tensor], biased: bool, backwards: bool
 ) -> tuple[Tensor, State]:
     """One direction of one layer. `rows` is [N, sum(sizes), in]: time step t has `sizes[t]` rows, which never grow."""
+    if kind == "lstm" and sizes[0] == sizes[-1] and lstm.suits(weights):
+        output, state = lstm.sweep(rows.unflatten(1, (len(sizes), sizes[0])), first, weights, backwards)
+        return output.contiguous().flatten(1, 2), state
     w_ih, w_hh, *rest = weights
     b_ih, b_hh = rest[:2] if biased else (None, None)
     projection = rest[-1] if len(rest) % 2 else None
