@@ -26,14 +26,14 @@ def current_call() -> Call | None:
     return _thread.call
 
 
-@contextmanager
-def suspended() -> Iterator[None]:
-    """Run a block as if there were no wrapped call."""
-    call, _thread.call = _thread.call, None
-    try:
-        yield
-    finally:
-        _thread.call = call
+class suspended:
+    """Context manager: run a block as if there were no wrapped call. A class, since a generator is slower."""
+
+    def __enter__(self) -> None:
+        self._call, _thread.call = _thread.call, None
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.call = self._call
 
 
 class _Mode(TorchFunctionMode):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,13 +13,18 @@ from abreast._core.call import current_call
 from abreast._core.op import Op
 
 
-@contextmanager
-def padding_zeroed(modules: Iterable[nn.Module]) -> Iterator[None]:
+def padding_zeroed(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:
     """Where an encoder among `modules` would have taken that path, give padded positions the value that it gives."""
+    encoders = [module for module in modules if isinstance(module, nn.TransformerEncoder)]
+    return _hooked(encoders) if encoders else nullcontext()
+
+
+@contextmanager
+def _hooked(encoders: list[nn.TransformerEncoder]) -> Iterator[None]:
     with ExitStack() as hooks:
-        for module in modules:
-            if isinstance(module, nn.TransformerEncoder) and not module.layers[0].training:
-                hooks.enter_context(module.register_forward_hook(_zero_padding, with_kwargs=True, prepend=True))
+        for encoder in encoders:
+            if not encoder.layers[0].training:
+                hooks.enter_context(encoder.register_forward_hook(_zero_padding, with_kwargs=True, prepend=True))
         yield
 
 

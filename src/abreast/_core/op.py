@@ -104,7 +104,8 @@ class Op:
         if self.kwargs:
             if self.kwargs.get("inplace"):
                 found.append(self.arg(0, "input"))
-            found += tensors_in(self.kwargs.get("out"))
+            if "out" in self.kwargs:
+                found += tensors_in(self.kwargs["out"])
         return found
 
     def is_random(self) -> bool:

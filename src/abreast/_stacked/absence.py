@@ -21,9 +21,14 @@ def expect_absence(parameter: Tensor) -> None:
     _expected[parameter] = True
 
 
+def anyone_absent() -> bool:
+    """Whether any living parameter's gradients may hold the mark."""
+    return bool(_expected)
+
+
 def present(parameter: Tensor, grad: Tensor) -> Tensor | None:
     """[N]: which members have a gradient. None if all must have."""
-    if not _expected or parameter not in _expected or not grad.numel():
+    if parameter not in _expected or not grad.numel():
         return None
     # As an integer, negative zero is the least there is.
     bits = grad.reshape(len(grad), -1).view(_INTEGERS[grad.element_size()])

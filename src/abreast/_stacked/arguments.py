@@ -32,9 +32,9 @@ def each(values: Any) -> Any:
         values: A tensor [N, *shape]; a list or tuple of N values of any kind; or a dict or dataclass whose tensors
             are all [N, *shape]. The result may stand at any depth of lists, dicts and dataclasses.
     """
-    if isinstance(values, Each):
-        return values
-    if isinstance(values, (str, bytes)) or not (isinstance(values, (Tensor, Sized)) or leaves(values)):
+    if isinstance(values, (Tensor, Each)):
+        return values if isinstance(values, Each) else Each([values])
+    if isinstance(values, (str, bytes)) or not (isinstance(values, Sized) or leaves(values)):
         raise TypeError(f"each takes a tensor or a list with one item for each member, but got {values!r}.")
     return Each([values])
 
@@ -55,17 +55,19 @@ def _is_indexed(values: Any) -> bool:
     return not isinstance(values, (Tensor, Mapping)) and isinstance(values, Sized) and not hasattr(values, "_fields")
 
 
+def _stacked(tensor: Tensor, count: int) -> Stacked:
+    if tensor.shape[:1] != (count,):
+        _check_length(None, count, f"a tensor of shape {list(tensor.shape)}")
+    return wrap(gather(tensor) if isinstance(tensor, Shell) else tensor)
+
+
 def spread(values: Any, count: int) -> tuple[Any, TreeMap | None]:
     """What stands for `each(values)` in a fused call, and the map that made it, if one did."""
     if _is_indexed(values):
         _check_length(len(values), count, f"{len(values)} values")
         return Merger()([map_tree(_plain, value) for value in values]), None
 
-    def stacked(tensor: Tensor) -> Stacked:
-        _check_length(len(tensor) if tensor.ndim else None, count, f"a tensor of shape {list(tensor.shape)}")
-        return wrap(gather(tensor) if isinstance(tensor, Shell) else tensor)
-
-    mapper = TreeMap(stacked)
+    mapper = TreeMap(lambda tensor: _stacked(tensor, count))
     return mapper(values), mapper
 
 
@@ -86,6 +88,9 @@ class Arguments(TreeMap):
 
     def _map(self, value: Any) -> Any:
         if isinstance(value, Each):
+            if type(value[0]) is Tensor:
+                self.stacks.append(value[0])
+                return _stacked(value[0], self.count)
             result, mapper = spread(value[0], self.count)
             self.differ |= isinstance(result, PerMember)
             self.stacks += [x.stack for x in leaves(result) if type(x) is Stacked]

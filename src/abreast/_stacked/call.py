@@ -183,7 +183,7 @@ class StackedCall(BoundCall):
             for twin in self._twins.get(memory, ()):
                 if twin is not memory:
                     self._stale.add(twin)
-                    if private.storage_id_of(twin) in self.journal.by_memory:
+                    if private.storage_id_of(twin) in self.journal.memories:
                         raise diverged("a write goes through a view that had to be a copy")
 
     def check_fresh(self, tensors: Any) -> None:

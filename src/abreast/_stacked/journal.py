@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,31 +17,30 @@ class Journal:
 
     def __init__(self, lasting: Sequence[Tensor], device: torch.device) -> None:
         self.lasting, self.device = lasting, device
+        #: The ids of the lasting stacks' memory, and whether the call has written to any stack.
+        self.memories = list(map(private.storage_id, lasting))
+        self.wrote = False
         self._written: set[int] = set()
         self._undo: list[Callable[[], Any]] = []
         self.generators = torch_states(device)
         self.python = PythonStates()
 
-    @cached_property
-    def by_memory(self) -> dict[int, list[Tensor]]:
-        found: dict[int, list[Tensor]] = {}
-        for stack in self.lasting:
-            found.setdefault(private.storage_id(stack), []).append(stack)
-        return found
+    def _stacks_in(self, memory: int) -> list[Tensor]:
+        return [stack for stack, own in zip(self.lasting, self.memories, strict=True) if own == memory]
 
     def holds_parameter(self, stack: Tensor) -> bool:
-        return any(isinstance(x, torch.nn.Parameter) for x in self.by_memory.get(private.storage_id(stack), ()))
+        return any(isinstance(x, torch.nn.Parameter) for x in self._stacks_in(private.storage_id(stack)))
 
     def was_written(self, stack: Tensor) -> bool:
         """Whether one of the lasting stacks has been written to, or given other memory."""
         memory = private.storage_id(stack)
-        return bool(self._written) and (memory in self._written or memory not in self.by_memory)
+        return bool(self._written) and (memory in self._written or memory not in self.memories)
 
     def before_write(self, stack: Tensor) -> None:
-        memory = private.storage_id(stack)
-        if memory in self.by_memory and memory not in self._written:
+        memory, self.wrote = private.storage_id(stack), True
+        if memory in self.memories and memory not in self._written:
             self._written.add(memory)
-            self._undo += [_restorer(lasting) for lasting in self.by_memory[memory]]
+            self._undo += [_restorer(lasting) for lasting in self._stacks_in(memory)]
 
     def before_gradient(self, leaf: Tensor) -> None:
         grad = leaf.grad

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.copies import recording
-from abreast._core.tree import ATOMS
 from abreast._stacked import subsets
 from abreast._stacked.binding import MACHINERY, SLOTS, Binding, State, modules_of
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
-from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember
+from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember, is_constant
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, wrap, wrap_parameter
 
 _HOOK_TABLES = [key for key in private.MODULE_STATE if "hooks" in key]
+_call_hooks = operator.itemgetter(*private.CALL_HOOKS)
 
 
 class Members:
@@ -35,29 +36,34 @@ class Members:
         """States in which stacked tensors stand for the stacks, and everything has just these members."""
         # By id: what the module holds, and what the call is handed for it.
         self._handed: dict[int, tuple[Any, Any]] = {id(None): (None, None)}
-        self._before: list[State] = []
         self._loose: list[list[str]] = []
         binding = Binding([(module, vars(module).copy()) for module in self.modules])
         self._lasting = binding.lasting
+        self._tables: list[State] = []
         for _, state in binding.states:
-            state["_parameters"] = {n: self._hand(x, n, wrap_parameter) for n, x in state["_parameters"].items()}
-            state["_buffers"] = {name: self._hand(x, name, wrap) for name, x in state["_buffers"].items()}
-            state["_modules"] = state["_modules"].copy()
+            parameters, buffers = state["_parameters"].copy(), state["_buffers"].copy()
+            for name, stack in parameters.items():
+                parameters[name] = self._hand(stack, name, wrap_parameter)
+            for name, stack in buffers.items():
+                buffers[name] = self._hand(stack, name, wrap)
+            state.update(_parameters=parameters, _buffers=buffers, _modules=state["_modules"].copy())
+            self._tables += (state, parameters, buffers, state["_modules"])
         mapper = None
         for _, state in binding.states:
-            loose = [key for key in state.keys() - MACHINERY if type(state[key]) not in ATOMS]
-            hooked = [key for key in private.CALL_HOOKS if state[key]]
-            if mapper is None and (loose or hooked):
-                self._mapper = mapper = ObjectMap(self._narrow, self._known, copying=self.indices is not None)
-                hooks = ObjectMap(self._narrow, self._known)
-                binding.opened = mapper.opened
-            for key in loose:
-                state[key] = self._mapper(state[key])
-            for key in hooked:
-                state[key] = hooks(state[key])
+            loose = [key for key, value in state.items() if key not in MACHINERY and not is_constant(value)]
+            if loose or any(_call_hooks(state)):
+                if mapper is None:
+                    self._mapper = mapper = ObjectMap(self._narrow, self._known, copying=self.indices is not None)
+                    hooks = ObjectMap(self._narrow, self._known)
+                    binding.opened = mapper.opened
+                state.update({key: mapper(state[key]) for key in loose})
+                state.update({key: hooks(state[key]) for key in private.CALL_HOOKS if state[key]})
             self._loose.append(loose)
-            self._before.append(state.copy())
+        self._before = self._contents()
         return binding
+
+    def _contents(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._tables)))
 
     def _hand(self, stack: Any, name: str, make: Callable[[Tensor], Stacked]) -> Any:
         if id(stack) not in self._handed:
@@ -139,6 +145,10 @@ class Members:
     def keep(self, binding: Binding, call: StackedCall | None) -> None:
         """Carry what a call did to the bound states over to the module."""
         binding.reveal()
+        now = self._contents()
+        assigned = len(now) != len(self._before) or not all(map(operator.is_, now, self._before))
+        if not (assigned or any(self._loose) or self.indices is not None or call is None or call.journal.wrote):
+            return
         for module, state in binding.states:
             own = vars(module)
             _check_layout(module, own, state)
@@ -150,10 +160,10 @@ class Members:
                 if original is not None and (call is None or call.journal.was_written(handed.stack)):
                     subsets.put(original.stack if type(original) is Stacked else original, self.indices, handed.stack)
         self._back: ObjectMap | None = None
-        for (module, state), before, loose in zip(binding.states, self._before, self._loose, strict=True):
+        for (module, state), loose in zip(binding.states, self._loose, strict=True):
             if state["_buffers"] or module._buffers:
                 self._keep_buffers(module, state["_buffers"])
-            if loose or len(state) != len(before) or not all(map(operator.is_, state.values(), before.values())):
+            if loose or assigned:
                 self._keep_attributes(vars(module), state, call)
 
     def _keep_buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:

@@ -36,6 +36,11 @@ class Missing:
     """Stands for an attribute that a member lacks."""
 
 
+def is_constant(value: Any) -> bool:
+    """Whether `value` is a number or the like, or a tuple of such, as `kernel_size` is."""
+    return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
+
+
 def parts_of(value: Any) -> dict[Any, Any] | None:
     """What `value` holds, by key. None if it cannot be looked into."""
     if isinstance(value, tuple):

@@ -78,7 +78,7 @@ def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) 
         call.attempting = False
         journal.close()
     arguments.finish()
-    return Result(team.count, journal.by_memory)(result)
+    return Result(team.count, journal.memories)(result)
 
 
 def apart(team: Team, function: Callable[..., Any], args: Any, kwargs: Any, slices: Slices) -> Any:

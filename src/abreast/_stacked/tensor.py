@@ -66,7 +66,7 @@ class Stacked(Shell):
     def dispatch_op(cls, op: Op) -> Any:
         rule = RULES.get(op.func)
         if rule is not None:
-            if op.kwargs:
+            if op.kwargs and "inplace" not in op.kwargs:  # Only Python functions have it, and they spell alike.
                 op = op.respelled()
             try:
                 result = rule(op) if op.kwargs.get("out") is None else _into(rule, op)
@@ -142,8 +142,9 @@ def _restore(stack: Tensor) -> Stacked:
 
 def wrap(stack: Tensor) -> Stacked:
     """The stacked tensor that holds `stack`."""
-    tensor = Stacked.make(stack.shape[1:], stack.dtype, stack.device)
-    tensor.stack = stack
+    shape, dtype = stack.shape[1:], stack.dtype
+    tensor = private.new_shell(Stacked, shape, None, dtype)
+    tensor.__dict__ = {"stack": stack, "shape": shape, "ndim": len(shape), "dtype": dtype, "device": stack.device}
     return tensor
 
 
@@ -171,7 +172,10 @@ def stack_of(tensor: Any, count: int) -> Any:
 
 def count_of(*values: Any) -> int:
     """N, from the first stacked tensor among `values`."""
-    return next(value.stack.shape[0] for value in values if type(value) is Stacked)
+    for value in values:
+        if type(value) is Stacked:
+            return value.stack.shape[0]
+    raise ValueError("None of the operands is stacked.")
 
 
 def aligned(tensor: Any, ndim: int) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
-from abreast._stacked.absence import ABSENT, present
+from abreast._stacked.absence import ABSENT, anyone_absent, present
 from abreast._stacked.constants import constant
 from abreast.optim._values import Column, check_count, column, member_count, rows
 
@@ -56,18 +56,21 @@ class MemberOptimizer(torch.optim.Optimizer):
             self.param_groups.append(lead)
             return
         empty: Group = {key: [] for key in ("params", "param_names") if key in lead}
-        for member, own in enumerate(zip(*lists.values(), strict=True)):
-            group = {**lead, **dict(zip(lists, own, strict=True)), "member": member}
+        members = list(zip(*lists.values(), strict=True))
+        for member, own in enumerate(members):
+            group = {**lead, **dict(zip(lists, own, strict=True)), "member": member, "members": len(members)}
             self.param_groups.append({**group, **{key: [] for key in empty}} if member else group)
 
     def _families(self) -> Iterator[list[Group]]:
         """The groups that each of the user's groups became."""
-        groups = self.param_groups
-        starts = [index for index, group in enumerate(groups) if not group.get("member")]
-        return (groups[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True))
+        groups, start = self.param_groups, 0
+        while start < len(groups):
+            size = groups[start].get("members", 1)
+            yield groups[start : start + size]
+            start += size
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        return [parameter for family in self._families() for parameter in family[0]["params"]]
 
     def freeze(self, indices: Iterable[int] | Tensor) -> None:
         """Stop these members for good: their weights and optimizer state stay as they are. `state_dict` records it.
@@ -98,8 +101,7 @@ class MemberOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step each member that has a gradient and is not frozen."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None if closure is None else torch.enable_grad()(closure)()
         with torch.no_grad():
             finite = self._unscale() if hasattr(self, "found_inf") else None
             for family in self._families():
@@ -108,6 +110,7 @@ class MemberOptimizer(torch.optim.Optimizer):
 
     def _step_family(self, family: list[Group], finite: Tensor | None) -> None:
         lead = family[0]
+        masked = finite is not None or lead.get("frozen") or anyone_absent()
         batches: dict[tuple[torch.device, torch.dtype], list[Work]] = {}
         for parameter in lead["params"]:
             if (grad := parameter.grad) is None:
@@ -116,7 +119,7 @@ class MemberOptimizer(torch.optim.Optimizer):
             data, active = parameter, None
             if grad.is_complex():
                 data, grad = torch.view_as_real(parameter), torch.view_as_real(grad.resolve_conj())
-            for mask in (present(parameter, grad), _thawed(lead, parameter), finite):
+            for mask in (present(parameter, grad), _thawed(lead, parameter), finite) if masked else ():
                 if mask is not None:
                     active = mask.to(grad.device) if active is None else active & mask.to(grad.device)
             batches.setdefault((grad.device, grad.dtype), []).append(Work(data, grad, state, active))

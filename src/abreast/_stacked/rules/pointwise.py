@@ -11,7 +11,7 @@ from abreast._core import families
 from abreast._core.call import current_call
 from abreast._core.op import Op
 from abreast._core.shell import DESCRIPTIONS, describe
-from abreast._stacked.tensor import RULES, Stacked, aligned, diverged, rewrap, wrap_all
+from abreast._stacked.tensor import RULES, Stacked, aligned, diverged, rewrap, wrap, wrap_all
 
 RULES.family(DESCRIPTIONS)(describe)
 
@@ -47,6 +47,14 @@ def pointwise(op: Op) -> Any:
     if result is NotImplemented:
         return result
     return rewrap(result, args[0] if args else None) if isinstance(result, Tensor) else wrap_all(result)
+
+
+@RULES.family("F.relu F.leaky_relu F.elu F.selu F.silu F.mish F.hardswish F.hardtanh")
+def activation(op: Op) -> Any:
+    """The commonest of the pointwise operations. Their keywords are never tensors, which spares the search."""
+    (x,) = op.args
+    result = op.func(x.stack, **op.kwargs)
+    return x if result is x.stack else wrap(result)
 
 
 def _settle_dtypes(op: Op, tensors: list[Tensor]) -> Op | None:

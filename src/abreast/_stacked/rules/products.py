@@ -14,18 +14,20 @@ from abreast._core.call import suspended
 from abreast._core.op import Op
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
-# The kernel's autograd Function saves a transposing copy of the weight's gradient. For the first and last layers of an
-# MLP that copy is nearly free, and torch's own backward took 0.6 to 0.9 of the time (two AMD EPYC cores).
+# The kernel's autograd Function saves a transposing copy of the weight's gradient. For a layer with few inputs that
+# copy is nearly free, and torch's own backward took 0.6 to 0.9 of the time (two AMD EPYC cores).
 _NARROW = 32
 
 
 @RULES.family("F.linear")
 def linear(op: Op) -> Any:
-    x, weight, bias = op.args[0], op.arg(1, "weight"), op.arg(2, "bias")
+    x, weight, bias = op.args if len(op.args) == 3 else (op.args[0], op.arg(1, "weight"), op.arg(2, "bias"))
     if type(weight) is not Stacked and type(bias) is not Stacked:
         return wrap(F.linear(x.stack, weight, bias)) if x.ndim else NotImplemented
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
+    if type(x) is type(weight) is type(bias):
+        return wrap(linear_of(x.stack, weight.stack, bias.stack))
     count = count_of(weight, bias)
     return wrap(linear_of(stack_of(x, count), stack_of(weight, count), stack_of(bias, count)))
 
@@ -33,10 +35,11 @@ def linear(op: Op) -> Any:
 def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`stack` [N, *, in] through `weight` [N, out, in] and `bias` [N, out]."""
     shape, (_, out, features) = stack.shape, weight.shape
-    if bias is not None and shape.numel() == shape[0] * features:
-        bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient would be a view. See `aligned`.
-    if bias is not None and len(shape) == 3 and (out == 1 or features <= min(out // 2, _NARROW)):
-        return torch.baddbmm(bias.unsqueeze(1), stack, weight.mT)
+    if bias is not None:
+        if shape.numel() == shape[0] * features:
+            bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient is a view. See `aligned`.
+        if len(shape) == 3 and features <= _NARROW and 2 * features <= out:
+            return torch.baddbmm(bias.unsqueeze(1), stack, weight.mT)
     with suspended():  # Spares the kernel's autograd Function the way through the gates.
         return _kernels.linear(stack, weight, bias)
 
