@@ -167,7 +167,7 @@ def meddle(m, x, cache, branch):
     m.plain.add_(1)
     m.b.weight.data.mul_(2)
     cache.keys = [*cache.keys, x.add_(1)]
-    noise = random.random() + np.random.rand() + torch.rand(1, generator=m.generator) + torch.rand(1)
+    noise = random.random() + np.random.rand() + torch.rand(1, generator=m.generator) + torch.rand(1) + m.numpy.random()
     y = F.dropout(m.norm(m.b(x))) * noise.to(x.device)
     if branch and y.sum().item() > 0:
         y = -y
@@ -186,7 +186,7 @@ def test_measuring_leaves_no_mark(device, branch):
     buffers = {"total": nn.Buffer(torch.zeros(1)), "count": nn.Buffer(torch.zeros(1))}
     model = Net(meddle, calls=0, history=[], plain=torch.zeros(1), norm=nn.BatchNorm1d(4), **buffers)
     model.generator, model.optimizer = torch.Generator(), torch.optim.Adam(model.parameters())
-    model.b.bias.grad = torch.ones(4)
+    model.numpy, model.b.bias.grad = np.random.default_rng(0), torch.ones(4)
     twin, x, cache, fired = copy.deepcopy(model), torch.zeros(8, 4), Cache(), []
     twin.b.bias.grad = torch.ones(4)
     model.b.register_forward_hook(lambda *_: fired.append("module"))
@@ -202,6 +202,7 @@ def test_measuring_leaves_no_mark(device, branch):
     assert [vars(module).keys() for module in model.modules()] == [each.keys() for each in attributes]
     assert_same_state(model, twin, 0)
     assert (model.calls, model.history, vars(cache), fired, model.optimizer.state) == (0, [], {}, [], {})
+    assert model.numpy.random() == twin.numpy.random()
     assert not x.any()
     assert not model.plain.any()
     assert len(model.b._forward_hooks) == 1

@@ -1,8 +1,11 @@
 """Micro-batches overlap, and give the whole batch's answer or say why they cannot."""
 
+import contextlib
 import copy
+import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,7 +82,7 @@ EXACT = {
 
 def net(function):
     extras = {"embed": nn.Embedding(4, 4), "rnn": nn.LSTM(4, 4, 2, batch_first=True), "norm": nn.BatchNorm1d(4)}
-    return Net(function, total=nn.Buffer(torch.zeros(4)), **extras)
+    return Net(function, total=nn.Buffer(torch.zeros(4)), notes={"sum": torch.zeros(1)}, **extras)
 
 
 @pytest.mark.parametrize("plan", [APART, abreast.Plan({**APART, "rnn": "cpu"}, recompute=[""])], ids=["plain", "mixed"])
@@ -94,9 +97,20 @@ def add_to_buffer(m, x):
     return m.a(x)
 
 
-def replace_buffer(m, x):
-    m.total = m.a(x).detach()
+def add_in_a_dict(m, x):
+    m.notes["sum"].add_(1)
     return m.a(x)
+
+
+def centre_if_possible(m, x):
+    with contextlib.suppress(RuntimeError):
+        x = x - x.mean(0)
+    return m.a(x)
+
+
+def build_a_layer(m, x):
+    m.new = nn.Linear(4, 4).to(x.device)
+    return m.new(x)
 
 
 MIXING = {
@@ -113,7 +127,9 @@ MIXING = {
     "getitem mixes": lambda m, x: m.a(x)[:2],
     "any mixes": lambda m, x: m.a(x) if (x > 0).any() else m.b(x),
     "changes 'total' in place": add_to_buffer,
-    "keeps rows of the batch in its buffer 'total'": replace_buffer,
+    "changes a tensor that outlasts the call": add_in_a_dict,
+    "mean mixes the rows": centre_if_possible,
+    "retain_grad would keep": lambda m, x: m.a(x).retain_grad(),
 }
 
 
@@ -127,6 +143,42 @@ def test_mixing_rows_is_refused_by_name_and_changes_nothing(message, function):
     assert_same_state(model, twin)
     model.microbatches = 1
     assert_same(model(x), twin(x))
+
+
+@pytest.mark.parametrize(
+    ("message", "function"),
+    [
+        ("mul is not what the first micro-batch ran", lambda m, x: m.a(x) * next(m.counter)),
+        ("ran fewer operations", lambda m, x: m.a(x) if next(m.counter) else m.a(x).tanh()),
+        ("backward adds to the gradients", lambda m, x: m.a.weight.sum().backward()),
+        ("makes new parameters", build_a_layer),
+    ],
+)
+def test_what_would_happen_once_for_each_microbatch_is_refused(message, function):
+    plain = Net(function, counter=itertools.count())
+    with pytest.raises(RuntimeError, match=f"{message}.*microbatches = 1"):
+        abreast.ModelParallel(plain, APART, microbatches=2)(torch.randn(4, 4))
+    assert [p.grad for p in plain.parameters()] == [None] * 6
+
+
+def test_what_the_model_stores_is_the_whole_batchs():
+    def forward(m, batch):
+        m.notes["calls"] += 1
+        h = m.c(m.a(batch["x"]) * m.notes["calls"] * m.numpy.random() * m.python.random() + m.carried)
+        m.carried, batch["x"] = h.detach(), h * 2
+        m.penalties.append(h.square())
+        return h
+
+    def outcome(wrap):
+        torch.manual_seed(0)
+        generators = {"numpy": np.random.default_rng(0), "python": random.Random(0)}
+        plain = Net(forward, notes={"calls": 0}, carried=0, penalties=[], **generators)
+        model, batches = wrap(plain), [{"x": torch.randn(7, 4)} for _ in range(2)]
+        results = [model(batch) for batch in batches]
+        probe([results, plain.penalties, batches]).backward()
+        return results, batches, plain.penalties, plain.notes, [p.grad for p in plain.parameters()]
+
+    assert_same(outcome(lambda m: abreast.ModelParallel(m, APART, microbatches=3)), outcome(lambda m: m))
 
 
 def test_mixing_that_starts_later_is_refused_then():

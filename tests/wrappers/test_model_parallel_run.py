@@ -4,12 +4,13 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
 import abreast
 
@@ -18,192 +19,6 @@ from helpers.placement import APART, Net, check
 from helpers.twins import assert_same, assert_same_state, probe, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
-
-
-class Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, y):
-        ctx.save_for_backward(x, y)
-        return x * y
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, y = ctx.saved_tensors
-        return grad * y, grad * x
-
-
-class AddTo(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, y):
-        ctx.mark_dirty(x)
-        return x.add_(y)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, grad
-
-
-class Count(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, total, y):
-        total.data.add_(y.sum(0))
-        return y * 2
-
-    @staticmethod
-    def backward(ctx, grad):
-        return None, grad * 2
-
-
-def in_place_residual(m, x):
-    h = m.a(x)
-    h += m.b(h * 1)
-    h += m.c(h * 1)
-    return h
-
-
-def write_after_copy(m, x):
-    h = m.a(x)
-    first = h + m.b(x)
-    h[:, 0] = 5
-    second = h + m.b(x)
-    h.data[:, 1] = 7
-    return first, second, h + m.b(x)
-
-
-def write_through_view_as(m, x):
-    h = m.a(x)
-    h.view_as(m.b(x)).mul_(2)
-    h.reshape_as(m.c(x))[0] = 1
-    torch.broadcast_tensors(h, m.c(x))[0][1] = 2
-    return h
-
-
-def write_through_a_scalar_index(m, x):
-    h = m.a(x)
-    h[m.b(x).sum(1).argmax()].zero_()
-    return h
-
-
-def write_through_to(m, x):
-    h, other = m.a(x), m.c(x)
-    h.to(other.device).add_(1)
-    h.to(other).mul_(2)
-    h.type_as(other).add_(other)
-    h.to(other.device, copy=True).zero_()
-    return h
-
-
-def fill_slices(m, x):
-    out = torch.zeros(3, *x.shape, device=x.device)
-    for i, layer in enumerate((m.a, m.b, m.c)):
-        out[i] = layer(x)
-    return out
-
-
-def write_to_several(m, x):
-    first, second = m.a(x).detach(), m.b(x).detach()
-    torch._foreach_add_([first, second], [second * 1, first * 1])
-    torch.add(first, m.c(x).detach(), out=second)
-    return first + m.c(second)
-
-
-def copy_first_without_gradient(m, x):
-    h = m.a(x)
-    with torch.no_grad():
-        scale = m.b(h).mean()
-    return m.b(h) * scale
-
-
-def dirty_function(m, x):
-    h = m.a(x)
-    AddTo.apply(h, m.c(x))
-    return h
-
-
-def hidden_write(m, x):
-    before = m.c(x) + m.total
-    return before + Count.apply(m.total, m.c(x)) + m.total
-
-
-def moving_average(m, x):
-    h = m.c(m.a(x) + m.total)
-    m.total.data = 0.9 * m.total + 0.1 * h.detach().mean(0)
-    return h + m.total
-
-
-def reassigned_buffer(m, x):
-    m.total = m.total + m.c(x).detach().mean(0)
-    return m.a(x) * m.total
-
-
-def reentrant_result_used_inside(m, x):
-    def region(h):
-        h = m.a(h)
-        return h, m.b(h)
-
-    h, y = checkpoint(region, m.a(x), use_reentrant=True)
-    return y + m.b(h)
-
-
-def penalty(m, x):
-    h = m.a(x)
-    (grad,) = torch.autograd.grad(m.c(m.b(h).tanh()).sum(), h, create_graph=True)
-    return grad.square()
-
-
-def changes_its_input(m, x):
-    x[0] = 3
-    return m.b(m.a(x.relu_()))
-
-
-PATTERNS = {
-    "residual": lambda m, x: x + m.c(m.b(m.a(x)) + m.a(x)),
-    "long skip": lambda m, x: torch.cat([(h := m.a(x)), m.c(m.b(h))], 1),
-    "weight read without its module": lambda m, x: F.linear(m.c(m.a(x)), m.a.weight) @ m.b.weight.T,
-    "layers called many times": lambda m, x: m.a(m.c(m.b(m.a(m.c(m.b(m.a(x))))))),
-    "backwards order": lambda m, x: m.a(m.b(m.c(x))),
-    "branch on data": lambda m, x: m.b(x) if m.a(x).sum() > m.c(x).sum() else m.c(x),
-    "index from another device": lambda m, x: m.a(x)[m.c(x).argmax(0)] + m.c(x)[m.b(x)[:, 0].argsort()].sum(),
-    "keywords": lambda m, x: torch.addcmul(input=m.a(x), tensor1=m.b(x), tensor2=m.c(x)),
-    "penalty on all weights": lambda m, x: sum(p.square().sum() for p in m.parameters()),
-    "device of the first parameter": lambda m, x: m.c(x).to(next(m.parameters()).device) + m.b(x),
-    "function": lambda m, x: Product.apply(m.a(x), m.c(x)) + Product.apply(m.c(x), m.b.bias.expand(5, 4)),
-    "checkpoint": lambda m, x: checkpoint(lambda h: m.c(m.b(h).tanh() + h).tanh(), m.a(x), use_reentrant=False),
-    "reentrant checkpoint": lambda m, x: checkpoint(lambda h: m.c(m.b(h) * h), m.a(x), use_reentrant=True),
-    "nested results": lambda m, x: {"a": [m.a(x), (m.b(x), 3)], "c": m.c(x)},
-    **{
-        function.__name__: function
-        for function in (
-            in_place_residual,
-            write_after_copy,
-            write_through_view_as,
-            write_through_a_scalar_index,
-            write_through_to,
-            fill_slices,
-            write_to_several,
-            copy_first_without_gradient,
-            dirty_function,
-            hidden_write,
-            moving_average,
-            reassigned_buffer,
-            reentrant_result_used_inside,
-            penalty,
-            changes_its_input,
-        )
-    },
-}
-PLANS = {
-    "by hand": {"plan": APART},
-    "cpu between": {"plan": {"": 0, "b": "cpu", "c": 1}},
-    "recomputed": {"plan": abreast.Plan(APART, recompute=[""])},
-    "measured": {"plan": None, "devices": sim(3)},
-}
-
-
-@pytest.mark.parametrize("options", PLANS.values(), ids=PLANS)
-@pytest.mark.parametrize("function", PATTERNS.values(), ids=PATTERNS)
-def test_matches_one_device(function, options):
-    check(Net(function, total=nn.Buffer(torch.ones(4))), torch.randn(5, 4), steps=2, **options)
 
 
 def test_each_layer_works_on_its_own_device():
@@ -329,6 +144,43 @@ def test_a_checkpoint_across_devices_repeats_its_dropout(reentrant):
     assert_same(gradients(lambda m, x: checkpoint(region, m, m.a(x), use_reentrant=reentrant)), plain)
 
 
+class Rerun(torch.autograd.Function):
+    """A home-made checkpoint, which saves generators as those of reversible networks do."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x, ctx.states = function, x.detach(), (torch.get_rng_state(), *get_device_states(x))
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.random.fork_rng(ctx.states[1], device_type="sim"), torch.enable_grad():
+            torch.set_rng_state(ctx.states[0])
+            set_device_states(*ctx.states[1:], device_type="sim")
+            ctx.function(ctx.x.requires_grad_()).backward(grad)
+        return None, ctx.x.grad
+
+
+@pytest.mark.parametrize("plan", [APART, {"": 1, "a": 1, "b": 0, "c": 0}, {"": 0, "a": 1, "b": 1, "c": 1}])
+def test_a_function_that_runs_layers_again_in_backward_repeats_its_dropout(plan):
+    def gradients(apply):
+        torch.manual_seed(1)
+        model = abreast.ModelParallel(
+            Net(lambda m, x: apply(lambda h: F.dropout(m.c(F.dropout(m.b(h)))), m.a(x))), plan
+        )
+        probe(model(torch.randn(5, 4))).backward()
+        return [p.grad for p in model.parameters()]
+
+    assert_same(gradients(Rerun.apply), gradients(lambda function, h: function(h)))
+
+
+def test_seeding_twice_draws_the_same_on_any_two_devices():
+    def forward(m, x):
+        return [(torch.manual_seed(1), torch.randn_like(layer(x)))[1] for layer in (m.a, m.c)]
+
+    assert_same(*abreast.ModelParallel(Net(forward), APART)(torch.randn(5, 4)))
+
+
 def test_devices_draw_different_masks_that_repeat_under_a_seed():
     model = abreast.ModelParallel(Net(lambda m, x: [F.dropout(f(x)) == 0 for f in (m.a, m.b, m.c)]), APART)
     x = torch.randn(64, 4)
@@ -354,16 +206,6 @@ def test_hooks_fire_once_with_one_devices_values(plan):
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", ["write_after_copy", "changes_its_input", "hidden_write", "write_through_to"])
-def test_writes_are_seen_without_autograd(name, mode):
-    net = Net(PATTERNS[name], total=nn.Buffer(torch.ones(4)))
-    twin, model, x = copy.deepcopy(net), abreast.ModelParallel(net, APART), torch.randn(5, 4)
-    with mode():
-        ours, theirs = x.clone(), x.clone()
-        assert_same((model(ours), ours), (twin(theirs), theirs))
-
-
 def test_autocast_matches_one_device():
     net = Net(lambda m, x: checkpoint(lambda h: m.c(m.b(h)).softmax(1), m.a(x), use_reentrant=False)).float()
     twin, model, x = copy.deepcopy(net).to("sim:0"), abreast.ModelParallel(net, APART), torch.randn(5, 4).float()
@@ -372,6 +214,35 @@ def test_autocast_matches_one_device():
             y = each(x.to("sim:0"))
         probe(y).backward()
     assert_same_state(model, twin, 0)
+
+
+@pytest.mark.parametrize("recompute", [[], [""]])
+def test_the_cpu_follows_the_accelerators_autocast(recompute):
+    net, x = Net(lambda m, x: m.c(m.b(m.a(x)))).float(), torch.randn(5, 4).float().to("sim:0")
+    twin = copy.deepcopy(net).to("sim:0")
+    model = abreast.ModelParallel(net, abreast.Plan({"": 0, "b": "cpu"}, recompute=recompute))
+    for each in (model, twin):
+        with torch.autocast("sim", torch.bfloat16):
+            y = each(x)
+        probe(y).backward()
+    assert_same_state(model, twin, 0)
+
+
+def test_sharing_memory_across_devices_is_refused():
+    model = abreast.ModelParallel(Net(lambda m, x: setattr(m.a.weight, "data", m.c.weight.data)), APART)
+    with pytest.raises(RuntimeError, match=r"share the memory of 'c.weight', on sim:2.*Use copy_"):
+        model(torch.randn(5, 4))
+
+
+def test_a_numpy_buffer_that_is_used_again_was_copied():
+    def forward(m, x):
+        staging, rows = np.zeros(4), []
+        for value in (1, 2):
+            staging[:] = value
+            rows.append(torch.from_numpy(staging).to(m.a.weight.device))
+        return torch.stack(rows)
+
+    assert abreast.ModelParallel(Net(forward), {"": 0, "b": "cpu"})(torch.ones(1))[:, 0].tolist() == [1, 2]
 
 
 def test_an_encoder_in_eval_mode_still_zeroes_its_padding():
@@ -393,7 +264,7 @@ def test_overlapping_arguments_that_are_written_are_refused():
 
 @pytest.mark.parametrize("options", [{}, {"microbatches": 2}, {"plan": abreast.Plan(APART, recompute=[""])}])
 def test_a_step_leaves_nothing_behind_even_without_the_garbage_collector(options):
-    model = abreast.ModelParallel(Net(PATTERNS["residual"]), **{"plan": APART, **options})
+    model = abreast.ModelParallel(Net(lambda m, x: x + m.c(m.b(m.a(x)) + m.a(x))), **{"plan": APART, **options})
     x = torch.randn(5, 4, device="sim:0")
     gc.collect()
     before = [simdevices.memory_allocated(device) for device in sim(3)]

@@ -74,6 +74,12 @@ def test_a_plan_made_for_generation_gives_way_to_training():
     assert str(model.plan).startswith("Plan for training GPT2LMHeadModel([2, 4]")
 
 
+def test_a_model_may_call_its_own_wrapper():
+    plain, x = Net(lambda m, x: m.c(model.b(m.a(x)))), torch.randn(5, 4)
+    expected, model = plain.c(plain.b(plain.a(x))), abreast.ModelParallel(plain, devices=sim(3))
+    assert_same(model(x), expected)
+
+
 def test_shapes_may_change_between_steps():
     plain = mlp()
     twin, model = copy.deepcopy(plain), abreast.ModelParallel(plain, devices=sim(2))

@@ -427,14 +427,17 @@ add_all, addcmul_all = torch._foreach_add_, torch._foreach_addcmul_
 
 
 def wrap_backward(
-    node: Any, function: Any, context: AbstractContextManager[Any], finish: Callable[[Any], Any] = lambda grads: grads
+    node: Any,
+    function: Any,
+    context: Callable[[], AbstractContextManager[Any]],
+    finish: Callable[[Any], Any] = lambda grads: grads,
 ) -> None:
-    """If `node` is a step of the autograd Function `function`, run its backward inside `context`, then `finish`."""
+    """If `node` is a step of the autograd Function `function`, run its backward inside `context()`, then `finish`."""
     if getattr(node, "_forward_cls", None) is function:
         stock, reference = type(node).apply, weakref.ref(node)
 
         def apply(*grads: Any) -> Any:
-            with context:
+            with context():
                 grads = stock(reference(), *grads)
             return finish(grads)
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import random
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -41,19 +38,6 @@ def drawing_from(states: Generators) -> Iterator[None]:
         _set(before)
 
 
-def python_generators() -> tuple[Any, Any]:
-    """The state of Python's generator, and of NumPy's if it is in use."""
-    numpy = sys.modules.get("numpy")
-    return random.getstate(), numpy and numpy.random.get_state()
-
-
-def set_python_generators(states: tuple[Any, Any]) -> None:
-    """Go back to what `python_generators` returned."""
-    random.setstate(states[0])
-    if states[1] is not None:
-        sys.modules["numpy"].random.set_state(states[1])
-
-
 def autocast_of(kinds: Iterable[str]) -> Autocast:
     """The autocast settings of these device types."""
     return tuple(
@@ -71,3 +55,8 @@ def casting_as(settings: Autocast) -> Iterator[None]:
             if enabled or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
         yield
+
+
+def cpu_casting_as(kind: str) -> AbstractContextManager[None]:
+    """Let the CPU, where it stands in for a device of this type, follow that one's autocast."""
+    return casting_as(tuple(("cpu", on, dtype) for _, on, dtype in autocast_of([kind]) if on))

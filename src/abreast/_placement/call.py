@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -13,20 +14,19 @@ from torch import Tensor, nn
 from abreast._core import private
 from abreast._core.call import suspended
 from abreast._core.copies import Copies
-from abreast._core.devices import CPU, send
+from abreast._core.devices import CPU, as_device, send
 from abreast._core.encoder import padding_zeroed
 from abreast._core.op import Op
 from abreast._core.seeds import own_draws
 from abreast._core.tree import TreeMap, map_operands, tensors_in
-from abreast._placement import ambient, routing
+from abreast._placement import ambient, conversions, routing
 from abreast._placement.scopes import ScopedCall, watching
 from abreast._placement.seating import Room, Seating, is_sealed
 from abreast._placement.tape import Tapes
 
 _NO_ROOM = Room()
-_CONVERSIONS = frozenset({"to", "type_as", "cuda", "xpu"})
 _TO_NUMPY = frozenset({"numpy", "__array__"})
-_NOTABLE = _CONVERSIONS | _TO_NUMPY | routing.AUTOGRAD | {"_pack_padded_sequence"}
+_NOTABLE = conversions.NAMES | _TO_NUMPY | routing.AUTOGRAD | {"_pack_padded_sequence", "data="}
 
 
 class PlacedCall(ScopedCall):
@@ -42,14 +42,21 @@ class PlacedCall(ScopedCall):
         self._lent: dict[int, bool] = {}
         self.ran_autograd = False
         self._from_host: set[int] = set()
+        # If the CPU is among accelerators, their type.
+        self._mixed = next((d.type for d in seating.devices if d != CPU), None) if CPU in self.ranks else None
 
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
             with watching(self.seating.rooms), padding_zeroed(self.seating.modules), super().active():
                 yield
+            self._update_saved()
         finally:
             self.copies.clear()
+
+    def _update_saved(self) -> None:
+        if self.tapes is None:  # A replay must read what the first run read.
+            self.copies.update_saved()
 
     def run(self, op: Op, home: torch.device) -> Any:
         """Run the user's `op.func`, with arguments from any device. The results come back on `home`."""
@@ -82,33 +89,38 @@ class PlacedCall(ScopedCall):
         if name in _NOTABLE:
             if name in routing.AUTOGRAD and op.func.__name__ != "__get__":
                 self.ran_autograd = True
+                self._update_saved()
                 with suspended():
                     return op.run()
             op = self._adapted(op)
         operands, written = op.tensors(), op.written()
         if written:
-            self._before_writing(written)
+            self._before_writing(written, rebound=name == "data=")
         if self.room is _NO_ROOM and (len(operands) < 2 or len({tensor.device for tensor in operands}) == 1):
             return self.execute(op, written)
         return self._routed(op, operands, written)
 
     def execute(self, op: Op, written: Sequence[Tensor]) -> Any:
         """Run an operation whose operands are together."""
+        if self._mixed and torch.is_autocast_enabled(self._mixed) and any(x.is_cpu and x.ndim for x in op.tensors()):
+            with ambient.cpu_casting_as(self._mixed):
+                return self._drawing(op, written)
+        return self._drawing(op, written)
+
+    def _drawing(self, op: Op, written: Sequence[Tensor]) -> Any:
         if op.is_random():
             with self._draws_on(op.kwargs.get("device") or next((x.device for x in op.tensors()), None)):
                 return op.run() if self.tapes is None else self.tapes.run(op, written)
         return op.run() if self.tapes is None else self.tapes.run(op, written)
 
     def _draws_on(self, device: Any, perhaps: bool = False) -> AbstractContextManager[None]:
-        """Layers on two devices that were seeded alike would draw the same mask."""
-        device = None if device is None else torch.device(device)
-        # One device of the plan may keep to its own generator.
-        keeps = CPU if CPU in self.ranks else self.seating.devices[0]
-        return own_draws(device, perhaps=perhaps) if device in self.ranks and device != keeps else nullcontext()
+        """Layers on two devices that were seeded alike would draw the same mask, so the CPU's generator leads."""
+        device = None if device is None else as_device(device, present=False)
+        return own_draws(device, perhaps=perhaps) if device in self.ranks and len(self.ranks) > 1 else nullcontext()
 
-    def _before_writing(self, written: Sequence[Tensor]) -> None:
+    def _before_writing(self, written: Sequence[Tensor], rebound: bool = False) -> None:
         for tensor in written:
-            self.copies.drop(tensor)
+            self.copies.drop(tensor, rebound=rebound)
             if private.storage_id(tensor) in self._lent:
                 self._lent[private.storage_id(tensor)] = True
             if self.tapes is not None:
@@ -121,28 +133,21 @@ class PlacedCall(ScopedCall):
             return (
                 op.replace(1, "", self.copies.on(lengths, CPU)) if lengths is not None and self._moves(lengths) else op
             )
-        tensor = op.arg(0, "self")
         if op.name in _TO_NUMPY:
-            return op.replace(0, "", tensor.cpu()) if private.storage_id(tensor) in self._from_host else op
-        if op.name not in _CONVERSIONS:
-            return op
-        if tensor.device not in self.ranks or op.kwargs.get("copy") or op.arg(4, "copy") is True:
-            return op
-        # On one device `x.to(y.device)` is x itself, so it is here too. It will follow when it meets an operand.
-        if op.name in ("cuda", "xpu"):
-            stays = any(device.type == op.name for device in self.ranks)
-            layout = op.kwargs.get("memory_format", torch.preserve_format)
-            return Op(Tensor.to, (tensor,), {"memory_format": layout}) if stays else op
-        target = op.arg(1, "device", op.kwargs.get("other", op.kwargs.get("tensor")))
-        if isinstance(target, Tensor):
-            options = {key: value for key, value in op.kwargs.items() if value is not target}
-            return Op(Tensor.to, (tensor, target.dtype, *op.args[2:]), options) if target.device in self.ranks else op
-        if isinstance(target, (torch.device, str, int)):
-            device = torch.device(target)
-            unnumbered = device.index is None and any(device.type == each.type for each in self.ranks)
-            if device.type != "cpu" and (unnumbered or device in self.ranks):
-                return op.replace(1, "device", tensor.device)
-        return op
+            return op.replace(0, "", op.args[0].cpu()) if private.storage_id(op.args[0]) in self._from_host else op
+        if op.name == "data=":
+            self._refuse_sharing(*op.args)
+        return conversions.staying(op, self.ranks) if op.name in conversions.NAMES else op
+
+    def _refuse_sharing(self, target: Tensor, value: Any) -> None:
+        """A value from another device is copied, which would not do for one that the model goes on using."""
+        if isinstance(value, Tensor) and target.device != value.device and target.device in self.ranks:
+            for name, tensor in self.seating.tensors.items():
+                if tensor.device in self.ranks and private.storage_id(tensor) == private.storage_id(value):
+                    raise RuntimeError(
+                        f"Assigning to .data would share the memory of {name!r}, on {value.device}, with a tensor on "
+                        f"{target.device}. Use copy_ for a copy, or assign the Parameter itself to tie the two."
+                    )
 
     def _moves(self, tensor: Tensor) -> bool:
         # Every kernel takes a scalar from the CPU as it is.
@@ -200,9 +205,9 @@ class PlacedCall(ScopedCall):
         copies = {id(tensor): self.follow(tensor, device) for tensor in away}
         args, kwargs = map_operands(lambda x: copies.get(id(x), x), (op.args, op.kwargs))
         result = self.execute(Op(op.func, args, kwargs), [copies.get(id(x), x) for x in written])
-        if op.name in ("grad=", "set_"):  # The copy now belongs to another tensor.
+        if op.name in ("data=", "grad=", "set_"):  # The copy now belongs to another tensor.
             for tensor in away:
-                self.copies.drop(tensor)
+                self.copies.made_from(tensor).pop(device, None)
         stale = {id(copies[id(tensor)]): tensor for tensor in written if id(tensor) in copies}
         for tensor in stale.values():
             self._write_back(tensor, copies[id(tensor)])
@@ -263,8 +268,21 @@ class PlacedCall(ScopedCall):
         unrecorded = nullcontext() if self.tapes is None else self.tapes.paused(list(operands))
         with self._lending(away) as changed, guard, unrecorded, self.listening():
             result = op.run(lambda x: copies.get(id(x), x)) if away else op.run()
+        self._place_backward(op, copies, result)
         sources = {id(copy): source for source, copy in changed}
         return map_operands(lambda x: sources.get(id(x), x), result) if sources else result
+
+    def _place_backward(self, op: Op, copies: dict[int, Tensor], result: Any) -> None:
+        """A Function's backward may run layers again, as home-made checkpoints and reversible networks do."""
+        inputs = [copies.get(id(x), x).device if isinstance(x, Tensor) else None for x in op.args]
+
+        def to_inputs(grads: Any) -> Any:
+            pairs = itertools.zip_longest(grads if isinstance(grads, tuple) else [grads], inputs)
+            sent = [send(x, device) if isinstance(x, Tensor) and device else x for x, device in pairs]
+            return tuple(sent[: len(grads)]) if isinstance(grads, tuple) else sent[0]
+
+        for node in {tensor.grad_fn for tensor in tensors_in(result)}:
+            private.wrap_backward(node, getattr(op.func, "__self__", op), self._resuming(), to_inputs)
 
     def nested(self, op: Op) -> Any:
         try:
@@ -292,17 +310,25 @@ class PlacedCall(ScopedCall):
         """Makes a call that goes on from here as this one does. It must keep none of this one's tensors alive."""
         return partial(PlacedCall, self.seating)
 
+    def _resuming(self) -> Callable[[], AbstractContextManager[Any]]:
+        successor, room = self.successor(), self.room
+
+        def resume() -> AbstractContextManager[Any]:
+            call = successor()
+            call.room, call.tapes = room, None
+            return call.active()
+
+        return resume
+
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
         # Checkpoint restores the generators and autocast of only the devices that its arguments are on.
         with private.no_modes():
             generators = ambient.generators_of({CPU, *self.ranks})
-        autocast, successor, room = ambient.autocast_of({d.type for d in self.ranks}), self.successor(), self.room
+        autocast, resume = ambient.autocast_of({d.type for d in self.ranks}), self._resuming()
 
         @contextmanager
         def again() -> Iterator[None]:
-            call = successor()
-            call.room, call.tapes = room, None
-            with ambient.drawing_from(generators), ambient.casting_as(autocast), call.active():
+            with ambient.drawing_from(generators), ambient.casting_as(autocast), resume():
                 yield
 
         return again

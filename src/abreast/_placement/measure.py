@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -51,17 +51,6 @@ class Step:
         return not any(x.is_meta for x in (*self.model.parameters(), *self.model.buffers(), *leaves(self.arguments)))
 
 
-@contextmanager
-def _autocast_for(wanted: torch.device, actual: torch.device) -> Iterator[None]:
-    """Let the CPU, where it stands in for an accelerator, follow that one's autocast."""
-    settings = ambient.autocast_of([wanted.type])
-    with ambient.casting_as(tuple((actual.type, on, dtype) for _, on, dtype in settings if on)):
-        try:
-            yield
-        finally:
-            torch.clear_autocast_cache()  # As when the user's own block ends, before backward.
-
-
 def _return_results(tracer: Tracer, results: list[Tensor], trained: list[Tensor]) -> None:
     """Charge the caller for copies of the results, and for a loss."""
     ledger, profile = tracer.ledger, tracer.profile
@@ -93,6 +82,7 @@ def _trace(step: Step, device: torch.device, *, dry: bool, hooks: bool) -> Profi
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.callback(torch.clear_autocast_cache)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(sandbox(model, step.arguments, device, hooks=hooks))
         if step.switch_to_training:
@@ -102,8 +92,9 @@ def _trace(step: Step, device: torch.device, *, dry: bool, hooks: bool) -> Profi
         with ledger, standing_in(model, lambda x: ledger.stand_in(x, device)), watching(model.modules()):
             tracer.groups.enter_weights()
             args, kwargs = map_tree(enter, step.arguments)
-            with _autocast_for(step.device, device), tracer.saving(), tracer.active():
+            with ambient.cpu_casting_as(step.device.type) if device == CPU else nullcontext(), tracer.active():
                 result = step.function(*args, **kwargs)
+            torch.clear_autocast_cache()  # As when the user's own block ends, before backward.
             tracer.end_call()
             results = leaves(result)
             trained = [y for y in results if y.requires_grad]

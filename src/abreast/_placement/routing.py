@@ -29,7 +29,7 @@ AUTOGRAD = frozenset({"backward", "grad"})
 IN_PLACE_OF_OPERANDS = AUTOGRAD | frozenset(
     """
     view_as expand_as reshape_as resize_as_ is_same_size is_set_to result_type broadcast_tensors
-    atleast_1d atleast_2d atleast_3d data= register_hook retain_grad data_ptr untyped_storage get_device
+    atleast_1d atleast_2d atleast_3d register_hook retain_grad data_ptr untyped_storage get_device
     _has_compatible_shallow_copy_type
     """.split()
 )
@@ -66,6 +66,9 @@ def leader(
 def can_replay(op: Op) -> bool:
     """Whether running `op` again, from the same default generators, is sure to give the same and do no harm."""
     if private.is_dispatcher_op(op.func) or op.kwargs.get("generator") is not None:
+        return False
+    # The user's own checkpoint must see every tensor that is saved, and a transform's tensors end with it.
+    if private.saved_tensor_hooks() is not None or private.in_func_transform():
         return False
     # cuDNN keeps the state of an RNN's dropout to itself.
     return not (

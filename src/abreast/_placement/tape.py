@@ -178,8 +178,7 @@ class Tapes:
         tape = self._tape
         if tape is None:
             return op.run()
-        # The user's own checkpoint, or other hooks, must see every tensor that is saved.
-        if self._paused or not routing.can_replay(op) or private.saved_tensor_hooks() is not None:
+        if self._paused or not routing.can_replay(op):
             self.keep(written)
             return op.run()
         tensors = op.tensors()

@@ -113,8 +113,10 @@ class Tracer(ScopedCall):
 
     # Saved tensors
 
-    def saving(self) -> AbstractContextManager[Any]:
-        """Record what autograd saves in a block, and until when."""
+    def _saving(self) -> AbstractContextManager[Any]:
+        """Record what autograd saves in a block, and until when, unless the user's own checkpoint takes it."""
+        if private.saved_tensor_hooks() is not None or private.in_func_transform():
+            return nullcontext()
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
 
     def _pack(self, tensor: Tensor) -> _Saved:
@@ -145,6 +147,8 @@ class Tracer(ScopedCall):
 
     def _own(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, Phantom) or self.ledger.block_of(tensor) is not None:
+            return tensor
+        if private.in_func_transform():  # It would take a stand-in for one of its own tensors.
             return tensor
         return self.ledger.stand_in(tensor, CPU if tensor.device == CPU else self.device)
 
@@ -184,7 +188,8 @@ class Tracer(ScopedCall):
         outer, first_node, first_block = self._running, private.next_node_number(), len(self.profile.blocks)
         running = self._running = outer or _Running(op, operands, replayable)
         try:
-            yield
+            with self._saving():
+                yield
         finally:
             self._running = outer
         if outer is None:
@@ -203,10 +208,9 @@ class Tracer(ScopedCall):
             with suspended():
                 return op.run()
         operands = op.tensors()
-        if op.name == "device":  # Most likely for a tensor that is about to be made there.
+        if op.name == "device" and operands:  # Most likely for a tensor that is about to be made there.
             self._latest = self._rank(operands[0])
-        hooks = private.saved_tensor_hooks()
-        with self._as_one(op, operands, routing.can_replay(op) and hooks is not None and hooks[0] == self._pack):
+        with self._as_one(op, operands, routing.can_replay(op)):
             return self._execute(op)
 
     def _as_a_whole(self, op: Op, weights: Sequence[Tensor], context: Callable[[], Any]) -> Any:

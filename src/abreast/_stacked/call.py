@@ -54,7 +54,7 @@ class MemberCall(BoundCall):
         """A Function's backward may run the module again, as home-made checkpoints and reversible layers do."""
         result = super().opaque(op, owner)
         for node in {tensor.grad_fn for tensor in tensors_in(result)}:
-            private.wrap_backward(node, owner, self.binding)
+            private.wrap_backward(node, owner, lambda binding=self.binding: binding)  # type: ignore[misc]
         return result
 
 

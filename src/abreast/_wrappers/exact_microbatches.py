@@ -19,68 +19,29 @@ from abreast._core import private
 from abreast._core.call import suspended
 from abreast._core.devices import CPU, send
 from abreast._core.op import Op
-from abreast._core.report import user_line
-from abreast._core.tree import leaves, map_operands, map_tree, tensors_in
+from abreast._core.tree import TreeMap, leaves, map_operands, tensors_in
 from abreast._placement import ambient, routing
 from abreast._placement.pipeline import Needs, PipelineCall
 from abreast._placement.seating import Seating, is_sealed
+from abreast._placement.snapshot import Snapshot, content_of, refill
+from abreast._placement.witness import UNSEEN_STATE, Witness
 from abreast._split.call import SplitCall
-from abreast._split.group import Group, cut_up, put_together
-from abreast._split.partition import Partition, even
+from abreast._split.group import put_together
+from abreast._split.partition import even
 from abreast._split.tensor import Split, spread
 from abreast._wrappers.microbatches import joined
+from abreast._wrappers.one_piece import OnePiece
 
-_REPAIRS = (
-    "or pass statistics='microbatch' to let each micro-batch stand alone, or set model.microbatches = 1 for the whole "
-    "batch at once."
-)
 _ASKS_THE_SPLIT_CALL = routing.AUTOGRAD | {"arange", "data=", "grad="}
-
-
-def _refuse(problem: str, repair: str) -> NoReturn:
-    file, line = user_line()
-    raise RuntimeError(
-        f"{problem} ({file}:{line}), so micro-batches would not give the whole batch's answer. {repair}, {_REPAIRS}"
-    )
-
-
-class _OnePiece(Group):
-    """Has a slot for each micro-batch, and a piece for only `slot`."""
-
-    def __init__(self, devices: Sequence[torch.device], count: int, slot: int) -> None:
-        super().__init__([devices[0]] * count)
-        self.devices += tuple(devices[1:])  # A move to one of these leaves a tensor split.
-        self.slot, self.operation = slot, "Using a tensor that is left over from one micro-batch"
-
-    def before_mixing(self, name: str) -> NoReturn:
-        if "norm" in name:
-            _refuse(f"{name} takes statistics over the rows of the batch", "Use GroupNorm or the layer's eval()")
-        _refuse(
-            f"{name} mixes the rows of the batch, or leaves a result with no batch axis",
-            "Move it, such as the loss, out of the model; mark it with abreast.per_device if its rows do not interact",
-        )
-
-    def slots(self, partition: Partition) -> tuple[int, ...]:
-        if partition.total and len(partition.slots) < self.size:
-            self.before_mixing(self.operation)
-        return (self.slot,)
-
-    def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
-        return [
-            cut_up(tensor, axis, partition)[slot if partition.total else 0].clone() for slot in self.slots(partition)
-        ]
-
-    def gather(self, *_: Any) -> NoReturn:
-        self.before_mixing(self.operation)
-
-    total = counted = gather  # type: ignore[assignment]
 
 
 class ExactCall(PipelineCall, SplitCall):
     """The user's operations meet the split tensor's rules, and those rules' own operations are then placed."""
 
+    group: OnePiece
+
     def __init__(self, seating: Seating, needs: Needs, count: int) -> None:
-        SplitCall.__init__(self, _OnePiece(seating.devices, count, 0), sharded=True)
+        SplitCall.__init__(self, OnePiece(seating.devices, count, 0), sharded=True)
         PipelineCall.__init__(self, seating, needs)
         self.waited = True  # Let rules read indices back. That may stall, but they could not go on otherwise.
         self._in_rule = False
@@ -89,6 +50,7 @@ class ExactCall(PipelineCall, SplitCall):
         self._from_batch = weakref.WeakSet[Any]()  # The storages of whole tensors that were computed from the batch.
         self._draws: list[tuple[ambient.Generators, Tensor | None]] = []
         self._drawn = 0
+        self._witness = Witness()
 
     # The call
 
@@ -104,27 +66,57 @@ class ExactCall(PipelineCall, SplitCall):
             self._from_batch.update(x.untyped_storage() for x in others if _has_rows(x, len(first)))
             self._state = {private.storage_id(x): name for name, x in self._lasting_tensors(others)}
             self.start((op.args, op.kwargs))
-        results, rewind = [], self._rewinder()
-        for slot in range(count):
-            self.group, self._drawn = _OnePiece(self.seating.devices, count, slot), 0
-            with private.no_modes():
-                rows = spread(self.group, 0, self._batch, [pieces[slot]]) if pieces else first
-                args, kwargs = map_tree(lambda x, rows=rows: rows if x is first else x, (op.args, op.kwargs))  # type: ignore[misc]
-            try:
-                with self.microbatch(pieces[slot : slot + 1]):
-                    results.append(op.func(*args, **kwargs))
-                self._check_buffers()
-            except BaseException:
-                rewind()
-                raise
-            if slot < count - 1:
-                rewind()
-            with private.no_modes():
-                splits = [tensor for tensor in leaves(results[-1]) if isinstance(tensor, Split)]
-                for x, piece in zip(splits, self.held_back([x.pieces[0] for x in splits]), strict=True):
-                    x.pieces = [piece]
-        with private.no_modes(), suspended():
-            return joined(results, _join)
+        snapshot = Snapshot([self.seating.model, op.args, op.kwargs])
+        results, changes = [], []
+        try:
+            for slot in range(count):
+                if slot:
+                    snapshot.restore()
+                results.append(self._run_one(op, slot, first, pieces[slot : slot + 1]))
+                changes.append({id(each): (each, content_of(each)) for each in snapshot.changed()})
+                contents = [content for _, content in changes[-1].values()]
+                self._refuse_new_weights(contents)
+                self._hold_back([results[-1], contents])
+            with private.no_modes(), suspended():
+                # What the model has stored, such as a state for its next call, is joined as its results are.
+                keys = [key for key in changes[-1] if all(key in each for each in changes)]
+                stored = [[each[key][1] for each in changes] for key in keys]
+                result, *contents = joined(list(zip(results, *stored, strict=True)), _join)
+        except BaseException:
+            snapshot.restore()
+            raise
+        for key, content in zip(keys, contents, strict=True):
+            refill(changes[-1][key][0], content)
+        return result
+
+    def _run_one(self, op: Op, slot: int, first: Tensor, piece: Sequence[Tensor]) -> Any:
+        group = self.group = OnePiece(self.seating.devices, self.group.size, slot)
+        self._drawn = 0
+        self._witness.start()
+        with private.no_modes():
+            rows = spread(group, 0, self._batch, list(piece)) if piece else first
+            inward = TreeMap(lambda x: rows if x is first else x)
+            args, kwargs = inward((op.args, op.kwargs))
+        with self.microbatch(piece):
+            result = op.func(*args, **kwargs)
+        if group.refusal is not None:  # The model caught it, and took a path that the whole batch would not have.
+            raise RuntimeError(group.refusal)
+        if not self._witness.is_complete():
+            group.refuse("A micro-batch ran fewer operations than the first", UNSEEN_STATE)
+        with private.no_modes():
+            return inward.write_back(lambda x: x)(result)
+
+    def _refuse_new_weights(self, contents: list[list[Any]]) -> None:
+        layers = [x for content in contents for x in content if isinstance(x, nn.Module)]
+        weights = [*(p for x in layers if x not in self.seating.modules for p in x.parameters()), *leaves(contents)]
+        if any(isinstance(x, nn.Parameter) and not self.is_parameter(x) for x in weights):
+            self.group.refuse("The model makes new parameters in each micro-batch", "Let it make them beforehand")
+
+    def _hold_back(self, outcome: Any) -> None:
+        with private.no_modes():
+            splits = [tensor for tensor in leaves(outcome) if isinstance(tensor, Split)]
+            for x, piece in zip(splits, self.held_back([x.pieces[0] for x in splits]), strict=True):
+                x.pieces = [piece]
 
     def _lasting_tensors(self, arguments: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
         yield from (("an argument", tensor) for tensor in arguments)
@@ -134,34 +126,11 @@ class ExactCall(PipelineCall, SplitCall):
                     yield repr(f"{prefix}.{name}".lstrip(".")), value
         yield from ((repr(name), tensor) for name, tensor in self.seating.tensors.items())
 
-    def _rewinder(self) -> Callable[[], None]:
-        """Undoes assignments to the model's attributes, and Python's draws, so that every micro-batch starts alike."""
-        modules = self.seating.modules
-        tables = [*map(vars, modules), *(private.own_tensors(module)[1] for module in modules)]
-        before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
-        random_state = ambient.python_generators()
-
-        def rewind() -> None:
-            ambient.set_python_generators(random_state)
-            for table, entries in before:
-                for name in table.keys() - entries.keys():
-                    del table[name]
-                table.update(entries)
-
-        return rewind
-
-    def _check_buffers(self) -> None:
-        for module in self.seating.modules:
-            for name, buffer in private.own_tensors(module)[1].items():
-                if isinstance(buffer, Split):
-                    _refuse(f"The model keeps rows of the batch in its buffer {name!r}", "Return them instead")
-
     # Operations
 
     @contextmanager
     def _rule(self, name: str) -> Iterator[None]:
         outer, self._in_rule, group = self._in_rule, True, self.group
-        assert isinstance(group, _OnePiece)
         operation = group.operation
         group.operation = operation if outer else name.strip("_")
         try:
@@ -171,8 +140,14 @@ class ExactCall(PipelineCall, SplitCall):
             self._in_rule, group.operation = outer, operation
 
     def shelled(self, kind: Any, op: Op) -> Any:
+        if op.name == "retain_grad":
+            self.group.refuse("retain_grad would keep one micro-batch's gradient", "Use register_hook")
+        is_users = not self._in_rule
         with self._rule(op.name):
-            return kind.dispatch_op(op)
+            result = kind.dispatch_op(op)
+        if is_users and isinstance(result, Split) and not self._witness.agrees(op):
+            self.group.refuse(f"{op.name} is not what the first micro-batch ran at this point", UNSEEN_STATE)
+        return result
 
     def plain(self, op: Op) -> Any:
         if op.name in routing.DESCRIPTIONS or (op.args and isinstance(op.args[0], Tensor) and op.args[0].is_meta):
@@ -181,9 +156,13 @@ class ExactCall(PipelineCall, SplitCall):
             if (name := self._state.get(private.storage_id(tensor))) and op.name != "requires_grad_":
                 if name.endswith(("num_batches_tracked'", "running_mean'")):
                     self.group.before_mixing(f"The BatchNorm with {name}, as batch_norm in training mode,")
-                _refuse(f"{op.name} changes {name} in place, once for each micro-batch", "Change it outside the call")
+                self._refuse_repeat(f"{op.name} changes {name} in place")
         if self._in_rule:
             return PipelineCall.plain(self, op)
+        if op.name != "requires_grad_" and not all(map(self._witness.is_first_to_write, op.written())):
+            self._refuse_repeat(f"{op.name} changes a tensor that outlasts the call in place")
+        if op.name == "backward" and not any(isinstance(x, Split) for x in op.tensors()):
+            self._refuse_repeat("backward adds to the gradients")
         if op.name in _ASKS_THE_SPLIT_CALL:
             with self._rule(op.name):
                 return SplitCall.plain(self, op)
@@ -205,6 +184,9 @@ class ExactCall(PipelineCall, SplitCall):
         for tensor in op.written():
             self.aranges.pop(private.storage_id(tensor), None)
         return result
+
+    def _refuse_repeat(self, effect: str) -> NoReturn:
+        self.group.refuse(f"{effect}, once for each micro-batch", "Do that outside the call")
 
     def _split(self, tensor: Tensor) -> Split | None:
         """This micro-batch's rows of a whole tensor that is about to enter a layer."""
@@ -287,6 +269,6 @@ def _has_rows(tensor: Tensor, rows: int, multiple: bool = False) -> bool:
 def _join(column: Sequence[Any]) -> Any:
     first = column[0]
     if not isinstance(first, Split):
-        return first  # It was computed whole.
+        return column[-1]  # It was computed whole.
     assert first.axis is not None
     return put_together([send(x.pieces[0], first.pieces[0].device) for x in column], first.axis, first.partition)

@@ -57,6 +57,8 @@ class ModelParallel(Spread):
     _needs: dict[Hashable, Needs]
     #: The plan was made for a method that cannot train, such as `generate`, and gives way to the first call that can.
     _provisional = False
+    #: The model, or a hook, may call the wrapper while it is being measured.
+    _is_measuring = False
 
     def __init__(
         self,
@@ -172,7 +174,11 @@ class ModelParallel(Spread):
     # Running
 
     def _plan_for(self, path: Path, method: str, arguments: batches.Arguments) -> None:
-        plan, trains = self._request.plan(self._wrapped, ".".join([*path, method]), arguments)
+        self._own(_is_measuring=True)
+        try:
+            plan, trains = self._request.plan(self._wrapped, ".".join([*path, method]), arguments)
+        finally:
+            self._own(_is_measuring=False)
         assert plan._estimate is not None
         # What is free later would leave out the optimizer's state, which a new plan counts again.
         budgets = {device: plan._estimate.loads[str(device)].budget_bytes for device in self._request.budgets}
@@ -183,7 +189,7 @@ class ModelParallel(Spread):
         op = Op(getattr(descend(self._wrapped, path), method), args, kwargs)
         tensors, is_forward = leaves((args, kwargs)), method in ("__call__", "forward")
         # A method without tensors is more likely `save` than a step, and measuring would run it twice.
-        if self._moved_to is not None or (self._plan is None and not tensors and not is_forward):
+        if self._moved_to is not None or self._is_measuring or (self._plan is None and not tensors and not is_forward):
             return op.run()
         if self._plan is None or (self._provisional and is_forward and torch.is_grad_enabled()):
             self._require_data(
