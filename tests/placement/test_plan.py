@@ -59,18 +59,28 @@ def test_round_trips():
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         TEXT.replace(" 9000000000", " 9e9"),
+        json.dumps(json.loads(TEXT), sort_keys=True).replace('"decoder.1": "cuda:1"', '"decoder.1": " CUDA: 1"'),
+        json.dumps({**(content := json.loads(TEXT)), "placement": dict(reversed(content["placement"].items()))}),
     ],
-    ids=["windows text", "utf-8 mark", "utf-16", "exponent"],
+    ids=["windows text", "utf-8 mark", "utf-16", "exponent", "sorted and retyped", "reordered"],
 )
 def test_other_tools_spellings_are_read(text):
     assert Plan.from_json(text) == Plan.from_json(TEXT)
+
+
+def test_an_edited_plan_keeps_its_order_and_loses_its_estimate():
+    plan = Plan.from_json(TEXT.replace('"encoder": "cuda:0"', '"encoder": "3"'))
+    assert [str(device) for device in plan.devices] == ["cuda:0", "cuda:1", "cpu", "sim:3"]
+    assert plan.peak_bytes == {}
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         (TEXT[:200], r"not JSON \(.*line \d+"),
-        ("", "not JSON"),
+        ("", "not JSON, but empty"),
+        (TEXT.replace('"cpu"\n', '"cpu",\n'), r"line 9.*near .*cpu.*no comma after a last item"),
+        (TEXT.replace("4096", "null"), 'estimate.input_elements must be.*Delete "estimate"'),
         (TEXT.encode("latin-1"), "not JSON"),
         ("[]", "the file must be an object"),
         ("plan.json", r"Path\('plan.json'\).read_bytes"),

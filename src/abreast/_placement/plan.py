@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import html
-import json
 import textwrap
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from types import MappingProxyType
 from typing import Any
 
@@ -14,7 +12,7 @@ import torch
 
 from abreast._core.devices import Device, as_device
 from abreast._placement import planfile
-from abreast._placement.planfile import Estimate, Load
+from abreast._placement.planfile import Contents, Estimate, Load
 from abreast._placement.sizes import format_size
 
 _BAR = 20
@@ -64,14 +62,16 @@ class Plan:
                 raise type(error)(f"The plan's entry for {name!r} is wrong. {error}") from None
             if self._placement[name].type == "meta":
                 raise ValueError(f"The plan puts {name!r} on 'meta', where nothing can run. Name a real device.")
+        self._devices = list(dict.fromkeys(self._placement.values()))
         self._estimate: Estimate | None = None
 
     @classmethod
-    def _with_estimate(
-        cls, placement: Mapping[str, Device], recompute: Iterable[str], estimate: Estimate | None
-    ) -> Plan:
-        plan = cls(placement, recompute=recompute)
-        plan._estimate = estimate
+    def _of(cls, contents: Contents) -> Plan:
+        plan = cls(contents.placement, recompute=contents.recompute)
+        plan._devices = [
+            device for device in dict.fromkeys([*contents.order, *plan._devices]) if device in plan._devices
+        ]
+        plan._estimate = contents.estimate
         return plan
 
     @property
@@ -87,9 +87,7 @@ class Plan:
     @property
     def devices(self) -> list[torch.device]:
         """The devices that hold part of the model, in the order in which it reaches them."""
-        used = self._placement.values()
-        measured = () if self._estimate is None else map(torch.device, self._estimate.loads)
-        return [device for device in dict.fromkeys([*measured, *used]) if device in used]
+        return list(self._devices)
 
     @property
     def peak_bytes(self) -> Mapping[Any, int]:
@@ -99,29 +97,18 @@ class Plan:
 
     def to_json(self) -> str:
         """The plan as JSON text, which every later version of abreast reads."""
-        content = {
-            "format": planfile.FORMAT,
-            "version": planfile.VERSION,
-            "placement": {name: str(device) for name, device in self._placement.items()},
-            "recompute": self._recompute,
-            "estimate": self._estimate and asdict(self._estimate),
-        }
-        return json.dumps(content, indent=2) + "\n"
+        return planfile.write(Contents(self._placement, self._recompute, self._devices, self._estimate))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Plan:
         """Read what `to_json` wrote. Raises ValueError, naming the field at fault, if the text is damaged."""
-        placement, recompute, estimate = planfile.read(text)
-        try:
-            return cls._with_estimate(placement, recompute, estimate)
-        except (TypeError, ValueError) as error:
-            raise ValueError(str(error)) from None
+        return cls._of(planfile.read(text))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan.from_json, (self.to_json(),)  # So that pickles, too, outlive changes to this class.
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and vars(self) == vars(other) and self.devices == other.devices
+        return isinstance(other, Plan) and vars(self) == vars(other)
 
     def __hash__(self) -> int:
         return hash(frozenset(self._placement.items()))

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+import unicodedata
+import zlib
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, NamedTuple
+
+import torch
 
 from abreast._core.devices import as_device
 
@@ -34,8 +38,38 @@ class Estimate:
     loads: dict[str, Load]
 
 
+class Contents(NamedTuple):
+    """`order` lists devices as the model reaches them. Tools that sort a file's keys cannot disturb it."""
+
+    placement: Mapping[str, Any]
+    recompute: Sequence[str]
+    order: Sequence[Any]
+    estimate: Estimate | None
+
+
+def _checksum(placement: Mapping[str, Any], recompute: Sequence[str]) -> int:
+    """Ties an estimate to what it was made for."""
+    entries = sorted((name, str(device)) for name, device in placement.items())
+    return zlib.crc32(json.dumps([entries, sorted(recompute)]).encode())
+
+
+def write(contents: Contents) -> str:
+    """The text that `read` reads."""
+    placement, recompute, order, estimate = contents
+    record = {
+        "format": FORMAT,
+        "version": VERSION,
+        "placement": {name: str(device) for name, device in placement.items()},
+        "recompute": recompute,
+        "order": [str(device) for device in order],
+        "estimate": estimate and {**asdict(estimate), "checksum": _checksum(placement, recompute)},
+    }
+    return json.dumps(record, indent=2) + "\n"
+
+
 def _damaged(problem: str) -> ValueError:
-    return ValueError(f"This is not a valid plan: {problem}. Repair it, or save it again with plan.to_json().")
+    repair = 'Delete "estimate", which is optional' if problem.startswith("estimate") else "Repair it"
+    return ValueError(f"This is not a valid plan: {problem}. {repair}, or save it again with plan.to_json().")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -65,20 +99,30 @@ def _record(value: Any, where: str, required: Collection[str], optional: Collect
     return value
 
 
+def _device(value: Any, where: str) -> torch.device:
+    if isinstance(value, str):  # As people type them: "CUDA: 1", or "1".
+        value = "".join(unicodedata.normalize("NFKC", value).lower().split())
+        value = int(value) if value.isdecimal() else value
+    try:
+        return as_device(value, present=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The plan's {where} is wrong. {error}") from None
+
+
 def _estimate(value: Any) -> Estimate:
-    _record(value, "estimate", [field.name for field in fields(Estimate)])
+    _record(value, "estimate", ["checksum", *(field.name for field in fields(Estimate))])
     loads = {}
     for device, load in _typed(value["loads"], dict, "estimate.loads").items():
         where = f"estimate.loads.{device}"
         _record(load, where, [field.name for field in fields(Load)])
         numbers = {key: _typed(number, int, f"{where}.{key}") for key, number in load.items()}
-        loads[str(as_device(device, present=False))] = Load(**numbers)
+        loads[str(_device(device, where))] = Load(**numbers)
     made_for = _typed(value["made_for"], str, "estimate.made_for")
     return Estimate(made_for, _typed(value["input_elements"], int, "estimate.input_elements"), loads)
 
 
-def read(text: str | bytes) -> tuple[dict[str, Any], list[str], Estimate | None]:
-    """The placement, the modules to recompute and the estimate in `text`."""
+def read(text: str | bytes) -> Contents:
+    """What `text` holds. The estimate is dropped if the plan has been edited since it was made."""
     if not isinstance(text, (str, bytes, bytearray)):
         raise TypeError(f"Expected a plan's JSON text, but got {text!r}. For a file, pass Path(name).read_bytes().")
     if isinstance(text, str):
@@ -87,7 +131,14 @@ def read(text: str | bytes) -> tuple[dict[str, Any], list[str], Estimate | None]
         text = text.removeprefix("\ufeff")
     try:
         content = json.loads(text, object_pairs_hook=_without_repeats)
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        raise _damaged(
+            f"it is not JSON ({error}, near {near!r}), which allows no comments and no comma after a last item"
+            if near
+            else "it is not JSON, but empty"
+        ) from None
+    except (UnicodeDecodeError, RecursionError) as error:
         raise _damaged(f"it is not JSON ({error})") from None
     if _typed(content, dict, "the file").get("format") != FORMAT:
         raise ValueError(
@@ -99,8 +150,13 @@ def read(text: str | bytes) -> tuple[dict[str, Any], list[str], Estimate | None]
         raise ValueError(
             f"This plan has version {version}, but this abreast reads only {VERSION}. Upgrade abreast, or plan again."
         )
-    _record(content, "the file", ["format", "version", "placement"], ["recompute", "estimate"])
-    placement = _typed(content["placement"], dict, "placement")
-    recompute = [] if content.get("recompute") is None else _typed(content["recompute"], list, "recompute")
+    _record(content, "the file", ["format", "version", "placement"], ["recompute", "order", "estimate"])
+    given = _typed(content["placement"], dict, "placement")
+    placement = {name: _device(device, f"entry for {name!r}") for name, device in given.items()}
+    names = _typed(content.get("recompute") or [], list, "recompute")
+    order = _typed(content.get("order") or [], list, "order")
+    recompute = [_typed(name, str, "each entry of recompute") for name in names]
     estimate = None if content.get("estimate") is None else _estimate(content["estimate"])
-    return placement, [_typed(name, str, "each entry of recompute") for name in recompute], estimate
+    if estimate and content["estimate"]["checksum"] != _checksum(placement, recompute):
+        estimate = None
+    return Contents(placement, recompute, [_device(device, "order") for device in order], estimate)

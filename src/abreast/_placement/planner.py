@@ -12,7 +12,7 @@ import torch
 from abreast._placement.partition import Fits, can_fit, partition
 from abreast._placement.peaks import Peaks, traffic
 from abreast._placement.plan import Plan
-from abreast._placement.planfile import Estimate, Load
+from abreast._placement.planfile import Contents, Estimate, Load
 from abreast._placement.profile import NEVER, Profile
 from abreast._placement.recompute import shortlists, with_recomputation
 
@@ -131,4 +131,4 @@ def make_plan(
         )
     used = [device for device, run in runs.items() if run]
     placement = {"": used[0]} if len(used) == 1 else _shortest_names(placement)
-    return Plan._with_estimate(placement, names, Estimate(made_for, input_elements, loads))
+    return Plan._of(Contents(placement, names, used, Estimate(made_for, input_elements, loads)))

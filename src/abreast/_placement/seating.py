@@ -71,7 +71,7 @@ class Seating:
         placement, inherited = plan.placement, dict[str, torch.device | None]()
         seats: list[tuple[nn.Module, Tensor, torch.device]] = []
         unseated: dict[str, Tensor] = {}
-        recompute = set(plan.recompute)
+        recompute, is_torn = set(plan.recompute), False
         for prefix, module in model.named_modules(remove_duplicate=False):
             device = inherited[prefix] = placement.get(prefix) or inherited.get(prefix.rpartition(".")[0])
             self.modules[module] = None
@@ -89,6 +89,7 @@ class Seating:
                     seats.append((module, tensor, seat))
                     home = self._homes.setdefault(id(tensor), seat)
                     if seat != home:
+                        is_torn = True
                         self._homes[id(tensor)] = min(home, seat, key=self.devices.index)
                 elif is_parameter:
                     unseated[name] = tensor
@@ -97,7 +98,8 @@ class Seating:
                 f"The plan gives no device to {_some(missing)} of {type(model).__name__}. "
                 "Name them or a module that holds them, add '' for all the rest, or plan again for this model."
             )
-        self._lend(seats)
+        if is_torn:
+            self._lend(seats)
         self._check_sealed(model)
 
     def _room(self, module: nn.Module) -> Room:
