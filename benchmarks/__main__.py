@@ -7,6 +7,7 @@ import sys
 SUITES: list[str] = [
     "ensembles",
     "data_parallel",
+    "model_parallel",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

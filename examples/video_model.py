@@ -1,18 +1,18 @@
 """A video classifier that needs about 18 GB to train. It knows nothing of devices."""
 
-import importlib.util
 from collections import OrderedDict
 from functools import partial
 from itertools import takewhile
-from pathlib import Path
 
 import torch
 from torch import nn
 
+from vision import declare_missing_operators
+
 
 def inception_v3(shrink: int = 1) -> nn.Module:
     """torchvision's inception_v3, untrained and without its classifier, with 1 / `shrink` of its channels."""
-    _let_torchvision_load()
+    declare_missing_operators()
     from torchvision.models import inception
 
     def convolution(before: int, after: int, **options) -> nn.Module:
@@ -21,21 +21,6 @@ def inception_v3(shrink: int = 1) -> nn.Module:
     blocks = [partial(getattr(inception, f"Inception{kind}"), conv_block=convolution) for kind in "ABCDE"]
     network = inception.Inception3(aux_logits=False, init_weights=False, inception_blocks=[convolution, *blocks, None])
     return nn.Sequential(OrderedDict(takewhile(lambda item: item[0] != "avgpool", network.named_children())))
-
-
-def _let_torchvision_load() -> None:
-    """Beside a CPU build of torch, PyPI's torchvision fails to import over two operators that its models never use."""
-    spec = importlib.util.find_spec("torchvision")
-    if spec is None or spec.origin is None:
-        raise SystemExit("This example needs torchvision: pip install torchvision")
-    for library in Path(spec.origin).parent.glob("_C*.so"):
-        try:
-            torch.ops.load_library(library)
-        except OSError:
-            break
-    for name in ("nms", "qnms"):
-        if not hasattr(torch.ops.torchvision, name):
-            torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
 
 
 class ConvLSTMCell(nn.Module):

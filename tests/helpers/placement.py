@@ -4,8 +4,11 @@ import copy
 import gc
 from contextlib import ExitStack, contextmanager
 
+import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from video_model import VideoClassifier
 
 import abreast
 
@@ -109,3 +112,38 @@ def peaks(capacity=None):
                 stack.enter_context(simdevices.capacity(device, before[device] + int(capacity)))
         yield found
     found.update({device: simdevices.max_memory_allocated(device) - before[device] for device in before})
+
+
+def classify(model, x):
+    y = model(x)
+    return F.cross_entropy(y, torch.zeros_like(y[:, 0], dtype=torch.int64))
+
+
+TARGETS = {
+    "video": (lambda: VideoClassifier(shrink=16), lambda: torch.randn(2, 6, 3, 107, 107), classify),
+    "unet": (UNet, lambda: torch.randn(8, 3, 32, 32), classify),
+    "gpt2": (lambda: gpt2(8), lambda: torch.randint(64, (8, 32)), lambda model, x: model(x, labels=x).loss),
+}
+
+
+def on_four_small_devices(make, batch, loss):
+    """Train on one device, fail to on one with 40% of that peak, then train on four such.
+
+    Returns the model, its twin, the losses of each, and the peaks: the twin's, and the model's by device.
+    """
+    plain, x = make(), batch()
+
+    def steps(model):
+        on_device = x.to("sim:0")
+        return train(model, lambda model: loss(model, on_device))
+
+    with peaks() as alone:
+        twin = copy.deepcopy(plain).to("sim:0")
+        expected = steps(twin)
+    twin.cpu()
+    with peaks(0.4 * alone["sim:0"]), pytest.raises(torch.OutOfMemoryError):
+        steps(copy.deepcopy(plain).to("sim:0"))
+    with peaks(0.4 * alone["sim:0"]) as spread:
+        model = abreast.ModelParallel(plain, devices=sim(4))
+        losses = steps(model)
+    return model, twin, losses, expected, alone["sim:0"], spread

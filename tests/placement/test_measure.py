@@ -15,7 +15,7 @@ from video_model import VideoClassifier
 import abreast
 
 import simdevices
-from helpers.placement import Net, UNet, gpt2, mlp, peaks, train
+from helpers.placement import TARGETS, Net, classify, mlp, on_four_small_devices, peaks, train
 from helpers.twins import assert_same, assert_same_state, sim
 
 
@@ -25,35 +25,9 @@ def assert_predicted(plan, measured):
     )
 
 
-def classify(model, x):
-    y = model(x)
-    return F.cross_entropy(y, torch.zeros_like(y[:, 0], dtype=torch.int64))
-
-
-TARGETS = {
-    "video": (lambda: VideoClassifier(shrink=16), lambda: torch.randn(2, 6, 3, 107, 107), classify),
-    "unet": (UNet, lambda: torch.randn(8, 3, 32, 32), classify),
-    "gpt2": (lambda: gpt2(8), lambda: torch.randint(64, (8, 32)), lambda model, x: model(x, labels=x).loss),
-}
-
-
 @pytest.mark.parametrize(("make", "batch", "loss"), TARGETS.values(), ids=TARGETS)
 def test_too_big_for_one_device_trains_on_four(make, batch, loss, float64):
-    plain, x = make(), batch()
-
-    def steps(model):
-        on_device = x.to("sim:0")
-        return train(model, lambda model: loss(model, on_device))
-
-    with peaks() as alone:
-        twin = copy.deepcopy(plain).to("sim:0")
-        expected = steps(twin)
-    twin.cpu()
-    with peaks(0.4 * alone["sim:0"]), pytest.raises(torch.OutOfMemoryError):
-        steps(copy.deepcopy(plain).to("sim:0"))
-    with peaks(0.4 * alone["sim:0"]) as spread:
-        model = abreast.ModelParallel(plain, devices=sim(4))
-        losses = steps(model)
+    model, twin, losses, expected, _, spread = on_four_small_devices(make, batch, loss)
     assert_same(losses, expected)
     assert_same_state(model, twin)
     assert_predicted(model.plan, spread)
@@ -229,9 +203,10 @@ def test_what_cannot_be_measured_says_why():
         abreast.plan(model, x, optimizer=lambda _: torch.optim.Adam(model.parameters()))
 
 
-def test_the_18_gb_model_fits_four_12_gb_devices_that_this_machine_lacks():
+@pytest.mark.parametrize("shape", [(10, 16), (1, 160)], ids=["ten clips", "one clip that alone is too big"])
+def test_the_18_gb_model_fits_four_12_gb_devices_that_this_machine_lacks(shape):
     with torch.device("meta"):
-        model, clips = VideoClassifier(), torch.empty(10, 16, 3, 299, 299)
+        model, clips = VideoClassifier(), torch.empty(*shape, 3, 299, 299)
     plan = abreast.plan(model, clips, memory={f"cuda:{i}": "12GB" for i in range(4)})
     assert len(plan.devices) == 4
     assert max(plan.peak_bytes.values()) <= 10.8e9
