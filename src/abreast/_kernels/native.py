@@ -93,6 +93,13 @@ def _describe(problem: Problem) -> tuple[list[int], list[bytes], bytes]:
     return strides, packed, _words(*stride, *padding, *dilation, *sizes)
 
 
+def _address(tensor: Tensor) -> int:
+    """Sharding libraries free a parameter by resizing its storage to nothing, which leaves its shape as it was."""
+    if not tensor.untyped_storage().nbytes():
+        raise RuntimeError(f"the memory of a tensor {list(tensor.shape)} was freed before a convolution that needs it")
+    return tensor.data_ptr()
+
+
 def _convolve(problem: Problem, method: int) -> Tensor:
     kernels, (source, factor), bias = library(), source_and_factor(problem), problem.bias
     if source.itemsize < 4:
@@ -100,8 +107,8 @@ def _convolve(problem: Problem, method: int) -> Tensor:
     strides, operands, rest = _describe(problem)
     result = prefer_huge_pages(source.new_empty_strided(problem.shape, strides))
     call = _CALL.pack(
-        *(source.data_ptr(), operands[0], factor.data_ptr(), operands[1], result.data_ptr(), operands[2]),
-        *(0 if bias is None else bias.data_ptr(), operands[3]),
+        *(_address(source), operands[0], _address(factor), operands[1], result.data_ptr(), operands[2]),
+        *(0 if bias is None else _address(bias), operands[3]),
         *(rest, method, torch.get_num_threads(), kernels.parallel_for),
     )
     if not kernels.functions.abreast_convolve(call, kernels.vector_bytes):

@@ -35,7 +35,7 @@ template <class Transform, class T>
 ABREAST_INLINE auto transform(const T* from, Index from_row, Index from_step, T* to, Index to_row, Index to_step) {
   using V = Vectors<T>;
   constexpr int kFrom = Transform::kFrom, kTo = Transform::kTo;
-  typename V::Vector half[kFrom][kTo], before[kFrom], after[kTo], sum;
+  typename V::Vector half[kFrom][kTo], before[kFrom], after[kTo], sum{};
   ABREAST_UNROLL
   for (int i = 0; i < kFrom; ++i) {
     ABREAST_UNROLL
