@@ -12,6 +12,7 @@ from torch import nn
 from tqdm import trange
 
 import abreast
+
 import digits
 
 WAYS, QUERIES = 5, 3

@@ -1,10 +1,11 @@
+import maml
 import pytest
 import torch
 from torch.func import functional_call
 
 import abreast
+
 import digits
-import maml
 
 
 @pytest.fixture(autouse=True)

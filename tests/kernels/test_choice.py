@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import abreast
-from abreast._kernels import choice, compositions, methods, native, trial
+from abreast._kernels import availability, choice, compositions, methods, native, trial
 from abreast._kernels.problem import Problem, precisions
 
 from helpers.convolutions import Case
@@ -129,6 +129,22 @@ def test_without_the_cpu_kernels_compositions_serve_and_explain_says_so(monkeypa
     with abreast.explain() as report:
         assert used() <= {"grouped", "unfold", "loop"}
     assert "install GCC or Clang" in str(report)
+    faults = availability(torch.device("cpu"))
+    assert [name for name, fault in faults.items() if fault] == ["direct", "depthwise", "winograd"]
+    assert "install GCC or Clang" in faults["direct"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_every_method_is_available(device):
+    assert availability(torch.device(device)) == dict.fromkeys(methods.offered(device))
+
+
+def test_methods_are_timed_without_the_trial_s_nans(monkeypatch):
+    """Winograd's method does its work twice when it meets one."""
+    clean = []
+    monkeypatch.setattr(trial.Trial, "_seconds", lambda self, _: clean.append(self.problem.operands) or 1.0)
+    used()
+    assert clean and all(tensor.isfinite().all() for pair in clean for tensor in pair)
 
 
 def test_no_memory_for_a_trial_is_not_remembered(clock, monkeypatch):

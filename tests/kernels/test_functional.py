@@ -3,6 +3,7 @@
 import functools
 import re
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -42,6 +43,11 @@ def test_positional_arguments_are_in_torch_s_order(rank, samples, bias, float64)
 @pytest.mark.parametrize("dilation", [1, (3, 2)])
 def test_padding(padding, dilation, float64):
     assert_matches("conv2d", [randn(3, 2, 11, 9), randn(3, 4, 2, 4, 2), randn(4)], padding=padding, dilation=dilation)
+
+
+def test_sizes_may_be_numpy_s_ints(float64):
+    sizes = {"stride": np.int64(2), "padding": (np.int32(1), 0), "groups": np.int64(2)}
+    assert_matches("conv2d", [randn(3, 4, 5, 5), randn(3, 4, 2, 2, 2)], **sizes)
 
 
 @settings(max_examples=40)
@@ -188,7 +194,8 @@ MISTAKES = [
     (lambda: each.conv2d(X, W[:, :0]), "only axis 0 of weight may be empty, but got [3, 0, 2, 3, 3]"),
     (lambda: each.conv2d(X, W, torch.zeros(3)), "expected bias [3, 4], or [4] to share it, but got [3]"),
     (lambda: each.conv2d(X, W, torch.zeros(1, 4)), "but got [1, 4]"),
-    (lambda: each.conv2d(X, W, groups=3), "groups must be a positive int that divides axis 1"),
+    (lambda: each.conv2d(X, W, groups=3), "groups must divide axis 1 of weight [3, 4, 2, 3, 3], but is 3"),
+    (lambda: each.conv2d(X, W, groups=0), "groups must be one int, at least 1, but is 0"),
     (lambda: each.conv2d(X, W, stride=0), "stride must be one int or 2, each at least 1, but is 0"),
     (lambda: each.conv2d(X, W, padding=(1, 1, 1)), "padding must be one int or 2"),
     (lambda: each.conv2d(X, W, padding=-1), "each at least 0"),

@@ -138,3 +138,18 @@ def test_extreme_values_reach_exactly_the_results_that_depend_on_them(method, va
     for result, wanted in zip(results, expected, strict=True):
         tolerance = 1e-5 * wanted.nan_to_num(0, 0, 0).abs().max().item()
         torch.testing.assert_close(result.double(), wanted, rtol=0, atol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("place", [1, 2], ids=["weight", "bias"])
+def test_freed_memory_raises_and_is_not_read(place):
+    case = Case((4, 4), (3, 3))
+    tensors = case.tensors()
+    tensors[place].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="was freed before a convolution"):
+        case.ours(*tensors, method="direct")
+
+
+def test_n_strides_and_dtype_may_change_at_every_step():
+    """What is remembered of one call must not be used for another that differs in any of them."""
+    for count, layout, dtype in itertools.product((2, 3), LAYOUTS, (torch.float32, torch.float64)):
+        Case((4, 4), (3, 3), (3, 3), count, dtype=dtype, layouts=(layout,) * 4).check("direct")

@@ -35,7 +35,9 @@ def test_a_device_receives_only_its_own_rows(name, spread):
         arguments = [abreast.split(each, sim(4)) if place == spread else each for place, each in enumerate(tensors)]
         output = getattr(abreast.functional, name)(*arguments)
     row = sum(tensor[0].nbytes for tensor in tensors)
-    assert report.bytes_copied == {("cpu", device): rows * row for device, rows in zip(sim(4), (3, 2, 2, 2), strict=True)}
+    assert report.bytes_copied == {
+        ("cpu", device): rows * row for device, rows in zip(sim(4), (3, 2, 2, 2), strict=True)
+    }
     assert report.fallbacks == []
     assert_spread(trace, sim(4), 1.34)
     assert_same(results(abreast.gather(output), tensors), results(loop(name, *tensors), tensors))

@@ -210,3 +210,21 @@ def test_results_have_the_strides_that_compilers_are_told(method, layout):
     ]:
         meta = [each.to("meta") if isinstance(each, torch.Tensor) else each for each in arguments]
         assert torch.ops.abreast.convolve(*arguments).stride() == torch.ops.abreast.convolve(*meta).stride()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_torchscript_traces_torch_s_own_operators():
+    traced = torch.jit.trace(Network(), network_tensors(3))
+    assert "abreast::" not in str(traced.inlined_graph)
+    assert_is_the_network(traced, 3)
+    with pytest.raises(RuntimeError):
+        traced(*network_tensors(6))  # N is part of the trace.
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_inductor(memory_format):
+    torch.compiler.reset()
+    network = Network()
+    compiled = torch.compile(lambda x, *rest: network(x.contiguous(memory_format=memory_format), *rest), fullgraph=True)
+    assert_is_the_network(compiled, 3)

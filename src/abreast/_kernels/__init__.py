@@ -10,9 +10,12 @@ output_padding, groups)` gives [N, n, C', *space']. Sizes are ints or sequences,
 
 A bias is None, [N, out] or [out]. Arguments may have any strides, and may be expanded over N. All three check their
 arguments, follow autocast and are differentiable to any order.
+
+`availability(device)` tries each convolution method on a device, and says why any cannot be used there.
 """
 
 from abreast._kernels.convolution import conv_nd, convolution
 from abreast._kernels.linear import linear
+from abreast._kernels.trial import availability
 
-__all__ = ["conv_nd", "convolution", "linear"]
+__all__ = ["availability", "conv_nd", "convolution", "linear"]

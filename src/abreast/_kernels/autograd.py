@@ -30,11 +30,13 @@ _operator = torch.ops.abreast.convolve.default
 
 def convolve(problem: Problem, request: str) -> Tensor:
     """The problem's result, differentiable under any transform."""
-    if problem.operands[0].dtype not in KERNEL_DTYPES or private.needs_stock_operators():
-        if not torch.compiler.is_compiling():
+    compiling = torch.compiler.is_compiling()
+    stock = private.needs_stock_operators() or (not compiling and private.is_jit_tracing())
+    if stock or problem.operands[0].dtype not in KERNEL_DTYPES:
+        if not compiling:
             note_kernel(problem.name, "grouped")
         return compositions.differentiable(problem)
-    if torch.compiler.is_compiling() or private.is_jit_tracing():
+    if compiling:
         return _operator(*problem, request)
     tensors = problem[:4]
     if private.in_func_transform():

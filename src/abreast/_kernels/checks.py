@@ -68,11 +68,8 @@ def check_convolution(
         channels = ("Cin", "Cout / groups") if transposed else ("Cout", "Cin / groups")
         raise _wrong_weight(name, weight, *channels, *(f"k{axis}" for axis in space))
     count, whole, part = weight.shape[:3]
-    if not isinstance(groups, int) or groups < 1 or whole % groups:
-        raise ValueError(
-            f"{name}: groups must be a positive int that divides axis 1 of weight {_shape(*weight.shape)}, but is "
-            f"{groups!r}"
-        )
+    if whole % groups:
+        raise ValueError(f"{name}: groups must divide axis 1 of weight {_shape(*weight.shape)}, but is {groups}")
     if any(size == 0 for size in weight.shape[1:]):
         raise ValueError(f"{name}: only axis 0 of weight may be empty, but got {_shape(*weight.shape)}")
     inputs, outputs = (whole, part * groups) if transposed else (part * groups, whole)
@@ -93,7 +90,8 @@ def per_axis(name: str, role: str, given: Any, rank: int, least: int) -> tuple[i
     except TypeError:
         raise TypeError(f"{name}: {role} must be an int or a tuple of ints, but is {given!r}") from None
     if len(sizes) not in (1, rank) or min(sizes) < least:
-        raise ValueError(f"{name}: {role} must be one int or {rank}, each at least {least}, but is {given!r}")
+        wanted = "one int," if rank == 1 else f"one int or {rank}, each"
+        raise ValueError(f"{name}: {role} must be {wanted} at least {least}, but is {given!r}")
     return sizes if len(sizes) == rank else sizes * rank
 
 

@@ -42,6 +42,7 @@ def conv_nd(
 ) -> Tensor:
     """A convolution over `rank` axes. With `fold`, the result is laid out as "folded" and not as torch's would be."""
     name = f"conv_transpose{rank}d" if transposed else f"conv{rank}d"
+    (groups,) = per_axis(name, "groups", groups, 1, 1)
     check_convolution(name, rank, input, weight, bias, transposed, groups)
     if method is not None:
         choice.check_method(name, "method", method, input.device.type)

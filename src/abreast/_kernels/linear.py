@@ -40,14 +40,15 @@ class _Linear(torch.autograd.Function):
 def _weight_gradient(gradient: Tensor, input: Tensor) -> Tensor:
     count, _, outputs = gradient.shape
     large = input.is_cpu and count * outputs * input.shape[2] * input.itemsize >= native.HUGE_BYTES
-    if large and not torch.is_grad_enabled() and _is_plain() and private.is_bare(gradient) and private.is_bare(input):
+    if (
+        large
+        and not torch.is_grad_enabled()
+        and private.is_eager()
+        and private.is_bare(gradient)
+        and private.is_bare(input)
+    ):
         return compositions.product(gradient.mT, input)
     return torch.bmm(gradient.mT, input)
-
-
-def _is_plain() -> bool:
-    """Whether this is eager code under no transform."""
-    return not (private.in_func_transform() or private.needs_stock_operators() or private.is_jit_tracing())
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -60,7 +61,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     eager = not torch.compiler.is_compiling()
     if eager:
         note_kernel("linear", "bmm")
-    if eager and weight.requires_grad and weight.is_floating_point() and torch.is_grad_enabled() and _is_plain():
+    if eager and weight.requires_grad and weight.is_floating_point() and torch.is_grad_enabled() and private.is_eager():
         result = _Linear.apply(rows, weight, bias)
     else:
         result = _product(rows, weight, bias)

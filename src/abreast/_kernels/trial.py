@@ -106,3 +106,10 @@ class Trial:
             best = {name: min(seconds, self._seconds(name)) for name, seconds in best.items()}
             best = {name: seconds for name, seconds in best.items() if seconds <= margin * min(best.values())}
         return next(iter(best))
+
+
+def availability(device: torch.device) -> dict[str, str | None]:
+    """Each convolution method for a device, with why it cannot be used there, or None if it gives the answer."""
+    input, weight = torch.zeros(3, 1, 8, 6, 6, device=device), torch.zeros(3, 8, 8, 3, 3, device=device)
+    trial = Trial(Problem(input, weight, None, None, input.shape, "contiguous", (1, 1), (1, 1), (1, 1), 1))
+    return {name: trial.fault(name) for name in methods.offered(device.type)}
