@@ -4,6 +4,7 @@ Neither shows speed, or what a GPU's own instructions give. With a GPU, the arit
 """
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import example, given, settings
+from torch.autograd import gradcheck, gradgradcheck
 
 from abreast._kernels import methods
 
@@ -38,11 +40,25 @@ def _offered(unchecked, monkeypatch):
 class TestArithmetic:
     __test__ = CAN_RUN
 
-    @settings(max_examples=8)
+    @settings(max_examples=4)
     @given(case=cases(dtypes=[*DTYPES[:2], torch.float16], channels=(1, 2, 3), lengths=(20, 5, 3), counts=(1, 2)))
     @example(case=Case((5, 4), (2, 3), count=2, transposed=True, options={"stride": (4, 3), "dilation": 2}))
     def test_matches_the_loop(self, method, case):
         case.check(method, DEVICE)
+
+    @pytest.mark.sweep
+    @settings(max_examples=20)
+    @given(case=cases(dtypes=[*DTYPES[:2], torch.float16], channels=(1, 2, 5), lengths=(30, 6, 3), counts=(1, 3)))
+    def test_matches_the_loop_on_more_cases(self, method, case):
+        case.check(method, DEVICE)
+
+    @pytest.mark.sweep
+    def test_gradcheck(self, method):
+        case = Case((4,), (2,), (2, 2), count=2, samples=1, dtype=torch.float64, options={"padding": 1})
+        function = functools.partial(case.ours, method=method)
+        tensors = [tensor.to(DEVICE).requires_grad_() for tensor in case.tensors()]
+        assert gradcheck(function, tensors, fast_mode=True)
+        assert gradgradcheck(function, tensors, fast_mode=True)
 
     def test_several_blocks_on_each_axis(self, method):
         channels = (23, 67) if method == "triton" else (2, 5)
@@ -64,8 +80,9 @@ class TestArithmetic:
 
 
 @pytest.mark.skipif(CAN_RUN, reason="TestArithmetic runs in this process")
-def test_arithmetic_under_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::TestArithmetic"]
+@pytest.mark.parametrize("marks", ["not sweep", pytest.param("sweep", marks=pytest.mark.sweep)])
+def test_arithmetic_under_the_interpreter(marks):
+    command = [sys.executable, "-m", "pytest", "-qm", marks, "-p", "no:cacheprovider", f"{__file__}::TestArithmetic"]
     run = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 

@@ -169,11 +169,13 @@ def assert_is_the_network(network, count):
     torch.testing.assert_close(ours, twin)
 
 
-def test_compiles_whole_once_for_any_n_and_times_nothing(forgetful, monkeypatch):
+@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.sweep)])
+def test_compiles_whole_for_any_n_and_times_nothing(dynamic, forgetful, monkeypatch):
     monkeypatch.setattr(trial.Trial, "fastest", lambda *_: pytest.fail("timed"))
     torch.compiler.reset()
-    compiled = torch.compile(Network(), fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_is_the_network(compiled, 6)
+    compiled = torch.compile(Network(), fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for count in (6, 8):  # By default, the second N makes it dynamic.
+        assert_is_the_network(compiled, count)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_is_the_network(compiled, 7)
 
