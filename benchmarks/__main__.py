@@ -6,6 +6,7 @@ import sys
 
 SUITES: list[str] = [
     "ensembles",
+    "per_sample",
     "data_parallel",
     "model_parallel",
 ]
