@@ -17,6 +17,8 @@ from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of,
 # The kernel's autograd Function saves a transposing copy of the weight's gradient. For a layer with few inputs that
 # copy is nearly free, and torch's own backward took 0.6 to 0.9 of the time (two AMD EPYC cores).
 _NARROW = 32
+# Up to this many multiplications, the Function's own Python takes longer than the layer.
+_TINY = 1 << 16
 
 
 @RULES.family("F.linear")
@@ -38,7 +40,8 @@ def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     if bias is not None:
         if shape.numel() == shape[0] * features:
             bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient is a view. See `aligned`.
-        if len(shape) == 3 and features <= _NARROW and 2 * features <= out:
+        narrow = features <= _NARROW and 2 * features <= out
+        if len(shape) == 3 and (narrow or shape.numel() * out <= _TINY):
             return torch.baddbmm(bias.unsqueeze(1), stack, weight.mT)
     with suspended():  # Spares the kernel's autograd Function the way through the gates.
         return _kernels.linear(stack, weight, bias)
