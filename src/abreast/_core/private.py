@@ -343,6 +343,33 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchange what two Python objects stand for in C++. Graphs that have saved either go on seeing the same values."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def is_newest(tensor: torch.Tensor) -> bool:
+    """Whether autograd has recorded nothing on this thread since it made `tensor`, so that nothing has used it."""
+    return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() + 1 == next_node_number()
+
+
+def is_higher_order(func: Any) -> bool:
+    """Whether `func` is an operator that takes functions, as `torch.cond` does."""
+    return isinstance(func, torch._ops.HigherOrderOperator)
+
+
+def forget_parametrizations(modules: Sequence[torch.nn.Module]) -> None:
+    """Drop the weights that `parametrize.cached()` holds for `modules`."""
+    if cache := torch.nn.utils.parametrize._cache:
+        owners = set(map(id, modules))
+        for key in [key for key in cache if key[0] in owners]:
+            del cache[key]
+
+
+#: How many `torch.func` transforms the caller is inside; None for none.
+transform_level = torch._C._functorch.maybe_current_level
+
+
 def storage_id_of(storage: torch.UntypedStorage) -> int:
     """`storage_id` of the tensors in `storage`."""
     return storage._cdata
