@@ -22,6 +22,8 @@ class Meter(private.TorchDispatchMode):
         self.bytes_copied: Counter[tuple[str, str]] = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "dispatch_op") for kind in types):
+            return NotImplemented  # For the shell's last net, which knows that autograd cannot record down here.
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         with private.no_interception():

@@ -358,12 +358,11 @@ def is_higher_order(func: Any) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
-def forget_parametrizations(modules: Sequence[torch.nn.Module]) -> None:
-    """Drop the weights that `parametrize.cached()` holds for `modules`."""
-    if cache := torch.nn.utils.parametrize._cache:
-        owners = set(map(id, modules))
-        for key in [key for key in cache if key[0] in owners]:
-            del cache[key]
+def swap_parametrizations(cache: dict[Any, Any]) -> dict[Any, Any]:
+    """Have `parametrize.cached()` keep its weights in `cache`, and return where it kept them so far."""
+    module: Any = torch.nn.utils.parametrize
+    before, module._cache = module._cache, cache
+    return before
 
 
 #: How many `torch.func` transforms the caller is inside; None for none.
