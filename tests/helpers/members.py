@@ -105,3 +105,27 @@ def check(members, /, *args, path="rules", fuse=True, calls=2, tolerance=1e-9, *
         assert_same(*grads, tolerance)
         assert_members_match(ensemble, members, tolerance)
     return ensemble
+
+
+class Net(nn.Module):
+    def __init__(self, width=6):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Tanh())
+        self.head = nn.Linear(width, 2)
+        self.temperature = 2.0
+
+    def forward(self, x):
+        return self.head(self.encoder(x)) / self.temperature
+
+    def predict(self, batch):
+        return {"logits": self(batch["x"]), "rest": (batch["scale"] * self.head.bias, "text", None)}
+
+    def grow(self):
+        self.head = nn.Linear(6, 3)
+
+    def save(self, file):
+        torch.save(self.state_dict(), file)
+
+
+def nets(count=3):
+    return [Net() for _ in range(count)]

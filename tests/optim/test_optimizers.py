@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 import abreast
 from abreast import Ensemble, optim
 
-from helpers.members import assert_members_match, mlp, stack
+from helpers.members import Model, assert_members_match, mlp, stack
 from helpers.twins import assert_same
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -262,3 +262,24 @@ def test_a_frozen_member_stops_lowering_the_shared_scale():
 def test_bad_input(use, error, message):
     with pytest.raises(error, match=message):
         use(Ensemble(mlp(3, 5, 1) for _ in range(4)).parameters())
+
+
+def test_a_member_that_goes_on_lowering_the_shared_scale_is_named():
+    torch.set_default_dtype(torch.float32)
+    race, scaler = Race("Adam", {}), torch.amp.GradScaler("cpu")
+    race.ensemble.get_parameter("0.weight").data[1] = torch.nan
+    with pytest.warns(UserWarning, match=r"members \[1\] have not been finite.*freeze\(\[1\]\)"):
+        for _ in range(8):
+            race.ours.zero_grad()
+            scaler.scale(race.ensemble(torch.randn(6, 3)).sum()).backward()
+            scaler.step(race.ours)
+            scaler.update()
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_gradient_of_negative_zero_is_not_taken_for_absence(fuse):
+    members = [Model(lambda self: self.gain * -0.0, gain=nn.Parameter(torch.ones(()))) for _ in range(3)]
+    ensemble = Ensemble(members, fuse=fuse)
+    ensemble.subset([0, 2])().sum().backward()
+    optim.AdamW(ensemble.parameters(), lr=1, weight_decay=0.5).step()
+    assert ensemble.gain.tolist() == [0.5, 1, 0.5]

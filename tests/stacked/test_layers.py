@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, rnn
@@ -128,7 +130,7 @@ def test_embedding_bag(mode, options):
 @pytest.mark.parametrize("bad", [5, -1])
 def test_an_id_out_of_range_does_not_read_a_neighbours_table(bad):
     with pytest.raises(IndexError):
-        abreast.Ensemble(scrambled(lambda: nn.Embedding(5, 3)))(each(torch.tensor([[0], [bad], [0]])))
+        watched(abreast.Ensemble(scrambled(lambda: nn.Embedding(5, 3))), each(torch.tensor([[0], [bad], [0]])))
 
 
 @pytest.mark.parametrize("need_weights", [True, False])
@@ -212,3 +214,41 @@ def test_dropout_keeps_its_distribution_and_is_off_in_evaluation():
     assert ((result == 0).double().mean(1) - 0.25).abs().max() < 0.03
     assert torch.corrcoef(result).triu(1).abs().max() < 0.06
     assert (ensemble.eval()(x) == 1).all()
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_lstm_with_a_given_state_and_gradients_of_gradients(bias):
+    def forward(self, x, h, c):
+        output, state = self.lstm(x, (h, c))
+        flat = torch.cat([y.view(-1) for y in (output, *state)])
+        if not self.twice:
+            return flat
+        return torch.autograd.grad(flat.sin().sum(), [x, h, c, *self.parameters()], create_graph=True)
+
+    for twice in (False, True):
+        members = scrambled(lambda t=twice: Model(forward, lstm=nn.LSTM(4, 3, 2, bias, bidirectional=True), twice=t))
+        check(members, *(each(torch.randn(N, *s, requires_grad=True)) for s in [(5, 2, 4), (4, 2, 3), (4, 2, 3)]))
+
+
+@pytest.mark.parametrize("sizes", [(5, 4, 2), (70, 16, 64), (70, 40, 30)], ids=["tiny", "narrow", "other"])
+def test_each_way_to_run_a_linear_layer(sizes):
+    batch, features, out = sizes
+    check(scrambled(lambda: nn.Linear(features, out)), each(torch.randn(N, batch * 2, features, requires_grad=True)))
+
+
+ITEMS = st.sampled_from([1, slice(None), slice(1, 3), None, Ellipsis, "shared", "own", "own column"])
+
+
+@given(st.lists(ITEMS, min_size=1, max_size=4).filter(lambda items: items.count(Ellipsis) < 2), st.booleans())
+def test_indexing(items, shared):
+    def forward(self, x, own):
+        ids = {"shared": torch.tensor([2, -1]), "own": own, "own column": own.view(2, 1)}
+        return x[tuple(ids[item] if isinstance(item, str) else item for item in items)]
+
+    x = torch.randn(N, 3, 4, 5, 3, requires_grad=True)
+    check(
+        [Model(forward) for _ in range(N)],
+        x[0].detach() if shared else each(x),
+        each(torch.randint(3, (N, 2))),
+        calls=1,
+    )

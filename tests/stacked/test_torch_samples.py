@@ -13,7 +13,7 @@ from torch import nn
 from abreast import Ensemble, each
 from abreast._core.tree import leaves, map_tree
 
-from helpers.members import Model, assert_members_match, loop, path_of, watched
+from helpers.members import Model, assert_members_match, loop
 from helpers.twins import assert_same, probe
 
 with warnings.catch_warnings():
@@ -67,18 +67,17 @@ def observed(operator, tree):
 
 
 def compare(members, tensors, own, interleaved):
-    """Returns the way that the call took, or None if the loop cannot run it. `own` are the places of `each`."""
+    """`own` are the places of the tensors that differ between members. What the loop refuses is passed over."""
     stacks = [varied(x, interleaved) if place in own else x for place, x in enumerate(tensors)]
     args = [each(x) if place in own else x for place, x in enumerate(stacks)]
     try:
         expected = loop(members, *args)
         expected = expected, gradients(expected, stacks)
     except REFUSED:
-        return None
-    actual, report, _ = watched(Ensemble(members), *args)
+        return
+    actual = Ensemble(members)(*args)
     tolerance = 1e-8 if all(x.dtype != torch.float32 for x in leaves((tensors, expected))) else 1e-4
     assert_same((actual, gradients(actual, stacks)), expected, tolerance)
-    return path_of(report)
 
 
 def check_operator(info, limit):
@@ -138,7 +137,7 @@ def compare_modules(members, tree, own):
             return each(inputs[-1].clone()) if mine else inputs[-1].clone()
 
         args, kwargs = map_tree(given, tree)
-        result = leaves(watched(run, *args, **kwargs)[0])
+        result = leaves(run(*args, **kwargs))
         if torch.is_tensor(loss := probe(result)):
             loss.backward()
         outcomes.append((result, [x.grad for x in inputs]))

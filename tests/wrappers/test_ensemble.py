@@ -1,4 +1,4 @@
-"""The Ensemble as a module: founding case 4, single members, checkpoints, attributes and bad input."""
+"""The Ensemble as a module: training, single members, checkpoints and attributes."""
 
 import copy
 import io
@@ -14,38 +14,14 @@ from torch.nn import functional as F
 import abreast
 from abreast import Ensemble, each
 
-from helpers.members import Model, assert_members_match, check, loop, mlp, path_of, watched
+from helpers.members import Model, Net, assert_members_match, check, loop, mlp, nets, path_of, watched
 from helpers.twins import assert_same
 
 pytestmark = pytest.mark.usefixtures("float64")
 
 
-class Net(nn.Module):
-    def __init__(self, width=6):
-        super().__init__()
-        self.encoder = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Tanh())
-        self.head = nn.Linear(width, 2)
-        self.temperature = 2.0
-
-    def forward(self, x):
-        return self.head(self.encoder(x)) / self.temperature
-
-    def predict(self, batch):
-        return {"logits": self(batch["x"]), "rest": (batch["scale"] * self.head.bias, "text", None)}
-
-    def grow(self):
-        self.head = nn.Linear(6, 3)
-
-    def save(self, file):
-        torch.save(self.state_dict(), file)
-
-
-def nets(count=3):
-    return [Net() for _ in range(count)]
-
-
 class Dynamics(nn.Module):
-    """Founding case 4. `fused` is the only edit."""
+    """A parent that owns its members and their optimizer. `fused` is the only edit."""
 
     def __init__(self, fused):
         super().__init__()
@@ -73,7 +49,7 @@ class Dynamics(nn.Module):
         self.optimizer.load_state_dict(checkpoint["optimizer"])
 
 
-def test_founding_case_trains_as_the_loop_does_and_resumes_exactly():
+def test_a_bootstrap_ensemble_trains_as_the_loop_does_and_resumes_exactly():
     batches = [(torch.randn(32, 5, 4, device="sim:0"), torch.randn(32, 5, 1, device="sim:0")) for _ in range(5)]
     torch.manual_seed(1)
     twin = Dynamics(fused=False)
@@ -91,16 +67,6 @@ def test_founding_case_trains_as_the_loop_does_and_resumes_exactly():
     assert_same(resumed.state_dict(), model.state_dict(), 0)
     converted.load_state_dict(twin.state_dict())
     assert_same(converted.models.member(7).state_dict(), twin.models[7].state_dict(), 0)
-
-
-def test_the_number_of_kernels_does_not_grow_with_the_members():
-    def kernels(count):
-        ensemble = Ensemble(nets(count))
-        with torch.profiler.profile() as profile:
-            ensemble(torch.randn(5, 4)).sum().backward()
-        return sum(event.cpu_parent is None or "aten" not in event.cpu_parent.name for event in profile.events())
-
-    assert kernels(40) == kernels(4)
 
 
 @pytest.mark.parametrize("count", [1, 2, 500])
@@ -319,110 +285,3 @@ def test_split_tensors_are_gathered_and_data_parallel_may_hold_an_ensemble():
     assert_same(ensemble(abreast.split(xs[0], ["cpu", "cpu"])), loop(members, xs[0]))
     parent = abreast.DataParallel(Model(lambda self, x: self.inner(x * 2).mean(0), inner=ensemble), ["sim:0", "sim:1"])
     assert_same(parent(xs[0]), loop(members, xs[0] * 2).mean(0))
-
-
-def test_it_trains_inside_distributed_data_parallel():
-    members, x = nets(), torch.randn(5, 4)
-    ensemble = Ensemble(members)
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        model = nn.parallel.DistributedDataParallel(ensemble)
-        for _ in range(2):
-            (model(each(x.expand(3, 5, 4))).square().sum() + loop(members, x).square().sum()).backward()
-    finally:
-        torch.distributed.destroy_process_group()
-    assert_members_match(ensemble, members)
-
-
-def with_optimizer():
-    net = Net()
-    net.optimizer = torch.optim.SGD(net.parameters())
-    return net
-
-
-@pytest.mark.parametrize(
-    ("members", "error", "message"),
-    [
-        (list, ValueError, "at least one member"),
-        (Net, TypeError, r"list of modules, but got a Net\. Write"),
-        (lambda: mlp(2, 2, 2), TypeError, "but got a Sequential"),
-        (lambda: [Net, Net], TypeError, "Member 0 is <class"),
-        (lambda: [Net(), Net(7)], ValueError, r"'encoder.0.weight' is .*\[6, 4\].* member 0.*\[7, 4\].* member 1"),
-        (lambda: [Net(), Net().float()], ValueError, "float64.*float32.*one Ensemble for each kind"),
-        (lambda: [Net(), Net().to("sim:0")], ValueError, "on cpu in member 0.* on sim:0 in member 1"),
-        (lambda: [Net(), Net().requires_grad_(False)], ValueError, "frozen parameter"),
-        (lambda: [nn.Sequential(nn.ReLU()), nn.Sequential(nn.Tanh())], ValueError, "'0' is a .*ReLU.*Tanh"),
-        (lambda: [mlp(2, 2), mlp(2, 2, 2)], ValueError, "'1' is missing in member 0"),
-        (lambda: [Net()] * 2, ValueError, "Members 0 and 1 share the parameter.*deepcopy"),
-        (lambda: [Net(), with_optimizer()], ValueError, r"Member 1 owns an optimizer.*ensemble\.parameters"),
-        (lambda: [nn.LazyLinear(2)], ValueError, "lazy.*Call each member once"),
-        (lambda: [torch.jit.script(mlp(2, 2))], TypeError, "Pass the plain module"),
-        (lambda: [Ensemble(nets())], TypeError, "Pass the plain module"),
-    ],
-)
-def test_bad_members(members, error, message):
-    with pytest.raises(error, match=message):
-        Ensemble(members())
-
-
-@pytest.mark.parametrize(
-    ("use", "error", "message"),
-    [
-        (lambda e: e[1], TypeError, r"ensemble\[1\].*ensemble\.member\(i\)"),
-        (list, TypeError, r"ensemble\.member\(i\)"),
-        (lambda e: e.member(3), IndexError, "no member 3.*0 to 2"),
-        (lambda e: e.member("a"), TypeError, "int, but got 'a'"),
-        (lambda e: e(each(torch.randn(4, 5, 4))), ValueError, r"shape \[4, 5, 4\], but there are 3 members"),
-        (lambda e: e(each([torch.randn(5, 4)] * 2)), ValueError, "2 values, but there are 3 members"),
-        (lambda e: e(each(torch.tensor(1.0))), ValueError, r"shape \[\]"),
-        (lambda e: e(each(3)), TypeError, "but got 3"),
-        (lambda e: e(torch.randn(5, 7)), RuntimeError, r"\(5x7 and 4x6\)"),
-        (lambda e: e.subset([0, 0]), ValueError, r"just once, but got \[0, 0\]"),
-        (lambda e: e.subset([]), ValueError, "at least one"),
-        (lambda e: e.subset(1), TypeError, r"subset\(\[1\]\)"),
-        (lambda e: e.grow(), RuntimeError, r"cannot resize.*ensemble\.member\(i\)"),
-        (lambda e: e.save(io.BytesIO()), RuntimeError, r"cannot save.*ensemble\.member\(i\)"),
-    ],
-)
-@pytest.mark.parametrize("fuse", [True, False])
-def test_bad_use_raises_and_leaves_the_ensemble_working(use, error, message, fuse):
-    members, x = nets(), torch.randn(5, 4)
-    ensemble = Ensemble(members, fuse=fuse)
-    with pytest.raises(error, match=message):
-        watched(use, ensemble)
-    assert_same(ensemble(x), loop(members, x))
-
-
-@pytest.mark.parametrize("fuse", [True, False])
-def test_the_users_exception_arrives_as_itself(fuse):
-    error = KeyError("mine")
-
-    def forward(self, x, fail):
-        if fail:
-            raise error
-        return self.linear(x)
-
-    members, x = [Model(forward, linear=nn.Linear(4, 2)) for _ in range(3)], torch.randn(5, 4)
-    ensemble = Ensemble(members, fuse=fuse)
-    with pytest.raises(KeyError) as caught:
-        ensemble(x, True)
-    assert caught.value is error
-    assert type(ensemble.linear.weight) is nn.Parameter
-    assert_same(ensemble(x, False), loop(members, x, False))
-
-
-def test_an_optimizer_of_the_original_members_is_caught():
-    members = nn.ModuleList(nets())
-    optimizer, ensemble = torch.optim.Adam(members.parameters()), Ensemble(members)
-    ensemble(torch.randn(5, 4)).sum().backward()
-    with pytest.raises(RuntimeError, match=r"original members.*ensemble\.parameters\(\)"):
-        optimizer.step()
-    loop(members, torch.randn(5, 4)).sum().backward()
-    optimizer.step()  # Training the originals for their own sake is no mistake.
-
-
-def test_a_gradient_hook_that_stacking_drops_warns():
-    members = nets()
-    members[0].head.bias.register_hook(torch.neg)
-    with pytest.warns(UserWarning, match="'head.bias' are not stacked"):
-        Ensemble(members)

@@ -21,6 +21,11 @@ def expect_absence(parameter: Tensor) -> None:
     _expected[parameter] = True
 
 
+def unmarked(grad: Tensor) -> Tensor:
+    """`grad` with any negative zero made positive, for members that did take part."""
+    return grad + 0.0
+
+
 def anyone_absent() -> bool:
     """Whether any living parameter's gradients may hold the mark."""
     return bool(_expected)

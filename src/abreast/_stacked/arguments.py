@@ -12,10 +12,11 @@ from abreast._core import private
 from abreast._core.gather import gather
 from abreast._core.shell import Shell
 from abreast._core.tree import TreeMap, leaves, map_tree
+from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import own_copies
-from abreast._stacked.objects import Merger, ObjectMap, PerMember, parts_of, refill
+from abreast._stacked.objects import Merger, PerMember, has_changed, is_consumed, parts_of, refill, stacked_in
 from abreast._stacked.slices import Slices
-from abreast._stacked.tensor import Stacked, wrap
+from abreast._stacked.tensor import Diverged, Stacked, wrap
 
 
 class Each(tuple[Any]):
@@ -61,26 +62,39 @@ def _stacked(tensor: Tensor, count: int) -> Stacked:
     return wrap(gather(tensor) if isinstance(tensor, Shell) else tensor)
 
 
-def spread(values: Any, count: int) -> tuple[Any, TreeMap | None]:
-    """What stands for `each(values)` in a fused call, and the map that made it, if one did."""
+def spread(values: Any, count: int, *, merge: bool = True) -> tuple[Any, TreeMap | None]:
+    """What stands for `each(values)` in a call, and the map that made it, if one did. A list is merged into a copy."""
     if _is_indexed(values):
         _check_length(len(values), count, f"{len(values)} values")
-        return Merger()([map_tree(_plain, value) for value in values]), None
+        items = [map_tree(_plain, value) for value in values]
+        return Merger()(items) if merge else PerMember(items), None
 
     mapper = TreeMap(lambda tensor: _stacked(tensor, count))
     return mapper(values), mapper
 
 
-class Arguments(TreeMap):
-    """`args` and `kwargs`, with stacked tensors for `each`, and `share(tensor)` for every other tensor."""
+def _has_each(value: Any) -> bool:
+    return any(isinstance(item, PerMember) for item in stacked_in(value)[0])
 
-    def __init__(self, args: Any, kwargs: Any, count: int, share: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(share)
-        self.count = count
+
+class Arguments(TreeMap):
+    """`args` and `kwargs`, with stacked tensors for `each`, and `share(tensor)` for every other tensor.
+
+    Without `share` they are for a loop, in which each member gets the very items that an `each` lists for it.
+    """
+
+    def __init__(self, args: Any, kwargs: Any, count: int, share: Callable[[Tensor], Tensor] | None = None) -> None:
+        super().__init__(share or (lambda tensor: tensor))
+        self.count, self._fused = count, share is not None
+        # The stacks and the mutable things in what was merged from lists. The caller would not see them change.
+        self._merged: list[Tensor] = []
+        self._merged_parts: list[tuple[Any, dict[Any, Any]]] = []
         #: The caller's stacks, the ids of what `share` gave, and whether any Python value differs between members.
         self.stacks: list[Tensor] = []
         self.shared: dict[int, Tensor] = {}
         self.differ = False
+        #: An argument that gives something new each time that it is used, if there is one.
+        self.consumed: Any = None
         self._inner: list[TreeMap] = []
         self._simple = True
         self.args = tuple(map(self, args))
@@ -91,10 +105,15 @@ class Arguments(TreeMap):
             if type(value[0]) is Tensor:
                 self.stacks.append(value[0])
                 return _stacked(value[0], self.count)
-            result, mapper = spread(value[0], self.count)
+            result, mapper = spread(value[0], self.count, merge=self._fused)
             self.differ |= isinstance(result, PerMember)
-            self.stacks += [x.stack for x in leaves(result) if type(x) is Stacked]
-            if mapper is not None and not isinstance(result, Tensor):
+            found, parts = stacked_in(result)
+            stacks = [x.stack for x in found if type(x) is Stacked]
+            self.stacks += stacks
+            if mapper is None:
+                self._merged += stacks
+                self._merged_parts += parts
+            elif not isinstance(result, Tensor):
                 self._inner.append(mapper)
             return result
         if type(value) is Stacked:  # From an earlier call.
@@ -108,20 +127,21 @@ class Arguments(TreeMap):
                 self.shared[id(value)] = value
             return value
         self._simple = False
+        self.consumed = value if is_consumed(value) else self.consumed
         return super()._map(value)
 
     def opened(self) -> list[tuple[Any, dict[Any, Any]]]:
         """What the mutable arguments hold now, for `objects.undo`. Notes the stacks in them, too."""
         if self._simple:
-            return []
+            return self._merged_parts
+        found, opened = stacked_in((self.args, self.kwargs), self._sealed())
+        self.stacks += [x.stack for x in found if type(x) is Stacked]
+        return opened
 
-        def note(value: Any) -> Any:
-            self.stacks += [value.stack] if type(value) is Stacked else []
-            return value
-
-        walk = ObjectMap(note, self._sealed())
-        walk((self.args, self.kwargs))
-        return walk.opened
+    def check_lists(self, journal: Journal) -> None:
+        """Diverge if the call has changed something that an `each` listed."""
+        if any(map(journal.was_written, self._merged)) or any(has_changed(*pair) for pair in self._merged_parts):
+            raise Diverged("it changes an item of the list in an abreast.each")
 
     def _sealed(self) -> list[tuple[Any, Any]]:
         return [(old, old) for old, _ in self._seen.values() if isinstance(old, nn.Module) or callable(old)]
@@ -144,7 +164,8 @@ class Arguments(TreeMap):
                         f"Members left different things in their shared {type(value).__name__} argument. Give each "
                         "its own, with abreast.each([...])."
                     )
-                refill(value, parts_of(merged) or {})
+                parts, before = parts_of(merged) or {}, parts_of(value) or {}
+                refill(value, {key: before[key] if _has_each(before.get(key)) else x for key, x in parts.items()})
 
     def finish(self) -> None:
         """Carry what the call did to copied containers over to the caller's own."""

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from abreast._core import private
-from abreast._stacked.objects import PerMember
 from abreast._stacked.tensor import diverged
 
 State = dict[str, Any]
@@ -31,6 +30,11 @@ def modules_of(root: nn.Module) -> list[nn.Module]:
     return found
 
 
+def is_derived(module: nn.Module, name: str) -> bool:
+    """Whether `name` is a weight that a hook computes before each call, as pruning and the older norms do."""
+    return f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters
+
+
 def keep_weights_apart() -> None:
     """Takes the place of an RNN's `flatten_parameters`, which would hand cuDNN weights that it cannot own."""
 
@@ -47,11 +51,12 @@ class Binding:
         self.lasting: list[Tensor] = []
         self.opened: list[tuple[Any, dict[Any, Any]]] = []
         self._guards: list[tuple[nn.Module, type, type]] = []
-        self._hidden: list[tuple[State, str, PerMember]] = []
+        self._hidden: list[tuple[State, str, Any]] = []
         self._outer: list[list[State]] = []
+        self._cached: list[dict[Any, Any]] = []
 
     def hide(self, module: nn.Module, state: State, names: list[str]) -> None:
-        """Make reading these attributes, in which members differ, end the fused attempt. Many are never read."""
+        """Make reading these attributes, which members cannot share, end the fused attempt. Many are never read."""
         self._hidden += [(state, name, state.pop(name)) for name in names]
         own: type = type(module)
         self._guards.append((module, own, _guarded(own, tuple(sorted(names)))))
@@ -62,6 +67,7 @@ class Binding:
             state.setdefault(name, value)
 
     def __enter__(self) -> None:
+        self._cached.append(private.swap_parametrizations({}))  # They were computed from other weights.
         self._outer.append([vars(module) for module, _ in self.states])
         for module, state in self.states:
             object.__setattr__(module, "__dict__", state)
@@ -69,6 +75,7 @@ class Binding:
             object.__setattr__(module, "__class__", guarded)
 
     def __exit__(self, *exception: object) -> None:
+        private.swap_parametrizations(self._cached.pop())
         for (module, _), state in zip(self.states, self._outer.pop(), strict=True):
             object.__setattr__(module, "__dict__", state)
         for module, own, _ in () if self._outer else self._guards:
@@ -84,7 +91,7 @@ class _Differs:
     def __get__(self, module: Any, owner: type) -> Any:
         if module is None:
             return getattr(owner.__mro__[1], self.name)
-        raise diverged(f"members differ in the attribute {self.name!r} of {owner.__name__}")
+        raise diverged(f"members differ in what they get from the attribute {self.name!r} of {owner.__name__}")
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
 from abreast._core.call import Call, suspended
 from abreast._core.op import Op
+from abreast._core.shell import has_shell
 from abreast._core.tree import leaves, tensors_in
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
@@ -20,12 +22,13 @@ from abreast._stacked.generators import set_torch_states, torch_states
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
 from abreast._stacked.rules.draws import draw
-from abreast._stacked.tensor import Stacked, diverged
+from abreast._stacked.tensor import REFUSALS, Stacked, diverged
 
 # After these, a plain tensor's gradient is looked at, and each member has its own.
 _WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
 # Views that were taken before these keep the old shape, so they cannot be made again later.
 _RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_ resize_ set_ data= detach_".split())
+_EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
 _HARMLESS_OWNERS = ("abreast.", "torch.utils.checkpoint")
 
 
@@ -66,12 +69,18 @@ class StackedCall(BoundCall):
         self.count, self.journal, self.lineage = lineage.count, journal, lineage
         self.attempting = True
         self.ran_backward = False
+        self._level = private.transform_level()
+        self._doubles: WeakIdKeyDictionary | None = None
         self._drawn_to = journal.generators[0]
         # Memory that a lone member might have shared with other memory, and memory that missed a write because of it.
         self._twins: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] | None = None
         self._stale: weakref.WeakSet[Any] | None = None
 
     def plain(self, op: Op) -> Any:
+        if private.transform_level() != self._level:
+            return self._transformed(op)
+        if op.name in _EXPORTS:
+            self.lineage.give_up(op.args[0])
         if op.name == "backward" or (op.name == "grad" and (self.ran_backward or hasattr(op.func, "__code__"))):
             raise diverged("a gradient is taken of a tensor that all members share")
         if self._stale:
@@ -83,12 +92,23 @@ class StackedCall(BoundCall):
         elif random:
             with self.drawing(op):
                 return draw(op, self.count)
-        result = op.run()
+        try:
+            result = op.run()
+        except REFUSALS:
+            if has_shell(op.tensors()):
+                raise diverged(f"{op.name} takes a member's tensor in a way that cannot be intercepted") from None
+            raise
         if isinstance(result, (Tensor, tuple, list)):
             self.lineage.note(op, result)
             if op.kwargs.get("requires_grad") and type(result) is Tensor:
                 self._own(result, op)
         return result
+
+    def _transformed(self, op: Op) -> Any:
+        """A `torch.func` transform hides the tensors that it is given, so only one on shared tensors can go ahead."""
+        if op.is_random() or any(type(torch.func.debug_unwrap(x)) is Stacked for x in op.tensors()):
+            raise diverged("a member uses a torch.func transform")
+        return op.run()
 
     def _before_plain_write(self, op: Op, targets: list[Tensor], random: bool) -> bool:
         """Promote the targets, unless all members write the same to memory that is the call's. Says if it did."""
@@ -100,6 +120,9 @@ class StackedCall(BoundCall):
                     self._spoil_twins(target)
                 return False
         for target in targets:
+            watched = name in _WATCHES_GRADIENT or name.startswith("requires_grad")
+            if watched and target.requires_grad and not private.is_newest(target):
+                raise diverged(f"{name} asks for each member's gradient of a tensor that they may have shared by now")
             self._own(target, op)
         return True
 
@@ -117,17 +140,36 @@ class StackedCall(BoundCall):
         """Members' draws are independent only while they all come from the global generator, left to itself."""
         if op.kwargs.get("generator") is not None:
             raise diverged(f"{op.name} draws from a generator of its own, which members must do in turn")
-        if self.attempting and not torch.equal(torch.get_rng_state(), self._drawn_to):
-            raise diverged("the generator is seeded during the call, which each member must do for itself")
+        self._check_generator()
         yield
         self.note_draws()
+
+    def _check_generator(self) -> None:
+        if self.attempting and not torch.equal(torch.get_rng_state(), self._drawn_to):
+            raise diverged("the generator is seeded or drawn from out of sight, which each member must do for itself")
+
+    def finish(self, result: Any) -> None:
+        """Diverge if anything has happened that shows only now."""
+        with private.no_interception():
+            self.check_fresh([result, self.journal.lasting])
+            self._check_generator()
+        if self.journal.python.moved():
+            raise diverged("it draws from the generator of Python or NumPy, which each member must do for itself")
 
     def shelled(self, kind: Any, op: Op) -> Any:
         if kind is not Stacked:
             return kind.dispatch_op(op)
+        if private.transform_level() != self._level:
+            return self._transformed(op)
         if self._stale:
             self.check_fresh(op.tensors())
+        if self._doubles and op.name in _WATCHES_GRADIENT:
+            self.before_watching(op.args[0])
         for target in op.written():
+            # C++ helpers, such as that of gradient clipping, take a shell's device for `meta`. A write from there is
+            # silently dropped.
+            if not target.is_meta and any(tensor.is_meta for tensor in op.tensors()):
+                raise diverged(f"{op.name} is given a tensor that a helper of torch has sent to the wrong device")
             self._own(target, op)
             self.protect(target)
             self._spoil_twins(target.stack)  # type: ignore[attr-defined]
@@ -148,6 +190,8 @@ class StackedCall(BoundCall):
         self._drawn_to = torch.get_rng_state()
 
     def opaque(self, op: Op, owner: Any) -> Any:
+        if private.transform_level() != self._level:
+            raise diverged("a member uses a torch.func transform")
         if getattr(owner, "__module__", "").startswith(_HARMLESS_OWNERS):
             with suspended():
                 return op.run()
@@ -176,6 +220,15 @@ class StackedCall(BoundCall):
         for memory in list(other):
             group.add(memory)
             self._twins[memory] = group
+
+    def note_false_twin(self, copy: Stacked) -> None:
+        """A lone member might have had the very tensor that `copy` was made from, and so all of its gradient."""
+        self._doubles = WeakIdKeyDictionary() if self._doubles is None else self._doubles
+        self._doubles[copy] = True
+
+    def before_watching(self, tensor: Tensor) -> None:
+        if self._doubles and tensor in self._doubles:
+            raise diverged("the gradient is asked of a tensor that had to be a copy")
 
     def _spoil_twins(self, written: Tensor) -> None:
         if self._twins and self._stale is not None and written.layout == torch.strided:

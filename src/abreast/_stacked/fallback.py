@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from abreast._core.shell import has_shell
 from abreast._core.tree import map_operands, rebuild, tensors_in
 from abreast._stacked.tensor import REFUSALS, Stacked, count_of, diverged, wrap, wrap_all
 
-# In torch 2.13, vmap lets an id that is out of range read another member's table, and mistakes `padding_idx`.
-_VMAP_IS_WRONG = frozenset({"embedding", "embedding_bag"})
+# In torch 2.13, vmap lets an id that is out of range read another member's table, and mistakes `padding_idx`. For the
+# others, PyTorch's own samples show wrong values or gradients.
+_VMAP_IS_WRONG = frozenset({"embedding", "embedding_bag", "native_group_norm", "select_scatter"})
 
 
 def fallback(op: Op) -> Any:
@@ -25,6 +26,8 @@ def fallback(op: Op) -> Any:
     stacked = list({id(tensor): tensor for tensor in tensors if type(tensor) is Stacked}.values())
     if not stacked:
         raise diverged(f"{op.name} found a member's tensor inside an object that it cannot be taken out of")
+    if private.is_higher_order(op.func):
+        raise diverged(f"{op.name} runs functions of its own")
     result = _try_vmap(op, stacked, tensors) if _is_atomic(op) else NotImplemented
     return loop(op, count_of(*stacked)) if result is NotImplemented else result
 
@@ -38,6 +41,8 @@ def _is_atomic(op: Op) -> bool:
 def _try_vmap(op: Op, stacked: list[Stacked], tensors: list[Tensor]) -> Any:
     # vmap ignores autocast, and in places lets a member's scalar decide the dtype as if it had an axis.
     if torch.is_autocast_enabled(stacked[0].device.type) or op.name in _VMAP_IS_WRONG:
+        return NotImplemented
+    if op.name == "roll" and not stacked[0].ndim:  # It rolls the members.
         return NotImplemented
     if any(x.ndim == 0 for x in tensors) and len({x.dtype for x in tensors if x.is_floating_point()}) > 1:
         return NotImplemented
@@ -78,19 +83,41 @@ def loop(op: Op, count: int) -> Any:
     written = {id(tensor) for tensor in op.written()}
     operands = {id(x): x for x in op.tensors()}
     rows = {key: x.stack.unbind() for key, x in operands.items() if type(x) is Stacked and key not in written}
-    results, taken = [], []
-    for index in range(count):
+    taken = []
+
+    def turn(index: int) -> Any:
         # Autograd forbids writes to what `unbind` gives, and a member's write must not spoil what another has saved.
         own = {key: operands[key].stack[index].clone() for key in written}  # type: ignore[attr-defined]
         mine = {**operands, **{key: row[index] for key, row in rows.items()}, **own}
-        with suspended():
-            results.append(op.run(lambda x, mine=mine: mine[id(x)]))  # type: ignore[misc]
         taken.append(mine)
+        return op.run(lambda x: mine[id(x)])
+
+    results = _in_turn(op.name, turn, count)
     for key in written:
         _write_back(op, operands[key], [mine[key] for mine in taken])
     same = {id(member): operands[key] for key, member in taken[0].items()}
     shared = {private.storage_id(member) for member in taken[0].values()}
     return _combine(op.name, results, same, shared)
+
+
+def _in_turn(name: str, turn: Callable[[int], Any], count: int) -> list[Any]:
+    """Each member's result. An error is passed on only if all have one, since the model may catch it and go on."""
+    results, errors = [], []
+    with suspended():
+        for index in range(count):
+            try:
+                results.append(turn(index))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                errors.append(error)
+            if errors and results:
+                break
+    if errors and results:
+        raise diverged(f"{name} raises {type(errors[0]).__name__} in some members and not in others")
+    if errors:
+        raise errors[0]
+    return results
 
 
 def _write_back(op: Op, target: Any, members: list[Tensor]) -> None:
@@ -110,12 +137,12 @@ def _combine(name: str, results: Sequence[Any], same: dict[int, Tensor], shared:
     """One result from each member's. `same` maps member 0's operands to the call's; `shared` is their memory."""
     first = results[0]
     if isinstance(first, Tensor):
+        if first.layout != torch.strided or first.is_nested or first.is_quantized:
+            raise diverged(f"{name} gives a kind of tensor that cannot be stacked")
         if any(not isinstance(x, Tensor) or x.shape != first.shape or x.dtype != first.dtype for x in results):
             raise diverged(f"the shape of the result of {name} depends on a member's own data")
         if id(first) in same:
             return same[id(first)]
-        if first.layout != torch.strided or first.is_nested or first.is_quantized:
-            raise diverged(f"{name} gives a kind of tensor that cannot be stacked")
         result = wrap(torch.stack(list(results)))
         if private.storage_id(first) in shared:
             for operand in same.values():
@@ -159,8 +186,7 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
                 rows[key] = [x.clone()] * count
     before = [private.version(row[0]) for row in rows.values()]
     try:
-        with suspended():
-            results = [op.run(lambda x, i=i: rows[id(x)][i]) for i in range(count)]  # type: ignore[misc]
+        results = _in_turn(name, lambda index: op.run(lambda x: rows[id(x)][index]), count)
     except RuntimeError as error:
         if "inplace" not in str(error):
             raise

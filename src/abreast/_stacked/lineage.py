@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.op import Op
 from abreast._core.tree import tensors_in
-from abreast._stacked.tensor import Stacked
+from abreast._stacked.tensor import Stacked, wrap
 
 
 class _View(NamedTuple):
@@ -35,11 +36,8 @@ class Lineage:
 
     def borrow(self, tensor: Tensor) -> Tensor:
         """The call's own handle on a shared argument, which it must copy before it writes."""
-        if tensor.requires_grad:
-            with recording():
-                handle = tensor.view_as(tensor)
-        else:
-            handle = tensor.detach()
+        with recording() if tensor.requires_grad else nullcontext():
+            handle = tensor.view_as(tensor)  # Not `detach`, which would drop a forward-mode tangent.
         self._add(handle, None)
         self._borrowed.add(id(handle))
         return handle
@@ -74,6 +72,11 @@ class Lineage:
             tensor = entry[1].parent
         return None
 
+    def give_up(self, tensor: Tensor) -> None:
+        """Something that is not a tensor has a view of `tensor`, and could not follow it if it were promoted."""
+        if (root := self.root(tensor)) is not None:
+            del self._made[id(root)]
+
     def is_borrowed(self, root: Tensor) -> bool:
         return id(root) in self._borrowed
 
@@ -95,8 +98,12 @@ class Lineage:
     def _turn(self, tensor: Any, stack: Tensor) -> None:
         del self._made[id(tensor)]
         self._borrowed.discard(id(tensor))
-        tensor.__class__ = Stacked
-        tensor.hold(stack)
+        # C++ code that takes it for a plain tensor must not find the old values.
+        shell = wrap(stack)
+        private.swap_contents(tensor, shell)
+        vars(tensor).update(vars(shell))
+        vars(shell).clear()
+        tensor.__class__, shell.__class__ = Stacked, Tensor  # type: ignore[assignment]
 
 
 def own_copies(tensor: Tensor, count: int) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from abreast._core import private
 from abreast._core.copies import recording
@@ -15,9 +15,9 @@ from abreast._stacked import subsets
 from abreast._stacked.binding import MACHINERY, SLOTS, Binding, State, modules_of
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
-from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember, is_constant
+from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember, is_constant, is_consumed
 from abreast._stacked.slices import Slices
-from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, wrap, wrap_parameter
+from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, marks_of, wrap
 
 _HOOK_TABLES = [key for key in private.MODULE_STATE if "hooks" in key]
 _call_hooks = operator.itemgetter(*private.CALL_HOOKS)
@@ -43,9 +43,9 @@ class Members:
         for _, state in binding.states:
             parameters, buffers = state["_parameters"].copy(), state["_buffers"].copy()
             for name, stack in parameters.items():
-                parameters[name] = self._hand(stack, name, wrap_parameter)
+                parameters[name] = self._hand(stack, name)
             for name, stack in buffers.items():
-                buffers[name] = self._hand(stack, name, wrap)
+                buffers[name] = self._hand(stack, name)
             state.update(_parameters=parameters, _buffers=buffers, _modules=state["_modules"].copy())
             self._tables += (state, parameters, buffers, state["_modules"])
         mapper = None
@@ -65,7 +65,7 @@ class Members:
     def _contents(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._tables)))
 
-    def _hand(self, stack: Any, name: str, make: Callable[[Tensor], Stacked]) -> Any:
+    def _hand(self, stack: Any, name: str) -> Any:
         if id(stack) not in self._handed:
             if not stack.ndim or stack.shape[0] != self.total:
                 raise RuntimeError(
@@ -77,7 +77,10 @@ class Members:
                 with recording():
                     rows = subsets.take(stack, self.indices)
             self._lasting.append(rows)
-            self._handed[id(stack)] = stack, make(rows)
+            handed = private.as_parameter(wrap(rows)) if type(stack) is nn.Parameter else wrap(rows)
+            vars(handed).update(vars(stack))
+            self._tables.append(vars(handed))
+            self._handed[id(stack)] = stack, handed
         return self._handed[id(stack)][1]
 
     def _narrow(self, value: Any) -> Any:
@@ -95,7 +98,7 @@ class Members:
     def together(self) -> Binding:
         binding = self.bind()
         for (module, state), loose in zip(binding.states, self._loose, strict=True):
-            if loose and (names := [key for key in loose if isinstance(state[key], PerMember)]):
+            if loose and (names := [k for k in loose if isinstance(state[k], PerMember) or is_consumed(state[k])]):
                 binding.hide(module, state, names)
         return binding
 
@@ -155,9 +158,14 @@ class Members:
             for name, new in state["_parameters"].items():
                 if new is not self._handed[id(own["_parameters"][name])][1]:
                     raise cannot_resize(f"replaces {type(module).__name__}.{name}")
+        for original, handed in self._handed.values():
+            if type(original) is nn.Parameter:
+                vars(original).update(marks_of(handed))
         if self.indices is not None:
             for original, handed in self._handed.values():
-                if original is not None and (call is None or call.journal.was_written(handed.stack)):
+                if original is None or (type(original) is nn.Parameter and private.in_func_transform()):
+                    continue
+                if call is None or call.journal.was_written(handed.stack):
                     subsets.put(original.stack if type(original) is Stacked else original, self.indices, handed.stack)
         self._back: ObjectMap | None = None
         for (module, state), loose in zip(binding.states, self._loose, strict=True):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 import copy
 import enum
 import functools
 import itertools
+import random
 import sys
 import types
 import weakref
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,12 +43,19 @@ def is_constant(value: Any) -> bool:
     return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
 
 
+def is_consumed(value: Any) -> bool:
+    """Whether `value` is an iterator, or a random generator of Python or NumPy."""
+    return isinstance(value, (Iterator, random.Random)) or type(value).__module__.startswith("numpy.random")
+
+
 def parts_of(value: Any) -> dict[Any, Any] | None:
     """What `value` holds, by key. None if it cannot be looked into."""
     if isinstance(value, tuple):
         return dict(enumerate(value))
     if isinstance(value, (*_CONTAINERS, types.SimpleNamespace)):
         return dict(entries(value))
+    if isinstance(value, argparse.Namespace):
+        return dict(vars(value))
     if isinstance(value, types.FunctionType):
         cells = {index: _contents(cell) for index, cell in enumerate(value.__closure__ or ())}
         return {**cells, "defaults": value.__defaults__, **_tagged(value.__kwdefaults__)}
@@ -182,12 +191,49 @@ class ObjectMap(TreeMap):
         return list(self._seen.values())
 
 
+def runs_later(result: Any, modules: Sequence[torch.nn.Module]) -> str | None:
+    """Describes what in `result` could run one of `modules` or use its parameters, if anything could."""
+    own = {id(x) for module in modules for x in (module, *module._parameters.values()) if x is not None}
+    found: list[str] = []
+
+    class Walk(ObjectMap):
+        def _map(self, value: Any) -> Any:
+            if isinstance(value, types.GeneratorType) or type(value).__module__ == "contextlib":
+                found.append("a generator or a context manager")
+            elif isinstance(value, torch.optim.Optimizer):
+                found.append("an optimizer")
+            elif id(value) in own:
+                found.append(f"an object that refers to their {type(value).__name__}")
+            return value if found else super()._map(value)
+
+    Walk(lambda value: value)(result)
+    return found[0] if found else None
+
+
+def has_changed(value: Any, parts: dict[Any, Any]) -> bool:
+    """Whether `value` no longer holds `parts`."""
+    now = parts_of(value) or {}
+    return now.keys() != parts.keys() or any(now[key] is not item for key, item in parts.items())
+
+
 def undo(opened: Iterable[tuple[Any, dict[Any, Any]]]) -> None:
     """Put back what `ObjectMap.opened` lists."""
     for value, parts in opened:
-        now = parts_of(value) or {}
-        if now.keys() != parts.keys() or any(now[key] is not item for key, item in parts.items()):
+        if has_changed(value, parts):
             refill(value, parts)
+
+
+def stacked_in(value: Any, known: Iterable[tuple[Any, Any]] = ()) -> tuple[list[Any], list[tuple[Any, dict[Any, Any]]]]:
+    """The stacked tensors and `PerMember`s at any depth of `value`, and what `ObjectMap.opened` lists of it."""
+    found: list[Any] = []
+
+    def note(item: Any) -> Any:
+        found.extend([item] * isinstance(item, (Stacked, PerMember)))
+        return item
+
+    walk = ObjectMap(note, known)
+    walk(value)
+    return found, walk.opened
 
 
 class Merger:

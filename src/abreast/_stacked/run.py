@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from abreast._core import gates, private
+from abreast._core import gates
 from abreast._core.devices import CPU
 from abreast._core.encoder import padding_zeroed
 from abreast._core.report import note_fallback, warn_once
@@ -57,6 +57,8 @@ def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) 
     arguments = Arguments(args, kwargs, team.count, lineage.borrow)
     if arguments.differ:
         raise Diverged("the values in an abreast.each differ in more than the numbers in their tensors")
+    if arguments.consumed is not None:
+        raise Diverged(f"an argument is a {type(arguments.consumed).__name__}, which members must draw from in turn")
     binding = team.together()
     opened = arguments.opened() + binding.opened
     lasting = binding.lasting + arguments.stacks
@@ -65,10 +67,8 @@ def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) 
     try:
         with binding, padding_zeroed(team.modules), call.active():
             result = function(*arguments.args, **arguments.kwargs)
-            with private.no_interception():
-                call.check_fresh(result)
-        if journal.python.moved():
-            raise Diverged("it draws from the generator of Python or NumPy, which each member must do for itself")
+            call.finish(result)
+        arguments.check_lists(journal)
         team.keep(binding, call)
     except Diverged:
         journal.undo()
@@ -84,7 +84,7 @@ def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) 
 def apart(team: Team, function: Callable[..., Any], args: Any, kwargs: Any, slices: Slices) -> Any:
     """The plain loop."""
     gates.install()
-    arguments = Arguments(args, kwargs, team.count, lambda tensor: tensor)
+    arguments = Arguments(args, kwargs, team.count)
     turns, results = [], []
 
     def turn(index: int, binding: Binding) -> None:

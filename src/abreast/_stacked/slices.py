@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.copies import recording
-from abreast._stacked.absence import ABSENT, expect_absence
-from abreast._stacked.objects import ObjectMap, PerMember
-from abreast._stacked.tensor import Stacked, cannot_resize
+from abreast._stacked.absence import ABSENT, expect_absence, unmarked
+from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember
+from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
 
 
 class _Rows(torch.autograd.Function):
@@ -31,13 +31,30 @@ class _Rows(torch.autograd.Function):
         if any(grad is None for grad in grads):
             expect_absence(ctx.stack)
         absent = ctx.stack.new_full((), ABSENT).expand(ctx.stack.shape[1:])
-        return torch.stack([absent if grad is None else grad.to_dense() for grad in grads])
+        return torch.stack([absent if grad is None else unmarked(grad.to_dense()) for grad in grads])
 
 
 class _Row(nn.Parameter):
     """A row of a parameter. It passes for a leaf, as `self.weight -= change` and optimizers ask of it."""
 
     grad_fn, is_leaf = None, True
+
+    def requires_grad_(self, mode: bool = True) -> _Row:
+        """Only a true leaf may change this, and a row that is one has left its stack's graph."""
+        if mode and not self.requires_grad:
+            super().requires_grad_().register_hook(_refuse_gradient)
+        elif not mode:
+            self.detach_()
+        return self
+
+    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type, attr-defined]
+
+
+def _refuse_gradient(grad: Tensor) -> None:
+    raise RuntimeError(
+        "A call that ran member by member turned on requires_grad for a parameter and then used it, so the gradient "
+        "cannot reach the ensemble. Turn it on in a call of its own."
+    )
 
 
 class Slices:
@@ -86,20 +103,24 @@ class Slices:
     def _rows_of(self, tensor: Stacked) -> list[Tensor]:
         if id(tensor) not in self._rows:
             with recording():
-                if isinstance(tensor, nn.Parameter):
+                if _is_parameter(tensor):
                     rows = self._parameters(tensor.stack)
                     before: list[Any] = [(row.data_ptr(), row.grad) for row in rows]
                 else:
                     rows = [row.clone() for row in tensor.stack.unbind()]
                     before = [private.version(row) for row in rows]
+            for row in rows:
+                vars(row).update(marks_of(tensor))
             self._rows[id(tensor)] = tensor, rows, before
             self._origins.update({id(row): (row, tensor) for row in rows})
         return self._rows[id(tensor)][1]
 
     def _parameters(self, stack: Tensor) -> list[Tensor]:
         rows: list[Tensor]
-        if self.leaves or not stack.requires_grad:
+        if self.leaves:
             rows = [nn.Parameter(row.data, stack.requires_grad) for row in stack.unbind()]
+        elif not stack.requires_grad:
+            rows = [_Row(row.data, False) for row in stack.unbind()]
         else:
             rows = list(_Rows.apply(stack))
             for row in rows:
@@ -118,16 +139,32 @@ class Slices:
 
     def write_back(self) -> None:
         for key, (tensor, rows, before) in self._rows.items():
-            if isinstance(tensor, nn.Parameter):
+            if _is_parameter(tensor):
                 _write_parameter(tensor.stack, rows, before)
+                for name in {name for row in rows for name in marks_of(row)} - {"__reduce_ex__"}:
+                    vars(tensor)[name] = _common(name, [vars(row).get(name, Missing) for row in rows])
             elif any(row.shape != tensor.shape or row.dtype != tensor.dtype for row in rows):
                 tensor.hold(torch.stack(rows))
-            elif (written := before != [private.version(row) for row in rows]) or key in self._lasting:
+            elif (written := before != [private.version(row) for row in rows]) or (
+                key in self._lasting and not isinstance(tensor, nn.Parameter)
+            ):
                 values = torch.stack(rows)
                 if written and values.requires_grad and not (tensor.stack.is_leaf and tensor.stack.requires_grad):
                     tensor.stack.copy_(values)
                 else:  # BatchNorm writes without counting, and its backward must not find that this did count.
                     tensor.stack.data.copy_(values.detach())
+
+
+def _is_parameter(tensor: Stacked) -> bool:
+    """Under `torch.func`, which refuses `_Rows` and lets nothing be written, a parameter is like any tensor."""
+    return not private.in_func_transform() and isinstance(tensor, nn.Parameter)
+
+
+def _common(name: str, values: list[Any]) -> Any:
+    value = Merger(stack=None)(values)
+    if isinstance(value, PerMember):
+        raise RuntimeError(f"Members set the attribute {name!r} of a parameter to different values. Use a buffer.")
+    return value
 
 
 def _write_parameter(stack: Tensor, rows: Sequence[Tensor], before: list[Any]) -> None:

@@ -2,92 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from abreast._core import private
-from abreast._core.report import user_depth
 from abreast._core.tree import ATOMS
 from abreast._stacked.binding import MACHINERY, SLOTS, State, keep_weights_apart, modules_of
 from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember
-from abreast._stacked.tensor import Stacked
-
-
-def _describe(member: nn.Module) -> dict[str, str]:
-    """What members must have in common, by name."""
-    found: dict[str, str] = {}
-    first_names: dict[int, str] = {}
-    for path, module in member.named_modules(remove_duplicate=False):
-        kind = parametrize.type_before_parametrizations(module)
-        tensors = [(f"{path}.{name}".lstrip("."), x) for slot in SLOTS for name, x in getattr(module, slot).items()]
-        for name, value in [(path, module), *tensors]:
-            if value is None:
-                found[name] = "None"
-            elif first_names.setdefault(id(value), name) != name:
-                found[name] = f"tied to {first_names[id(value)]!r}"
-            elif value is module:
-                found[name] = f"a {kind.__module__}.{kind.__qualname__}"
-            else:
-                role = "buffer" if not isinstance(value, nn.Parameter) else "parameter"
-                role = role if value.requires_grad or role == "buffer" else "frozen parameter"
-                found[name] = f"a {role} of shape {list(value.shape)} and {value.dtype} on {value.device}"
-    return found
-
-
-def check(members: Sequence[nn.Module]) -> None:
-    """Raise unless `members` can be stacked."""
-    owners: dict[int, int] = {}
-    for index, member in enumerate(members):
-        for path, module in member.named_modules():
-            _check_module(module, f"member {index}" + (f"'s {path}" if path else ""))
-        for name, parameter in member.named_parameters():
-            if parameter.requires_grad and owners.setdefault(id(parameter), index) != index:
-                raise ValueError(
-                    f"Members {owners[id(parameter)]} and {index} share the parameter {name!r}, and stacking would "
-                    "give each its own. Pass copy.deepcopy(member) for each, or keep the shared part outside the "
-                    "Ensemble and pass its output in."
-                )
-            if private.has_hooks(parameter):
-                warnings.warn(
-                    f"The gradient hooks on the members' {name!r} are not stacked. Register them on the Ensemble's "
-                    "parameter, where they see a leading member axis.",
-                    stacklevel=user_depth(),
-                )
-    expected = _describe(members[0])
-    for index, member in enumerate(members[1:], 1):
-        found = _describe(member)
-        if list(found.items()) == list(expected.items()):
-            continue
-        detail = f"member {index} has its layers in another order than member 0"
-        for name in [name for name in {**expected, **found} if expected.get(name) != found.get(name)][:1]:
-            detail = f"{repr(name) if name else 'the model'} is {expected.get(name, 'missing')} in member 0, "
-            detail += f"and {found.get(name, 'missing')} in member {index}"
-        raise ValueError(
-            f"An Ensemble's members must have one architecture, but {detail}. Make them alike, or build one Ensemble "
-            "for each kind."
-        )
-
-
-def _check_module(module: nn.Module, where: str) -> None:
-    if isinstance(module, torch.jit.ScriptModule) or "_modules" not in vars(module):
-        raise TypeError(
-            f"An Ensemble cannot stack {where}, a {type(module).__name__}. Pass the plain module that it was made from."
-        )
-    for name, value in vars(module).items():
-        held = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
-        if any(isinstance(item, torch.optim.Optimizer) for item in held):
-            raise ValueError(
-                f"{where.capitalize()} owns an optimizer, {name!r}, which would go on updating weights that the "
-                "Ensemble does not use. Remove it, and make one optimizer from ensemble.parameters()."
-            )
-    if any(nn.parameter.is_lazy(x) for slot in SLOTS for x in getattr(module, slot).values()):
-        raise ValueError(f"{where.capitalize()} is lazy and has no weights yet. Call each member once, then stack.")
+from abreast._stacked.tensor import Stacked, marks_of
 
 
 def _own_state(module: nn.Module) -> State:
@@ -145,9 +71,10 @@ def _counterparts(old: list[nn.Module], new: list[nn.Module], shared: Iterable[A
 
 
 def _like(values: Tensor, like: Tensor) -> Tensor:
-    """`values`, a fresh tensor, as a parameter or a leaf if `like` is one."""
+    """`values`, a fresh tensor, as a parameter or a leaf if `like` is one, and with its attributes."""
     if isinstance(like, nn.Parameter):
-        return nn.Parameter(values, like.requires_grad)
+        values = nn.Parameter(values, like.requires_grad)
+    vars(values).update(marks_of(like))
     return values.requires_grad_(like.requires_grad and like.is_leaf)
 
 

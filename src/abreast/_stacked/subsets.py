@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._stacked.absence import ABSENT, expect_absence
+from abreast._core import private
+from abreast._stacked.absence import ABSENT, expect_absence, unmarked
 from abreast._stacked.constants import constant
 from abreast._stacked.objects import Merger, ObjectMap, PerMember
 from abreast._stacked.tensor import Stacked
@@ -29,12 +30,12 @@ class _Take(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         expect_absence(ctx.stack)
-        return grad.new_full(ctx.stack.shape, ABSENT).index_copy_(0, ctx.index, grad), None
+        return grad.new_full(ctx.stack.shape, ABSENT).index_copy_(0, ctx.index, unmarked(grad)), None
 
 
 def take(stack: Tensor, indices: Sequence[int]) -> Tensor:
     index = _index(indices, stack.device)
-    return _Take.apply(stack, index) if stack.requires_grad else stack.index_select(0, index)
+    return _Take.apply(stack, index) if stack.requires_grad and private.is_eager() else stack.index_select(0, index)
 
 
 def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:

@@ -31,9 +31,14 @@ class Diverged(BaseException):
         self.reason, self.where = reason, user_line()
 
 
+def is_attempting() -> bool:
+    """Whether this is a first attempt at a call. Only that can start again, member by member."""
+    return getattr(current_call(), "attempting", False)
+
+
 def diverged(reason: str) -> BaseException:
-    """What to raise where members part ways. Only a first attempt at a call can start again, member by member."""
-    if getattr(current_call(), "attempting", False):
+    """What to raise where members part ways."""
+    if is_attempting():
         return Diverged(reason)
     return RuntimeError(
         f"This tensor stands for one value in each member, and {reason}. "
@@ -84,6 +89,15 @@ class Stacked(Shell):
         from abreast._stacked.fallback import fallback
 
         return fallback(op)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        try:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        except RuntimeError:
+            if not is_attempting():
+                raise
+        raise Diverged(f"{func} is given a member's tensor by code that bypasses __torch_function__")
 
     @classmethod
     def opaque(cls, op: Op, owner: Any) -> Any:
@@ -148,9 +162,12 @@ def wrap(stack: Tensor) -> Stacked:
     return tensor
 
 
-def wrap_parameter(stack: Tensor) -> Stacked:
-    """`wrap`, for a tensor that passes for an `nn.Parameter`."""
-    return private.as_parameter(wrap(stack))
+_OWN_ATTRIBUTES = frozenset({"stack", "shape", "ndim", "dtype", "device", "_is_param"})
+
+
+def marks_of(tensor: Tensor) -> dict[str, Any]:
+    """The attributes that a user has put on a tensor, such as `weight.no_decay`."""
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
 
 
 def wrap_all(result: Any) -> Any:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.tree import ATOMS, leaves
-from abreast._stacked.binding import MACHINERY, SLOTS, Binding, keep_weights_apart, modules_of
+from abreast._stacked.binding import MACHINERY, SLOTS, Binding, is_derived, keep_weights_apart, modules_of
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
-from abreast._stacked.objects import Missing, ObjectMap
+from abreast._stacked.objects import Missing, ObjectMap, is_consumed
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 
@@ -90,10 +90,14 @@ class Weights:
         statistics = [x for module in self._norms for name in _STATISTICS if (x := module._buffers[name]) is not None]
         self._given = {**self._stacked, **{id(x): wrap(own_copies(x, self.count)) for x in statistics}}
         binding = self._bind(self._given)
+        for module, state in binding.states:
+            if names := [name for name, value in state.items() if name not in MACHINERY and is_consumed(value)]:
+                binding.hide(module, state, names)
         binding.lasting = [tensor.stack for tensor in self._stacked.values()]
         return binding
 
     def keep(self, binding: Binding, call: StackedCall) -> None:
+        binding.reveal()
         for module, state in binding.states:
             own = vars(module)
             for slot in SLOTS:
@@ -103,7 +107,7 @@ class Weights:
             for key in state.keys() - MACHINERY:
                 old, new = own.get(key, Missing), state[key]
                 carried = isinstance(old, (int, float, Tensor)) and not isinstance(old, bool)
-                if new is not old and not _is_derived(own, key) and (carried or leaves(new)):
+                if new is not old and not is_derived(module, key) and (carried or leaves(new)):
                     raise Diverged(f"it assigns {type(module).__name__}.{key}, which the next weights would see")
         for module in self._norms:
             _update_in_turn(module, [self._given[id(module._buffers[name])].stack for name in _STATISTICS])
@@ -125,11 +129,6 @@ class Weights:
             turn(index, binding)
             self._keep_attributes(binding, given)
         slices.write_back()
-
-
-def _is_derived(state: dict[str, Any], key: str) -> bool:
-    """Whether `key` is a weight that a hook computes before each call, as pruning and the older norms do."""
-    return f"{key}_orig" in state["_parameters"] or f"{key}_v" in state["_parameters"]
 
 
 def _update_in_turn(norm: Any, own: list[Tensor]) -> None:

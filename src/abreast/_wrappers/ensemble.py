@@ -14,16 +14,17 @@ from torch import Tensor, nn
 
 from abreast._core import gates
 from abreast._core.tree import ATOMS
-from abreast._stacked import originals, stacking
+from abreast._stacked import checks, originals, stacking
 from abreast._stacked.arguments import Each, spread
 from abreast._stacked.binding import MACHINERY, SLOTS, modules_of
 from abreast._stacked.members import Members
-from abreast._stacked.objects import ObjectMap, PerMember
+from abreast._stacked.objects import Merger, ObjectMap, PerMember, runs_later
 from abreast._stacked.run import apart, run
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Stacked, wrap
-from abreast._wrappers.base import Path, Wrapper, descend, unwrap
+from abreast._wrappers.base import Part, Path, Wrapper, descend, unwrap
 
+_PROPERTIES = (property, functools.cached_property)
 _ADVICE = "Pass fuse=False to the Ensemble to skip the attempt."
 
 
@@ -35,6 +36,31 @@ class _Lock:
 
     def __reduce__(self) -> Any:
         return _Lock, ()
+
+
+class _Place:
+    """Names a parameter or buffer, so that a property that gives one gives the stack itself and not a copy."""
+
+    __slots__ = ("path",)
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Place) and other.path == self.path
+
+    @classmethod
+    def of(cls, value: Any, root: nn.Module) -> Any:
+        named = [*root.named_parameters(), *root.named_buffers()] if isinstance(value, Tensor) else []
+        return next((cls(tuple(name.split("."))) for name, tensor in named if tensor is value), value)
+
+
+def _overrides_train(root: nn.Module) -> bool:
+    return any(type(module).train is not nn.Module.train for module in modules_of(root))
+
+
+def _is_property(module: nn.Module, name: str) -> bool:
+    return name not in vars(module) and isinstance(getattr(type(module), name, None), _PROPERTIES)
 
 
 class Ensemble(Wrapper):
@@ -70,7 +96,7 @@ class Ensemble(Wrapper):
                 raise TypeError(
                     f"Member {index} is {member!r}, but must be an nn.Module. Pass instances of your model."
                 )
-        stacking.check(members)
+        checks.check(members)
         gates.install()
         with torch.inference_mode(False):
             stacked, shared = stacking.stack(members)
@@ -83,10 +109,27 @@ class Ensemble(Wrapper):
 
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            return getattr(descend(self._wrapped, path), method)(*args, **kwargs)
+            result = getattr(descend(self._wrapped, path), method)(*args, **kwargs)
+            return _Place.of(result, self._wrapped) if method == "__getattribute__" else result
 
         with self._lock.held:
-            return run(self._members(), call, args, kwargs, fuse=self._fuse, advice=_ADVICE)
+            result = run(self._members(), call, args, kwargs, fuse=self._fuse, advice=_ADVICE)
+        return result if type(result) is Tensor else self._finished(result, method)
+
+    def _finished(self, result: Any, method: str) -> Any:
+        """Outside a call the modules hold whole stacks, so a result must leave no way to run them."""
+        if isinstance(result, _Place):
+            return descend(self._wrapped, result.path)
+        if result is not self._wrapped and isinstance(result, nn.Module):
+            for name, module in self._wrapped.named_modules():
+                if module is result:
+                    return Part(self, tuple(name.split(".")), module)
+        if result is not self._wrapped and (culprit := runs_later(result, modules_of(self._wrapped))):
+            raise TypeError(
+                f"{'forward' if method == '__call__' else method} returned {culprit}, which would use the members' "
+                "weights after the call has ended. Return tensors, or call it on each ensemble.member(i)."
+            )
+        return result
 
     # Single members
 
@@ -151,6 +194,9 @@ class Ensemble(Wrapper):
         rows = tuple(map(self._row, chosen))
         if not rows or len(set(rows)) < len(rows):
             raise ValueError(f"A subset names at least one member, and each just once, but got {chosen}.")
+        return self._view(rows)
+
+    def _view(self, rows: tuple[int, ...] | None) -> Ensemble:
         view = object.__new__(type(self))
         view._own(**{**vars(self), "_indices": rows})
         return view
@@ -173,9 +219,30 @@ class Ensemble(Wrapper):
         self._apply_to((), fn)
         return self
 
+    def train(self, mode: bool = True) -> Ensemble:
+        """As on any module. If the members' class has a `train` of its own, that sees each member's own shapes."""
+        if _overrides_train(self._wrapped):
+            self._view(None)._call((), "train", mode)
+            return self
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Ensemble:
+        def convert(stack: Tensor) -> Tensor:
+            """Flat, so that a memory format passes it by: stacks stay contiguous."""
+            if stack.ndim not in (4, 5):
+                return fn(stack)
+            flat = stack.flatten()
+            return stack if (converted := fn(flat)) is flat else converted.view(stack.shape)
+
+        return super()._apply(convert, recurse)
+
     def _read(self, path: Path, module: nn.Module, name: str) -> Any:
         if name == "apply":
             return functools.partial(self._apply_to, path)
+        if name in ("train", "eval") and _overrides_train(module):
+            return functools.partial(self._call, path, name)
+        if _is_property(module, name):  # Its code expects one member's shapes.
+            return self._call(path, "__getattribute__", name)
         value = super()._read(path, module, name)
         if name in MACHINERY or name not in vars(module) or any(value is shared for shared in self._shared):
             return value
@@ -185,6 +252,9 @@ class Ensemble(Wrapper):
     def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
         if self._indices is not None and name != "training":
             raise RuntimeError(f"Setting {name!r} on a subset would change all members. Set it on the ensemble.")
+        if _is_property(module, name):
+            self._call(path, "__setattr__", name, value)
+            return
         old, in_slot = vars(module).get(name), any(name in getattr(module, slot) for slot in SLOTS)
         if isinstance(value, Each):
             value = spread(value[0], self._total)[0]
@@ -234,4 +304,6 @@ class Ensemble(Wrapper):
                 )
         values = {name: [state.pop(key) for key in keys] for name, keys in columns.items() if keys}
         for name, column in values.items():
-            state[prefix + name] = torch.stack(column) if isinstance(column[0], Tensor) else column[0]
+            state[prefix + name] = (
+                torch.stack(column) if isinstance(column[0], Tensor) else Merger(by_leaf=True)(column)
+            )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,11 +13,15 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
+from abreast._core.report import user_depth
 from abreast._stacked.absence import ABSENT, anyone_absent, present
-from abreast._stacked.constants import constant
+from abreast._stacked.constants import constant, is_capturing
 from abreast.optim._values import Column, check_count, column, member_count, rows
 
 Group = dict[str, Any]
+
+# Under GradScaler, once in this many steps the host looks for members that no scale helps.
+_PATIENCE = 8
 
 
 class Work(NamedTuple):
@@ -136,7 +141,24 @@ class MemberOptimizer(torch.optim.Optimizer):
         count = member_count(grads)
         checks = [grad.isfinite().reshape(count or 1, -1).all(1).to(grads[0].device) for grad in grads]
         finite = torch.stack(checks).all(0) if checks else None
+        if count and finite is not None:
+            self._watch_overflows(finite)
         return finite if count or finite is None else finite[0]
+
+    def _watch_overflows(self, finite: Tensor) -> None:
+        """A member that has diverged halves the scale of all at every step, until their gradients vanish."""
+        steps, ever_finite = vars(self).get("_overflows", (0, finite))
+        ever_finite = ever_finite | finite
+        if steps + 1 < _PATIENCE or is_capturing(finite.device):
+            vars(self)["_overflows"] = steps + 1, ever_finite
+            return
+        del vars(self)["_overflows"]
+        if 0 < len(stuck := (~ever_finite).nonzero().flatten().tolist()) < len(finite):
+            warnings.warn(
+                f"The gradients of members {stuck} have not been finite for {_PATIENCE} steps. GradScaler lowers the "
+                f"scale that all members share at each such step, which will harm the others. Call freeze({stuck}).",
+                stacklevel=user_depth(),
+            )
 
     def _hide_frozen_gradients(self) -> None:
         """A frozen member's NaN must not go on lowering the scale that all members share."""

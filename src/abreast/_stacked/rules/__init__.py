@@ -6,6 +6,7 @@ from abreast._stacked.rules import (  # noqa: F401
     axes,
     draws,
     embeddings,
+    indexing,
     layers,
     losses,
     norms,

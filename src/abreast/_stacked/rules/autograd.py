@@ -12,6 +12,7 @@ from abreast._core import private
 from abreast._core.call import current_call, suspended
 from abreast._core.op import Op
 from abreast._core.tree import map_operands, tensors_in
+from abreast._stacked.fallback import note_false_copy, tell
 from abreast._stacked.lineage import own_copies
 from abreast._stacked.tensor import FINAL, RULES, Stacked, cannot_resize, count_of, diverged, stack_of, wrap
 
@@ -32,9 +33,19 @@ def of_the_stack(op: Op) -> Any:
     return x if result is x.stack else result
 
 
+@_final("Tensor.requires_grad=")
+def set_requires_grad(op: Op) -> None:
+    op.args[0].stack.requires_grad = op.args[1]
+
+
 @_final("Tensor.grad")
 def gradient(op: Op) -> Any:
     x = op.args[0]
+    if not x.stack.is_leaf and isinstance(x, torch.nn.Parameter):
+        raise RuntimeError(
+            "A subset's weights are copies, so a member's method cannot read their .grad. Use torch.autograd.grad, or "
+            "call the method on the whole ensemble."
+        )
     if x.stack.grad is None:
         return None
     if (journal := getattr(current_call(), "journal", None)) is not None:
@@ -59,8 +70,11 @@ def set_data(op: Op) -> None:
     x, value = op.args
     if isinstance(x, torch.nn.Parameter) and value.shape != x.shape:
         raise cannot_resize(f"changes one from {list(x.shape)} to {list(value.shape)}")
-    x.stack.data = _own_stack(value, len(x.stack)).detach()
+    stack = _own_stack(value, len(x.stack))
+    x.stack.data = stack.detach()
     x.hold(x.stack)
+    if type(value) is not Stacked or stack is not value.stack:
+        note_false_copy(stack, value)
 
 
 @_final("Tensor.register_hook")
@@ -91,6 +105,8 @@ def grad(op: Op) -> Any:
         raise diverged(
             "a gradient is taken with respect to a tensor that all members share, unless abreast.each gives it"
         )
+    for x in inputs:
+        tell("before_watching", x)
     count = count_of(*inputs)
     options = {**op.kwargs, "grad_outputs": _seeds(outputs, op.kwargs.get("grad_outputs"), count)}
     with suspended():

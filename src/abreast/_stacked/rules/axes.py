@@ -150,6 +150,15 @@ def by_index(op: Op) -> Any:
     return rewrap(op.run(lambda x: stack_of(x, count)), op.args[0])
 
 
+@RULES.family("take_along_dim")
+def take_along_dim(op: Op) -> Any:
+    x, indices, dim = op.args[0], op.arg(1, "indices"), op.arg(2, "dim")
+    count = count_of(x, indices)
+    if dim is None:
+        x, indices, dim = x.flatten(), indices.flatten(), 0
+    return wrap(torch.take_along_dim(stack_of(x, count), stack_of(indices, count), shifted(dim, x.ndim)))
+
+
 @RULES.family("index_select")
 def index_select(op: Op) -> Any:
     x, index = op.args[0], op.arg(2, "index")

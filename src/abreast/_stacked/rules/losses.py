@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from abreast._core.op import Op
+from abreast._core.rules import decompose
 from abreast._stacked.tensor import RULES, Stacked, count_of, stack_of, wrap
+
+RULES.family("F.linear_cross_entropy")(decompose)
 
 
 def _is_modern(op: Op) -> bool:

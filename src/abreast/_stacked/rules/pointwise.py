@@ -11,7 +11,7 @@ from abreast._core import families
 from abreast._core.call import current_call
 from abreast._core.op import Op
 from abreast._core.shell import DESCRIPTIONS, describe
-from abreast._stacked.tensor import RULES, Stacked, aligned, diverged, rewrap, wrap, wrap_all
+from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, diverged, rewrap, stack_of, wrap, wrap_all
 
 RULES.family(DESCRIPTIONS)(describe)
 
@@ -55,6 +55,14 @@ def activation(op: Op) -> Any:
     (x,) = op.args
     result = op.func(x.stack, **op.kwargs)
     return x if result is x.stack else wrap(result)
+
+
+@RULES.family("clamp clip")
+def clamp(op: Op) -> Any:
+    """In torch 2.13, the gradient of clamp raises if only its second bound has to be broadcast against."""
+    if len(tensors := op.tensors()) == 3 and type(op.args[0]) is not Stacked:
+        op = op.replace(0, "input", wrap(stack_of(op.args[0], count_of(*tensors))))
+    return pointwise(op)
 
 
 def _settle_dtypes(op: Op, tensors: list[Tensor]) -> Op | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abreast._core.call import current_call
 from abreast._core.op import Op
-from abreast._stacked.fallback import fallback, note_false_copy
+from abreast._stacked.fallback import note_false_copy, tell
 from abreast._stacked.rules.axes import listed, shifted
 from abreast._stacked.tensor import (
     FINAL,
@@ -44,6 +44,11 @@ def reshape(op: Op) -> Any:
     return _reshape(op.args[0], shape, view=op.name == "view")
 
 
+@RULES.family("ravel")
+def ravel(op: Op) -> Any:
+    return _reshape(contiguous(op), [op.args[0].numel()])
+
+
 @RULES.family("flatten")
 def flatten(op: Op) -> Any:
     x = op.args[0]
@@ -60,7 +65,9 @@ def contiguous(op: Op) -> Any:
     x = op.args[0]
     layout = op.kwargs.get("memory_format", torch.contiguous_format)
     if layout == torch.contiguous_format and is_folded(x.stack):
-        return wrap(_unfolded(x))
+        copy = wrap(_unfolded(x))
+        tell("note_false_twin", copy)
+        return copy
     if x.stack[0].is_contiguous(memory_format=layout):
         return x
     if layout == torch.contiguous_format:
@@ -90,44 +97,6 @@ def repeat(op: Op) -> Any:
     return wrap(aligned(x, len(sizes)).repeat(1, *sizes)) if len(sizes) >= x.ndim else NotImplemented
 
 
-def _basic(index: Any) -> tuple[Any, ...] | None:
-    """The stack's index for a member's, if that is made of ints, slices, None and `...` alone."""
-    items = index if type(index) is tuple else (index,)
-    if all(type(item) in (int, slice) or item is None or item is Ellipsis for item in items):
-        return (slice(None), *items)
-    return None
-
-
-@RULES.family("Tensor.__getitem__")
-def getitem(op: Op) -> Any:
-    x, index = op.args
-    if type(x) is Stacked and (basic := _basic(index)) is not None:
-        return wrap(x.stack[basic])
-    items = index if type(index) is tuple else (index,)
-    tensors = [item for item in items if isinstance(item, Tensor)]
-    if not tensors or any(item.ndim or item.dtype == torch.bool for item in tensors):
-        return NotImplemented
-    if type(x) is Stacked and all(type(item) is not Stacked for item in tensors):
-        return getitem(Op(op.func, (x, tuple(int(i) if isinstance(i, Tensor) else i for i in items)), {}))
-    result = fallback(op)  # An index with no axis is an int to a lone member, and gives a view.
-    note_false_copy(result.stack, x)
-    return result
-
-
-@RULES.family("Tensor.__setitem__")
-def setitem(op: Op) -> Any:
-    x, index, value = op.args
-    if (basic := _basic(index)) is None:
-        return NotImplemented
-    if isinstance(value, Tensor):
-        ndim = x.stack[basic].ndim - 1
-        if value.ndim > ndim:
-            return NotImplemented
-        value = aligned(value, ndim)
-    x.stack[basic] = value
-    return None
-
-
 @RULES.family("Tensor.unsqueeze_ Tensor.squeeze_ Tensor.t_ Tensor.transpose_ Tensor.swapaxes_ Tensor.swapdims_")
 def reshape_in_place(op: Op) -> Any:
     x = op.args[0]
@@ -138,6 +107,7 @@ def reshape_in_place(op: Op) -> Any:
 
 @RULES.family("Tensor.resize_ Tensor.resize_as_ Tensor.set_ as_strided Tensor.storage_offset Tensor.is_set_to")
 @RULES.family("Tensor.numpy Tensor.__array__ Tensor.__dlpack__ Tensor._base Tensor.share_memory_ as_strided_scatter")
+@RULES.family("as_strided_copy")
 def raw_memory(op: Op) -> Any:
     raise diverged(f"{op.name} needs a member's own memory")
 

@@ -1,0 +1,80 @@
+"""Reading and writing by index."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core.op import Op
+from abreast._stacked.fallback import fallback, note_false_copy
+from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
+
+
+def _items(index: Any) -> tuple[Any, ...]:
+    return index if type(index) is tuple else (index,)
+
+
+def _is_basic(item: Any) -> bool:
+    return type(item) in (int, slice) or item is None or item is Ellipsis
+
+
+def _is_ids(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.ndim > 0 and item.dtype in (torch.int32, torch.int64)
+
+
+@RULES.family("Tensor.__getitem__")
+def getitem(op: Op) -> Any:
+    x, items = op.args[0], _items(op.args[1])
+    if type(x) is Stacked and all(map(_is_basic, items)):
+        return wrap(x.stack[(slice(None), *items)])
+    if all(_is_basic(item) or _is_ids(item) for item in items) and any(map(_is_ids, items)):
+        return _by_ids(x, items)
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    if not tensors or any(item.ndim or item.dtype == torch.bool for item in tensors):
+        return NotImplemented
+    if type(x) is Stacked and all(type(item) is not Stacked for item in tensors):
+        return getitem(Op(op.func, (x, tuple(int(i) if isinstance(i, Tensor) else i for i in items)), {}))
+    result = fallback(op)  # An index with no axis is an int to a lone member, and gives a view.
+    note_false_copy(result.stack, x)
+    return result
+
+
+def _by_ids(x: Tensor, items: tuple[Any, ...]) -> Stacked:
+    """Torch applies ints and slices first, then the tensors. The member's number joins those as one more."""
+    count, ndim = count_of(x, *items), max(item.ndim for item in items if isinstance(item, Tensor))
+    stack = stack_of(x, count)[(slice(None), *(item if _is_basic(item) else slice(None) for item in items))]
+    kept = [item for item in items if type(item) is not int]
+    ids: list[Any] = []
+    for item in kept:
+        width = stack.ndim - len(kept) if item is Ellipsis else 1
+        ids += [slice(None)] * width if _is_basic(item) else [aligned(item, ndim)]
+    result = stack[(torch.arange(count, device=stack.device).view(count, *[1] * ndim), *ids)]
+    # The axes of the ids come first, unless the tensors stand side by side: then they take those tensors' place.
+    places = [place for place, item in enumerate(ids) if isinstance(item, Tensor)]
+    start = places[0] if places[-1] - places[0] == len(places) - 1 else 0
+    axes = range(1, ndim + 1)
+    return wrap(result.movedim(tuple(axes), tuple(axis + start for axis in axes)).contiguous())
+
+
+@RULES.family("Tensor.__setitem__")
+def setitem(op: Op) -> Any:
+    x, index, value = op.args
+    if not all(map(_is_basic, _items(index))):
+        return NotImplemented
+    basic = (slice(None), *_items(index))
+    if isinstance(value, Tensor):
+        ndim = x.stack[basic].ndim - 1
+        if value.ndim > ndim:
+            return NotImplemented
+        value = aligned(value, ndim)
+    x.stack[basic] = value
+    return None
+
+
+@RULES.family("F.one_hot")
+def one_hot(op: Op) -> Any:
+    """Without `num_classes`, the shape depends on a member's own data."""
+    classes = op.arg(1, "num_classes", -1)
+    return wrap(op.func(op.args[0].stack, classes)) if type(classes) is int and classes > 0 else NotImplemented
