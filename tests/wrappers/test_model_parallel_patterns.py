@@ -154,6 +154,14 @@ def penalty(m, x):
     return grad.square()
 
 
+def given_gradients(m, x):
+    h = m.a(x)
+    (grad,) = torch.autograd.grad(m.c(h.tanh()), h, h, create_graph=True)
+    m.b(x).backward(m.c(x).detach())
+    torch.autograd.backward([m.a(x), m.c(x).sum()], [m.b(x).detach(), None])
+    return grad
+
+
 def changes_its_input(m, x):
     x[0] = 3
     return m.b(m.a(x.relu_()))
@@ -196,6 +204,7 @@ PATTERNS = {
             reassigned_buffer,
             reentrant_result_used_inside,
             penalty,
+            given_gradients,
             changes_its_input,
         )
     },

@@ -91,7 +91,7 @@ class PlacedCall(ScopedCall):
                 self.ran_autograd = True
                 self._update_saved()
                 with suspended():
-                    return op.run()
+                    return routing.with_gradients_at_outputs(op, self._beside).run()
             op = self._adapted(op)
         operands, written = op.tensors(), op.written()
         if written:
@@ -148,6 +148,9 @@ class PlacedCall(ScopedCall):
                         f"Assigning to .data would share the memory of {name!r}, on {value.device}, with a tensor on "
                         f"{target.device}. Use copy_ for a copy, or assign the Parameter itself to tie the two."
                     )
+
+    def _beside(self, gradient: Tensor, output: Tensor) -> Tensor:
+        return send(gradient, output.device) if {gradient.device, output.device} <= self.ranks.keys() else gradient
 
     def _moves(self, tensor: Tensor) -> bool:
         # Every kernel takes a scalar from the CPU as it is.

@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -61,6 +62,20 @@ def leader(
         return written[0]
     parameters = [] if op.name in ARITHMETIC else list(filter(is_parameter, operands))
     return max(parameters or operands, key=rank)
+
+
+def with_gradients_at_outputs(op: Op, move: Callable[[Tensor, Tensor], Tensor]) -> Op:
+    """One of `AUTOGRAD`, with each gradient that it starts from replaced by `move(gradient, output)`."""
+    key = next((key for key in ("gradient", "grad_tensors", "grad_outputs") if op.kwargs.get(key) is not None), None)
+    if key is None:
+        return op
+    given = op.kwargs[key]
+    outputs, gradients = (each if isinstance(each, (tuple, list)) else [each] for each in (op.args[0], given))
+    moved = [
+        move(gradient, output) if isinstance(gradient, Tensor) and isinstance(output, Tensor) else gradient
+        for gradient, output in itertools.zip_longest(gradients, outputs[: len(gradients)])
+    ]
+    return Op(op.func, op.args, {**op.kwargs, key: moved if gradients is given else moved[0]})
 
 
 def can_replay(op: Op) -> bool:
