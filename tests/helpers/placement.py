@@ -34,6 +34,18 @@ class Net(nn.Module):
         return self.function(self, *args, **kwargs)
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x * y
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        return grad * y, grad * x
+
+
 #: Each of a Net's layers on a device of its own.
 APART = {"": 0, "b": 1, "c": 2}
 

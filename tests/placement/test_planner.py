@@ -124,3 +124,9 @@ def test_recomputation_is_used_only_as_far_as_needed_and_where_it_saves_most():
     roomy = abreast.plan(model, x, devices=[0], recompute=True)
     assert roomy.recompute == ()
     assert abreast.plan(model, x, devices=[0], recompute=True, memory=0.8 * roomy.peak_bytes[0]).recompute == ("1",)
+
+
+@pytest.mark.sweep
+def test_a_thousand_layers_are_dealt_evenly_to_eight_devices():
+    plan = abreast.plan(mlp(1000), torch.randn(8, 16), devices=sim(8))
+    assert all(124 <= list(plan.placement.values()).count(torch.device(device)) <= 126 for device in sim(8))

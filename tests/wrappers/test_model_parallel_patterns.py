@@ -10,22 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 
-from helpers.placement import APART, Net, check
+from helpers.placement import APART, Net, Product, check
 from helpers.twins import assert_same, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
-
-
-class Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, y):
-        ctx.save_for_backward(x, y)
-        return x * y
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, y = ctx.saved_tensors
-        return grad * y, grad * x
 
 
 class AddTo(torch.autograd.Function):

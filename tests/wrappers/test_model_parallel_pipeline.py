@@ -17,23 +17,15 @@ import abreast
 
 import simdevices
 from benchmarks.placement_replay import speed_up
-from helpers.placement import APART, Net, check, gpt2, mlp
+from helpers.placement import APART, Net, Product, check, gpt2, mlp
 from helpers.twins import assert_same, assert_same_state, probe, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
 
 
 @abreast.per_device
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, y):
-        ctx.save_for_backward(x, y)
-        return x * y
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, y = ctx.saved_tensors
-        return grad * y, grad * x
+class Scale(Product):
+    pass
 
 
 def recurrent(m, x, ids):
@@ -62,6 +54,9 @@ EXACT = {
     "row number": lambda m, x, ids: m.c(m.a(x)) * torch.arange(len(x), device=x.device)[:, None],
     "one pick from each row": lambda m, x, ids: m.c(m.a(x))[torch.arange(len(x), device=x.device), ids[:, 0]],
     "loss for each row": lambda m, x, ids: F.cross_entropy(m.c(m.a(x)), ids[:, 0], reduction="none"),
+    "loss written in Python": lambda m, x, ids: F.triplet_margin_with_distance_loss(
+        m.a(x), m.b(x), m.c(x), reduction="none"
+    ),
     "statistics of integers": lambda m, x, ids: m.c(m.embed(ids)) / (ids > 1).sum() if ids.any() else None,
     "rows flattened with time": lambda m, x, ids: m.c(m.embed(ids.flatten())),
     "time first": lambda m, x, ids: m.c(m.embed(ids.T)),

@@ -204,6 +204,8 @@ def test_inside_distributed_data_parallel(microbatches):
     try:
         inner = abreast.ModelParallel(plain, devices=["cpu", "cpu"], microbatches=microbatches)
         losses = train(nn.parallel.DistributedDataParallel(inner), lambda m: probe(m(x)), steps=3)
+        with pytest.raises(RuntimeError, match="stop averaging their gradients"):
+            nn.parallel.DistributedDataParallel(abreast.ModelParallel(mlp(), devices=sim(2)))(x)
     finally:
         dist.destroy_process_group()
     assert_same(losses, train(twin, lambda m: probe(m(x)), steps=3))

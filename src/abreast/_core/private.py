@@ -166,6 +166,11 @@ def divert_module(module: torch.nn.Module, gate: Callable[..., Any]) -> Callable
     return lambda: vars(module).pop(name) if compiled is None else vars(module).update({name: compiled})
 
 
+def in_ddp_forward() -> bool:
+    """Whether a DistributedDataParallel is running its module."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
 def is_backward_hook(function: Any) -> bool:
     """Whether `function` is the autograd Function that full backward hooks hang on. It does no work."""
     return function is torch.nn.modules._functions.BackwardHookFunction

@@ -28,6 +28,7 @@ def materialize(tensor: Tensor, device: torch.device) -> None:
     vars(real).update(vars(tensor))
     real.__class__ = type(tensor)
     torch.utils.swap_tensors(tensor, real)
+    bring_optimizer_state([tensor])
 
 
 def _settle(optimizer: torch.optim.Optimizer, *_: Any) -> None:

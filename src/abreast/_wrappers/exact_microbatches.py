@@ -129,6 +129,11 @@ class ExactCall(PipelineCall, SplitCall):
     # Operations
 
     @contextmanager
+    def listening(self) -> Iterator[None]:
+        with private.no_modes(), super().listening():  # A second mode would take this call's copies for the user's.
+            yield
+
+    @contextmanager
     def _rule(self, name: str) -> Iterator[None]:
         outer, self._in_rule, group = self._in_rule, True, self.group
         operation = group.operation
@@ -167,6 +172,9 @@ class ExactCall(PipelineCall, SplitCall):
             with self._rule(op.name):
                 return SplitCall.plain(self, op)
         operands = op.tensors()
+        if any(isinstance(x, Split) for x in operands):  # Torch looks for overrides among only some arguments.
+            with self._rule(op.name):
+                return op.run()
         rows = [x for x in operands if x.layout == torch.strided and x.untyped_storage() in self._from_batch]
         if (
             rows

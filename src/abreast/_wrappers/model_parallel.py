@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from abreast._core import report
+from abreast._core import private, report
 from abreast._core.devices import CPU, Device, as_device, as_devices
 from abreast._core.op import Op
 from abreast._core.tree import leaves
@@ -138,6 +138,11 @@ class ModelParallel(Spread):
         astray = [x for x in seating.tensors.values() if x.device != seating.home(x) and x.device != where(x)]
         if not astray:
             return seating
+        if private.in_ddp_forward() and any(tensor.requires_grad for tensor in astray):
+            raise RuntimeError(
+                "The plan would move parameters that DistributedDataParallel already tracks, which would then stop "
+                "averaging their gradients. Give ModelParallel a plan, or call it once, before you wrap it."
+            )
         with torch.inference_mode(False):
             move(self._wrapped, where)
         moving.bring_optimizer_state(x for x in astray if id(x) in seating.parameters)
