@@ -150,6 +150,11 @@ def given_gradients(m, x):
     return grad
 
 
+def frozen_for_a_while(m, x):
+    y = m.c.requires_grad_(False)(m.a(x))
+    return y + m.c.requires_grad_(True)(x)
+
+
 def changes_its_input(m, x):
     x[0] = 3
     return m.b(m.a(x.relu_()))
@@ -192,6 +197,7 @@ PATTERNS = {
             reassigned_buffer,
             reentrant_result_used_inside,
             penalty,
+            frozen_for_a_while,
             given_gradients,
             changes_its_input,
         )

@@ -67,6 +67,7 @@ EXACT = {
     "unused result": lambda m, x, ids: (m.c(m.a(x)), m.b(x).detach(), 3),
     "input written": lambda m, x, ids: m.c(m.a(x.relu_())),
     "marked function": lambda m, x, ids: Scale.apply(m.a(x), m.c(x)),
+    "marked function of the weights": lambda m, x, ids: m.a(x) * Scale.apply(m.a.bias, m.b.bias),
     "checkpoint": lambda m, x, ids: checkpoint(lambda h: m.c(m.b(h).tanh() * h), m.a(x), use_reentrant=False),
     "reentrant": lambda m, x, ids: checkpoint(lambda h: m.c(m.b(h).tanh() * h), m.a(x), use_reentrant=True),
     "norm in eval mode": lambda m, x, ids: m.c(m.norm.eval()(m.a(x))),
@@ -146,6 +147,8 @@ def test_mixing_rows_is_refused_by_name_and_changes_nothing(message, function):
         ("mul is not what the first micro-batch ran", lambda m, x: m.a(x) * next(m.counter)),
         ("ran fewer operations", lambda m, x: m.a(x) if next(m.counter) else m.a(x).tanh()),
         ("backward adds to the gradients", lambda m, x: m.a.weight.sum().backward()),
+        ("backward of Product would see a part", lambda m, x: m.a(x) * Product.apply(m.a.bias, m.b.bias)),
+        ("hook would see a part", lambda m, x: (m.a.bias * 2).register_hook(torch.tanh)),
         ("makes new parameters", build_a_layer),
     ],
 )

@@ -85,7 +85,6 @@ def can_replay(op: Op) -> bool:
     # The user's own checkpoint must see every tensor that is saved, and a transform's tensors end with it.
     if private.saved_tensor_hooks() is not None or private.in_func_transform():
         return False
-    # cuDNN keeps the state of an RNN's dropout to itself.
-    return not (
-        op.name in AUTOGRAD or op.name.endswith("=") or op.name == "set_" or (op.name in RNNS and op.is_random())
-    )
+    if op.name in AUTOGRAD or op.name.endswith("=") or op.name in ("set_", "requires_grad_"):
+        return False
+    return not (op.name in RNNS and op.is_random())  # cuDNN keeps the state of an RNN's dropout to itself.

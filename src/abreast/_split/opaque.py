@@ -75,9 +75,13 @@ def _run_marked(op: Op, name: str, module: nn.Module | None) -> Any:
         return _on_pieces(op, name, module)
 
 
+def is_per_device(owner: Any) -> bool:
+    return getattr(owner, _MARK, False)
+
+
 def run_opaque(op: Op, owner: Any) -> Any:
     name = getattr(owner, "__name__", None) or getattr(owner, "name", "script")
-    if getattr(owner, _MARK, False):
+    if is_per_device(owner):
         return _on_pieces(op, name, None)
     if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):
         op = Op(op.func, *TreeMap(lambda x: x.whole() if isinstance(x, Split) else x)((op.args, op.kwargs)))

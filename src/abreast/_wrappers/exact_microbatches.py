@@ -27,6 +27,7 @@ from abreast._placement.snapshot import Snapshot, content_of, refill
 from abreast._placement.witness import UNSEEN_STATE, Witness
 from abreast._split.call import SplitCall
 from abreast._split.group import put_together
+from abreast._split.opaque import is_per_device
 from abreast._split.partition import even
 from abreast._split.tensor import Split, spread
 from abreast._wrappers.microbatches import joined
@@ -171,6 +172,8 @@ class ExactCall(PipelineCall, SplitCall):
         if op.name in _ASKS_THE_SPLIT_CALL:
             with self._rule(op.name):
                 return SplitCall.plain(self, op)
+        if op.name == "register_hook":
+            self._refuse_repeat("A hook would see a part of the gradient of a tensor that has no rows")
         operands = op.tensors()
         if any(isinstance(x, Split) for x in operands):  # Torch looks for overrides among only some arguments.
             with self._rule(op.name):
@@ -234,6 +237,16 @@ class ExactCall(PipelineCall, SplitCall):
         return replica  # It is the leaf itself, whose cast autocast keeps.
 
     # Code that is not a single operation
+
+    def opaque(self, op: Op, owner: Any) -> Any:
+        is_users = isinstance(owner, type) and not owner.__module__.startswith(("torch.", "abreast."))
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op.tensors())
+        if is_users and tracked and not self._in_rule and not is_per_device(owner):
+            self.group.refuse(
+                f"The backward of {owner.__name__} would see a part of the gradient in each micro-batch",
+                "Mark it with abreast.per_device if that backward is linear in the gradient",
+            )
+        return super().opaque(op, owner)
 
     def on_pieces(self, op: Op) -> Any:
         outer, self._in_rule = self._in_rule, True
