@@ -9,6 +9,7 @@ SUITES: list[str] = [
     "per_sample",
     "data_parallel",
     "model_parallel",
+    "processes",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -15,7 +15,7 @@ from examples.vision import declare_missing_operators
 from benchmarks.harness import DEVICE, race, save
 
 
-def _bert(**sizes: int) -> nn.Module:
+def bert(**sizes: int) -> nn.Module:
     config = transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     return transformers.BertForMaskedLM(config)
 
@@ -41,7 +41,7 @@ def _step(model: nn.Module, x: torch.Tensor, labels: torch.Tensor) -> torch.Tens
 
 def host_cost(count: int) -> dict[str, Any]:
     """A BERT so narrow that all its time is the host's, against the plain model run once on each chunk."""
-    plain = _bert(vocab_size=100, hidden_size=16, num_hidden_layers=12, num_attention_heads=2, intermediate_size=64)
+    plain = bert(vocab_size=100, hidden_size=16, num_hidden_layers=12, num_attention_heads=2, intermediate_size=64)
     model, tokens = abreast.DataParallel(copy.deepcopy(plain), ["cpu"] * count), torch.randint(100, (8, 6))
     torch.testing.assert_close(_step(model, tokens, tokens), _step(plain, tokens, tokens))
 
@@ -65,7 +65,7 @@ def one_device() -> dict[str, Any]:
 
 def several_gpus() -> dict[str, Any]:
     """BERT-base on 32 sequences of 128 tokens for each GPU."""
-    count, plain = torch.cuda.device_count(), _bert().cuda()
+    count, plain = torch.cuda.device_count(), bert().cuda()
     tokens = torch.randint(1000, (32 * count, 128), device="cuda")
     models = {"abreast": abreast.DataParallel(plain, gather=False), "nn.DataParallel": nn.DataParallel(plain)}
     torch.testing.assert_close(*(_step(model, tokens, tokens) for model in models.values()), rtol=1e-3, atol=1e-3)

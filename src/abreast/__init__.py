@@ -4,7 +4,6 @@ from abreast import functional, optim
 from abreast._core.gather import gather
 from abreast._core.report import SlowPathWarning, explain
 from abreast._placement.plan import Plan
-from abreast._split.api import split
 from abreast._split.opaque import per_device
 from abreast._stacked.arguments import each
 from abreast._wrappers.call_each import call_each
@@ -12,6 +11,7 @@ from abreast._wrappers.data_parallel import DataParallel
 from abreast._wrappers.ensemble import Ensemble
 from abreast._wrappers.model_parallel import ModelParallel
 from abreast._wrappers.planning import plan
+from abreast._wrappers.split import split
 
 __all__ = [
     "DataParallel",

@@ -396,6 +396,80 @@ def vmap_without_loops() -> Iterator[None]:
         functorch._set_vmap_fallback_enabled(before)  # type: ignore[attr-defined]
 
 
+# Ranks
+
+
+def job_store() -> Any:
+    """The store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def all_gather_single(target: torch.Tensor, source: torch.Tensor, group: Any) -> None:
+    """torch 2.13 renames it."""
+    stock = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
+    stock(target, source, group=group)
+
+
+def function_of(node: Any) -> Any:
+    """The autograd Function of which `node` is a step, if any."""
+    return getattr(node, "_forward_cls", None)
+
+
+def node_number(node: Any) -> int:
+    """Counts up as a thread makes autograd nodes."""
+    return node._sequence_nr()
+
+
+#: A number for the backward pass that is running.
+backward_task = torch._C._current_graph_task_id
+
+
+def names_inputs() -> bool:
+    """In a Function's backward: whether the pass is `autograd.grad`, or has `inputs=`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass ends, unless it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_accumulate(leaf: torch.Tensor) -> bool:
+    """Whether the running backward pass adds to `leaf.grad`. It cannot see inside a reentrant checkpoint."""
+    return _will_run(torch.autograd.graph.get_gradient_edge(leaf).node)
+
+
+def is_accumulating() -> bool:
+    """In a leaf's hook: whether the gradient goes to `.grad`, and not to the caller of `autograd.grad`."""
+    return _will_run(torch._C._current_autograd_node())
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # Torch refuses the question for an input of `autograd.grad`.
+        return False
+
+
+def register_first_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
+    """`register_hook`, ahead of those that are there."""
+    handle = tensor.register_hook(hook)
+    hooks: Any = tensor._backward_hooks
+    for key in list(hooks)[:-1]:  # Not `move_to_end`, which C++ does not see.
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def hooks_of(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """Those that see its gradient, before or after it is accumulated."""
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def is_sharding_hook(hook: Any) -> bool:
+    """Whether `hook` is one of the Functions or tensor hooks by which FSDP2 follows backward. They change nothing."""
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.")
+
+
 # Kernels
 
 #: The shared library behind `torch._C`.
@@ -464,7 +538,7 @@ def wrap_backward(
     finish: Callable[[Any], Any] = lambda grads: grads,
 ) -> None:
     """If `node` is a step of the autograd Function `function`, run its backward inside `context()`, then `finish`."""
-    if getattr(node, "_forward_cls", None) is function:
+    if function_of(node) is function:
         stock, reference = type(node).apply, weakref.ref(node)
 
         def apply(*grads: Any) -> Any:

@@ -128,9 +128,9 @@ def note_kernel(operator: str, method: str) -> None:
         report.kernels[operator, method] += 1
 
 
-def warn_once(message: str, where: tuple[str, int] | None = None) -> None:
-    """Issue a `SlowPathWarning` at the user's line, once for each message and line."""
+def warn_once(message: str, where: tuple[str, int] | None = None, category: type[Warning] = SlowPathWarning) -> None:
+    """Issue a warning at the user's line, once for each message and line."""
     file, line = where or user_line()
     if (message, file, line) not in _warned:
         _warned.add((message, file, line))
-        warnings.warn_explicit(message, SlowPathWarning, file, line)
+        warnings.warn_explicit(message, category, file, line)

@@ -7,16 +7,50 @@ accelerator takes a seed from the CPU's generator instead. Checkpoints restore t
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
+
+from abreast._core.devices import CPU
+
+Generators = dict[torch.device, Tensor]
 
 _borrowing = threading.RLock()
 
 
-def _draw_seed() -> int:
-    return int(torch.randint(2**62, (), device="cpu"))
+def generators_of(devices: Iterable[torch.device]) -> Generators:
+    """The state of each device's default generator."""
+    return {d: torch.get_rng_state() if d == CPU else torch.get_device_module(d).get_rng_state(d) for d in devices}
+
+
+def set_generators(states: Generators) -> None:
+    for device, state in states.items():
+        if device == CPU:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device=CPU))
+
+
+@contextmanager
+def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
+    """Have a block draw from `seed` on these devices, and leave their generators as they were."""
+    before = generators_of(devices)
+    try:
+        for device in before:
+            if device == CPU:
+                torch.default_generator.manual_seed(seed)
+            else:
+                with torch.accelerator.device_index(device.index):
+                    torch.get_device_module(device).manual_seed(seed)
+        yield
+    finally:
+        set_generators(before)
 
 
 @contextmanager
@@ -25,20 +59,13 @@ def own_draws(device: torch.device, *, perhaps: bool = False) -> Iterator[None]:
 
     With `perhaps`, a block that draws nothing leaves the CPU's generator as it was too.
     """
-    if device.type == "cpu":
+    if device == CPU:
         yield
         return
-    module = torch.get_device_module(device)
     with _borrowing:
-        state, host = module.get_rng_state(device), torch.get_rng_state() if perhaps else None
-        with torch.accelerator.device_index(device.index):
-            module.manual_seed(_draw_seed())
-        seeded = (module.get_rng_state(device), torch.get_rng_state()) if perhaps else ()
-        try:
+        host = generators_of([CPU] if perhaps else [])
+        with seeded([device], draw_seed()):
+            start = generators_of([CPU, device] if perhaps else [])
             yield
-            if host is not None and all(
-                map(torch.equal, seeded, (module.get_rng_state(device), torch.get_rng_state()))
-            ):
-                torch.set_rng_state(host)
-        finally:
-            module.set_rng_state(state, device)
+            if all(map(torch.equal, start.values(), generators_of(start).values())):
+                set_generators(host)

@@ -15,8 +15,8 @@ from abreast._core.devices import send
 from abreast._core.report import note_fallback
 from abreast._core.shell import Shell
 from abreast._core.tree import TreeMap, leaves
-from abreast._split.api import can_split
 from abreast._split.call import SplitCall
+from abreast._split.tensor import can_split
 
 Dims = dict[str, int | None]
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -47,15 +47,19 @@ def check_dims(dims: Mapping[str, int | None] | None, module: nn.Module) -> Dims
     return dict(dims)
 
 
+def by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, by the names of their parameters."""
+    parameters = _parameters(function)
+    names = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
+    rest = {each.name: args[len(names) :] for each in parameters if each.kind is each.VAR_POSITIONAL}
+    return {**dict(zip(names, args, strict=False)), **rest, **kwargs}
+
+
 def named_axes(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dims: Dims) -> dict[int, int | None]:
     """The axis that `dims` gives each tensor, by its id."""
     if not dims:
         return {}
-    parameters = _parameters(function)
-    names = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
-    values = {**dict(zip(names, args, strict=False)), **kwargs}
-    values |= {each.name: args[len(names) :] for each in parameters if each.kind is each.VAR_POSITIONAL}
-    axes = {}
+    values, axes = by_name(function, args, kwargs), {}
     for name in dims.keys() & values.keys():
         for tensor in leaves(values[name]):
             axis = axes[id(tensor)] = dims[name]
@@ -67,57 +71,57 @@ def named_axes(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dim
     return axes
 
 
-class _Placer:
-    """Maps each of the caller's tensors to what the model gets."""
+class Arguments:
+    """The arguments of a call: which of them are the batch, what the model gets, and the way back."""
 
-    def __init__(self, call: SplitCall, axes: dict[int, int | None]) -> None:
-        self.call, self.axes = call, axes
-        #: Each tensor that was moved whole, its copy, and the copy's version.
-        self.moved: list[tuple[Tensor, Tensor, int]] = []
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int, dims: Dims) -> None:
+        self.function, self.args, self.kwargs, self.dim = function, args, kwargs, dim
+        self.tensors = leaves((args, kwargs))
+        #: The axis of each tensor that is not left to `dim`, by its id.
+        self.named = named_axes(function, args, kwargs, dims)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, PackedSequence):  # Its data is split as it enters an RNN.
+                self.named |= dict.fromkeys(map(id, leaves(value)))
+        #: The size of the first tensor that has a batch axis.
+        self.batch = next((x.shape[axis] for x in self.tensors if (axis := self.axis(x)) is not None), None)
+        #: What the model gets for each tensor, by its id.
+        self.ready: dict[int, Tensor] = {}
+        # Each tensor that was moved whole, its copy, and the copy's version.
+        self._moved: list[tuple[Tensor, Tensor, int]] = []
 
     def axis(self, tensor: Tensor) -> int | None:
-        axis = self.axes.get(id(tensor), self.call.dim)
+        """The axis on which `tensor` would be split."""
+        axis = self.named.get(id(tensor), self.dim)
         if axis is None or tensor.is_nested or not -tensor.ndim <= axis < tensor.ndim:
             return None
         return axis % tensor.ndim
 
-    def __call__(self, tensor: Tensor) -> Tensor:
-        call, axis = self.call, self.axis(tensor)
-        if isinstance(tensor, Shell):
-            return tensor
-        if call.group.size > 1 and axis is not None and (id(tensor) in self.axes or tensor.shape[axis] == call.batch):
+    def placed(self, call: SplitCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What the model gets: the batch split, and other tensors on the home device."""
+        ready = self.ready
+        ready |= {id(x): self._place(x, call) for x in self.tensors if id(x) not in ready and not isinstance(x, Shell)}
+        self._map = TreeMap(lambda tensor: ready.get(id(tensor), tensor))
+        return tuple(map(self._map, self.args)), {name: self._map(value) for name, value in self.kwargs.items()}
+
+    def _place(self, tensor: Tensor, call: SplitCall) -> Tensor:
+        axis = self.axis(tensor)
+        if call.group.size > 1 and axis is not None and (id(tensor) in self.named or tensor.shape[axis] == call.batch):
             if not can_split(tensor):
                 note_fallback(type(tensor).__name__, f"cannot be split, so it went whole to {call.group.home}")
             elif tensor.shape[axis] > 1:
                 return call.argument(tensor, axis)
-        moved = send(tensor, call.group.home)
+        return self.move(tensor, call.group.home)
+
+    def move(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """`tensor` on `device`. `hand_back` carries writes to it over."""
+        moved = send(tensor, device)
         if moved is not tensor:
-            self.moved.append((tensor, moved, private.version(moved)))
+            self._moved.append((tensor, moved, private.version(moved)))
         return moved
-
-
-class Arguments:
-    """`args` and `kwargs` as the model gets them: the batch split, and other tensors on the home device."""
-
-    def __init__(
-        self, call: SplitCall, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dims: Dims
-    ) -> None:
-        axes = named_axes(function, args, kwargs, dims)
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, PackedSequence):  # Its data is split as it enters an RNN.
-                axes |= dict.fromkeys(map(id, leaves(value)))
-        self._placer = _Placer(call, axes)
-        for tensor in leaves((args, kwargs)):
-            if (axis := self._placer.axis(tensor)) is not None:
-                call.batch = tensor.shape[axis]
-                break
-        self._map = TreeMap(self._placer)
-        self.args = tuple(map(self._map, args))
-        self.kwargs = {name: self._map(value) for name, value in kwargs.items()}
 
     def hand_back(self, result: Any, finish: Callable[[Tensor], Tensor]) -> Any:
         """Carry the call's writes over to the caller's tensors and containers, and return `result` in their terms."""
-        for tensor, moved, version in self._placer.moved:
+        for tensor, moved, version in self._moved:
             if private.version(moved) != version:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not (tensor.is_leaf and tensor.requires_grad)):
                     tensor.copy_(send(moved, tensor.device))

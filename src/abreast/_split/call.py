@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from abreast._core.rules import Rules
 from abreast._core.tree import leaves
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
-from abreast._split.partition import Partition, even
+from abreast._split.partition import Partition
 from abreast._split.rules.autograd import differentiating
 from abreast._split.rules.layers import CONVOLUTIONS
 from abreast._split.rules.recurrent import CELLS, RECURRENT, packed_partition
@@ -45,16 +46,21 @@ class SplitCall(Scope):
                     memory.source = None
                     del memory.copy
             self.arguments.clear()
+            self.own_nodes.clear()
             self.copies.clear()
 
     def argument(self, tensor: Tensor, axis: int) -> Split:
         """The caller's tensor, split. For the length of the call, a write to either reaches the other."""
-        x = scattered(self.group, tensor, axis, even(tensor.shape[axis], self.group.size))
+        x = scattered(self.group, tensor, axis, self.partition(self.group, tensor.shape[axis]))
         x.memory = Memory.mirroring(tensor, x.with_parts(x.pieces))
         self.arguments.setdefault(private.storage_id(tensor), []).append(x.memory)
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             vars(x).update({name: value for name, value in vars(tensor).items() if not hasattr(x, name)})
         return x
+
+    def accepts(self, rows: int) -> bool:
+        """Whether to split an axis of `rows` of a batch that the model made itself."""
+        return rows > 1
 
     def plain(self, op: Op) -> Any:
         rule = _plain.get(op.func)
@@ -82,11 +88,15 @@ class SplitCall(Scope):
             return fallback(op, name="a wrapper inside DataParallel", opaque=True)
         return super().nested(op)
 
+    def maker(self) -> Callable[[], SplitCall]:
+        """Makes calls with this one's settings, and does not keep this one alive."""
+        return partial(SplitCall, self.group, self.batch, self.dim, self.sharded)
+
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
-        settings, waited, aranges = (self.group, self.batch, self.dim, self.sharded), self.waited, dict(self.aranges)
+        anew, waited, aranges = self.maker(), self.waited, dict(self.aranges)
 
         def again() -> AbstractContextManager[None]:
-            call = SplitCall(*settings)
+            call = anew()
             call.waited, call.aranges = waited, dict(aranges)
             return call.running()
 
@@ -115,9 +125,9 @@ def _split_at_a_layer(op: Op) -> Any:
         axis = 0 if op.args[8] else 1
     else:
         axis, partition = 0, packed_partition(op, call.group, op.args[1])
-    if axis is None or x.shape[axis] < 2 or op.written():
+    if axis is None or not call.accepts(x.shape[axis]) or op.written():
         return NotImplemented
-    x = scattered(call.group, x, axis, partition or even(x.shape[axis], call.group.size))
+    x = scattered(call.group, x, axis, partition or call.partition(call.group, x.shape[axis]))
     return Split.dispatch_op(op.replace(0, "input", x))
 
 

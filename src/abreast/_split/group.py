@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from abreast._core.devices import send
+from abreast._core.seeds import own_draws
 from abreast._split.partition import Partition
 
 
 class Group:
-    """Slot i is on `devices[i]`. Whole tensors live on `home`, the first. All that is here is differentiable."""
+    """Slot i is on `devices[i]`. Whole tensors live on `home`, the first. All that is here is differentiable.
+
+    Rules reach other slots through these methods alone, so a subclass can put each slot in a process of its own.
+    """
+
+    #: Whether this process holds every slot. If not, each split tensor has one piece here, which may have no rows.
+    is_local = True
+    #: The gradient that autograd gives a piece is this many times the true one.
+    gradient_scale = 1
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = tuple(devices)
@@ -25,6 +35,21 @@ class Group:
     def slots(self, partition: Partition) -> tuple[int, ...]:
         """The slots for which a tensor with this partition has a piece."""
         return partition.slots or (0,)
+
+    def has_empty_piece(self, partition: Partition) -> bool:
+        return len(partition.slots) < (1 if self.is_local else self.size)
+
+    def draws(self, slot: int, *, perhaps: bool = False) -> AbstractContextManager[None]:
+        """The context for a piece's random draws. See `own_draws`."""
+        return own_draws(self.devices[slot], perhaps=perhaps)
+
+    def shared(self, tensor: Tensor) -> Tensor:
+        """A whole tensor, as an operand of the pieces."""
+        return tensor
+
+    def settled(self, grad: Tensor) -> Tensor:
+        """The true gradient of a whole tensor, from the one that autograd gives it."""
+        return grad
 
     def before_mixing(self, name: str) -> None:
         """Told that the operation `name` is about to gather rows, or to single one out. A subclass may refuse."""
@@ -40,9 +65,13 @@ class Group:
         """The whole tensor, as a copy."""
         return put_together([send(piece, device) for piece in pieces], axis, partition)
 
+    def stacked(self, partials: Sequence[Tensor]) -> Tensor:
+        """A tensor from each slot that has a piece, along a new first axis."""
+        return torch.stack([send(partial, self.home) for partial in partials])
+
     def total(self, partials: Sequence[Tensor]) -> Tensor:
-        """The sum of a tensor from each slot."""
-        return torch.stack([send(partial, self.home) for partial in partials]).sum(0, dtype=partials[0].dtype)
+        """The sum of a tensor from each slot that has a piece."""
+        return self.stacked(partials).sum(0, dtype=partials[0].dtype)
 
     def counted(self, partition: Partition, counts: Sequence[int]) -> Partition:
         """The simple `partition`, with each slot's rows changed to its entry in `counts`."""

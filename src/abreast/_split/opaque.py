@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.op import Op
-from abreast._core.seeds import own_draws
+from abreast._core.shell import flatten
 from abreast._core.tree import TreeMap, leaves
 from abreast._split import fallback
 from abreast._split.pieces import Frame
@@ -81,6 +81,11 @@ def is_per_device(owner: Any) -> bool:
 
 def run_opaque(op: Op, owner: Any) -> Any:
     name = getattr(owner, "__name__", None) or getattr(owner, "name", "script")
+    if private.is_sharding_hook(owner):  # It returns all arguments but the first, and only needs their gradients.
+        parts, rebuild = flatten(op.args[1:])
+        results = rebuild(op.func(op.args[0], *parts))
+        pairs = zip(results, op.args[1:], strict=True)
+        return tuple(y.viewing(x, x._meta) if isinstance(x, Split) else y for y, x in pairs)
     if is_per_device(owner):
         return _on_pieces(op, name, None)
     if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):
@@ -140,7 +145,7 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
         device = lead.group.devices[slot]
         args, kwargs = TreeMap(lambda x, index=index: columns[id(x)][index])((op.args, op.kwargs))  # type: ignore[misc]
         state = nullcontext() if module is None else _state_on(module, device, name)
-        with state, _current(device), own_draws(device, perhaps=True):
+        with state, _current(device), lead.group.draws(slot, perhaps=True):
             results.append(current_scope().on_pieces(Op(op.func, args, kwargs)))
     for x in operands:
         if versions[id(x)] != list(map(private.version, columns[id(x)])):
@@ -170,6 +175,8 @@ def _join(results: list[Any], frame: Frame, lead: Split, splits: list[Split], na
     def join(first: Tensor) -> Tensor:
         pieces = next(columns)
         axes = [axis for axis in range(first.ndim) if [piece.shape[axis] for piece in pieces] == frame.rows()]
+        if not lead.group.is_local:  # One piece's shape cannot show that the rows have moved to another axis.
+            axes = [axis for axis in axes if axis == lead.axis]
         if lead.axis not in axes and len(axes) != 1:
             raise RuntimeError(
                 f"{name} is marked per_device, but from {frame.rows()} rows it returned shapes "

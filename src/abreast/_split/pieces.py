@@ -12,7 +12,6 @@ from torch import Tensor
 
 from abreast._core.op import Op
 from abreast._core.report import note_fallback
-from abreast._core.seeds import own_draws
 from abreast._core.tree import map_operands, rebuild
 from abreast._split.group import Group
 from abreast._split.partition import Partition
@@ -34,6 +33,9 @@ class Frame:
 
     def rows(self) -> list[int]:
         return [self.partition.rows.get(slot, 0) for slot in self.slots]
+
+    def has_empty_piece(self) -> bool:
+        return self.group.has_empty_piece(self.partition)
 
     def shapes(self, shape: Sequence[int], axis: int) -> Pieces:
         """The shape of each piece, for a whole of `shape` split on `axis`."""
@@ -73,7 +75,7 @@ class Frame:
         """All of `tensor`, on each slot."""
         if isinstance(tensor, Split):
             tensor = self._plain(tensor, "sent whole to each device")
-        scope, devices = current_scope(), self.group.devices
+        tensor, scope, devices = self.group.shared(tensor), current_scope(), self.group.devices
         return Pieces([scope.replica(tensor, devices[slot]) for slot in self.slots])
 
     def _plain(self, tensor: Split, how: str) -> Tensor:
@@ -111,7 +113,7 @@ class Frame:
             raise Decline
         results = []
         for slot, row, named in zip(self.slots, args, kwargs, strict=True):
-            with own_draws(self.group.devices[slot]):
+            with self.group.draws(slot):
                 results.append(func(*row, **named))
         return results
 

@@ -12,6 +12,8 @@ from abreast._core.call import Call, current_call, suspended
 from abreast._core.copies import Copies
 from abreast._core.op import Op
 from abreast._split.buckets import Buckets
+from abreast._split.group import Group
+from abreast._split.partition import Partition, even
 
 
 class Scope(Call):
@@ -19,6 +21,9 @@ class Scope(Call):
 
     #: Whether the model's parameters are on several devices.
     sharded = False
+    #: Among ranks: whether rows have been gathered, and the number of the call's first autograd node.
+    gathered = False
+    first_node = 0
 
     def __init__(self) -> None:
         self.copies = Copies()
@@ -29,6 +34,12 @@ class Scope(Call):
         self.aranges: dict[int, Tensor] = {}
         #: Whether the user's code has waited for a device. Only then may a rule read an index back.
         self.waited = False
+        #: Among ranks: autograd nodes that lead to nothing but parameters and collectives.
+        self.own_nodes: set[Any] = set()
+
+    def partition(self, group: Group, rows: int) -> Partition:
+        """How to split an axis of `rows` that is not split yet."""
+        return even(rows, group.size)
 
     def replica(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A plain tensor on `device`, to be read but not written."""

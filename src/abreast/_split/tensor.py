@@ -70,6 +70,12 @@ class Split(Shell):
             return None
         return memory.source if memory.copy.pieces[0] is self.pieces[0] else None
 
+    def lines_up_with(self, other: Split) -> bool:
+        """Whether both are spread, and in the same way."""
+        if self.axis is None or self.axis != other.axis:
+            return False
+        return self.partition is other.partition and self.group is other.group
+
     def shared_memory(self) -> Memory:
         if self.memory is None:
             self.memory = Memory()
@@ -158,9 +164,9 @@ def _resident_of(group: Group, slot: int, pieces: Sequence[Tensor]) -> Split:
 
 
 def spread(group: Group, axis: int, partition: Partition, pieces: Sequence[Tensor]) -> Split:
-    """A split tensor with `pieces` on `group.slots(partition)`. It is resident if all rows are on one slot."""
+    """A split tensor with `pieces` on `group.slots(partition)`. It is resident if it has one slot in all."""
     slots, first = group.slots(partition), pieces[0]
-    if len(partition.slots) < 2:
+    if len(partition.slots) < 2 and group.is_local:
         return resident(group, slots[0], first)
     if group.mixed and any(piece.dtype != first.dtype for piece in pieces):
         raise RuntimeError(
@@ -168,11 +174,22 @@ def spread(group: Group, axis: int, partition: Partition, pieces: Sequence[Tenso
             "Autocast treats kinds of device differently: turn it off, or use devices of one kind."
         )
     shape = list(first.shape)
-    assert shape[axis] == partition.rows[slots[0]], "a rule has lost track of the split axis"
+    assert shape[axis] == partition.rows.get(slots[0], 0), "a rule has lost track of the split axis"
     shape[axis] = partition.total
     self = _shell(group, first, torch.Size(shape))
     self.pieces, self.slots, self.axis, self.partition = list(pieces), slots, axis, partition
     return self
+
+
+def can_split(tensor: Tensor) -> bool:
+    """Dense tensors can be split, and so can their subclasses, unless those redefine operators."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    classes = type(tensor).__mro__
+    own = classes[: classes.index(Tensor)]
+    return type(tensor) is torch.nn.Parameter or not any(
+        {"__torch_function__", "__torch_dispatch__"} & vars(kind).keys() for kind in own
+    )
 
 
 def scattered(group: Group, tensor: Tensor, axis: int, partition: Partition) -> Split:
@@ -185,6 +202,10 @@ def scattered(group: Group, tensor: Tensor, axis: int, partition: Partition) -> 
 
 def assign(target: Tensor, source: Tensor) -> None:
     """`target.copy_(source)` for any mix of split and plain tensors, with no word to their aliases."""
+    if isinstance(target, Split) and isinstance(source, Split) and target.lines_up_with(source):
+        for piece, rows in zip(target.pieces, source.pieces, strict=True):
+            piece.copy_(rows)
+        return
     whole = source.whole() if isinstance(source, Split) else source
     if not isinstance(target, Split):
         target.copy_(send(whole, target.device))

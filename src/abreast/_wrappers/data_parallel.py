@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,13 @@ from abreast._core import private
 from abreast._core.devices import Device, as_device, as_devices, send
 from abreast._core.encoder import padding_zeroed
 from abreast._core.tree import map_tree
+from abreast._distributed.call import RankCall, own_rows
+from abreast._distributed.ranks import Ranks, check_batch, group_for
+from abreast._distributed.sharding import check_shardable, refuse
 from abreast._split.arguments import Arguments, check_dims
 from abreast._split.buckets import Buckets
 from abreast._split.call import SplitCall
-from abreast._split.group import Group, group_of
+from abreast._split.group import group_of
 from abreast._split.shards import shard_plan
 from abreast._split.tensor import Split
 from abreast._wrappers.base import Path, descend
@@ -30,6 +34,8 @@ class DataParallel(Spread):
     tensor argument sets the batch size B, and every tensor with B rows on `dim` is split. The model sees whole-batch
     shapes, so a wrong guess costs time and never changes the answer.
 
+    Under torchrun each rank takes one of the devices, and every rank must build the wrapper and make the same calls.
+
     Args:
         module: The model, which is moved to the first device and otherwise left as it is.
         device_ids: Ints, strings or devices, which may repeat. By default, every device of the accelerator.
@@ -38,10 +44,11 @@ class DataParallel(Spread):
         dims: The batch axis of particular arguments, by name, or None for one that is not to be split.
         gather: If False, results stay split, so that the loss is spread too.
         shard: If True, each parameter, and so its gradient and optimizer state, lives on one of the devices.
+            Under torchrun this is FSDP2.
         batch: Under torchrun, whether each rank passes the "whole" batch or its "local" rows.
     """
 
-    _reserved = ("module", "device_ids", "output_device", "dim")
+    _reserved = ("module", "device_ids", "output_device", "dim", "no_sync")
 
     def __init__(
         self,
@@ -57,18 +64,46 @@ class DataParallel(Spread):
     ) -> None:
         super().__init__(module)
         devices = as_devices(device_ids)
-        output = devices[0] if output_device is None else as_device(output_device)
+        output = None if output_device is None else as_device(output_device)
         if type(dim) is not int:
             raise TypeError(f"dim is the batch axis, an int, but got {dim!r}. For an axis per argument, use dims=.")
-        if batch not in ("whole", "local"):
-            raise ValueError(f"batch must be 'whole' or 'local', but got {batch!r}.")
-        self._own(device_ids=devices, output_device=output, dim=dim)
-        self._own(_dims=check_dims(dims, self._wrapped), _gather=gather, _shard=shard)
+        check_batch(batch)
+        self._own(dim=dim, _dims=check_dims(dims, self._wrapped), _gather=gather, _shard=shard, _batch=batch)
+        group = group_for(None if device_ids is None else devices)
+        if group is not None and group.size > 1 and shard:
+            check_shardable(self._wrapped)
+        if group is not None and (group.size > 1 or device_ids is None):
+            output = group.home if output in devices else output
+            devices = [group.home]
+        self._own(device_ids=devices, output_device=output or devices[0])
         self._place()
+        self._join()
 
     device_ids: list[torch.device]
     output_device: torch.device
     dim: int
+    _ranks: Ranks | None = None
+
+    def _join(self) -> Ranks | None:
+        """What the wrapper keeps under torchrun. A copy of the wrapper makes its own, at its first call."""
+        if self._ranks is None and (group := group_for(self.device_ids)) is not None and group.size > 1:
+            if self.device_ids != [group.home]:
+                self._own(device_ids=[group.home], output_device=group.home)
+                self._place()
+            self._own(_ranks=Ranks(group, self._wrapped, local=self._batch == "local", shard=self._shard))
+        return self._ranks
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._ranks is not None and self._shard:
+            refuse("copying or pickling the model. Save its state with torch.distributed.checkpoint")
+        return {name: value for name, value in super().__getstate__().items() if name != "_ranks"}
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """A context in which backward adds to this rank's gradients and leaves the averaging to a later one.
+
+        In one process it does nothing.
+        """
+        return nullcontext() if (ranks := self._join()) is None else ranks.no_sync()
 
     def extra_repr(self) -> str:
         return f"device_ids={[str(device) for device in self.device_ids]}"
@@ -83,6 +118,8 @@ class DataParallel(Spread):
 
     def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
         super()._write(path, module, name, value)
+        if self._ranks is not None and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            self._ranks.assigned[".".join((*path, name))] = value
         if isinstance(value, (nn.Module, nn.Parameter)) or name in module._buffers:
             home = self._moved_to or self.device_ids[0]
             keep = {home} if self._moved_to or not self._shard else set(self.device_ids)
@@ -91,28 +128,38 @@ class DataParallel(Spread):
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = descend(self._wrapped, path)
         function = getattr(module, method)
+        arguments = Arguments(module.forward if method == "__call__" else function, args, kwargs, self.dim, self._dims)
+        run = partial(self._run, module, function, arguments)
+        if self._moved_to is None and (ranks := self._join()) is not None:
+            name = "".join(f".{name}" for name in (*path, "forward" if method == "__call__" else method))
+            return ranks.run(name, arguments, run)
         group = group_of(tuple(self.device_ids) if self._moved_to is None else (self._moved_to,))
-        call = SplitCall(group, dim=self.dim, sharded=self._shard)
-        arguments = Arguments(call, module.forward if method == "__call__" else function, args, kwargs, self._dims)
+        return run(SplitCall(group, arguments.batch, self.dim, self._shard))
+
+    def _run(self, module: nn.Module, function: Callable[..., Any], arguments: Arguments, call: SplitCall) -> Any:
+        group, output = call.group, self._moved_to or self.output_device
+        args, kwargs = arguments.placed(call)
         if group.size == 1:
-            result = function(*arguments.args, **arguments.kwargs)
+            result = function(*args, **kwargs)
         else:
             modules = list(module.modules())
             call.buckets = Buckets(partial(_travellers, modules), group.devices[: call.batch], lazily=self._shard)
             with padding_zeroed(modules), call.running():
-                result = function(*arguments.args, **arguments.kwargs)
+                result = function(*args, **kwargs)
             _settle_buffers(modules)
-        return self._results(arguments, result, group)
 
-    def _results(self, arguments: Arguments, result: Any, group: Group) -> Any:
-        output = self._moved_to or self.output_device
-
-        def finish(tensor: Tensor) -> Tensor:
+        def deliver(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Split):
                 return tensor.whole(output) if self._gather else tensor
             return send(tensor, output) if tensor.device in group.devices else tensor
 
-        return map_tree(finish, arguments.hand_back(result, finish))
+        def finish(tensor: Tensor) -> Tensor:
+            if isinstance(call, RankCall) and self._batch == "local" and self._gather:
+                is_shared_argument = arguments.ready.get(id(tensor)) is tensor
+                tensor = tensor if is_shared_argument else own_rows(call, tensor)
+            return deliver(tensor)
+
+        return map_tree(deliver, arguments.hand_back(result, finish))
 
 
 def _travellers(modules: Sequence[nn.Module]) -> list[Tensor]:

@@ -52,4 +52,4 @@ class OnePiece(Group):
     def gather(self, *_: Any) -> NoReturn:
         self.before_mixing(self.operation)
 
-    total = counted = gather  # type: ignore[assignment]
+    stacked = counted = gather  # type: ignore[assignment]

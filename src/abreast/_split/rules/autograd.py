@@ -20,7 +20,7 @@ from abreast._core.op import Op
 from abreast._core.shell import flatten
 from abreast._split.pieces import Frame
 from abreast._split.scope import current_scope
-from abreast._split.tensor import Split, resident
+from abreast._split.tensor import Memory, Split, resident
 
 always = Split.always.family
 
@@ -37,13 +37,26 @@ def _parts_like(op: Op, x: Tensor, value: Tensor) -> list[Tensor]:
     return list(Frame(op, x.group, x.partition).cut(value, x.axis))
 
 
+def _gradient_parts(op: Op, x: Tensor, grad: Tensor) -> list[Tensor]:
+    """From the gradient of the whole to that of each piece."""
+    parts, scale = _parts_like(op, x, grad), _scale(x)
+    return parts if scale == 1 else [part * scale for part in parts]
+
+
+def _scale(x: Tensor) -> int:
+    return x.group.gradient_scale if isinstance(x, Split) and x.axis is not None else 1
+
+
 def _gradient_builder(x: Split) -> Callable[[Sequence[Tensor | None]], Split | None]:
     """From each piece's gradient to that of the whole. A piece that took no part has zeros."""
     build, blanks = x.rebuilder(), [(piece.shape, piece.dtype, piece.device) for piece in x.pieces]
+    scale, settled = _scale(x), x.group.settled if x.axis is None else None
 
     def gradient(grads: Sequence[Tensor | None]) -> Split | None:
         if all(grad is None for grad in grads):
             return None
+        if settled is not None or scale != 1:
+            grads = [None if grad is None else settled(grad) if settled else grad / scale for grad in grads]
         pairs = zip(grads, blanks, strict=True)
         return build([torch.zeros(size, dtype=dtype, device=at) if g is None else g for g, (size, dtype, at) in pairs])
 
@@ -84,7 +97,24 @@ def ask(op: Op) -> Any:
 def get_grad(op: Op) -> Any:
     x = op.args[0]
     source = x.argument
-    return source.grad if source is not None and source.is_leaf else _gradient_builder(x)([p.grad for p in x.pieces])
+    if source is not None and source.is_leaf:
+        return source.grad
+    grads = [piece.grad for piece in x.pieces]
+    grad = _gradient_builder(x)(grads)
+    if grad is not None and not x.group.is_local:
+        grad.memory = _Rescaled(grad.pieces[0], grads[0], _scale(x))
+    return grad
+
+
+class _Rescaled(Memory):
+    """Carries a write to `x.grad`, where that is a copy, over to the gradient that autograd holds."""
+
+    def __init__(self, shown: Tensor, held: Tensor, scale: int) -> None:
+        self.shown, self.held, self.scale = shown, held, scale
+
+    def changed(self, origin: Memory | None = None) -> None:
+        self.held.copy_(self.shown * self.scale)
+        super().changed(origin)
 
 
 @always("Tensor.grad=")
@@ -93,7 +123,7 @@ def set_grad(op: Op) -> None:
     if isinstance(x, Split) and (source := x.argument) is not None:
         x = source
     parts = x.pieces if isinstance(x, Split) else [x]
-    for part, grad in zip(parts, [None] * len(parts) if value is None else _parts_like(op, x, value), strict=True):
+    for part, grad in zip(parts, [None] * len(parts) if value is None else _gradient_parts(op, x, value), strict=True):
         part.grad = grad
 
 
@@ -128,7 +158,7 @@ def _seeds(op: Op, outputs: Sequence[Tensor], given: Any) -> tuple[list[Tensor],
         elif seed is None:
             pairs.append((output.whole(), None))
         else:
-            parts = list(zip(output.pieces, _parts_like(op, output, seed), strict=True))
+            parts = list(zip(output.pieces, _gradient_parts(op, output, seed), strict=True))
             pairs += [pair for pair in parts if pair[0].requires_grad] or parts
     return [output for output, _ in pairs], [seed for _, seed in pairs]
 
@@ -209,6 +239,8 @@ def register_hook(op: Op) -> Any:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
     if (source := x.argument) is not None:
         return source.register_hook(hook)
+    if private.is_sharding_hook(hook):  # It only needs to know that backward has come this far.
+        return x.pieces[0].register_hook(hook)
     gradient = _gradient_builder(x)
     if x.axis is None:
         return x.pieces[0].register_hook(lambda grad: _visit([hook], gradient, [grad])[0])
@@ -231,7 +263,7 @@ def _visit(hooks: Iterable[Callable[..., Any]], gradient: Callable[..., Any], gr
     for hook in list(hooks):
         whole = gradient(grads)
         changed = None if whole is None else hook(whole)
-        grads = grads if changed is None else _parts_like(Op(hook, (), {}), whole, changed)
+        grads = grads if changed is None else _gradient_parts(Op(hook, (), {}), whole, changed)
     return grads
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from abreast._core.op import Op
-from abreast._split.partition import Partition
 from abreast._split.pieces import first_spread, led_by, rowwise
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split
@@ -81,8 +80,7 @@ def batch_norm(op: Op) -> Any:
         raise Decline
     frame, group = led_by(op, x)[0], x.group
     pieces = frame.cut(x, axis)
-    one_each = group.counted(Partition.owned_by(x.partition.slots), [1] * len(pieces))
-    counts, means, variances = group.gather([_Moments.apply(p)[None] for p in pieces], 0, one_each, x.device).unbind(1)
+    counts, means, variances = group.stacked([_Moments.apply(piece) for piece in pieces]).unbind(1)
     total = x.numel() // x.shape[1]
     shares = counts.detach() / total
     mean = (shares * means).sum(0)

@@ -24,6 +24,12 @@ def strides(op: Op) -> Any:
     return op.func(op.args[0].meta, *op.args[1:], **op.kwargs)
 
 
+@always("Tensor._base")
+def base(op: Op) -> None:
+    """FSDP asks."""
+    return None
+
+
 @always("is_inference is_conj is_neg Tensor.is_pinned Tensor.is_shared")
 def ask_a_piece(op: Op) -> Any:
     return op.func(op.args[0].pieces[0], *op.args[1:], **op.kwargs)
@@ -140,6 +146,8 @@ def text(op: Op) -> Any:
     x = op.args[0]
     if op.name == "__format__" and (x.ndim == 0 or op.args[1]):
         return format(x.whole().detach(), op.args[1])
+    if x.axis is not None and not x.group.is_local:  # Printing on one rank must not wait for the others.
+        return f"split(this rank's rows={x.pieces[0].detach()!r}, dim={x.axis}, of={x.partition.total})"
     how = f"on='{x.pieces[0].device}'" if x.axis is None else f"dim={x.axis}, rows={list(x.partition.rows.values())}"
     return f"split({x.whole().detach()!r}, {how})"
 

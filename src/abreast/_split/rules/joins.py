@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast._core.op import Op
-from abreast._split.partition import Partition, even
+from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, dims_of, first_spread, leader, led_by, rowwise
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, is_spread, spread
@@ -54,12 +54,12 @@ def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: i
     runs: list[tuple[int, int]] = []
     for tensor in tensors:
         size = tensor.shape[dim]
-        if isinstance(tensor, Split):
+        if isinstance(tensor, Split) and (tensor.axis is not None or group.is_local):
             tensor.used, slots, pieces = True, tensor.slots, tensor.pieces
             runs += [(slots[0], size)] if tensor.axis is None else tensor.partition.runs
         else:
             alike = (other.partition for other in splits if other.axis == dim and other.shape[dim] == size)
-            frame = Frame(op, group, next(alike, even(size, group.size)))
+            frame = Frame(op, group, next(alike, None) or current_scope().partition(group, size))
             slots, pieces = frame.slots, frame.cut(tensor, dim)
             runs += frame.partition.runs
         for slot, piece in zip(slots, pieces, strict=True):

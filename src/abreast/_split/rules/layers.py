@@ -9,9 +9,10 @@ from torch import Tensor
 from abreast import functional
 from abreast._core.op import Op
 from abreast._core.rules import Rule
-from abreast._split.partition import Partition, even
+from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise
 from abreast._split.rules.products import cast_once
+from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, is_spread
 
 rule = Split.rules.family
@@ -29,7 +30,7 @@ def convolution(op: Op) -> Any:
         return rowwise(cast_once(op, 1, "weight"))
     groups = op.arg(6, "groups", 1)
     if groups == 1 and is_spread(x) and len(x) > 1:  # Split along channels or space, after a wrong guess.
-        frame = Frame(op, x.group, even(len(x), x.group.size))
+        frame = Frame(op, x.group, current_scope().partition(x.group, len(x)))
         return frame.result(op.replace(0, "input", frame.cut(x, 0)), 0)
     # Each slot takes whole groups: their input channels, their weights and their output channels.
     lead, axis = (x, 1) if is_spread(x) else (weight, 0)
@@ -44,7 +45,7 @@ def convolution(op: Op) -> Any:
         Frame(op, lead.group, by_group.stretched(size))
         for size in (x.shape[1] // groups, weight.shape[0] // groups, outputs, 1)
     )
-    if 0 in counts.rows():
+    if counts.has_empty_piece():
         raise Decline
     op = op.replace(0, "input", inputs.cut(x, 1)).replace(1, "weight", weights.cut(weight, 0))
     if bias is not None:
@@ -138,6 +139,6 @@ def affine_grid(op: Op) -> Any:
     """Padding and resampling."""
     theta, axis = first_spread(op)
     size, frame = op.arg(1, "size"), led_by(op, theta)[0]
-    if axis != 0 or isinstance(size, Tensor) or size[0] != len(theta) or 0 in frame.rows():
+    if axis != 0 or isinstance(size, Tensor) or size[0] != len(theta) or frame.has_empty_piece():
         raise Decline
     return rowwise(op.replace(1, "size", frame.shapes(size, 0)))

@@ -25,13 +25,18 @@ def _unreduced(op: Op) -> tuple[Op, str]:
     return Op(op.func, op.args, {**op.kwargs, "reduction": "none"}), reduction
 
 
-def _reduce(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
+def _reduce(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:
+    """`counted` is how much each loss counts for in a mean, if not 1."""
     if reduction == "none":
         return losses
-    if reduction == "mean" and count is None:
+    if reduction == "mean" and counted is None:
         return losses.mean()
-    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-    return (total if reduction == "sum" else total / (len(losses) if count is None else count)).to(losses.dtype)
+    wide = torch.promote_types(losses.dtype, torch.float32)
+    if counted is None:
+        total = losses.sum(dtype=wide)
+        return (total if reduction == "sum" else total / len(losses)).to(losses.dtype)
+    total, count = torch.stack([losses.to(wide), counted.to(wide)]).sum(list(range(1, losses.ndim + 1)))  # One trip.
+    return (total / count.detach()).to(losses.dtype)
 
 
 @rule(
@@ -87,7 +92,7 @@ def classification(op: Op) -> Any:
     counted = target != op.kwargs["ignore_index"]
     if weight is not None:
         counted = weight.detach()[(target * counted).long()] * counted
-    return _reduce(losses, reduction, counted.sum(dtype=torch.promote_types(losses.dtype, torch.float32)))
+    return _reduce(losses, reduction, counted)
 
 
 @rule("F.ctc_loss")
@@ -96,7 +101,7 @@ def ctc(op: Op) -> Any:
     scores, axis = first_spread(op)
     op, reduction = _unreduced(op)
     frame = led_by(op, scores)[0]
-    if (scores.ndim, axis) != (3, 1) or op.args[1].ndim != 2 or 0 in frame.rows():
+    if (scores.ndim, axis) != (3, 1) or op.args[1].ndim != 2 or frame.has_empty_piece():
         raise Decline
     lengths = [torch.as_tensor(each) if not isinstance(each, Tensor) else each for each in op.args[2:]]
     cut: list[Pieces] = [frame.cut(scores, 1), *(frame.cut(each, 0) for each in (op.args[1], *lengths))]

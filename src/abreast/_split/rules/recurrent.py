@@ -32,7 +32,7 @@ class _Packing:
         steps = [owners[:size] for size in batch_sizes.tolist()]
         self.sequences = Frame(op, group, Partition.owned_by(owners))
         self.data = Frame(op, group, Partition.owned_by(slot for step in steps for slot in step))
-        if 0 in self.sequences.rows():
+        if self.sequences.has_empty_piece():
             raise Decline
         counts = [Counter(step) for step in steps]
         self.batch_sizes = [

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from abreast._core.op import Op
 from abreast._core.rules import resolve
-from abreast._split.partition import Partition
 from abreast._split.pieces import dims_of, first_spread, led_by, rowwise
 from abreast._split.rules.pointwise import pointwise
 from abreast._split.tensor import Decline, Split
@@ -68,10 +67,10 @@ def softmax(op: Op) -> Any:
         raise Decline
     if dims_of(dim, x.ndim) != [axis]:
         return rowwise(op)
-    if x.dtype in _HALVES or op.arg(2, "dtype") is not None:
+    if x.dtype not in (torch.float32, torch.float64) or op.arg(2, "dtype") is not None or not x.numel():
         raise Decline
-    shifted = x - x.detach().amax(axis, keepdim=True)
-    logs = shifted - shifted.exp().sum(axis, keepdim=True).log()
+    top, rest = _log_sum(x, [axis])
+    logs = x - top - rest
     return logs if "log" in op.name else logs.exp()
 
 
@@ -131,14 +130,11 @@ def _sum(op: Op, x: Split, dims: list[int]) -> Any:
     return _finish(op, x, dims, total / math.prod(x.shape[dim] for dim in dims) if op.name == "mean" else total)
 
 
-def _twice(x: Split, dims: list[int], reduce: Callable[[Tensor], Tensor], neutral: float) -> Tensor:
-    """Reduce each piece, keeping its axes, and then their results."""
+def _filled(x: Split, neutral: float) -> list[Tensor]:
+    """The pieces, with a row of `neutral` in one that has none. That keeps its rank's graph like the others."""
     assert x.axis is not None
     x.used, one_row = True, [1 if dim == x.axis else size for dim, size in enumerate(x.shape)]
-    # A rank may have no rows. Its piece must stay in the graph, for backward's collectives.
-    pieces = [p if p.numel() else torch.cat([p, p.new_full(one_row, neutral)], x.axis) for p in x.pieces]
-    partition = x.group.counted(Partition.owned_by(x.partition.slots), [1] * len(pieces))
-    return reduce(x.group.gather([reduce(piece) for piece in pieces], x.axis, partition, x.device))
+    return [p if p.numel() else torch.cat([p, p.new_full(one_row, neutral)], x.axis) for p in x.pieces]
 
 
 def _extreme(op: Op, x: Split, dims: list[int]) -> Any:
@@ -152,16 +148,15 @@ def _extreme(op: Op, x: Split, dims: list[int]) -> Any:
         neutral = math.inf if "min" in op.name else -math.inf
     else:
         neutral = getattr(torch.iinfo(x.dtype), "max" if "min" in op.name else "min")
-    return _finish(op, x, dims, _twice(x, dims, lambda piece: reduce(piece, dims, keepdim=True), neutral))
+    return _finish(op, x, dims, reduce(x.group.stacked([reduce(piece, dims) for piece in _filled(x, neutral)]), 0))
 
 
 def _wide(x: Split) -> Any:
     return x.float() if x.dtype in _HALVES else x
 
 
-def _two_norm(x: Split, dims: list[int]) -> Tensor:
+def _root(squares: Tensor) -> Tensor:
     """With a gradient of 0 at 0, as torch's norm and std have."""
-    squares = (x * x).sum(dims, keepdim=True)
     return torch.where(squares == 0, 0, torch.where(squares == 0, 1, squares).sqrt())
 
 
@@ -170,7 +165,7 @@ def _norm(op: Op, x: Split, dims: list[int]) -> Any:
     is_vector = op.name == "linalg_vector_norm" or len(dims) == 1 or order is None
     if not is_vector or order not in (None, 1, 2) or not x.is_floating_point() or op.kwargs.get("dtype") is not None:
         raise Decline
-    return _finish(op, x, dims, _wide(x).abs().sum(dims) if order == 1 else _two_norm(_wide(x), dims))
+    return _finish(op, x, dims, _wide(x).abs().sum(dims) if order == 1 else _root(_wide(x).square().sum(dims)))
 
 
 def _variance(op: Op, x: Split, dims: list[int]) -> Any:
@@ -180,18 +175,36 @@ def _variance(op: Op, x: Split, dims: list[int]) -> Any:
     count = math.prod(x.shape[dim] for dim in dims) - correction
     if not x.is_floating_point() or correction > 1 or count <= 0:
         raise Decline
-    wide = _wide(x)
-    mean = wide.mean(dims, keepdim=True)
-    centred = wide - mean
-    value = (centred * centred).sum(dims) / count if "var" in op.name else _two_norm(centred, dims) / math.sqrt(count)
+    x.used, moments = True, []
+    for piece in _wide(x).pieces:
+        size = math.prod(piece.shape[dim] for dim in dims)
+        mean = piece.sum(dims, keepdim=True) / max(size, 1)
+        moments.append(
+            torch.stack([torch.full_like(mean, size), mean, (piece - mean).square().sum(dims, keepdim=True)])
+        )
+    sizes, means, squares = x.group.stacked(moments).unbind(1)
+    mean = (sizes.detach() / (count + correction) * means).sum(0)
+    variance = (squares + sizes.detach() * (means - mean).square()).sum(0) / count
+    value = variance if "var" in op.name else _root(variance)
     return _finish(op, x, dims, *((value, mean) if "mean" in op.name else (value,)))
+
+
+def _log_sum(x: Split, dims: list[int]) -> tuple[Tensor, Tensor]:
+    """Two terms that add up to `logsumexp`, with its axes kept: a constant, the largest element, and the rest."""
+    partials = []
+    for piece in _filled(x, -math.inf):
+        top = piece.detach().amax(dims, keepdim=True)
+        partials.append(torch.stack([top, (piece - top.nan_to_num(posinf=0, neginf=0)).exp().sum(dims, keepdim=True)]))
+    tops, sums = x.group.stacked(partials).unbind(1)
+    top = tops.detach().amax(0).nan_to_num(posinf=0, neginf=0)
+    return top, (sums * (tops.detach() - top).clamp(max=0).exp()).sum(0).log()
 
 
 def _logsumexp(op: Op, x: Split, dims: list[int]) -> Any:
     if not x.is_floating_point():
         raise Decline
-    top = _wide(x).detach().amax(dims, keepdim=True).nan_to_num(posinf=0, neginf=0)
-    return _finish(op, x, dims, (_wide(x) - top).exp().sum(dims, keepdim=True).log() + top)
+    top, rest = _log_sum(_wide(x), dims)
+    return _finish(op, x, dims, top + rest)
 
 
 _ACROSS: dict[str, Callable[[Op, Split, list[int]], Any]] = {

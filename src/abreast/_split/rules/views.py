@@ -10,9 +10,10 @@ from torch import Tensor
 
 from abreast._core.op import Op
 from abreast._core.report import note_fallback
+from abreast._split.fallback import fallback
 from abreast._split.partition import Partition, reshaped
 from abreast._split.pieces import Frame, dims_of, first_spread, led_by, rowwise
-from abreast._split.tensor import Decline, Split, aliased, resident, spread
+from abreast._split.tensor import Decline, Memory, Split, aliased, resident, spread
 
 rule = Split.rules.family
 
@@ -51,6 +52,9 @@ def row(x: Split, index: int, meta: Tensor) -> Split:
     """One index of the split axis, on the slot that holds it."""
     assert x.axis is not None
     x.group.before_mixing("taking one row")
+    if not x.group.is_local:  # With no axis left to be empty along, every rank needs the row.
+        one = rows(x, index, index + 1, x.meta.narrow(x.axis, index, 1))
+        return fallback(Op(Tensor.select, (one, x.axis, 0), {}), name="taking one row")
     x.used, slot = True, x.partition.owners[index]
     piece = x.pieces[x.slots.index(slot)].select(x.axis, x.partition.positions[index])
     return resident(x.group, slot, piece).viewing(x, meta)
@@ -94,6 +98,10 @@ def reshape(op: Op) -> Any:
             return spread(x.group, *place, [p.clone() if same else p for p, same in zip(pieces, shared, strict=True)])
         if all(shared):
             return view_of(x, pieces, place[0], meta, place[1])
+        x.used, pieces = True, [piece.clone(memory_format=torch.contiguous_format) for piece in x.pieces]
+        result = spread(x.group, *place, [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)])
+        result.memory, result._meta = Memory.mirroring(x, x.with_parts(pieces)), meta
+        return result
     if is_view:
         return Split.fallback(op)
     note_fallback(op.name, f"gathered and run on {x.device}")

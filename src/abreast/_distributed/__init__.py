@@ -1,0 +1,1 @@
+"""DataParallel under torchrun: each rank holds one piece of every split tensor."""

@@ -1,0 +1,140 @@
+"""The one exchange that starts a call: ranks check that they make the same call, and learn each other's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from abreast._core.report import warn_once
+from abreast._core.shell import Shell
+from abreast._core.tree import leaves
+from abreast._distributed.digests import checksums, digest, outline
+from abreast._distributed.world import World
+from abreast._split.arguments import Arguments, by_name
+from abreast._split.partition import Partition
+from abreast._split.tensor import can_split
+
+
+class Agreement(NamedTuple):
+    #: For each tensor of which a rank passed its own rows, by its id: who has which rows of the whole.
+    partitions: dict[int, Partition]
+    #: Each rank's `state`.
+    states: list[list[int]]
+
+
+def agree(
+    world: World,
+    what: str,
+    arguments: Arguments,
+    *,
+    local: bool | None,
+    state: Sequence[int] = (),
+    assigned: Mapping[str, Any] | None = None,
+    seen: set[int] | None = None,
+) -> Agreement:
+    """Raise on every rank, unless all do `what` with arguments that fit together.
+
+    Args:
+        local: Whether the tensors that have a batch axis hold this rank's rows only. None if there is no batch.
+        state: Numbers to pass on.
+        assigned: Attributes that must be the same on all ranks too.
+        seen: The kinds of call that have been looked at for a tensor that is taken for rows by mistake. It is updated.
+    """
+    plain = [x for x in leaves((arguments.tensors, assigned)) if not isinstance(x, Shell)]
+    given = set(map(id, arguments.tensors))
+    own = {id(x): (x, axis) for x in plain if local and id(x) in given and (axis := arguments.axis(x)) is not None}
+    common = [x for x in plain if id(x) not in own]
+    sums = dict(zip(map(id, common), checksums(common), strict=True))
+
+    def describe(x: Tensor) -> str:
+        shape = ["rows" if id(x) in own and dim == own[id(x)][1] else str(size) for dim, size in enumerate(x.shape)]
+        values = f" with checksum {sums[id(x)] % 16**8:08x}" if id(x) in sums else ""
+        return f"a {x.dtype} tensor of shape [{', '.join(shape)}]{values}{' that requires grad' * x.requires_grad}"
+
+    everything = outline((arguments.args, sorted(arguments.kwargs.items()), assigned), describe)
+    kind = digest((what, len(own)))
+    guessed = [x for x, _ in own.values() if id(x) not in arguments.named and x.is_floating_point()]
+    guessed = [] if seen is None or kind in seen else guessed
+    head = [digest(what), world.passes, digest((everything, list(sums.values())))]
+    numbers = [*head, *state, *(x.shape[axis] for x, axis in own.values()), *checksums(guessed)]
+    theirs = world.exchange(numbers, "the next call")
+    if any(row[: len(head)] != head for row in theirs):
+        named = {**by_name(arguments.function, arguments.args, arguments.kwargs), **(assigned or {})}
+        raise _difference(world, what, {name: outline(value, describe) for name, value in named.items()}, local)
+
+    def name_of(tensor: Tensor) -> str:
+        named = by_name(arguments.function, arguments.args, arguments.kwargs)
+        return next(name for name, value in named.items() if any(tensor is x for x in leaves(value)))
+
+    columns = list(zip(*theirs, strict=False))[len(head) + len(state) :]
+    lengths = dict(zip(own, columns, strict=False))
+    _check_lengths([x for x, _ in own.values()], lengths, arguments, name_of)
+    for x, column in zip(guessed, columns[len(own) :], strict=False):
+        if x.numel() and len(set(column)) == len(set(lengths[id(x)])) == 1:
+            name = name_of(x)
+            warn_once(
+                f"{name!r} is the same on every rank, and batch='local' takes it for each rank's own rows. If the "
+                f"ranks share it, pass dims={{{name!r}: None}}. If it is rows, name its axis in dims.",
+                category=UserWarning,
+            )
+    if seen is not None:
+        seen.add(kind)
+    partitions = {key: Partition.of(enumerate(rows)) for key, rows in lengths.items()}
+    return Agreement(partitions, [row[len(head) : len(head) + len(state)] for row in theirs])
+
+
+def _check_lengths(
+    tensors: list[Tensor], lengths: dict[int, tuple[int, ...]], arguments: Arguments, name_of: Callable[[Tensor], str]
+) -> None:
+    for x in tensors:
+        if not can_split(x):
+            raise TypeError(
+                f"batch='local' cannot join the ranks' rows of {name_of(x)!r}, a {type(x).__name__} of layout "
+                f"{x.layout}. Pass a dense torch.Tensor, or dims={{{name_of(x)!r}: None}} if the ranks share it."
+            )
+    unnamed = [x for x in tensors if id(x) not in arguments.named]
+    for x in unnamed:
+        if lengths[id(x)] != lengths[id(unnamed[0])]:
+            name, first = name_of(x), unnamed[0]
+            raise ValueError(
+                f"With batch='local' every tensor argument is the rank's rows, but on dim {arguments.dim} the ranks "
+                f"have {list(lengths[id(first)])} of {name_of(first)!r} and {list(lengths[id(x)])} of {name!r}. Pass "
+                f"dims={{{name!r}: None}} if the ranks share it, or else give its batch axis in dims."
+            )
+
+
+def _difference(world: World, what: str, values: dict[str, str], local: bool | None) -> Exception:
+    """The error for ranks that disagree. All must ask for it."""
+    (first, passes, ours), *others = world.objects((what, world.passes, values))
+    for rank, (theirs, their_passes, their_values) in enumerate(others, 1):
+        if theirs != first:
+            return RuntimeError(
+                f"Rank 0 {first}, but rank {rank} {theirs}. Every rank must make the same calls, in the same order. "
+                "To run the model on one rank alone, call its .module."
+            )
+        if their_passes != passes:
+            return RuntimeError(
+                f"Rank 0 has made {passes} backward passes, but rank {rank} has made {their_passes}. Every rank must "
+                "make each of them."
+            )
+        for name in {**ours, **their_values}:
+            if (mine := ours.get(name, "missing")) != (other := their_values.get(name, "missing")):
+                start = max(next((i for i, letter in enumerate(mine) if letter != other[i : i + 1]), 0) - 100, 0)
+                mine, other = mine[start:][:200], other[start:][:200]
+                return ValueError(f"{name!r} is {mine} on rank 0, but {other} on rank {rank}. {_REPAIRS[local]}")
+    return ValueError(f"The ranks' arguments differ in their order or keywords. {_REPAIRS[local]}")
+
+
+_REPAIRS = {
+    None: "Every rank must build the same model.",
+    False: (
+        "With batch='whole' every rank must pass the same arguments: seed all ranks alike, or pass batch='local' to "
+        "give each rank its own rows."
+    ),
+    True: (
+        "With batch='local' only the rows of tensors may differ between ranks. Pad the other axes to one length. Ints "
+        "and lists are never joined: give the whole batch's value, or pass a tensor with a row for each sample."
+    ),
+}

@@ -1,0 +1,98 @@
+"""Differentiable collectives.
+
+Every rank differentiates its own copy of the loss, so, as in DDP, the true gradient of a tensor that all ranks hold
+is the mean of the ranks' gradients, and that of a piece is the rank's gradient over the number of ranks. Each backward
+here is the exact adjoint of its forward, which keeps that true for gradients of any order.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from abreast._core import private
+from abreast._distributed.world import World
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A vector that every backend can carry, whatever the dtype. It is a view if `tensor` is contiguous."""
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
+    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+class _Collective(torch.autograd.Function):
+    """The base that `is_collective` looks for."""
+
+
+def is_collective(node: Any) -> bool:
+    return issubclass(private.function_of(node) or object, _Collective)
+
+
+def _sum(tensor: Tensor, world: World) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    if total.numel():
+        with world.waiting_for("a sum over the batch"):
+            dist.all_reduce(total, group=world.rows)
+    return total
+
+
+class AllSum(_Collective):
+    """The sum of every rank's tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, world: World) -> Tensor:
+        ctx.world = world
+        return _sum(tensor, world)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return AllSum.apply(grad, ctx.world), None
+
+
+class AllStack(_Collective):
+    """Every rank's tensor, along a new first axis."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, world: World) -> Tensor:
+        ctx.world = world
+        stack = tensor.new_empty(world.size, *tensor.shape)
+        if stack.numel():
+            with world.waiting_for("their rows of the batch"):
+                private.all_gather_single(as_bytes(stack), as_bytes(tensor), group=world.rows)
+        return stack
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return AllSum.apply(grad, ctx.world)[ctx.world.rank], None
+
+
+class Averaged(_Collective):
+    """The identity on a tensor that all ranks hold. Its gradient is the true one, on every rank."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, world: World) -> Tensor:
+        ctx.world = world
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return average(grad, ctx.world), None
+
+
+def average(tensor: Tensor, world: World) -> Tensor:
+    """The mean of every rank's tensor."""
+    if tensor.is_sparse:
+        return average(tensor.to_dense(), world).to_sparse(tensor.sparse_dim())
+    return AllSum.apply(tensor / world.size, world)
+
+
+def broadcast(tensor: Tensor, world: World) -> None:
+    """Give `tensor` the values that it has on rank 0, unseen by autograd."""
+    if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
+        dense = tensor.data.contiguous()
+        with world.waiting_for("the weights of rank 0"):
+            dist.broadcast(as_bytes(dense), 0, group=world.rows)
+        tensor.data.copy_(dense)

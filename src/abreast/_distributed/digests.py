@@ -1,0 +1,70 @@
+"""Short descriptions of values, by which ranks compare them."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core.tree import ATOMS, entries
+from abreast._distributed.collectives import as_bytes
+
+# A prime, so that moving rows, columns or pixels almost always moves elements to other columns of a checksum.
+_COLUMNS = 1021
+
+
+def digest(value: Any) -> int:
+    """A number below 2**62 that depends on `repr(value)`, and is the same in every process."""
+    data = value if isinstance(value, bytes) else repr(value).encode(errors="replace")
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 2
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor([digest(column) | 1 for column in range(_COLUMNS)], device=device)
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """A number for each tensor that depends on its values and their order. The host waits once for each device."""
+    sums = [_checksum(tensor.detach()) for tensor in tensors]
+    if len({each.device for each in sums}) > 1:
+        sums = [each.cpu() for each in sums]
+    return torch.stack(sums).tolist() if sums else []
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return torch.zeros((), dtype=torch.int64, device="cpu")
+    words = as_bytes(tensor.to_dense())
+    if tensor.itemsize % 4 == 0 and words.numel():
+        words = words.view(torch.int32)
+    rows, rest = divmod(len(words), _COLUMNS)
+    columns = words[rest:].view(rows, _COLUMNS).sum(0, dtype=torch.int64)
+    columns[:rest] += words[:rest]
+    return (columns * _multipliers(words.device)).sum()
+
+
+def outline(value: Any, tensor: Callable[[Tensor], str], seen: tuple[int, ...] = ()) -> str:
+    """`value` as text, with `tensor` to describe each tensor. An object of any other class shows only as its class."""
+    if isinstance(value, Tensor):
+        return tensor(value)
+    if isinstance(value, torch.device):  # Each rank has its own.
+        return value.type
+    if type(value) in ATOMS or isinstance(value, (int, float, complex, str, bytes, range, enum.Enum)):
+        return repr(value)
+    if hasattr(type(value), "__array_interface__"):
+        return f"array({digest(value.tobytes()) if value.dtype != object else value.shape})"
+    items = enumerate(value) if isinstance(value, tuple) else entries(value)
+    if id(value) in seen:
+        return "..."
+    inside = (
+        f"{'' if type(key) is int else f'{outline(key, tensor)}: '}{outline(item, tensor, (*seen, id(value)))}"
+        for key, item in items
+    )
+    return f"{type(value).__name__}({', '.join(inside)})"

@@ -1,0 +1,164 @@
+"""What a DataParallel keeps and does under torchrun."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast._core import seeds
+from abreast._core.call import current_call
+from abreast._core.devices import CPU, Device, send
+from abreast._core.report import warn_once
+from abreast._core.shell import flatten
+from abreast._core.tree import leaves
+from abreast._distributed.agreement import agree
+from abreast._distributed.call import RankCall, joined
+from abreast._distributed.collectives import broadcast
+from abreast._distributed.digests import checksums, digest
+from abreast._distributed.group import RankGroup, ranks_of
+from abreast._distributed.reducer import Reducer
+from abreast._distributed.sharding import Shards
+from abreast._distributed.world import join, launched, own_device
+from abreast._split.arguments import Arguments
+from abreast._split.call import SplitCall
+from abreast._split.partition import Partition
+from abreast._split.scope import current_scope
+from abreast._split.tensor import scattered
+
+# Comparing the ranks' weights takes a pass over them, so it is done at the first few calls and then now and again.
+_FIRST_CALLS, _EVERY = 3, 100
+
+
+def check_batch(batch: str) -> None:
+    if batch not in ("whole", "local"):
+        raise ValueError(f"batch must be 'whole' or 'local', but got {batch!r}.")
+
+
+def group_for(devices: Iterable[Device] | None) -> RankGroup | None:
+    """The ranks of this job, on this rank's choice of `devices`; None outside a job."""
+    if not launched():
+        return None
+    device = own_device(devices)
+    return ranks_of(join(device), device)
+
+
+class Ranks:
+    """Making one is a collective step, after which every rank has the weights of rank 0."""
+
+    def __init__(self, group: RankGroup, model: nn.Module, *, local: bool, shard: bool) -> None:
+        self.group, self.world, self.model, self.local = group, group.world, model, local
+        self.world.batch = "local" if local else "whole"
+        #: Attributes that have been set on the wrapper since the last call.
+        self.assigned: dict[str, Any] = {}
+        self._seen: set[int] = set()
+        self._calls = 0
+        self._known: list[nn.Parameter] = []
+        self._same_weights()
+        self.reducer: Reducer | Shards
+        if shard:
+            self.reducer = Shards(model, self.world, group.home)
+        else:
+            self.reducer = Reducer(self.world)
+            self._watch()
+
+    def _state(self) -> dict[str, Tensor]:
+        tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
+        return {name: tensor for name, tensor in tensors if not nn.parameter.is_lazy(tensor)}
+
+    def _same_weights(self) -> None:
+        state = self._state()
+        forms = {name: f"{x.dtype}{list(x.shape)}{', trained' * x.requires_grad}" for name, x in state.items()}
+        arguments = Arguments(lambda: None, (), {}, 0, {})
+        agree(self.world, f"wraps a {type(self.model).__name__}", arguments, local=None, assigned=forms)
+        for tensor in state.values():
+            broadcast(tensor, self.world)
+
+    def _watch(self) -> None:
+        if isinstance(self.reducer, Reducer):
+            self.reducer.watch([p for p in self.model.parameters() if not nn.parameter.is_lazy(p)])
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.reducer.syncing = self.reducer.syncing, False
+        try:
+            yield
+        finally:
+            self.reducer.syncing = before
+
+    def run(self, name: str, arguments: Arguments, body: Callable[[SplitCall], Any]) -> Any:
+        """Make the call `name`, of which `body` places the arguments, runs the model and returns the results."""
+        try:
+            call, draws = self._start(name, arguments)
+            with draws:
+                result = self.reducer.run(lambda: body(call)) if isinstance(self.reducer, Shards) else body(call)
+        except Exception as error:
+            self.world.blame(error)
+            raise
+        self._watch()
+        for part in flatten(leaves(result))[0]:
+            if part.grad_fn is not None:
+                part.grad_fn.register_prehook(self.reducer.begin)
+        return result
+
+    def _start(self, name: str, arguments: Arguments) -> tuple[RankCall, AbstractContextManager[None]]:
+        world, devices, fsdp = self.world, [CPU, self.group.home], isinstance(self.reducer, Shards)
+        self._watch()
+        self._calls += 1
+        modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
+        what = " ".join([f"calls {type(self.model).__name__}{name}", *modes])
+        parameters = [] if fsdp else [p for p in self.model.parameters() if not nn.parameter.is_lazy(p)]
+        is_new = len(parameters) != len(self._known) or any(map(lambda a, b: a is not b, parameters, self._known))
+        is_due = is_new or self._calls <= _FIRST_CALLS or self._calls % _EVERY == 0
+        self._known = parameters
+        state = [digest(checksums(seeds.generators_of(devices).values())), digest(is_due and checksums(parameters))]
+        assigned, self.assigned = self.assigned, {}
+        partitions, states = agree(
+            world, what, arguments, local=self.local, state=state, assigned=assigned, seen=self._seen
+        )
+        generators, weights = zip(*states, strict=True)
+        if len(set(weights)) > 1:
+            self._same_weights()
+            if not is_new:
+                warn_once(
+                    "The ranks' weights had come to differ, so all now have those of rank 0. Every rank must take the "
+                    "same optimizer steps, with the same learning rate, and load the same checkpoints.",
+                    category=UserWarning,
+                )
+        for x in arguments.tensors:
+            if id(x) in partitions:
+                rows, axis = arguments.move(x, self.group.home), arguments.axis(x)
+                assert axis is not None
+                arguments.ready[id(x)] = joined(self.group, rows, axis, partitions[id(x)])
+        batch = _batch(arguments, partitions) if self.local else None
+        call = RankCall(self.group, arguments.batch if batch is None else batch.total, arguments.dim, batch, fsdp)
+        return call, nullcontext() if len(set(generators)) == 1 else _drawing_alike(devices, generators[0])
+
+
+def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition | None:
+    """Who has which rows of the first argument that has any."""
+    unnamed_first = sorted(arguments.tensors, key=lambda x: id(x) in arguments.named)
+    found = (partitions.get(id(x)) or getattr(x, "partition", None) for x in unnamed_first)
+    return next((partition for partition in found if isinstance(partition, Partition)), None)
+
+
+@contextmanager
+def _drawing_alike(devices: list[torch.device], seed: int) -> Iterator[None]:
+    """For ranks that were seeded differently: whole tensors must still come out the same on all."""
+    seeds.draw_seed()  # So that the next call's seed differs.
+    with seeds.seeded(devices, seed):
+        yield
+
+
+def split_over(group: RankGroup, tensor: Tensor, axis: int, batch: str | None) -> Tensor:
+    """`abreast.split` in a job."""
+    if current_call() is None:  # Inside a call, every plain tensor is whole.
+        arguments = Arguments(lambda tensor: None, (tensor,), {}, axis, {})
+        local = (batch or group.world.batch) == "local"
+        if partitions := agree(group.world, "calls abreast.split", arguments, local=local).partitions:
+            return joined(group, send(tensor, group.home, copy=True), axis, partitions[id(tensor)])
+    return scattered(group, tensor, axis, current_scope().partition(group, tensor.shape[axis]))

@@ -1,0 +1,210 @@
+"""Averages the parameters' gradients over the ranks, in buckets, while backward goes on.
+
+DDP's reducer has to be told of each call, and of what that call used. This one listens to backward alone, so it serves
+any method, any number of calls, and uses of a parameter outside a call. It averages `.grad` itself, so doing that twice
+does no harm.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from abreast._core import private
+from abreast._distributed.collectives import average
+from abreast._distributed.world import World
+
+# In bytes, as in DDP. The model's first parameters get their gradients last, when no work is left to hide a long wait.
+BUCKET, FIRST_BUCKET = 25 * 2**20, 2**20
+
+
+def _fill(parameters: Sequence[Tensor]) -> list[list[int]]:
+    """Positions among `parameters`, in buckets of one dtype, in the order in which gradients usually come."""
+    buckets: list[list[int]] = []
+    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    for index, parameter in enumerate(parameters):
+        bucket, room = filling.get(parameter.dtype, ([], 0))
+        if room <= 0:
+            bucket, room = [], BUCKET if buckets else FIRST_BUCKET
+            buckets.append(bucket)
+        bucket.append(index)
+        filling[parameter.dtype] = bucket, room - parameter.nbytes
+    return buckets[::-1]
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()
+
+
+def _relay(reducer: weakref.ref[Reducer], method: str, index: int, tensor: Tensor | None) -> Any:
+    return None if (found := reducer()) is None else getattr(found, method)(index, tensor)
+
+
+class Reducer:
+    """Its hooks go with it, and the graph of each call keeps it alive."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        #: False inside `no_sync`.
+        self.syncing = True
+        self.parameters: list[Tensor] = []
+        self.buckets: list[list[int]] = []
+        #: The parameters whose `.grad` holds something that has not been averaged.
+        self.owing: set[int] = set()
+        #: Whether the last pass left parameters unused, and whether any has come that the graph did not show.
+        self.left_unused = self.surprised = False
+        self._kinds: dict[int, tuple[torch.dtype, torch.device]] = {}
+        self._settled: set[int] = set()
+        self._pass: weakref.ref[_Pass] | None = None
+        self._lock = threading.RLock()
+        self._handles: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._handles)
+        world.reducers.add(self)
+
+    def __contains__(self, parameter: object) -> bool:
+        return id(parameter) in self._kinds
+
+    def watch(self, parameters: Sequence[Tensor]) -> None:
+        """Follow the model, whose parameters may have been added, frozen or cast since the last call."""
+        parameters = [p for p in parameters if p.requires_grad and p.is_leaf]
+        kinds = {id(p): (p.dtype, p.device) for p in parameters}
+        if kinds == self._kinds:
+            return
+        owing = {id(self.parameters[index]) for index in self.owing}
+        self.owing = {index for index, p in enumerate(parameters) if id(p) in owing}
+        self.parameters, self.buckets, self._kinds = parameters, _fill(parameters), kinds
+        _remove(self._handles)
+        for index, p in enumerate(parameters):
+            before, after = (partial(_relay, weakref.ref(self), name, index) for name in ("_coming", "_arrived"))
+            self._handles.append(private.register_first_hook(p, unserializable_hook(before)))
+            self._handles.append(p.register_post_accumulate_grad_hook(after))
+
+    def begin(self, *_: Any) -> None:
+        """Told that backward has reached a call's result. A reentrant checkpoint then cannot pass for the whole."""
+        self._current()
+
+    def _current(self) -> _Pass:
+        with self._lock:
+            # Only autograd holds a pass, so one that failed is forgotten.
+            current = None if self._pass is None else self._pass()
+            if current is None or current.finished:
+                current = _Pass(self)
+                self._pass = weakref.ref(current)
+                private.after_backward(current.finish)
+            return current
+
+    def _coming(self, index: int, grad: Tensor | None) -> Tensor | None:
+        """A gradient that the user sees before backward ends is averaged at once."""
+        parameter = self.parameters[index]
+        if grad is None:
+            return None
+        if not private.is_accumulating():
+            return average(grad, self.world)
+        if torch.is_grad_enabled() or any(
+            getattr(hook, "func", None) is not _relay for hook in private.hooks_of(parameter)
+        ):
+            self._settled.add(index)
+            return average(grad, self.world)
+        return None
+
+    def _arrived(self, index: int, parameter: Tensor) -> None:
+        with self._lock:
+            if index in self._settled:
+                self._settled.remove(index)
+            elif parameter.grad is not None:
+                self.owing.add(index)
+            if self.syncing:
+                self._current().arrived(index)
+
+
+class _Pass:
+    """One backward. Every rank sends the same buckets in the same order, whichever parameters it used."""
+
+    def __init__(self, reducer: Reducer) -> None:
+        self.reducer, self.world, self.parameters = reducer, reducer.world, reducer.parameters
+        self.finished = self._started = False
+        self._buckets = reducer.buckets
+        self._awaited = set(range(len(self.parameters)))
+        if reducer.left_unused and not reducer.surprised:  # One that never comes would hold up all later buckets.
+            self._awaited = {index for index in self._awaited if private.will_accumulate(self.parameters[index])}
+        #: Those that came a second time, or unannounced, perhaps after their bucket had left.
+        self._late: set[int] = set()
+        self._sent: list[tuple[list[int], Tensor, Any]] = []
+
+    def arrived(self, index: int) -> None:
+        self._started = True
+        if index not in self._awaited:
+            self._late.add(index)
+        self._awaited.discard(index)
+        # The last bucket waits for the end, as it carries the flags.
+        while len(self._sent) < len(self._buckets) - 1 and self._awaited.isdisjoint(self._buckets[len(self._sent)]):
+            self._send(self._buckets[len(self._sent)])
+
+    @torch.no_grad()
+    def _send(self, bucket: list[int], flags: Sequence[bool] = ()) -> None:
+        members = [self.parameters[index] for index in bucket]
+        parts = [p.new_zeros(p.numel()) if p.grad is None else p.grad.to_dense().reshape(-1) for p in members]
+        flat = torch.cat([*parts, _on_device(flags, members[0])] if flags else parts).div_(self.world.size)
+        with self.world.waiting_for("gradients"):
+            self._sent.append((bucket, flat, dist.all_reduce(flat, group=self.world.gradients, async_op=True)))
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        self.finished = True
+        if not self._started:
+            return
+        reducer, count = self.reducer, len(self.parameters)
+        flags = [index in which for which in (reducer.owing, self._late) for index in range(count)]
+        for bucket in self._buckets[len(self._sent) : -1]:
+            self._send(bucket)
+        self._send(self._buckets[-1], flags)
+        with self.world.waiting_for("gradients"):
+            for _, _, work in self._sent:
+                work.wait()
+        last = self._sent[-1][1]
+        if last.is_cpu or self._late or len(reducer.owing) < count:  # Else the host need not wait for the device.
+            flags = (last[-2 * count :] != 0).tolist()
+        used, late = flags[:count], flags[count:]
+        while self._sent:
+            bucket, flat, _ = self._sent.pop()
+            self._deliver(bucket, flat, [used[index] and not late[index] for index in bucket])
+        for bucket in self._buckets:
+            if bucket := [index for index in bucket if used[index] and late[index]]:
+                self._send(bucket)
+                _, flat, work = self._sent.pop()
+                with self.world.waiting_for("gradients"):
+                    work.wait()
+                self._deliver(bucket, flat, [True] * len(bucket))
+        reducer.left_unused, reducer.surprised = len(reducer.owing) < count, reducer.surprised or any(late)
+        reducer.owing.clear()
+        self.world.passes += 1
+
+    def _deliver(self, bucket: list[int], flat: Tensor, wanted: list[bool]) -> None:
+        members = [self.parameters[index] for index in bucket]
+        sizes = [p.numel() for p in members]
+        targets, sources = [], []
+        for p, mean, is_wanted in zip(members, flat[: sum(sizes)].split(sizes), wanted, strict=True):
+            if not is_wanted:
+                continue
+            if p.grad is not None and p.grad.is_sparse:
+                p.grad = mean.view(p.shape).to_sparse(p.grad.sparse_dim())
+                continue
+            if p.grad is None:
+                p.grad = torch.empty_like(p)
+            targets.append(p.grad)
+            sources.append(mean.view(p.shape))
+        if targets:
+            private.copy_all(targets, sources)
+
+
+def _on_device(flags: Sequence[bool], like: Tensor) -> Tensor:
+    return torch.tensor(flags, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)

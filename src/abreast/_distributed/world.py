@@ -1,0 +1,209 @@
+"""The ranks of a job: joining them, exchanging a few numbers, and saying why one has gone."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import sys
+import time
+import uuid
+import weakref
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from abreast._core import private
+from abreast._core.devices import CPU, Device, as_device, as_devices, default_devices
+
+TIMEOUT_VARIABLE, DEFAULT_TIMEOUT = "ABREAST_TIMEOUT", 600.0
+# Seconds that a rank which has lost the others gives them to say why.
+_GRACE = 2.0
+# An exchange of more numbers than this takes a second round.
+_WORDS = 48
+
+dist: Any = torch.distributed  # Much of it is missing from its type stubs.
+_world: World | None = None
+
+
+def launched() -> bool:
+    """Whether this process is a rank of a job."""
+    variables = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"}
+    return dist.is_available() and (dist.is_initialized() or variables <= os.environ.keys())
+
+
+def own_device(devices: Iterable[Device] | None) -> torch.device:
+    """This rank's device: the only one of `devices`, or else the one at its local rank."""
+    choices = default_devices() if devices is None else as_devices(devices)
+    if len(set(choices)) == 1 and (devices is not None or choices == [CPU]):
+        return choices[0]
+    if "LOCAL_RANK" not in os.environ:
+        return as_device(choices[0].type) if devices is None else choices[dist.get_rank() % len(choices)]
+    if (index := int(os.environ["LOCAL_RANK"])) >= len(choices):
+        raise ValueError(
+            f"Each rank takes one device, but there is none for local rank {index} among {list(map(str, choices))}. "
+            f"Start at most {len(choices)} processes on this machine, or name more devices."
+        )
+    return choices[index]
+
+
+def join(device: torch.device) -> World:
+    """The job that this process belongs to. Starts the process group, unless the user has."""
+    global _world
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+    if _world is None or not _world.is_alive():
+        timeout = _timeout()
+        if not dist.is_initialized():
+            _start(device, timeout)
+        _world = World(device, timeout)
+    return _world
+
+
+def _timeout() -> timedelta:
+    text = os.environ.get(TIMEOUT_VARIABLE, str(DEFAULT_TIMEOUT))
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return timedelta(seconds=float(text))
+    raise ValueError(f"{TIMEOUT_VARIABLE} is a number of seconds above 0, such as 600, but it is {text!r}.")
+
+
+def _start(device: torch.device, timeout: timedelta) -> None:
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store.set_timeout(timeout)
+    store = dist.PrefixStore(_attempt(store, rank, size, timeout), store)
+    backend = "gloo" if device == CPU else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:
+    """A name that only the ranks now alive know.
+
+    torchrun keeps its store over a restart, so a new rank could read a dead one's address. Its count of restarts would
+    not do for a name, as that differs between machines.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"abreast/asks/{rank}", name)
+        name = store.get(f"abreast/answer/{name}").decode()
+        store.set(f"abreast/{name}/{rank}", "")
+        return name
+    missing, deadline = list(range(1, size)), time.monotonic() + timeout.total_seconds()
+    while missing := [other for other in missing if not store.check([f"abreast/{name}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{_ranks(missing)} did not build a DataParallel within {timeout.total_seconds():g} s.")
+        for key in (f"abreast/asks/{other}" for other in missing):
+            if store.check([key]):
+                store.set(f"abreast/answer/{store.get(key).decode()}", name)
+        time.sleep(0.01)
+    return name
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return f"Rank{'s' * (len(ranks) > 1)} {listed}"
+
+
+class World:
+    """Has three process groups, so that the order of one's collectives does not matter to the others.
+
+    `rows` serves the rules, `gradients` the parameters, and `host` the numbers that Python needs, which it carries
+    without waiting for a device.
+    """
+
+    def __init__(self, device: torch.device, timeout: timedelta) -> None:
+        self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
+        self._default = weakref.ref(dist.group.WORLD)
+        self._store = dist.PrefixStore("abreast", private.job_store())
+        self._blamed = False
+        if self.rank == 0:
+            for key in ("cause", "waiting"):
+                self._store.delete_key(key)
+        self.host = dist.new_group(backend="gloo", timeout=timeout)
+        backend = "gloo" if device == CPU else None
+        self.rows, self.gradients = (dist.new_group(backend=backend, timeout=timeout) for _ in range(2))
+        #: Each holds parameters whose gradients it averages.
+        self.reducers: weakref.WeakSet[Container[torch.Tensor]] = weakref.WeakSet()
+        #: How many backward passes have reduced gradients.
+        self.passes = 0
+        #: The `batch` of the latest wrapper.
+        self.batch = "whole"
+        atexit.register(self._leave)
+
+    def is_alive(self) -> bool:
+        return dist.is_initialized() and self._default() is dist.group.WORLD
+
+    def reduces(self, parameter: torch.Tensor) -> bool:
+        """Whether a wrapper averages this tensor's gradient."""
+        return any(parameter in reducer for reducer in self.reducers)
+
+    def exchange(self, numbers: Sequence[int], what: str, words: int = _WORDS) -> list[list[int]]:
+        """The numbers of every rank. The lists may differ in length, so ranks that disagree still understand it."""
+        with private.no_interception(), self.waiting_for(what):
+            mine = torch.tensor([len(numbers), *numbers[:words], *[0] * (words - len(numbers))], device=CPU)
+            theirs = mine.new_empty(self.size * len(mine))
+            private.all_gather_single(theirs, mine, group=self.host)
+            rows = theirs.view(self.size, -1).tolist()
+        if self._blamed:  # This rank has caught its error, and gone on.
+            self._blamed = False
+            self._store.delete_key("cause")
+        longest = max(row[0] for row in rows)
+        return self.exchange(numbers, what, longest) if longest > words else [row[1 : 1 + row[0]] for row in rows]
+
+    def objects(self, value: Any) -> list[Any]:
+        """The `value` of every rank, for an error's message."""
+        values = [None] * self.size
+        with private.no_interception(), self.waiting_for("an account of their difference"):
+            dist.all_gather_object(values, value, group=self.host)
+        return values
+
+    # Faults
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Turn the failure of a collective into an error that names its cause."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Rank {self.rank} lost the other ranks, waiting for {what}. {self._cause(what)}"
+            ) from error
+
+    def blame(self, error: BaseException) -> None:
+        """Leave word of an error for the ranks that will wait for this one in vain."""
+        self._post(f"Rank {self.rank} raised {type(error).__name__}: {error}")
+
+    def _post(self, cause: str) -> None:
+        with suppress(RuntimeError):
+            self._blamed = self._store.compare_set("cause", "", cause).decode() == cause
+
+    def _leave(self) -> None:
+        if (error := getattr(sys, "last_value", None)) is not None:
+            self.blame(error)
+        elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # Any other store may have gone with rank 0.
+            self._post(f"Rank {self.rank} came to the end of its script. Every rank must make the same calls.")
+
+    def _cause(self, what: str) -> str:
+        try:
+            self._store.append("waiting", f"{self.rank}:{what}\n")
+            deadline = time.monotonic() + _GRACE
+            while time.monotonic() < deadline:
+                if self._store.check(["cause"]):
+                    return self._store.get("cause").decode()
+                time.sleep(0.05)
+            waiting = dict(line.split(":", 1) for line in self._store.get("waiting").decode().splitlines())
+        except RuntimeError:
+            return "The job's store has gone too, so rank 0 or its machine was probably killed."
+        if missing := [rank for rank in range(self.size) if str(rank) not in waiting]:
+            return (
+                f"{_ranks(missing)} did not answer: killed, or else busy for over {self.timeout.total_seconds():g} s, "
+                f"which {TIMEOUT_VARIABLE} sets."
+            )
+        others = [f"Rank {rank} waited for {theirs}." for rank, theirs in waiting.items() if theirs != what]
+        return " ".join([*others[:1], "Every rank must make the same calls and backward passes, in the same order."])

@@ -1,0 +1,117 @@
+"""`shard=True` is FSDP2."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.utils.checkpoint import checkpoint
+
+import abreast
+
+from helpers.founding import padded_tokens, small_bert
+from helpers.ranks import own, uneven
+from helpers.twins import assert_same
+
+pytestmark = pytest.mark.ranks(2, 3)
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Linear(4, 6), nn.Linear(6, 3)
+        self.blocks = nn.ModuleList([nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 6)])
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x).relu_()
+        return self.head(x)
+
+    def recomputed(self, x):
+        return checkpoint(self.blocks[0], self.stem(x), use_reentrant=False)
+
+    def borrowing(self, x):
+        return F.linear(self.blocks[0](self.stem(x)), self.blocks[0].weight.t(), self.blocks[2].bias)
+
+    def slopes(self, x):
+        return torch.autograd.grad(self(x).sum(), x)
+
+
+def whole(tensors):
+    return {name: x.full_tensor() if hasattr(x, "full_tensor") else x for name, x in tensors.items()}
+
+
+def assert_alike(model, twin):
+    assert_same(whole(model.state_dict()), dict(twin.state_dict()))
+    assert_same(*(whole({name: p.grad for name, p in each.named_parameters()}) for each in (model, twin)))
+
+
+@pytest.mark.parametrize("mode", ["whole", "local", "empty"])
+def test_any_method_and_child_trains_as_in_one_process(mode):
+    twin = Blocks()
+    model = abreast.DataParallel(copy.deepcopy(twin), shard=True, gather=False, batch=mode.replace("empty", "local"))
+    model.to("cpu")
+    assert model.stem.weight.to_local().shape == (6 // dist.get_world_size(), 4)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1, momentum=0.9) for each in (model, twin)]
+    for methods in (["forward"], ["forward", "recomputed"], ["stem"], ["borrowing"], ["forward"]):
+        x = torch.randn(7, 4)
+        rows = x if mode == "whole" else own(x, uneven(7, mode == "empty"))
+        for each, optimizer, batch in zip((model, twin), optimizers, (rows, x), strict=True):
+            optimizer.zero_grad()
+            sum(getattr(each, method)(batch).square().mean() for method in methods).backward()
+            optimizer.step()
+            with torch.no_grad():
+                each(batch)
+        assert_alike(model, twin)
+        assert all(hasattr(p, "full_tensor") for p in model.parameters())
+
+
+def test_bert_with_tied_weights_and_accumulation():
+    twin = small_bert("BertForMaskedLM")
+    model = abreast.DataParallel(copy.deepcopy(twin), shard=True, batch="local")
+
+    def step():
+        tokens, mask = padded_tokens(7)
+        batch = dict(input_ids=tokens, attention_mask=mask, labels=tokens.where(mask.bool(), -100))
+        model(**{name: own(x, uneven()) for name, x in batch.items()}).loss.backward()
+        twin(**batch).loss.backward()
+
+    with model.no_sync():
+        step()
+    assert all(p.grad is None for p in model.parameters())
+    step()
+    assert_alike(model, twin)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_checkpoint_loads_into_the_plain_model_and_back(tmp_path):
+    twin = Blocks()
+    model = abreast.DataParallel(copy.deepcopy(twin), shard=True)
+    dcp.save(get_model_state_dict(model), checkpoint_id=tmp_path)
+    plain, again = Blocks(), abreast.DataParallel(Blocks(), shard=True)
+    dcp.load(plain.state_dict(), checkpoint_id=tmp_path)
+    assert_same(plain.state_dict(), twin.state_dict())
+    dcp.load(state := get_model_state_dict(again), checkpoint_id=tmp_path)
+    set_model_state_dict(again, state)
+    x = torch.randn(7, 4)
+    assert_same(again(x), twin(x))
+
+
+def test_what_fsdp_cannot_do_is_refused():
+    scalar = Blocks()
+    scalar.temperature = nn.Parameter(torch.tensor(1.0))
+    with pytest.raises(RuntimeError, match=r"scalar parameters, such as 'temperature'.*shape \(1,\)"):
+        abreast.DataParallel(scalar, shard=True)
+    assert type(scalar.stem.weight) is nn.Parameter
+    model, x = abreast.DataParallel(Blocks(), shard=True), torch.randn(7, 4, requires_grad=True)
+    with pytest.raises(RuntimeError, match="copying or pickling"):
+        copy.deepcopy(model)
+    with pytest.raises(RuntimeError, match=r"gradient of a gradient.*shard=False"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"grad\(\) inside a call"):
+        model.slopes(x)

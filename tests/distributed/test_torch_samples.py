@@ -1,0 +1,25 @@
+"""PyTorch's operator samples on real ranks, some of which have one row or none."""
+
+import random
+import warnings
+
+import pytest
+
+from helpers.samples import OPERATORS, check_operator
+
+pytestmark = pytest.mark.ranks(3)
+
+
+def check(indices, limit):
+    warnings.simplefilter("ignore")
+    assert sum(check_operator(OPERATORS[index], limit, ["cpu"]) for index in indices) > 0
+
+
+def test_some_operators():
+    check(random.Random(1).sample(range(len(OPERATORS)), 25), 2)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("start", range(0, len(OPERATORS), 4), ids=lambda start: OPERATORS[start].full_name)
+def test_every_operator(start):
+    check(range(start, min(start + 4, len(OPERATORS))), 4)
