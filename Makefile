@@ -1,18 +1,30 @@
-# Every target sets up what it needs in $(VENV).
+# Every target sets up what it needs in $(VENV). With TORCH=2.11.0, say, it uses that torch, in a folder of its own.
 PYTHON ?= python3
-VENV ?= .venv
+VENV ?= .venv$(if $(TORCH),-$(TORCH))
+FROM ?= wheel
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test sweep lint bench
+.PHONY: demo test test-gpu sweep test-install lint bench docs
+.PRECIOUS: $(VENV)/.%
 
 demo: $(VENV)/.examples
 	python examples/demo.py
 
+# Two workers of one thread each, as the tests are many and small.
+PYTEST = OMP_NUM_THREADS=1 python -m pytest -q --numprocesses=2 --dist=loadfile
+
 test: $(VENV)/.test
-	python -m pytest -q
+	$(PYTEST)
 
 sweep: $(VENV)/.test
-	python -m pytest -q -m sweep
+	$(PYTEST) -m sweep
+
+test-gpu: $(VENV)/.test
+	ABREAST_REAL_DEVICES=1 python -m pytest -q tests/devices
+
+# FROM is any of wheel, sdist and git.
+test-install: $(VENV)/constraints.txt
+	python tools/check_install.py --constraint $< $(FROM)
 
 lint: $(VENV)/.lint
 	ruff check .
@@ -22,10 +34,16 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	python -m benchmarks $(ONLY)
 
-$(VENV)/pyvenv.cfg:
-	$(PYTHON) -m venv $(VENV)
+# The pages and the chart that are made from the code and the saved results.
+docs: $(VENV)/.examples
+	python tools/write_docs.py
+	python -m benchmarks.chart
 
-# One stamp for each extra of pyproject.toml.
-$(VENV)/.%: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt
-	$(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+$(VENV)/constraints.txt: constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	sed '$(if $(TORCH),s/^torch==.*/torch==$(TORCH)$(if $(word 3,$(subst ., ,$(TORCH))),,.*)/)' $< > $@
+
+# One stamp for each extra of pyproject.toml. Installing builds the CPU kernels.
+$(VENV)/.%: $(VENV)/constraints.txt pyproject.toml $(wildcard src/abreast/_kernels/csrc/*)
+	$(VENV)/bin/python -m pip install --quiet --constraint $< --editable ".[$*]"
 	touch $@
