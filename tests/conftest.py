@@ -1,9 +1,15 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import simdevices  # noqa: F401  (must be imported before the first backward)
 from vision import declare_missing_operators
+
+if not os.environ.get("ABREAST_REAL_DEVICES"):
+    import simdevices  # noqa: F401  (must be imported before the first backward)
+elif not torch.accelerator.is_available():
+    raise pytest.UsageError("These tests need a GPU, but torch finds none. `make test` runs them on simulated devices.")
 
 declare_missing_operators()
 

@@ -16,7 +16,8 @@ def check(indices, limit):
 
 
 def test_some_operators():
-    check(random.Random(1).sample(range(len(OPERATORS)), 25), 2)
+    awkward = [index for index, info in enumerate(OPERATORS) if info.name in ("fft.rfft", "nn.functional.avg_pool1d")]
+    check(random.Random(1).sample(range(len(OPERATORS)), 25) + awkward, 2)
 
 
 @pytest.mark.sweep

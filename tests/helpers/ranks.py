@@ -53,7 +53,8 @@ def _serve(pipe, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     declare_missing_operators()
-    abreast.DataParallel(torch.nn.Identity())  # Starts the process group.
+    if environment.get("RANK"):
+        abreast.DataParallel(torch.nn.Identity())  # Starts the process group.
     while task := pipe.recv():
         path, name, arguments = task
         try:
@@ -67,20 +68,20 @@ def _serve(pipe, environment):
                 test(**arguments)
             pipe.send(None)
         except BaseException as error:
-            pipe.send(f"On rank {dist.get_rank()}, {error!r}\n{traceback.format_exc()}")
+            pipe.send(f"On rank {environment.get('RANK')}, {error!r}\n{traceback.format_exc()}")
 
 
 class Pool:
+    """`size` ranks, or with 0 a lone process. None of them has simulated devices."""
+
     def __init__(self, size, **environment):
         context, port = multiprocessing.get_context("forkserver"), free_port()
         context.set_forkserver_preload(["abreast", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
         self.pipes, self.processes = [], []
-        for rank in range(size):
+        for own in [variables(rank, size, port) for rank in range(size)] or [{}]:
             ours, theirs = context.Pipe()
             self.pipes.append(ours)
-            self.processes.append(
-                context.Process(target=_serve, args=(theirs, variables(rank, size, port) | environment))
-            )
+            self.processes.append(context.Process(target=_serve, args=(theirs, own | environment)))
             self.processes[-1].start()
             theirs.close()
 

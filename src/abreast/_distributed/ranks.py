@@ -56,7 +56,7 @@ class Ranks:
         #: Attributes that have been set on the wrapper since the last call.
         self.assigned: dict[str, Any] = {}
         self._seen: set[int] = set()
-        self._calls = 0
+        self._calls, self._is_lazy = 0, False
         self._known: list[nn.Parameter] = []
         self._same_weights()
         self.reducer: Reducer | Shards
@@ -78,9 +78,15 @@ class Ranks:
         for tensor in state.values():
             broadcast(tensor, self.world)
 
-    def _watch(self) -> None:
-        if isinstance(self.reducer, Reducer):
-            self.reducer.watch([p for p in self.model.parameters() if not nn.parameter.is_lazy(p)])
+    def _watch(self) -> list[nn.Parameter]:
+        """Have the reducer follow the model. Returns the parameters of which every rank has a copy."""
+        if isinstance(self.reducer, Shards):
+            return []
+        parameters = list(self.model.parameters())
+        made = [p for p in parameters if not nn.parameter.is_lazy(p)]
+        self._is_lazy = len(made) < len(parameters)
+        self.reducer.watch(made)
+        return made
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -99,7 +105,8 @@ class Ranks:
         except Exception as error:
             self.world.blame(error)
             raise
-        self._watch()
+        if self._is_lazy:
+            self._watch()
         for part in flatten(leaves(result))[0]:
             if part.grad_fn is not None:
                 part.grad_fn.register_prehook(self.reducer.begin)
@@ -107,11 +114,10 @@ class Ranks:
 
     def _start(self, name: str, arguments: Arguments) -> tuple[RankCall, AbstractContextManager[None]]:
         world, devices, fsdp = self.world, [CPU, self.group.home], isinstance(self.reducer, Shards)
-        self._watch()
+        parameters = self._watch()
         self._calls += 1
         modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
         what = " ".join([f"calls {type(self.model).__name__}{name}", *modes])
-        parameters = [] if fsdp else [p for p in self.model.parameters() if not nn.parameter.is_lazy(p)]
         is_new = len(parameters) != len(self._known) or any(map(lambda a, b: a is not b, parameters, self._known))
         is_due = is_new or self._calls <= _FIRST_CALLS or self._calls % _EVERY == 0
         self._known = parameters

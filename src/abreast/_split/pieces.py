@@ -155,6 +155,11 @@ def rowwise(op: Op, axis: int | None = None, *, random: bool = False) -> Any:
     return frame.result(op, own if axis is None else axis, random=random)
 
 
+def rowwise_if_filled(op: Op) -> Any:
+    """`rowwise`, for a kernel that goes wrong on a piece with no rows."""
+    return NotImplemented if led_by(op, op.args[0])[0].has_empty_piece() else rowwise(op)
+
+
 def first_spread(op: Op) -> tuple[Split, int]:
     """The first argument and its split axis. Declines unless it is spread."""
     x = op.args[0] if op.args else None

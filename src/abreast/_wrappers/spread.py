@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,24 @@ from abreast._wrappers.base import Wrapper
 S = TypeVar("S", bound="Spread")
 
 
+class _Forward:
+    """`Wrapper.forward`, with the signature of the model's. Trainers read it to choose which columns to pass."""
+
+    def __get__(self, wrapper: Wrapper | None, owner: type) -> Callable[..., Any]:
+        if wrapper is None:
+            return Wrapper.forward
+        forward: Any = partial(Wrapper.forward, wrapper)
+        forward.__name__, forward.__wrapped__ = "forward", wrapper._wrapped.forward
+        return forward
+
+
 class Spread(Wrapper):
     """A subclass gives `_spread_over` and `_place`, and calls the model directly while `_moved_to` is set."""
 
     #: Where `to()` has put the whole model, when that is not the kind of device that it is spread over.
     _moved_to: torch.device | None = None
+
+    forward = _Forward()  # type: ignore[assignment]
 
     def __init__(self, module: nn.Module) -> None:
         if isinstance(module, Spread):

@@ -69,10 +69,13 @@ def _basic(x: Tensor, entries: list[Any]) -> Tensor:
     entry, others = entries[at], (*entries[:at], ALL, *entries[at + 1 :])
     axis = sum(type(each) is not int for each in entries[:at])
     total = x.partition.total
+
+    def without_others() -> Split:
+        is_all = all(each == ALL for each in others)
+        return x if is_all else view_of(x, [piece[others] for piece in x.pieces], axis, x.meta[others])
+
     if type(entry) is int:
-        rest = (*entries[:at], *entries[at + 1 :])
-        picked = row(x, entry % total, x.meta.select(x.axis, entry))
-        return picked if all(each == ALL for each in rest) else picked[rest]
+        return row(without_others(), entry % total, meta)
     start, stop, step = entry.indices(total)
     if step != 1:
         partition, local = x.partition.taken(range(start, stop, step))
@@ -86,10 +89,7 @@ def _basic(x: Tensor, entries: list[Any]) -> Tensor:
         return view_of(x, parts, axis, meta, partition)
     if stop - start == total:
         return view_of(x, [piece[others] for piece in x.pieces], axis, meta)
-    whole = (
-        x if all(each == ALL for each in others) else view_of(x, [p[others] for p in x.pieces], axis, x.meta[others])
-    )
-    return rows(whole, start, max(start, stop), meta)
+    return rows(without_others(), start, max(start, stop), meta)
 
 
 class _Advanced:

@@ -10,7 +10,7 @@ from abreast import functional
 from abreast._core.op import Op
 from abreast._core.rules import Rule
 from abreast._split.partition import Partition
-from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise
+from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise, rowwise_if_filled
 from abreast._split.rules.products import cast_once
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, is_spread
@@ -77,11 +77,17 @@ _TRAILING = {
 }
 
 
+def _spatial(op: Op, count: int) -> Any:
+    """Run on the last `count` axes. Torch's kernels take an empty batch, but no other empty axis."""
+    x, axis = first_spread(op)
+    return rowwise(op) if (axis, x.ndim) == (0, count + 2) and "shuffle" not in op.name else rowwise_if_filled(op)
+
+
 def _trailing(count: int) -> Rule:
     def trailing(op: Op) -> Any:
         """Pooling, and others that work on the last axes."""
         x, axis = first_spread(op)
-        return rowwise(op) if axis < x.ndim - count else NotImplemented
+        return _spatial(op, count) if axis < x.ndim - count else NotImplemented
 
     return trailing
 
@@ -102,7 +108,9 @@ def layer_norm(op: Op) -> Any:
 def sample_norm(op: Op) -> Any:
     """Norms."""
     _, axis = first_spread(op)
-    return rowwise(op) if axis == 0 and not op.written() else NotImplemented
+    if axis != 0 or op.written():
+        raise Decline
+    return rowwise_if_filled(op) if op.name == "instance_norm" else rowwise(op)
 
 
 @rule("F.pad")
@@ -110,13 +118,16 @@ def pad(op: Op) -> Any:
     """Padding and resampling."""
     x, axis = first_spread(op)
     amounts, start = op.arg(1, "pad"), 2 * (x.ndim - 1 - axis)
-    return NotImplemented if any(amounts[start : start + 2]) else rowwise(op)
+    if any(amounts[start : start + 2]):
+        raise Decline
+    return rowwise(op) if op.arg(2, "mode", "constant") == "constant" else _spatial(op, len(amounts) // 2)
 
 
 @rule("F.interpolate")
 def interpolate(op: Op) -> Any:
     """Padding and resampling."""
-    return rowwise(op) if first_spread(op)[1] < 2 else NotImplemented
+    x, axis = first_spread(op)
+    return _spatial(op, x.ndim - 2) if axis < 2 else NotImplemented
 
 
 @rule("F.unfold F.fold channel_shuffle prelu")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast._core.op import Op
 from abreast._core.rules import resolve
-from abreast._split.pieces import dims_of, first_spread, led_by, rowwise
+from abreast._split.pieces import dims_of, first_spread, led_by, rowwise, rowwise_if_filled
 from abreast._split.rules.pointwise import pointwise
 from abreast._split.tensor import Decline, Split
 
@@ -48,7 +48,7 @@ def along(op: Op) -> Any:
     x, axis = first_spread(op)
     if axis in _dims(op, x.ndim) or len(op.tensors()) > 1:
         raise Decline
-    return rowwise(op)
+    return rowwise_if_filled(op) if op.name.startswith("fft") else rowwise(op)
 
 
 @rule("roll")

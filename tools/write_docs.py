@@ -1,0 +1,95 @@
+"""Writes the pages that come from the code: the API reference, and the operators that have rules."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import abreast
+from abreast._core.report import Fallback, Report
+from abreast._split.tensor import Split
+from abreast._stacked.tensor import Stacked
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+NOTICE = "<!-- `make docs` writes this page from the code. -->"
+
+
+def _table(*tables: Any) -> Iterator[str]:
+    """A row for each family, which the first line of its rules' docstrings names."""
+    families: dict[str, set[str]] = {}
+    for table in tables:
+        for rule, names in table.families.items():
+            if rule.__doc__ and names:
+                shown = {re.sub(r"^(torch|Tensor|F|VF|nn)\.", "", name) for name in names}
+                families.setdefault(rule.__doc__.splitlines()[0].rstrip("."), set()).update(shown)
+    yield "| Family | Operators |\n|---|---|"
+    for family, names in families.items():
+        yield f"| {family} | {', '.join(f'`{name}`' for name in sorted(names, key=str.lower))} |"
+
+
+def operators() -> Iterator[str]:
+    yield f"# Operators with rules\n\n{NOTICE}\n"
+    yield inspect.cleandoc("""
+        A name stands for its function, its method and its in-place form. Functions that torch writes in Python, such
+        as `multi_head_attention_forward` and `normalize`, run step by step on the rules below. Every other operator is
+        right too, by a slower way, and so is a use of these that its rule does not cover. `abreast.explain()` lists
+        those.
+    """)
+    yield "\n## Split tensors\n\nWithout a rule, the operands are gathered on one device.\n"
+    yield from _table(Split.rules, Split.always)
+    yield "\n## Stacked tensors\n\nWithout a rule, the operator runs under `torch.vmap`, or else member by member.\n"
+    yield from _table(Stacked.rules)
+
+
+def _signature(name: str, value: Any) -> str:
+    signature = inspect.signature(value)
+    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+    text = name + re.sub(r"<class '([\w.]+?)(\.adam)?\.(\w+)'>", r"\1.\3", str(inspect.Signature(parameters)))
+    return textwrap.fill(text, 116, subsequent_indent="    ")
+
+
+def _prose(value: Any) -> str:
+    """A docstring, with its sections as lists."""
+    text = re.sub(r"\n {8}(?=\S)", "\n  ", inspect.getdoc(value) or "")
+    text = re.sub(r"^(Args|Attributes|Raises):\n", lambda m: "" if m[1] == "Args" else f"{m[1]}:\n\n", text, flags=re.M)
+    return re.sub(r"^ {4}(\*{0,2}[\w.]+): ", r"- `\1`: ", text, flags=re.M)
+
+
+def _entry(name: str, value: Any, made_by_users: bool = True) -> Iterator[str]:
+    yield f"## `{name}`\n"
+    if made_by_users:
+        yield f"```text\n{_signature(name, value)}\n```\n"
+    yield f"{_prose(value)}\n"
+    owners = [owner for owner in getattr(value, "__mro__", ()) if owner.__module__.startswith("abreast")]
+    members = {key: member for owner in reversed(owners) for key, member in vars(owner).items() if key[0] != "_"}
+    for key, member in members.items():
+        if isinstance(member, property) and member.__doc__:
+            yield f"**`.{key}`** {_prose(member)}\n"
+        elif inspect.isroutine(member) and member.__doc__:
+            yield f"**`{_signature(f'.{key}', getattr(value, key))}`** {_prose(getattr(value, key))}\n"
+
+
+def api() -> Iterator[str]:
+    yield f"# API reference\n\n{NOTICE}\n"
+    yield "These names are all that is public. In shapes, N counts members or weights, B the batch and C channels.\n"
+    for name in abreast.__all__:
+        value = getattr(abreast, name)
+        if inspect.ismodule(value):
+            for inner in value.__all__:
+                yield from _entry(f"{name}.{inner}", getattr(value, inner))
+        else:
+            yield from _entry(name, value, made_by_users=value is not abreast.SlowPathWarning)
+        if value is abreast.explain:
+            yield from _entry("report", Report, made_by_users=False)
+            yield from _entry("report.fallbacks[i]", Fallback, made_by_users=False)
+
+
+def pages() -> dict[Path, str]:
+    return {DOCS / f"{page.__name__}.md": "\n".join(page()).rstrip() + "\n" for page in (operators, api)}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)
