@@ -32,7 +32,7 @@ class Spread(Wrapper):
     #: Where `to()` has put the whole model, when that is not the kind of device that it is spread over.
     _moved_to: torch.device | None = None
 
-    forward = _Forward()  # type: ignore[assignment]
+    forward = _Forward()
 
     def __init__(self, module: nn.Module) -> None:
         if isinstance(module, Spread):
