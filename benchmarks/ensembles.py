@@ -60,12 +60,12 @@ def compare(workload: Workload, compiled: bool) -> dict[str, Any]:
     if workload.widths:
         names += ["by_hand", *["jax"] * (importlib.util.find_spec("jax") is not None)]
     steps, refused = agreeing(Contenders(workload), names)
-    times = race(steps)
+    times = race(steps, rounds=21)
     for name, time in times.items():
         print(f"  {name:20}{time!s:32}{time.median / times['abreast'].median:6.2f}x abreast's time")
     for name, error in refused.items():
         print(f"  {name:20}raises: {error}")
-    peaks = {name: peak_megabytes(workload, name) for name in ("abreast", "loop")}
+    peaks = {name: peak_megabytes(workload, name) for name in ("abreast", "loop", "vmap") if name in steps}
     print(f"  peak memory: {peaks} MB", flush=True)
     return {"ms": times, "raises": refused, "peak_mb": peaks}
 
@@ -73,7 +73,7 @@ def compare(workload: Workload, compiled: bool) -> dict[str, Any]:
 def scaling() -> dict[str, Any]:
     sizes = {str(count): dataclasses.replace(WORKLOADS["mlp32"], count=count) for count in (100, 300, 1000)}
     times = race({count: Contenders(workload).abreast() for count, workload in sizes.items()})
-    peaks = {count: peak_megabytes(workload, "abreast") for count, workload in sizes.items()}
+    peaks = {count: {name: peak_megabytes(size, name) for name in ("abreast", "loop")} for count, size in sizes.items()}
     for count in sizes:
         print(f"  {count:>5} members of mlp32: {times[count]}, {peaks[count]} MB")
     return {"ms": times, "peak_mb": peaks}

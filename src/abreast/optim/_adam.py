@@ -16,7 +16,7 @@ from abreast.optim._values import Column, Values, add_scaled, masked, parse, pre
 Betas = tuple[Values, Values] | Sequence[tuple[float, float]]
 
 # How many elements of a step are held at once: few enough for a CPU's cache, and enough to fill a GPU.
-_CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}
+_CHUNK = {"cpu": 1 << 17, "cuda": 1 << 24}
 
 
 class Adam(MemberOptimizer):
@@ -144,18 +144,17 @@ def _step_by_kernel(work: list[list[Tensor]], lr: Column, betas: tuple[float, fl
 
 
 def _chunks(work: list[list[Tensor]], limit: int) -> Iterator[list[list[Tensor]]]:
-    """`work`, whose items begin with the rates and the parameter, in batches of about `limit` elements."""
+    """`work`, whose items begin with rates and parameter, in batches of at most `limit` elements or one member."""
     chunk: list[list[Tensor]] = []
     size = 0
     for item in work:
         for piece in [item] if item[1].numel() <= limit else _by_members(item, limit):
-            chunk.append(piece)
-            size += piece[1].numel()
-            if size >= limit:
+            if chunk and size + piece[1].numel() > limit:
                 yield chunk
                 chunk, size = [], 0
-    if chunk:
-        yield chunk
+            chunk.append(piece)
+            size += piece[1].numel()
+    yield chunk
 
 
 def _by_members(item: list[Tensor], limit: int) -> Iterator[list[Tensor]]:

@@ -8,9 +8,20 @@ from abreast._core.op import Op
 from abreast._core.rules import decompose
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
-RULES.family("F.multi_head_attention_forward")(decompose)
-
 _OPERANDS = ("query", "key", "value")
+
+
+@RULES.family("F.multi_head_attention_forward")
+def multi_head(op: Op) -> Any:
+    """Torch takes query, key and value out of one result by index, and their gradients fill three times its memory."""
+    packed = op.args[5]
+    if type(packed) is Stacked and not op.kwargs["use_separate_proj_weight"] and len(packed) == 3 * op.args[3]:
+        operands = {id(x): x for x in op.args[:3] if type(x) is Stacked}
+        operands = {key: wrap(x.stack.contiguous()) for key, x in operands.items()}
+        weights = dict(zip(("q_proj_weight", "k_proj_weight", "v_proj_weight"), packed.chunk(3), strict=True))
+        args = (*(operands.get(id(x), x) for x in op.args[:3]), *op.args[3:])
+        op = Op(op.func, args, {**op.kwargs, **weights, "use_separate_proj_weight": True})
+    return decompose(op)
 
 
 @RULES.family("F.scaled_dot_product_attention")

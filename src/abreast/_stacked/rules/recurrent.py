@@ -13,7 +13,7 @@ from abreast._core import private
 from abreast._core.op import Op
 from abreast._stacked.rules import lstm
 from abreast._stacked.rules.products import linear_of
-from abreast._stacked.tensor import RULES, Stacked, count_of, diverged, stack_of, wrap
+from abreast._stacked.tensor import RULES, Stacked, count_of, diverged, is_folded, stack_of, wrap
 
 State = tuple[Tensor, ...]
 #: From the input's share of the gates [N, B, G], the state, and the hidden weight and bias, to the next state.
@@ -60,10 +60,12 @@ def cell(op: Op) -> Any:
 def _sweep(
     kind: str, rows: Tensor, sizes: list[int], first: State, weights: list[Tensor], biased: bool, backwards: bool
 ) -> tuple[Tensor, State]:
-    """One direction of one layer. `rows` is [N, sum(sizes), in]: time step t has `sizes[t]` rows, which never grow."""
-    if kind == "lstm" and sizes[0] == sizes[-1] and lstm.suits(weights):
-        output, state = lstm.sweep(rows.unflatten(1, (len(sizes), sizes[0])), first, weights, backwards)
-        return output.contiguous().flatten(1, 2), state
+    """One direction of one layer. `rows` is [N, T, B, in], or packed as [N, sum(sizes), in], `sizes[t]` rows a step."""
+    if rows.ndim == 4:
+        if kind == "lstm" and lstm.suits(weights):
+            return lstm.sweep(rows, first, weights, backwards)
+        output, state = _sweep(kind, rows.flatten(1, 2), sizes, first, weights, biased, backwards)
+        return output.unflatten(1, rows.shape[1:3]), state
     w_ih, w_hh, *rest = weights
     b_ih, b_hh = rest[:2] if biased else (None, None)
     projection = rest[-1] if len(rest) % 2 else None
@@ -90,7 +92,7 @@ def recurrent(op: Op) -> Any:
         sizes = op.args[1].tolist()
     else:
         rows = rows.transpose(1, 2) if op.args[8] else rows
-        sizes, rows = [rows.shape[2]] * rows.shape[1], rows.flatten(1, 2)
+        sizes = [rows.shape[2]] * rows.shape[1]
     if not sizes or not _fits(x, state, sizes[0]):
         return NotImplemented
     directions = 1 + bidirectional
@@ -108,7 +110,7 @@ def recurrent(op: Op) -> Any:
             finals.append(final)
         rows = torch.cat(outputs, -1) if bidirectional else outputs[0]
     if not packed:
-        rows = rows.unflatten(1, (len(sizes), sizes[0]))
+        rows = rows if is_folded(rows) else rows.contiguous()  # As a lone member's, unless it is known not to be.
         rows = rows.transpose(1, 2) if op.args[8] else rows
     return wrap(rows), *(wrap(torch.stack(column, 1)) for column in zip(*finals, strict=True))
 
