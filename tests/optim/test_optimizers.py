@@ -283,3 +283,16 @@ def test_a_gradient_of_negative_zero_is_not_taken_for_absence(fuse):
     ensemble.subset([0, 2])().sum().backward()
     optim.AdamW(ensemble.parameters(), lr=1, weight_decay=0.5).step()
     assert ensemble.gain.tolist() == [0.5, 1, 0.5]
+
+
+@pytest.mark.parametrize("name", "SGD Adam AdamW Adamax NAdam RAdam RMSprop Adagrad Adadelta ASGD Rprop".split())
+def test_the_stock_optimizers_that_the_docs_call_right(name):
+    members, x = [mlp(3, 2) for _ in range(3)], torch.randn(4, 3)
+    ensemble = Ensemble(members)
+    for model in (ensemble, *members):
+        optimizer = getattr(torch.optim, name)(model.parameters())
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+    assert_members_match(ensemble, members)

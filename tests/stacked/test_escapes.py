@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import inspect
 import random
 
 import numpy as np
@@ -113,8 +114,14 @@ def writes_by_masks_and_ids(self, x):
     return y, z, torch.zeros(5, 4).scatter_(1, y.argmax(1, keepdim=True), 1)
 
 
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view(-1) * 2)
+    backward = staticmethod(lambda ctx, grad: grad.view(5, 4) * 2)
+
+
 FORWARDS = {
-    **{name: value for name, value in globals().copy().items() if getattr(value, "__module__", None) == __name__},
+    **{name: x for name, x in globals().copy().items() if inspect.isfunction(x) and x.__module__ == __name__},
+    "a Function that views": lambda self, x: Doubled.apply(self.norm(self.f(x))),
     "slice": lambda self, x: x[: self.k.long()].sum(0),
     "size": lambda self, x: torch.ones(self.k.long() + 1).sum(),
     "list index": lambda self, x: [self.f, self.g, self.f][self.k.long()](x),

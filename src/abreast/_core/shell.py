@@ -161,6 +161,11 @@ def describe(op: Op) -> Any:
     return op.run(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Shell) else x)
 
 
+def stand_in(value: Any) -> Any:
+    """For a shell, an empty plain tensor with the dtype and device that it reports. Any other value as it is."""
+    return torch.empty(0, dtype=value.dtype, device=value.device) if isinstance(value, Shell) else value
+
+
 def flatten(values: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
     """`values` with each shell's parts in its place, and the function that puts such a list together again."""
     flat: list[Any] = []

@@ -14,7 +14,7 @@ from abreast._core.op import Op
 from abreast._core.report import note_fallback
 from abreast._core.shell import has_shell
 from abreast._core.tree import map_operands, rebuild, tensors_in
-from abreast._stacked.tensor import REFUSALS, Stacked, count_of, diverged, wrap, wrap_all
+from abreast._stacked.tensor import REFUSALS, Stacked, count_of, diverged, is_folded, wrap, wrap_all
 
 # In torch 2.13, vmap lets an id that is out of range read another member's table, and mistakes `padding_idx`. For the
 # others, PyTorch's own samples show wrong values or gradients.
@@ -82,7 +82,7 @@ def loop(op: Op, count: int) -> Any:
     note_fallback(op.name, "ran member by member")
     written = {id(tensor) for tensor in op.written()}
     operands = {id(x): x for x in op.tensors()}
-    rows = {key: x.stack.unbind() for key, x in operands.items() if type(x) is Stacked and key not in written}
+    rows = {key: _rows(x) for key, x in operands.items() if type(x) is Stacked and key not in written}
     taken = []
 
     def turn(index: int) -> Any:
@@ -98,6 +98,11 @@ def loop(op: Op, count: int) -> Any:
     same = {id(member): operands[key] for key, member in taken[0].items()}
     shared = {private.storage_id(member) for member in taken[0].values()}
     return _combine(op.name, results, same, shared)
+
+
+def _rows(x: Stacked) -> Sequence[Tensor]:
+    """Each member's tensor. Code may count on the contiguous one that a lone member has where members are folded."""
+    return (x.stack.contiguous() if is_folded(x.stack) else x.stack).unbind()
 
 
 def _in_turn(name: str, turn: Callable[[int], Any], count: int) -> list[Any]:
@@ -180,7 +185,7 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
     for key, x in operands.items():
         if type(x) is Stacked:
             tell("protect", x)
-            rows[key] = x.stack.unbind()
+            rows[key] = _rows(x)
         else:
             with torch.inference_mode(False):  # So that the copy counts writes.
                 rows[key] = [x.clone()] * count

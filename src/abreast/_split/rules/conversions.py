@@ -9,7 +9,7 @@ import torch
 from abreast._core import families, private
 from abreast._core.devices import CPU, as_device
 from abreast._core.op import Op
-from abreast._core.shell import DESCRIPTIONS, describe
+from abreast._core.shell import DESCRIPTIONS, describe, stand_in
 from abreast._split.fallback import fallback
 from abreast._split.pieces import first_spread, led_by, rowwise
 from abreast._split.scope import current_scope
@@ -43,11 +43,6 @@ def no_address(op: Op) -> Any:
     )
 
 
-def _stand_in(x: Any) -> Any:
-    """A plain tensor with the dtype and device that `x` reports."""
-    return torch.empty(0, dtype=x.dtype, device=x.device) if isinstance(x, Split) else x
-
-
 def _stays(x: Split, device: Any) -> bool:
     """Whether a move to `device` leaves `x` split. A sharded model's weights report other devices than the home."""
     if device is None:
@@ -62,8 +57,8 @@ def _stays(x: Split, device: Any) -> bool:
 @always("Tensor.to")
 def to(op: Op) -> Any:
     """Casts and copies."""
-    x, args = op.args[0], [_stand_in(value) for value in op.args[1:]]
-    kwargs = {name: _stand_in(value) for name, value in op.kwargs.items()}
+    x, args = op.args[0], [stand_in(value) for value in op.args[1:]]
+    kwargs = {name: stand_in(value) for name, value in op.kwargs.items()}
     if not isinstance(x, Split):
         return x.to(*args, **kwargs)
     flags = [value for value in args if isinstance(value, bool)]
@@ -94,7 +89,7 @@ def to_by_another_name(op: Op) -> Any:
 @always("Tensor.type")
 def type_(op: Op) -> Any:
     """Casts and copies."""
-    result = op.func(_stand_in(op.args[0]), *op.args[1:], **op.kwargs)
+    result = op.func(stand_in(op.args[0]), *op.args[1:], **op.kwargs)
     if isinstance(result, str):
         return result
     return op.args[0].to(result)
@@ -120,7 +115,7 @@ def new(op: Op) -> Any:
     shape = op.args[1:] if spelled_out else op.arg(1, "size")
     takes_shape = op.name not in ("new", "new_tensor") and isinstance(shape, (tuple, list))
     if not takes_shape or x.partition.total not in shape or not _stays(x, op.kwargs.get("device")):
-        return op.replace(0, "input", _stand_in(x)).run()
+        return op.replace(0, "input", stand_in(x)).run()
     axis = axis if tuple(shape[axis : axis + 1]) == (x.partition.total,) else list(shape).index(x.partition.total)
     op = Op(op.func, (x, shape) if spelled_out else op.args, {k: v for k, v in op.kwargs.items() if k != "device"})
     return rowwise(op.replace(1, "size", led_by(op, x)[0].shapes(shape, axis)), axis)

@@ -10,7 +10,7 @@ from torch import Tensor
 from abreast._core import families
 from abreast._core.call import current_call
 from abreast._core.op import Op
-from abreast._core.shell import DESCRIPTIONS, describe
+from abreast._core.shell import DESCRIPTIONS, describe, stand_in
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, diverged, rewrap, stack_of, wrap, wrap_all
 
 RULES.family(DESCRIPTIONS)(describe)
@@ -80,11 +80,6 @@ def where(op: Op) -> Any:
     return pointwise(op) if len(op.args) + len(op.kwargs) == 3 else NotImplemented
 
 
-def _stand_in(tensor: Any) -> Tensor:
-    """A plain tensor with a member's shape, dtype and device, for operations that read no more than these."""
-    return tensor.stack.new_empty(()).expand(tensor.shape) if type(tensor) is Stacked else tensor
-
-
 def _run(op: Op) -> Any:
     """Run an operation whose first argument alone may be stacked."""
     if type(op.args[0]) is Stacked:
@@ -96,14 +91,14 @@ def _run(op: Op) -> Any:
 @RULES.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full Tensor.new_tensor Tensor.new")
 def fresh(op: Op) -> Any:
     """The result is the same for all members, so it stays plain."""
-    op = Op(op.func, (_stand_in(op.args[0]), *op.args[1:]), op.kwargs)
+    op = Op(op.func, (stand_in(op.args[0]), *op.args[1:]), op.kwargs)
     return NotImplemented if any(type(x) is Stacked for x in op.tensors()) else _run(op)
 
 
 @RULES.family("Tensor.to Tensor.type Tensor.type_as")
 def convert(op: Op) -> Any:
     x, *rest = op.args
-    op = Op(op.func, (x, *map(_stand_in, rest)), {key: _stand_in(value) for key, value in op.kwargs.items()})
+    op = Op(op.func, (x, *map(stand_in, rest)), {key: stand_in(value) for key, value in op.kwargs.items()})
     if type(x) is not Stacked:
         return _run(op)
     if op.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
