@@ -74,7 +74,7 @@ def test_each_member_follows_its_own_path(name, settings):
 
 
 def test_parameters_larger_than_a_chunk():
-    race = Race("Adam", {"lr": RATES}, width=30_000)
+    race = Race("Adam", {"lr": RATES}, width=60_000)
     race.step()
     race.step()
 

@@ -16,7 +16,7 @@ from abreast.optim._values import Column, Values, add_scaled, masked, parse, pre
 Betas = tuple[Values, Values] | Sequence[tuple[float, float]]
 
 # How many elements of a step are held at once: few enough for a CPU's cache, and enough to fill a GPU.
-_CHUNK = {"cpu": 1 << 17, "cuda": 1 << 24}
+_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
 
 
 class Adam(MemberOptimizer):
