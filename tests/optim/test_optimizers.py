@@ -296,3 +296,16 @@ def test_the_stock_optimizers_that_the_docs_call_right(name):
             model(x).square().sum().backward()
             optimizer.step()
     assert_members_match(ensemble, members)
+
+
+def test_a_member_is_also_frozen_in_a_group_that_is_added_later():
+    ensemble = Ensemble(nn.Linear(2, 1) for _ in range(2))
+    optimizer, before = optim.SGD([ensemble.weight], lr=1), ensemble.bias.detach().clone()
+    optimizer.freeze([0])
+    optimizer.add_param_group({"params": [ensemble.bias], "lr": [1, 2]})
+    ensemble(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert_same((before - ensemble.bias).flatten(), torch.tensor([0.0, 2.0]))
+    optimizer.param_groups[0]["lr"] = [1, 2]
+    with pytest.raises(TypeError, match="when you make the optimizer"):
+        optimizer.step()

@@ -117,9 +117,14 @@ def keeps_the_last(self, x):
     return self.linear(x)
 
 
-@pytest.mark.parametrize("forward", [carries_a_buffer, counts, branches, keeps_the_last])
+def appends(self, x):
+    self.history.append(self.linear(x).detach())
+    return self.linear(x) + sum(self.history)
+
+
+@pytest.mark.parametrize("forward", [carries_a_buffer, counts, branches, keeps_the_last, appends])
 def test_state_that_passes_from_one_set_of_weights_to_the_next(forward):
-    module = Model(forward, linear=nn.Linear(4, 4), norm=nn.BatchNorm1d(4), calls=0, last=None)
+    module = Model(forward, linear=nn.Linear(4, 4), norm=nn.BatchNorm1d(4), calls=0, last=None, history=[])
     module.register_buffer("total", torch.ones(()))
     twin = check(module, generated(module, "linear"), torch.randn(6, 4), path="call loop")
     assert_same((module.calls, module.last), (twin.calls, twin.last))

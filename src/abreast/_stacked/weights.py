@@ -14,7 +14,7 @@ from abreast._core.tree import ATOMS, leaves
 from abreast._stacked.binding import MACHINERY, SLOTS, Binding, is_derived, keep_weights_apart, modules_of
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
-from abreast._stacked.objects import Missing, ObjectMap, is_consumed
+from abreast._stacked.objects import Missing, ObjectMap, has_changed, is_consumed
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 
@@ -98,6 +98,9 @@ class Weights:
 
     def keep(self, binding: Binding, call: StackedCall) -> None:
         binding.reveal()
+        for value, parts in binding.opened:
+            if has_changed(value, parts):
+                raise Diverged(f"it changes a {type(value).__name__} of the module, which the next weights would see")
         for module, state in binding.states:
             own = vars(module)
             for slot in SLOTS:

@@ -57,6 +57,9 @@ class MemberOptimizer(torch.optim.Optimizer):
         lists = {name: value for name, value in values.items() if isinstance(value, list)}
         for name, value in lists.items():
             check_count(name, len(value), lead["params"])
+        first = self.param_groups[0] if self.param_groups else {}
+        if first.get("frozen") and member_count([*first["params"], *lead["params"]]):
+            lead["frozen"] = first["frozen"]
         if not lists:
             self.param_groups.append(lead)
             return

@@ -50,6 +50,11 @@ def precise(device: torch.device) -> torch.dtype:
 
 
 def column(values: tuple[float, ...], device: torch.device) -> Column:
+    if isinstance(values[0], (list, tuple)):
+        raise TypeError(
+            f"A parameter group holds one value, but was given {values[0]!r}. Pass a list when you make the optimizer: "
+            "param_groups[i] is then member i's."
+        )
     if values[0] == values[-1] and values.count(values[0]) == len(values):
         return float(values[0])
     return constant(values, device, precise(device))
