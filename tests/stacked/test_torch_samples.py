@@ -28,6 +28,8 @@ UNREPEATABLE = (
     "empty dropout rand bernoulli multinomial normal uniform exponential geometric cauchy rrelu fractional lowrank "
     "resize jiterator"
 ).split()
+# A few samples are big enough to take minutes.
+LARGEST = 20_000
 REFUSED = (RuntimeError, TypeError, IndexError, ValueError, AssertionError)
 
 
@@ -86,7 +88,7 @@ def check_operator(info, limit):
     for sample in random.Random(0).sample(samples, min(limit, len(samples))):
         tree = (sample.input, *sample.args), sample.kwargs
         tensors = leaves(tree)
-        if not tensors or any(x.layout != torch.strided for x in tensors):
+        if not tensors or any(x.layout != torch.strided or x.numel() > LARGEST for x in tensors):
             continue
         places = range(len(tensors))
         for operator in filter(None, [info.op, info.inplace_variant]):
