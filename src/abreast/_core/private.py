@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 T = TypeVar("T")
 C = TypeVar("C", bound=Callable[..., Any])
 _META = torch.device("meta")
+_FSDP = "torch.distributed.fsdp."
 
 #: Context manager: neither modes nor subclasses see the calls inside.
 no_interception = torch._C.DisableTorchFunction
@@ -467,7 +469,12 @@ def hooks_of(tensor: torch.Tensor) -> list[Callable[..., Any]]:
 
 def is_sharding_hook(hook: Any) -> bool:
     """Whether `hook` is one of the Functions or tensor hooks by which FSDP2 follows backward. They change nothing."""
-    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.")
+    return (getattr(hook, "__module__", None) or "").startswith(_FSDP)
+
+
+def in_sharding_hook() -> bool:
+    """Whether FSDP2's own code is running."""
+    return any(frame.f_globals.get("__name__", "").startswith(_FSDP) for frame, _ in traceback.walk_stack(None))
 
 
 # Kernels
