@@ -15,7 +15,7 @@ import abreast
 
 from helpers.founding import padded_tokens, small_bert
 from helpers.ranks import own, uneven
-from helpers.twins import assert_same
+from helpers.twins import assert_same, probe
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -37,6 +37,18 @@ class Blocks(nn.Module):
 
     def borrowing(self, x):
         return F.linear(self.blocks[0](self.stem(x)), self.blocks[0].weight.t(), self.blocks[2].bias)
+
+    def weights(self, x):
+        penalty = sum(p.square().sum() for p in self.parameters())
+        scaled = self.blocks[1].forward(self.stem(x)) * self.blocks[0].weight.norm()
+        return scaled, penalty, self.head.bias, self.head.weight.detach(), self.blocks[2].bias
+
+    @torch.no_grad()
+    def shrink(self):
+        self.head.weight.div_(2)
+
+    def replace(self):
+        self.blocks[0].bias.data = self.blocks[2].bias.data
 
     def slopes(self, x):
         return torch.autograd.grad(self(x).sum(), x)
@@ -100,6 +112,33 @@ def test_a_checkpoint_loads_into_the_plain_model_and_back(tmp_path):
     set_model_state_dict(again, state)
     x = torch.randn(7, 4)
     assert_same(again(x), twin(x))
+
+
+def test_weights_that_are_loaded_whole_then_read_and_returned():
+    twin, model, x = Blocks(), abreast.DataParallel(Blocks(), shard=True), torch.randn(7, 4)
+    model.load_state_dict(twin.state_dict())
+    with torch.inference_mode():
+        assert_same(model(x), twin(x))
+    results = model.weights(x), twin.weights(x)
+    assert all(type(y) is torch.Tensor and y.untyped_storage().nbytes() for y in results[0])
+    assert_same(*results)
+    for result in results:
+        probe(result).backward()
+    assert_alike(model, twin)
+
+
+def test_updates_that_fsdp_would_lose_are_refused():
+    twin = Blocks()
+    optimizer = torch.optim.SGD((module := copy.deepcopy(twin)).parameters())
+    model = abreast.DataParallel(module, shard=True)
+    with pytest.raises(RuntimeError, match="Build the optimizer afterwards"):
+        optimizer.step()
+    with pytest.raises(RuntimeError, match="sharded already"):
+        abreast.DataParallel(module, shard=True)
+    for method in (model.shrink, model.replace):
+        with pytest.raises(RuntimeError, match="writing to a parameter inside a call"):
+            method()
+    assert_alike(model, twin)
 
 
 def test_what_fsdp_cannot_do_is_refused():

@@ -16,7 +16,7 @@ from abreast._core.report import user_line, warn_once
 from abreast._core.tree import tensors_in
 from abreast._distributed.collectives import is_collective
 from abreast._distributed.group import RankGroup
-from abreast._distributed.sharding import refuse
+from abreast._distributed.sharding import Shards, refuse
 from abreast._split.call import SplitCall
 from abreast._split.group import Group
 from abreast._split.partition import Partition
@@ -32,7 +32,9 @@ class RankCall(SplitCall):
 
     group: RankGroup
 
-    def __init__(self, group: RankGroup, batch: int | None, dim: int, rows: Partition | None, fsdp: bool) -> None:
+    def __init__(
+        self, group: RankGroup, batch: int | None, dim: int, rows: Partition | None, fsdp: Shards | None
+    ) -> None:
         super().__init__(group, batch, dim)
         self.rows, self.fsdp = rows, fsdp
         self.first_node = private.next_node_number()
@@ -52,17 +54,27 @@ class RankCall(SplitCall):
         return super().accepts(rows) and (self.rows is None or rows == self.batch)
 
     def plain(self, op: Op) -> Any:
+        if self.fsdp is not None:
+            op = self.fsdp.fitted(op)
         if op.func in _DIFFERENTIATING:
             return self._differentiate(op, super().plain)
-        if op.func in _SHOWING_GRADIENTS and (x := op.args[0]).grad_fn and not private.is_sharding_hook(op.arg(1, "")):
-            x.register_hook(lambda grad, settled=self.group.settled: None if grad is None else settled(grad))
+        if op.func in _SHOWING_GRADIENTS and not private.is_sharding_hook(op.arg(1, "")):
+            self.group.settle(op.args[0])
         return super().plain(op)
 
+    def opaque(self, op: Op, owner: Any) -> Any:
+        result = super().opaque(op, owner)
+        # These Functions also run on pieces and shards. Their backward is linear, which the user's need not be.
+        is_ours = getattr(owner, "__module__", "").startswith(("abreast.", "torch.distributed."))
+        return result if is_ours else self.group.settle(result)
+
     def shelled(self, kind: Any, op: Op) -> Any:
+        if self.fsdp is not None:
+            op = self.fsdp.fitted(op)
         return self._differentiate(op, kind.dispatch_op) if op.func in _DIFFERENTIATING else kind.dispatch_op(op)
 
     def _differentiate(self, op: Op, run: Callable[[Op], Any]) -> Any:
-        if self.fsdp:
+        if self.fsdp is not None:
             refuse(f"{op.name}() inside a call")
         result = run(op)
         if op.func is not torch.autograd.grad:

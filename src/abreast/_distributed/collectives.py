@@ -32,11 +32,12 @@ def is_collective(node: Any) -> bool:
 
 
 def _sum(tensor: Tensor, world: World) -> Tensor:
-    total = tensor.clone(memory_format=torch.contiguous_format)
+    carried = tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else torch.int64  # Backends lack some.
+    total = tensor.to(carried, copy=True, memory_format=torch.contiguous_format)
     if total.numel():
         with world.waiting_for("a sum over the batch"):
             dist.all_reduce(total, group=world.rows)
-    return total
+    return total.to(tensor.dtype)
 
 
 class AllSum(_Collective):

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abreast._core import private, seeds
 from abreast._core.devices import CPU, send
+from abreast._core.shell import Shell
+from abreast._core.tree import tensors_in
 from abreast._distributed.collectives import AllStack, AllSum, Averaged, average, is_collective
 from abreast._distributed.sharding import is_sharded, unsharded
 from abreast._distributed.world import World
@@ -40,7 +43,7 @@ class RankGroup(Group):
     def shared(self, tensor: Tensor) -> Tensor:
         """A wrapper averages its parameters' gradients. Any other tensor's is averaged where it meets the pieces."""
         if is_sharded(tensor):
-            return unsharded(tensor)
+            return unsharded(tensor, self.world)
         if not tensor.requires_grad or not torch.is_grad_enabled() or not self._is_foreign(tensor):
             return tensor
         return current_scope().copies.get(tensor, Averaged, lambda: Averaged.apply(tensor, self.world))
@@ -67,6 +70,12 @@ class RankGroup(Group):
 
     def settled(self, grad: Tensor) -> Tensor:
         return average(grad, self.world)
+
+    def settle(self, result: Any) -> Any:
+        for tensor in tensors_in(result):
+            if tensor.grad_fn is not None and not isinstance(tensor, Shell):
+                tensor.register_hook(lambda grad: None if grad is None else self.settled(grad))
+        return result
 
     def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
         tensor, rank = self.shared(tensor), self.world.rank

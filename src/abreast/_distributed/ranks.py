@@ -98,6 +98,12 @@ class Ranks:
 
     def run(self, name: str, arguments: Arguments, body: Callable[[SplitCall], Any]) -> Any:
         """Make the call `name`, of which `body` places the arguments, runs the model and returns the results."""
+        if self.local and self.world.depth:
+            raise RuntimeError(
+                "A DataParallel with batch='local' was called inside another, where every plain tensor is the whole "
+                "batch. Wrap only the outer model, or give the inner wrapper batch='whole'."
+            )
+        self.world.depth += 1
         try:
             call, draws = self._start(name, arguments)
             with draws:
@@ -105,6 +111,8 @@ class Ranks:
         except Exception as error:
             self.world.blame(error)
             raise
+        finally:
+            self.world.depth -= 1
         if self._is_lazy:
             self._watch()
         for part in flatten(leaves(result))[0]:
@@ -113,7 +121,11 @@ class Ranks:
         return result
 
     def _start(self, name: str, arguments: Arguments) -> tuple[RankCall, AbstractContextManager[None]]:
-        world, devices, fsdp = self.world, [CPU, self.group.home], isinstance(self.reducer, Shards)
+        world, devices, fsdp = (
+            self.world,
+            [CPU, self.group.home],
+            self.reducer if isinstance(self.reducer, Shards) else None,
+        )
         parameters = self._watch()
         self._calls += 1
         modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
 from abreast._distributed.collectives import average
@@ -40,13 +41,13 @@ def _fill(parameters: Sequence[Tensor]) -> list[list[int]]:
     return buckets[::-1]
 
 
-def _remove(handles: list[RemovableHandle]) -> None:
-    while handles:
-        handles.pop().remove()
+def _remove(handles: Iterable[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()
 
 
-def _relay(reducer: weakref.ref[Reducer], method: str, index: int, tensor: Tensor | None) -> Any:
-    return None if (found := reducer()) is None else getattr(found, method)(index, tensor)
+def _relay(reducer: weakref.ref[Reducer], method: str, key: int, tensor: Tensor | None) -> Any:
+    return None if (found := reducer()) is None else getattr(found, method)(found.positions.get(key), tensor)
 
 
 class Reducer:
@@ -57,6 +58,8 @@ class Reducer:
         #: False inside `no_sync`.
         self.syncing = True
         self.parameters: list[Tensor] = []
+        #: The position of each, by its id.
+        self.positions: dict[int, int] = {}
         self.buckets: list[list[int]] = []
         #: The parameters whose `.grad` holds something that has not been averaged.
         self.owing: set[int] = set()
@@ -66,15 +69,18 @@ class Reducer:
         self._settled: set[int] = set()
         self._pass: weakref.ref[_Pass] | None = None
         self._lock = threading.RLock()
-        self._handles: list[RemovableHandle] = []
-        weakref.finalize(self, _remove, self._handles)
+        self._handles = handles = WeakIdKeyDictionary()
+        weakref.finalize(self, lambda: _remove(handle for pair in handles.values() for handle in pair))
         world.reducers.add(self)
 
     def __contains__(self, parameter: object) -> bool:
         return id(parameter) in self._kinds
 
     def watch(self, parameters: Sequence[Tensor]) -> None:
-        """Follow the model, whose parameters may have been added, frozen or cast since the last call."""
+        """Follow the model, whose parameters may have been added, frozen or cast since the last call.
+
+        One that is frozen or swapped out leaves the buckets but keeps its hooks, as an earlier call may have used it.
+        """
         parameters = [p for p in parameters if p.requires_grad and p.is_leaf]
         kinds = {id(p): (p.dtype, p.device) for p in parameters}
         if kinds == self._kinds:
@@ -82,11 +88,12 @@ class Reducer:
         owing = {id(self.parameters[index]) for index in self.owing}
         self.owing = {index for index, p in enumerate(parameters) if id(p) in owing}
         self.parameters, self.buckets, self._kinds = parameters, _fill(parameters), kinds
-        _remove(self._handles)
-        for index, p in enumerate(parameters):
-            before, after = (partial(_relay, weakref.ref(self), name, index) for name in ("_coming", "_arrived"))
-            self._handles.append(private.register_first_hook(p, unserializable_hook(before)))
-            self._handles.append(p.register_post_accumulate_grad_hook(after))
+        self.positions = {key: index for index, key in enumerate(kinds)}
+        for p in parameters:
+            _remove(self._handles.get(p, ()))
+            before, after = (partial(_relay, weakref.ref(self), name, id(p)) for name in ("_coming", "_arrived"))
+            first = private.register_first_hook(p, unserializable_hook(before))
+            self._handles[p] = first, p.register_post_accumulate_grad_hook(after)
 
     def begin(self, *_: Any) -> None:
         """Told that backward has reached a call's result. A reentrant checkpoint then cannot pass for the whole."""
@@ -102,21 +109,22 @@ class Reducer:
                 private.after_backward(current.finish)
             return current
 
-    def _coming(self, index: int, grad: Tensor | None) -> Tensor | None:
-        """A gradient that the user sees before backward ends is averaged at once."""
-        parameter = self.parameters[index]
+    def _coming(self, index: int | None, grad: Tensor | None) -> Tensor | None:
+        """A gradient that no bucket carries, or that the user sees before backward ends, is averaged at once."""
         if grad is None:
             return None
-        if not private.is_accumulating():
+        if index is None or not private.is_accumulating():
             return average(grad, self.world)
         if torch.is_grad_enabled() or any(
-            getattr(hook, "func", None) is not _relay for hook in private.hooks_of(parameter)
+            getattr(hook, "func", None) is not _relay for hook in private.hooks_of(self.parameters[index])
         ):
             self._settled.add(index)
             return average(grad, self.world)
         return None
 
-    def _arrived(self, index: int, parameter: Tensor) -> None:
+    def _arrived(self, index: int | None, parameter: Tensor) -> None:
+        if index is None:
+            return
         with self._lock:
             if index in self._settled:
                 self._settled.remove(index)

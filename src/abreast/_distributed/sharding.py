@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core import private
+from abreast._core.op import Op
 from abreast._core.shell import flatten
-from abreast._core.tree import leaves, map_tree
+from abreast._core.tree import leaves, map_operands, map_tree
+from abreast._distributed.collectives import Averaged
 from abreast._distributed.world import World
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -27,15 +29,19 @@ def is_sharded(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def unsharded(tensor: Any) -> Tensor:
+def unsharded(tensor: Any, world: World) -> Tensor:
     """All of a weight that is read without calling the module that owns it, differentiably."""
     from torch.distributed.tensor import Partial
 
+    if tensor.placements[0].is_partial():  # A sum over a weight, say, which takes no other partial gradient.
+        return Averaged.apply(tensor.full_tensor(), world)
     return tensor.full_tensor(grad_placements=[Partial("avg")])
 
 
 def check_shardable(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
+        if is_sharded(parameter):
+            refuse(f"parameters that are sharded already, such as {name!r}. Wrap the model once")
         if nn.parameter.is_lazy(parameter):
             refuse(f"lazy parameters, such as {name!r}. Run the model once before you wrap it")
         if parameter.ndim == 0:
@@ -55,11 +61,22 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
-def _without_views(result: Any) -> Any:
-    """FSDP hangs a hook on each result, which a view loses when it is written to."""
-    return map_tree(
-        lambda y: y.clone() if y.requires_grad and any(map(private.is_view, flatten([y])[0])) else y, result
-    )
+class _Replaced(nn.Parameter):
+    """What a parameter becomes once FSDP has put another in its place. An optimizer would silently skip it."""
+
+    @property
+    def grad(self) -> NoReturn:  # type: ignore[override]
+        refuse("a Parameter from before the model was wrapped, as it makes new ones. Build the optimizer afterwards")
+
+
+def _shard_loaded(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let `load_state_dict` take the plain model's tensors."""
+    from torch.distributed.tensor import distribute_tensor
+
+    parameters: Any = model.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
+    for name, p in parameters:
+        if is_sharded(p) and isinstance(value := state.get(name), Tensor) and not is_sharded(value) and value.ndim:
+            state[name] = distribute_tensor(value.detach(), p.device_mesh, p.placements, src_data_rank=None)
 
 
 class _Root(nn.Module):
@@ -70,7 +87,7 @@ class _Root(nn.Module):
         self.model = model
 
     def forward(self, run: Callable[[], Any], results: list[Any]) -> list[Tensor]:
-        results.append(_without_views(run()))
+        results.append(run())
         return flatten(leaves(results))[0]
 
 
@@ -86,23 +103,60 @@ class Shards:
         blocks = [block for block in _blocks(model) if (own := _uses(block)) and own.items() <= uses.items()]
         blocks = [block for block in dict.fromkeys(blocks) if not isinstance(block, torch.jit.ScriptModule)]
         self._root: Any = _Root(model)
+        self._world, self._syncing = world, True
+        #: The whole parameters that FSDP lends a unit while it runs: their ids, and their storages.
         self._whole: set[int] = set()
-        self._syncing = True
+        self._lent: set[int] = set()
+        originals = list(model.parameters())
         for block in blocks:
-            block.register_forward_hook(lambda _, __, result: _without_views(result))
+            block.register_forward_hook(lambda _, __, result: self._lasting(result))
         for unit in (*blocks, self._root):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
             self._note_once(unit)
+        for parameter in originals:
+            parameter.__class__ = _Replaced
+        model.register_load_state_dict_pre_hook(_shard_loaded)
         world.reducers.add(self)
 
     def _note_once(self, unit: nn.Module) -> None:
         """FSDP makes its whole parameters as a unit first runs, and keeps them."""
 
         def note(*_: Any) -> None:
-            self._whole.update(id(p) for p in unit.parameters() if not is_sharded(p))
+            whole = [p for p in unit.parameters() if not is_sharded(p)]
+            self._whole.update(map(id, whole))
+            self._lent.update(map(private.storage_id, whole))
             handle.remove()
 
         handle = unit.register_forward_pre_hook(note)
+
+    def _lasting(self, result: Any) -> Any:
+        """FSDP frees a unit's parameters as it returns. And it hooks each result, which a write to a view undoes."""
+
+        def lasting(y: Tensor) -> Tensor:
+            parts = flatten([y])[0]
+            is_lent = not self._lent.isdisjoint(map(private.storage_id, parts))
+            return y.clone() if is_lent or (y.requires_grad and any(map(private.is_view, parts))) else y
+
+        return map_tree(lasting, result)
+
+    def fitted(self, op: Op) -> Op:
+        """`op`, with sharded weights made whole where they meet other tensors. Refuses a write that would be lost."""
+        if written := op.written():
+            if not op.name.endswith(("grad_", "grad=")) and any(self._loses(op, tensor) for tensor in written):
+                refuse(f"writing to a parameter inside a call, as {op.name} does. Do that between calls, on .module")
+            if any(map(is_sharded, written)):
+                return op
+        if len(set(map(is_sharded, op.tensors()))) < 2:
+            return op
+        return Op(op.func, *map_operands(self._plain, (op.args, op.kwargs)))
+
+    def _plain(self, tensor: Tensor) -> Tensor:
+        return unsharded(tensor, self._world) if is_sharded(tensor) else tensor
+
+    def _loses(self, op: Op, written: Tensor) -> bool:
+        if is_sharded(written):
+            return op.name == "data="
+        return private.storage_id(written) in self._lent and not private.in_sharding_hook()
 
     def __contains__(self, parameter: object) -> bool:
         return id(parameter) in self._whole
@@ -118,8 +172,11 @@ class Shards:
 
     def run(self, call: Callable[[], Any]) -> Any:
         results: list[Any] = []
+        recorded = torch.is_grad_enabled()
         try:
-            self._root(call, results)
+            # FSDP keeps the tensors that it makes in a first call, and could not write to those of inference mode.
+            with torch.inference_mode(False), torch.set_grad_enabled(recorded):
+                self._root(lambda: self._lasting(map_tree(self._plain, call())), results)
         except BaseException:
             if hasattr(self._root, "reset_iter_state"):  # Since torch 2.13.
                 self._root.reset_iter_state()

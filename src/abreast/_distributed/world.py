@@ -130,6 +130,8 @@ class World:
         self.reducers: weakref.WeakSet[Container[torch.Tensor]] = weakref.WeakSet()
         #: How many backward passes have reduced gradients.
         self.passes = 0
+        #: How many wrapped calls are under way, one inside the other.
+        self.depth = 0
         #: The `batch` of the latest wrapper.
         self.batch = "whole"
         atexit.register(self._leave)

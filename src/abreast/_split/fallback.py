@@ -92,6 +92,8 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     draws = device != group.home and (opaque or op.is_random())
     with own_draws(device, perhaps=opaque) if draws else nullcontext(), suspended() if opaque else nullcontext():
         result = op.func(*args, **kwargs)
+    if opaque:  # Its backward need not be linear.
+        group.settle(result)
 
     for whole in wholes.values():
         changed = private.version(whole.plain) != whole.version or any(whole.operand is tensor for tensor in written)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,6 +51,10 @@ class Group:
     def settled(self, grad: Tensor) -> Tensor:
         """The true gradient of a whole tensor, from the one that autograd gives it."""
         return grad
+
+    def settle(self, result: Any) -> Any:
+        """Return whole tensors, having seen to it that the code that made them will get their true gradients."""
+        return result
 
     def before_mixing(self, name: str) -> None:
         """Told that the operation `name` is about to gather rows, or to single one out. A subclass may refuse."""

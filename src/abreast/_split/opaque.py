@@ -15,6 +15,7 @@ from abreast._core.op import Op
 from abreast._core.shell import flatten
 from abreast._core.tree import TreeMap, leaves
 from abreast._split import fallback
+from abreast._split.group import Group
 from abreast._split.pieces import Frame
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Split, aliased, is_spread, spread, wrote
@@ -87,7 +88,7 @@ def run_opaque(op: Op, owner: Any) -> Any:
         pairs = zip(results, op.args[1:], strict=True)
         return tuple(y.viewing(x, x._meta) if isinstance(x, Split) else y for y, x in pairs)
     if is_per_device(owner):
-        return _on_pieces(op, name, None)
+        return _on_pieces(op, name, None, owner)
     if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):
         op = Op(op.func, *TreeMap(lambda x: x.whole() if isinstance(x, Split) else x)((op.args, op.kwargs)))
         return op.run()  # Its module's weights are on the home device.
@@ -95,12 +96,12 @@ def run_opaque(op: Op, owner: Any) -> Any:
 
 
 @contextmanager
-def _state_on(module: nn.Module, device: torch.device, name: str) -> Iterator[None]:
-    """Put replicas in the place of the module's parameters and buffers."""
+def _state_on(module: nn.Module, device: torch.device, name: str, group: Group | None = None) -> Iterator[None]:
+    """Put replicas in the place of the module's parameters and buffers, for pieces of `group` if it is given."""
     scope = current_scope()
     tables: list[Any] = [table for child in module.modules() for table in (child._parameters, child._buffers)]
     state = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor is not None]
-    replicas = [scope.replica(tensor, device) for _, _, tensor in state]
+    replicas = [scope.replica(tensor if group is None else group.shared(tensor), device) for _, _, tensor in state]
     versions = list(map(private.version, replicas))
     try:
         for (table, key, _), replica in zip(state, replicas, strict=True):
@@ -117,7 +118,7 @@ def _state_on(module: nn.Module, device: torch.device, name: str) -> Iterator[No
             table[key] = tensor
 
 
-def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
+def _on_pieces(op: Op, name: str, module: nn.Module | None, function: Any = None) -> Any:
     operands = leaves((op.args, op.kwargs))
     lead = next((x for x in operands if isinstance(x, Split) and x.axis is not None), None)
     if module is not None:
@@ -133,7 +134,7 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
         for x in operands
         if not isinstance(x, nn.Parameter)
     )
-    if lead is None or unclear:
+    if lead is None or unclear or lead.group.has_empty_piece(lead.partition):
         return fallback.fallback(
             Op(functools.partial(_with_state, op.func, module, name), op.args, op.kwargs), name=name, opaque=True
         )
@@ -144,9 +145,11 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
     for index, slot in enumerate(frame.slots):
         device = lead.group.devices[slot]
         args, kwargs = TreeMap(lambda x, index=index: columns[id(x)][index])((op.args, op.kwargs))  # type: ignore[misc]
-        state = nullcontext() if module is None else _state_on(module, device, name)
+        state = nullcontext() if module is None else _state_on(module, device, name, lead.group)
         with state, _current(device), lead.group.draws(slot, perhaps=True):
             results.append(current_scope().on_pieces(Op(op.func, args, kwargs)))
+        if function is not None and lead.group.gradient_scale != 1:
+            _unscale(results[-1], function, lead.group.gradient_scale)
     for x in operands:
         if versions[id(x)] != list(map(private.version, columns[id(x)])):
             if not isinstance(x, Split) or columns[id(x)][0] is not x.pieces[0]:
@@ -156,6 +159,14 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
                 )
             wrote(x)
     return _join(results, frame, lead, [x for x in operands if isinstance(x, Split)], name)
+
+
+def _unscale(result: Any, function: Any, scale: int) -> None:
+    """Give the backward of an autograd Function, which need not be linear, the true gradients of its pieces."""
+    nodes: set[Any] = {y.grad_fn for y in leaves(result) if private.function_of(y.grad_fn) is function}
+    for node in nodes:
+        node.register_prehook(lambda grads: tuple(g if g is None else g / scale for g in grads))
+        node.register_hook(lambda grads, _: tuple(g if g is None else g * scale for g in grads))
 
 
 def _current(device: torch.device) -> Any:

@@ -1,0 +1,113 @@
+"""The user's own backward code, and models that change between a call and its backward."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import abreast
+
+from helpers.ranks import own, uneven
+from helpers.twins import assert_same, assert_same_state, probe
+
+pytestmark = pytest.mark.ranks(3)
+
+
+class Layer(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.function, self.last = nn.Linear(6, 6), function, nn.Linear(6, 2)
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-0.2, 0.2)
+
+
+@abreast.per_device
+class ClipRows(Clip):
+    pass
+
+
+class Clipping(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, Clip.apply(self.weight))
+
+
+def hooked():
+    module = nn.Tanh()
+    module.register_full_backward_hook(lambda _, grads, __: (grads[0].clamp(-0.2, 0.2),))
+    return module
+
+
+CODE = {
+    "a Function": lambda: Clip.apply,
+    "a per_device Function": lambda: ClipRows.apply,
+    "a Function of a weight": lambda: Clipping(6, 6),
+    "a backward hook": hooked,
+    "per_device code that needs a row": lambda: abreast.per_device(lambda y: y.view(len(y), -1, 1).sum(2)),
+}
+
+
+def pair(twin, **options):
+    return abreast.DataParallel(copy.deepcopy(twin), batch="local", gather=False, **options), twin
+
+
+@pytest.mark.parametrize("name", CODE)
+@pytest.mark.parametrize("empty", [False, True])
+def test_backward_code_gets_the_true_gradient(name, empty):
+    (model, twin), x = pair(Layer(CODE[name]())), torch.randn(7, 6)
+    probe(abreast.gather(model(own(x, uneven(7, empty))))).backward()
+    probe(twin(x)).backward()
+    assert_same_state(model, twin)
+
+
+def test_a_per_device_module_outside_the_wrapper():
+    (model, twin), x, head = pair(Layer(torch.tanh)), torch.randn(7, 6), nn.Linear(2, 2)
+    marked = abreast.per_device(copy.deepcopy(head))
+    marked(model(own(x, uneven()))).square().mean().backward()
+    head(twin(x)).square().mean().backward()
+    assert_same_state(marked, head)
+
+
+def test_a_model_that_is_frozen_for_a_second_call():
+    (model, twin), x = pair(Layer(torch.tanh)), torch.randn(7, 6)
+    for each, rows in ((model, own(x, uneven())), (twin, x)):
+        first = each(rows)
+        second = each.requires_grad_(False)(2 * rows)
+        each.requires_grad_()
+        (first * second).mean().backward()
+    assert_same_state(model, twin)
+
+
+def test_a_functional_call_with_weights_after_an_inner_step():
+    (model, twin), x = pair(Layer(torch.tanh)), torch.randn(7, 6)
+    for each, rows in ((model, own(x, uneven())), (twin, x)):
+        weights = dict(each.named_parameters())
+        grads = torch.autograd.grad(each(rows).square().mean(), list(weights.values()), create_graph=True)
+        stepped = {name: weights[name] - grad for name, grad in zip(weights, grads, strict=True)}
+        torch.func.functional_call(each, stepped, rows).square().mean().backward()
+    assert_same_state(model, twin)
+
+
+def test_sums_in_dtypes_that_backends_lack():
+    ones = abreast.split(torch.ones(7, dtype=torch.int16), batch="whole")
+    assert_same(ones.sum(dtype=torch.int16), torch.tensor(7, dtype=torch.int16))
+    assert ones.sum(dtype=torch.bool).view(torch.uint8) == 1
+
+
+def test_a_wrapper_inside_another_cannot_take_local_rows():
+    model = abreast.DataParallel(Layer(abreast.DataParallel(nn.BatchNorm1d(6), batch="local")), batch="local")
+    with pytest.raises(RuntimeError, match=r"inside another.*batch='whole'"):
+        model(torch.randn(2 + dist.get_rank(), 6))
