@@ -3,20 +3,14 @@
 import copy
 import itertools
 import random
-import warnings
 
 import torch
 
 import abreast
 from abreast._core.tree import leaves, map_tree
 
+from helpers.torch_samples import module_db, op_db
 from helpers.twins import assert_same, probe
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    from torch.testing._internal.common_methods_invocations import op_db
-    from torch.testing._internal.common_modules import module_db
-
 
 # Results that are uninitialised or drawn at random. Random operators have tests of their own.
 UNREPEATABLE = (

@@ -10,6 +10,7 @@ from torch import nn
 import abreast
 from abreast._core.tree import leaves, map_tree
 
+from helpers.torch_samples import op_db
 from helpers.twins import assert_same, probe
 
 pytestmark = pytest.mark.sweep
@@ -43,8 +44,6 @@ def outcome(model, arguments):
 
 def cases(part):
     """Each repeatable sample that one simulated device can run, with its outcome there."""
-    from torch.testing._internal.common_methods_invocations import op_db
-
     for operator in op_db[part::PARTS]:
         if torch.float64 not in operator.dtypes or "empty" in operator.name or "strided" in operator.name:
             continue

@@ -4,7 +4,6 @@ The default run takes one sample of each module, and a seeded draw of the operat
 """
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -14,12 +13,8 @@ from abreast import Ensemble, each
 from abreast._core.tree import leaves, map_tree
 
 from helpers.members import Model, assert_members_match, loop
+from helpers.torch_samples import module_db, op_db
 from helpers.twins import assert_same, probe
-
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    from torch.testing._internal.common_methods_invocations import op_db
-    from torch.testing._internal.common_modules import module_db
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 N = 3
