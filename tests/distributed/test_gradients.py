@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -61,13 +62,16 @@ def test_ranks_start_from_the_weights_of_rank_0():
     assert_same(dict(model.named_parameters()), first, tolerance=0)
 
 
-def test_weights_that_have_drifted_are_noticed_and_mended():
-    model, twin = pair()
-    model(torch.ones(3, 4))
-    model.head.bias.data += dist.get_rank()
-    with pytest.warns(UserWarning, match="weights had come to differ"):
+@pytest.mark.parametrize(
+    ("name", "shard"), [("head.bias", False), ("norm.running_var", False), ("norm.running_var", True)]
+)
+def test_state_that_has_drifted_is_noticed_and_mended(name, shard):
+    model, twin = pair(shard=shard)
+    model.eval()(torch.ones(3, 4))
+    model.state_dict()[name] += dist.get_rank()
+    with pytest.warns(UserWarning, match="had come to differ"):
         model(torch.ones(3, 4))
-    assert_same(model.head.bias, twin.head.bias, tolerance=0)
+    assert_same(model.state_dict()[name], twin.state_dict()[name], tolerance=0)
 
 
 @batches
@@ -92,6 +96,21 @@ def test_a_parameter_that_one_rank_uses_outside():
         (model(own(x, (2, 2, 2))).square().mean() + extra).backward()
         (twin(x).square().mean() + twin.spare.weight.square().sum()).backward()
         assert_same_state(model, twin)
+
+
+def test_two_models_and_a_result_that_one_rank_does_not_use():
+    def body(net, x):
+        return net.first(x), net.other_head(x)
+
+    with small_buckets():
+        (maker, twin_maker), (user, twin_user) = (pair(Net(body), batch="local") for _ in range(2))
+        for x in torch.randn(2, 6, 4):
+            main, extra = user(F.pad(maker.other(own(x, (2, 2, 2))), (0, 1)))
+            (main.square().mean() + (3 * extra.square().mean() if dist.get_rank() == 1 else 0)).backward()
+            main, extra = twin_user(F.pad(twin_maker.other(x), (0, 1)))
+            (main.square().mean() + extra[2:4].square().mean()).backward()
+    assert_same_state(maker, twin_maker)
+    assert_same_state(user, twin_user)
 
 
 def test_no_sync_sends_nothing_until_a_later_backward():
@@ -177,7 +196,7 @@ def _inner_step(net, x):
     scale = net.spare.bias.exp()
     loss = (net.first(x) * scale).square().mean()
     by_weight, by_scale = torch.autograd.grad(loss, [net.first.weight, scale], create_graph=True)
-    return nn.functional.linear(x, net.first.weight - by_weight) * by_scale
+    return F.linear(x, net.first.weight - by_weight) * by_scale
 
 
 @batches

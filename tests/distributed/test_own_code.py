@@ -101,6 +101,20 @@ def test_a_functional_call_with_weights_after_an_inner_step():
     assert_same_state(model, twin)
 
 
+def test_rows_that_the_model_itself_has_require_a_gradient():
+    class Forces(nn.Linear):
+        def forward(self, x):
+            energy = super().forward(x.requires_grad_()).tanh().sum()
+            return energy + torch.autograd.grad(energy, x, create_graph=True)[0].square().sum()
+
+    (model, twin), x = pair(Forces(6, 2)), torch.randn(7, 6)
+    rows = own(x, uneven()).clone()
+    model(rows).backward()
+    twin(x).backward()
+    assert_same(rows.grad, own(x.grad, uneven()))
+    assert_same_state(model, twin)
+
+
 def test_sums_in_dtypes_that_backends_lack():
     ones = abreast.split(torch.ones(7, dtype=torch.int16), batch="whole")
     assert_same(ones.sum(dtype=torch.int16), torch.tensor(7, dtype=torch.int16))
