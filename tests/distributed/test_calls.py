@@ -135,6 +135,24 @@ def test_local_arguments_that_do_not_fit():
     assert_same(joining(rows, shared), twin(rows, shared.repeat(3, 1)))
 
 
+def test_rows_or_state_inside_an_object_that_is_not_entered():
+    class Batch:
+        def __init__(self, **fields):
+            self.fields = fields
+
+    (model, twin), x = local(lambda y, other: y * other.fields["scale"]), torch.randn(7, 4)
+    rows, rank = own(x, uneven()), dist.get_rank()
+    for other in (Batch(scale=rows[:1]), torch.Generator().manual_seed(rank), {rank}):
+        with pytest.raises(ValueError, match=r"'other' is .* on rank 0, but .* no other object"):
+            model(rows, other)
+    assert_same(model(rows, Batch(scale=x[:1], rank=rank)), twin(rows, Batch(scale=x[:1])))
+
+
+def test_sync_batch_norm_is_refused():
+    with pytest.raises(TypeError, match=r"'0' is a SyncBatchNorm.*convert_sync_batchnorm"):
+        abreast.DataParallel(nn.Sequential(nn.SyncBatchNorm(4)))
+
+
 def test_a_float_tensor_that_is_the_same_everywhere_warns():
     model, _ = local(torch.add)
     with pytest.warns(UserWarning, match=r"'other' is the same on every rank.*dims=\{'other': None\}"):

@@ -22,7 +22,7 @@ from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
 from abreast._distributed.group import RankGroup, ranks_of
 from abreast._distributed.reducer import Reducer
-from abreast._distributed.sharding import Shards, is_sharded
+from abreast._distributed.sharding import Shards, check_shardable, is_sharded
 from abreast._distributed.world import join, launched, own_device
 from abreast._split.arguments import Arguments
 from abreast._split.call import SplitCall
@@ -37,6 +37,17 @@ _FIRST_CALLS, _EVERY = 3, 100
 def check_batch(batch: str) -> None:
     if batch not in ("whole", "local"):
         raise ValueError(f"batch must be 'whole' or 'local', but got {batch!r}.")
+
+
+def check_model(model: nn.Module, *, shard: bool) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            raise TypeError(
+                f"{name!r} is a SyncBatchNorm, which would count the batch once for each rank. Leave out "
+                "convert_sync_batchnorm: under DataParallel, BatchNorm has the whole batch's statistics already."
+            )
+    if shard:
+        check_shardable(model)
 
 
 def group_for(devices: Iterable[Device] | None) -> RankGroup | None:
