@@ -73,7 +73,8 @@ def test_each_member_follows_its_own_path(name, settings):
         race.step()
 
 
-def test_parameters_larger_than_a_chunk():
+def test_parameters_larger_than_a_chunk(monkeypatch):
+    monkeypatch.setattr(abreast._kernels.native, "library_if_any", lambda: None)  # As on a GPU.
     race = Race("Adam", {"lr": RATES}, width=60_000)
     race.step()
     race.step()

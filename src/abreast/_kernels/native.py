@@ -37,7 +37,7 @@ class Library:
         self.functions.abreast_sources.restype = ctypes.c_char_p
         if self.functions.abreast_sources().decode() != digest():
             raise OSError("the CPU kernels were built from other sources; install abreast again")
-        self.functions.abreast_convolve.restype = ctypes.c_bool
+        self.functions.abreast_convolve.restype = self.functions.abreast_adam.restype = ctypes.c_bool
         self.functions.abreast_advise_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
         # torch's choice too, so that ATEN_CPU_CAPABILITY narrows both.
         allowed = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
@@ -63,9 +63,13 @@ def library() -> Library:
     return loaded
 
 
+def library_if_any() -> Library | None:
+    return loaded if isinstance(loaded := _load(), Library) else None
+
+
 def prefer_huge_pages(tensor: Tensor) -> Tensor:
     """Back a large new tensor with huge pages: faulting in small ones can take longer than the work that fills them."""
-    if tensor.nbytes >= HUGE_BYTES and tensor.is_cpu and isinstance(kernels := _load(), Library):
+    if tensor.nbytes >= HUGE_BYTES and tensor.is_cpu and (kernels := library_if_any()) is not None:
         kernels.functions.abreast_advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 

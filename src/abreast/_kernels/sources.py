@@ -13,4 +13,5 @@ def digest() -> str:
 
 def flags() -> list[str]:
     """Options for GCC or Clang. None is particular to a processor: the sources switch instruction sets themselves."""
-    return ["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", f'-DABREAST_SOURCES="{digest()}"']
+    vectorising = ["-ffp-contract=fast", "-fno-math-errno", "-fopenmp-simd"]
+    return ["-std=c++17", "-O2", "-g0", *vectorising, "-fvisibility=hidden", f'-DABREAST_SOURCES="{digest()}"']

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from abreast._core import private
+from abreast._kernels import adam
 from abreast.optim._base import Group, MemberOptimizer, Work, advance, buffer
 from abreast.optim._values import Column, Values, add_scaled, masked, parse, precise, rows, where_active
 
@@ -17,6 +19,7 @@ Betas = tuple[Values, Values] | Sequence[tuple[float, float]]
 
 # How many elements of a step are held at once: few enough for a CPU's cache, and enough to fill a GPU.
 _CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
+_dtype = attrgetter("dtype")
 
 
 class Adam(MemberOptimizer):
@@ -48,7 +51,7 @@ class Adam(MemberOptimizer):
         return {**numbers, "betas": _parse_betas(group["betas"])}
 
     def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
-        lr, eps, decay, betas = value("lr"), value("eps"), value("weight_decay"), (value("betas", 0), value("betas", 1))
+        lr, eps, decay, betas = map(value, ("lr", "eps", "weight_decay", "betas"))
         names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + flags["amsgrad"]]
         alike = not any(isinstance(each, Tensor) for each in (eps, *betas))
         decays = isinstance(decay, Tensor) or decay != 0
@@ -60,7 +63,7 @@ class Adam(MemberOptimizer):
                 parameter.mul_(rows(where_active(active, 1 - lr * decay, 1), parameter))
             elif decays:
                 grad = add_scaled(grad, parameter, decay)
-            if alike and active is None and not step.ndim and _has_kernel([parameter, grad, *moments]):
+            if alike and active is None and not step.ndim and _has_kernel(parameter, grad, *moments):
                 fusable.append([parameter, grad, step, *moments])
             else:
                 _step_by_formula(parameter, masked(active, grad), moments, step, active, lr, betas, eps)
@@ -121,11 +124,11 @@ def _step_by_formula(
     parameter.sub_(masked(active, change))
 
 
-def _has_kernel(tensors: list[Tensor]) -> bool:
+def _has_kernel(*tensors: Tensor) -> bool:
     """torch's kernel walks memory, and is silently wrong unless all tensors have one layout."""
     first = tensors[0]
     plain = (first.is_cpu or first.is_cuda) and first.dtype in (torch.float32, torch.float64) and first.ndim > 0
-    return plain and all(map(Tensor.is_contiguous, tensors)) and len({tensor.dtype for tensor in tensors}) == 1
+    return plain and all(map(Tensor.is_contiguous, tensors)) and len(set(map(_dtype, tensors))) == 1
 
 
 def _step_by_kernel(work: list[list[Tensor]], lr: Column, betas: tuple[float, float], eps: float) -> None:
@@ -133,7 +136,9 @@ def _step_by_kernel(work: list[list[Tensor]], lr: Column, betas: tuple[float, fl
     if not isinstance(lr, Tensor):
         private.fused_adam(*map(list, zip(*work, strict=True)), lr=lr, betas=betas, eps=eps)
         return
-    # The kernel has one learning rate. So it steps zeros at a rate of 1, and that change is scaled for each member.
+    if adam.step(list(zip(*work, strict=True)), lr, betas, eps):
+        return
+    # torch's kernel has one learning rate. So it steps zeros at a rate of 1, and that change is scaled for each member.
     rates = lr.to(work[0][0].dtype)
     shaped = {ndim: rates.view(-1, *[1] * (ndim - 1)) for ndim in {item[0].ndim for item in work}}
     for chunk in _chunks([[shaped[item[0].ndim], *item] for item in work], _CHUNK[lr.device.type]):

@@ -46,7 +46,7 @@ class MemberOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
-        """Step parameters of one device and dtype. `value(name)` or `value(name, index)` gives a hyperparameter."""
+        """Step parameters of one device and dtype. `value(name)` gives a hyperparameter, or a pair for betas."""
         raise NotImplementedError
 
     def add_param_group(self, param_group: Group) -> None:
@@ -173,9 +173,12 @@ class MemberOptimizer(torch.optim.Optimizer):
                     weakref.finalize(self, handle.remove)
 
 
-def _value(family: list[Group], device: torch.device, name: str, index: int | None = None) -> Column:
-    values = map(operator.itemgetter(name), family)
-    return column(tuple(values if index is None else map(operator.itemgetter(index), values)), device)
+def _value(family: list[Group], device: torch.device, name: str) -> Column:
+    values = tuple(map(operator.itemgetter(name), family))
+    if name != "betas":
+        return column(values, device)
+    alike = values.count(values[0]) == len(values)
+    return tuple(column(betas, device) for betas in zip(*(values[:1] if alike else values), strict=True))
 
 
 def _thawed(lead: Group, like: Tensor) -> Tensor | None:

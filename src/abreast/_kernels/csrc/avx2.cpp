@@ -12,6 +12,7 @@
 #define ABREAST_AVX
 #define ABREAST_VECTOR_BYTES 32
 #define ABREAST_REGISTERS 16
+#include "adam.h"
 #include "convolve.h"
 
 #if defined(__clang__)

@@ -17,6 +17,7 @@
 #define ABREAST_AVX
 #define ABREAST_VECTOR_BYTES 64
 #define ABREAST_REGISTERS 32
+#include "adam.h"
 #include "convolve.h"
 
 #if defined(__clang__)

@@ -10,4 +10,5 @@
 #else
 #define ABREAST_REGISTERS 32
 #endif
+#include "adam.h"
 #include "convolve.h"

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <memory>
@@ -52,9 +53,24 @@ struct Call {
   ParallelFor parallel_for;
 };
 
-// Each returns false if memory ran out.
-namespace baseline { bool convolve(const Call&); }
-namespace avx2 { bool convolve(const Call&); }
-namespace avx512 { bool convolve(const Call&); }
+// `adam.py` mirrors this one.
+struct Adam {
+  enum Column { kSize, kSteps, kParameter, kGrad, kMean, kSquare, kPeak };
+
+  double beta1, beta2, eps;
+  const double* rates;
+  ParallelFor parallel_for;
+  Index members, item_size, count, threads, amsgrad;
+  Index table[];  // A column after another, each with `count` sizes or addresses. Only AMSGrad has the last.
+
+  Index size(Index tensor) const { return table[tensor]; }
+  template <class T>
+  T* data(Column column, Index tensor) const { return reinterpret_cast<T*>(table[column * count + tensor]); }
+};
+
+// Each returns false if it failed, as when memory ran out.
+namespace baseline { bool convolve(const Call&); bool adam(const Adam&); }
+namespace avx2 { bool convolve(const Call&); bool adam(const Adam&); }
+namespace avx512 { bool convolve(const Call&); bool adam(const Adam&); }
 
 }  // namespace abreast

@@ -27,6 +27,14 @@ EXPORT bool abreast_convolve(const abreast::Call* call, [[maybe_unused]] int vec
   return abreast::baseline::convolve(*call);
 }
 
+EXPORT bool abreast_adam(const abreast::Adam* call, [[maybe_unused]] int vector_bytes) {
+#if defined(__x86_64__)
+  if (vector_bytes == 64) return abreast::avx512::adam(*call);
+  if (vector_bytes == 32) return abreast::avx2::adam(*call);
+#endif
+  return abreast::baseline::adam(*call);
+}
+
 // Covers only the huge pages that lie wholly inside the tensor.
 EXPORT void abreast_advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] abreast::Index bytes) {
 #if defined(MADV_HUGEPAGE)

@@ -42,7 +42,12 @@ def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
             bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient is a view. See `aligned`.
         narrow = features <= _NARROW and 2 * features <= out
         if len(shape) == 3 and (narrow or shape.numel() * out <= _TINY):
-            return torch.baddbmm(bias.unsqueeze(1), stack, weight.mT)
+            # With an axis of 1, a transposed gradient would be stored with strides that DDP warns of.
+            return torch.baddbmm(
+                bias.unsqueeze(1),
+                stack,
+                weight.mT if min(out, features) > 1 else weight.reshape(shape[0], features, out),
+            )
     with suspended():  # Spares the kernel's autograd Function the way through the gates.
         return _kernels.linear(stack, weight, bias)
 
