@@ -180,3 +180,12 @@ def test_the_transformers_trainer(kind, trainer, tmp_path):
     assert curves[1] == pytest.approx(curves[0], abs=1e-4) and len(calls) == 6 + 3
     run.save_model(tmp_path) if trainer is ParallelTrainer else model.save_pretrained(tmp_path)
     assert_same(transformers.GPT2LMHeadModel.from_pretrained(tmp_path).state_dict(), model.state_dict(), tolerance=0)
+
+
+@spreaders
+def test_peft_applied_to_the_wrapper_keeps_the_layers_that_it_replaces(kind):
+    plain, tokens = gpt2().eval(), torch.randint(3, 40, (6, 5))
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(spread(kind, copy.deepcopy(plain), ["cpu", "cpu"]), settings).eval()
+    prompt = dict(input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=4)
+    assert_same(model.generate(**prompt), plain.generate(**prompt))

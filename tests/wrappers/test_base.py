@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import types
 
 import pytest
 import torch
@@ -163,3 +164,11 @@ def test_the_profiler_shows_the_wrappers_work(model):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
         model(torch.randn(8, 4))
     assert "abreast.DataParallel" in {event.name for event in profile.events()}
+
+
+def test_a_method_that_was_read_stays_itself_when_it_is_replaced():
+    model = abreast.DataParallel(nn.Sequential(nn.Linear(2, 2)), ["cpu", "cpu"])
+    model.scaled = types.MethodType(lambda self, x: 2 * x, model.module)
+    old = model.scaled
+    model.scaled = types.MethodType(lambda self, x: old(x) + 1, model.module)
+    assert model.scaled(torch.ones(3)).tolist() == [3, 3, 3] and old(torch.ones(3)).tolist() == [2, 2, 2]

@@ -38,7 +38,7 @@ class Meter(private.TorchDispatchMode):
         nbytes = sum(tensor.numel() * tensor.element_size() for tensor in outputs)
         if private.makes_new_tensors(func):
             self.bytes_written[device] += nbytes
-        if func in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
+        if func in (private.TO_COPY, torch.ops.aten.copy_.default):
             source = str(args[func is torch.ops.aten.copy_.default].device)
             if source != device:
                 self.bytes_copied[source, device] += nbytes

@@ -37,6 +37,10 @@ def flops_of(op: Any, args: Any, kwargs: Any, result: Any) -> int:
     return 0 if formula is None else formula(*args, **kwargs, out_val=result)
 
 
+#: The dispatcher's operators behind `Tensor.to`, and behind a `reshape` that has had to copy.
+TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default
+
+
 def makes_new_tensors(op: Any) -> bool:
     """Whether a dispatcher operator is neither a view nor in place."""
     return all(returned.alias_info is None for returned in op._schema.returns)

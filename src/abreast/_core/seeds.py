@@ -33,6 +33,17 @@ def set_generators(states: Generators) -> None:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
+@contextmanager
+def drawing_from(states: Generators) -> Iterator[None]:
+    """Run a block from these states, then put the generators back as they were."""
+    before = generators_of(states)
+    set_generators(states)
+    try:
+        yield
+    finally:
+        set_generators(before)
+
+
 def draw_seed() -> int:
     return int(torch.randint(2**62, (), device=CPU))
 

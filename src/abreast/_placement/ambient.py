@@ -1,4 +1,4 @@
-"""The state around an operation that a second run of it must find again: generators and autocast."""
+"""The autocast settings around an operation, which a second run of it must find again."""
 
 from __future__ import annotations
 
@@ -6,36 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
-from torch import Tensor
 
-Generators = dict[torch.device, Tensor]
 Autocast = tuple[tuple[str, bool, torch.dtype], ...]
-
-
-def generators_of(devices: Iterable[torch.device]) -> Generators:
-    """The state of each device's default generator."""
-    return {
-        d: torch.get_rng_state() if d.type == "cpu" else torch.get_device_module(d).get_rng_state(d) for d in devices
-    }
-
-
-def _set(states: Generators) -> None:
-    for device, state in states.items():
-        if device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
-
-
-@contextmanager
-def drawing_from(states: Generators) -> Iterator[None]:
-    """Run a block from these states, then put the generators back as they were."""
-    before = generators_of(states)
-    _set(states)
-    try:
-        yield
-    finally:
-        _set(before)
 
 
 def autocast_of(kinds: Iterable[str]) -> Autocast:

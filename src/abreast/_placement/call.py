@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
+from abreast._core import private, seeds
 from abreast._core.call import suspended
 from abreast._core.copies import Copies
 from abreast._core.devices import CPU, as_device, send
@@ -326,12 +326,12 @@ class PlacedCall(ScopedCall):
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
         # Checkpoint restores the generators and autocast of only the devices that its arguments are on.
         with private.no_modes():
-            generators = ambient.generators_of({CPU, *self.ranks})
+            generators = seeds.generators_of({CPU, *self.ranks})
         autocast, resume = ambient.autocast_of({d.type for d in self.ranks}), self._resuming()
 
         @contextmanager
         def again() -> Iterator[None]:
-            with ambient.drawing_from(generators), ambient.casting_as(autocast), resume():
+            with seeds.drawing_from(generators), ambient.casting_as(autocast), resume():
                 yield
 
         return again

@@ -51,7 +51,7 @@ class Phantom(Tensor):
 @cache
 def is_view(func: Any) -> bool:
     """Whether a dispatcher operator only describes memory anew."""
-    return func.is_view or torch.Tag.inplace_view in func.tags or func is torch.ops.aten._unsafe_view.default
+    return func.is_view or torch.Tag.inplace_view in func.tags or func is private.UNSAFE_VIEW
 
 
 def _is_small(tensor: Tensor) -> bool:

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
+from abreast._core import private, seeds
 from abreast._core.devices import CPU
-from abreast._placement import ambient
 from abreast._placement.snapshot import Snapshot
 
 
@@ -34,7 +33,7 @@ def sandbox(model: nn.Module, arguments: Any, device: torch.device, *, hooks: bo
     Tensors are not protected: the block must work on stand-ins. Unless `hooks`, the user's hooks do not run.
     """
     snapshot = Snapshot([model, arguments])
-    with ExitStack() as stack, ambient.drawing_from(ambient.generators_of({CPU, device})), warnings.catch_warnings():
+    with ExitStack() as stack, seeds.drawing_from(seeds.generators_of({CPU, device})), warnings.catch_warnings():
         stack.callback(snapshot.restore)
         for generator in snapshot.torch_generators:
             stack.callback(generator.set_state, generator.get_state())

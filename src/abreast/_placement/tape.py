@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from abreast._core import private
+from abreast._core import private, seeds
 from abreast._core.call import suspended
 from abreast._core.devices import CPU
 from abreast._core.gates import recomputing_alone
@@ -61,7 +61,7 @@ class _Step:
     results: list[int | None]
     grad_enabled: bool
     autocast: ambient.Autocast
-    generators: ambient.Generators
+    generators: seeds.Generators
 
 
 class _Tape:
@@ -112,7 +112,7 @@ class _Tape:
         with (
             torch.set_grad_enabled(step.grad_enabled),
             ambient.casting_as(step.autocast),
-            ambient.drawing_from(step.generators),
+            seeds.drawing_from(step.generators),
         ):
             result = step.op.run(lambda _: next(values))
         slots.update((slot, x) for slot, x in zip(step.results, tensors_in(result), strict=True) if slot is not None)
@@ -188,7 +188,7 @@ class Tapes:
         for tensor in written:
             self.before_writing(tensor)
         self.keep([tensor for tensor in written if slots[id(tensor)] is None])
-        generators = ambient.generators_of(self._devices) if op.is_random() else {}
+        generators = seeds.generators_of(self._devices) if op.is_random() else {}
         blank = Op(op.func, *map_operands(lambda _: _BLANK, (op.args, op.kwargs)))
         saved_before = len(tape.saved)
         with saved_tensors_hooks(tape.pack, tape.unpack):

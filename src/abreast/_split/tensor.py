@@ -128,7 +128,7 @@ class Split(Shell):
     def caught(cls, op: Op) -> Any:
         """A copy comes back plain, as the C++ that made it, such as `torch.tensor`, may set its `requires_grad`."""
         result = cls.fallback(op)
-        return result.whole() if op.func is torch.ops.aten._to_copy.default and isinstance(result, Split) else result
+        return result.whole() if op.func is private.TO_COPY and isinstance(result, Split) else result
 
     @classmethod
     def opaque(cls, op: Op, owner: Any) -> Any:

@@ -13,12 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
 from abreast._core.call import Call, suspended
+from abreast._core.devices import CPU
 from abreast._core.op import Op
+from abreast._core.seeds import set_generators
 from abreast._core.shell import has_shell
 from abreast._core.tree import leaves, tensors_in
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
-from abreast._stacked.generators import set_torch_states, torch_states
+from abreast._stacked.generators import torch_states
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
 from abreast._stacked.rules.draws import draw
@@ -71,7 +73,7 @@ class StackedCall(BoundCall):
         self.ran_backward = False
         self._level = private.transform_level()
         self._doubles: WeakIdKeyDictionary | None = None
-        self._drawn_to = journal.generators[0]
+        self._drawn_to = journal.generators[CPU]
         # Memory that a lone member might have shared with other memory, and memory that missed a write because of it.
         self._twins: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] | None = None
         self._stale: weakref.WeakSet[Any] | None = None
@@ -200,11 +202,11 @@ class StackedCall(BoundCall):
         # Such code may draw random numbers. One run shows whether it does, and serves all members if not.
         before = torch_states(self.journal.device)
         first = fallback.opaque(op, owner, 1)
-        if all(map(torch.equal, before, torch_states(self.journal.device))):
+        if all(map(torch.equal, before.values(), torch_states(self.journal.device).values())):
             result = fallback.only_member(first)
             self.lineage.note(op, result)
             return result
-        set_torch_states(before, self.journal.device)
+        set_generators(before)
         return fallback.opaque(op, owner, self.count)
 
     def nested(self, op: Op) -> Any:

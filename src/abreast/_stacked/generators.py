@@ -5,29 +5,21 @@ from __future__ import annotations
 import ctypes
 import random
 import sys
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from abreast._core.devices import CPU
+from abreast._core.seeds import Generators, generators_of
 from abreast._stacked.constants import is_capturing
 
 # The Mersenne Twister's 624 words, and its place among them.
 _TWISTER_BYTES = 625 * 4
 
 
-def torch_states(device: torch.device) -> list[Tensor]:
+def torch_states(device: torch.device) -> Generators:
     """The state of the CPU's generator, and of `device`'s. A graph that is being captured cannot be rerun anyway."""
-    if device.type in ("cpu", "meta") or is_capturing(device):
-        return [torch.get_rng_state()]
-    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
-
-
-def set_torch_states(states: Sequence[Tensor], device: torch.device) -> None:
-    torch.set_rng_state(states[0])
-    for state in states[1:]:
-        torch.get_device_module(device).set_rng_state(state, device)
+    return generators_of([CPU] if device.type in ("cpu", "meta") or is_capturing(device) else [CPU, device])
 
 
 class _NumPyState(NamedTuple):

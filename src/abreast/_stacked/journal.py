@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
-from abreast._stacked.generators import PythonStates, set_torch_states, torch_states
+from abreast._core.seeds import set_generators
+from abreast._stacked.generators import PythonStates, torch_states
 
 
 class Journal:
@@ -55,7 +56,7 @@ class Journal:
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
-        set_torch_states(self.generators, self.device)
+        set_generators(self.generators)
         if self.python.moved():
             self.python.restore()
 

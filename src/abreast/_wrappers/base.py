@@ -83,7 +83,7 @@ class Wrapper(nn.Module):
         if isinstance(value, nn.Module) and module._modules.get(name) is value:
             return Part(self, (*path, name), value)
         if _is_method(value, module) and (name == "forward" or not hasattr(nn.Module, name)):
-            return functools.wraps(value)(functools.partial(self._call, path, name))
+            return functools.wraps(value)(functools.partial(self._call, path, _Name(name, value)))
         return value
 
     def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
@@ -167,6 +167,20 @@ def _is_method(value: Any, module: nn.Module) -> bool:
     return inspect.ismethod(value) and isinstance(value.__self__, nn.Module)
 
 
+class _Name(str):
+    """A method's name, with the method that it stood for when it was read."""
+
+    def __new__(cls, name: str, method: Any = None) -> _Name:
+        self = super().__new__(cls, name)
+        vars(self)["method"] = method
+        return self
+
+
+def method_of(module: nn.Module, name: str) -> Any:
+    """The method to run. After `old = model.f; model.f = new`, for a method or a child, `old` must not run `new`."""
+    return vars(name)["method"] if isinstance(name, _Name) else getattr(module, name)
+
+
 def descend(module: nn.Module, path: Path) -> Any:
     """The module at `path`."""
     return functools.reduce(getattr, path, module)
@@ -188,8 +202,8 @@ class Part:
         return type(unwrap(self))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        wrapper, path, _ = self._part
-        return wrapper._call(path, "__call__", *args, **kwargs)
+        wrapper, path, module = self._part
+        return wrapper._call(path, _Name("__call__", module), *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         wrapper, path, module = vars(self)["_part"]

@@ -15,12 +15,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
+from abreast._core import private, seeds
 from abreast._core.call import suspended
 from abreast._core.devices import CPU, send
 from abreast._core.op import Op
 from abreast._core.tree import TreeMap, leaves, map_operands, tensors_in
-from abreast._placement import ambient, routing
+from abreast._placement import routing
 from abreast._placement.pipeline import Needs, PipelineCall
 from abreast._placement.seating import Seating, is_sealed
 from abreast._placement.snapshot import Snapshot, content_of, refill
@@ -49,7 +49,7 @@ class ExactCall(PipelineCall, SplitCall):
         self._batch = even(0, count)
         self._state: dict[int, str] = {}  # By storage: what must not be written once for each micro-batch.
         self._from_batch = weakref.WeakSet[Any]()  # The storages of whole tensors that were computed from the batch.
-        self._draws: list[tuple[ambient.Generators, Tensor | None]] = []
+        self._draws: list[tuple[seeds.Generators, Tensor | None]] = []
         self._drawn = 0
         self._witness = Witness()
 
@@ -221,13 +221,13 @@ class ExactCall(PipelineCall, SplitCall):
         own = op.kwargs.get("generator")
         self._drawn += 1
         if self._drawn > len(self._draws):
-            self._draws.append((ambient.generators_of({CPU, *self.ranks}), own and own.get_state()))
+            self._draws.append((seeds.generators_of({CPU, *self.ranks}), own and own.get_state()))
             yield
             return
         states, own_state = self._draws[self._drawn - 1]
         if own is not None:
             own.set_state(own_state)
-        with ambient.drawing_from(states):
+        with seeds.drawing_from(states):
             yield
 
     def replica(self, tensor: Tensor, device: torch.device) -> Tensor:

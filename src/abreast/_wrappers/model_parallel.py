@@ -21,7 +21,7 @@ from abreast._placement.pipeline import Needs
 from abreast._placement.plan import Plan
 from abreast._placement.seating import Seating, check_names, named_tensors
 from abreast._placement.sizes import Memory, format_size, given_budgets
-from abreast._wrappers.base import Path, descend
+from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.exact_microbatches import ExactCall
 from abreast._wrappers.microbatches import SeparateCall
 from abreast._wrappers.planning import Request
@@ -191,7 +191,7 @@ class ModelParallel(Spread):
         self._own(_plan=plan, _request=replace(self._request, budgets=budgets), _provisional=provisional)
 
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        op = Op(getattr(descend(self._wrapped, path), method), args, kwargs)
+        op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
         tensors, is_forward = leaves((args, kwargs)), method in ("__call__", "forward")
         # A method without tensors is more likely `save` than a step, and measuring would run it twice.
         if self._moved_to is not None or self._is_measuring or (self._plan is None and not tensors and not is_forward):
@@ -207,7 +207,7 @@ class ModelParallel(Spread):
             self._require_data(seating.tensors)
         home = tensors[0].device if tensors else seating.devices[0]
         try:
-            result = self._call_for(seating, (*path, method, self.training), (args, kwargs)).run(op, home)
+            result = self._call_for(seating, (*path, str(method), self.training), (args, kwargs)).run(op, home)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{error}\n{self._about_memory((args, kwargs))} {_PLAN_AGAIN}") from error
         self._warn_of_backward((args, kwargs), result)

@@ -1,0 +1,45 @@
+"""The source keeps to its architecture."""
+
+import ast
+import re
+from pathlib import Path
+
+import abreast
+
+SOURCE = Path(abreast.__file__).parent
+FILES = sorted(SOURCE.rglob("*.py"))
+LAYERS = [
+    {"_core"},
+    {"_kernels"},
+    {"functional"},
+    {"_split", "_stacked", "_placement"},
+    {"_distributed"},
+    {"_wrappers", "optim"},
+    {"__init__"},
+    {"__main__"},
+]
+
+
+def depth(part):
+    return next(index for index, layer in enumerate(LAYERS) if part in layer)
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [(prefix + alias.name).split(".") for alias in node.names]
+            yield from ([*name, "__init__"][1] for name in names if name[0] == "abreast")
+
+
+def test_imports_point_one_way():
+    for path in FILES:
+        own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        assert [part for part in imported_parts(path) if part != own and depth(part) >= depth(own)] == [], path
+
+
+def test_private_torch_names_are_in_one_file():
+    private = re.compile(
+        r'(?<![".])\b(torch|dist|nn|F)(\.\w+)*\._[a-zA-Z]'
+    )  # A name in a table of rules may be absent.
+    assert [path.name for path in FILES if private.search(path.read_text())] == ["private.py"]
