@@ -73,6 +73,35 @@ def test_backward_code_gets_the_true_gradient(name, empty):
     assert_same_state(model, twin)
 
 
+@abreast.per_device
+class Double(torch.autograd.Function):
+    """Its backward is a Function too, as with a custom kernel."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Double.apply(grad)
+
+
+def penalty(y):
+    return torch.autograd.grad(Double.apply(y).sin().sum(), y, create_graph=True)[0]
+
+
+def own_weights(y):
+    return abreast.functional.conv1d(y[:, None], y[:, None, None, :1])[:, 0]
+
+
+@pytest.mark.parametrize("function", [penalty, own_weights])
+def test_functions_that_run_on_the_pieces_are_left_alone(function):
+    (model, twin), x = pair(Layer(function)), torch.randn(6, 6)
+    probe(abreast.gather(model(own(x, (2, 2, 2))))).backward()
+    probe(twin(x)).backward()
+    assert_same_state(model, twin)
+
+
 def test_a_per_device_module_outside_the_wrapper():
     (model, twin), x, head = pair(Layer(torch.tanh)), torch.randn(7, 6), nn.Linear(2, 2)
     marked = abreast.per_device(copy.deepcopy(head))

@@ -31,6 +31,8 @@ class RankCall(SplitCall):
     """`rows` says who has which rows of the batch, if each rank has passed its own. `fsdp` if the model is sharded."""
 
     group: RankGroup
+    #: How many operations are under way, one inside the other.
+    _operations = 0
 
     def __init__(
         self, group: RankGroup, batch: int | None, dim: int, rows: Partition | None, fsdp: Shards | None
@@ -54,24 +56,30 @@ class RankCall(SplitCall):
         return super().accepts(rows) and (self.rows is None or rows == self.batch)
 
     def plain(self, op: Op) -> Any:
-        if self.fsdp is not None:
-            op = self.fsdp.fitted(op)
-        if op.func in _DIFFERENTIATING:
-            return self._differentiate(op, super().plain)
         if op.func in _SHOWING_GRADIENTS and not private.is_sharding_hook(op.arg(1, "")):
             self.group.settle(op.args[0])
-        return super().plain(op)
-
-    def opaque(self, op: Op, owner: Any) -> Any:
-        result = super().opaque(op, owner)
-        # These Functions also run on pieces and shards. Their backward is linear, which the user's need not be.
-        is_ours = getattr(owner, "__module__", "").startswith(("abreast.", "torch.distributed."))
-        return result if is_ours else self.group.settle(result)
+        return self._run(op, super().plain)
 
     def shelled(self, kind: Any, op: Op) -> Any:
-        if self.fsdp is not None:
-            op = self.fsdp.fitted(op)
-        return self._differentiate(op, kind.dispatch_op) if op.func in _DIFFERENTIATING else kind.dispatch_op(op)
+        return self._run(op, kind.dispatch_op)
+
+    def opaque(self, op: Op, owner: Any) -> Any:
+        """The backward of the model's own Function need not be linear, so it must get true gradients.
+
+        One that runs inside an operation, or belongs to abreast or FSDP, may have been given pieces.
+        """
+        result = super().opaque(op, owner)
+        if self._operations or getattr(owner, "__module__", "").startswith(("abreast.", "torch.distributed.")):
+            return result
+        return self.group.settle(result)
+
+    def _run(self, op: Op, run: Callable[[Op], Any]) -> Any:
+        self._operations += 1
+        try:
+            op = op if self.fsdp is None else self.fsdp.fitted(op)
+            return self._differentiate(op, run) if op.func in _DIFFERENTIATING else run(op)
+        finally:
+            self._operations -= 1
 
     def _differentiate(self, op: Op, run: Callable[[Op], Any]) -> Any:
         if self.fsdp is not None:
