@@ -241,6 +241,7 @@ def test_per_device_does_not_guess_about_a_plain_tensor_of_the_batch_size(float6
     ("code", "message"),
     [
         (lambda: nn.Sequential(nn.BatchNorm1d(6)), "BatchNorm '0' mixes the rows"),
+        (lambda: lambda x: (x, x.sum().item()), "a number that differs between devices"),
         (lambda: torch.sum, "must keep a row for each row"),
         (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)), "changed its _u"),
     ],

@@ -11,6 +11,7 @@ from abreast._core.report import warn_once
 from abreast._core.shell import Shell
 from abreast._core.tree import leaves
 from abreast._distributed.digests import checksums, digest, outline
+from abreast._distributed.sharding import is_sharded
 from abreast._distributed.world import World
 from abreast._split.arguments import Arguments, by_name
 from abreast._split.partition import Partition
@@ -50,7 +51,9 @@ def agree(
 
     def describe(x: Tensor) -> str:
         shape = ["rows" if id(x) in own and dim == own[id(x)][1] else str(size) for dim, size in enumerate(x.shape)]
-        values = f" with checksum {sums[id(x)] % 16**8:08x}" if id(x) in sums else ""
+        values = ""
+        if id(x) not in own and not isinstance(x, Shell) and not is_sharded(x):
+            values = f" with checksum {(sums[id(x)] if id(x) in sums else checksums([x])[0]) % 16**8:08x}"
         return f"a {x.dtype} tensor of shape [{', '.join(shape)}]{values}{' that requires grad' * x.requires_grad}"
 
     everything = outline((arguments.args, sorted(arguments.kwargs.items()), assigned), describe)
@@ -135,6 +138,7 @@ _REPAIRS = {
     ),
     True: (
         "With batch='local' only the rows of tensors may differ between ranks. Pad the other axes to one length. Ints "
-        "and lists are never joined: give the whole batch's value, or pass a tensor with a row for each sample."
+        "and lists are never joined: give the whole batch's value, or pass a tensor with a row for each sample. "
+        "Tensors are joined inside lists, tuples, dicts and dataclasses, but no other object."
     ),
 }

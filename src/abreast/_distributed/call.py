@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -105,9 +105,13 @@ class _Entering(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        # `autograd.grad(y, x, ones)` on a rank's own rows asks about those, and not about a mean of the ranks' losses.
-        own = private.names_inputs() and _Leaving.task == private.backward_task()
-        return grad if own else grad / ctx.scale, None
+        return _unscaled(grad, ctx.scale), None
+
+
+def _unscaled(grad: Tensor, scale: int) -> Tensor:
+    # `autograd.grad(y, x, ones)` on a rank's own rows asks about those, and not about a mean of the ranks' losses.
+    own = private.names_inputs() and _Leaving.task == private.backward_task()
+    return grad if own else grad / scale
 
 
 class _Leaving(torch.autograd.Function):
@@ -143,19 +147,38 @@ def joined(group: RankGroup, rows: Tensor, axis: int, partition: Partition) -> S
     return spread(group, axis, partition, [rows])
 
 
-def _comes_from_a_model(tensor: Tensor) -> bool:
-    """Then its gradient must stay on the scale that an average over the ranks expects."""
-    waiting = [tensor.grad_fn] if tensor.grad_fn else []
-    seen = set(waiting)
+def _history(tensors: Iterable[Tensor]) -> Iterator[Any]:
+    """Each node of the graph behind `tensors`."""
+    seen = {tensor.grad_fn for tensor in tensors if tensor.grad_fn}
+    waiting: list[Any] = list(seen)
     while waiting:
-        node = waiting.pop()
-        is_ours = private.function_of(node) in (_Entering, _Leaving) or is_collective(node)
-        if is_ours or isinstance(private.leaf_of(node), torch.nn.Parameter):
-            return True
+        yield (node := waiting.pop())
         found = {parent for parent, _ in node.next_functions if parent is not None} - seen
         seen |= found
         waiting += found
-    return False
+
+
+def _comes_from_a_model(tensor: Tensor) -> bool:
+    """Then its gradient must stay on the scale that an average over the ranks expects."""
+    return any(
+        private.function_of(node) in (_Entering, _Leaving)
+        or is_collective(node)
+        or isinstance(private.leaf_of(node), torch.nn.Parameter)
+        for node in _history([tensor])
+    )
+
+
+def join_late(rows: Tensor, results: list[Tensor], scale: int) -> None:
+    """Do the work of `_Entering` for rows that came to require a gradient only inside the call that gave `results`."""
+
+    def unscale(edges: list[bool], grads: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+        pairs = zip(edges, grads, strict=True)
+        return tuple(_unscaled(grad, scale) if is_ours and grad is not None else grad for is_ours, grad in pairs)
+
+    for node in _history(results):
+        edges = [parent is not None and private.leaf_of(parent) is rows for parent, _ in node.next_functions]
+        if any(edges):
+            node.register_hook(partial(unscale, edges))
 
 
 def own_rows(call: RankCall, tensor: Tensor) -> Tensor:

@@ -6,16 +6,21 @@ import enum
 import hashlib
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from abreast._core.tree import ATOMS, entries
 from abreast._distributed.collectives import as_bytes
 
 # A prime, so that moving rows, columns or pixels almost always moves elements to other columns of a checksum.
 _COLUMNS = 1021
+# How far to look for tensors in an object of an unknown class, which may lead to anything.
+_DEPTH, _WIDTH = 3, 32
 
 
 def digest(value: Any) -> int:
@@ -50,8 +55,19 @@ def _checksum(tensor: Tensor) -> Tensor:
     return (columns * _multipliers(words.device)).sum()
 
 
+def _held(value: Any, depth: int = _DEPTH) -> list[Tensor]:
+    """The tensors near the top of an object that is passed on as it is, such as a batch of the user's own class."""
+    if isinstance(value, (Tensor, torch.Generator)):
+        return [value if isinstance(value, Tensor) else value.get_state()]
+    if not depth or type(value) in ATOMS or isinstance(value, (type, ModuleType, torch.nn.Module, Optimizer)):
+        return []
+    if not isinstance(value, (tuple, list)):
+        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return [tensor for item in islice(value, _WIDTH) for tensor in _held(item, depth - 1)]
+
+
 def outline(value: Any, tensor: Callable[[Tensor], str], seen: tuple[int, ...] = ()) -> str:
-    """`value` as text, with `tensor` to describe each tensor. An object of any other class shows only as its class."""
+    """`value` as text, with `tensor` to describe each tensor. Other objects show their class and tensors only."""
     if isinstance(value, Tensor):
         return tensor(value)
     if isinstance(value, torch.device):  # Each rank has its own.
@@ -60,7 +76,9 @@ def outline(value: Any, tensor: Callable[[Tensor], str], seen: tuple[int, ...] =
         return repr(value)
     if hasattr(type(value), "__array_interface__"):
         return f"array({digest(value.tobytes()) if value.dtype != object else value.shape})"
-    items = enumerate(value) if isinstance(value, tuple) else entries(value)
+    if isinstance(value, (set, frozenset)):
+        return f"set({', '.join(sorted(outline(item, tensor, seen) for item in value))})"
+    items = enumerate(value) if isinstance(value, tuple) else entries(value) or enumerate(_held(value))
     if id(value) in seen:
         return "..."
     inside = (

@@ -17,12 +17,12 @@ from abreast._core.report import warn_once
 from abreast._core.shell import flatten
 from abreast._core.tree import leaves
 from abreast._distributed.agreement import agree
-from abreast._distributed.call import RankCall, joined
+from abreast._distributed.call import RankCall, join_late, joined
 from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
 from abreast._distributed.group import RankGroup, ranks_of
 from abreast._distributed.reducer import Reducer
-from abreast._distributed.sharding import Shards
+from abreast._distributed.sharding import Shards, check_shardable, is_sharded
 from abreast._distributed.world import join, launched, own_device
 from abreast._split.arguments import Arguments
 from abreast._split.call import SplitCall
@@ -37,6 +37,17 @@ _FIRST_CALLS, _EVERY = 3, 100
 def check_batch(batch: str) -> None:
     if batch not in ("whole", "local"):
         raise ValueError(f"batch must be 'whole' or 'local', but got {batch!r}.")
+
+
+def check_model(model: nn.Module, *, shard: bool) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            raise TypeError(
+                f"{name!r} is a SyncBatchNorm, which would count the batch once for each rank. Leave out "
+                "convert_sync_batchnorm: under DataParallel, BatchNorm has the whole batch's statistics already."
+            )
+    if shard:
+        check_shardable(model)
 
 
 def group_for(devices: Iterable[Device] | None) -> RankGroup | None:
@@ -68,7 +79,7 @@ class Ranks:
 
     def _state(self) -> dict[str, Tensor]:
         tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
-        return {name: tensor for name, tensor in tensors if not nn.parameter.is_lazy(tensor)}
+        return {name: tensor for name, tensor in tensors if not nn.parameter.is_lazy(tensor) and not is_sharded(tensor)}
 
     def _same_weights(self) -> None:
         state = self._state()
@@ -103,6 +114,7 @@ class Ranks:
                 "A DataParallel with batch='local' was called inside another, where every plain tensor is the whole "
                 "batch. Wrap only the outer model, or give the inner wrapper batch='whole'."
             )
+        untracked = [x for x in arguments.tensors if not x.requires_grad] if self.local else []
         self.world.depth += 1
         try:
             call, draws = self._start(name, arguments)
@@ -115,7 +127,11 @@ class Ranks:
             self.world.depth -= 1
         if self._is_lazy:
             self._watch()
-        for part in flatten(leaves(result))[0]:
+        parts = flatten(leaves(result))[0]
+        for x in untracked:
+            if x.requires_grad and arguments.axis(x) is not None:
+                join_late(x, parts, self.group.size)
+        for part in parts:
             if part.grad_fn is not None:
                 part.grad_fn.register_prehook(self.reducer.begin)
         return result
@@ -133,7 +149,8 @@ class Ranks:
         is_new = len(parameters) != len(self._known) or any(map(lambda a, b: a is not b, parameters, self._known))
         is_due = is_new or self._calls <= _FIRST_CALLS or self._calls % _EVERY == 0
         self._known = parameters
-        state = [digest(checksums(seeds.generators_of(devices).values())), digest(is_due and checksums(parameters))]
+        compared = self._state().values() if is_due else ()
+        state = [digest(checksums(seeds.generators_of(devices).values())), digest(checksums(compared))]
         assigned, self.assigned = self.assigned, {}
         partitions, states = agree(
             world, what, arguments, local=self.local, state=state, assigned=assigned, seen=self._seen
@@ -143,8 +160,8 @@ class Ranks:
             self._same_weights()
             if not is_new:
                 warn_once(
-                    "The ranks' weights had come to differ, so all now have those of rank 0. Every rank must take the "
-                    "same optimizer steps, with the same learning rate, and load the same checkpoints.",
+                    "The ranks' weights or buffers had come to differ, so all now have those of rank 0. Every rank "
+                    "must take the same optimizer steps, with the same learning rate, and load the same checkpoints.",
                     category=UserWarning,
                 )
         for x in arguments.tensors:

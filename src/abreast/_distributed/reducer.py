@@ -147,12 +147,18 @@ class _Pass:
         #: Those that came a second time, or unannounced, perhaps after their bucket had left.
         self._late: set[int] = set()
         self._sent: list[tuple[list[int], Tensor, Any]] = []
+        # When a bucket fills may differ between ranks, so those of two models could cross. Only the first sends early.
+        self._leads = (ahead := self.world.leading_pass()) is None or ahead.finished
+        if self._leads and self.parameters:
+            self.world.leading_pass = weakref.ref(self)
 
     def arrived(self, index: int) -> None:
         self._started = True
         if index not in self._awaited:
             self._late.add(index)
         self._awaited.discard(index)
+        if not self._leads:
+            return
         # The last bucket waits for the end, as it carries the flags.
         while len(self._sent) < len(self._buckets) - 1 and self._awaited.isdisjoint(self._buckets[len(self._sent)]):
             self._send(self._buckets[len(self._sent)])

@@ -9,7 +9,7 @@ import sys
 import time
 import uuid
 import weakref
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -130,6 +130,8 @@ class World:
         self.reducers: weakref.WeakSet[Container[torch.Tensor]] = weakref.WeakSet()
         #: How many backward passes have reduced gradients.
         self.passes = 0
+        #: Gives the first reducer's share of the latest backward pass, while that lasts.
+        self.leading_pass: Callable[[], Any] = lambda: None
         #: How many wrapped calls are under way, one inside the other.
         self.depth = 0
         #: The `batch` of the latest wrapper.

@@ -181,6 +181,12 @@ def _with_state(func: Callable[..., Any], module: nn.Module | None, name: str, /
 
 
 def _join(results: list[Any], frame: Frame, lead: Split, splits: list[Split], name: str) -> Any:
+    for numbers in zip(*(each if isinstance(each, (tuple, list)) else [each] for each in results), strict=False):
+        if isinstance(numbers[0], (int, float)) and len(set(map(repr, numbers))) > 1:
+            raise RuntimeError(
+                f"{name} is marked per_device, but returned a number that differs between devices: {list(numbers)}. "
+                "Work it out outside the marked code."
+            )
     columns = iter(zip(*map(leaves, results), strict=True))
 
     def join(first: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from abreast._core.devices import Device, as_device, as_devices, send
 from abreast._core.encoder import padding_zeroed
 from abreast._core.tree import map_tree
 from abreast._distributed.call import RankCall, own_rows
-from abreast._distributed.ranks import Ranks, check_batch, group_for
-from abreast._distributed.sharding import check_shardable, refuse
+from abreast._distributed.ranks import Ranks, check_batch, check_model, group_for
+from abreast._distributed.sharding import refuse
 from abreast._split.arguments import Arguments, check_dims
 from abreast._split.buckets import Buckets
 from abreast._split.call import SplitCall
@@ -70,8 +70,8 @@ class DataParallel(Spread):
         check_batch(batch)
         self._own(dim=dim, _dims=check_dims(dims, self._wrapped), _gather=gather, _shard=shard, _batch=batch)
         group = group_for(None if device_ids is None else devices)
-        if group is not None and group.size > 1 and shard:
-            check_shardable(self._wrapped)
+        if group is not None and group.size > 1:
+            check_model(self._wrapped, shard=shard)
         if group is not None and (group.size > 1 or device_ids is None):
             output = group.home if output in devices else output
             devices = [group.home]
