@@ -258,8 +258,13 @@ def _hook(owner: Any, name: str) -> Any:
 def reroute_function_apply(gate: Callable[..., Any]) -> None:
     """Send every `Function.apply`, even one bound earlier, to `gate(function, apply, args, kwargs)`."""
     base = _hook(torch.autograd.function, "_SingleLevelFunction")
+    # In torch 2.11, this is how a non-reentrant checkpoint keeps its inputs. It does no work, and torch needs its node.
+    input_saver = getattr(importlib.import_module("torch.utils.checkpoint"), "_NoopSaveInputs", None)
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls is input_saver:
+            with no_interception():
+                return super(base, cls).apply(*args, **kwargs)
         return gate(cls, super(base, cls).apply, args, kwargs)
 
     base.apply = classmethod(apply)
@@ -288,6 +293,12 @@ def reroute_checkpoint(gate: Callable[..., Iterator[None]]) -> None:
     `start(function, args, kwargs)` is torch's own generator, which yields once, while the region first runs.
     """
     module = importlib.import_module("torch.utils.checkpoint")
+    # In torch 2.14, `checkpoint` calls this one, and the older name is a shim that it passes by.
+    if newer := getattr(module, "_checkpoint_without_reentrant_generator_impl", None):
+        module._checkpoint_without_reentrant_generator_impl = (  # type: ignore[attr-defined]
+            lambda function, args, kwargs, **settings: gate(partial(newer, **settings), function, args, kwargs)
+        )
+        return
     stock = _hook(module, "_checkpoint_without_reentrant_generator")
     settings = list(inspect.signature(stock).parameters).index("args") - 1
 
