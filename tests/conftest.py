@@ -13,6 +13,9 @@ elif not torch.accelerator.is_available():
 
 declare_missing_operators()
 
+if torch.__version__ < "2.13":  # torch 2.11 gives this warning for a plain `leaf.to(another_device)` too.
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

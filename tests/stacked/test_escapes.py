@@ -142,6 +142,8 @@ FORWARDS = {
 del FORWARDS["members_of"]
 
 
+# torch 2.11 says so even with `check_invariants=True`.
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks are implicitly disabled")
 @pytest.mark.parametrize("way", ["shared", "each", "loop"])
 @pytest.mark.parametrize("name", FORWARDS)
 def test_it_is_the_loops_answer(name, way):

@@ -18,7 +18,7 @@ DEVICE = "sim:0"
 def test_the_number_of_kernels_does_not_grow_with_the_members():
     def kernels(count):
         ensemble = Ensemble(nets(count))
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(acc_events=True) as profile:
             ensemble(torch.randn(5, 4)).sum().backward()
         return sum(event.cpu_parent is None or "aten" not in event.cpu_parent.name for event in profile.events())
 

@@ -264,7 +264,8 @@ def reroute_function_apply(gate: Callable[..., Any]) -> None:
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if cls is input_saver:
             with no_interception():
-                return super(base, cls).apply(*args, **kwargs)
+                # The first input is a dummy that asks for the node. Torch made it under our mode, so it may be a shell.
+                return super(base, cls).apply(torch.empty(0, requires_grad=True), *args[1:])
         return gate(cls, super(base, cls).apply, args, kwargs)
 
     base.apply = classmethod(apply)
