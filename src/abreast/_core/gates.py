@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from abreast._core import private
+from abreast._core import aliases, private
 from abreast._core.call import current_call
 from abreast._core.op import Op
 from abreast._core.shell import Shell, flatten, has_shell
@@ -32,7 +32,8 @@ def install() -> None:
         return
     with _installing:
         if not _installed:
-            private.reroute_function_apply(_opaque)
+            if not private.reroute_function_apply(_opaque):
+                aliases.rebind()
             private.reroute_scripts(_opaque)
             private.reroute_variable(_variable)
             private.reroute_checkpoint(_checkpoint)

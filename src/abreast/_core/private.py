@@ -8,7 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -255,8 +255,8 @@ def _hook(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def reroute_function_apply(gate: Callable[..., Any]) -> None:
-    """Send every `Function.apply`, even one bound earlier, to `gate(function, apply, args, kwargs)`."""
+def reroute_function_apply(gate: Callable[..., Any]) -> bool:
+    """Send every `Function.apply` to `gate(function, apply, args, kwargs)`. Says if those bound earlier follow."""
     base = _hook(torch.autograd.function, "_SingleLevelFunction")
     # In torch 2.11, this is how a non-reentrant checkpoint keeps its inputs. It does no work, and torch needs its node.
     input_saver = getattr(importlib.import_module("torch.utils.checkpoint"), "_NoopSaveInputs", None)
@@ -269,6 +269,17 @@ def reroute_function_apply(gate: Callable[..., Any]) -> None:
         return gate(cls, super(base, cls).apply, args, kwargs)
 
     base.apply = classmethod(apply)
+    stock = vars(torch.autograd.Function)["apply"]
+    if isinstance(stock, classmethod):
+        return True
+
+    # In torch 2.14, `Function.apply` is C++, and reaches the one above only under a `torch.func` transform.
+    def outer_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        run = stock.__get__(None, cls)
+        return run(*args, **kwargs) if in_func_transform() else gate(cls, run, args, kwargs)
+
+    torch.autograd.Function.apply = classmethod(wraps(stock)(outer_apply))  # type: ignore[method-assign, assignment]
+    return False
 
 
 def reroute_scripts(gate: Callable[..., Any]) -> None:
@@ -503,6 +514,15 @@ no_autocast = torch._C._DisableAutocast
 in_func_transform = torch._C._are_functorch_transforms_active
 #: Whether `torch.jit.trace` is recording.
 is_jit_tracing = torch._C._is_tracing
+
+
+def has_autocast(kind: str) -> bool:
+    """`torch.amp.is_autocast_available`, which `torch.compile` cannot trace in torch 2.11."""
+    return torch.amp.is_autocast_available(kind)
+
+
+# What `torch.compiler.assume_constant_result` does, without its slow import.
+has_autocast._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def needs_stock_operators() -> bool:
