@@ -154,3 +154,29 @@ def test_a_wrapper_inside_another_cannot_take_local_rows():
     model = abreast.DataParallel(Layer(abreast.DataParallel(nn.BatchNorm1d(6), batch="local")), batch="local")
     with pytest.raises(RuntimeError, match=r"inside another.*batch='whole'"):
         model(torch.randn(2 + dist.get_rank(), 6))
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        weight = 2 * self.weight
+        return x @ weight.tanh().T, weight
+
+
+@pytest.mark.parametrize("batch", ["whole", "local"])
+def test_the_gradient_of_a_whole_result_that_the_pieces_have_used(batch):
+    twin, x = Scaled(4, 4), torch.randn(7, 4)
+    model = abreast.DataParallel(copy.deepcopy(twin), batch=batch, gather=False)
+    results = model(x if batch == "whole" else own(x, uneven())), twin(x)
+    assert_same(*(torch.autograd.grad(y.square().mean(), weight) for y, weight in results))
+
+
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_an_input_that_also_goes_round_the_model(is_leaf):
+    first = (lambda x: x) if is_leaf else torch.sin
+    twin, x = nn.Linear(4, 4), torch.randn(6, 4, requires_grad=True)
+    model, rows = abreast.DataParallel(copy.deepcopy(twin), batch="local"), own(x, (2, 2, 2)).detach().requires_grad_()
+    for each, given in ((model, first(rows)), (twin, first(x))):
+        mixed = given + each(given)
+        (each(mixed) * each(mixed)).mean().backward()
+    assert_same(rows.grad, own(x.grad, (2, 2, 2)))
+    assert_same_state(model, twin)

@@ -65,7 +65,7 @@ class RankGroup(Group):
                 found = {parent for parent, _ in node.next_functions if parent is not None} - seen
                 seen |= found
                 waiting += found
-        scope.own_nodes.add(tensor.grad_fn)
+        scope.own_nodes |= seen
         return False
 
     def settled(self, grad: Tensor) -> Tensor:

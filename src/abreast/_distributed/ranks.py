@@ -17,10 +17,11 @@ from abreast._core.report import warn_once
 from abreast._core.shell import flatten
 from abreast._core.tree import leaves
 from abreast._distributed.agreement import agree
-from abreast._distributed.call import RankCall, join_late, joined
+from abreast._distributed.call import RankCall
 from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
 from abreast._distributed.group import RankGroup, ranks_of
+from abreast._distributed.local_rows import join_late, joined
 from abreast._distributed.reducer import Reducer
 from abreast._distributed.sharding import Shards, check_shardable, is_sharded
 from abreast._distributed.world import join, launched, own_device
@@ -132,6 +133,8 @@ class Ranks:
             if x.requires_grad and arguments.axis(x) is not None:
                 join_late(x, parts, self.group.size)
         for part in parts:
+            if part.grad_fn in call.own_nodes:  # The pieces have used it, and the caller may ask for its gradient.
+                self.group.settle(part)
             if part.grad_fn is not None:
                 part.grad_fn.register_prehook(self.reducer.begin)
         return result

@@ -46,7 +46,6 @@ class SplitCall(Scope):
                     memory.source = None
                     del memory.copy
             self.arguments.clear()
-            self.own_nodes.clear()
             self.copies.clear()
 
     def argument(self, tensor: Tensor, axis: int) -> Split:

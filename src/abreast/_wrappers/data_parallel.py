@@ -14,7 +14,8 @@ from abreast._core import private
 from abreast._core.devices import Device, as_device, as_devices, send
 from abreast._core.encoder import padding_zeroed
 from abreast._core.tree import map_tree
-from abreast._distributed.call import RankCall, own_rows
+from abreast._distributed.call import RankCall
+from abreast._distributed.local_rows import own_rows
 from abreast._distributed.ranks import Ranks, check_batch, check_model, group_for
 from abreast._distributed.sharding import refuse
 from abreast._split.arguments import Arguments, check_dims
