@@ -150,7 +150,10 @@ def test_a_step_waits_for_the_host_no_more_than_on_one_device(build, inputs):
     assert waits(abreast.DataParallel(build(), DEVICES)) <= waits(build().to(DEVICES[0]))
 
 
-def test_memory_is_flat_over_a_thousand_steps(no_collector):
+def test_memory_is_flat_over_a_thousand_steps(no_collector, monkeypatch):
+    # Importing Lightning sets this. Each optimizer step of torch 2.11 then asks NVML, which leaves a ctypes cycle.
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
+
     def body(x):
         x[0].zero_()
         return F.dropout(x) + x.diagonal().sum()
