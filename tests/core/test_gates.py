@@ -48,6 +48,9 @@ class Holder:
 def closed(alias):
     return lambda x: alias(x)
 
+def by_default(x, alias=Centre.apply):
+    return alias(x)
+
 def check(function):
     x = torch.arange(4.0, requires_grad=True)
     y = abreast.gather(function(abreast.split(x, ["cpu", "cpu"])))
@@ -58,7 +61,7 @@ alias, holder, table, row, closure = Centre.apply, Holder(), {0: Centre.apply}, 
 fixed = functools.partial(Centre.apply)
 assert Holder.of_class(torch.ones(1)) == 0
 abreast.split(torch.ones(2), ["cpu", "cpu"])
-for function in (alias, Holder.of_class, holder.of_class, holder.of_instance, table[0], row[0], closure, Centre.apply):
+for function in (alias, Holder.of_class, holder.of_class, holder.of_instance, table[0], row[0], closure, by_default):
     check(function)
 assert fixed(torch.ones(1)) == 0
 if torch.__version__ < "2.14":

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 from functools import wraps
-from types import BuiltinMethodType, CellType
+from types import BuiltinMethodType, CellType, FunctionType
 from typing import Any
 
 import torch
@@ -38,12 +38,12 @@ def _aliases() -> list[Any]:
 
 
 def _replace(aliases: list[Any]) -> None:
-    """Assign to the globals, attributes, closures, dicts and lists that hold `aliases`."""
+    """Assign to the globals, attributes, closures, default arguments, dicts and lists that hold `aliases`."""
     gated = {id(alias): vars(torch.autograd.Function)["apply"].__get__(None, alias.__self__) for alias in aliases}
     holders = [holder for holder in gc.get_referrers(*aliases) if holder is not aliases]
     # Classes come first, since writing to the dict of one would leave Python's attribute cache stale.
-    classes = [owner for owner in gc.get_referrers(*holders) if issubclass(type(owner), type)]
-    for holder in classes + holders:
+    owners = [owner for owner in gc.get_referrers(*holders) if issubclass(type(owner), (type, FunctionType))]
+    for holder in owners + holders:
         entries: Any = ()
         if issubclass(type(holder), dict):
             entries, assign = dict.items(holder), dict.__setitem__
@@ -51,6 +51,9 @@ def _replace(aliases: list[Any]) -> None:
             entries, assign = enumerate(holder), list.__setitem__  # type: ignore[assignment]
         elif type(holder) is CellType:
             holder.cell_contents = gated[id(holder.cell_contents)]
+        elif type(holder) is FunctionType:
+            if any(id(value) in gated for value in holder.__defaults__ or ()):
+                holder.__defaults__ = tuple(gated.get(id(value), value) for value in holder.__defaults__ or ())
         elif issubclass(type(holder), type):
             entries, assign = vars(holder).items(), type.__setattr__  # type: ignore[assignment]
         elif type(holder).__dictoffset__:
@@ -70,7 +73,7 @@ def _refuse_shells(function: Any) -> None:
         if has_shell(tensors_in((args, kwargs))):
             raise RuntimeError(
                 f"{name} was called through an alias of {name}.apply that abreast cannot follow on torch "
-                f"{torch.__version__}, such as one in a tuple, a partial, a default argument or a local variable. "
+                f"{torch.__version__}, such as one in a tuple, a partial or a local variable. "
                 f"Its gradient would be lost. Call {name}.apply(...) itself, or keep the alias in an attribute."
             )
         return stock(*args, **kwargs)
