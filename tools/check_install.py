@@ -62,10 +62,11 @@ def check(source: str, constraints: Path) -> None:
             folder=folder,
         )
         blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.S | re.M)
+        assert blocks, "the README has no code"
         (folder / "readme.py").write_text("\n".join([*blocks, KERNELS_IN_USE]))
         run(python, "readme.py", folder=folder)
         run(python, "-m", "abreast", folder=folder)
-    print(f"The {source} installs, and runs the README's {len(blocks)} examples with the CPU kernels.", file=sys.stderr)
+    print(f"{source}: it installs, and runs the README's code with the CPU kernels.", file=sys.stderr)
 
 
 if __name__ == "__main__":

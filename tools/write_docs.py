@@ -17,16 +17,17 @@ NOTICE = "<!-- `make docs` writes this page from the code. -->"
 
 
 def _table(*tables: Any) -> Iterator[str]:
-    """A row for each family, which the first line of its rules' docstrings names."""
+    """A row for each module of rules."""
     families: dict[str, set[str]] = {}
     for table in tables:
         for rule, names in table.families.items():
-            if rule.__doc__ and names:
-                shown = {re.sub(r"^(torch|Tensor|F|VF|nn)\.", "", name) for name in names}
-                families.setdefault(rule.__doc__.splitlines()[0].rstrip("."), set()).update(shown)
+            shown = {re.sub(r"^(torch|Tensor|F|VF|nn)\.", "", name) for name in names}
+            family = rule.__module__.rpartition(".")[2].replace("_", " ") if ".rules." in rule.__module__ else "other"
+            families.setdefault(family, set()).update(name for name in shown if not re.match("_[a-z]", name))
     yield "| Family | Operators |\n|---|---|"
-    for family, names in families.items():
-        yield f"| {family} | {', '.join(f'`{name}`' for name in sorted(names, key=str.lower))} |"
+    for family, names in sorted(families.items()):
+        if names:
+            yield f"| {family.capitalize()} | {', '.join(f'`{name}`' for name in sorted(names))} |"
 
 
 def operators() -> Iterator[str]:
@@ -54,7 +55,7 @@ def _prose(value: Any) -> str:
     """A docstring, with its sections as lists."""
     text = re.sub(r"\n {8}(?=\S)", "\n  ", inspect.getdoc(value) or "")
     text = re.sub(r"^(Args|Attributes|Raises):\n", lambda m: "" if m[1] == "Args" else f"{m[1]}:\n\n", text, flags=re.M)
-    return re.sub(r"^ {4}(\*{0,2}[\w.]+): ", r"- `\1`: ", text, flags=re.M)
+    return re.sub(r"^ {4}([\w.]+(?:, \w+)*): ", r"- `\1`: ", text, flags=re.M).replace("Returns:\n    ", "Returns ")
 
 
 def _entry(name: str, value: Any, made_by_users: bool = True) -> Iterator[str]:
@@ -67,7 +68,7 @@ def _entry(name: str, value: Any, made_by_users: bool = True) -> Iterator[str]:
     for key, member in members.items():
         if isinstance(member, property) and member.__doc__:
             yield f"**`.{key}`** {_prose(member)}\n"
-        elif inspect.isroutine(member) and member.__doc__:
+        elif (inspect.isfunction(member) or isinstance(member, classmethod)) and member.__doc__:
             yield f"**`{_signature(f'.{key}', getattr(value, key))}`** {_prose(getattr(value, key))}\n"
 
 
