@@ -68,7 +68,6 @@ class _Normalise(torch.autograd.Function):
 
 @Split.rules.family("torch.batch_norm")
 def batch_norm(op: Op) -> Any:
-    """Norms."""
     x, axis = first_spread(op)
     if axis == 1 or len(op.args) < 8:
         raise Decline

@@ -26,7 +26,7 @@ def strides(op: Op) -> Any:
 
 @always("Tensor._base")
 def base(op: Op) -> None:
-    """FSDP asks."""
+    """A split tensor has no plain base. FSDP asks this of every result."""
     return None
 
 
@@ -56,7 +56,6 @@ def _stays(x: Split, device: Any) -> bool:
 
 @always("Tensor.to")
 def to(op: Op) -> Any:
-    """Casts and copies."""
     x, args = op.args[0], [stand_in(value) for value in op.args[1:]]
     kwargs = {name: stand_in(value) for name, value in op.kwargs.items()}
     if not isinstance(x, Split):
@@ -76,7 +75,6 @@ def to(op: Op) -> Any:
 
 @always("Tensor.cpu Tensor.cuda Tensor.xpu Tensor.type_as")
 def to_by_another_name(op: Op) -> Any:
-    """Casts and copies."""
     x = op.args[0]
     if op.name == "type_as":
         return x.to(op.arg(1, "other"))
@@ -88,7 +86,6 @@ def to_by_another_name(op: Op) -> Any:
 
 @always("Tensor.type")
 def type_(op: Op) -> Any:
-    """Casts and copies."""
     result = op.func(stand_in(op.args[0]), *op.args[1:], **op.kwargs)
     if isinstance(result, str):
         return result
@@ -97,7 +94,6 @@ def type_(op: Op) -> Any:
 
 @Split.rules.family("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
 def like(op: Op) -> Any:
-    """New tensors."""
     x, _ = first_spread(op)
     if not _stays(x, op.kwargs.get("device")):
         raise Decline
@@ -107,7 +103,6 @@ def like(op: Op) -> Any:
 
 @Split.rules.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full Tensor.new_tensor Tensor.new")
 def new(op: Op) -> Any:
-    """New tensors."""
     x, axis = first_spread(op)
     if any(isinstance(tensor, Split) for tensor in op.tensors()[1:]) or (op.name == "new" and len(op.tensors()) > 1):
         raise Decline

@@ -164,7 +164,6 @@ class _Advanced:
 
 @rule("Tensor.__getitem__")
 def getitem(op: Op) -> Any:
-    """Indexing."""
     x, index = _parse(*op.args)
     if not index:
         return x
@@ -187,7 +186,6 @@ def getitem(op: Op) -> Any:
 
 @rule("Tensor.__setitem__")
 def setitem(op: Op) -> Any:
-    """Indexing."""
     x, index, value = op.args
     if not isinstance(x, Split) or not isinstance(value, (Tensor, int, float)):
         raise Decline
@@ -214,7 +212,6 @@ def setitem(op: Op) -> Any:
 
 @rule("masked_select")
 def masked_select(op: Op) -> Any:
-    """Indexing."""
     x, mask = op.args[0], op.arg(1, "mask")
     if mask.dtype != torch.bool or not mask.ndim:
         raise Decline
@@ -224,7 +221,6 @@ def masked_select(op: Op) -> Any:
 
 @rule("index_select")
 def index_select(op: Op) -> Any:
-    """Indexing."""
     x, index = op.args[0], op.arg(2, "index")
     (dim,) = dims_of(op.arg(1, "dim"), x.ndim)
     if isinstance(x, Split) and x.axis is not None:
@@ -273,7 +269,6 @@ def index_write(op: Op) -> Any:
 
 @rule("F.embedding")
 def embedding(op: Op) -> Any:
-    """Embeddings."""
     if op.kwargs.get("scale_grad_by_freq") or op.kwargs.get("max_norm") is not None:
         raise Decline
     return rowwise(op)
@@ -281,7 +276,6 @@ def embedding(op: Op) -> Any:
 
 @rule("F.embedding_bag")
 def embedding_bag(op: Op) -> Any:
-    """Embeddings."""
     x, axis = first_spread(op)
     if (x.ndim, axis) != (2, 0) or op.kwargs.get("scale_grad_by_freq") or op.kwargs.get("max_norm") is not None:
         raise Decline
@@ -293,6 +287,5 @@ def embedding_bag(op: Op) -> Any:
 
 @rule("F.one_hot")
 def one_hot(op: Op) -> Any:
-    """Embeddings."""
     x, _ = first_spread(op)
     return rowwise(op if op.arg(1, "num_classes", -1) != -1 else op.replace(1, "num_classes", int(x.max()) + 1))

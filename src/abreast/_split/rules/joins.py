@@ -20,11 +20,12 @@ rule = Split.rules.family
 
 @Split.always.family("torch.cat torch.concat torch.concatenate")
 def cat(op: Op) -> Any:
-    """Joining and repeating."""
     given = list(op.args[0])
     tensors = [tensor for tensor in given if tensor.shape != (0,)]  # Torch skips these, whatever the others' shape.
     splits = [tensor for tensor in tensors if isinstance(tensor, Split)]
     if not splits or len({tensor.ndim for tensor in tensors}) > 1:
+        raise Decline
+    if any(tensor.shape == (0,) and tensor.requires_grad for tensor in given):  # It still gets its empty gradient.
         raise Decline
     (dim,) = dims_of(op.arg(1, "dim", 0), splits[0].ndim)
     if any(tensor.axis not in (None, dim) for tensor in splits):
@@ -73,7 +74,6 @@ def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: i
 
 @Split.always.family("torch.stack")
 def stack(op: Op) -> Any:
-    """Joining and repeating."""
     tensors = list(op.args[0])
     if len({tensor.shape for tensor in tensors}) > 1:
         raise Decline
@@ -88,7 +88,6 @@ def stack(op: Op) -> Any:
 
 @Split.always.family("torch.hstack torch.vstack")
 def hstack(op: Op) -> Any:
-    """Joining and repeating."""
     if any(tensor.ndim < 2 for tensor in op.args[0]):
         raise Decline
     return torch.cat(op.args[0], int(op.name == "hstack"))
@@ -104,7 +103,6 @@ def _relaid(op: Op, x: Split, axis: int, partition: Partition) -> Any:
 
 @rule("Tensor.repeat tile")
 def repeat(op: Op) -> Any:
-    """Joining and repeating."""
     x, axis = first_spread(op)
     given = [*op.args[1:], *op.kwargs.values()]
     times = given[0] if len(given) == 1 and isinstance(given[0], (tuple, list)) else given
@@ -117,7 +115,6 @@ def repeat(op: Op) -> Any:
 
 @rule("repeat_interleave")
 def repeat_interleave(op: Op) -> Any:
-    """Joining and repeating."""
     x, axis = first_spread(op)
     times, dim = op.arg(1, "repeats"), op.arg(2, "dim")
     if times is None or (dim is None and x.ndim > 1):
@@ -131,7 +128,6 @@ def repeat_interleave(op: Op) -> Any:
 
 @rule("flip")
 def flip(op: Op) -> Any:
-    """Joining and repeating."""
     x, axis = first_spread(op)
     dims = op.args[1:] if len(op.args) > 2 else op.arg(1, "dims")
     flips_rows = dims not in ((), []) and axis in dims_of(dims, x.ndim)

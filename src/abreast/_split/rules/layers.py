@@ -98,7 +98,6 @@ for _names, _count in _TRAILING.items():
 
 @rule("F.layer_norm torch.layer_norm F.rms_norm torch.rms_norm")
 def layer_norm(op: Op) -> Any:
-    """Norms."""
     x, axis = first_spread(op)
     shape = op.arg(1, "normalized_shape")
     return rowwise(op) if axis < x.ndim - (1 if isinstance(shape, int) else len(shape)) else NotImplemented
@@ -106,7 +105,6 @@ def layer_norm(op: Op) -> Any:
 
 @rule("torch.group_norm torch.instance_norm")
 def sample_norm(op: Op) -> Any:
-    """Norms."""
     _, axis = first_spread(op)
     if axis != 0 or op.written():
         raise Decline
@@ -115,7 +113,6 @@ def sample_norm(op: Op) -> Any:
 
 @rule("F.pad")
 def pad(op: Op) -> Any:
-    """Padding and resampling."""
     x, axis = first_spread(op)
     amounts, start = op.arg(1, "pad"), 2 * (x.ndim - 1 - axis)
     if any(amounts[start : start + 2]):
@@ -125,14 +122,12 @@ def pad(op: Op) -> Any:
 
 @rule("F.interpolate")
 def interpolate(op: Op) -> Any:
-    """Padding and resampling."""
     x, axis = first_spread(op)
     return _spatial(op, x.ndim - 2) if axis < 2 else NotImplemented
 
 
 @rule("F.unfold F.fold channel_shuffle prelu")
 def by_sample(op: Op) -> Any:
-    """Padding and resampling."""
     x, axis = first_spread(op)
     batched = x.ndim >= {"unfold": 4, "fold": 3}.get(op.name, 0)
     return rowwise(op) if batched and (axis == 0 or (op.name == "prelu" and axis > 1)) else NotImplemented
@@ -140,14 +135,12 @@ def by_sample(op: Op) -> Any:
 
 @rule("F.grid_sample F.max_unpool1d F.max_unpool2d F.max_unpool3d")
 def paired(op: Op) -> Any:
-    """Padding and resampling."""
     frame, axis = led_by(op, leader(op, op.tensors()))
     return frame.result(frame.cut_all(op, 0), 0) if axis == 0 else NotImplemented
 
 
 @rule("F.affine_grid")
 def affine_grid(op: Op) -> Any:
-    """Padding and resampling."""
     theta, axis = first_spread(op)
     size, frame = op.arg(1, "size"), led_by(op, theta)[0]
     if axis != 0 or isinstance(size, Tensor) or size[0] != len(theta) or frame.has_empty_piece():

@@ -46,7 +46,6 @@ def _reduce(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Te
     """
 )
 def elementwise(op: Op) -> Any:
-    """Losses."""
     op, reduction = _unreduced(op)
     weighted = op.kwargs.get("weight") is not None and "binary" not in op.name  # These have a mean of their own.
     if weighted or op.args[0].shape != op.args[1].shape:
@@ -61,7 +60,6 @@ def elementwise(op: Op) -> Any:
     """
 )
 def by_row(op: Op) -> Any:
-    """Losses."""
     op, reduction = _unreduced(op)
     frame, axis = led_by(op, leader(op, op.args))
     weight = op.kwargs.get("weight")
@@ -74,7 +72,6 @@ def by_row(op: Op) -> Any:
 
 @rule("F.cross_entropy F.nll_loss")
 def classification(op: Op) -> Any:
-    """Losses."""
     op, reduction = _unreduced(op)
     scores, target = op.args
     is_index = not target.is_floating_point()
@@ -97,7 +94,6 @@ def classification(op: Op) -> Any:
 
 @rule("F.ctc_loss")
 def ctc(op: Op) -> Any:
-    """Losses."""
     scores, axis = first_spread(op)
     op, reduction = _unreduced(op)
     frame = led_by(op, scores)[0]

@@ -28,20 +28,17 @@ def broadcast_all(op: Op) -> tuple[Frame, Op, int]:
 
 @rule(families.POINTWISE + "Tensor.fill_ Tensor.zero_ torch.fill Tensor.copy_ positive resolve_conj resolve_neg")
 def pointwise(op: Op) -> Any:
-    """Element by element."""
     frame, cut, axis = broadcast_all(op)
     return frame.result(cut, axis)
 
 
 @rule("torch.where Tensor.where")
 def where(op: Op) -> Any:
-    """Element by element."""
     return pointwise(op) if len(op.args) + len(op.kwargs) == 3 else NotImplemented
 
 
 @rule(families.CASTS + "clone Tensor.conj torch.conj torch.real torch.imag Tensor.real Tensor.imag view_as_real")
 def unary(op: Op) -> Any:
-    """Casts and copies."""
     return rowwise(op)
 
 
@@ -76,7 +73,6 @@ def channel_dropout(op: Op) -> Any:
 
 @rule("broadcast_tensors")
 def broadcast_tensors(op: Op) -> Any:
-    """Views."""
     if not all(isinstance(value, Tensor) for value in op.args):
         raise Decline
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in op.args))
@@ -85,7 +81,6 @@ def broadcast_tensors(op: Op) -> Any:
 
 @rule("equal allclose")
 def compare_all(op: Op) -> Any:
-    """Comparisons of whole tensors."""
     first, second = op.arg(0, "input"), op.arg(1, "other")
     if first.shape != second.shape or first.dtype != second.dtype:
         raise Decline

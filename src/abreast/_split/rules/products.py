@@ -65,7 +65,6 @@ def cast_once(op: Op, position: int, name: str) -> Op:
 
 @rule("F.linear")
 def linear(op: Op) -> Any:
-    """Matrix products."""
     x, weight, bias = op.args[0], op.arg(1, "weight"), op.arg(2, "bias")
     if is_spread(x) and x.axis < x.ndim - 1 and weight.ndim == 2 and (bias is None or bias.ndim < 2):
         return rowwise(cast_once(op, 1, "weight"))
@@ -76,7 +75,6 @@ def linear(op: Op) -> Any:
 
 @rule("F.bilinear")
 def bilinear(op: Op) -> Any:
-    """Matrix products."""
     x, other = op.arg(0, "input1"), op.arg(1, "input2")
     operands = [(x, _batch(x.ndim, "i")), (other, _batch(other.ndim, "j"))]
     frame, cut, axis = labelled(op, operands, _batch(x.ndim, "o"))
@@ -91,7 +89,6 @@ def _matmul_labels(a: Tensor, b: Tensor) -> tuple[Labels, Labels, Labels]:
 
 @rule("torch.matmul Tensor.matmul Tensor.__matmul__ linalg.matmul mm bmm mv dot")
 def matmul(op: Op) -> Any:
-    """Matrix products."""
     if len(op.args) != 2:
         raise Decline
     a, b = op.args
@@ -102,7 +99,6 @@ def matmul(op: Op) -> Any:
 
 @rule("torch.addmm Tensor.addmm torch.baddbmm Tensor.baddbmm")
 def add_product(op: Op) -> Any:
-    """Matrix products."""
     if len(op.args) != 3 or not all(isinstance(value, Tensor) for value in op.args):
         raise Decline
     added, a, b = op.args
@@ -113,7 +109,6 @@ def add_product(op: Op) -> Any:
 
 @rule("outer")
 def outer(op: Op) -> Any:
-    """Matrix products."""
     frame, cut, axis = labelled(op, [(op.args[0], "m"), (op.arg(1, "vec2"), "n")], "mn")
     return frame.result(Op(op.func, tuple(cut), {}), axis)
 
@@ -127,7 +122,6 @@ def _term(term: str, ndim: int) -> Labels:
 
 @rule("torch.einsum")
 def einsum(op: Op) -> Any:
-    """Matrix products."""
     equation, *tensors = op.args
     tensors = list(tensors[0]) if len(tensors) == 1 and isinstance(tensors[0], (tuple, list)) else tensors
     left, arrow, right = equation.replace(" ", "").partition("->")
@@ -143,7 +137,6 @@ def einsum(op: Op) -> Any:
 
 @rule("torch.cdist")
 def cdist(op: Op) -> Any:
-    """Distances."""
     a, b = op.arg(0, "x1"), op.arg(1, "x2")
     result = _batch(max(a.ndim, b.ndim), "m", "n")
     frame, cut, axis = labelled(op, [(a, _batch(a.ndim, "m", "k")), (b, _batch(b.ndim, "n", "k"))], result)
@@ -159,7 +152,6 @@ _BY_ROWS = "use_mm_for_euclid_dist_if_necessary"
 
 @rule("F.cosine_similarity F.pairwise_distance")
 def pairwise(op: Op) -> Any:
-    """Distances."""
     a, b = op.arg(0, "x1"), op.arg(1, "x2")
     result = list(_batch(max(a.ndim, b.ndim)))
     dim = op.arg(2, "dim", 1) if op.name == "cosine_similarity" else -1
@@ -174,7 +166,6 @@ def pairwise(op: Op) -> Any:
 
 @rule("F.scaled_dot_product_attention")
 def attention(op: Op) -> Any:
-    """Attention."""
     names = ("query", "key", "value", "attn_mask")
     query, key, value, mask = (op.arg(position, name) for position, name in enumerate(names))
     heads = ("kv heads",) if op.kwargs.get("enable_gqa") else (-1,)

@@ -54,7 +54,6 @@ def packed_partition(op: Op, group: Group, batch_sizes: Tensor) -> Partition:
 
 @rule(RECURRENT)
 def recurrent(op: Op) -> Any:
-    """RNNs."""
     x = op.args[0]
     if isinstance(op.args[3], bool):
         axis, at = 0 if op.args[8] else 1, 1
@@ -75,7 +74,6 @@ def recurrent(op: Op) -> Any:
 
 @rule(CELLS)
 def cell(op: Op) -> Any:
-    """RNNs."""
     frame, axis = led_by(op, leader(op, tensors_in(op.args[:2])))
     if axis != 0:
         raise Decline
@@ -102,7 +100,6 @@ def on_host(lengths: Tensor) -> Tensor:
 
 @Split.always.family("VF._pack_padded_sequence")
 def pack(op: Op) -> Any:
-    """RNNs."""
     x, lengths, batch_first = op.args[0], on_host(op.args[1]), op.args[2]
     op = Op(op.func, (x, lengths, batch_first), {})
     if not isinstance(x, Split):
@@ -122,7 +119,6 @@ def pack(op: Op) -> Any:
 
 @rule("VF._pad_packed_sequence")
 def pad(op: Op) -> Any:
-    """RNNs."""
     data, batch_sizes, batch_first, value, length = op.args
     packing = _Packing.of(op, first_spread(op)[0], batch_sizes)
     length = length if length > 0 else len(batch_sizes)

@@ -60,7 +60,6 @@ def roll(op: Op) -> Any:
 
 @rule("softmax log_softmax special.softmax special.log_softmax")
 def softmax(op: Op) -> Any:
-    """Reductions."""
     x, axis = first_spread(op)
     dim = op.arg(1, "dim")
     if dim is None:
@@ -83,13 +82,11 @@ def multinomial(op: Op) -> Any:
 
 @rule("Tensor.norm")
 def norm(op: Op) -> Any:
-    """Reductions."""
     return torch.norm(*op.args, **op.kwargs)
 
 
 @rule(" ".join(_REDUCING))
 def reduction(op: Op) -> Any:
-    """Reductions."""
     if op.name in ("max", "min") and isinstance(op.arg(1, "other"), Tensor):
         return pointwise(op)
     x, axis = first_spread(op)

@@ -67,7 +67,6 @@ def row(x: Split, index: int, meta: Tensor) -> Split:
     """
 )
 def permutation(op: Op) -> Any:
-    """Views."""
     x, _ = first_spread(op)
     meta, axis = on_meta(op, x.meta), on_meta(op, _tracer(x)).stride().index(1)
     return view_of(x, [op.func(piece, *op.args[1:], **op.kwargs) for piece in x.pieces], axis, meta)
@@ -79,7 +78,6 @@ def permutation(op: Op) -> Any:
     """
 )
 def reshape(op: Op) -> Any:
-    """Views."""
     x, axis = first_spread(op)
     if op.name == "view" and isinstance(op.arg(1, "dtype"), torch.dtype):
         return rowwise(op) if axis < x.ndim - 1 else NotImplemented
@@ -110,7 +108,6 @@ def reshape(op: Op) -> Any:
 
 @rule("Tensor.contiguous")
 def contiguous(op: Op) -> Any:
-    """Casts and copies."""
     x, _ = first_spread(op)
     memory_format = op.kwargs.get("memory_format", torch.contiguous_format)
     if x.meta.is_contiguous(memory_format=memory_format):
@@ -122,7 +119,6 @@ def contiguous(op: Op) -> Any:
 
 @rule("Tensor.expand broadcast_to")
 def expand(op: Op) -> Any:
-    """Views."""
     x, axis = first_spread(op)
     meta = on_meta(op, x.meta)
     axis += meta.ndim - x.ndim
@@ -138,7 +134,6 @@ _SLICERS = {"narrow": 1, "select": 1, "unbind": 1, "split": 2, "split_with_sizes
 
 @rule(" ".join(_SLICERS))
 def slices(op: Op) -> Any:
-    """Views."""
     x, axis = first_spread(op)
     if op.name == "narrow":
         op = Op(op.func, (x, *(int(value) for value in op.args[1:])), op.kwargs)
@@ -162,7 +157,6 @@ def slices(op: Op) -> Any:
 
 @rule("Tensor.unfold torch.diagonal Tensor.diagonal view_as_complex")
 def windows(op: Op) -> Any:
-    """Views."""
     x, axis = first_spread(op)
     if op.name == "diagonal":
         dims = dims_of([op.arg(2, "dim1", 0), op.arg(3, "dim2", 1)], x.ndim)
@@ -175,13 +169,11 @@ def windows(op: Op) -> Any:
 
 @Split.always.family("Tensor.view_as Tensor.reshape_as Tensor.expand_as")
 def shaped_like(op: Op) -> Any:
-    """Views."""
     return getattr(op.args[0], op.name.removesuffix("_as"))(op.arg(1, "other").shape)
 
 
 @Split.always.family("Tensor.squeeze_ Tensor.unsqueeze_ Tensor.transpose_ Tensor.t_ Tensor.swapaxes_ Tensor.swapdims_")
 def view_in_place(op: Op) -> Any:
-    """Views."""
     x = op.args[0]
     if not isinstance(x, Split) or (x.is_leaf and x.requires_grad and torch.is_grad_enabled()):
         raise Decline
