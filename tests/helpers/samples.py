@@ -32,9 +32,9 @@ def place(tree, devices, axis=None, everything=False):
 
     def convert(x):
         copied = copies[id(x)].clone()  # Not a leaf, so that it may be written to.
-        return (
-            abreast.split(copied, devices, axis) if id(x) in chosen and axis is not None and axis < x.ndim else copied
-        )
+        if id(x) in chosen and axis is not None and axis < x.ndim:
+            return abreast.split(copied, devices, axis, batch="whole")  # The default follows an earlier test's wrapper.
+        return copied
 
     return map_tree(convert, tree), roots
 
