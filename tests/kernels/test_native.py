@@ -59,8 +59,9 @@ def wide_library(tmp_path_factory):
     """The 64-byte kernels in portable instructions, so that any processor can check all of them but two intrinsics."""
     folder, csrc = tmp_path_factory.mktemp("wide"), sources.FILES[0].parent
     aliases = "".join(
-        f"bool abreast::{name}::convolve(const Call& call) {{ return baseline::convolve(call); }}\n"
+        f"bool abreast::{name}::{kernel}(const {kind}& call) {{ return baseline::{kernel}(call); }}\n"
         for name in ("avx2", "avx512")
+        for kernel, kind in (("convolve", "Call"), ("adam", "Adam"))
     )
     (folder / "all.cpp").write_text(f'#include "baseline.cpp"\n#include "entry.cpp"\n{aliases}')
     flags = [*sources.flags(), "-O0", "-w", "-Wno-psabi", "-DABREAST_VECTOR_BYTES=64", f"-I{csrc}", "-shared", "-fPIC"]
