@@ -57,6 +57,9 @@ def slide(
 
     sums = tl.zeros((COLUMNS, PIXELS), SUM)
     taps = tap_box[0] * tap_box[1] * tap_box[2] * tap_box[3]
+    # After a loop, Triton 3.6 has forgotten the constants in nested tuples.
+    size, stride = target.size, target.stride
+    BIASED: tl.constexpr = bias is not None
     for done in range(0, taps, TAPS):
         index = done + tl.arange(0, TAPS).to(INDEX)
         tap, has_tap = nth_tap(index, first_tap, tap_box, D, H, W), index < taps
@@ -65,11 +68,11 @@ def slide(
         b = read(source, channel, pixel, as_column(tap), phase, has_tap[:, None], D, H, W)
         sums = _add_product(sums, a, b, TF32)
 
-    if bias is not None:
+    if BIASED:
         sums += tl.load(address(bias, problem, groups, column), mask=has_column, other=0.0).to(SUM)
     point = in_target(pixel, phase, D, H, W)
-    to = address(target, problem, groups, column) + offset(point, target.stride)
-    tl.store(to, sums, mask=has_column & within(point, target.size))
+    to = address(target, problem, groups, column) + offset(point, stride)
+    tl.store(to, sums, mask=has_column & within(point, size))
 
 
 @triton.jit
@@ -89,6 +92,8 @@ def sum_weight(
     gradients, channel = address(factor, problem, groups, column), address(source, problem, groups, tap[0])
 
     sums = tl.zeros((COLUMNS, TAPS), SUM)
+    # After a loop, Triton 3.6 has forgotten the constants in nested tuples.
+    stride = target.stride
     for done in range(0, part_pixels, PIXELS):
         pixel = unravel(part * part_pixels + done + tl.arange(0, PIXELS), factor.size)
         has_pixel = (pixel[0] < factor.size[0])[None, :]
@@ -96,7 +101,7 @@ def sum_weight(
         b = read(source, channel, as_column(pixel), tap, (0, 0, 0, 0), has_tap, D, H, W)
         sums = _add_product(sums, a, b, TF32)
 
-    to = address(target, part * problems + problem, groups, column) + offset(tap, target.stride)
+    to = address(target, part * problems + problem, groups, column) + offset(tap, stride)
     tl.store(to, sums, mask=has_column & has_tap)
 
 

@@ -32,17 +32,20 @@ def slide(
     weights, inputs = address(factor, problem, groups, column), address(source, problem, groups, 0)
 
     sums = tl.zeros((ROWS, PIXELS), SUM)
+    # After a loop, Triton 3.6 has forgotten the constants in nested tuples.
+    size, stride = target.size, target.stride
+    BIASED: tl.constexpr = bias is not None
     for index in range(tap_box[0] * tap_box[1] * tap_box[2] * tap_box[3]):
         tap = nth_tap(index + tl.zeros((), INDEX), first_tap, tap_box, D, H, W)
         weight = tl.load(weights + offset(tap, factor.stride), mask=has_row, other=0.0)
         values = read(source, inputs + tap[0] * source.channel_stride, pixel, tap, phase, has_row, D, H, W)
         sums += weight.to(SUM) * values.to(SUM)
 
-    if bias is not None:
+    if BIASED:
         sums += tl.load(address(bias, problem, groups, column), mask=has_row, other=0.0).to(SUM)
     point = in_target(pixel, phase, D, H, W)
-    to = address(target, problem, groups, column) + offset(point, target.stride)
-    tl.store(to, sums, mask=has_row & within(point, target.size))
+    to = address(target, problem, groups, column) + offset(point, stride)
+    tl.store(to, sums, mask=has_row & within(point, size))
 
 
 @triton.jit
@@ -64,13 +67,15 @@ def sum_weight(
     gradients, channel = address(factor, problem, groups, column), address(source, problem, groups, tap[0])
 
     sums = tl.zeros((ROWS, PIXELS), SUM)
+    # After a loop, Triton 3.6 has forgotten the constants in nested tuples.
+    stride = target.stride
     for done in range(0, part_pixels, PIXELS):
         pixel = as_row(unravel(part * part_pixels + done + tl.arange(0, PIXELS), factor.size))
         wanted = has_row & (pixel[0] < factor.size[0])
         gradient = tl.load(gradients + offset(pixel, factor.stride), mask=wanted, other=0.0)
         sums += gradient.to(SUM) * read(source, channel, pixel, tap, (0, 0, 0, 0), wanted, D, H, W).to(SUM)
 
-    to = address(target, part * problems + problem, groups, column) + offset(tap, target.stride)
+    to = address(target, part * problems + problem, groups, column) + offset(tap, stride)
     tl.store(to, tl.sum(sums, 1, keep_dims=True), mask=has_row)
 
 

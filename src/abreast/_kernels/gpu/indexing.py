@@ -63,7 +63,8 @@ def _phase_taps(phase, taps, AXIS: tl.constexpr):
 @triton.jit
 def phase_of(index, target, factor, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr):
     """A phase as a point, the box of its pixels, the first of its taps, and the box of its (channel, tap) pairs."""
-    phase = unravel(index, (1, D.phases, H.phases, W.phases))
+    # Triton 3.6, which comes with torch 2.11, cannot put the bare fields in a tuple.
+    phase = unravel(index, (1, tl.constexpr(D.phases), tl.constexpr(H.phases), tl.constexpr(W.phases)))
     size = target.size
     pixels = (size[0], tl.cdiv(size[1], D.phases), tl.cdiv(size[2], H.phases), tl.cdiv(size[3], W.phases))
     d, depth = _phase_taps(phase[1], factor.size[1], D)
