@@ -34,6 +34,19 @@ def _offered(unchecked, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.fixture(autouse=True)
+def _mended_interpreter(monkeypatch):
+    """Triton 3.6's interpreter takes `int` of a vector of one for each loop's bound, which NumPy 2.4 refuses."""
+    if INTERPRETED and pytest.importorskip("triton").__version__.startswith("3.6."):
+        from triton.runtime import interpreter
+
+        def patch(tensor, scope, stock=interpreter._patch_lang_tensor):
+            stock(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
 # The interpreter computes with NumPy, which warns about the lanes that a GPU computes and throws away.
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("method", METHODS)
