@@ -18,9 +18,9 @@ from abreast._core.devices import default_devices
 from abreast._kernels import availability
 
 from helpers.architectures import StylePair, UNet
-from helpers.founding import GeneratedWeights, Generator, PrototypeTagger, TimeMajor, padded_tokens
 from helpers.members import Model, check, mlp
 from helpers.twins import assert_same, assert_same_state, probe
+from helpers.users import GeneratedWeights, Generator, PrototypeTagger, TimeMajor, padded_tokens
 
 GPUS = default_devices()[:4]
 GPU = GPUS[0]

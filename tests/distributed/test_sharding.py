@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 
-from helpers.founding import padded_tokens, small_bert
 from helpers.ranks import own, uneven
 from helpers.twins import assert_same, probe
+from helpers.users import padded_tokens, small_bert
 
 pytestmark = pytest.mark.ranks(2, 3)
 

@@ -9,9 +9,9 @@ from torch import nn
 
 import abreast
 
-from helpers.founding import GeneratedWeights, Generator, PrototypeTagger, TimeMajor, padded_tokens, small_bert
 from helpers.ranks import on_every_rank, own, uneven
 from helpers.twins import assert_same, assert_same_state
+from helpers.users import GeneratedWeights, Generator, PrototypeTagger, TimeMajor, padded_tokens, small_bert
 
 pytestmark = pytest.mark.ranks(2, 3)
 

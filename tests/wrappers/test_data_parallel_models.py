@@ -11,9 +11,9 @@ import abreast
 
 import simdevices
 from helpers.architectures import StylePair, Transformer, Translator, UNet
-from helpers.founding import padded_tokens, small_bert
 from helpers.parallel import check
 from helpers.twins import assert_same, assert_spread, sim
+from helpers.users import padded_tokens, small_bert
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:enable_nested_tensor is True")]
 BATCHES = pytest.mark.parametrize(("batch", "spread"), [(8, 1.1), (7, 1.2)])

@@ -14,9 +14,9 @@ from abreast._core.tree import leaves
 
 import simdevices
 from helpers.architectures import StylePair, UNet
-from helpers.founding import GeneratedWeights, padded_tokens, small_bert
 from helpers.parallel import Layer
 from helpers.twins import assert_same, sim
+from helpers.users import GeneratedWeights, padded_tokens, small_bert
 
 DEVICES = sim(4)
 

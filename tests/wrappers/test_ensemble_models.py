@@ -9,9 +9,9 @@ from torch import nn
 from abreast import Ensemble, each
 
 from helpers.architectures import StylePair, Transformer, Translator, UNet
-from helpers.founding import padded_tokens, small_bert
 from helpers.members import check, path_of, watched
 from helpers.twins import assert_same
+from helpers.users import padded_tokens, small_bert
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:enable_nested_tensor is True")]
 N = 3

@@ -10,8 +10,8 @@ import transformers as hf
 import abreast
 
 from helpers.architectures import StylePair, Transformer, Translator
-from helpers.founding import padded_tokens, small_bert
 from helpers.twins import assert_same, assert_same_state, probe, sim
+from helpers.users import padded_tokens, small_bert
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:enable_nested_tensor is True")]
 TEXT = dict(vocab_size=40, pad_token_id=0, bos_token_id=1, eos_token_id=2, use_cache=False)

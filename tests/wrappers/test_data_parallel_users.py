@@ -7,9 +7,9 @@ import torch
 
 import abreast
 
-from helpers.founding import GeneratedWeights, Generator, PrototypeTagger, TimeMajor, padded_tokens
 from helpers.parallel import check
 from helpers.twins import assert_same, assert_same_state, sim
+from helpers.users import GeneratedWeights, Generator, PrototypeTagger, TimeMajor, padded_tokens
 
 pytestmark = pytest.mark.usefixtures("float64")
 
