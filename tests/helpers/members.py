@@ -2,6 +2,7 @@
 
 import warnings
 from itertools import pairwise
+from unittest import mock
 
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 import abreast
 from abreast._core import report as reports
 from abreast._core.tree import leaves, map_tree
+from abreast._stacked import run
 from abreast._stacked.arguments import Each
 
 from helpers.twins import assert_same, probe
@@ -89,11 +91,14 @@ def check(members, /, *args, path="rules", fuse=True, calls=2, tolerance=1e-9, *
     inputs = [x for x in leaves((args, kwargs)) if x.requires_grad]
     for _ in range(calls):
         expected = loop(members, *args, **kwargs)
-        actual, report, caught = watched(ensemble, *map_tree(torch.clone, args), **map_tree(torch.clone, kwargs))
+        with mock.patch.object(run, "apart", wraps=run.apart) as looping:
+            actual, report, caught = watched(ensemble, *map_tree(torch.clone, args), **map_tree(torch.clone, kwargs))
         assert_same(actual, expected, tolerance)
         assert [y.requires_grad for y in leaves(actual)] == [y.requires_grad for y in leaves(expected)]
         if fuse and path is not None:
             assert path_of(report) == path, report
+            # The report shows only the loops that own up.
+            assert looping.called == (path == "call loop" or len(members) == 1)
         assert len(caught) == (path_of(report) == "call loop")
         grads = []
         for result in (actual, expected):
