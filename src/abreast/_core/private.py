@@ -570,6 +570,29 @@ def fused_adam(*lists: list[torch.Tensor], lr: float, betas: tuple[float, float]
     )
 
 
+def watch_norm_clipping(look: Callable[[list[torch.Tensor]], None]) -> None:
+    """Show `look` the tensors that `get_total_norm` and `clip_grads_with_norm_` get, also from `clip_grad_norm_`.
+
+    Each is a `no_grad` wrapper. Changing the function inside it also reaches aliases that were imported earlier.
+    """
+
+    def watched(stock: Callable[..., Any]) -> Callable[..., Any]:
+        first = next(iter(inspect.signature(stock).parameters))
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            given = args[0] if args else kwargs.pop(first)
+            tensors = [given] if isinstance(given, torch.Tensor) else list(given)
+            look(tensors)
+            return stock(tensors, *args[1:], **kwargs)
+
+        return function
+
+    for wrapper in (torch.nn.utils.get_total_norm, torch.nn.utils.clip_grads_with_norm_):
+        for cell in wrapper.__closure__ or ():
+            if cell.cell_contents is getattr(wrapper, "__wrapped__", None):
+                cell.cell_contents = watched(cell.cell_contents)
+
+
 #: `add_` and `addcmul_` over lists of tensors, in one call.
 add_all, addcmul_all = torch._foreach_add_, torch._foreach_addcmul_
 

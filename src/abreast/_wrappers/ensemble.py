@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from abreast._core import gates
 from abreast._core.tree import ATOMS
-from abreast._stacked import checks, originals, stacking
+from abreast._stacked import checks, stacking, training
 from abreast._stacked.arguments import Each, spread
 from abreast._stacked.binding import MACHINERY, SLOTS, modules_of
 from abreast._stacked.members import Members
@@ -102,7 +102,7 @@ class Ensemble(Wrapper):
             stacked, shared = stacking.stack(members)
         super().__init__(stacked)
         self._own(_total=len(members), _indices=None, _shared=shared, _fuse=fuse, _lock=_Lock())
-        originals.watch(stacked, members)
+        training.watch(stacked, members)
 
     def _members(self) -> Members:
         return Members(self._wrapped, self._total, self._shared, self._indices)
@@ -283,7 +283,12 @@ class Ensemble(Wrapper):
         new = memo[id(self)] = object.__new__(type(self))
         new._own(**copy.deepcopy(vars(self), memo))
         stacking.rebind_closures(self._wrapped, new._wrapped, new._shared)
+        training.watch(new._wrapped)
         return new
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        training.watch(self._wrapped)
 
     def _rename_keys(self, state: dict[str, Any], prefix: str) -> None:
         """Also stack the `0.`, `1.` keys of a ModuleList."""

@@ -40,6 +40,8 @@ class MemberOptimizer(torch.optim.Optimizer):
 
     # GradScaler then leaves it to `step` to skip, which it does for each member by itself.
     _step_supports_amp_scaling = True
+    # Other optimizers get a warning when they step an ensemble in a way that may mix its members.
+    _keeps_members_apart = True
 
     def _parse(self, group: Group) -> Group:
         """The numeric hyperparameters of `group`, checked. One that is a list has a value for each member."""
