@@ -26,6 +26,10 @@ def current_call() -> Call | None:
     return _thread.call
 
 
+def set_current_call(call: Call | None) -> None:
+    _thread.call = call
+
+
 class suspended:
     """Context manager: run a block as if there were no wrapped call. A class, since a generator is slower."""
 

@@ -12,12 +12,16 @@ from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
+import torch.utils._pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Callable[..., Any])
 _META = torch.device("meta")
 _FSDP = "torch.distributed.fsdp."
+
+#: For each class in torch's pytree registry, its `flatten_fn` and `unflatten_fn`.
+PYTREE_NODES = torch.utils._pytree.SUPPORTED_NODES
 
 #: Context manager: neither modes nor subclasses see the calls inside.
 no_interception = torch._C.DisableTorchFunction
@@ -104,6 +108,11 @@ NormWithStatistics = torch.nn.modules.batchnorm._NormBase
 def script_method(module: Any, name: str) -> Any:
     """A scripted module's compiled method, even if an attribute hides it."""
     return module._c._get_method(name)
+
+
+def blank_scripted(module: Any) -> Any:
+    """A shallow copy of a scripted module, whose parameters, buffers and children are still to be assigned."""
+    return module._replicate_for_data_parallel()
 
 
 # Placement
@@ -233,6 +242,28 @@ def no_modes() -> Iterator[None]:
             torch.overrides._push_mode(mode)
 
 
+def mode_stacks() -> tuple[list[Any], list[Any]]:
+    """This thread's function modes and dispatch modes, outermost first."""
+    return (
+        torch.overrides._get_current_function_mode_stack(),
+        torch.utils._python_dispatch._get_current_dispatch_mode_stack(),
+    )
+
+
+def set_mode_stacks(stacks: tuple[list[Any], list[Any]]) -> None:
+    """Make `mode_stacks` give `stacks` again."""
+    for owner, now, wanted in zip((torch.overrides, torch.utils._python_dispatch), mode_stacks(), stacks, strict=True):
+        shared = next((i for i, (a, b) in enumerate(zip(now, wanted, strict=False)) if a is not b), len(wanted))
+        for _ in now[shared:]:
+            owner._pop_mode()
+        for mode in wanted[min(shared, len(now)) :]:
+            owner._push_mode(mode)
+
+
+#: Whether autograd may use a thread for each device.
+is_multithreading_enabled = torch._C._is_multithreading_enabled
+
+
 def labelled(name: str) -> AbstractContextManager[Any]:
     """Name a block in `torch.profiler`, at almost no cost while that is off."""
     return torch._C._profiler._RecordFunctionFast(name)
@@ -347,8 +378,10 @@ PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 #: Every attribute that nn.Module gives itself, but `training`.
 MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"training"}
+#: Where `Module.compile` keeps the compiled call.
+COMPILED_CALL = "_compiled_call_impl"
 #: Attributes that torch derives from the others, and `rederive` makes again.
-DERIVED_STATE = frozenset({"_flat_weights", "_flat_weight_refs", "flatten_parameters", "_compiled_call_impl"})
+DERIVED_STATE = frozenset({"_flat_weights", "_flat_weight_refs", "flatten_parameters", COMPILED_CALL})
 
 
 def rederive(module: torch.nn.Module) -> None:

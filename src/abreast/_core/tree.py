@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from abreast._core import private
 
 ATOMS = frozenset({int, float, bool, str, type(None), slice, torch.Size, torch.dtype, torch.device})
 
@@ -59,7 +62,14 @@ def entries(value: Any) -> Iterable[tuple[Any, Any]]:
         return list(vars(value).items())
     if dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module)):
         return [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if hasattr(value, f.name)]
+    if is_registered(value) and hasattr(value, "__dict__"):  # Unflattening could drop attributes that it has.
+        return list(vars(value).items())
     return ()
+
+
+def is_registered(value: Any) -> bool:
+    """Whether `value` is of a user's class that is in torch's pytree registry."""
+    return type(value) in private.PYTREE_NODES and not isinstance(value, (tuple, list, dict, deque, torch.nn.Module))
 
 
 def put(container: Any, key: Any, item: Any) -> None:
@@ -70,7 +80,8 @@ def put(container: Any, key: Any, item: Any) -> None:
 
 
 class TreeMap:
-    """Maps the tensors in a user's arguments or results: lists, tuples, dicts, dataclasses and their subclasses.
+    """Maps the tensors in a user's arguments or results: lists, tuples, dicts, dataclasses, their subclasses, and the
+    classes in torch's pytree registry.
 
     What was one object stays one object, and a container with no changed tensor is passed on as it is.
     A PackedSequence's `batch_sizes`, which must stay a plain CPU tensor, is left alone.
@@ -97,11 +108,20 @@ class TreeMap:
             return value if all(new is old for new, old in zip(items, value, strict=True)) else rebuild(value, items)
         changed = [(key, new) for key, old in entries(value) if (new := self(old)) is not old]
         if not changed:
-            return value
+            return self._map_slots(value)
         value = copy.copy(value)
         for key, item in changed:
             put(value, key, item)
         return value
+
+    def _map_slots(self, value: Any) -> Any:
+        """Map an object with no `__dict__` by the functions that its class is registered with, if it is."""
+        if hasattr(value, "__dict__") or not is_registered(value) or dataclasses.is_dataclass(value):
+            return value
+        node = private.PYTREE_NODES[type(value)]
+        old, context = node.flatten_fn(value)
+        new = list(map(self, old))
+        return value if all(map(operator.is_, new, old)) else node.unflatten_fn(new, context)
 
     def write_back(self, function: Callable[[Any], Any]) -> TreeMap:
         """Carry what a callee did to the copied containers over to the caller's own.

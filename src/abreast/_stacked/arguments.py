@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.gather import gather
+from abreast._core.objects import has_changed, parts_of, refill
 from abreast._core.shell import Shell
-from abreast._core.tree import TreeMap, leaves, map_tree
+from abreast._core.tree import TreeMap, is_registered, leaves, map_tree
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import own_copies
-from abreast._stacked.objects import Merger, PerMember, has_changed, is_consumed, parts_of, refill, stacked_in
+from abreast._stacked.objects import Merger, PerMember, is_consumed, stacked_in
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 
@@ -193,6 +195,8 @@ class Result(TreeMap):
         return stack.contiguous()
 
     def _map(self, value: Any) -> Any:
+        if is_registered(value) and not dataclasses.is_dataclass(value):  # It may be passed back in, as a cache is.
+            return value
         if not isinstance(value, PerMember):
             return super()._map(value)
         if all(isinstance(item, Tensor) for item in value):

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from abreast._core import private
+from abreast._core.objects import is_constant
 from abreast._core.report import user_depth
 from abreast._stacked.binding import SLOTS, is_derived
-from abreast._stacked.objects import is_constant
 from abreast._stacked.tensor import marks_of
 
 

@@ -11,11 +11,12 @@ from torch import nn
 
 from abreast._core import private
 from abreast._core.copies import recording
+from abreast._core.objects import Missing, ObjectMap, is_constant
 from abreast._stacked import subsets
 from abreast._stacked.binding import MACHINERY, SLOTS, Binding, State, modules_of
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
-from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember, is_constant, is_consumed
+from abreast._stacked.objects import Merger, PerMember, is_consumed
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, marks_of, wrap
 

@@ -8,13 +8,14 @@ from typing import Any, Protocol
 from abreast._core import gates
 from abreast._core.devices import CPU
 from abreast._core.encoder import padding_zeroed
+from abreast._core.objects import undo
 from abreast._core.report import note_fallback, warn_once
-from abreast._stacked import objects
 from abreast._stacked.arguments import Arguments, Result
 from abreast._stacked.binding import Binding
 from abreast._stacked.call import MemberCall, StackedCall
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
+from abreast._stacked.objects import Merger
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged
 
@@ -72,7 +73,7 @@ def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) 
         team.keep(binding, call)
     except Diverged:
         journal.undo()
-        objects.undo(opened)
+        undo(opened)
         raise
     finally:
         call.attempting = False
@@ -96,5 +97,5 @@ def apart(team: Team, function: Callable[..., Any], args: Any, kwargs: Any, slic
     team.apart(slices, turn)
     arguments.join(turns, slices)
     arguments.finish()
-    merged = objects.Merger(map(id, team.modules), by_leaf=True)(results)
+    merged = Merger(map(id, team.modules), by_leaf=True)(results)
     return Result(team.count, ())(merged)

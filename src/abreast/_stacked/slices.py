@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.copies import recording
+from abreast._core.objects import Missing, ObjectMap
 from abreast._stacked.absence import ABSENT, expect_absence, unmarked
-from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember
+from abreast._stacked.objects import Merger, PerMember
 from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core import private
+from abreast._core.objects import Missing, ObjectMap
 from abreast._core.tree import ATOMS
 from abreast._stacked.binding import MACHINERY, SLOTS, State, keep_weights_apart, modules_of
-from abreast._stacked.objects import Merger, Missing, ObjectMap, PerMember
+from abreast._stacked.objects import Merger, PerMember
 from abreast._stacked.tensor import Stacked, marks_of
 
 

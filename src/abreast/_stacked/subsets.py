@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
+from abreast._core.objects import ObjectMap
 from abreast._stacked.absence import ABSENT, expect_absence, unmarked
 from abreast._stacked.constants import constant
-from abreast._stacked.objects import Merger, ObjectMap, PerMember
+from abreast._stacked.objects import Merger, PerMember
 from abreast._stacked.tensor import Stacked
 
 

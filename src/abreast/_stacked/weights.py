@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core import private
+from abreast._core.objects import Missing, ObjectMap, has_changed
 from abreast._core.tree import ATOMS, leaves
 from abreast._stacked.binding import MACHINERY, SLOTS, Binding, is_derived, keep_weights_apart, modules_of
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
-from abreast._stacked.objects import Missing, ObjectMap, has_changed, is_consumed
+from abreast._stacked.objects import is_consumed
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 

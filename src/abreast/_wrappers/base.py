@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import operator
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
@@ -15,7 +14,9 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.call import current_call
+from abreast._core.interrupts import guarded
 from abreast._core.op import Op
+from abreast._core.proxies import Proxy, target_of
 from abreast._core.report import user_depth
 
 W = TypeVar("W", bound="Wrapper")
@@ -59,6 +60,7 @@ class Wrapper(nn.Module):
         raise NotImplementedError
 
     @private.never_compiled
+    @guarded
     def _call(self, path: Path, method: str, /, *args: Any, **kwargs: Any) -> Any:
         def invoke(*args: Any, **kwargs: Any) -> Any:
             with private.labelled(f"abreast.{type(self).__name__}"):
@@ -188,33 +190,29 @@ def descend(module: nn.Module, path: Path) -> Any:
 
 def unwrap(value: Any) -> Any:
     """The module behind a `Part`; any other value as it is."""
-    return vars(value)["_part"][2] if type(value) is Part else value
+    return target_of(value) if type(value) is Part else value
 
 
-class Part:
+class Part(Proxy):
     """A module inside a wrapped model, as reached by attribute. It passes for that module, and runs in parallel."""
 
-    def __init__(self, wrapper: Wrapper, path: Path, module: nn.Module) -> None:
-        vars(self)["_part"] = wrapper, path, module
+    __slots__ = ("_part",)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(unwrap(self))
+    def __init__(self, wrapper: Wrapper, path: Path, module: nn.Module) -> None:
+        super().__init__(module, module)
+        object.__setattr__(self, "_part", (wrapper, path, module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         wrapper, path, module = self._part
         return wrapper._call(path, _Name("__call__", module), *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        wrapper, path, module = vars(self)["_part"]
+        wrapper, path, module = self._part
         return wrapper._read(path, module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         wrapper, path, module = self._part
         wrapper._write(path, module, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(unwrap(self), name)
 
     def _child(self, item: Any) -> Any:
         wrapper, path, module = self._part
@@ -222,34 +220,7 @@ class Part:
         return item if name is None else Part(wrapper, (*path, name), item)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._child(unwrap(self)[key])
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        unwrap(self)[key] = unwrap(value)
+        return self._child(super().__getitem__(key))
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._child, unwrap(self))
-
-    def __contains__(self, item: Any) -> bool:
-        return unwrap(item) in unwrap(self)
-
-    def __len__(self) -> int:
-        return len(unwrap(self))
-
-    def __bool__(self) -> bool:
-        return bool(unwrap(self))
-
-    def __eq__(self, other: object) -> bool:
-        return unwrap(self) is unwrap(other)
-
-    def __hash__(self) -> int:
-        return hash(unwrap(self))
-
-    def __dir__(self) -> list[str]:
-        return dir(unwrap(self))
-
-    def __repr__(self) -> str:
-        return repr(unwrap(self))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.getitem, ((unwrap(self),), 0)  # Copies and pickles are of the module itself.
+        return map(self._child, super().__iter__())

@@ -11,6 +11,7 @@ from torch.jit import ScriptModule
 from abreast._core import private
 from abreast._core.call import current_call
 from abreast._core.gather import gather
+from abreast._core.interrupts import guarded
 from abreast._core.op import Op
 from abreast._core.tree import TreeMap, map_tree
 from abreast._stacked.arguments import Each
@@ -22,6 +23,7 @@ _ADVICE = "To skip the attempt, as an Ensemble's fuse=False does, loop over torc
 
 
 @private.never_compiled
+@guarded
 def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
     """Call `module` once with each of N sets of weights, as one fused call. Differentiable to any order.
 

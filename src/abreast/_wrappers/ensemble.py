@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core import gates
+from abreast._core.objects import ObjectMap
 from abreast._core.tree import ATOMS
 from abreast._stacked import checks, stacking, training
 from abreast._stacked.arguments import Each, spread
 from abreast._stacked.binding import MACHINERY, SLOTS, modules_of
 from abreast._stacked.members import Members
-from abreast._stacked.objects import Merger, ObjectMap, PerMember, runs_later
+from abreast._stacked.objects import Merger, PerMember, runs_later
 from abreast._stacked.run import apart, run
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Stacked, wrap

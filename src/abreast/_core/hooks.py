@@ -1,0 +1,100 @@
+"""A module's hooks, as its shadow runs them.
+
+A hook must see the shadow's tensors, yet many look their module up, as in `names[module]`. So a hook is given a proxy
+of the shadow that equals the real module. No proxy passes `type(module) is nn.Linear`, so a hook that compares with
+`is` is given the shadow itself.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from types import CodeType
+from typing import Any
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast._core.proxies import Proxy
+
+Hook = Callable[..., Any]
+
+
+class _EqualClass(type):
+    """The class of a proxy equals the module's, so that `type(module) in handlers` works."""
+
+    own: type
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.own
+
+    def __hash__(cls) -> int:
+        return hash(cls.own)
+
+
+@functools.lru_cache(maxsize=256)
+def _proxy_class(own: type) -> type[Proxy]:
+    names = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__slots__": (), "own": own}
+    return _EqualClass(own.__name__, (Proxy,), names)  # type: ignore[return-value]
+
+
+def proxy_of(shadow: nn.Module, module: nn.Module) -> Proxy:
+    """What a hook of `module` is given in place of `shadow`."""
+    return _proxy_class(type(module))(shadow, module)
+
+
+def compares_identity(hook: Any) -> bool:
+    """Whether the code of `hook` uses `is`, other than on a constant such as None."""
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    code = getattr(hook, "__code__", None) or getattr(type(hook).__call__, "__code__", None)
+    return code is not None and _uses_is(code)
+
+
+@functools.lru_cache(maxsize=256)
+def _uses_is(code: CodeType) -> bool:
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(before.opname != "LOAD_CONST" and step.opname == "IS_OP" for before, step in pairs)
+
+
+# A handle refers weakly to the table that it was registered in, so that must last as long as the module's own.
+_with_handles = WeakIdKeyDictionary()
+
+
+class HookTable(MutableMapping[int, Hook]):
+    """Gives `adapt(hook)` for each hook in `table`. Hooks are added to `table` itself, and removed from it."""
+
+    def __init__(self, table: MutableMapping[int, Hook], adapt: Callable[[Hook], Hook]) -> None:
+        self._table: Any = weakref.ref(table)
+        self._adapt: Callable[[Hook], Hook] | None = adapt
+
+    def close(self) -> None:
+        """Let go of the call. Handles go on working."""
+        self._adapt = None
+
+    def __getitem__(self, key: int) -> Hook:
+        hook = (self._table() or {})[key]
+        return hook if self._adapt is None else self._adapt(hook)
+
+    def __setitem__(self, key: int, hook: Hook) -> None:
+        self._table()[key] = hook
+        _with_handles.setdefault(self._table(), {})[key] = self
+
+    def __delitem__(self, key: int) -> None:
+        del self._table()[key]
+        _with_handles.get(self._table(), {}).pop(key, None)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(list(self._table()))
+
+    def __len__(self) -> int:
+        return len(self._table())
+
+    def move_to_end(self, key: int, last: bool = True) -> None:
+        self._table().move_to_end(key, last)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._table().__reduce_ex__(protocol)

@@ -1,0 +1,218 @@
+"""Looking inside a user's objects, closures and bound methods, and copying them with other contents."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import enum
+import functools
+import itertools
+import sys
+import types
+import weakref
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from abreast._core.proxies import is_proxy
+from abreast._core.tree import ATOMS, TreeMap, entries, put, rebuild
+
+_CONTAINERS = (dict, UserDict, list, deque, UserList)
+CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
+_SEALED = (type, types.ModuleType, enum.Enum, Tensor, torch.optim.Optimizer)
+
+
+class Missing:
+    """Stands for an attribute that is not there."""
+
+
+class Leaf(tuple[Any, ...]):
+    """A tuple that `ObjectMap` hands to its function whole, as it does a tensor."""
+
+
+def is_constant(value: Any) -> bool:
+    """Whether `value` is a number or the like, or a tuple of such, as `kernel_size` is."""
+    return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
+
+
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """What `value` holds, by key. None if it cannot be looked into."""
+    if isinstance(value, tuple):
+        return dict(enumerate(value))
+    if isinstance(value, (*_CONTAINERS, types.SimpleNamespace)):
+        return dict(entries(value))
+    if isinstance(value, argparse.Namespace):
+        return dict(vars(value))
+    if isinstance(value, types.FunctionType):
+        cells = {index: _contents(cell) for index, cell in enumerate(value.__closure__ or ())}
+        return {**cells, "defaults": value.__defaults__, **_tagged(value.__kwdefaults__)}
+    if isinstance(value, types.MethodType):
+        return {"function": value.__func__, "self": value.__self__}
+    if isinstance(value, functools.partial):
+        return {"function": value.func, "args": value.args, **_tagged(value.keywords)}
+    if isinstance(value, weakref.ref):
+        return {"target": value()} if isinstance(value(), torch.nn.Module) else None
+    if is_proxy(value) or isinstance(value, _SEALED):
+        return None
+    if type(value).__module__.partition(".")[0] in sys.stdlib_module_names:
+        return None
+    if hasattr(value, "__dict__"):
+        return {**vars(value), **dict(entries(value))}
+    return dict(entries(value)) or None
+
+
+def _tagged(keywords: dict[str, Any] | None) -> dict[Any, Any]:
+    return {(name,): item for name, item in (keywords or {}).items()}
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return Missing
+
+
+def with_parts(value: Any, changed: dict[Any, Any]) -> Any:
+    """A shallow copy of `value` that holds `changed`."""
+    if isinstance(value, (tuple, *CODE)):
+        return _remade(value, changed)
+    if isinstance(value, torch.nn.Module):
+        new = object.__new__(type(value))
+        vars(new).update(vars(value))
+    else:
+        new = copy.copy(value)
+    for key, item in changed.items():
+        put(new, key, item)
+    return new
+
+
+def _remade(value: Any, changed: dict[Any, Any]) -> Any:
+    parts = {**(parts_of(value) or {}), **changed}
+    if isinstance(value, tuple):
+        return rebuild(value, list(parts.values()))
+    if isinstance(value, types.MethodType):
+        return types.MethodType(parts["function"], parts["self"])
+    if isinstance(value, weakref.ref):
+        return weakref.ref(parts["target"])
+    new: Any
+    keywords = {key[0]: item for key, item in parts.items() if isinstance(key, tuple)}
+    if isinstance(value, functools.partial):
+        new = type(value)(parts["function"], *parts["args"], **keywords)
+    else:
+        cells = [types.CellType(changed[i]) if i in changed else c for i, c in enumerate(value.__closure__ or ())]
+        new = types.FunctionType(value.__code__, value.__globals__, value.__name__, parts["defaults"], tuple(cells))
+        new.__kwdefaults__, new.__qualname__ = keywords or None, value.__qualname__
+    vars(new).update(vars(value))
+    return new
+
+
+def refill(value: Any, parts: dict[Any, Any]) -> None:
+    """Make a mutable container or object hold `parts`, in place."""
+    if isinstance(value, (list, deque, UserList)):
+        value.clear()
+        value.extend(parts.values())
+        return
+    for key in (parts_of(value) or {}).keys() - parts.keys():
+        del (value if isinstance(value, _CONTAINERS) else vars(value))[key]
+    for key, item in parts.items():
+        put(value, key, item)
+
+
+def is_flat(value: Any) -> bool:
+    """Whether `value` is mutable and holds no objects of interest: a set, an array or a random generator."""
+    flat = (set, bytearray, torch.Generator)
+    return isinstance(value, flat) or type(value).__module__.partition(".")[0] in ("numpy", "random")
+
+
+class ObjectMap(TreeMap):
+    """A `TreeMap` that also looks inside objects, closures and bound methods.
+
+    `function` gets each tensor and each `Leaf`. `known` are (old, new) pairs that are settled beforehand.
+    With `copying`, whatever is mutable is copied, changed or not; but what code refers to stays the same if it can.
+    Unless `thorough`, mutable things that only code refers to, such as the list that a hook fills, are left closed.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        known: Iterable[tuple[Any, Any]] = (),
+        *,
+        copying: bool = False,
+        thorough: bool = False,
+    ) -> None:
+        super().__init__(function)
+        self.copying, self.thorough, self._in_code = copying, thorough, False
+        self._seen = {id(pair[0]): pair for pair in known}
+        #: Each mutable thing that was looked into, with what it held.
+        self.opened: list[tuple[Any, dict[Any, Any]]] = []
+
+    def _map(self, value: Any) -> Any:
+        if isinstance(value, (Tensor, Leaf)):
+            return self.function(value)
+        mutable = not isinstance(value, (tuple, *CODE))
+        if mutable and self._in_code and not self.thorough and not self._holds_layers(value):
+            return value
+        copying = self.copying and mutable and not self._in_code
+        if is_flat(value):
+            return copy.deepcopy(value) if copying else value
+        if (parts := parts_of(value)) is None:
+            return self._map_slots(value)
+        if mutable:
+            self.opened.append((value, parts))
+        new = with_parts(value, {}) if copying else value
+        self._seen[id(value)] = value, new
+        in_code, self._in_code = self._in_code, self._in_code or isinstance(value, CODE)
+        changed = {key: item for key, old in parts.items() if (item := self(old)) is not old}
+        self._in_code = in_code
+        if new is value:
+            return with_parts(value, changed) if changed else value
+        for key, item in changed.items():
+            put(new, key, item)
+        return new
+
+    def _holds_layers(self, value: Any) -> bool:
+        """Whether the first few items of `value` include a parameter, or a module that this map replaces."""
+        if isinstance(value, (dict, list)):
+            items = value.values() if isinstance(value, dict) else value
+        else:
+            items = () if isinstance(value, (*_SEALED, torch.nn.Module)) else getattr(value, "__dict__", {}).values()
+        return any(
+            isinstance(item, torch.nn.Parameter)
+            or (isinstance(item, torch.nn.Module) and self._seen.get(id(item), (item, item))[1] is not item)
+            for item in itertools.islice(items, 16)
+        )
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """(old, new) for everything that has been met."""
+        return list(self._seen.values())
+
+
+def has_changed(value: Any, parts: dict[Any, Any]) -> bool:
+    """Whether `value` no longer holds `parts`."""
+    now = parts_of(value) or {}
+    return now.keys() != parts.keys() or any(now[key] is not item for key, item in parts.items())
+
+
+def undo(opened: Iterable[tuple[Any, dict[Any, Any]]]) -> None:
+    """Put back what `ObjectMap.opened` lists."""
+    for value, parts in opened:
+        if has_changed(value, parts):
+            refill(value, parts)
+
+
+def map_objects(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """`map_tree` that also looks inside objects of any class but modules. Those with a changed tensor are copied."""
+    return function(value) if isinstance(value, Tensor) else ResultMap(function)(value)
+
+
+class ResultMap(ObjectMap):
+    """An `ObjectMap` for what a call returns. It leaves modules and functions as they are."""
+
+    def _map(self, value: Any) -> Any:
+        if isinstance(value, PackedSequence):
+            return TreeMap._map(self, value)
+        return value if isinstance(value, (torch.nn.Module, *CODE)) else super()._map(value)

@@ -1,0 +1,211 @@
+"""Shadows: shallow copies of a model's modules, on which a call runs with other tensors than the model's own.
+
+The model itself is never changed for the length of a call. So another thread, a signal handler or the code after
+Ctrl-C always finds it whole.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast._core import private
+from abreast._core.hooks import Hook, HookTable, compares_identity, proxy_of
+from abreast._core.objects import Missing, ObjectMap, has_changed, is_constant, parts_of, refill
+
+#: A module's `__dict__`.
+State = dict[str, Any]
+
+#: Attributes that are nn.Module's machinery, and not the model's own values.
+MACHINERY = private.MODULE_STATE | private.DERIVED_STATE
+SLOTS = ("_parameters", "_buffers")
+call_hooks = operator.itemgetter(*private.CALL_HOOKS)
+
+
+def modules_of(root: nn.Module, wrappers: list[nn.Module] | None = None) -> list[nn.Module]:
+    """Each module of the tree once, with abreast's wrappers replaced by what they wrap, and added to `wrappers`."""
+    found, seen = [root], {id(root)}
+    for index, module in enumerate(found):
+        while "_wrapped" in vars(module) and "_modules" not in vars(module):
+            if wrappers is not None:
+                wrappers.append(module)
+            module = found[index] = vars(module)["_wrapped"]
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def loose_names(state: State) -> list[str]:
+    """The names of a module's own attributes that may lead to tensors or modules."""
+    return [key for key in state.keys() - MACHINERY if not is_constant(state[key])]
+
+
+def keep_weights_apart() -> None:
+    """Takes the place of an RNN's `flatten_parameters`, which would hand cuDNN weights that it cannot own."""
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+class Shadows:
+    """A shadow for each module of `root`. It is of the module's class, and between `hold` and `release` it has other
+    attributes. At other times it shares the module's, so one that the user's code has kept does no harm.
+
+    Closures, bound methods, lists and objects that lead to a module lead to its shadow instead.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self._wrappers: list[nn.Module] = []
+        #: The real modules, in the order in which their states are given.
+        self.modules = modules_of(root, self._wrappers)
+        self._root = root
+        self._pairs = {id(module): (module, _blank(module)) for module in (*self.modules, *self._wrappers)}
+        self._states: Sequence[State] = ()
+
+    def __del__(self) -> None:
+        for module, shadow in getattr(self, "_pairs", {}).values():
+            if hasattr(type(module), "__del__"):  # It would close what the real module still uses.
+                object.__setattr__(shadow, "__class__", nn.Module)
+
+    @property
+    def root(self) -> nn.Module:
+        return self.of(self._root)
+
+    def of(self, module: Any) -> Any:
+        """The shadow of `module`; any other value as it is."""
+        return self._pairs.get(id(module), (None, module))[1]
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """Each module and its shadow."""
+        return list(self._pairs.values())
+
+    @classmethod
+    def holding(cls, root: nn.Module, substitute: Callable[[Tensor], Tensor]) -> Shadows:
+        """Shadows that hold `substitute(tensor)` for each parameter and buffer. Call `release` when they have run."""
+        self = cls(root)
+        states = []
+        for module in self.modules:
+            tables = {
+                slot: {name: x if x is None else substitute(x) for name, x in getattr(module, slot).items()}
+                for slot in SLOTS
+            }
+            if isinstance(module, torch.jit.ScriptModule):  # Its tables are in C++.
+                children = {name: self.of(child) for name, child in module._modules.items()}
+                for name, value in chain(*(table.items() for table in (*tables.values(), children))):
+                    setattr(self.of(module), name, value)
+            states.append({**vars(module), **tables})
+        self.hold(states)
+        return self
+
+    def hold(
+        self, states: Sequence[State], loose: Iterable[list[str]] | None = None, sealed: Iterable[Any] = ()
+    ) -> None:
+        """Make `states` the shadows' attributes. Whatever the call assigns lands in them.
+
+        Args:
+            states: A new dict for each of `modules`, with new tables of parameters and buffers.
+            loose: The `loose_names` of each, if they are known.
+            sealed: Objects that must not be copied.
+        """
+        self._states, self._sealed = states, [(value, value) for value in sealed]
+        self._maps: dict[bool, ObjectMap] = {}
+        self._hooks: list[tuple[State, str, Any]] = []
+        self._tables: list[State] = []
+        self._loose = list(map(loose_names, states) if loose is None else loose)
+        pairs = self._pairs
+        for module, state, names in zip(self.modules, states, self._loose, strict=True):
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            state["_modules"] = {name: x if x is None else pairs[id(x)][1] for name, x in state["_modules"].items()}
+            for key in (*names, private.COMPILED_CALL) if private.COMPILED_CALL in state else names:
+                if key in state:
+                    state[key] = self.inward(state[key])
+            if any(call_hooks(state)):
+                self._hooks += [(state, key, state[key]) for key in private.CALL_HOOKS if state[key]]
+            if isinstance(module, nn.RNNBase):
+                state["flatten_parameters"] = keep_weights_apart
+            self._tables += (state, state["_parameters"], state["_buffers"], state["_modules"])
+            object.__setattr__(pairs[id(module)][1], "__dict__", state)
+        for state, key, table in self._hooks:
+            state[key] = HookTable(table, self.adapted)
+        for wrapper in self._wrappers:
+            own = {**vars(wrapper), "_wrapped": self.of(vars(wrapper)["_wrapped"])}
+            object.__setattr__(self.of(wrapper), "__dict__", own)
+        self._before = self._contents()
+
+    def _contents(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._tables)))
+
+    def _map(self, proxies: bool) -> ObjectMap:
+        if proxies not in self._maps:
+            pairs = [(module, proxy_of(shadow, module) if proxies else shadow) for module, shadow in self.pairs()]
+            self._maps[proxies] = ObjectMap(_same, [*self._sealed, *pairs])
+        return self._maps[proxies]
+
+    def inward(self, value: Any) -> Any:
+        """`value`, leading to the shadows where it led to the modules."""
+        return self._map(proxies=False)(value)
+
+    def adapted(self, hook: Hook) -> Hook:
+        """`hook`, which takes a module first, ready to be called on a shadow. See `hooks`."""
+        if compares_identity(hook):
+            return self.inward(hook)
+        to_proxies = self._map(proxies=True)
+        inner, proxies = to_proxies(hook), {id(shadow): module for module, shadow in self._pairs.values()}
+        return lambda shadow, *rest: inner(to_proxies(proxies.get(id(shadow), shadow)), *rest)
+
+    def release(self) -> bool:
+        """End `hold`, and make the states lead to the real modules again. Says if the call assigned anything.
+
+        What the call did to the copy of a list or an object is carried over to the original.
+        """
+        now = self._contents()
+        assigned = len(now) != len(self._before) or not all(map(operator.is_, now, self._before))
+        self._outward: ObjectMap | None = None
+        for state, key, table in self._hooks:
+            state[key].close()
+            state[key] = table
+        for wrapper in self._wrappers:
+            vars(wrapper).update({key: x for key, x in vars(self.of(wrapper)).items() if key != "_wrapped"})
+        for mapper in self._maps.values():
+            for original, _ in mapper.opened:
+                if (copy := mapper(original)) is not original:
+                    parts = {key: self.outward(item) for key, item in (parts_of(copy) or {}).items()}
+                    if has_changed(original, parts):
+                        refill(original, parts)
+        for module, state, loose in zip(self.modules, self._states, self._loose, strict=True):
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            object.__setattr__(self.of(module), "__dict__", vars(module))
+            if not assigned:
+                state["_modules"] = module._modules
+            for key in [*loose_names(state), "_modules"] if assigned else loose:
+                if (value := state.get(key, Missing)) is not Missing:
+                    state[key] = self.outward(value)
+            for table in call_hooks(state) if any(call_hooks(state)) else ():  # The call may have registered some.
+                table.update({key: self.outward(hook) for key, hook in table.items()})
+        self._states = self._tables = self._before = self._hooks = []
+        return assigned
+
+    def outward(self, value: Any) -> Any:
+        """After `release`: `value`, leading to the modules where it led to the shadows."""
+        if self._outward is None:
+            copies = [(new, old) for mapper in self._maps.values() for old, new in mapper.pairs() if new is not old]
+            shadows = [(shadow, module) for module, shadow in self.pairs()]
+            real = [(module, module) for module, _ in self.pairs()]
+            self._outward = ObjectMap(_same, [*self._sealed, *real, *shadows, *copies])
+        return self._outward(value)
+
+
+def _blank(module: nn.Module) -> nn.Module:
+    if isinstance(module, torch.jit.ScriptModule):
+        return private.blank_scripted(module)
+    return object.__new__(type(module))
