@@ -1,0 +1,136 @@
+"""Random programs hold every wrapper to its plain twin.
+
+A program is the text of a model's forward and of its caller, drawn by seed from the tables in `statements.py`. One
+that plain PyTorch rejects is skipped. Otherwise the wrapper must give the twin's results, arguments, gradients and
+state, or abreast itself must raise or warn. A failure is shrunk, and printed as a program:
+
+    python tests/programs 'Ensemble*' --seeds 0 500       # the failures among these seeds, grouped by symptom
+    python tests/programs DataParallel --file program.py  # one that was printed, and perhaps edited
+
+Backward runs on one thread and the programs draw no random numbers, so this shows neither races nor wrong draws.
+"""
+
+import pytest
+import torch
+from programs.generator import generate, shrink, source
+from programs.subjects import ON_RANKS, SUBJECTS, Single, Subject
+from programs.survey import Survey
+from programs.verdicts import judge
+
+import abreast
+
+from helpers.ranks import Pool, on_every_rank
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+QUICK = range(40)
+LONG = [range(start, start + 250) for start in range(QUICK.stop, 1000, 250)]
+
+#: Of the programs that PyTorch accepts, the least shares that are equal, and that are also spread or fused.
+FLOORS = {
+    "DataParallel": (0.75, 0.65),
+    "ModelParallel": (0.75, 0.7),
+    "ModelParallel-microbatches": (0.25, 0.25),
+    "Ensemble": (0.8, 0.5),
+    "call_each": (0.8, 0.3),
+}
+
+
+def check(survey):
+    if survey.failures:
+        raise AssertionError(survey.report())
+    equal, parallel = FLOORS.get(survey.name) or FLOORS[survey.name.partition("-")[0]]
+    accepted = survey.total - survey.counts["skipped"]
+    assert accepted >= 0.55 * survey.total, survey.summary()
+    assert survey.counts["equal"] >= equal * accepted, survey.summary()
+    assert survey.counts["parallel"] >= parallel * accepted, survey.summary()
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("seeds", [QUICK, *(pytest.param(seeds, marks=pytest.mark.sweep) for seeds in LONG)], ids=str)
+def test_a_wrapper_equals_its_twin(name, seeds):
+    check(Survey(name, SUBJECTS[name], seeds))
+
+
+def judge_together(text, subject):
+    """One verdict for all ranks, so that they go on to the same program."""
+    verdicts = on_every_rank(judge(text, subject))
+    return next((verdict for verdict in verdicts if verdict.kind == "failed"), verdicts[0])
+
+
+def survey_on_a_rank(seeds):
+    check(Survey("DataParallel-ranks", ON_RANKS, seeds, judge=judge_together))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids="DataParallel-{}".format)
+def test_two_ranks_equal_the_twin(seeds):
+    pool = Pool(2)
+    try:
+        pool.run(__file__, "survey_on_a_rank", {"seeds": seeds})
+    finally:
+        pool.close()
+
+
+# The judge itself, on wrappers with a known fault.
+
+PROGRAM = """
+def forward(self, x, y):
+    x.mul_(2)
+    return self.norm(self.first(x)), y
+
+def caller(model, x, y, see):
+    x = x * 1
+    p, q = model(x, y)
+    backward(score(p, q))
+    see(p, q, x)
+"""
+
+
+def faulty(call):
+    """A wrapper that runs `call(net, x, y)`."""
+
+    class Faulty(Single):
+        def forward(self, x, y):
+            return call(self.model, x, y)
+
+    return Subject(Faulty, [Single], lambda ours, plain: True)
+
+
+def warns_of_a_slow_path(net, x, y):
+    abreast._core.report.warn_once("This is slow.")
+    return net(x + 1, y)
+
+
+def warns_of_a_difference(net, x, y):
+    abreast._core.report.warn_once("This differs.", category=UserWarning)
+    return net(x + 1, y)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        pytest.param(lambda net, x, y: net(x, y), "equal", id="right"),
+        pytest.param(lambda net, x, y: net(x.clone(), y), "failed", id="loses a write"),
+        pytest.param(lambda net, x, y: net(x, y.detach()), "failed", id="loses a gradient"),
+        pytest.param(lambda net, x, y: (net.norm(y), net(x, y))[1], "failed", id="updates a buffer twice"),
+        pytest.param(lambda net, x, y: net(x, y * (1 + 1e-7)), "failed", id="is a little off"),
+        pytest.param(lambda net, x, y: abreast.call_each(net, {"gain": x[:2]}, x[:, :3], y), "failed", id="crashes"),
+        pytest.param(lambda net, x, y: torch.nn.Dropout(2), "failed", id="torch raises"),
+        pytest.param(lambda net, x, y: abreast.call_each(net, {}, x, y), "refused", id="refuses"),
+        pytest.param(warns_of_a_slow_path, "failed", id="warns of a slow path"),
+        pytest.param(warns_of_a_difference, "warned", id="warns of a difference"),
+    ],
+)
+def test_the_verdict_on_a_known_fault(call, kind):
+    assert judge(PROGRAM, faulty(call)).kind == kind
+
+
+def test_shrinking_keeps_only_what_fails():
+    program = generate(0)
+    assert program == generate(0) != generate(1)
+    assert source(shrink(program, lambda text: "c = x + y" in text)).splitlines()[:3] == [
+        "def forward(self, x, y):",
+        "    c = x + y",
+        "    return a, b",
+    ]
