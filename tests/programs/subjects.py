@@ -206,12 +206,15 @@ def _data_parallel(**options):
     return _spread(lambda net: abreast.DataParallel(net, sim(3), **options), is_even)
 
 
-def _model_parallel(plan=None, longest=6, **options):
+def _model_parallel(placement=None, recomputed=(), longest=6, **options):
+    def wrap(net):
+        return abreast.ModelParallel(net, placement and abreast.Plan(placement, recompute=recomputed), **options)
+
     def is_staged(ours, plain):
         is_cut = ours.runs >= options.get("microbatches", 1) * plain.runs
         return is_cut and sum(ours.flops[device] > 0 for device in sim(3)) > 1
 
-    return _spread(lambda net: abreast.ModelParallel(net, plan, **options), is_staged, longest=longest)
+    return _spread(wrap, is_staged, longest=longest)
 
 
 def _stacked(wrapped, twin, members_per_run=MEMBERS, **options):
@@ -229,7 +232,7 @@ SUBJECTS = {
     "ModelParallel": _model_parallel(_STAGES),
     "ModelParallel-scattered": _model_parallel(_SCATTERED),
     "ModelParallel-automatic": _model_parallel(devices=sim(3)),
-    "ModelParallel-recompute": _model_parallel(abreast.Plan(_STAGES, recompute=["first", "second", "norm"])),
+    "ModelParallel-recompute": _model_parallel(_STAGES, recomputed=["first", "second", "norm"]),
     # Micro-batches rightly refuse whatever mixes rows, as most long programs do.
     "ModelParallel-microbatches": _model_parallel(_STAGES, microbatches=2, longest=2),
     "Ensemble": _stacked(Fused, Looped),

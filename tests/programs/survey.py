@@ -1,10 +1,17 @@
 """Many programs under one wrapper: the share of each verdict, and the failures, shrunk and grouped by symptom."""
 
 from collections import Counter, defaultdict
+from contextlib import closing
 from textwrap import indent
 
+import torch.distributed as dist
 from programs.generator import generate, shrink, source
+from programs.subjects import ON_RANKS
 from programs.verdicts import judge
+
+from helpers.ranks import Pool, on_every_rank
+
+RANKS = "DataParallel-ranks"
 
 
 class Survey:
@@ -38,3 +45,24 @@ class Survey:
                 detail = indent(self.judge(text, self.subject).detail, "# ")
                 lines.append(f"\n# {self.name}, seed {seed}\n{text}{detail}")
         return "\n".join(lines)
+
+
+def _judge_together(text, subject):
+    """One verdict for all ranks, so that they go on to the same program."""
+    verdicts = on_every_rank(judge(text, subject))
+    return next((verdict for verdict in verdicts if verdict.kind == "failed"), verdicts[0])
+
+
+def survey_on_a_rank(seeds, examples=2):
+    return Survey(RANKS, ON_RANKS, seeds, examples, _judge_together)
+
+
+def print_on_a_rank(seeds, examples):
+    report = survey_on_a_rank(seeds, examples).report()
+    if dist.get_rank() == 0:
+        print(report, flush=True)
+
+
+def on_two_ranks(function, **arguments):
+    with closing(Pool(2)) as pool:
+        pool.run(function.__code__.co_filename, function.__name__, arguments)

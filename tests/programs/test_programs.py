@@ -6,6 +6,7 @@ state, or abreast itself must raise or warn. A failure is shrunk, and printed as
 
     python tests/programs 'Ensemble*' --seeds 0 500       # the failures among these seeds, grouped by symptom
     python tests/programs DataParallel --file program.py  # one that was printed, and perhaps edited
+    python tests/programs DataParallel-ranks              # on two gloo ranks, which no wildcard selects
 
 Backward runs on one thread and the programs draw no random numbers, so this shows neither races nor wrong draws.
 """
@@ -13,13 +14,11 @@ Backward runs on one thread and the programs draw no random numbers, so this sho
 import pytest
 import torch
 from programs.generator import generate, shrink, source
-from programs.subjects import ON_RANKS, SUBJECTS, Single, Subject
-from programs.survey import Survey
+from programs.subjects import SUBJECTS, Single, Subject
+from programs.survey import Survey, on_two_ranks, survey_on_a_rank
 from programs.verdicts import judge
 
 import abreast
-
-from helpers.ranks import Pool, on_every_rank
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -52,24 +51,16 @@ def test_a_wrapper_equals_its_twin(name, seeds):
     check(Survey(name, SUBJECTS[name], seeds))
 
 
-def judge_together(text, subject):
-    """One verdict for all ranks, so that they go on to the same program."""
-    verdicts = on_every_rank(judge(text, subject))
-    return next((verdict for verdict in verdicts if verdict.kind == "failed"), verdicts[0])
-
-
-def survey_on_a_rank(seeds):
-    check(Survey("DataParallel-ranks", ON_RANKS, seeds, judge=judge_together))
+def check_on_a_rank(seeds):
+    check(survey_on_a_rank(seeds))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids="DataParallel-{}".format)
+@pytest.mark.parametrize(
+    "seeds", [range(start, start + 50) for start in range(0, 300, 50)], ids="DataParallel-{}".format
+)
 def test_two_ranks_equal_the_twin(seeds):
-    pool = Pool(2)
-    try:
-        pool.run(__file__, "survey_on_a_rank", {"seeds": seeds})
-    finally:
-        pool.close()
+    on_two_ranks(check_on_a_rank, seeds=seeds)
 
 
 # The judge itself, on wrappers with a known fault.
