@@ -65,7 +65,28 @@ def test_autograd_sees_the_write():
         loss.backward()
 
 
-def test_state_of_another_size_never_reaches_the_kernel():
-    stack, small = torch.ones(3, 4), torch.zeros(3, 2)
-    columns = [[stack], [stack], [torch.ones(())], [small], [small]]
-    assert not adam.step(columns, torch.ones(3, dtype=torch.float64), (0.9, 0.99), 1e-8)
+def shrunk(tensor):
+    tensor.untyped_storage().resize_(tensor.nbytes - tensor.itemsize)
+    return tensor
+
+
+UNFIT = {
+    "shorter": lambda x: x.new_ones((0,) if x.ndim == 0 else (2, *x.shape[1:])),
+    "dtype": lambda x: x.half(),
+    "device": lambda x: x.to("meta"),
+    "expanded": lambda x: x.new_ones(1).expand(x.shape or (2,)),
+    "sparse": lambda x: x.to_sparse(),
+    "shrunk": shrunk,
+}
+
+
+@pytest.mark.parametrize("how", UNFIT)
+@pytest.mark.parametrize("place", range(6), ids=["parameter", "grad", "step", "mean", "square", "rates"])
+def test_a_tensor_that_does_not_fit_never_reaches_the_kernel(place, how):
+    def step(tensors):
+        return adam.step([[tensor] for tensor in tensors[:5]], tensors[5], (0.9, 0.99), 1e-8)
+
+    tensors = [*(torch.ones(() if index == 2 else (3, 4)) for index in range(5)), torch.ones(3, dtype=torch.float64)]
+    assert step(tensors)
+    tensors[place] = UNFIT[how](tensors[place])
+    assert not step(tensors)

@@ -212,6 +212,15 @@ def test_tf32_follows_both_of_torch_s_switches(allowed, monkeypatch):
     assert (precisions("cuda")[0] == "tf32") == allowed
 
 
+def test_exact_methods_are_not_blamed_for_torch_s_coarse_convolutions(monkeypatch):
+    def coarse(problem, first, *rest, exact=compositions._ordinary):
+        return exact(problem, first, *rest) * (1.001 if first.dtype == torch.float32 else 1)
+
+    monkeypatch.setattr(compositions, "_ordinary", coarse)
+    monkeypatch.setattr(trial, "precisions", lambda device: ("tf32", "ieee"))
+    assert set(availability(torch.device("cpu")).values()) == {None}
+
+
 def test_coarse_matrix_products_do_not_serve_convolutions(clock):
     clock["unfold"] = 0.1
     assert used() == {"unfold"}

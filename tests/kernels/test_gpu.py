@@ -5,6 +5,7 @@ Neither shows speed, or what a GPU's own instructions give. With a GPU, the arit
 
 import dataclasses
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -15,12 +16,16 @@ import torch
 from hypothesis import example, given, settings
 from torch.autograd import gradcheck, gradgradcheck
 
-from abreast._kernels import methods
+import abreast
+from abreast._kernels import choice, methods
+from abreast._kernels.problem import Problem
+from abreast._kernels.trial import Trial
 
 from helpers.convolutions import DTYPES, Case, cases, with_gradients
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
-METHODS = ["triton", "triton_depthwise"]
+MODULES = {"triton": "dense", "triton_depthwise": "depthwise"}
+METHODS = list(MODULES)
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
 # Triton reads TRITON_INTERPRET when it is first imported, so interpreted tests need a process of their own.
@@ -81,6 +86,28 @@ class TestArithmetic:
         monkeypatch.setattr("abreast._kernels.gpu.launch._FEWEST_PIXELS", 32)
         monkeypatch.setattr("abreast._kernels.gpu.launch._NARROW_OFFSETS", 0)
         Case((9, 13), (2, 2), count=2, options={"stride": (1, 2)}).check(method, DEVICE)
+
+    def test_more_programs_than_a_grid_holds(self, method, monkeypatch):
+        monkeypatch.setattr("abreast._kernels.gpu.launch._MOST_PROGRAMS", 0)
+        with abreast.explain() as report:
+            Case((5,), (2,), count=2).check(method, DEVICE)
+        assert {each.operator for each in report.fallbacks} == {"conv1d", "conv_transpose1d", "conv1d_weight"}
+
+    def test_operands_that_do_not_fit_are_refused(self, method):
+        input, weight = torch.ones(2, 1, 3, 5, device=DEVICE), torch.ones(1, 4, 3, 2, device=DEVICE)
+        with pytest.raises(ValueError, match="do not fit"):
+            torch.ops.abreast.convolve(input, weight, None, None, [2, 1, 4, 4], "contiguous", [1], [0], [1], 1, method)
+
+    def test_a_trial_checks_the_offsets_that_its_problem_will_use(self, method, monkeypatch):
+        kernel, variants = importlib.import_module(f"abreast._kernels.gpu.{MODULES[method]}").slide, []
+        monkeypatch.setattr(kernel, "run", lambda *a, run=kernel.run, **k: variants.append(k["INDEX"]) or run(*a, **k))
+        for count in (2, 2**30):
+            input, weight = (torch.ones(1, 1, 1, size, device=DEVICE).expand(count, 1, 1, size) for size in (3, 2))
+            problem = Problem(input, weight, None, None, (count, 1, 1, 2), "contiguous", (1,), (0,), (1,), 1)
+            assert Trial(problem).fault(method) is None
+            variants.append(choice._kind(problem))
+        assert list(map(str, variants[::2])) == ["int32", "int64"]
+        assert variants[1] != variants[3]
 
     def test_tf32_rounds_and_keeps_nans_to_their_weight(self, method, monkeypatch):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)

@@ -1,6 +1,7 @@
 """Every CPU method against the loop."""
 
 import dataclasses
+import functools
 import itertools
 from unittest import mock
 
@@ -140,13 +141,19 @@ def test_extreme_values_reach_exactly_the_results_that_depend_on_them(method, va
         torch.testing.assert_close(result.double(), wanted, rtol=0, atol=tolerance, equal_nan=True)
 
 
-@pytest.mark.parametrize("place", [1, 2], ids=["weight", "bias"])
-def test_freed_memory_raises_and_is_not_read(place):
-    case = Case((4, 4), (3, 3))
-    tensors = case.tensors()
-    tensors[place].untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="was freed before a convolution"):
-        case.ours(*tensors, method="direct")
+@pytest.mark.parametrize("method", [*KERNELS, "winograd"])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_weight_that_is_not_finite_stays_within_its_reach(method, value, transposed, unchecked):
+    """In float64 torch multiplies a convolution's padding, as the kernels do, and nothing beyond a transposed one."""
+    for stride, tap in itertools.product([1] if method == "winograd" else [1, 2], range(9)):
+        options = {"stride": stride, "padding": int(not transposed)}
+        case = Case((5, 4), (3, 3), count=2, transposed=transposed, dtype=torch.float64, options=options)
+        tensors = case.tensors()
+        incoming = torch.randn_like(case.twin(*tensors))
+        tensors[1][1, 1, 1].view(-1)[tap] = value
+        results = with_gradients(functools.partial(case.ours, method=method), tensors, incoming)
+        torch.testing.assert_close(results, with_gradients(case.twin, tensors, incoming), equal_nan=True)
 
 
 def test_n_strides_and_dtype_may_change_at_every_step():

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint
 
@@ -197,6 +197,27 @@ def test_exports_with_any_n(strict):
     loaded = torch.export.load(saved).module()
     for count in (1, 8):
         assert_is_the_network(loaded, count)
+
+
+class Strided(torch.nn.Module):
+    def forward(self, input, weight, bias):
+        return STRIDED.ours(input, weight, bias)
+
+
+@pytest.fixture(scope="module")
+def exported():
+    return torch.export.export(Strided(), tuple(STRIDED.tensors())).module()
+
+
+def with_tangents(function, *tensors):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(*(forward_ad.make_dual(x, x.cos()) for x in tensors))).tangent
+
+
+@pytest.mark.parametrize("name", ["jvp", "hessian", "grad", "vmap of grad", "grad of vmap", "dual"])
+def test_an_exported_program_has_every_derivative(name, exported):
+    transform, tensors = TRANSFORMS.get(name, with_tangents), STRIDED.tensors()
+    torch.testing.assert_close(transform(exported, *tensors), transform(STRIDED.twin, *tensors))
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "folded"])

@@ -545,6 +545,8 @@ EXTENSION_FILE: str = torch._C.__file__
 no_autocast = torch._C._DisableAutocast
 #: Whether the caller is inside a `torch.func` transform.
 in_func_transform = torch._C._are_functorch_transforms_active
+#: Context manager: the dispatcher passes autograd by.
+below_autograd = torch._C._AutoDispatchBelowAutograd
 #: Whether `torch.jit.trace` is recording.
 is_jit_tracing = torch._C._is_tracing
 
@@ -558,13 +560,18 @@ def has_autocast(kind: str) -> bool:
 has_autocast._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def in_forward_mode() -> bool:
+    """Whether tensors may have tangents."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def needs_stock_operators() -> bool:
     """Whether a transform is active that custom operators and Functions cannot serve.
 
     Nested forward modes silently get zeros from a Function's `jvp`, `functionalize` raises on any Function, and under
     `torch.compile` a custom operator's gradient is closed to `torch.func`.
     """
-    if torch.autograd.forward_ad._current_level >= 0:
+    if in_forward_mode():
         return True
     if not in_func_transform():
         return False

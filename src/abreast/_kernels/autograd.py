@@ -7,15 +7,18 @@ serves every order of derivative.
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from abreast._core import private
-from abreast._core.report import note_kernel
+from abreast._core.report import note_fallback, note_kernel
 from abreast._kernels import choice, compositions, methods
-from abreast._kernels.checks import check_problem
+from abreast._kernels.checks import check_dtypes, check_memory, check_problem, check_tensors
 from abreast._kernels.problem import KERNEL_DTYPES, ROLES, Problem, is_channels_last
 
 # Exported programs store this schema. The arguments are a Problem's fields, then the request for `choice.choose`.
@@ -37,33 +40,62 @@ def convolve(problem: Problem, request: str) -> Tensor:
             note_kernel(problem.name, "grouped")
         return compositions.differentiable(problem)
     if compiling:
-        return _operator(*problem, request)
+        return _dispatched(problem, request)
     tensors = problem[:4]
     if private.in_func_transform():
         return _Transformable.apply(*tensors, _Settings(problem, request))
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+    if _needs_graph(problem):
         return _Eager.apply(*tensors, _Settings(problem, request))
     return _untracked(problem, request)
+
+
+def _dispatched(problem: Problem, request: str) -> Tensor:
+    return _operator(*problem, request)
+
+
+def _needs_graph(problem: Problem) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in problem[:4])
 
 
 def _untracked(problem: Problem, request: str) -> Tensor:
     """The dispatcher costs as much as a small convolution, so only tensors that need it go through it."""
     for tensor in problem[:4]:
         if tensor is not None and not private.is_bare(tensor):
-            return _operator(*problem, request)
+            return _dispatched(problem, request)
     return _run(problem, request)
 
 
 def _run(problem: Problem, request: str) -> Tensor:
     # Backward may run inside autocast, or under a function mode. Neither has any business with a method's own steps.
     with private.no_autocast(), private.no_interception():
+        check_memory(problem)
         first, second = problem.operands
         if first.numel() == 0 or second.numel() == 0:
             check_problem(problem)
             return problem.empty().zero_()
         name = choice.choose(problem, request)
         note_kernel(problem.name, name)
-        return methods.run(name, problem)
+        result = methods.run(name, problem)
+        if problem.input is None and methods.METHODS[name].device == "cpu":
+            _mend_borders(problem, result)
+        return result
+
+
+def _mend_borders(problem: Problem, result: Tensor) -> None:
+    """Redo by the loop each transposed convolution whose weight is not finite.
+
+    The CPU kernels multiply the weight by zeros beyond the border, where torch's multiply nothing. They use every tap
+    for every pixel of a phase, so such a weight shows in the first pixels, and looking at those costs next to nothing.
+    """
+    count, _, channels, *size = problem.shape
+    corner = result.as_strided((count, 1, channels, *map(min, size, problem.stride)), result.stride())
+    if math.isfinite(corner.sum(dtype=compositions.summing_dtype(result.dtype)).item()):
+        return
+    finite = problem.operands[0].isfinite().flatten(1).all(1).tolist()
+    for rows, part in () if all(finite) else compositions.in_parts(problem, 1):
+        if not finite[rows.start]:
+            note_fallback(problem.name, "ran as 'loop' for a weight that is not finite")
+            result[rows] = compositions.loop(part)
 
 
 def _save(ctx: Any, problem: Problem, request: str) -> None:
@@ -94,8 +126,9 @@ def _gradients(ctx: Any, gradient: Tensor) -> list[Tensor | None]:
     return gradients
 
 
-def _batched(info: Any, in_dims: Any, problem: Problem, request: str) -> tuple[Tensor, int]:
+def _batched(run: Callable[[Problem, str], Tensor], info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
     """Under vmap, the mapped axis joins the weights."""
+    problem, request = _parse(*arguments)
     size, (count, *shape) = info.batch_size, problem.shape
     input, weight, output, bias = (
         None
@@ -104,7 +137,7 @@ def _batched(info: Any, in_dims: Any, problem: Problem, request: str) -> tuple[T
         for tensor, dim in zip(problem[:4], in_dims, strict=False)
     )
     problem = Problem(input, weight, output, bias, (size * count, *shape), *problem[5:])
-    return convolve(problem, request).unflatten(0, (size, count)), 0
+    return run(problem, request).unflatten(0, (size, count)), 0
 
 
 class _Settings:
@@ -150,16 +183,31 @@ class _Transformable(_Eager):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
-        return _batched(info, in_dims, *_parse(*arguments))
+        return _batched(convolve, info, in_dims, *arguments)
+
+
+def _differentiated(*arguments: Any) -> Tensor:
+    """The operator's kernel for autograd. That of `register_autograd` would silently drop forward-mode tangents."""
+    problem, request = _parse(*arguments)
+    if private.in_func_transform() or private.in_forward_mode():
+        check_problem(problem)
+        return compositions.differentiable(problem)
+    if _needs_graph(problem):
+        return _Eager.apply(*problem[:4], _Settings(problem, request))
+    with private.below_autograd():
+        return _operator(*arguments)
+
+
+def _fake(*arguments: Any) -> Tensor:
+    """One operand on `meta` sends a call here, and the result would be uninitialised memory on the other's device."""
+    problem, _ = _parse(*arguments)
+    check_tensors(problem.name, *problem.operands, problem.bias)
+    check_dtypes(problem.name, *problem.operands, problem.bias)
+    return problem.empty()
 
 
 _library.impl("convolve", lambda *arguments: _run(*_parse(*arguments)), "CompositeExplicitAutograd")
-torch.library.register_fake(_operator, lambda *arguments: _parse(*arguments)[0].empty(), lib=_library)
-torch.library.register_autograd(
-    _operator,
-    lambda ctx, gradient: (*_gradients(ctx, gradient), *[None] * 7),
-    setup_context=_Transformable.setup_context,
-    lib=_library,
-)
-torch.library.register_vmap(_operator, _Transformable.vmap, lib=_library)
+_library.impl("convolve", _differentiated, "Autograd")
+torch.library.register_fake(_operator, _fake, lib=_library)
+torch.library.register_vmap(_operator, functools.partial(_batched, _dispatched), lib=_library)
 private.OWN_FLOPS[_operator] = lambda *arguments: _parse(*arguments)[0].flops

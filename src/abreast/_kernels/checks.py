@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
-from abreast._kernels.problem import KERNEL_DTYPES, Problem
+from abreast._kernels.memory import lacks_memory
+from abreast._kernels.problem import KERNEL_DTYPES, LAYOUTS, Problem
 
 Sizes = int | Sequence[int]
 
@@ -130,8 +131,13 @@ def check_problem(problem: Problem) -> None:
     bias, groups = problem.bias, problem.groups
     check_tensors(problem.name, first, second, bias)
     check_dtypes(problem.name, first, second, bias)
+    if problem.layout not in LAYOUTS:
+        raise ValueError(f"{problem.name}: layout must be one of {', '.join(LAYOUTS)}, but is {problem.layout!r}")
+    rank = len(problem.stride)
     if not (
         first.dtype in KERNEL_DTYPES
+        and 1 <= rank == len(problem.padding) == len(problem.dilation) <= 3
+        and len(input) == len(weight) == len(output) == rank + 3
         and min(*problem.stride, *problem.dilation, groups, *input[2:], *weight[1:], *output[2:]) > 0
         and min(problem.padding) >= 0
         and weight[1] % groups == 0
@@ -143,3 +149,17 @@ def check_problem(problem: Problem) -> None:
             f"{problem.name}: input {_shape(*input)}, weight {_shape(*weight)} and output {_shape(*output)} of "
             f"{first.dtype} do not fit each other, the bias, or stride, padding, dilation and groups {problem[6:]}"
         )
+
+
+def check_memory(problem: Problem) -> None:
+    """The operands' elements are where their shapes and strides say. Unlike their form, this can change at any time."""
+    for tensor in problem[:4]:
+        if tensor is None:
+            continue
+        if tensor.layout is not torch.strided:
+            raise ValueError(f"{problem.name}: expected dense tensors, but one is {tensor.layout}; call to_dense()")
+        if lacks_memory(tensor):
+            raise RuntimeError(
+                f"{problem.name}: some or all of the memory of a tensor {_shape(*tensor.shape)} was freed before a "
+                "convolution that needs it"
+            )

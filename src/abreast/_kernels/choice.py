@@ -12,6 +12,7 @@ import torch
 from abreast._core.report import note_fallback
 from abreast._kernels import methods
 from abreast._kernels.checks import check_problem
+from abreast._kernels.operands import extent
 from abreast._kernels.problem import Problem, is_channels_last, once_per_form, precisions
 from abreast._kernels.trial import Trial
 
@@ -54,6 +55,7 @@ def _kind(problem: Problem) -> tuple[str, Hashable]:
         (*weight[1:], *problem.stride, *problem.padding, *problem.dilation, problem.groups),
         tuple((size - 1).bit_length() for size in (input[1], *input[3:])),
         (first.stride(0) == 0, second.stride(0) == 0, is_channels_last(first), is_channels_last(second)),
+        max(30, extent(problem).bit_length()),  # Beyond that, the GPU kernels change to 64-bit offsets.
     )
 
 
@@ -94,6 +96,8 @@ def choose(problem: Problem, request: str) -> str:
     if request in (TIMED, FIXED) and (forced := os.environ.get(VARIABLE)):
         check_method(problem.name, VARIABLE, forced, device)
         request = forced
+    elif request not in (TIMED, FIXED):  # An exported program may have been made for another device.
+        check_method(problem.name, "method", request, device)
     if request == TIMED and torch.are_deterministic_algorithms_enabled():
         request = FIXED
     if device not in ("cpu", "cuda"):

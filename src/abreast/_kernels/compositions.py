@@ -159,7 +159,8 @@ def summing_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _parts(problem: Problem, size: int) -> Iterator[tuple[slice, Problem]]:
+def in_parts(problem: Problem, size: int) -> Iterator[tuple[slice, Problem]]:
+    """The problem, `size` weights at a time."""
     count = problem.shape[0]
     for first in range(0, count, size):
         rows = slice(first, first + size)
@@ -172,6 +173,6 @@ def unfold(problem: Problem) -> Tensor:
     if size >= problem.shape[0] or (is_pointwise(problem) and problem.shapes[0][1] == 1):
         return _unfold_at_once(problem)
     result = prefer_huge_pages(problem.empty())
-    for rows, part in _parts(problem, size):
+    for rows, part in in_parts(problem, size):
         result[rows] = _unfold_at_once(part)
     return result

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
+from abreast._kernels.checks import check_problem
 from abreast._kernels.operands import arrange, geometry, source_and_factor
 from abreast._kernels.problem import Problem, once_per_form, strides_of
 from abreast._kernels.sources import digest
@@ -87,6 +88,9 @@ def _words(*words: int) -> bytes:
 @once_per_form
 def _describe(problem: Problem) -> tuple[list[int], list[bytes], bytes]:
     """The result's strides, then the parts of a `Call` that stay the same: four operands, and the geometry."""
+    check_problem(problem)
+    if not problem.operands[0].is_cpu:
+        raise ValueError(f"the CPU kernels cannot read tensors on {problem.operands[0].device}")
     if footprint(problem) > _LARGEST_FOOTPRINT:
         raise ValueError(f"stride {problem.stride} or dilation {problem.dilation} is too large for the CPU kernels")
     strides = strides_of(problem.shape, problem.layout)
@@ -97,13 +101,6 @@ def _describe(problem: Problem) -> tuple[list[int], list[bytes], bytes]:
     return strides, packed, _words(*stride, *padding, *dilation, *sizes)
 
 
-def _address(tensor: Tensor) -> int:
-    """Sharding libraries free a parameter by resizing its storage to nothing, which leaves its shape as it was."""
-    if not tensor.untyped_storage().nbytes():
-        raise RuntimeError(f"the memory of a tensor {list(tensor.shape)} was freed before a convolution that needs it")
-    return tensor.data_ptr()
-
-
 def _convolve(problem: Problem, method: int) -> Tensor:
     kernels, (source, factor), bias = library(), source_and_factor(problem), problem.bias
     if source.itemsize < 4:
@@ -111,8 +108,8 @@ def _convolve(problem: Problem, method: int) -> Tensor:
     strides, operands, rest = _describe(problem)
     result = prefer_huge_pages(source.new_empty_strided(problem.shape, strides))
     call = _CALL.pack(
-        *(_address(source), operands[0], _address(factor), operands[1], result.data_ptr(), operands[2]),
-        *(0 if bias is None else _address(bias), operands[3]),
+        *(source.data_ptr(), operands[0], factor.data_ptr(), operands[1], result.data_ptr(), operands[2]),
+        *(0 if bias is None else bias.data_ptr(), operands[3]),
         *(rest, method, torch.get_num_threads(), kernels.parallel_for),
     )
     if not kernels.functions.abreast_convolve(call, kernels.vector_bytes):

@@ -10,11 +10,17 @@ A filter slides over the source. The channels of factor and target are the same,
 
 from __future__ import annotations
 
+import math
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from torch import Tensor
 
+from abreast._kernels.memory import span
 from abreast._kernels.problem import Problem, Shape
+
+#: The `extent` of the problem that a trial's small one stands for, so that both get the same variant of a kernel.
+stands_for = ContextVar("stands_for", default=0)
 
 
 class Operand(NamedTuple):
@@ -62,6 +68,12 @@ def arrange(problem: Problem, result: Tensor) -> tuple[Operand, Operand, Operand
         return _activation(source, groups), _activation(factor, groups), _filter(result, groups, role), None
     bias = None if problem.bias is None else _activation(problem.bias.unsqueeze(1), groups)
     return _activation(source, groups), _filter(factor, groups, role), _activation(result, groups), bias
+
+
+def extent(problem: Problem) -> int:
+    """A bound on every index and offset into the problem's tensors, the result among them."""
+    tensors = [tensor for tensor in problem[:4] if tensor is not None]
+    return max(math.prod(problem.shape), *map(Tensor.numel, tensors), *map(span, tensors))
 
 
 def geometry(problem: Problem) -> tuple[Shape, Shape, Shape]:

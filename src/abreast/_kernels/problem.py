@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 ROLES = ("input", "weight", "output")
+LAYOUTS = ("contiguous", "channels_last", "folded")
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 Shape = tuple[int, ...]
 T = TypeVar("T")

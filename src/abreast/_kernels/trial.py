@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from abreast._kernels import compositions, methods
-from abreast._kernels.problem import ROLES, Problem, is_channels_last, strides_of
+from abreast._kernels.operands import extent, stands_for
+from abreast._kernels.problem import ROLES, Problem, is_channels_last, precisions, strides_of
 
 # The weight that is fed NaNs. Some library kernels pad groups with their neighbours' channels times zero.
 _POISONED = 1
+# The epsilon of each coarser format in which torch may be allowed to multiply float32.
+_COARSE = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
 def _stand_in(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -55,23 +58,44 @@ def _without_poison(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _reference(problem: Problem, least: torch.dtype) -> Tensor:
+    """The loop's answer, computed in `least` or more. One weight at a time, so that the wider copies stay small."""
+    like = problem.operands[0]
+    exact = torch.promote_types(like.dtype, least)
+    result = like.new_empty(problem.shape, dtype=compositions.summing_dtype(like.dtype))
+    for rows, part in compositions.in_parts(problem, 1):
+        result[rows] = compositions.loop(part.map(lambda tensor: tensor.to(exact)))
+    return result
+
+
 class Trial:
     """A made-up problem like the given one, and the answer that a loop of torch's own convolutions gives."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = _sample(problem)
         like = problem.operands[0]
-        self.device = like.device
-        exact = compositions.summing_dtype(like.dtype)
-        self.expected = _without_poison(compositions.loop(self.problem.map(lambda tensor: tensor.to(exact))))
+        self.device, self.extent = like.device, extent(problem)
+        coarse = _COARSE.get(precisions(like.device.type)[0], 0.0) if like.is_cpu or like.is_cuda else 0.0
+        # In TF32, cuDNN may pick an inexact algorithm. Turning that off would reach every thread, so float64 serves.
+        self.expected = _without_poison(_reference(self.problem, torch.float64 if coarse else torch.float32))
         # Room for rounding the result, and for Winograd's and Fourier's algorithms, which are not exact.
         relative = 1e-10 if like.dtype == torch.float64 else max(1e-4, 2 * torch.finfo(like.dtype).eps)
-        self.tolerance = relative * max(1.0, torch.linalg.vector_norm(self.expected, math.inf).item())
+        largest = max(1.0, torch.linalg.vector_norm(self.expected, math.inf).item())
+        self.tolerance = relative * largest
+        # torch's own convolutions may be as inexact as the user allows.
+        self.stock_tolerance = max(relative, 2 * coarse * (like.dtype == torch.float32)) * largest
+
+    def _run(self, name: str) -> Tensor:
+        token = stands_for.set(self.extent)
+        try:
+            return methods.run(name, self.problem)
+        finally:
+            stands_for.reset(token)
 
     def fault(self, name: str) -> str | None:
         """Why a method must not be used, or None if it gives the answer."""
         try:
-            result = methods.run(name, self.problem)
+            result = self._run(name)
             error = _without_poison(result).to(self.expected.dtype).sub_(self.expected).abs_().max().item()
         except torch.OutOfMemoryError:
             raise  # No fault of the method's.
@@ -79,14 +103,15 @@ class Trial:
             return f"{type(failure).__name__}: {failure}"
         if math.isnan(error):
             return "it gave NaN where the reference did not"
-        return None if error <= self.tolerance else f"it differed from the reference by {error:.3g}"
+        tolerance = self.stock_tolerance if methods.METHODS[name].device is None else self.tolerance
+        return None if error <= tolerance else f"it differed from the reference by {error:.3g}"
 
     def _seconds(self, name: str) -> float:
         calls = 1 if self.device.type == "cpu" else 3
         self._wait()
         start = time.perf_counter()
         for _ in range(calls):
-            methods.run(name, self.problem)
+            self._run(name)
         self._wait()
         return (time.perf_counter() - start) / calls
 

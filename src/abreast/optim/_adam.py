@@ -12,7 +12,8 @@ from torch.optim.optimizer import ParamsT
 
 from abreast._core import private
 from abreast._kernels import adam
-from abreast.optim._base import Group, MemberOptimizer, Work, advance, buffer
+from abreast.optim._base import MemberOptimizer, Work, advance, buffer
+from abreast.optim._state import Group
 from abreast.optim._values import Column, Values, add_scaled, masked, parse, precise, rows, where_active
 
 Betas = tuple[Values, Values] | Sequence[tuple[float, float]]
@@ -29,6 +30,11 @@ class Adam(MemberOptimizer):
     of N pairs. With any such list, `param_groups[i]` holds member i's values. A member that took no part in a step,
     or that `freeze` has stopped, keeps its weights and its state.
     """
+
+    _numbers = ("lr", "eps", "weight_decay", "betas")
+    _flags = ("amsgrad", "maximize", "decoupled_weight_decay")
+    _buffers = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _needs_one_dtype = True
 
     def __init__(
         self,
@@ -51,8 +57,8 @@ class Adam(MemberOptimizer):
         return {**numbers, "betas": _parse_betas(group["betas"])}
 
     def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
-        lr, eps, decay, betas = map(value, ("lr", "eps", "weight_decay", "betas"))
-        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + flags["amsgrad"]]
+        lr, eps, decay, betas = map(value, self._numbers)
+        names = self._buffers[: 2 + flags["amsgrad"]]
         alike = not any(isinstance(each, Tensor) for each in (eps, *betas))
         decays = isinstance(decay, Tensor) or decay != 0
         fusable = []
@@ -125,7 +131,10 @@ def _step_by_formula(
 
 
 def _has_kernel(*tensors: Tensor) -> bool:
-    """torch's kernel walks memory, and is silently wrong unless all tensors have one layout."""
+    """torch's kernel walks memory, and is silently wrong unless all tensors have one layout.
+
+    `check_step` has seen to their shapes, devices and memory.
+    """
     first = tensors[0]
     plain = (first.is_cpu or first.is_cuda) and first.dtype in (torch.float32, torch.float64) and first.ndim > 0
     return plain and all(map(Tensor.is_contiguous, tensors)) and len(set(map(_dtype, tensors))) == 1

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +17,8 @@ from abreast._core import private
 from abreast._core.report import user_depth
 from abreast._stacked.absence import ABSENT, anyone_absent, present
 from abreast._stacked.constants import constant, is_capturing
-from abreast.optim._values import Column, check_count, column, member_count, rows
-
-Group = dict[str, Any]
+from abreast.optim._state import Group, check_loaded, check_step, families
+from abreast.optim._values import Column, check_count, column, member_count, rows, warn_if_plain
 
 # Under GradScaler, once in this many steps the host looks for members that no scale helps.
 _PATIENCE = 8
@@ -42,6 +42,13 @@ class MemberOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     # Other optimizers get a warning when they step an ensemble in a way that may mix its members.
     _keeps_members_apart = True
+    #: The hyperparameters that may have a value for each member, and those that all share.
+    _numbers: ClassVar[tuple[str, ...]]
+    _flags: ClassVar[tuple[str, ...]]
+    #: The tensors of the state that have their parameter's shape.
+    _buffers: ClassVar[tuple[str, ...]]
+    #: Whether those must have their parameter's dtype too.
+    _needs_one_dtype: ClassVar[bool] = False
 
     def _parse(self, group: Group) -> Group:
         """The numeric hyperparameters of `group`, checked. One that is a list has a value for each member."""
@@ -51,8 +58,18 @@ class MemberOptimizer(torch.optim.Optimizer):
         """Step parameters of one device and dtype. `value(name)` gives a hyperparameter, or a pair for betas."""
         raise NotImplementedError
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`load_state_dict` ends here, as unpickling does, and has changed nothing yet."""
+        check_loaded(state["param_groups"], state["state"], self._numbers, self._buffers)
+        super().__setstate__(state)
+        for group, flag in itertools.product(self.param_groups, self._flags):  # An older torch saved fewer.
+            group.setdefault(flag, self.defaults[flag])
+
     def add_param_group(self, param_group: Group) -> None:
-        """As in torch. Each numeric hyperparameter is one value, or one for each member."""
+        """As in torch. Each numeric hyperparameter is one value, or one for each member.
+
+        `"stacked": True` says that parameters which are not an Ensemble's have a row for each member all the same.
+        """
         values = self._parse({**self.defaults, **param_group})
         super().add_param_group({**param_group, **values})
         lead = self.param_groups.pop()
@@ -62,6 +79,8 @@ class MemberOptimizer(torch.optim.Optimizer):
         first = self.param_groups[0] if self.param_groups else {}
         if first.get("frozen") and member_count([*first["params"], *lead["params"]]):
             lead["frozen"] = first["frozen"]
+        if lists or lead.get("frozen"):
+            _warn_if_plain(f"A list for {next(iter(lists))}" if lists else "freeze", [lead])
         if not lists:
             self.param_groups.append(lead)
             return
@@ -72,12 +91,7 @@ class MemberOptimizer(torch.optim.Optimizer):
             self.param_groups.append({**group, **{key: [] for key in empty}} if member else group)
 
     def _families(self) -> Iterator[list[Group]]:
-        """The groups that each of the user's groups became."""
-        groups, start = self.param_groups, 0
-        while start < len(groups):
-            size = groups[start].get("members", 1)
-            yield groups[start : start + size]
-            start += size
+        return families(self.param_groups)
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for family in self._families() for parameter in family[0]["params"]]
@@ -100,6 +114,8 @@ class MemberOptimizer(torch.optim.Optimizer):
         for index in chosen:
             if isinstance(index, bool) or not -count <= operator.index(index) < count:
                 raise IndexError(f"There is no member {index}: this optimizer has members 0 to {count - 1}.")
+        if chosen:
+            _warn_if_plain("freeze", self.param_groups)
         for lead, *_ in self._families():
             lead["frozen"] = sorted({*lead.get("frozen", ()), *(operator.index(index) % count for index in chosen)})
 
@@ -112,6 +128,7 @@ class MemberOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step each member that has a gradient and is not frozen."""
         loss = None if closure is None else torch.enable_grad()(closure)()
+        check_step(self.param_groups, self.state, self._buffers, self._needs_one_dtype)
         with torch.no_grad():
             finite = self._unscale() if hasattr(self, "found_inf") else None
             for family in self._families():
@@ -147,6 +164,7 @@ class MemberOptimizer(torch.optim.Optimizer):
         checks = [grad.isfinite().reshape(count or 1, -1).all(1).to(grads[0].device) for grad in grads]
         finite = torch.stack(checks).all(0) if checks else None
         if count and finite is not None:
+            _warn_if_plain("Under GradScaler, this optimizer", self.param_groups)
             self._watch_overflows(finite)
         return finite if count or finite is None else finite[0]
 
@@ -173,6 +191,11 @@ class MemberOptimizer(torch.optim.Optimizer):
                 if parameter.requires_grad:
                     handle = parameter.register_hook(functools.partial(_hide, weakref.ref(self)))
                     weakref.finalize(self, handle.remove)
+
+
+def _warn_if_plain(name: str, groups: list[Group]) -> None:
+    parameters = [parameter for group in groups if not group.get("stacked") for parameter in group["params"]]
+    warn_if_plain(name, parameters, 'add "stacked": True to its parameter group')
 
 
 def _value(family: list[Group], device: torch.device, name: str) -> Column:
@@ -203,8 +226,11 @@ def advance(work: list[Work]) -> list[Tensor]:
     steps = []
     for item in work:
         step = item.state.get("step")
-        if step is None or step.device != device:
-            step = item.state["step"] = torch.zeros_like(one) if step is None else step.to(device)
+        # The fused kernels read a count as float32 on their own device, whatever it is.
+        if not isinstance(step, Tensor):
+            step = item.state["step"] = torch.full_like(one, step or 0)
+        elif step.device != device or step.dtype is not torch.float32:
+            step = item.state["step"] = step.to(device, torch.float32)
         if item.active is not None and item.active.ndim > step.ndim:
             step = item.state["step"] = step.expand(len(item.active)).clone()
         steps.append(step)

@@ -7,12 +7,17 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from abreast.optim._values import Values, check_count, column, parse, rows
+from abreast.optim._values import Values, check_count, column, parse, rows, warn_if_plain
 
 
 @torch.no_grad()
 def clip_grad_norm_(
-    parameters: Tensor | Iterable[Tensor], max_norm: Values, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: Values,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    *,
+    stacked: bool = False,
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_` for each member by itself, so that one member's NaN stays its own.
 
@@ -21,6 +26,7 @@ def clip_grad_norm_(
         max_norm: One threshold, or a list or tensor of N.
         norm_type: The order of the norm, which may be `inf`.
         error_if_nonfinite: Raise, naming the members, if a norm is NaN or infinite. This waits on the device.
+        stacked: Says that parameters which are not an Ensemble's have a row for each member all the same.
 
     Returns:
         [N]: the norm of each member's gradient, before clipping.
@@ -33,6 +39,8 @@ def clip_grad_norm_(
     limits = parse("max_norm", max_norm)
     count = len(limits) if isinstance(limits, list) else len(tensors[0]) if tensors[0].ndim else 0
     check_count("max_norm" if isinstance(limits, list) else "clip_grad_norm_", count, tensors)
+    if not stacked:
+        warn_if_plain("abreast.optim.clip_grad_norm_", tensors, "pass stacked=True")
     grads = [tensor.grad for tensor in tensors if tensor.grad is not None and tensor.numel()]
     if not grads:
         return tensors[0].new_zeros(count)

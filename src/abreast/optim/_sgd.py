@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from abreast.optim._base import Group, MemberOptimizer, Work, advance, buffer
+from abreast.optim._base import MemberOptimizer, Work, advance, buffer
+from abreast.optim._state import Group
 from abreast.optim._values import Column, Values, add_scaled, masked, parse, rows, where_active
-
-_NUMBERS = ("lr", "momentum", "dampening", "weight_decay")
 
 
 class SGD(MemberOptimizer):
@@ -21,6 +20,10 @@ class SGD(MemberOptimizer):
     `param_groups[i]` holds member i's values. A member that took no part in a step, or that `freeze` has stopped,
     keeps its weights and its state.
     """
+
+    _numbers = ("lr", "momentum", "dampening", "weight_decay")
+    _flags = ("nesterov", "maximize")
+    _buffers = ("momentum_buffer",)
 
     def __init__(
         self,
@@ -33,17 +36,17 @@ class SGD(MemberOptimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        numbers = self._parse(dict(zip(_NUMBERS, (lr, momentum, dampening, weight_decay), strict=True)))
+        numbers = self._parse(dict(zip(self._numbers, (lr, momentum, dampening, weight_decay), strict=True)))
         super().__init__(params, {**numbers, "nesterov": nesterov, "maximize": maximize})
 
     def _parse(self, group: Group) -> Group:
-        numbers = {name: parse(name, group[name]) for name in _NUMBERS}
+        numbers = {name: parse(name, group[name]) for name in self._numbers}
         if group.get("nesterov") and torch.tensor(numbers["dampening"]).any():
             raise ValueError(f"Nesterov momentum needs a dampening of 0, but got {numbers['dampening']}.")
         return numbers
 
     def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
-        lr, momentum, dampening, decay = map(value, _NUMBERS)
+        lr, momentum, dampening, decay = map(value, self._numbers)
         for item in work:
             grad = add_scaled(-item.grad if flags["maximize"] else item.grad, item.parameter, decay)
             grad = masked(item.active, grad)

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from abreast._core.report import warn_once
+from abreast._stacked import registry
 from abreast._stacked.constants import constant
 
 #: One number, or one for each member.
@@ -42,6 +44,26 @@ def check_count(name: str, count: int, tensors: Sequence[Tensor]) -> None:
                 "ensemble.parameters(), whose leading axis counts the members, and one value for each. Other "
                 "parameters need a group or an optimizer of their own."
             )
+
+
+def warn_if_plain(name: str, tensors: list[Tensor], repair: str) -> None:
+    """Warn of a tensor that is no ensemble's, whose first axis may be as long as a member axis by chance.
+
+    Tensors that are no module's parameters and come without an ensemble's are weights for `call_each` or `functional`.
+    """
+    if torch.compiler.is_compiling():
+        return
+    strangers = registry.strangers(tensors)
+    alone = len(strangers) == len(set(map(id, tensors)))
+    for tensor in strangers:
+        if tensor.shape[:1] > (1,) and (isinstance(tensor, nn.Parameter) or not alone):
+            warn_once(
+                f"{name} treats the rows of a parameter of shape {list(tensor.shape)} as {len(tensor)} members, but it "
+                "is not an Ensemble's. Give a plain parameter to torch's own optimizer and clipping. If it does have "
+                f"a row for each member, as weights for call_each do, the result is right: {repair}.",
+                category=UserWarning,
+            )
+            return
 
 
 def precise(device: torch.device) -> torch.dtype:

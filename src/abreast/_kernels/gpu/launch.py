@@ -10,14 +10,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from abreast._kernels.compositions import summing_dtype
-from abreast._kernels.operands import arrange, geometry
-from abreast._kernels.problem import Problem
+from abreast._core.report import note_fallback
+from abreast._kernels.checks import check_problem
+from abreast._kernels.compositions import grouped, summing_dtype
+from abreast._kernels.operands import arrange, extent, geometry, stands_for
+from abreast._kernels.problem import Problem, once_per_form
 
 # Offsets are 32-bit, which is quicker, while they fit with room for a block that overhangs the end.
 _NARROW_OFFSETS = 2**30
 # A weight gradient's sum is split until about this many programs run. Not tuned: a few for each core of a large GPU.
 _PROGRAMS, _FEWEST_PIXELS = 1024, 1024
+# CUDA's limit for the first axis of a grid, which is the only one used.
+_MOST_PROGRAMS = 2**31 - 1
 
 
 class Axis(NamedTuple):
@@ -35,6 +39,12 @@ def block(size: int, least: int, most: int) -> int:
     return max(least, min(most, triton.next_power_of_2(size)))
 
 
+@once_per_form
+def _checked_extent(problem: Problem) -> int:
+    check_problem(problem)
+    return extent(problem)
+
+
 class Launch:
     """One problem's operands and constants.
 
@@ -44,6 +54,7 @@ class Launch:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.dtype = problem, problem.operands[0].dtype
+        self.extent = max(_checked_extent(problem), stands_for.get())
         self.problems = problem.shape[0] * problem.groups
         back = problem.role == "input"
         self.axes = [
@@ -53,8 +64,7 @@ class Launch:
 
     def _run(self, kernel: Any, programs: int, result: Tensor, *scalars: int, **constants: Any) -> None:
         source, factor, target, bias = arrange(self.problem, result)
-        tensors = [tensor for tensor in (*self.problem[:4], result) if tensor is not None]
-        narrow = all(max(t.numel(), t.untyped_storage().nbytes() // t.itemsize) < _NARROW_OFFSETS for t in tensors)
+        narrow = max(self.extent, result.numel()) < _NARROW_OFFSETS
         operands = (source, factor, target) if self.problem.role == "weight" else (source, factor, target, bias)
         constants |= dict(zip("DHW", self.axes, strict=True))
         constants |= {
@@ -66,6 +76,10 @@ class Launch:
                 *operands, self.problems, self.problem.groups, *scalars, **constants, enable_fp_fusion=True
             )
 
+    def _without_kernel(self) -> Tensor:
+        note_fallback(self.problem.name, "ran as 'grouped', for it needs more programs than one launch can have")
+        return self.problem.empty().copy_(grouped(self.problem))
+
     @property
     def pixels(self) -> int:
         """How many a weight's gradient sums over, or else how many one phase of the target has at most."""
@@ -74,9 +88,11 @@ class Launch:
 
     def slide(self, kernel: Any, blocks: int, **constants: Any) -> Tensor:
         """Run a kernel for an output or an input gradient, which needs `blocks` programs for each block of pixels."""
-        result = self.problem.empty()
         phases = math.prod(axis.phases for axis in self.axes)
         pixel_blocks = triton.cdiv(self.pixels, constants["PIXELS"])
+        if pixel_blocks * phases * blocks > _MOST_PROGRAMS:
+            return self._without_kernel()
+        result = self.problem.empty()
         self._run(kernel, pixel_blocks * phases * blocks, result, pixel_blocks, phases, **constants)
         return result
 
@@ -86,6 +102,8 @@ class Launch:
         wanted = max(1, min(_PROGRAMS // blocks, self.pixels // _FEWEST_PIXELS))
         part = triton.cdiv(self.pixels, wanted * constants["PIXELS"]) * constants["PIXELS"]
         parts = triton.cdiv(self.pixels, part)
+        if blocks * parts > _MOST_PROGRAMS:
+            return self._without_kernel()
         sums = torch.empty((parts * shape[0], *shape[1:]), dtype=summing_dtype(self.dtype), device=device)
         self._run(kernel, blocks * parts, sums, blocks, part, **constants)
         return (sums if parts == 1 else sums.unflatten(0, (parts, -1)).sum(0)).to(self.dtype)

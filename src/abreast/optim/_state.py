@@ -1,0 +1,124 @@
+"""Checks that an optimizer's groups and state fit its parameters.
+
+A fused kernel would run past the end of a tensor that is too small, and a formula would broadcast it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._kernels.memory import lacks_memory
+
+Group = dict[str, Any]
+States = Mapping[Tensor, dict[str, Any]]
+
+
+def families(groups: list[Group]) -> Iterator[list[Group]]:
+    """The groups that each of the user's groups became."""
+    start = 0
+    while start < len(groups):
+        size = max(1, groups[start].get("members", 1))
+        yield groups[start : start + size]
+        start += size
+
+
+def check_loaded(groups: list[Group], states: States, keys: Sequence[str], names: Sequence[str]) -> None:
+    """Raise unless loaded groups have the hyperparameters `keys`, and they and the state's tensors `names` fit."""
+    if fault := next(filter(None, _faults_on_load(groups, states, keys, names)), None):
+        raise ValueError(
+            f"The optimizer's state cannot be loaded: {fault}. Load it into an optimizer of the same kind, for the "
+            "same model and number of members, or start with a new optimizer."
+        )
+
+
+def _faults_on_load(
+    groups: list[Group], states: States, keys: Sequence[str], names: Sequence[str]
+) -> Iterator[str | None]:
+    for group in groups:
+        yield from (f"a group has no {key!r}" for key in keys if key not in group)
+    for family in families(groups):
+        yield _group_fault(family)
+        for parameter in family[0]["params"]:
+            if state := states.get(parameter):
+                yield _shape_fault(parameter, state, names)
+                if any(name in state for name in names):  # AMSGrad's third moment may start later.
+                    yield from (f"a parameter has no {name!r}" for name in names[:2] if name not in state)
+
+
+def check_step(groups: list[Group], states: States, names: Sequence[str], one_dtype: bool) -> None:
+    """Raise unless all that a step will touch still fits. Parameters and state can be edited at any time."""
+    for family in families(groups):
+        fault = _group_fault(family)
+        for parameter in family[0]["params"]:
+            if not fault and (grad := parameter.grad) is not None:
+                state = states.get(parameter, {})
+                fault = _shape_fault(parameter, state, names) or _step_fault(parameter, grad, state, names, one_dtype)
+        if fault:
+            raise RuntimeError(
+                f"The optimizer cannot step: {fault}. After a change to the parameters' shape, dtype or device, make "
+                "a new optimizer and new gradients."
+            )
+
+
+def _group_fault(family: list[Group]) -> str | None:
+    """Why the values for each member, or the list of frozen members, do not fit the parameters."""
+    lead = family[0]
+    each, frozen = "members" in lead, lead.get("frozen")
+    if not each and not frozen:
+        return None
+    if any(map(operator.itemgetter("params"), family[1:])):
+        return f"a group says that it is the first of {len(family)} members' groups, but the next hold parameters too"
+    for parameter in lead["params"]:
+        count = parameter.shape[0] if parameter.ndim else 0
+        if each and count != len(family):
+            return f"the groups are for {len(family)} members, but a parameter has shape {list(parameter.shape)}"
+        if frozen and not 0 <= min(frozen) <= max(frozen) < count:
+            return f"members {frozen} are frozen, but a parameter has shape {list(parameter.shape)}"
+    return None
+
+
+def _shape_fault(parameter: Tensor, state: Mapping[str, Any], names: Sequence[str]) -> str | None:
+    """Why the count of steps, or one of the tensors `names`, does not fit the parameter."""
+    shape = parameter.shape
+    for name in names:
+        value = state.get(name)
+        if value is None or (isinstance(value, Tensor) and value.shape == shape):
+            continue
+        if not isinstance(value, Tensor):
+            return f"{name!r} must be a tensor, but is a {type(value).__name__}"
+        # A complex parameter's own state is kept as pairs of reals.
+        if not (parameter.is_complex() and not value.is_complex() and value.shape == (*shape, 2)):
+            return f"{name!r} has shape {list(value.shape)}, but its parameter has shape {list(shape)}"
+    step = state.get("step", 0)
+    if not isinstance(step, Tensor):
+        return None if step is None or isinstance(step, (int, float)) else f"'step' is a {type(step).__name__}"
+    if step.ndim and step.shape != shape[:1]:
+        return f"'step' has shape {list(step.shape)}, but its parameter has shape {list(shape)}"
+    return None
+
+
+def _step_fault(
+    parameter: Tensor, grad: Tensor, state: Mapping[str, Any], names: Sequence[str], one_dtype: bool
+) -> str | None:
+    """What may still be put right between loading and a step: devices, dtypes and memory."""
+    if grad.shape != parameter.shape:
+        return f"a gradient has shape {list(grad.shape)}, but its parameter has shape {list(parameter.shape)}"
+    device, eager = parameter.device, not torch.compiler.is_compiling()
+    for name, value in (("data", parameter), ("grad", grad), *[(name, state.get(name)) for name in (*names, "step")]):
+        if not isinstance(value, Tensor):
+            continue
+        if value.device != device and name != "step":
+            return f"{name!r} is on {value.device}, but its parameter is on {device}"
+        if one_dtype and name in names and value.dtype != grad.dtype and value.dtype != grad.dtype.to_real():
+            return f"{name!r} is {value.dtype}, but its parameter's gradient is {grad.dtype}"
+        if value.layout is not torch.strided:
+            if name not in ("data", "grad"):
+                return f"{name!r} must be dense, but is {value.layout}"
+        elif eager and lacks_memory(value):
+            return f"the memory of {name!r} was freed or shrunk, for a parameter of shape {list(parameter.shape)}"
+    return None
