@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._core import private
+from abreast._distributed import digests
 
 from helpers.ranks import on_every_rank, own, uneven
 from helpers.twins import assert_same, assert_same_state
@@ -116,6 +117,16 @@ def test_whole_batches_that_differ():
     with pytest.raises(ValueError, match="'scale' is"):
         model(x, 2)
     assert_same(model(x, 2), model.module(x, 2))
+
+
+def test_a_checksum_widens_a_few_rows_at_a_time():
+    x = torch.randn(9, 1021).bfloat16()
+    summed = mock.Mock(side_effect=torch.sum)
+    with mock.patch.object(torch.Tensor, "sum", lambda *args, **kwargs: summed(*args, **kwargs)):
+        with mock.patch.object(digests, "_ROWS", 4):
+            in_chunks = digests.checksums([x, x[:0]])
+        assert max(call.args[0].numel() for call in summed.call_args_list) == 4 * 1021
+    assert in_chunks == digests.checksums([x, x[:0]])
 
 
 def test_local_arguments_that_do_not_fit():

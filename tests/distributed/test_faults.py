@@ -2,7 +2,10 @@
 
 import os
 import signal
+import socket
+import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import abreast
-from abreast._distributed import world
+from abreast._distributed import interface, world
 
 from helpers.ranks import Pool, two_nodes
 
@@ -86,3 +89,51 @@ def test_each_rank_takes_its_own_device(monkeypatch):
     ]
     with pytest.raises(ValueError, match=r"none for local rank 2 among \['sim:0', 'sim:1'\]. Start at most 2"):
         world.own_device([0, 1])
+    monkeypatch.setattr(world, "default_devices", lambda: [torch.device("sim:0")])  # The launcher hides the others.
+    assert str(world.own_device(None)) == "sim:0"
+
+
+def test_an_accelerator_has_its_own_backend_beside_gloo(monkeypatch):
+    monkeypatch.setitem(dist.Backend.default_device_backend_map, "sim", "nccl")
+    assert [world._backend(torch.device(name)) for name in ("cpu", "sim:1")] == ["gloo", "cpu:gloo,sim:nccl"]
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_has_failed_ends_without_waiting_for_the_others():
+    """NCCL's shutdown would wait for their collectives. gloo's does not, so count the calls."""
+
+    def shuts_down():
+        with mock.patch.object(dist, "destroy_process_group") as destroy:
+            world._stop()
+        return destroy.called
+
+    model = abreast.DataParallel(nn.Linear(2, 2))
+    with pytest.raises(RuntimeError, match="shapes"):  # The script may catch it and call sys.exit.
+        model(torch.ones(4, 3))
+    assert not shuts_down()
+    model(torch.ones(4, 2))
+    assert shuts_down()
+    with mock.patch.object(sys, "last_value", OSError(), create=True):
+        assert not shuts_down()
+
+
+@pytest.mark.parametrize(
+    ("address", "settings", "chosen"),
+    [
+        ("127.0.1.1", {}, "eth0"),
+        ("127.0.1.1", {"NCCL_SOCKET_IFNAME": "ib"}, "ib0"),
+        ("127.0.1.1", {"NCCL_SOCKET_IFNAME": "^=eth0,docker0"}, "ib0"),
+        ("127.0.1.1", {"GLOO_SOCKET_IFNAME": "bond0"}, "bond0"),
+        ("127.0.1.1", {"LOCAL_WORLD_SIZE": "4"}, None),
+        ("127.0.1.1", {"MASTER_ADDR": "127.0.0.1"}, None),
+        ("192.0.2.7", {}, None),
+    ],
+)
+def test_gloo_does_not_listen_on_loopback_for_other_machines(address, settings, chosen, monkeypatch, tmp_path):
+    (tmp_path / "route").write_text("Iface Destination\ndocker0 000011AC\nib0 0000000A\neth0 00000000\n")
+    monkeypatch.setattr(interface, "_ROUTES", tmp_path / "route")
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(0, 0, 0, "", (address, 0))])
+    job = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "first"}
+    with mock.patch.dict(os.environ, job | settings, clear=True):
+        interface.choose_interface()
+        assert os.environ.get("GLOO_SOCKET_IFNAME") == chosen

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
+from abreast._core import private
 from abreast._distributed import reducer
 
 from helpers.ranks import on_every_rank, own, uneven
@@ -147,6 +149,64 @@ def test_buckets_leave_while_backward_goes_on():
         with mock.patch.object(reducer._Pass, "_send", send):
             model(torch.randn(7, 4)).sum().backward()
     assert events == ["bucket", "bucket", "first layer", "bucket", "bucket"]
+
+
+@contextmanager
+def one_order_on_all_ranks():
+    """gloo forgives ranks that interleave two groups differently, or start one while another is busy. NCCL hangs."""
+    log, busy = [], set()
+
+    def logged(stock):
+        def collective(tensor, *args, group, **kwargs):
+            assert {name for name, _ in busy} <= {group.group_name}
+            log.append((group.group_name, tensor.numel()))
+            if (work := stock(tensor, *args, group=group, **kwargs)) is None:
+                return None
+            busy.add(entry := (group.group_name, len(log)))
+            return mock.Mock(wait=lambda: (work.wait(), busy.discard(entry)))
+
+        return collective
+
+    with (
+        mock.patch.object(dist, "all_reduce", logged(dist.all_reduce)),
+        mock.patch.object(private, "all_gather_single", logged(private.all_gather_single)),
+        mock.patch.object(torch.Tensor, "is_cpu", False),  # So that no path is for CPUs alone.
+    ):
+        yield log
+    assert on_every_rank(log) == [log] * dist.get_world_size()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_ranks_that_use_different_heads_keep_one_order_of_collectives(reentrant):
+    def body(net, x):
+        hidden = net.norm(net.first(x))
+        hidden = checkpoint(net.spare, hidden, use_reentrant=True) if reentrant else net.spare(hidden)
+        return net.head(hidden), net.other_head(hidden)
+
+    with small_buckets():
+        model, twin = pair(Net(body), batch="local")
+    for users in ([0, 1, 2], [0, 1, 2], [0], [0, 1, 2], [1, 2], [], [0, 1, 2]):
+        x = torch.randn(6, 4)
+        main, extra = model(own(x, (2, 2, 2)))
+        with one_order_on_all_ranks() as log:
+            (main.square().mean() + (extra.square().mean() if dist.get_rank() in users else 0)).backward()
+        main, extra = twin(x)
+        (main.square().mean() + sum(extra[2 * rank : 2 * rank + 2].square().mean() / 3 for rank in users)).backward()
+        assert_same_state(model, twin)
+    assert log[0][0] == log[-1][0] and len({group for group, _ in log}) == 2, "no bucket left before the BatchNorm"
+
+
+def test_a_bucket_that_fills_later_than_it_used_to_follows_at_the_end():
+    with small_buckets():
+        model, twin = pair(batch="local")
+    for uses_it_early in (False, False, True, True):
+        x = torch.randn(6, 4)
+        for each, rows, weight in ((model, own(x, (2, 2, 2)), 3 * (dist.get_rank() == 1)), (twin, x, 1)):
+            penalty = weight * each.head.weight.square().sum() if weight and uses_it_early else 0
+            loss = each(rows).square().mean() + penalty
+            with one_order_on_all_ranks():
+                loss.backward()
+        assert_same_state(model, twin)
 
 
 @batches

@@ -1,6 +1,7 @@
 """`shard=True` is FSDP2."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -97,6 +98,29 @@ def test_bert_with_tied_weights_and_accumulation():
         step()
     assert all(p.grad is None for p in model.parameters())
     step()
+    assert_alike(model, twin)
+
+
+def flatten_as_cudnn(rnn):
+    """On CUDA an RNN moves its weights into one new buffer, where no mode and no version counter sees it."""
+    weights = rnn._flat_weights
+    if all(type(weight) is nn.Parameter for weight in weights):
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            for weight in weights:
+                with torch.autograd._unsafe_preserve_version_counter(weight):
+                    weight.set_(weight.clone())
+
+
+def test_an_rnn_trains_though_cudnn_would_move_its_weights():
+    with mock.patch.object(nn.RNNBase, "flatten_parameters", flatten_as_cudnn):
+        twin, x = nn.GRU(3, 6, batch_first=True), torch.randn(7, 2, 3)
+        model = abreast.DataParallel(copy.deepcopy(twin), shard=True)
+        for each in (model, twin):
+            optimizer = torch.optim.SGD(each.parameters(), 0.5)
+            for _ in range(3):
+                optimizer.zero_grad()
+                probe(each(x)).backward()
+                optimizer.step()
     assert_alike(model, twin)
 
 

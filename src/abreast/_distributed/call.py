@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -36,6 +38,10 @@ class RankCall(SplitCall):
         super().__init__(group, batch, dim)
         self.rows, self.fsdp = rows, fsdp
         self.first_node = private.next_node_number()
+
+    def perform(self, body: Callable[[SplitCall], Any]) -> Any:
+        """Run the call. `enclosing_call` looks for this frame."""
+        return body(self) if self.fsdp is None else self.fsdp.run(partial(body, self))
 
     def maker(self) -> Callable[[], SplitCall]:
         return partial(RankCall, self.group, self.batch, self.dim, self.rows, self.fsdp)
@@ -89,3 +95,11 @@ class RankCall(SplitCall):
                 grad if grad is None or isinstance(x, Split) or group.world.reduces(x) else group.settled(grad)
                 for x, grad in pairs
             )
+
+
+def enclosing_call() -> RankCall | None:
+    """The call that this thread is in, though it be suspended. Unlike a variable, the stack is right after Ctrl-C."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not RankCall.perform.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]

@@ -35,8 +35,9 @@ def _sum(tensor: Tensor, world: World) -> Tensor:
     carried = tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else torch.int64  # Backends lack some.
     total = tensor.to(carried, copy=True, memory_format=torch.contiguous_format)
     if total.numel():
+        group = world.take_turn()
         with world.waiting_for("a sum over the batch"):
-            dist.all_reduce(total, group=world.rows)
+            dist.all_reduce(total, group=group)
     return total.to(tensor.dtype)
 
 
@@ -61,8 +62,9 @@ class AllStack(_Collective):
         ctx.world = world
         stack = tensor.new_empty(world.size, *tensor.shape)
         if stack.numel():
+            group = world.take_turn()
             with world.waiting_for("their rows of the batch"):
-                private.all_gather_single(as_bytes(stack), as_bytes(tensor), group=world.rows)
+                private.all_gather_single(as_bytes(stack), as_bytes(tensor), group=group)
         return stack
 
     @staticmethod

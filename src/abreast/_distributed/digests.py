@@ -19,6 +19,8 @@ from abreast._distributed.collectives import as_bytes
 
 # A prime, so that moving rows, columns or pixels almost always moves elements to other columns of a checksum.
 _COLUMNS = 1021
+# A sum first widens all that it is given to int64, so it gets this many rows at a time: 32 MB once widened.
+_ROWS = 4096
 # How far to look for tensors in an object of an unknown class, which may lead to anything.
 _DEPTH, _WIDTH = 3, 32
 
@@ -50,7 +52,10 @@ def _checksum(tensor: Tensor) -> Tensor:
     if tensor.itemsize % 4 == 0 and words.numel():
         words = words.view(torch.int32)
     rows, rest = divmod(len(words), _COLUMNS)
-    columns = words[rest:].view(rows, _COLUMNS).sum(0, dtype=torch.int64)
+    first, *others = words[rest:].view(rows, _COLUMNS).split(_ROWS)
+    columns = first.sum(0, dtype=torch.int64)
+    for chunk in others:
+        columns += chunk.sum(0, dtype=torch.int64)
     columns[:rest] += words[:rest]
     return (columns * _multipliers(words.device)).sum()
 

@@ -17,7 +17,7 @@ from abreast._core.report import warn_once
 from abreast._core.shell import flatten
 from abreast._core.tree import leaves
 from abreast._distributed.agreement import agree
-from abreast._distributed.call import RankCall
+from abreast._distributed.call import RankCall, enclosing_call
 from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
 from abreast._distributed.group import RankGroup, ranks_of
@@ -110,22 +110,19 @@ class Ranks:
 
     def run(self, name: str, arguments: Arguments, body: Callable[[SplitCall], Any]) -> Any:
         """Make the call `name`, of which `body` places the arguments, runs the model and returns the results."""
-        if self.local and self.world.depth:
+        if self.local and enclosing_call() is not None:
             raise RuntimeError(
                 "A DataParallel with batch='local' was called inside another, where every plain tensor is the whole "
                 "batch. Wrap only the outer model, or give the inner wrapper batch='whole'."
             )
         untracked = [x for x in arguments.tensors if not x.requires_grad] if self.local else []
-        self.world.depth += 1
         try:
             call, draws = self._start(name, arguments)
             with draws:
-                result = self.reducer.run(lambda: body(call)) if isinstance(self.reducer, Shards) else body(call)
+                result = call.perform(body)
         except Exception as error:
             self.world.blame(error)
             raise
-        finally:
-            self.world.depth -= 1
         if self._is_lazy:
             self._watch()
         parts = flatten(leaves(result))[0]

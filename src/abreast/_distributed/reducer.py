@@ -3,10 +3,16 @@
 DDP's reducer has to be told of each call, and of what that call used. This one listens to backward alone, so it serves
 any method, any number of calls, and uses of a parameter outside a call. It averages `.grad` itself, so doing that twice
 does no harm.
+
+The rules' collectives run in backward too, and NCCL hangs unless all ranks interleave them with the buckets alike. When
+a bucket fills may differ between ranks. So a bucket leaves at the turn, counted in the rules' collectives, by which it
+was full on every rank in earlier passes. If it is not full by then it leaves all the same, and what comes late follows
+at the end. With no earlier pass to go by, all buckets wait for the end.
 """
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -25,6 +31,8 @@ from abreast._distributed.world import World
 
 # In bytes, as in DDP. The model's first parameters get their gradients last, when no work is left to hide a long wait.
 BUCKET, FIRST_BUCKET = 25 * 2**20, 2**20
+# The bits in which a turn travels among the flags, and how many kinds of step a reducer keeps the turns of.
+_BITS, _KINDS_OF_STEP = 24, 64
 
 
 def _fill(parameters: Sequence[Tensor]) -> list[list[int]]:
@@ -65,6 +73,8 @@ class Reducer:
         self.owing: set[int] = set()
         #: Whether the last pass left parameters unused, and whether any has come that the graph did not show.
         self.left_unused = self.surprised = False
+        #: The turn of each bucket, by the number of collectives in the step's forward, which tells kinds of step apart.
+        self.turns: dict[int, list[int]] = {}
         self._kinds: dict[int, tuple[torch.dtype, torch.device]] = {}
         self._settled: set[int] = set()
         self._pass: weakref.ref[_Pass] | None = None
@@ -88,6 +98,7 @@ class Reducer:
         owing = {id(self.parameters[index]) for index in self.owing}
         self.owing = {index for index, p in enumerate(parameters) if id(p) in owing}
         self.parameters, self.buckets, self._kinds = parameters, _fill(parameters), kinds
+        self.turns = {}
         self.positions = {key: index for index, key in enumerate(kinds)}
         for p in parameters:
             _remove(self._handles.get(p, ()))
@@ -144,24 +155,50 @@ class _Pass:
         self._awaited = set(range(len(self.parameters)))
         if reducer.left_unused and not reducer.surprised:  # One that never comes would hold up all later buckets.
             self._awaited = {index for index in self._awaited if private.will_accumulate(self.parameters[index])}
+        self._expected = frozenset(self._awaited)
         #: Those that came a second time, or unannounced, perhaps after their bucket had left.
         self._late: set[int] = set()
-        self._sent: list[tuple[list[int], Tensor, Any]] = []
+        self._sent: list[tuple[list[int], Tensor]] = []
+        self._unfinished: list[Any] = []
+        #: The turn at which each parameter last came.
+        self._came: dict[int, int] = {}
+        self._kind = self.world.forward_turns
         # When a bucket fills may differ between ranks, so those of two models could cross. Only the first sends early.
-        self._leads = (ahead := self.world.leading_pass()) is None or ahead.finished
-        if self._leads and self.parameters:
+        leads = (ahead := self.world.leading_pass()) is None or ahead.finished
+        if leads and self.parameters:
             self.world.leading_pass = weakref.ref(self)
+        # A pass for named inputs may bring no gradient to send. The last bucket has no turn, as it carries the flags.
+        self._turns = (
+            reducer.turns.get(self._kind, []) if leads and reducer.syncing and not private.names_inputs() else []
+        )
 
     def arrived(self, index: int) -> None:
         self._started = True
         if index not in self._awaited:
             self._late.add(index)
+            self.reducer.surprised |= index not in self._expected
         self._awaited.discard(index)
-        if not self._leads:
-            return
-        # The last bucket waits for the end, as it carries the flags.
-        while len(self._sent) < len(self._buckets) - 1 and self._awaited.isdisjoint(self._buckets[len(self._sent)]):
-            self._send(self._buckets[len(self._sent)])
+        self._came[index] = self.world.turn
+        while (bucket := self._due()) and self._awaited.isdisjoint(bucket):
+            self._send(bucket)
+
+    def make_way(self) -> None:
+        """Told that one of the rules' collectives comes next. NCCL wants one group's work done before another's."""
+        while not self.finished and (bucket := self._due()):
+            self._started = True
+            self._awaited.difference_update(bucket)
+            self._send(bucket)
+        self._wait()
+
+    def _due(self) -> list[int]:
+        """The next bucket, if its turn has come."""
+        at = len(self._sent)
+        return self._buckets[at] if at < len(self._turns) and self._turns[at] <= self.world.turn else []
+
+    def _wait(self) -> None:
+        with self.world.waiting_for("gradients"):
+            while self._unfinished:
+                self._unfinished.pop(0).wait()
 
     @torch.no_grad()
     def _send(self, bucket: list[int], flags: Sequence[bool] = ()) -> None:
@@ -169,7 +206,8 @@ class _Pass:
         parts = [p.new_zeros(p.numel()) if p.grad is None else p.grad.to_dense().reshape(-1) for p in members]
         flat = torch.cat([*parts, _on_device(flags, members[0])] if flags else parts).div_(self.world.size)
         with self.world.waiting_for("gradients"):
-            self._sent.append((bucket, flat, dist.all_reduce(flat, group=self.world.gradients, async_op=True)))
+            self._unfinished.append(dist.all_reduce(flat, group=self.world.gradients, async_op=True))
+        self._sent.append((bucket, flat))
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -178,29 +216,38 @@ class _Pass:
             return
         reducer, count = self.reducer, len(self.parameters)
         flags = [index in which for which in (reducer.owing, self._late) for index in range(count)]
+        for bucket in self._buckets[:-1]:
+            turn = max(self._came.get(index, 0) for index in bucket)
+            flags += [bool(turn >> bit & 1) for bit in range(_BITS)]
         for bucket in self._buckets[len(self._sent) : -1]:
             self._send(bucket)
         self._send(self._buckets[-1], flags)
-        with self.world.waiting_for("gradients"):
-            for _, _, work in self._sent:
-                work.wait()
-        last = self._sent[-1][1]
-        if last.is_cpu or self._late or len(reducer.owing) < count:  # Else the host need not wait for the device.
-            flags = (last[-2 * count :] != 0).tolist()
-        used, late = flags[:count], flags[count:]
+        self._wait()
+        # The host waits for the device here, since any other rank may have asked for a second round.
+        flags = (self._sent[-1][1][-len(flags) :] != 0).tolist()
+        used, late = flags[:count], flags[count : 2 * count]
+        self._learn(flags[2 * count :])
         while self._sent:
-            bucket, flat, _ = self._sent.pop()
+            bucket, flat = self._sent.pop()
             self._deliver(bucket, flat, [used[index] and not late[index] for index in bucket])
         for bucket in self._buckets:
             if bucket := [index for index in bucket if used[index] and late[index]]:
                 self._send(bucket)
-                _, flat, work = self._sent.pop()
-                with self.world.waiting_for("gradients"):
-                    work.wait()
-                self._deliver(bucket, flat, [True] * len(bucket))
-        reducer.left_unused, reducer.surprised = len(reducer.owing) < count, reducer.surprised or any(late)
+                self._wait()
+                self._deliver(*self._sent.pop(), [True] * len(bucket))
+        reducer.left_unused = len(reducer.owing) < count
         reducer.owing.clear()
         self.world.passes += 1
+        self.world.forward_turns = self.world.turn = 0
+
+    def _learn(self, bits: list[bool]) -> None:
+        """Each bit is set if any rank set it, so each turn is the same on all, and no earlier than any rank's own."""
+        turns = [sum(bit << at for at, bit in enumerate(bits[i : i + _BITS])) for i in range(0, len(bits), _BITS)]
+        known = self.reducer.turns
+        turns = list(map(max, turns, known.pop(self._kind, turns)))
+        if len(known) == _KINDS_OF_STEP:
+            del known[next(iter(known))]
+        known[self._kind] = list(itertools.accumulate(turns, max))
 
     def _deliver(self, bucket: list[int], flat: Tensor, wanted: list[bool]) -> None:
         members = [self.parameters[index] for index in bucket]

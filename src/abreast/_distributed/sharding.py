@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.op import Op
+from abreast._core.shadows import keep_weights_apart
 from abreast._core.shell import flatten
 from abreast._core.tree import leaves, map_operands, map_tree
 from abreast._distributed.collectives import Averaged
@@ -108,6 +109,9 @@ class Shards:
         self._whole: set[int] = set()
         self._lent: set[int] = set()
         originals = list(model.parameters())
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):  # cuDNN would move the weights out of the buffer that FSDP fills.
+                vars(module)["flatten_parameters"] = keep_weights_apart
         for block in blocks:
             block.register_forward_hook(lambda _, __, result: self._lasting(result))
         for unit in (*blocks, self._root):

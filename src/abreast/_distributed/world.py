@@ -18,6 +18,7 @@ import torch
 
 from abreast._core import private
 from abreast._core.devices import CPU, Device, as_device, as_devices, default_devices
+from abreast._distributed import interface
 
 TIMEOUT_VARIABLE, DEFAULT_TIMEOUT = "ABREAST_TIMEOUT", 600.0
 # Seconds that a rank which has lost the others gives them to say why.
@@ -38,7 +39,7 @@ def launched() -> bool:
 def own_device(devices: Iterable[Device] | None) -> torch.device:
     """This rank's device: the only one of `devices`, or else the one at its local rank."""
     choices = default_devices() if devices is None else as_devices(devices)
-    if len(set(choices)) == 1 and (devices is not None or choices == [CPU]):
+    if len(set(choices)) == 1:  # Some launchers show each rank only its own GPU.
         return choices[0]
     if "LOCAL_RANK" not in os.environ:
         return as_device(choices[0].type) if devices is None else choices[dist.get_rank() % len(choices)]
@@ -57,9 +58,16 @@ def join(device: torch.device) -> World:
         torch.accelerator.set_device_index(device)
     if _world is None or not _world.is_alive():
         timeout = _timeout()
-        if not dist.is_initialized():
-            _start(device, timeout)
-        _world = World(device, timeout)
+        interface.choose_interface()
+        try:
+            if not dist.is_initialized():
+                _start(device, timeout)
+            _world = World(device, timeout)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"The ranks could not connect: {error}\nOn several machines, set {interface.VARIABLE} to an interface "
+                "on which they reach each other. abreast uses gloo on the host, also beside NCCL."
+            ) from error
     return _world
 
 
@@ -75,9 +83,18 @@ def _start(device: torch.device, timeout: timedelta) -> None:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
     store = dist.PrefixStore(_attempt(store, rank, size, timeout), store)
-    backend = "gloo" if device == CPU else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    dist.init_process_group(_backend(device), store=store, rank=rank, world_size=size, timeout=timeout)
+    atexit.register(_stop)
+
+
+def _backend(device: torch.device) -> str:
+    return "gloo" if device == CPU else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+
+
+def _stop() -> None:
+    """NCCL's shutdown waits for ranks that are in a collective. After an error they are, and this one must end."""
+    if dist.is_initialized() and not hasattr(sys, "last_value") and not (_world is not None and _world.failed):
+        dist.destroy_process_group()
 
 
 def _attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:
@@ -109,10 +126,10 @@ def _ranks(ranks: Sequence[int]) -> str:
 
 
 class World:
-    """Has three process groups, so that the order of one's collectives does not matter to the others.
+    """Has three process groups.
 
     `rows` serves the rules, `gradients` the parameters, and `host` the numbers that Python needs, which it carries
-    without waiting for a device.
+    without waiting for a device. NCCL needs the collectives of the first two in one order on all ranks.
     """
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
@@ -120,20 +137,24 @@ class World:
         self._default = weakref.ref(dist.group.WORLD)
         self._store = dist.PrefixStore("abreast", private.job_store())
         self._blamed = False
+        #: Whether this rank has raised since all last met.
+        self.failed = False
         if self.rank == 0:
             for key in ("cause", "waiting"):
                 self._store.delete_key(key)
         self.host = dist.new_group(backend="gloo", timeout=timeout)
         backend = "gloo" if device == CPU else None
         self.rows, self.gradients = (dist.new_group(backend=backend, timeout=timeout) for _ in range(2))
+        for group in (self.rows, self.gradients):  # NCCL connects at first use and blocks, which backward must not.
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
         #: Each holds parameters whose gradients it averages.
         self.reducers: weakref.WeakSet[Container[torch.Tensor]] = weakref.WeakSet()
         #: How many backward passes have reduced gradients.
         self.passes = 0
         #: Gives the first reducer's share of the latest backward pass, while that lasts.
         self.leading_pass: Callable[[], Any] = lambda: None
-        #: How many wrapped calls are under way, one inside the other.
-        self.depth = 0
+        #: How many collectives on `rows` have run since the last such pass, outside backward and inside it.
+        self.forward_turns = self.turn = 0
         #: The `batch` of the latest wrapper.
         self.batch = "whole"
         atexit.register(self._leave)
@@ -145,6 +166,16 @@ class World:
         """Whether a wrapper averages this tensor's gradient."""
         return any(parameter in reducer for reducer in self.reducers)
 
+    def take_turn(self) -> Any:
+        """The group for one collective on rows. The gradients that are due before it have been sent."""
+        if private.backward_task() < 0:
+            self.forward_turns += 1
+        else:
+            if (ahead := self.leading_pass()) is not None:
+                ahead.make_way()
+            self.turn += 1
+        return self.rows
+
     def exchange(self, numbers: Sequence[int], what: str, words: int = _WORDS) -> list[list[int]]:
         """The numbers of every rank. The lists may differ in length, so ranks that disagree still understand it."""
         with private.no_interception(), self.waiting_for(what):
@@ -152,6 +183,7 @@ class World:
             theirs = mine.new_empty(self.size * len(mine))
             private.all_gather_single(theirs, mine, group=self.host)
             rows = theirs.view(self.size, -1).tolist()
+        self.failed = False
         if self._blamed:  # This rank has caught its error, and gone on.
             self._blamed = False
             self._store.delete_key("cause")
@@ -175,12 +207,14 @@ class World:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            self.failed = True
             raise RuntimeError(
                 f"Rank {self.rank} lost the other ranks, waiting for {what}. {self._cause(what)}"
             ) from error
 
     def blame(self, error: BaseException) -> None:
         """Leave word of an error for the ranks that will wait for this one in vain."""
+        self.failed = True
         self._post(f"Rank {self.rank} raised {type(error).__name__}: {error}")
 
     def _post(self, cause: str) -> None:
