@@ -22,6 +22,7 @@ class Statement:
     function: str
     text: str
     simpler: tuple[str, ...] = ("",)
+    template: str = ""
 
 
 def source(program):
@@ -46,11 +47,12 @@ def generate(seed, longest=6):
         return re.sub(r"( *)\{(body|pure)\}", nest, template).format(**fields), nested
 
     def some(function, counts, *choices):
-        drawn = [fill(rng.choice(rng.choice(choices))) for _ in range(rng.choice(counts))]
-        return [Statement(function, text, ("", *nested)) for text, nested in drawn]
+        for _ in range(rng.choice(counts)):
+            text, nested = fill(template := rng.choice(rng.choice(choices)))
+            yield Statement(function, text, ("", *nested), template)
 
     def one(function, table):
-        return Statement(function, fill(rng.choice(table))[0], (table[0],))
+        return Statement(function, fill(template := rng.choice(table))[0], (table[0],), template)
 
     return [
         *some("prepare", [0, 0, 1], tables.PREPARE),

@@ -5,7 +5,7 @@ import torch.nn.functional as F  # noqa: F401
 from torch import nn
 from torch.autograd import Function, forward_ad, grad  # noqa: F401
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint  # noqa: F401
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop  # noqa: F401
 
 #: Neither two nor three devices share these rows evenly.
 ROWS, WIDTH = 7, 4

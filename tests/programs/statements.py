@@ -226,6 +226,7 @@ BEFORE = [
     "hook(x, lambda g: g.tanh())",
     "with {mode}:\n    see(*model(x.clone(), y.clone()))",
     "backward(score(*model(x.clone(), y.clone())))\ndescend(model)",
+    "see(*torch.func.jvp(lambda z: model(z * 1, y.detach() * 1)[0], (x.detach(),), (y.detach(),)))",
     "model.eval()\nsee(*model(x.clone(), y.clone()))\nmodel.train()",
 ]
 
@@ -234,7 +235,8 @@ CALL = [
     "with {mode}:\n    p, q = model(x, y)",
     "with {mode}:\n    p, q = model(x, y)",
     "with {mode}:\n    p, q = model(x, y)",
-    "p, q = checkpoint(model, x, y, use_reentrant={reentrant})",
+    # Which side effects an early stop skips depends on what is saved last, and that is not promised.
+    "with set_checkpoint_early_stop(False):\n    p, q = checkpoint(model, x, y, use_reentrant={reentrant})",
     "with forward_ad.dual_level():\n    p, q = model(forward_ad.make_dual(x * 1, y.detach().cos()), y)\n"
     "    see(forward_ad.unpack_dual(p).tangent)",
 ]

@@ -13,6 +13,7 @@ Backward runs on one thread and the programs draw no random numbers, so this sho
 
 import pytest
 import torch
+from programs import statements
 from programs.generator import generate, shrink, source
 from programs.subjects import SUBJECTS, Single, Subject
 from programs.survey import Survey, on_two_ranks, survey_on_a_rank
@@ -115,6 +116,17 @@ def warns_of_a_difference(net, x, y):
 )
 def test_the_verdict_on_a_known_fault(call, kind):
     assert judge(PROGRAM, faulty(call)).kind == kind
+
+
+def test_every_template_is_in_a_program_that_pytorch_accepts():
+    """A line with a mistake in it would only ever be skipped."""
+    tables = [getattr(statements, name) for name in ("RETURN", "PREPARE", "ARGUMENTS", "BEFORE", "CALL", "AFTER")]
+    missing, plain = set().union(*statements.FORWARD, *tables), faulty(lambda net, x, y: net(x, y))
+    for program in map(generate, range(2000)):
+        templates = {statement.template for statement in program}
+        if templates & missing and judge(source(program), plain).kind == "equal":
+            missing -= templates
+    assert not missing
 
 
 def test_shrinking_keeps_only_what_fails():

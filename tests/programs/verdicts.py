@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 from programs import parts
-from programs.subjects import Single
+from programs.subjects import Single, Unstacked
 
 import abreast
 from abreast._core import report
@@ -45,6 +45,7 @@ class Verdict:
 
 
 def _snapshot(value):
+    value = value.clone() if isinstance(value, Unstacked) else value
     return abreast.gather(value).detach().cpu().clone() if isinstance(value, torch.Tensor) else value
 
 
@@ -118,7 +119,7 @@ def _crash(error):
     frames = traceback.extract_tb(error.__traceback__)
     shown = [frame for frame in frames if frame.filename == FILE][-1:]
     shown += [frame for frame in frames if frame.filename.startswith(SOURCE)][-3:]
-    lines = [f"{frame.filename.removeprefix(SOURCE)}:{frame.lineno}: {frame.line}" for frame in shown]
+    lines = [f"{frame.filename.replace(SOURCE, 'abreast')}:{frame.lineno}: {frame.line}" for frame in shown]
     symptom = f"{type(error).__name__}: {re.sub(r'[0-9]+', '#', str(error)).partition(chr(10))[0][:90]}"
     return Verdict("failed", symptom, "\n".join([*lines, repr(error)[:300]]))
 
