@@ -3,6 +3,7 @@
 import copy
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
@@ -57,3 +58,28 @@ class Layer(torch.nn.Module):
     def forward(self, x, *args, **kwargs):
         y = self.function(self.first(x), *args, **kwargs)
         return y if self.last is None else self.last(y)
+
+
+class Program(torch.nn.Module):
+    """Runs `run(self, *args)`, with three linear layers and a buffer at hand."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.run = run
+        self.a, self.b, self.c = (torch.nn.Linear(4, 4) for _ in range(3))
+        self.register_buffer("kept", torch.zeros(4))
+
+    def forward(self, *args):
+        return self.run(self, *args)
+
+
+MODES = pytest.mark.parametrize("options", [{}, {"shard": True}, {"gather": False}], ids=["plain", "shard", "split"])
+
+
+def same_steps(module, *args, devices=None, **options):
+    """Assert that two steps equal the plain ones, in results, arguments, gradients and state."""
+    twin = copy.deepcopy(module)
+    model = abreast.DataParallel(module, devices or sim(3), **options)
+    for _ in range(2):
+        assert_same(step(model, args, {}), step(twin, args, {}))
+        assert_same_state(model, twin)

@@ -129,10 +129,10 @@ def test_custom_function_on_plain_tensors_inside_a_call():
     check(Model(8, 8), torch.randn(8, 8), spread=None)
 
 
-def test_a_split_tensor_smuggled_into_a_function_raises():
+def test_a_function_that_returns_a_split_tensor_of_its_closure_raises():
     def smuggle(x):
         class Closure(torch.autograd.Function):
-            forward = staticmethod(lambda ctx, scale: x * scale)
+            forward = staticmethod(lambda ctx, scale: x)
 
         return Closure.apply(torch.ones((), device=x.device, requires_grad=True))
 
@@ -234,7 +234,7 @@ def test_tensor_hooks_fire_once_with_the_whole_batch(when):
 
     def hook(grad):
         seen.append(abreast.gather(grad))
-        return None if when == "after a use" else grad / grad.norm()
+        return grad / grad.norm()
 
     def hooked(x):
         early = x.sin() if when == "after a use" else 0
@@ -248,16 +248,6 @@ def test_tensor_hooks_fire_once_with_the_whole_batch(when):
     check(Layer(hooked), torch.randn(8, 6))
     assert len(seen) == (2 if when == "removed" else 4)
     assert_same(seen[len(seen) // 2 :], seen[: len(seen) // 2])
-
-
-def test_a_late_hook_that_changes_the_gradient_raises():
-    def late(x):
-        y = x.sin()
-        x.register_hook(lambda grad: grad * 2)
-        return y
-
-    with pytest.raises(RuntimeError, match=r"x = x.clone\(\)"):
-        abreast.DataParallel(Layer(late), sim(2))(torch.randn(4, 6)).sum().backward()
 
 
 def test_retained_gradient_of_an_activation():

@@ -35,6 +35,21 @@ class _Entry:
         self.made: dict[Hashable, Any] = {}
 
 
+class _Saved:
+    """A copy that autograd may have saved, itself or as a view such as `weight.t()`. This does not keep it alive."""
+
+    def __init__(self, copy: Tensor) -> None:
+        self.tensor, self._storage = weakref.ref(copy), None
+        if type(copy) is Tensor and copy.layout == torch.strided and not private.in_func_transform():
+            self._storage = weakref.ref(copy.untyped_storage())
+            self._dtype, self._place = copy.dtype, (copy.storage_offset(), copy.shape, copy.stride())
+
+    def memory(self) -> Tensor | None:
+        if self._storage is None or (storage := self._storage()) is None:
+            return self.tensor()
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._place)
+
+
 class Copies:
     """What has been derived from plain tensors, until the source dies, is written to, or the call ends.
 
@@ -44,7 +59,7 @@ class Copies:
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self._by_storage: dict[int, set[int]] = {}
-        self._outdated: list[tuple[Tensor, int, weakref.ref[Tensor], bool]] = []
+        self._outdated: list[tuple[Tensor, int, _Saved, bool]] = []
 
     def made_from(self, tensor: Tensor) -> dict[Hashable, Any]:
         """The things made from `tensor`, by key, to read or add to."""
@@ -70,20 +85,34 @@ class Copies:
         """`tensor` on `device`, to be read but not written."""
         return tensor if tensor.device == device else self.get(tensor, device, lambda: send(tensor, device))
 
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        """A copy on the tensor's own device, which keeps its values as the other devices' copies do.
+
+        It shares the tensor's version, so autograd still refuses the writes that it would on one device.
+        """
+
+        def make() -> Tensor:
+            alias = tensor[...]
+            alias.data = tensor.detach().clone()
+            self.made_from(tensor)["source"] = tensor  # `update_saved` needs it, though it be a passing `weight.T`.
+            return alias
+
+        return self.get(tensor, tensor.device, make)
+
     def drop(self, written: Tensor, *, rebound: bool = False) -> None:
         """Forget what was made from `written` or shares its memory; `rebound` if `.data =` gives it other memory."""
         if not self._entries:
             return
         for key in {id(written), *self._by_storage.get(private.storage_id(written), ())}:
             if (entry := self._forget(key)) is not None and (source := entry.source()) is not None:
-                copies = [weakref.ref(each) for where, each in entry.made.items() if isinstance(where, torch.device)]
+                copies = [_Saved(each) for where, each in entry.made.items() if isinstance(where, torch.device)]
                 self._outdated += [(source, entry.version, each, rebound and source is written) for each in copies]
 
     def update_saved(self) -> None:
         """Autograd misses writes through `.data`, so backward on one device reads the new values. Do so too."""
         outdated, self._outdated = self._outdated, []
         for source, version, reference, rebound in outdated:
-            saved = reference()
+            saved = reference.tensor() if rebound else reference.memory()
             if saved is not None and private.version(source) == version:
                 if rebound:
                     saved.data = self.on(source, saved.device).data

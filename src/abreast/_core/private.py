@@ -8,8 +8,8 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial, wraps
-from typing import Any, TypeVar
+from functools import partial, reduce, wraps
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils._pytree
@@ -352,6 +352,88 @@ def reroute_checkpoint(gate: Callable[..., Iterator[None]]) -> None:
         return gate(start, function, args[settings:], kwargs)
 
     module._checkpoint_without_reentrant_generator = generator  # type: ignore[attr-defined]
+
+
+class Backward(NamedTuple):
+    """A request to the autograd engine. It `accumulates` into `.grad`, or else returns the gradients of `inputs`."""
+
+    roots: Sequence[Any]
+    inputs: Sequence[Any]
+    retain_graph: bool
+    accumulates: bool
+
+
+_backward_gates: list[Callable[..., Any]] = []
+
+
+def reroute_backward(gate: Callable[..., Any], *, innermost: bool = False) -> None:
+    """Send each backward pass to `gate(run, request)`, where `run(request)` gives None for an unused input."""
+    stock = _hook(torch.autograd, "_engine_run_backward")
+
+    def engine(roots: Any, seeds: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        settings = dict(zip(("allow_unreachable", "accumulate_grad"), args, strict=False), **kwargs)
+
+        def run(request: Backward) -> Any:
+            lenient = {} if request.inputs is inputs else {"allow_unreachable": True}
+            return stock(request.roots, seeds, request.retain_graph, create, request.inputs, **settings | lenient)
+
+        gated = reduce(lambda inner, gate: partial(gate, inner), _backward_gates, run)  # type: ignore[arg-type, return-value]
+        grads = gated(Backward(roots, inputs, retain, settings.get("accumulate_grad", False)))
+        if not settings.get("allow_unreachable") and (unused := [i for i, g in enumerate(grads or ()) if g is None]):
+            raise unused_input(unused[0])
+        return grads
+
+    _backward_gates.insert(0 if innermost else len(_backward_gates), gate)
+    if _backward_gates == [gate]:
+        torch.autograd._engine_run_backward = engine  # type: ignore[assignment, attr-defined]
+
+
+@contextmanager
+def passed_over(node: Any) -> Iterator[None]:
+    """Have a step of an autograd Function hand on zeros, and not run its backward."""
+    wanted = (parent._input_metadata[output] for parent, output in node.next_functions if parent is not None)
+    blanks = [next(wanted) if needed else None for needed in node.needs_input_grad]
+    own = vars(node).get("apply")
+    node.apply = lambda *_: tuple(x and torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in blanks)
+    try:
+        yield
+    finally:
+        vars(node).pop("apply") if own is None else vars(node).update(apply=own)
+
+
+def unused_input(index: int) -> RuntimeError:
+    """The engine's error for an input of `autograd.grad`."""
+    return RuntimeError(
+        f"The differentiated Tensor at index {index} appears to not have been used in the graph. "
+        "Set allow_unused=True if this is the desired behavior."
+    )
+
+
+def edge_of(x: Any) -> tuple[Any, int]:
+    """The node and output number of a tensor or a GradientEdge."""
+    with torch.inference_mode(False):
+        return torch.autograd.graph._get_grad_fn_or_grad_acc(x), x.output_nr
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass runs `node`, or returns the gradient that reaches it if it is no leaf's."""
+    return _will_run(node)
+
+
+def set_hook_table(tensor: torch.Tensor, table: dict[int, Any]) -> None:
+    """Have `register_hook` add to `table`. Autograd calls its hooks only after `attach_hook_table`."""
+    tensor._backward_hooks = table
+
+
+def attach_hook_table(tensor: Any) -> None:
+    if tensor.grad_fn is not None:
+        tensor.grad_fn._register_hook_dict(tensor)
+
+
+def hook_table_of_node(node: Any) -> dict[int, Any]:
+    """The table that `node.register_hook` adds to."""
+    with node.register_hook(lambda *_: None) as handle:
+        return handle.hooks_dict_ref()
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:

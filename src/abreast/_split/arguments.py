@@ -16,7 +16,8 @@ from abreast._core.report import note_fallback
 from abreast._core.shell import Shell
 from abreast._core.tree import TreeMap, leaves
 from abreast._split.call import SplitCall
-from abreast._split.tensor import can_split
+from abreast._split.mirrors import Mirror, moved
+from abreast._split.tensor import Split, can_split, geometry
 
 Dims = dict[str, int | None]
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -86,8 +87,10 @@ class Arguments:
         self.batch = next((x.shape[axis] for x in self.tensors if (axis := self.axis(x)) is not None), None)
         #: What the model gets for each tensor, by its id.
         self.ready: dict[int, Tensor] = {}
-        # Each tensor that was moved whole, its copy, and the copy's version.
-        self._moved: list[tuple[Tensor, Tensor, int]] = []
+        # For each tensor that was moved whole, its Mirror and the copy.
+        self._moved: list[tuple[Mirror, Tensor]] = []
+        # Each of the caller's tensors that the model gets a copy of, that copy, and its `_layout` at the start.
+        self._given: list[tuple[Tensor, Tensor, Any, Any]] = []
 
     def axis(self, tensor: Tensor) -> int | None:
         """The axis on which `tensor` would be split."""
@@ -99,7 +102,11 @@ class Arguments:
     def placed(self, call: SplitCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What the model gets: the batch split, and other tensors on the home device."""
         ready = self.ready
-        ready |= {id(x): self._place(x, call) for x in self.tensors if id(x) not in ready and not isinstance(x, Shell)}
+        for tensor in self.tensors:
+            if id(tensor) not in ready and not isinstance(tensor, Shell):
+                given = ready[id(tensor)] = self._place(tensor, call)
+                if given is not tensor and given.layout == torch.strided and not given.is_nested:
+                    self._given.append((tensor, given, *_layout(given)))
         self._map = TreeMap(lambda tensor: ready.get(id(tensor), tensor))
         return tuple(map(self._map, self.args)), {name: self._map(value) for name, value in self.kwargs.items()}
 
@@ -108,21 +115,48 @@ class Arguments:
         if call.group.size > 1 and axis is not None and (id(tensor) in self.named or tensor.shape[axis] == call.batch):
             if not can_split(tensor):
                 note_fallback(type(tensor).__name__, f"cannot be split, so it went whole to {call.group.home}")
-            elif tensor.shape[axis] > 1:
+            elif tensor.shape[axis] > 1 and call.splits:
                 return call.argument(tensor, axis)
-        return self.move(tensor, call.group.home)
+        copy = self.move(tensor, call.group.home)
+        if copy is not tensor:
+            self._moved[-1][0].watch(call)
+        return copy
 
     def move(self, tensor: Tensor, device: torch.device) -> Tensor:
         """`tensor` on `device`. `hand_back` carries writes to it over."""
-        moved = send(tensor, device)
-        if moved is not tensor:
-            self._moved.append((tensor, moved, private.version(moved)))
-        return moved
+        if tensor.device == device:
+            return tensor
+        copy = moved(tensor, device)
+        self._moved.append((Mirror(tensor, copy), copy))
+        return copy
 
     def hand_back(self, result: Any, finish: Callable[[Tensor], Tensor]) -> Any:
         """Carry the call's writes over to the caller's tensors and containers, and return `result` in their terms."""
-        for tensor, moved, version in self._moved:
-            if private.version(moved) != version:
-                with torch.set_grad_enabled(torch.is_grad_enabled() and not (tensor.is_leaf and tensor.requires_grad)):
-                    tensor.copy_(send(moved, tensor.device))
+        for mirror, _ in self._moved:
+            mirror.catch_up()
+        for tensor, given, memory, before in self._given:
+            if _layout(given) != (memory, before):
+                _reshape_like(tensor, given, before if _layout(given)[0] == memory else None)
         return self._map.write_back(finish)(result)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, Any]:
+    """What tells a tensor's memory from any other, and its shape, strides and offset there."""
+    if isinstance(tensor, Split):
+        return tensor.memory, geometry(tensor.meta)
+    return private.storage_id(tensor), geometry(tensor)
+
+
+def _reshape_like(tensor: Tensor, given: Tensor, before: Any) -> None:
+    """Do to the caller's tensor what `unsqueeze_`, `resize_`, `.data =` or their kin did to what the model was given.
+
+    `before` is the geometry that `given` had, if it still has the same memory.
+    """
+    shape, strides, _ = _layout(given)[1]
+    own = {} if before is None else dict(zip(zip(*before[:2], strict=True), tensor.stride(), strict=True))
+    found = [own.get(axis) if axis[0] > 1 else 1 for axis in zip(shape, strides, strict=True)]
+    if before is not None and None not in found and given.numel() == tensor.numel():
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
+            tensor.as_strided_(shape, found, tensor.storage_offset())  # type: ignore[arg-type]
+    else:
+        tensor.data = (given.whole(tensor.device) if isinstance(given, Split) else send(given, tensor.device)).detach()

@@ -12,6 +12,7 @@ from abreast._core import private
 from abreast._core.copies import Copies, recording
 from abreast._core.devices import send
 from abreast._split.group import dense_like
+from abreast._split.neighbours import company_of, note_bucket
 
 # A bucket is a share of the model, so that its flat copy adds little to the source's peak, but never tiny.
 _SHARE, _SMALLEST = 8, 2**18
@@ -87,12 +88,14 @@ class Buckets:
         if targets:
             with recording():
                 arrived = _Broadcast.apply(targets, *bucket)
+            if arrived[0].grad_fn is not None:
+                note_bucket(arrived[0].grad_fn, bucket)
             for index, member in enumerate(bucket):
                 copies.made_from(member).update(zip(targets, arrived[index :: len(bucket)], strict=True))
 
 
-def _kind(tensor: Tensor) -> tuple[torch.device, torch.dtype, bool]:
-    return tensor.device, tensor.dtype, tensor.requires_grad
+def _kind(tensor: Tensor) -> tuple[torch.device, torch.dtype, bool, int]:
+    return tensor.device, tensor.dtype, tensor.requires_grad, company_of(tensor)
 
 
 def _fill(tensors: Sequence[Tensor]) -> list[list[Tensor]]:

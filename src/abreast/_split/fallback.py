@@ -16,11 +16,14 @@ from abreast._core import private
 from abreast._core.call import suspended
 from abreast._core.devices import send
 from abreast._core.op import Op
+from abreast._core.originals import sent
 from abreast._core.report import note_fallback, warn_once
 from abreast._core.seeds import own_draws
 from abreast._core.tree import TreeMap, leaves
+from abreast._split.backward import watched
+from abreast._split.gradients import standing_for
 from abreast._split.scope import current_scope
-from abreast._split.tensor import Memory, Split, aliased, assign, is_spread, resident, scattered, wrote
+from abreast._split.tensor import Memory, Split, aliased, assign, geometry, is_spread, resident, scattered, wrote
 
 #: Gathering this many elements is real work, and earns a warning.
 WORTH_A_WARNING = 2**16
@@ -32,7 +35,7 @@ class _Whole:
     def __init__(self, operand: Tensor, plain: Tensor) -> None:
         self.operand, self.plain = operand, plain
         self.is_copy = plain is not (operand.pieces[0] if isinstance(operand, Split) else operand)
-        self.version, self.storage, self.geometry = private.version(plain), private.storage_id(plain), _geometry(plain)
+        self.version, self.storage, self.geometry = private.version(plain), private.storage_id(plain), geometry(plain)
         self._memory: Memory | None = None
 
     def memory(self) -> Memory:
@@ -46,10 +49,6 @@ class _Whole:
         return self._memory
 
 
-def _geometry(tensor: Tensor) -> Any:
-    return (tensor.shape, tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else None
-
-
 def _gathered(x: Split) -> Tensor:
     """A copy that counts its writes, even in inference mode, and has the strides that the whole would have."""
     recorded = torch.is_grad_enabled()
@@ -59,8 +58,8 @@ def _gathered(x: Split) -> Tensor:
         return whole if whole.stride() == dense else whole.new_empty_strided(x.shape, dense).copy_(whole)
 
 
-def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: bool = False) -> Any:
-    """Run `op`. It is `opaque` if it runs code that abreast cannot see, such as a custom autograd Function."""
+def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: bool = False, owner: Any = None) -> Any:
+    """Run `op`. It is `opaque` if it runs code that abreast cannot see, such as the Function `owner`."""
     operands, written = leaves((op.args, op.kwargs)), op.written()
     splits = [tensor for tensor in operands if isinstance(tensor, Split)]
     lead = max(filter(is_spread, splits), key=Split.numel, default=None)
@@ -74,6 +73,7 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     if lead is not None and not quietly:
         _report(name or op.name, [tensor for tensor in splits if is_spread(tensor)], device)
 
+    scope = current_scope()
     wholes: dict[int, _Whole] = {}
     for operand in operands:
         if is_spread(operand):
@@ -83,15 +83,22 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
         elif any(operand is tensor for tensor in written) or _must_stay_on_host(op, operand):
             plain = operand
         elif opaque:
-            plain = send(operand, device)
+            plain = sent(operand, device)
         else:
-            plain = current_scope().replica(operand, device)
+            plain = scope.replica(operand, device)
+        if opaque and isinstance(operand, Split) and group.is_local:
+            standing_for(operand, plain)
         wholes[id(operand)] = _Whole(operand, plain)
 
+    func = watched(op, owner, scope).func if owner is not None and group.is_local else op.func
     args, kwargs = TreeMap(lambda tensor: wholes[id(tensor)].plain)((op.args, op.kwargs))
     draws = device != group.home and (opaque or op.is_random())
-    with own_draws(device, perhaps=opaque) if draws else nullcontext(), suspended() if opaque else nullcontext():
-        result = op.func(*args, **kwargs)
+    with (
+        own_draws(device, perhaps=opaque) if draws else nullcontext(),
+        scope.noting_writes() if opaque else nullcontext([]) as writes,
+        suspended() if opaque else nullcontext(),
+    ):
+        result = func(*args, **kwargs)
     if opaque:  # Its backward need not be linear.
         group.settle(result)
 
@@ -99,6 +106,11 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
         changed = private.version(whole.plain) != whole.version or any(whole.operand is tensor for tensor in written)
         if changed:
             _write_back(whole, slot)
+        elif whole.storage in writes or private.storage_id(whole.plain) != whole.storage:  # Through `.data`.
+            with torch.no_grad():
+                if whole.is_copy:
+                    assign(whole.operand, whole.plain, unseen=True)
+                wrote(whole.operand)
 
     # What the fallback left on one device is spread again by the next layer, as a plain tensor would be.
     stranded = lead is None and slot == 0 and getattr(anchor.memory, "source", None) is not None
@@ -145,7 +157,7 @@ def split_again(whole: Tensor, like: Split) -> Tensor:
 
 def _write_back(whole: _Whole, slot: int) -> None:
     operand, plain = whole.operand, whole.plain
-    if isinstance(operand, Split) and (_geometry(plain), private.storage_id(plain)) != (whole.geometry, whole.storage):
+    if isinstance(operand, Split) and (geometry(plain), private.storage_id(plain)) != (whole.geometry, whole.storage):
         # resize_, set_, out= and their kin have made it another tensor, perhaps still a view of the old.
         view = resident(operand.group, slot, plain)
         if private.storage_id(plain) == whole.storage:

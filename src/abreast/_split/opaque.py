@@ -92,7 +92,7 @@ def run_opaque(op: Op, owner: Any) -> Any:
     if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):
         op = Op(op.func, *TreeMap(lambda x: x.whole() if isinstance(x, Split) else x)((op.args, op.kwargs)))
         return op.run()  # Its module's weights are on the home device.
-    return fallback.fallback(op, name=name, opaque=True)
+    return fallback.fallback(op, name=name, opaque=True, owner=owner)
 
 
 @contextmanager
@@ -139,7 +139,7 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None, function: Any = None
             Op(functools.partial(_with_state, op.func, module, name), op.args, op.kwargs), name=name, opaque=True
         )
     frame = Frame(Op(op.func, (), {}), lead.group, lead.partition)
-    columns = {id(x): frame.cut(x, x.axis) if is_spread(x) else frame.whole(x) for x in operands}  # type: ignore[attr-defined]
+    columns = {id(x): frame.cut(x, x.axis) if is_spread(x) else frame.whole(x, opaque=True) for x in operands}  # type: ignore[attr-defined]
     versions = {key: list(map(private.version, column)) for key, column in columns.items()}
     results = []
     for index, slot in enumerate(frame.slots):

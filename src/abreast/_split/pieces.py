@@ -71,12 +71,15 @@ class Frame:
             return tensor
         return self.cut(tensor, axis)
 
-    def whole(self, tensor: Tensor) -> Pieces:
-        """All of `tensor`, on each slot."""
+    def whole(self, tensor: Tensor, *, opaque: bool = False) -> Pieces:
+        """All of `tensor`, on each slot. `opaque` code may write through `.data`, so it needs the tensor itself."""
         if isinstance(tensor, Split):
             tensor = self._plain(tensor, "sent whole to each device")
-        tensor, scope, devices = self.group.shared(tensor), current_scope(), self.group.devices
-        return Pieces([scope.replica(tensor, devices[slot]) for slot in self.slots])
+        tensor, scope = self.group.shared(tensor), current_scope()
+        devices = [self.group.devices[slot] for slot in self.slots]
+        if opaque:
+            return Pieces([scope.replica(tensor, device) for device in devices])
+        return Pieces(scope.replicas(tensor, devices, self.op))
 
     def _plain(self, tensor: Split, how: str) -> Tensor:
         if tensor.axis is None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,9 +13,13 @@ from abreast._core import private
 from abreast._core.call import Call, current_call, suspended
 from abreast._core.copies import Copies
 from abreast._core.op import Op
+from abreast._core.report import user_line
 from abreast._split.buckets import Buckets
 from abreast._split.group import Group
 from abreast._split.partition import Partition, even
+
+# In elements. A frozen model may fill its device, and nothing is expected to change it.
+_LARGEST_FROZEN = 2**20
 
 
 class Scope(Call):
@@ -21,6 +27,10 @@ class Scope(Call):
 
     #: Whether the model's parameters are on several devices.
     sharded = False
+    #: If they are, and abreast is to bring them together where they meet, those devices, home first.
+    shards: Sequence[torch.device] = ()
+    #: Whether a split tensor is gathered as it becomes a buffer.
+    gathers_buffers = False
     #: Among ranks: whether rows have been gathered, and the number of the call's first autograd node.
     gathered = False
     first_node = 0
@@ -30,6 +40,11 @@ class Scope(Call):
         self.buckets: Buckets | None = None
         #: The Memory of each split argument, by the storage of the caller's tensor.
         self.arguments: dict[int, list[Any]] = {}
+        #: The Mirror of each plain tensor that the model takes for another, by its storage.
+        self.mirrors: dict[int, Any] = {}
+        self._writes: list[int] | None = None
+        #: Each error that plain PyTorch would not have raised, with the user's file and line.
+        self.refused: list[tuple[str, tuple[str, int]]] = []
         #: Tensors known to hold 0, 1, 2 and so on, by storage.
         self.aranges: dict[int, Tensor] = {}
         #: Whether the user's code has waited for a device. Only then may a rule read an index back.
@@ -50,6 +65,20 @@ class Scope(Call):
             self.buckets.send_ahead(tensor, self.copies)
         return self.copies.on(tensor, device)
 
+    def replicas(self, tensor: Tensor, devices: Sequence[torch.device], op: Op) -> list[Tensor]:
+        """A replica on each of `devices`, for `op`. If some are copies, backward finds the same values in all."""
+        found = [self.replica(tensor, device) for device in devices]
+        if tensor.device not in devices or all(each is tensor for each in found) or not _may_change_unseen(tensor):
+            return found
+        if not tensor.requires_grad and not any(operand.requires_grad for operand in op.tensors()):
+            return found
+        return [self.copies.snapshot(tensor) if each is tensor else each for each in found]
+
+    def refusal(self, message: str) -> RuntimeError:
+        """An error to raise where plain PyTorch has none. The call says so if the model catches it."""
+        self.refused.append((message, user_line()))
+        return RuntimeError(message)
+
     def on_pieces(self, op: Op) -> Any:
         """Run code that `per_device` vouches for, on one slot's plain tensors."""
         with suspended():
@@ -62,12 +91,27 @@ class Scope(Call):
     def wrote(self, tensor: Tensor, origin: Any = None, rebound: bool = False) -> None:
         """Note a write to a plain tensor; `rebound` if it was given other memory, by `.data =`."""
         self.copies.drop(tensor, rebound=rebound)
-        if self.aranges or self.arguments:
-            storage = private.storage_id(tensor)
-            self.aranges.pop(storage, None)
-            for memory in self.arguments.get(storage, ()):
-                if memory is not origin:
-                    memory.refresh()
+        storage = private.storage_id(tensor)
+        self.aranges.pop(storage, None)
+        if self._writes is not None:
+            self._writes.append(storage)
+        mirror, memories = self.mirrors.get(storage), self.arguments.get(storage, ())
+        if mirror is not None or memories:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
+                if mirror is not None and mirror is not origin:
+                    mirror.changed()
+                for memory in memories:
+                    if memory is not origin:
+                        memory.refresh()
+
+    @contextmanager
+    def noting_writes(self) -> Iterator[list[int]]:
+        """Yields a list that gets the storage of each plain tensor that is written."""
+        outer, self._writes = self._writes, []
+        try:
+            yield self._writes
+        finally:
+            self._writes = outer
 
     def is_arange(self, index: Tensor) -> bool:
         """Whether `index`, flattened, is known to be 0, 1, 2 and so on, without waiting for a device."""
@@ -75,6 +119,14 @@ class Scope(Call):
             return torch.equal(index.flatten().long(), torch.arange(index.numel(), device="cpu"))
         known = self.aranges.get(private.storage_id(index))
         return known is not None and known.dtype == index.dtype and index.is_contiguous() and not index.storage_offset()
+
+
+def _may_change_unseen(tensor: Tensor) -> bool:
+    """Whether backward may read a tensor that outlasts the call, and that is worth the memory of a snapshot."""
+    if not torch.is_grad_enabled() or tensor.layout != torch.strided or private.view_base(tensor).grad_fn is not None:
+        return False
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_inference() and private.is_eager()
+    return is_plain and (tensor.requires_grad or tensor.numel() <= _LARGEST_FROZEN)
 
 
 def current_scope() -> Scope:

@@ -1,13 +1,15 @@
-"""Which device keeps each parameter under `shard=True`."""
+"""Which device keeps each parameter under `shard=True`, and what happens where two of them meet."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from abreast._core import private
+from abreast._core.op import Op
 
 # A parameter that is trained has a gradient and, with Adam, two tensors of state.
 _TRAINED = 4
@@ -18,15 +20,41 @@ def shard_plan(module: nn.Module, devices: Sequence[torch.device]) -> dict[int, 
 
     Parameters stay whole, so that they remain the same objects under the same names. Scalars, which users put in
     their loss, stay on the first device, and so do those of norm layers that use buffers, and those of scripted code.
+    An RNN's stay together, since cuDNN puts them in one block.
     """
     at_home = (private.NormWithStatistics, torch.jit.ScriptModule)
     staying = {id(p) for child in module.modules() if isinstance(child, at_home) for p in child.parameters()}
-    load = dict.fromkeys(devices, 0)
-    plan = {}
     parameters = [p for p in module.parameters() if not nn.parameter.is_lazy(p)]
     staying |= {id(p) for p in parameters if p.numel() == 1}
-    for parameter in sorted(parameters, key=lambda p: (id(p) not in staying, -p.nbytes)):
-        device = devices[0] if id(parameter) in staying else min(reversed(load), key=load.__getitem__)
-        plan[id(parameter)] = device
-        load[device] += parameter.nbytes * (_TRAINED if parameter.requires_grad else 1)
+    together = {id(p): [p] for p in parameters}
+    for rnn in (child for child in module.modules() if isinstance(child, nn.RNNBase)):
+        block = list({id(q): q for p in rnn.parameters() for q in together[id(p)]}.values())
+        together.update(dict.fromkeys(map(id, block), block))
+    blocks = [(staying.isdisjoint(map(id, block)), block) for block in {id(b): b for b in together.values()}.values()]
+    load, plan = dict.fromkeys(devices, 0), {}
+    for is_free, block in sorted(blocks, key=lambda each: (each[0], -sum(map(_nbytes, each[1])))):
+        device = min(reversed(load), key=load.__getitem__) if is_free else devices[0]
+        plan |= dict.fromkeys(map(id, block), device)
+        load[device] += sum(_nbytes(p) * (_TRAINED if p.requires_grad else 1) for p in block)
     return plan
+
+
+def _nbytes(parameter: Tensor) -> int:
+    if parameter.layout == torch.strided:
+        return parameter.nbytes
+    return (parameter.detach().coalesce() if parameter.is_sparse else parameter).values().nbytes
+
+
+#: Operators whose operands may be on different devices.
+_CROSS_DEVICES = frozenset(
+    "to copy_ data= grad= backward grad type_as view_as reshape_as expand_as _has_compatible_shallow_copy_type".split()
+)
+
+
+def follow(op: Op, written: list[Tensor], shards: Sequence[torch.device], replica: Callable[..., Tensor]) -> Any:
+    """Run `op`. If its operands are on several of `shards`, it runs where it writes, or else on the first."""
+    devices = {tensor.device for tensor in op.tensors()}.intersection(shards)
+    if len(devices) < 2 or op.name in _CROSS_DEVICES or op.name.startswith(("_foreach", "_fused")):
+        return op.run()
+    target = written[0].device if written else shards[0]
+    return op.run(lambda tensor: replica(tensor, target) if tensor.device in devices else tensor)

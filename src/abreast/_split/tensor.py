@@ -200,8 +200,25 @@ def scattered(group: Group, tensor: Tensor, axis: int, partition: Partition) -> 
     return result
 
 
-def assign(target: Tensor, source: Tensor) -> None:
-    """`target.copy_(source)` for any mix of split and plain tensors, with no word to their aliases."""
+def _data(x: Tensor) -> Tensor:
+    return x.with_parts([piece.data for piece in x.pieces]) if isinstance(x, Split) else x.data
+
+
+def _version(x: Tensor) -> int:
+    return sum(map(private.version, x.pieces)) if isinstance(x, Split) else private.version(x)
+
+
+def geometry(tensor: Tensor) -> Any:
+    return (tensor.shape, tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else None
+
+
+def assign(target: Tensor, source: Tensor, *, unseen: bool = False) -> None:
+    """`target.copy_(source)` for any mix of split and plain tensors, with no word to their aliases.
+
+    If `unseen`, it goes through `.data`, so that autograd neither records it nor refuses a tensor that it has saved.
+    """
+    if unseen:
+        target, source = _data(target), _data(source)
     if isinstance(target, Split) and isinstance(source, Split) and target.lines_up_with(source):
         for piece, rows in zip(target.pieces, source.pieces, strict=True):
             piece.copy_(rows)
@@ -226,25 +243,43 @@ class Memory:
     source: Tensor | None = None
     copy: Tensor
     mirrors: Sequence[weakref.ref[Memory]] = ()
+    #: Of the source and the copy, when they last agreed. A write that leaves its version alone went through `.data`.
+    versions: tuple[int, int]
 
     @staticmethod
     def mirroring(source: Tensor, copy: Tensor) -> Memory:
         """`copy` must not refer to the result, or only the garbage collector could free them."""
         self = Memory()
-        self.source, self.copy = source, copy
+        self.copy = copy
+        self.link(source)
+        return self
+
+    def link(self, source: Tensor) -> None:
+        self.source = source
+        self.note_versions()
         if isinstance(source, Split):
             parent = source.shared_memory()
             parent.mirrors = [*(mirror for mirror in parent.mirrors if mirror()), weakref.ref(self)]
-        return self
+
+    def note_versions(self) -> None:
+        assert self.source is not None
+        self.versions = _version(self.source), _version(self.copy)
+
+    def _carry(self, *, to_source: bool) -> None:
+        assert self.source is not None
+        target, written = (self.source, self.copy) if to_source else (self.copy, self.source)
+        unseen = _version(written) == self.versions[to_source] and not torch.is_inference_mode_enabled()
+        assign(target, written, unseen=unseen)
+        self.note_versions()
 
     def changed(self, origin: Memory | None = None) -> None:
         """Carry a write to every mirror but `origin`, where it came from."""
         if isinstance(self.source, Split):
             if self.source.memory is not origin:
-                assign(self.source, self.copy)
+                self._carry(to_source=True)
                 self.source.shared_memory().changed(origin=self)
         elif self.source is not None and origin is not self:
-            assign(self.source, self.copy)
+            self._carry(to_source=True)
             current_scope().wrote(self.source, origin=self)
         for reference in self.mirrors:
             if (mirror := reference()) is not None and mirror is not origin:
@@ -252,8 +287,7 @@ class Memory:
 
     def refresh(self, origin: Memory | None = None) -> None:
         """Follow a write to the source."""
-        assert self.source is not None
-        assign(self.copy, self.source)
+        self._carry(to_source=False)
         self.changed(origin or self)
 
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core import private
-from abreast._core.devices import Device, as_device, as_devices, send
+from abreast._core.devices import Device, as_device, as_devices
 from abreast._core.encoder import padding_zeroed
+from abreast._core.originals import sent
 from abreast._core.tree import map_tree
 from abreast._distributed.call import RankCall
 from abreast._distributed.local_rows import own_rows
@@ -21,6 +22,7 @@ from abreast._distributed.sharding import refuse
 from abreast._split.arguments import Arguments, check_dims
 from abreast._split.buckets import Buckets
 from abreast._split.call import SplitCall
+from abreast._split.gradients import standing_for
 from abreast._split.group import group_of
 from abreast._split.shards import shard_plan
 from abreast._split.tensor import Split
@@ -145,14 +147,16 @@ class DataParallel(Spread):
         else:
             modules = list(module.modules())
             call.buckets = Buckets(partial(_travellers, modules), group.devices[: call.batch], lazily=self._shard)
-            with padding_zeroed(modules), call.running():
-                result = function(*args, **kwargs)
-            _settle_buffers(modules)
+            try:
+                with padding_zeroed(modules), call.running():
+                    result = function(*args, **kwargs)
+            finally:
+                _settle_buffers(modules)
 
         def deliver(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Split):
-                return tensor.whole(output) if self._gather else tensor
-            return send(tensor, output) if tensor.device in group.devices else tensor
+                return standing_for(tensor, tensor.whole(output)) if self._gather else tensor
+            return sent(tensor, output) if tensor.device in group.devices else tensor
 
         def finish(tensor: Tensor) -> Tensor:
             if isinstance(call, RankCall) and self._batch == "local" and self._gather:
@@ -174,13 +178,14 @@ def _travellers(modules: Sequence[nn.Module]) -> list[Tensor]:
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
                 continue
-            if not private.has_hooks(tensor):  # In a bucket, they would fire with None if the tensor went unused.
+            # Backward runs all that lies behind a bucket: hooks would fire with None, and old graphs be run again.
+            if tensor.is_leaf and not private.has_hooks(tensor):
                 found[id(tensor)] = tensor
     return list(found.values())
 
 
 def _settle_buffers(modules: Sequence[nn.Module]) -> None:
-    """A buffer that the call replaced with a split tensor becomes plain, as checkpoints expect."""
+    """Gather a split tensor that the model has put straight into its table of buffers, where no hook sees it."""
     for module in modules:
         for name, buffer in module._buffers.items():
             if isinstance(buffer, Split):

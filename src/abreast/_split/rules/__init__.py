@@ -4,6 +4,7 @@ from abreast._split.rules import (  # noqa: F401
     autograd,
     batch_norm,
     conversions,
+    hooks,
     indexing,
     joins,
     layers,

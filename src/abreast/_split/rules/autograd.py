@@ -2,65 +2,22 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import register_multi_grad_hook
-from torch.utils.hooks import RemovableHandle
 
 from abreast._core import private
 from abreast._core.copies import recording
-from abreast._core.devices import send
 from abreast._core.op import Op
 from abreast._core.shell import flatten
-from abreast._split.pieces import Frame
+from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Memory, Split, resident
 
 always = Split.always.family
-
-
-def _parts_like(op: Op, x: Tensor, value: Tensor) -> list[Tensor]:
-    """The parts that `value` has when it is laid out as `x` is."""
-    if not isinstance(x, Split):
-        return [value.whole(x.device) if isinstance(value, Split) else value]
-    if value.shape != x.shape:
-        raise RuntimeError(f"Expected a gradient of shape {tuple(x.shape)}, but got one of {tuple(value.shape)}.")
-    if x.axis is None:
-        device = x.pieces[0].device
-        return [value.whole(device) if isinstance(value, Split) else send(value, device)]
-    return list(Frame(op, x.group, x.partition).cut(value, x.axis))
-
-
-def _gradient_parts(op: Op, x: Tensor, grad: Tensor) -> list[Tensor]:
-    """From the gradient of the whole to that of each piece."""
-    parts, scale = _parts_like(op, x, grad), _scale(x)
-    return parts if scale == 1 else [part * scale for part in parts]
-
-
-def _scale(x: Tensor) -> int:
-    return x.group.gradient_scale if isinstance(x, Split) and x.axis is not None else 1
-
-
-def _gradient_builder(x: Split) -> Callable[[Sequence[Tensor | None]], Split | None]:
-    """From each piece's gradient to that of the whole. A piece that took no part has zeros."""
-    build, blanks = x.rebuilder(), [(piece.shape, piece.dtype, piece.device) for piece in x.pieces]
-    scale, settled = _scale(x), x.group.settled if x.axis is None else None
-
-    def gradient(grads: Sequence[Tensor | None]) -> Split | None:
-        if all(grad is None for grad in grads):
-            return None
-        if settled is not None or scale != 1:
-            grads = [None if grad is None else settled(grad) if settled else grad / scale for grad in grads]
-        pairs = zip(grads, blanks, strict=True)
-        return build([torch.zeros(size, dtype=dtype, device=at) if g is None else g for g, (size, dtype, at) in pairs])
-
-    return gradient
 
 
 @always("torch.detach Tensor.detach Tensor.data")
@@ -78,7 +35,8 @@ def flag(op: Op) -> Any:
         if op.arg(1, "requires_grad", True) != source.requires_grad:
             op.func(source, *op.args[1:], **op.kwargs)
             with recording():
-                x.pieces = x.memory.copy.pieces = [part.clone() for part in _parts_like(op, x, source)]
+                x.pieces = x.memory.copy.pieces = [part.clone() for part in parts_like(op, x, source)]
+            x.memory.note_versions()
         return x
     results = [op.func(piece, *op.args[1:], **op.kwargs) for piece in x.pieces]
     return None if results[0] is None else x
@@ -100,9 +58,9 @@ def get_grad(op: Op) -> Any:
     if source is not None and source.is_leaf:
         return source.grad
     grads = [piece.grad for piece in x.pieces]
-    grad = _gradient_builder(x)(grads)
+    grad = gradient_builder(x)(grads)
     if grad is not None and not x.group.is_local:
-        grad.memory = _Rescaled(grad.pieces[0], grads[0], _scale(x))
+        grad.memory = _Rescaled(grad.pieces[0], grads[0], scale_of(x))
     return grad
 
 
@@ -123,7 +81,7 @@ def set_grad(op: Op) -> None:
     if isinstance(x, Split) and (source := x.argument) is not None:
         x = source
     parts = x.pieces if isinstance(x, Split) else [x]
-    for part, grad in zip(parts, [None] * len(parts) if value is None else _gradient_parts(op, x, value), strict=True):
+    for part, grad in zip(parts, [None] * len(parts) if value is None else gradient_parts(op, x, value), strict=True):
         part.grad = grad
 
 
@@ -135,11 +93,15 @@ def set_data(op: Op) -> None:
             x.data = value.whole(x.device if x.device in value.group.devices else None)
             current_scope().wrote(x, rebound=True)
         elif x.shape == value.shape:
-            for piece, data in zip(x.pieces, _parts_like(op, x, value), strict=True):
+            source, memory = x.argument, x.memory
+            for piece, data in zip(x.pieces, parts_like(op, x, value), strict=True):
                 piece.data = data
             x.become(x.with_parts(x.pieces))
+            if source is not None:  # It is still the caller's tensor, whose `.grad` the model may go on to read.
+                source.data, x.memory = x.whole(source.device), memory
+                current_scope().arguments.setdefault(private.storage_id(source), []).append(memory)
         elif x.requires_grad:
-            raise RuntimeError(
+            raise current_scope().refusal(
                 f"Cannot give a split tensor of shape {tuple(x.shape)} that requires a gradient data of shape "
                 f"{tuple(value.shape)}. Make a new tensor instead of assigning to .data."
             )
@@ -154,11 +116,11 @@ def _seeds(op: Op, outputs: Sequence[Tensor], given: Any) -> tuple[list[Tensor],
     pairs: list[tuple[Tensor, Tensor | None]] = []
     for output, seed in zip(outputs, seeds, strict=True):
         if not isinstance(output, Split):
-            pairs.append((output, None if seed is None else _parts_like(op, output, seed)[0]))
+            pairs.append((output, None if seed is None else parts_like(op, output, seed)[0]))
         elif seed is None:
             pairs.append((output.whole(), None))
         else:
-            parts = list(zip(output.pieces, _gradient_parts(op, output, seed), strict=True))
+            parts = list(zip(output.pieces, gradient_parts(op, output, seed), strict=True))
             pairs += [pair for pair in parts if pair[0].requires_grad] or parts
     return [output for output, _ in pairs], [seed for _, seed in pairs]
 
@@ -195,7 +157,7 @@ def _or_argument(x: Any) -> Any:
 def grad(op: Op) -> Any:
     kwargs, inputs = dict(op.kwargs), _listed(op.args[1])
     if kwargs.get("is_grads_batched"):
-        raise RuntimeError("is_grads_batched is not supported with split tensors. Use abreast.gather on them first.")
+        raise current_scope().refusal("is_grads_batched cannot serve split tensors. Use abreast.gather on them first.")
     with recording():
         outputs, seeds = _seeds(op, _listed(op.args[0]), kwargs.pop("grad_outputs", None))
     allow_unused, materialize = kwargs.pop("allow_unused", False), kwargs.pop("materialize_grads", False)
@@ -207,76 +169,8 @@ def grad(op: Op) -> Any:
     found = dict(zip(map(id, parts), grads, strict=True))
     results = []
     for index, x in enumerate(inputs):
-        result = _gradient_builder(x)([found.get(id(p)) for p in x.pieces]) if isinstance(x, Split) else found[id(x)]
+        result = gradient_builder(x)([found.get(id(p)) for p in x.pieces]) if isinstance(x, Split) else found[id(x)]
         if result is None and not allow_unused:
-            raise RuntimeError(
-                f"The differentiated Tensor at index {index} appears to not have been used in the graph. "
-                "Set allow_unused=True if this is the desired behavior."
-            )
+            raise private.unused_input(index)
         results.append(torch.zeros_like(x) if result is None and materialize else result)
     return tuple(results)
-
-
-class _Meeting(torch.autograd.Function):
-    """The identity on all pieces, so that their gradients meet in one node."""
-
-    @staticmethod
-    def forward(ctx: Any, visit: Callable[..., Any], are_views: bool, *pieces: Tensor) -> tuple[Tensor, ...]:
-        ctx.visit = visit
-        # Torch refuses writes to a Function's views, which is right only if there is a base that would miss them.
-        return pieces if are_views else tuple(piece.detach() for piece in pieces)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.visit(grads)
-
-
-@always("Tensor.register_hook")
-def register_hook(op: Op) -> Any:
-    """The hook fires once, with the gradient of the whole batch."""
-    x, hook = op.args
-    if not x.requires_grad:
-        raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-    if (source := x.argument) is not None:
-        return source.register_hook(hook)
-    if private.is_sharding_hook(hook):  # It only needs to know that backward has come this far.
-        return x.pieces[0].register_hook(hook)
-    gradient = _gradient_builder(x)
-    if x.axis is None:
-        return x.pieces[0].register_hook(lambda grad: _visit([hook], gradient, [grad])[0])
-    if x.hooks is None:
-        if x.used or x.is_leaf or x.retains_grad:
-            pieces = [piece for piece in x.pieces if piece.requires_grad]
-            tracked = [piece.requires_grad for piece in x.pieces]
-            return register_multi_grad_hook(pieces, partial(_observe, hook, gradient, tracked))
-        x.hooks = OrderedDict()
-        with recording():
-            x.pieces = list(
-                _Meeting.apply(partial(_visit, x.hooks.values(), gradient), x.memory is not None, *x.pieces)
-            )
-    handle = RemovableHandle(x.hooks)
-    x.hooks[handle.id] = hook
-    return handle
-
-
-def _visit(hooks: Iterable[Callable[..., Any]], gradient: Callable[..., Any], grads: Sequence[Any]) -> Sequence[Any]:
-    for hook in list(hooks):
-        whole = gradient(grads)
-        changed = None if whole is None else hook(whole)
-        grads = grads if changed is None else _gradient_parts(Op(hook, (), {}), whole, changed)
-    return grads
-
-
-def _observe(hook: Callable[..., Any], gradient: Callable[..., Any], tracked: list[bool], grads: Sequence[Any]) -> None:
-    """Some of these gradients have gone on already, so it is too late to change them."""
-    arrived = iter(grads)
-    grad = gradient([next(arrived) if is_tracked else None for is_tracked in tracked])
-    if grad is None:
-        return
-    versions = list(map(private.version, grad.pieces))
-    result = hook(grad)
-    if (result is not None and result is not grad) or versions != list(map(private.version, grad.pieces)):
-        raise RuntimeError(
-            "A gradient hook may change a split tensor's gradient only if it is registered before the tensor is used, "
-            "and not on a leaf. Write `x = x.clone(); x.register_hook(...)`, and use that x from there on."
-        )

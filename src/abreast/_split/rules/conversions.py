@@ -37,7 +37,7 @@ def ask_a_piece(op: Op) -> Any:
 
 @Split.rules.family("Tensor.data_ptr Tensor.untyped_storage Tensor.storage Tensor.__dlpack__")
 def no_address(op: Op) -> Any:
-    raise RuntimeError(
+    raise current_scope().refusal(
         f"A split tensor is on several devices, so it has no {op.name}. Mark the function or module that needs one "
         "with abreast.per_device, which gives it plain pieces, or pass it abreast.gather(x)."
     )
@@ -54,12 +54,22 @@ def _stays(x: Split, device: Any) -> bool:
     return device == x.device or (device in x.group.devices and current_scope().sharded)
 
 
+def convert(op: Op) -> Any:
+    """`to` or one of its kin, for a plain tensor. Between the devices of a sharded model it stays the same tensor."""
+    x, result, shards = op.args[0], op.run(), current_scope().shards
+    if result is x or not {x.device, result.device} <= set(shards) or result.dtype != x.dtype:
+        return result
+    flags = [value for value in op.args if isinstance(value, bool)]
+    is_copy = op.kwargs.get("copy", flags[1:] == [True]) or "memory_format" in op.kwargs
+    return result if is_copy else x
+
+
 @always("Tensor.to")
 def to(op: Op) -> Any:
     x, args = op.args[0], [stand_in(value) for value in op.args[1:]]
     kwargs = {name: stand_in(value) for name, value in op.kwargs.items()}
     if not isinstance(x, Split):
-        return x.to(*args, **kwargs)
+        return convert(Op(op.func, (x, *args), kwargs))
     flags = [value for value in args if isinstance(value, bool)]
     copied = kwargs.pop("copy", flags[1:] == [True])
     device, dtype, memory_format = private.parse_to(*args[: len(args) - len(flags)], **kwargs)

@@ -13,6 +13,7 @@ from abreast._core.report import note_fallback
 from abreast._split.fallback import fallback
 from abreast._split.partition import Partition, reshaped
 from abreast._split.pieces import Frame, dims_of, first_spread, led_by, rowwise
+from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Memory, Split, aliased, resident, spread
 
 rule = Split.rules.family
@@ -186,7 +187,7 @@ def strided(op: Op) -> Any:
     """These address storage, of which a gathered view has only its own part."""
     x = op.args[0]
     if isinstance(x, Split) and x.meta.untyped_storage().nbytes() != x.meta.nbytes:
-        raise RuntimeError(
+        raise current_scope().refusal(
             f"{op.name} cannot address the storage behind a view of a split tensor, of shape {tuple(x.shape)}. "
             "Call it on x.clone(), with that tensor's strides."
         )

@@ -1,0 +1,143 @@
+"""The user's code that autograd runs: both halves of a custom Function, and hooks.
+
+Autograd must get plain tensors from it, but its closures may hold split tensors, or layers whose weights are sharded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.devices import send
+from abreast._core.op import Op
+from abreast._core.report import note_fallback
+from abreast._core.tree import map_operands, tensors_in
+from abreast._split.scope import Scope, current_scope
+from abreast._split.shards import follow
+from abreast._split.tensor import Split, is_spread
+
+#: The devices that a sharded model is on, home first. It is empty if the model is not sharded.
+Shards = Sequence[torch.device]
+
+_UNSEEN = ("backward", "grad", "data=", "grad=")  # Torch looks for overrides among only some of their arguments.
+
+
+class _Whole(Scope):
+    """Splits nothing. If it `gathers`, so that a Function sees plain tensors alone, no new tensor stays split."""
+
+    def __init__(self, shards: Shards, gathers: bool, outer: Scope | None = None) -> None:
+        super().__init__()
+        self.shards, self.sharded, self._gathers, self._outer = shards, bool(shards), gathers, outer
+
+    def plain(self, op: Op) -> Any:
+        if op.name in _UNSEEN and any(isinstance(tensor, Split) for tensor in op.tensors()):
+            return self.shelled(Split, op)
+        written = op.written()
+        result = follow(op, written, self.shards, self.replica) if self.shards else op.run()
+        for tensor in written:
+            self.wrote(tensor, rebound=op.name == "data=")
+        return result
+
+    def shelled(self, kind: Any, op: Op) -> Any:
+        def gathered(x: Tensor) -> Tensor:
+            if not isinstance(x, Split) or x.memory is not None or any(x is operand for operand in op.tensors()):
+                return x  # Writes to a view must reach its base.
+            if is_spread(x):
+                note_fallback(op.name, "its result was gathered, inside an autograd Function")
+            return x.whole()
+
+        result = kind.dispatch_op(op)
+        return map_operands(gathered, result) if self._gathers and op.func != Tensor.grad.__get__ else result  # type: ignore[union-attr]
+
+    def wrote(self, tensor: Tensor, origin: Any = None, rebound: bool = False) -> None:
+        super().wrote(tensor, origin, rebound)
+        if self._outer is not None:
+            self._outer.wrote(tensor, origin, rebound)
+
+    def opaque(self, op: Op, owner: Any) -> Any:
+        return super().opaque(watched(op, owner, self), owner)
+
+    def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
+        return partial(_as_a_whole, self.shards, self._gathers)
+
+
+@contextmanager
+def _as_a_whole(shards: Shards, gathers: bool, outer: Scope | None = None) -> Iterator[None]:
+    with _Whole(shards, gathers, outer).active():
+        yield
+
+
+def is_built_in(owner: Any) -> bool:
+    """Whether `owner` is an autograd Function of abreast's or torch's."""
+    return isinstance(owner, type) and owner.__module__.partition(".")[0] in ("abreast", "torch")
+
+
+def watched(op: Op, owner: Any, scope: Scope) -> Op:
+    """`op`, which applies `owner`, with abreast looking on if that is an autograd Function of the user's."""
+    if private.is_backward_hook(owner):
+        return Op(partial(_with_module_hooks, op.func, scope.shards), op.args, op.kwargs)
+    if not isinstance(owner, type) or is_built_in(owner):
+        return op
+    return Op(partial(_apply, op.func, owner, scope), op.args, op.kwargs)
+
+
+def _apply(apply: Callable[..., Any], function: Any, scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
+    with _as_a_whole(scope.shards, True, scope):
+        result = apply(*args, **kwargs)
+    devices = [x.device if isinstance(x, Tensor) else None for x in args]
+    for node in {tensor.grad_fn for tensor in tensors_in(result) if not isinstance(tensor, Split)}:
+        again = partial(_as_a_whole, scope.shards, True)
+        private.wrap_backward(node, function, again, partial(_plain_on, devices, scope.shards))
+    return result
+
+
+def _plain_on(devices: Sequence[torch.device | None], shards: Shards, grads: Any) -> Any:
+    """A gradient, or a tuple of them, as autograd wants it: plain, and on the device of its tensor."""
+    if isinstance(grads, (tuple, list)):
+        return tuple(_plain_on(devices[index : index + 1], shards, grad) for index, grad in enumerate(grads))
+    device = devices[0] if devices else None
+    if isinstance(grads, Split):
+        return grads.whole(device)
+    return send(grads, device) if isinstance(grads, Tensor) and device and grads.device in shards else grads
+
+
+def _run_hook(hook: Callable[..., Any], shards: Shards, *args: Any) -> Any:
+    if not shards:
+        return hook(*args)
+    with _as_a_whole(shards, False):
+        return hook(*args)
+
+
+def among_shards(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """`hook`, able to use the model's weights together after the call has ended."""
+    return partial(_run_hook, hook, current_scope().shards)
+
+
+def returning_plain(hook: Callable[..., Any], shards: Shards | None = None) -> Callable[..., Any]:
+    """Likewise, for the hook of a plain tensor or of a node. It may compute its result from split tensors."""
+    shards = current_scope().shards if shards is None else shards
+
+    def plain(given: Any, *rest: Any) -> Any:
+        devices = [None if grad is None else grad.device for grad in (given if isinstance(given, tuple) else [given])]
+        return _plain_on(devices, shards, _run_hook(hook, shards, given, *rest))
+
+    return hook if private.is_sharding_hook(hook) else plain
+
+
+def _with_module_hooks(apply: Callable[..., Any], shards: Shards, /, *args: Any) -> Any:
+    """Torch hangs a module's backward hooks on this Function's node later, so they are wrapped in backward."""
+    result = apply(*args)
+    for node in {tensor.grad_fn for tensor in result if private.is_backward_hook(private.function_of(tensor.grad_fn))}:
+        node.register_prehook(partial(_wrap_hooks, private.hook_table_of_node(node), set(), shards))
+    return result
+
+
+def _wrap_hooks(table: dict[int, Any], done: set[int], shards: Shards, _: Any) -> None:
+    table.update({key: returning_plain(table[key], shards) for key in table.keys() - done})
+    done.update(table)

@@ -1,0 +1,74 @@
+"""Between the gradient of a split tensor and those of its pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from abreast._core.devices import send
+from abreast._core.op import Op
+from abreast._core.originals import stands_for
+from abreast._split.pieces import Frame
+from abreast._split.tensor import Split
+
+#: From each piece's gradient to that of the whole.
+Builder = Callable[[Sequence[Tensor | None]], Split | None]
+
+
+def parts_like(op: Op, x: Tensor, value: Tensor) -> list[Tensor]:
+    """The parts that `value` has when it is laid out as `x` is."""
+    if not isinstance(x, Split):
+        return [value.whole(x.device) if isinstance(value, Split) else value]
+    if value.shape != x.shape:
+        raise RuntimeError(f"Expected a gradient of shape {tuple(x.shape)}, but got one of {tuple(value.shape)}.")
+    if x.axis is None:
+        device = x.pieces[0].device
+        return [value.whole(device) if isinstance(value, Split) else send(value, device)]
+    return list(Frame(op, x.group, x.partition).cut(value, x.axis))
+
+
+def gradient_parts(op: Op, x: Tensor, grad: Tensor) -> list[Tensor]:
+    """From the gradient of the whole to that of each piece."""
+    parts, scale = parts_like(op, x, grad), scale_of(x)
+    return parts if scale == 1 else [part * scale for part in parts]
+
+
+def scale_of(x: Tensor) -> int:
+    return x.group.gradient_scale if isinstance(x, Split) and x.axis is not None else 1
+
+
+def gradient_builder(x: Split) -> Builder:
+    """A piece that took no part has zeros. The builder does not keep `x` alive."""
+    build, blanks = x.rebuilder(), [(piece.shape, piece.dtype, piece.device) for piece in x.pieces]
+    scale, settled = scale_of(x), x.group.settled if x.axis is None else None
+
+    def gradient(grads: Sequence[Tensor | None]) -> Split | None:
+        if all(grad is None for grad in grads):
+            return None
+        if settled is not None or scale != 1:
+            grads = [None if grad is None else settled(grad) if settled else grad / scale for grad in grads]
+        pairs = zip(grads, blanks, strict=True)
+        return build([torch.zeros(size, dtype=dtype, device=at) if g is None else g for g, (size, dtype, at) in pairs])
+
+    return gradient
+
+
+def cut_like(builder: Builder, grads: Sequence[Tensor | None], changed: Tensor) -> list[Tensor]:
+    """The pieces' gradients, once a hook has changed that of the whole."""
+    like = builder(grads)
+    assert like is not None
+    return gradient_parts(Op(Tensor.register_hook, (), {}), like, changed)
+
+
+def standing_for(x: Split, copy: Tensor) -> Tensor:
+    """Return `copy`, just gathered from `x`. It gets the gradient of `x`, also from uses that it had no part in."""
+    if copy.grad_fn is None or copy is x.pieces[0]:
+        return copy
+    builder, device = gradient_builder(x), copy.device
+    stands_for(copy, x.pieces, lambda grads: builder(grads).whole(device), partial(cut_like, builder))  # type: ignore[union-attr]
+    if any(piece.retains_grad or (piece.is_leaf and piece.requires_grad) for piece in x.pieces):
+        copy.retain_grad()
+    return copy

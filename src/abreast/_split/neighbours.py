@@ -1,0 +1,96 @@
+"""Keeps a backward pass for some parameters from disturbing the others in their bucket.
+
+A bucket is one node of the graph. Asked for the gradient of one member, autograd therefore runs, and frees, all that
+leads to any member. So such a pass keeps the graph, and passes over the Functions that it would not run on one device.
+Later calls put the parameters that it asked for in buckets of their own.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast._core import private
+
+_BUCKET = "abreast.bucket"  # A key of `node.metadata`.
+
+_buckets: weakref.WeakValueDictionary[int, _Bucket] = weakref.WeakValueDictionary()
+_companies = WeakIdKeyDictionary()
+_numbers = itertools.count(1)
+
+
+class _Bucket:
+    """Lives as long as its node, which keeps the members alive too."""
+
+    def __init__(self, members: Sequence[Tensor]) -> None:
+        self.members = list(map(id, members))
+
+
+def company_of(tensor: Tensor) -> int:
+    """Equal for parameters that have always been asked for together."""
+    return _companies.get(tensor, 0)
+
+
+def note_bucket(node: Any, members: Sequence[Tensor]) -> None:
+    """Output i of `node` is a copy of `members[i % len(members)]`."""
+    _install()
+    bucket = node.metadata[_BUCKET] = _Bucket(members)
+    _buckets[id(bucket)] = bucket
+
+
+def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
+    leaves = [private.leaf_of(x.node) if isinstance(x, GradientEdge) else x for x in request.inputs]
+    asked = {id(leaf): leaf for leaf in leaves if leaf is not None}
+    buckets = [bucket for reference in _buckets.valuerefs() if (bucket := reference())] if asked else []
+    mixed = [bucket for bucket in buckets if 0 < len(asked.keys() & bucket.members) < len(bucket.members)]
+    if not mixed or private.in_func_transform():
+        return run(request)
+    for bucket in mixed:
+        number = next(_numbers)
+        for leaf in (asked[key] for key in asked.keys() & bucket.members):
+            _companies[leaf] = number
+    needless = _needless(request, set(asked))
+    with ExitStack() as stack:
+        for node in needless:
+            if (function := private.function_of(node)) is not None and not private.is_backward_hook(function):
+                stack.enter_context(private.passed_over(node))
+        return run(request._replace(retain_graph=request.retain_graph or bool(needless)))
+
+
+def _needless(request: private.Backward, asked: set[int]) -> set[Any]:
+    """The nodes that lead to what is asked for only because of a bucket."""
+    ends = {private.edge_of(x)[0] for x in request.inputs if isinstance(x, GradientEdge) or x.requires_grad}
+    waiting = [private.edge_of(x)[0] for x in request.roots if isinstance(x, GradientEdge) or x.requires_grad]
+    users: dict[Any, list[tuple[Any, int]]] = {node: [] for node in waiting}
+    while waiting:
+        node = waiting.pop()
+        for parent, output in node.next_functions:
+            if parent is not None:
+                waiting += [] if parent in users else [parent]
+                users.setdefault(parent, []).append((node, output))
+
+    def leading_to_ends(by_member: bool) -> set[Any]:
+        found: set[Any] = set()
+        waiting = list(ends & users.keys())
+        while waiting:
+            node = waiting.pop()
+            members = by_member and (bucket := node.metadata.get(_BUCKET)) and bucket.members
+            new = {user for user, i in users[node] if not members or members[i % len(members)] in asked} - found
+            found |= new
+            waiting += new
+        return found
+
+    return leading_to_ends(by_member=False) - leading_to_ends(by_member=True)
+
+
+@cache
+def _install() -> None:
+    private.reroute_backward(_backward, innermost=True)

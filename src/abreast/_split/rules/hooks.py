@@ -1,0 +1,81 @@
+"""Gradient hooks on a split tensor. Each fires once, with the gradient of the whole batch."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import register_multi_grad_hook
+from torch.utils.hooks import RemovableHandle
+
+from abreast._core import private
+from abreast._core.copies import recording
+from abreast._core.op import Op
+from abreast._core.originals import Original
+from abreast._core.passes import TOO_LATE, call_hooks
+from abreast._split.backward import among_shards, returning_plain
+from abreast._split.gradients import Builder, cut_like, gradient_builder
+from abreast._split.tensor import Split
+
+
+class _Meeting(torch.autograd.Function):
+    """The identity on all pieces, so that their gradients meet in one node."""
+
+    @staticmethod
+    def forward(ctx: Any, visit: Callable[..., Any], *pieces: Tensor) -> tuple[Tensor, ...]:
+        ctx.visit = visit
+        return tuple(piece.detach() for piece in pieces)  # Torch would refuse writes to a Function's views.
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.visit(grads)
+
+
+@Split.always.family("Tensor.register_hook")
+def register_hook(op: Op) -> Any:
+    """The hook fires once, with the gradient of the whole batch."""
+    x, hook = op.args
+    if not x.requires_grad:
+        raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+    if private.is_sharding_hook(hook) and x.argument is None:  # It only needs to know that backward has come this far.
+        return x.pieces[0].register_hook(hook)
+    if (source := x.argument) is not None:
+        return source.register_hook(returning_plain(hook))
+    gradient, hook = gradient_builder(x), among_shards(hook)
+    if x.axis is None:
+        return x.pieces[0].register_hook(lambda grad: _visit([hook], gradient, [grad])[0])
+    if x.hooks is None:
+        if x.is_leaf:
+            pieces = [piece for piece in x.pieces if piece.requires_grad]
+            tracked = [piece.requires_grad for piece in x.pieces]
+            return register_multi_grad_hook(pieces, partial(_observe, hook, gradient, tracked))
+        x.hooks = OrderedDict()
+        if x.used or x.retains_grad or x.memory is not None:
+            original = Original(x.pieces, gradient, partial(cut_like, gradient))
+            original.hooks = x.hooks
+            original.outlive([piece.grad_fn for piece in x.pieces if piece.requires_grad])
+        else:
+            with recording():
+                x.pieces = list(_Meeting.apply(partial(_visit, x.hooks.values(), gradient), *x.pieces))
+    handle = RemovableHandle(x.hooks)
+    x.hooks[handle.id] = hook
+    return handle
+
+
+def _visit(hooks: Iterable[Callable[..., Any]], gradient: Builder, grads: Sequence[Any]) -> Sequence[Any]:
+    if (whole := gradient(grads)) is None:
+        return grads
+    whole, changed = call_hooks(list(hooks), whole)  # type: ignore[assignment]
+    return cut_like(gradient, grads, whole) if changed else grads  # type: ignore[arg-type]
+
+
+def _observe(hook: Callable[..., Any], gradient: Builder, tracked: list[bool], grads: Sequence[Any]) -> None:
+    """Some of these gradients are in `.grad` already, so it is too late to change them."""
+    arrived = iter(grads)
+    grad = gradient([next(arrived) if is_tracked else None for is_tracked in tracked])
+    if grad is not None and call_hooks([hook], grad)[1]:
+        raise RuntimeError(TOO_LATE)
