@@ -98,6 +98,7 @@ class TestArithmetic:
         with pytest.raises(ValueError, match="do not fit"):
             torch.ops.abreast.convolve(input, weight, None, None, [2, 1, 4, 4], "contiguous", [1], [0], [1], 1, method)
 
+    @pytest.mark.sweep
     def test_a_trial_checks_the_offsets_that_its_problem_will_use(self, method, monkeypatch):
         kernel, variants = importlib.import_module(f"abreast._kernels.gpu.{MODULES[method]}").slide, []
         monkeypatch.setattr(kernel, "run", lambda *a, run=kernel.run, **k: variants.append(k["INDEX"]) or run(*a, **k))

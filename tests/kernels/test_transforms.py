@@ -135,6 +135,19 @@ def test_transform_and_a_backward_around_it(case, name):
 
 
 @each_operator
+@pytest.mark.parametrize("place", range(3), ids=["input", "weight", "bias"])
+def test_each_row_of_an_expanded_argument_has_its_own_derivatives_in_forward_mode(case, place):
+    tensors = case.tensors()
+    tensors[place] = tensors[place][:1].expand_as(tensors[place])
+
+    def run(function):
+        gradients = grad(scalar(lambda x, w, b, gain: gain * function(x, w, b)), (0, 1, 2))
+        return jvp(functools.partial(gradients, *tensors), (torch.tensor(0.5),), (torch.tensor(1.0),))
+
+    torch.testing.assert_close(run(case.ours), run(case.twin))
+
+
+@each_operator
 def test_gradients_with_no_memory_or_a_lazy_sign(case):
     tensors = leaves(case)
     assert not any(gradient.any() for gradient in torch.autograd.grad(case.ours(*tensors).sgn().sum(), tensors))
@@ -242,6 +255,14 @@ def test_torchscript_traces_torch_s_own_operators():
     assert_is_the_network(traced, 3)
     with pytest.raises(RuntimeError):
         traced(*network_tensors(6))  # N is part of the trace.
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_transposed_convolution_refuses_another_n():
+    tensors = torch.ones(2, 4, 4), torch.ones(2, 4, 4, 3)
+    traced = torch.jit.trace(lambda x, w: abreast.functional.conv_transpose1d(x, w), tensors)
+    with pytest.raises(RuntimeError, match="unflatten"):
+        traced(torch.ones(4, 4, 4), torch.ones(4, 4, 4, 3))
 
 
 @pytest.mark.sweep

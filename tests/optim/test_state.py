@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from abreast import Ensemble, optim
+from abreast import Ensemble, optim, plan
 from abreast._core import report
 
 from helpers.twins import assert_same
@@ -142,6 +142,17 @@ def test_training_goes_on_from_a_stock_optimizers_state(name, settings, step, dt
         stock.step()
         checkpoint = optimizer.state_dict()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_dry_run_of_the_optimizer_leaves_nothing_behind():
+    def make(parameters, count=3):
+        return optim.Adam([{"params": parameters, "stacked": True}], [0.7, 0.07, 0.007])
+
+    plan(Ensemble(nn.Linear(2, 4) for _ in range(3)), (torch.ones(1, 2),), devices=["cpu", "cpu"], optimizer=make)
+    ensemble, optimizer = stepped(make)
+    before = ensemble.bias.detach().clone()
+    optimizer.step()
+    assert_same((before - ensemble.bias).abs()[:, 0], torch.tensor([0.7, 0.07, 0.007]), 1e-5)
 
 
 def scaled_step(groups):

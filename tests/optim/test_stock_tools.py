@@ -113,6 +113,25 @@ def test_an_optimizer_that_may_mix_members_warns_once_and_steps(kind):
     assert not torch.equal(bias, before)
 
 
+class Normalised(torch.optim.Optimizer):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.sub_(parameter.grad / parameter.grad.norm())
+
+
+def test_a_compiled_step_warns_as_it_is_traced_and_stays_one_graph():
+    ensemble = with_gradients()
+    optimizer = Normalised(parameters := list(ensemble.parameters()), {})
+    torch.compiler.reset()
+    step = torch.compile(lambda: (clip_grad_norm_(parameters, 0.1), optimizer.step()), backend="eager", fullgraph=True)
+    with pytest.warns(UserWarning, match="one norm for all"), pytest.warns(UserWarning, match="Normalised holds"):
+        step()
+    optimizer.zero_grad()
+    backward(ensemble)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step()
+
+
 @pytest.mark.parametrize(
     ("name", "settings"), [("SGD", {"momentum": 0.9}), ("SGD", {"weight_decay": 0.1}), ("Adam", {}), ("RMSprop", {})]
 )

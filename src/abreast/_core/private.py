@@ -633,13 +633,19 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 is_jit_tracing = torch._C._is_tracing
 
 
+def run_while_tracing(function: C) -> C:
+    """Decorator: `torch.compile` calls the function once, as it traces, and keeps the result.
+
+    It is what `torch.compiler.assume_constant_result` does, without its slow import.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_tracing
 def has_autocast(kind: str) -> bool:
     """`torch.amp.is_autocast_available`, which `torch.compile` cannot trace in torch 2.11."""
     return torch.amp.is_autocast_available(kind)
-
-
-# What `torch.compiler.assume_constant_result` does, without its slow import.
-has_autocast._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def in_forward_mode() -> bool:
@@ -710,9 +716,10 @@ def watch_norm_clipping(look: Callable[[list[torch.Tensor]], None]) -> None:
         return function
 
     for wrapper in (torch.nn.utils.get_total_norm, torch.nn.utils.clip_grads_with_norm_):
+        inner: Any = getattr(wrapper, "__wrapped__", wrapper)
         for cell in wrapper.__closure__ or ():
-            if cell.cell_contents is getattr(wrapper, "__wrapped__", None):
-                cell.cell_contents = watched(cell.cell_contents)
+            if cell.cell_contents is inner:
+                cell.cell_contents = watched(inner)
 
 
 #: `add_` and `addcmul_` over lists of tensors, in one call.

@@ -49,13 +49,13 @@ def _fold(tensor: Tensor, channels_last: bool) -> Tensor:
     return pixels.contiguous().view(*pixels.shape[:-2], tensor.shape[0] * tensor.shape[2]).movedim(-1, 1)
 
 
-def grouped(problem: Problem) -> Tensor:
-    """One convolution, with the weights folded into its groups."""
+def grouped(problem: Problem, share_input: bool = True) -> Tensor:
+    """One convolution, with the weights folded into its groups. `share_input` reads an expanded input just once."""
     input, weight, output, bias = problem[:4]
     count = problem.shape[0]
     groups = count * problem.groups
     last = problem.layout == "folded" or (problem.role == "weight" and is_channels_last(problem.operands[1]))
-    if input is not None and problem.groups == 1 and input.stride(0) == 0:
+    if share_input and input is not None and problem.groups == 1 and input.stride(0) == 0:
         input, groups = input[:1], 1  # All weights see one input: an ordinary convolution with more channels.
     first, second = (
         tensor
@@ -69,14 +69,15 @@ def grouped(problem: Problem) -> Tensor:
     result = _ordinary(problem, first, second, None if bias is None else bias.flatten(), groups)
     if problem.role == "weight":
         return result.unflatten(0, (count, -1))
-    return result.unflatten(1, (count, -1)).transpose(0, 1)
+    # With -1 for the channels, a trace that is run with another N would give a result and not an error.
+    return result.unflatten(1, (count, problem.shape[2])).transpose(0, 1)
 
 
 def differentiable(problem: Problem) -> Tensor:
     """The grouped method, for torch itself to differentiate. torch refuses zero groups, so N = 0 borrows a weight."""
     if problem.shape[0] == 0:
         return differentiable(problem.map(lambda tensor: tensor.sum(0, keepdim=True), 1))[:0]
-    result = grouped(problem)
+    result = grouped(problem, share_input=False)  # Each row of an expanded input has a gradient of its own.
     return result.contiguous() if problem.layout == "contiguous" else result
 
 

@@ -26,6 +26,8 @@ def _made(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> 
 def constant(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
     """`values` on `device`, to be read but not written."""
     tensor = _made(values, device, dtype)
+    if type(tensor) is not Tensor:  # A dry run's stand-in, which has no data for later steps.
+        _made.cache_clear()
     if is_capturing(device):
         _captured[id(tensor)] = tensor
     return tensor

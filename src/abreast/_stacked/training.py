@@ -24,10 +24,13 @@ from abreast._stacked.absence import anyone_absent, present
 from abreast._stacked.constants import is_capturing
 
 _ELEMENTWISE = "SGD Adam AdamW SparseAdam Adamax NAdam RAdam RMSprop Adagrad Adadelta ASGD Rprop".split()
+_ELEMENTWISE_STEPS = {inspect.unwrap(getattr(torch.optim, name).step) for name in _ELEMENTWISE}
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # From each ensemble's module that no optimizer has stepped yet to the members that it was made from.
 _untrained: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Parameter]]] = weakref.WeakKeyDictionary()
+# Set on an optimizer after its one warning, so that later steps need not look. Optimizers do not pickle it.
+_WARNED = "_abreast_warned"
 
 
 def watch(stacked: nn.Module, members: Sequence[nn.Module] = ()) -> None:
@@ -44,17 +47,30 @@ def _install() -> None:
     private.watch_norm_clipping(_before_clipping)
 
 
+@private.run_while_tracing
 def _is_watching() -> bool:
     """Inside a member's own method, each member has its own parameters, so any tool is right."""
-    return not torch.compiler.is_compiling() and registry.any_ensemble() and current_call() is None
+    return registry.any_ensemble() and current_call() is None
 
 
 def _before_clipping(tensors: list[Tensor]) -> None:
     """`tensors` are parameters or their gradients."""
-    if not _is_watching():
-        return
-    given = set(map(id, tensors))
-    if any((id(p) in given or id(p.grad) in given) and len(p) > 1 for p in registry.stacked_parameters() if p.is_leaf):
+    if _is_watching():
+        # Compiled code is guarded by these identities, and a gradient's changes at every step.
+        compiling = torch.compiler.is_compiling()
+        _warn_of_clipping(*[id(tensor) for tensor in tensors if not compiling or isinstance(tensor, nn.Parameter)])
+
+
+def _has_members(ids: Sequence[int]) -> bool:
+    """Whether any of these is the id of an ensemble's parameter or of its gradient. A lone member cannot be mixed."""
+    given = set(ids)
+    parameters = (p for p in registry.stacked_parameters() if p.is_leaf)
+    return any((id(p) in given or id(p.grad) in given) and p.shape[:1] > (1,) for p in parameters)
+
+
+@private.run_while_tracing
+def _warn_of_clipping(*ids: int) -> None:
+    if _has_members(ids):
         warn_once(
             "torch.nn.utils.clip_grad_norm_, get_total_norm and clip_grads_with_norm_ use one norm for all members of "
             "an Ensemble, so each member's gradient, or NaN, changes the others'. Call abreast.optim.clip_grad_norm_, "
@@ -67,12 +83,17 @@ def _before_clipping(tensors: list[Tensor]) -> None:
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
     if not _is_watching():
         return None
-    if _untrained:
+    compiling = torch.compiler.is_compiling()
+    if not compiling and _untrained:
         _refuse_originals(optimizer)
-    if getattr(optimizer, "_keeps_members_apart", False) or vars(optimizer).get("_abreast_warned"):
+    if getattr(optimizer, "_keeps_members_apart", False) or getattr(optimizer, _WARNED, False):
         return None
     if not _is_elementwise(type(optimizer)):
-        _warn_of_mixing(optimizer)
+        ids = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+        if _warn_of_mixing(type(optimizer), *ids) and not compiling:
+            setattr(optimizer, _WARNED, True)
+        return None
+    if compiling:
         return None
     # `args` begins with the optimizer. With a closure, as under Lightning, this step's gradients do not exist yet.
     if len(args) > 1 and args[1] is not None:
@@ -97,27 +118,24 @@ def _refuse_originals(optimizer: Optimizer) -> None:
             )
 
 
-@functools.lru_cache(maxsize=64)
+@private.run_while_tracing
 def _is_elementwise(kind: type[Optimizer]) -> bool:
     """Whether its step is that of a stock optimizer that treats each element by itself. torch wraps every `step`."""
-    return any(inspect.unwrap(kind.step) is inspect.unwrap(getattr(torch.optim, name).step) for name in _ELEMENTWISE)
+    return inspect.unwrap(kind.step) in _ELEMENTWISE_STEPS
 
 
-def _warn(optimizer: Optimizer, message: str) -> None:
-    warn_once(message, category=UserWarning)
-    vars(optimizer)["_abreast_warned"] = True  # Later steps need not look again. Optimizers do not pickle it.
-
-
-def _warn_of_mixing(optimizer: Optimizer) -> None:
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    if any(id(p) in held and len(p) > 1 for p in registry.stacked_parameters()):
-        _warn(
-            optimizer,
-            f"{type(optimizer).__name__} holds the parameters of an Ensemble, and is not known to treat each element "
+@private.run_while_tracing
+def _warn_of_mixing(kind: type[Optimizer], *ids: int) -> bool:
+    """Returns whether the optimizer holds an ensemble's parameters."""
+    if found := _has_members(ids):
+        warn_once(
+            f"{kind.__name__} holds the parameters of an Ensemble, and is not known to treat each element "
             "by itself. A norm or a mean over a whole parameter, as in Adafactor, LBFGS, Muon, LAMB and LARS, mixes "
             "the members. Use abreast.optim.SGD, Adam or AdamW, or train each ensemble.member(i) with an optimizer of "
             "its own. If this one does treat each element by itself, and no subset is trained, the result is right.",
+            category=UserWarning,
         )
+    return found
 
 
 def _after_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
@@ -140,9 +158,10 @@ def _warn_of_absent_members(optimizer: Optimizer) -> None:
     found = [mask for mask in masks if mask is not None]
     # One wait for the device, however many parameters there are.
     if found and not is_capturing(found[0].device) and not torch.cat([m.to(found[0].device) for m in found]).all():
-        _warn(
-            optimizer,
+        warn_once(
             f"Some members of an Ensemble took no part in this step, but {type(optimizer).__name__} takes that for a "
             "gradient of zero, so its momentum, running averages or weight decay change them too. Use "
             "abreast.optim.SGD, Adam or AdamW, which leave such members alone.",
+            category=UserWarning,
         )
+        setattr(optimizer, _WARNED, True)

@@ -58,7 +58,7 @@ class Adam(MemberOptimizer):
 
     def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
         lr, eps, decay, betas = map(value, self._numbers)
-        names = self._buffers[: 2 + flags["amsgrad"]]
+        names = list(self._buffers[: 2 + flags["amsgrad"]])  # torch.compile in 2.13 fails on the tuple.
         alike = not any(isinstance(each, Tensor) for each in (eps, *betas))
         decays = isinstance(decay, Tensor) or decay != 0
         fusable = []
