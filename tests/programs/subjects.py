@@ -62,8 +62,9 @@ class Unstacked:
         return _stack(self.tensors) * other
 
     @classmethod
-    def __torch_function__(cls, func, types, args, kwargs):
-        """For `torch.autograd.grad` by one result."""
+    def __torch_function__(cls, func, types, args, kwargs=None):
+        if func is not torch.autograd.grad:
+            return func(_stack(args[0].tensors), *args[1:], **kwargs or {})
         outputs, (result,) = args
         return (_stack(func(outputs, result.tensors, **kwargs)),)
 
