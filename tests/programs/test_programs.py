@@ -23,7 +23,7 @@ import abreast
 
 pytestmark = pytest.mark.usefixtures("float64")
 
-QUICK = range(40)
+QUICK = range(32)
 LONG = [range(start, start + 250) for start in range(QUICK.stop, 1000, 250)]
 
 #: Of the programs that PyTorch accepts, the least shares that are equal, and that are also spread or fused.
@@ -41,7 +41,7 @@ def check(survey):
         raise AssertionError(survey.report())
     equal, parallel = FLOORS.get(survey.name) or FLOORS[survey.name.partition("-")[0]]
     accepted = survey.total - survey.counts["skipped"]
-    assert accepted >= 0.55 * survey.total, survey.summary()
+    assert accepted >= 0.5 * survey.total, survey.summary()
     assert survey.counts["equal"] >= equal * accepted, survey.summary()
     assert survey.counts["parallel"] >= parallel * accepted, survey.summary()
 

@@ -170,7 +170,9 @@ def judge(text, subject):
             return Verdict("skipped")
         try:
             found, work = _run(text, subject.wrapped, subject)
-        except Exception as error:
+        except BaseException as error:
+            if not isinstance(error, Exception) and not type(error).__module__.startswith("abreast"):
+                raise  # Ctrl-C, as opposed to an inner signal that has escaped.
             if is_refusal(error):
                 return Verdict("refused", detail=str(error))
             failure = _crash(error)
