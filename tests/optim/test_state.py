@@ -51,7 +51,9 @@ def assert_is_refused(optimizer, checkpoint, message):
 @each_kind
 @pytest.mark.parametrize("other", [{"count": 1}, {"count": 6}, {"width": 1}, {"width": 9}], ids=str)
 def test_a_checkpoint_of_another_size(kind, other):
-    message = "number of parameter groups" if kind == "our kernel" and "count" in other else r"has shape.*\[3, 4, 2\]"
+    message = r"has shape.*\[3, 4, 2\]"
+    if kind == "our kernel" and "count" in other:
+        message = f"groups is {other['count']}, but this optimizer's is 3.*same number of members"
     assert_is_refused(stepped(kind)[1], stepped(kind, **other)[1].state_dict(), message)
 
 

@@ -17,7 +17,7 @@ from abreast._core import private
 from abreast._core.report import user_depth
 from abreast._stacked.absence import ABSENT, anyone_absent, present
 from abreast._stacked.constants import constant, is_capturing
-from abreast.optim._state import Group, check_loaded, check_step, families
+from abreast.optim._state import Group, check_group_count, check_loaded, check_step, families
 from abreast.optim._values import Column, check_count, column, member_count, rows, warn_if_plain
 
 # Under GradScaler, once in this many steps the host looks for members that no scale helps.
@@ -64,6 +64,14 @@ class MemberOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         for group, flag in itertools.product(self.param_groups, self._flags):  # An older torch saved fewer.
             group.setdefault(flag, self.defaults[flag])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch. State that does not fit the parameters is refused, and the optimizer stays as it was."""
+        try:
+            super().load_state_dict(state_dict)
+        except ValueError as error:  # Not checked beforehand, because a hook may yet adapt the state.
+            check_group_count(state_dict.get("param_groups", self.param_groups), self.param_groups, error)
+            raise
 
     def add_param_group(self, param_group: Group) -> None:
         """As in torch. Each numeric hyperparameter is one value, or one for each member.

@@ -27,6 +27,16 @@ def families(groups: list[Group]) -> Iterator[list[Group]]:
         start += size
 
 
+def check_group_count(saved: list[Group], own: list[Group], cause: Exception) -> None:
+    """Say why the number of groups may differ, which torch's own error cannot know."""
+    if len(saved) != len(own):
+        raise ValueError(
+            f"The optimizer's state cannot be loaded: its number of parameter groups is {len(saved)}, but this "
+            f"optimizer's is {len(own)}. A list of values makes a group for each member. Make the optimizer as the "
+            "saved one was made, for the same number of members, or start with a new optimizer."
+        ) from cause
+
+
 def check_loaded(groups: list[Group], states: States, keys: Sequence[str], names: Sequence[str]) -> None:
     """Raise unless loaded groups have the hyperparameters `keys`, and they and the state's tensors `names` fit."""
     if fault := next(filter(None, _faults_on_load(groups, states, keys, names)), None):
