@@ -48,3 +48,22 @@ def test_nothing_is_recorded_after_the_block():
         raise KeyError
     x.cumsum(0)
     assert not report.fallbacks and not report.bytes_copied and "No slow paths" in str(report)
+
+
+def test_explain_leaves_what_a_kernel_does_inside_as_it_is():
+    """Under a dispatch mode torch would count no versions there, ignore conjugate views, and not autocast."""
+
+    def kernel(x, z):
+        return x.add_(1) @ x, z.conj() * z
+
+    def results():
+        x, z = torch.ones(2, 2), torch.tensor([[1 + 2j, 3j], [2, 1 - 1j]])
+        with torch.autocast("cpu"):
+            return torch.ops.explained.kernel(x, z), x._version, torch.linalg.pinv(z)
+
+    with torch.library._scoped_library("explained", "DEF") as library:
+        library.define("kernel(Tensor x, Tensor z) -> (Tensor, Tensor)")
+        library.impl("kernel", kernel, "CPU")
+        with abreast.explain():
+            explained = results()
+        torch.testing.assert_close(explained, results())

@@ -1,10 +1,14 @@
 """Arguments, results, random draws and the number of collectives."""
 
 import copy
+import gc
+import random
+import sys
 from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -208,6 +212,26 @@ def test_whole_draws_agree_and_pieces_draw_apart(alike):
     assert len(set(on_every_rank(torch.rand(()).item()))) == (1 if alike else 3)
 
 
+def test_python_and_numpy_draw_alike_inside_a_call_and_apart_outside():
+    def seed():
+        random.seed(dist.get_rank())
+        np.random.seed(dist.get_rank())
+
+    def draw(_=None):
+        return random.random(), np.random.rand()
+
+    (drawing, _), (quiet, _), x = local(draw), local(torch.tanh), own(torch.randn(3, 4), (1, 1, 1))
+    seed()
+    first, second, outside = drawing(x), drawing(x), draw()
+    assert on_every_rank((first, second)) == [(first, second)] * 3 and not set(first) & set(second)
+    assert len({number for pair in on_every_rank(outside) for number in pair}) == 6
+    seed()
+    expected = draw()
+    seed()
+    quiet(x)
+    assert draw() == expected
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_repeats_its_dropout(reentrant):
     torch.manual_seed(dist.get_rank())
@@ -216,6 +240,65 @@ def test_a_checkpoint_repeats_its_dropout(reentrant):
     y.retain_grad()
     dropped.sum().backward()
     assert_same(*abreast.gather((y.grad, dropped)))
+
+
+# Interrupts and memory
+
+
+def test_ctrl_c_at_any_line_of_the_ranks_own_code_leaves_the_wrapper_working():
+    (model, twin), x = local(torch.tanh), torch.randn(7, 4)
+    model(rows := own(x, uneven()))
+
+    def interrupt_at(step):
+        def trace(frame, event, _):
+            nonlocal step
+            if frame.f_code.co_name in ("run", "perform", "within") and "_distributed" in frame.f_code.co_filename:
+                if (step := step - 1) < 0:
+                    raise KeyboardInterrupt
+                return trace
+            return None
+
+        sys.settrace(trace)
+        try:
+            model(rows)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    step = 0
+    while interrupt_at(step):
+        assert_same(model(rows), own(twin(x), uneven()))
+        step += 1
+    assert step > 20
+
+
+@pytest.mark.parametrize(
+    "options", [{"batch": "whole"}, {"batch": "local"}, {"batch": "local", "shard": True}], ids=str
+)
+def test_steps_leave_nothing_for_the_garbage_collector(options):
+    def function(y, labels):
+        return y, F.cross_entropy(F.batch_norm(y, None, None, training=True), labels)
+
+    def step():
+        x, labels = torch.randn(6, 4), torch.randint(4, (6,))
+        y, loss = model(*(each if options["batch"] == "whole" else own(each, (2, 2, 2)) for each in (x, labels)))
+        (y.mean() + loss).backward()
+
+    model = abreast.DataParallel(Of(function), **options)
+    for _ in range(4):
+        step()
+    gc.disable()
+    try:
+        step()
+        before = len(gc.get_objects())
+        for _ in range(10):
+            step()
+        grown = len(gc.get_objects()) - before
+    finally:
+        gc.enable()
+    assert grown < 10
 
 
 # Collectives

@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import abreast
+from abreast._core import report
 
 from helpers.ranks import own, uneven
 from helpers.twins import assert_same, assert_same_state, probe
@@ -51,7 +53,16 @@ def hooked():
     return module
 
 
+def clipped_by_a_hook(y):
+    y = y.sin()
+    y.register_hook(lambda grad: grad.clamp(-0.2, 0.2))
+    return y
+
+
 CODE = {
+    "a hook in per_device code": lambda: abreast.per_device(clipped_by_a_hook),
+    "a Function in per_device code": lambda: abreast.per_device(lambda y: Clip.apply(y.sin()).cos()),
+    "a backward hook in per_device code": lambda: abreast.per_device(nn.Sequential(hooked())),
     "a Function": lambda: Clip.apply,
     "a per_device Function": lambda: ClipRows.apply,
     "a Function of a weight": lambda: Clipping(6, 6),
@@ -167,7 +178,9 @@ def test_the_gradient_of_a_whole_result_that_the_pieces_have_used(batch):
     twin, x = Scaled(4, 4), torch.randn(7, 4)
     model = abreast.DataParallel(copy.deepcopy(twin), batch=batch, gather=False)
     results = model(x if batch == "whole" else own(x, uneven())), twin(x)
-    assert_same(*(torch.autograd.grad(y.square().mean(), weight) for y, weight in results))
+    assert_same(*(torch.autograd.grad(y.square().mean(), weight, retain_graph=True) for y, weight in results))
+    pairs = zip(results, (model, twin), strict=True)
+    assert_same(*(torch.autograd.grad(y.square().mean(), (weight, each.weight)) for (y, weight), each in pairs))
 
 
 @pytest.mark.parametrize("is_leaf", [False, True])
@@ -180,3 +193,75 @@ def test_an_input_that_also_goes_round_the_model(is_leaf):
         (each(mixed) * each(mixed)).mean().backward()
     assert_same(rows.grad, own(x.grad, (2, 2, 2)))
     assert_same_state(model, twin)
+
+
+class Recompute(torch.autograd.Function):
+    """A checkpoint of the user's own. The gradients of the layer's weights come from a pass inside its backward."""
+
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x.detach().requires_grad_()
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.layer(ctx.x).backward(grad)
+        return None, ctx.x.grad
+
+
+def test_what_per_device_code_cannot_be_given_the_true_gradient_for_warns():
+    class Recomputed(nn.Sequential):
+        def forward(self, y):
+            return Recompute.apply(self[0], y)
+
+    (model, twin), x = pair(Layer(abreast.per_device(Recomputed(nn.Linear(6, 6))))), torch.randn(7, 6)
+    with pytest.warns(UserWarning, match="the backward of Recompute, .* gets 3 times the true gradient"):
+        probe(abreast.gather(model(own(x, uneven())))).backward()
+    probe(twin(x)).backward()
+    assert_same_state(model, twin)
+    with pytest.warns(UserWarning, match="retain_grad inside per_device code"):
+        pair(Layer(abreast.per_device(lambda y: y.retain_grad() or y)))[0](own(x, uneven()))
+
+
+class Keeping(nn.Linear):
+    def forward(self, x):
+        self.kept = {"weight": self.weight.exp()}
+        return x @ self.kept["weight"].tanh().T
+
+
+@pytest.mark.parametrize("how", ["autograd.grad", "retain_grad", "a hook"])
+def test_the_gradient_of_a_whole_tensor_that_is_kept_in_an_attribute(how):
+    (model, twin), x, grads = pair(Keeping(4, 4)), torch.randn(7, 4), []
+    for each, rows in ((model, own(x, uneven())), (twin, x)):
+        loss, weight = each(rows).square().mean(), each.kept["weight"]
+        if how == "autograd.grad":
+            grads.append(torch.autograd.grad(loss, (weight, each.weight), retain_graph=True))
+        elif how == "a hook":
+            weight.register_hook(grads.append)
+            weight.register_hook(torch.tanh)
+        else:
+            weight.retain_grad()
+        loss.backward()
+        if how == "retain_grad":
+            grads.append(weight.grad)
+    assert_same(*grads)
+    assert_same_state(model, twin)
+
+
+def test_looking_at_the_gradient_of_plain_rows_between_two_models_warns():
+    first = abreast.DataParallel(nn.Linear(6, 6), batch="local")
+    second = abreast.DataParallel(Layer(torch.tanh), batch="local")
+    second.module.register_forward_hook(lambda _, __, y: y.square().mean())
+    x = own(torch.randn(6, 6), (2, 2, 2))
+    second(checkpoint(torch.sin, first(x), use_reentrant=True)).backward()
+    for look in (
+        lambda y: y.register_hook(torch.tanh) and second(2 * y).backward(),
+        lambda y: (z := 2 * y).retain_grad() or second(z).backward(),
+        lambda y: torch.autograd.grad(second(y), y),
+        lambda y: second(Clip.apply(y)),
+    ):
+        report._warned.clear()
+        with pytest.warns(UserWarning, match=r"3 times the whole batch's.*gather=False") as caught:
+            look(first(x))
+        assert caught[0].filename == __file__

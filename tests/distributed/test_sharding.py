@@ -178,3 +178,21 @@ def test_what_fsdp_cannot_do_is_refused():
         torch.autograd.grad(model(x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match=r"grad\(\) inside a call"):
         model.slopes(x)
+
+
+def test_hooks_that_would_not_fire_and_named_parameters_are_refused():
+    hooked, x = Blocks(), torch.randn(7, 4)
+    hooked.head.bias.register_post_accumulate_grad_hook(print)
+    with pytest.raises(RuntimeError, match=r"hooks on parameters, such as 'head.bias'.*after wrapping"):
+        abreast.DataParallel(hooked, shard=True)
+    model, seen = abreast.DataParallel(Blocks(), shard=True), []
+    model.head.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.full_tensor()))
+    model(x).sum().backward()
+    assert_same(seen, [torch.full((3,), 7.0)])
+    with pytest.raises(RuntimeError, match="parameters as the inputs of backward"):
+        model(x).sum().backward(inputs=[model.head.weight])
+    loss = model(x).sum()
+    model.stem.bias.register_hook(torch.tanh)
+    for attempt in (lambda: model(x), loss.backward):
+        with pytest.raises(RuntimeError, match=r"hooks on parameters, such as 'stem.bias'"):
+            attempt()

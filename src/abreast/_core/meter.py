@@ -25,7 +25,8 @@ class Meter(private.TorchDispatchMode):
         if any(hasattr(kind, "dispatch_op") for kind in types):
             return NotImplemented  # For the shell's last net, which knows that autograd cannot record down here.
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        with private.as_without_modes(func, bool(types)):
+            result = func(*args, **kwargs)
         with private.no_interception():
             outputs = [tensor for tensor in tensors_in(result) if not tensor.is_meta]
             if outputs:

@@ -7,7 +7,7 @@ import inspect
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, reduce, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,6 +43,24 @@ def flops_of(op: Any, args: Any, kwargs: Any, result: Any) -> int:
 
 #: The dispatcher's operators behind `Tensor.to`, and behind a `reshape` that has had to copy.
 TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default
+
+
+def as_without_modes(op: Any, has_subclasses: bool) -> AbstractContextManager[Any]:
+    """Inside a dispatch mode, the context in which the kernel of `op` does what it would do under no mode.
+
+    Torch turns off all that lies above the mode. The calls that a kernel makes would then count no versions, ignore
+    conjugate and negative views, and not be autocast. Only autograd, which has had its turn, must stay off.
+    """
+    stack, keys = ExitStack(), torch._C.DispatchKey
+    is_custom = op.namespace not in ("aten", "prim")
+    if is_custom and not has_subclasses and not torch._C._len_torch_dispatch_stack():
+        stack.enter_context(torch.overrides.enable_reentrant_dispatch())
+        stack.enter_context(no_dispatch())
+        stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        return stack
+    for key in (keys.Conjugate, keys.Negative, keys.ZeroTensor, *[keys.ADInplaceOrView] * is_custom):
+        stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+    return stack
 
 
 def makes_new_tensors(op: Any) -> bool:
@@ -554,6 +572,39 @@ def all_gather_single(target: torch.Tensor, source: torch.Tensor, group: Any) ->
     stock(target, source, group=group)
 
 
+def reroute_collectives(names: Sequence[str], gate: Callable[..., Any]) -> None:
+    """Send those of these methods that ProcessGroup has to `gate(name, run, group, arguments)`.
+
+    Every collective of `torch.distributed` ends in one, also where no mode sees it, as inside an autograd Function.
+    """
+    kind = torch.distributed.ProcessGroup
+
+    def gated(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+        def method(group: Any, *args: Any, **kwargs: Any) -> Any:
+            return gate(name, partial(stock, group, *args, **kwargs), group, (*args, *kwargs.values()))
+
+        return method
+
+    for name in filter(partial(hasattr, kind), names):
+        setattr(kind, name, gated(name, getattr(kind, name)))
+
+
+def objects_in_flight() -> list[Any]:
+    """The object that `all_gather_object` or `gather_object` is sending, if this thread is in one."""
+    codes = [
+        inspect.unwrap(getattr(torch.distributed, name)).__code__ for name in ("all_gather_object", "gather_object")
+    ]
+    return [frame.f_locals["obj"] for frame, _ in traceback.walk_stack(None) if frame.f_code in codes]
+
+
+def functional_collective(func: Any) -> str | None:
+    """The name of `func`, if it is an operator of `torch.distributed._functional_collectives`."""
+    if not is_dispatcher_op(func):
+        return None
+    space, _, name = getattr(func, "_overloadpacket", func)._qualified_op_name.partition("::")
+    return name if space in ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional") else None
+
+
 def function_of(node: Any) -> Any:
     """The autograd Function of which `node` is a step, if any."""
     return getattr(node, "_forward_cls", None)
@@ -602,6 +653,11 @@ def register_first_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
     for key in list(hooks)[:-1]:  # Not `move_to_end`, which C++ does not see.
         hooks[key] = hooks.pop(key)
     return handle
+
+
+def hook_table(tensor: torch.Tensor) -> Any:
+    """The hooks that see the tensor's gradient before it is accumulated, by key; None before the first."""
+    return tensor._backward_hooks
 
 
 def hooks_of(tensor: torch.Tensor) -> list[Callable[..., Any]]:

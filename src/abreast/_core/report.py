@@ -49,6 +49,7 @@ class Report:
         bytes_written: Bytes of new tensors, by device.
         bytes_copied: Bytes sent between devices, by (source, target).
         kernels: How often each method served a per-sample operator, by (operator, method).
+        gathers: Under torchrun, how often rows were gathered from all ranks, by (file, line, shape).
     """
 
     def __init__(self, meter: Meter) -> None:
@@ -56,6 +57,7 @@ class Report:
         self.bytes_written = meter.bytes_written
         self.bytes_copied = meter.bytes_copied
         self.kernels: Counter[tuple[str, str]] = Counter()
+        self.gathers: Counter[tuple[str, int, tuple[int, ...]]] = Counter()
         self._fallbacks: Counter[Fallback] = Counter()
 
     @property
@@ -73,6 +75,9 @@ class Report:
             )
         if self.kernels:
             lines += ["Kernels:", *(f"  {op}: {method} (x{count})" for (op, method), count in self.kernels.items())]
+        if self.gathers:
+            lines.append("Gathers from all ranks:")
+            lines += [f"  {file}:{line}: {shape} (x{count})" for (file, line, shape), count in self.gathers.items()]
         lines.append("Slow paths:" if self._fallbacks else "No slow paths.")
         lines += [f"  {fallback}" for fallback in self.fallbacks]
         return "\n".join(lines)
@@ -120,6 +125,17 @@ def note_fallback(operator: str, how: str, where: tuple[str, int] | None = None)
     """List a slow path in the open reports."""
     for report in _reports:
         report._fallbacks[Fallback(operator, how, *(where or user_line()))] += 1
+
+
+def note_gather(shape: tuple[int, ...]) -> None:
+    """Count, in the open reports, one gather of a tensor from all ranks."""
+    for report in _reports:
+        report.gathers[(*user_line(), shape)] += 1
+
+
+def noted() -> tuple[int, int] | None:
+    """How many gathers and slow paths the innermost open report has; None if there is none."""
+    return (_reports[-1].gathers.total(), _reports[-1]._fallbacks.total()) if _reports else None
 
 
 def note_kernel(operator: str, method: str) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from abreast._core.report import warn_once
 from abreast._core.shell import Shell
 from abreast._core.tree import leaves
+from abreast._distributed import lists
 from abreast._distributed.digests import checksums, digest, outline
 from abreast._distributed.sharding import is_sharded
 from abreast._distributed.world import World
@@ -68,8 +69,7 @@ def agree(
         raise _difference(world, what, {name: outline(value, describe) for name, value in named.items()}, local)
 
     def name_of(tensor: Tensor) -> str:
-        named = by_name(arguments.function, arguments.args, arguments.kwargs)
-        return next(name for name, value in named.items() if any(tensor is x for x in leaves(value)))
+        return names_of(arguments)[id(tensor)]
 
     columns = list(zip(*theirs, strict=False))[len(head) + len(state) :]
     lengths = dict(zip(own, columns, strict=False))
@@ -86,6 +86,12 @@ def agree(
         seen.add(kind)
     partitions = {key: Partition.of(enumerate(rows)) for key, rows in lengths.items()}
     return Agreement(partitions, [row[len(head) : len(head) + len(state)] for row in theirs])
+
+
+def names_of(arguments: Arguments) -> dict[int, str]:
+    """The name of the first parameter that each tensor is in, by its id."""
+    named = by_name(arguments.function, arguments.args, arguments.kwargs)
+    return {id(x): name for name, value in reversed(named.items()) for x in leaves(value)}
 
 
 def _check_lengths(
@@ -105,6 +111,7 @@ def _check_lengths(
                 f"With batch='local' every tensor argument is the rank's rows, but on dim {arguments.dim} the ranks "
                 f"have {list(lengths[id(first)])} of {name_of(first)!r} and {list(lengths[id(x)])} of {name!r}. Pass "
                 f"dims={{{name!r}: None}} if the ranks share it, or else give its batch axis in dims."
+                f" {lists.REPAIR}"
             )
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,8 +11,12 @@ from torch import Tensor
 
 from abreast._core import private
 from abreast._core.op import Op
+from abreast._core.report import note_fallback, noted
 from abreast._core.tree import tensors_in
+from abreast._distributed import indices, places
 from abreast._distributed.group import RankGroup
+from abreast._distributed.lists import Suspect
+from abreast._distributed.own_collectives import Repeats
 from abreast._distributed.sharding import Shards, refuse
 from abreast._split.call import SplitCall
 from abreast._split.group import Group
@@ -31,6 +33,8 @@ class RankCall(SplitCall):
     group: RankGroup
     #: How many operations are under way, one inside the other.
     _operations = 0
+    #: A list among the arguments that may have an entry for each of the rank's samples.
+    suspect: Suspect | None = None
 
     def __init__(
         self, group: RankGroup, batch: int | None, dim: int, rows: Partition | None, fsdp: Shards | None
@@ -38,10 +42,14 @@ class RankCall(SplitCall):
         super().__init__(group, batch, dim)
         self.rows, self.fsdp = rows, fsdp
         self.first_node = private.next_node_number()
+        self.repeats = Repeats(group.world, batch)
 
     def perform(self, body: Callable[[SplitCall], Any]) -> Any:
-        """Run the call. `enclosing_call` looks for this frame."""
-        return body(self) if self.fsdp is None else self.fsdp.run(partial(body, self))
+        """Run the whole call."""
+        run = partial(body, self)
+        result = places.within(self.repeats, run if self.fsdp is None else partial(self.fsdp.run, run))
+        self.repeats.finish(result)
+        return result
 
     def maker(self) -> Callable[[], SplitCall]:
         return partial(RankCall, self.group, self.batch, self.dim, self.rows, self.fsdp)
@@ -60,7 +68,7 @@ class RankCall(SplitCall):
     def plain(self, op: Op) -> Any:
         if op.func in _SHOWING_GRADIENTS and not private.is_sharding_hook(op.arg(1, "")):
             self.group.settle(op.args[0])
-        return self._run(op, super().plain)
+        return self._run(op, partial(indices.follow, run=super().plain) if indices.may_meet(op) else super().plain)
 
     def shelled(self, kind: Any, op: Op) -> Any:
         return self._run(op, kind.dispatch_op)
@@ -70,18 +78,27 @@ class RankCall(SplitCall):
 
         One that runs inside an operation, or belongs to abreast or FSDP, may have been given pieces.
         """
-        result = super().opaque(op, owner)
         if self._operations or getattr(owner, "__module__", "").startswith(("abreast.", "torch.distributed.")):
-            return result
+            return super().opaque(op, owner)
+        with places.Watching(self.repeats.follow):
+            result = super().opaque(op, owner)
         return self.group.settle(result)
 
     def _run(self, op: Op, run: Callable[[Op], Any]) -> Any:
         self._operations += 1
         try:
-            op = op if self.fsdp is None else self.fsdp.fitted(op)
-            return self._differentiate(op, run) if op.func in _DIFFERENTIATING else run(op)
+            op, before = op if self.fsdp is None else self.fsdp.fitted(op), noted()
+            if op.func in _DIFFERENTIATING:
+                run = partial(self._differentiate, run=run)
+            if self._operations > 1:
+                return run(op)
+            result = self.repeats.follow(op, run if self.suspect is None else partial(self.suspect.follow, run=run))
         finally:
             self._operations -= 1
+        # In one process a rule may read an index or a mask at little cost, and says nothing. Here that is a gather.
+        if before is not None and (after := noted()) is not None and after[0] > before[0] and after[1] == before[1]:
+            note_fallback(op.name, "an operand was gathered from all ranks")
+        return result
 
     def _differentiate(self, op: Op, run: Callable[[Op], Any]) -> Any:
         if self.fsdp is not None:
@@ -95,11 +112,3 @@ class RankCall(SplitCall):
                 grad if grad is None or isinstance(x, Split) or group.world.reduces(x) else group.settled(grad)
                 for x, grad in pairs
             )
-
-
-def enclosing_call() -> RankCall | None:
-    """The call that this thread is in, though it be suspended. Unlike a variable, the stack is right after Ctrl-C."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not RankCall.perform.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]

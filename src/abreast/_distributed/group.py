@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,9 +12,13 @@ from torch import Tensor
 
 from abreast._core import private, seeds
 from abreast._core.devices import CPU, send
+from abreast._core.op import Op
+from abreast._core.report import note_gather
 from abreast._core.shell import Shell
 from abreast._core.tree import tensors_in
+from abreast._distributed import indices, own_collectives, places
 from abreast._distributed.collectives import AllStack, AllSum, Averaged, average, is_collective
+from abreast._distributed.per_device import run_on_pieces
 from abreast._distributed.sharding import is_sharded, unsharded
 from abreast._distributed.world import World
 from abreast._split.group import Group, cut_up, put_together
@@ -30,6 +34,7 @@ class RankGroup(Group):
     def __init__(self, world: World, device: torch.device) -> None:
         super().__init__([device] * world.size)
         self.world, self.gradient_scale = world, world.size
+        own_collectives.install()
 
     def slots(self, partition: Partition) -> tuple[int, ...]:
         return (self.world.rank,)
@@ -74,8 +79,16 @@ class RankGroup(Group):
     def settle(self, result: Any) -> Any:
         for tensor in tensors_in(result):
             if tensor.grad_fn is not None and not isinstance(tensor, Shell):
-                tensor.register_hook(lambda grad: None if grad is None else self.settled(grad))
+                private.register_first_hook(tensor, lambda grad: None if grad is None else self.settled(grad))
         return result
+
+    def run_whole(self, op: Op, whole: Op, opaque: bool) -> Any:
+        if (name := own_collectives.functional_name(op)) is not None:
+            own_collectives.refuse(name)
+        return places.within(places.GATHERED, partial(indices.run_watched, op, whole) if opaque else whole.run)
+
+    def run_piece(self, op: Op, run: places.Run) -> Any:
+        return run_on_pieces(partial(run, op), self.size)
 
     def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
         tensor, rank = self.shared(tensor), self.world.rank
@@ -91,6 +104,7 @@ class RankGroup(Group):
         stack = self.stacked([torch.cat([piece, piece.new_zeros(shape)], axis) if shape[axis] else piece]).unbind()
         parts = [stack[slot].narrow(axis, 0, rows) for slot, rows in sorted(partition.rows.items())]
         current_scope().gathered = True
+        note_gather((*shape[:axis], partition.total, *shape[axis:][1:]))
         return send(put_together(parts or stack[:1], axis, partition), device)
 
     def stacked(self, partials: Sequence[Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from abreast._core.report import user_line, warn_once
 from abreast._distributed.call import RankCall
 from abreast._distributed.collectives import is_collective
 from abreast._distributed.group import RankGroup
+from abreast._distributed.shown import is_named_pass, users_of, warn_if_seen, warn_of_functions
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame
 from abreast._split.tensor import Split, spread
@@ -34,9 +35,12 @@ class _Entering(torch.autograd.Function):
 
 
 def _unscaled(grad: Tensor, scale: int) -> Tensor:
-    # `autograd.grad(y, x, ones)` on a rank's own rows asks about those, and not about a mean of the ranks' losses.
-    own = private.names_inputs() and _Leaving.task == private.backward_task()
-    return grad if own else grad / scale
+    return grad if _is_own_pass() else grad / scale
+
+
+def _is_own_pass() -> bool:
+    """`autograd.grad(y, x, ones)` on a rank's own rows asks about those, and not about a mean of the ranks' losses."""
+    return is_named_pass() and _Leaving.task == private.backward_task()
 
 
 class _Leaving(torch.autograd.Function):
@@ -74,6 +78,9 @@ def joined(group: RankGroup, rows: Tensor, axis: int, partition: Partition) -> S
     for node in from_models:
         if not _is_ours(node):
             _unscale_edges(node, lambda parent: parent not in from_models, group.size)
+    if any(private.function_of(node) is _Leaving for node in from_models):
+        warn_of_functions([node for node in from_models if not _is_ours(node)], group.size)
+        warn_if_seen(rows, group.size, _is_own_pass)
     if rows.requires_grad and not from_models:
         with recording():
             rows = _Entering.apply(rows, group.size)
@@ -82,7 +89,7 @@ def joined(group: RankGroup, rows: Tensor, axis: int, partition: Partition) -> S
 
 def join_late(rows: Tensor, results: list[Tensor], scale: int) -> None:
     """Do the work of `_Entering` for rows that came to require a gradient only inside the call that gave `results`."""
-    for node in _users(results, lambda _: False):
+    for node in users_of(results, lambda _: False):
         _unscale_edges(node, lambda parent: private.leaf_of(parent) is rows, scale)
 
 
@@ -90,22 +97,9 @@ def _is_ours(node: Any) -> bool:
     return private.function_of(node) in (_Entering, _Leaving) or is_collective(node)
 
 
-def _users(tensors: Iterable[Tensor], ends: Callable[[Any], bool]) -> dict[Any, list[Any]]:
-    """Each node of the graph behind `tensors`, as far as those that `ends` picks, with the nodes that use it."""
-    users: dict[Any, list[Any]] = {tensor.grad_fn: [] for tensor in tensors if tensor.grad_fn}
-    waiting = list(users)
-    while waiting:
-        node = waiting.pop()
-        for parent, _ in () if ends(node) else node.next_functions:
-            if parent is not None:
-                waiting += [] if parent in users else [parent]
-                users.setdefault(parent, []).append(node)
-    return users
-
-
 def _from_models(tensor: Tensor) -> set[Any]:
     """The nodes behind `tensor` that depend on a parameter, or on a call."""
-    users = _users([tensor], _is_ours)
+    users = users_of([tensor], _is_ours)
     waiting = [node for node in users if _is_ours(node) or isinstance(private.leaf_of(node), torch.nn.Parameter)]
     found = set(waiting)
     while waiting:
@@ -146,7 +140,9 @@ def own_rows(call: RankCall, tensor: Tensor) -> Tensor:
     if not piece.requires_grad:
         return piece
     counts = [partition.rows.get(rank, 0) for rank in range(group.size)]
-    return _Leaving.apply(piece, counts if len(set(counts)) > 1 else None)
+    piece = _Leaving.apply(piece, counts if len(set(counts)) > 1 else None)
+    warn_if_seen(piece, group.size, is_named_pass)
+    return piece
 
 
 def _has(tensor: Tensor, axis: int, rows: Partition) -> bool:

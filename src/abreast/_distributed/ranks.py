@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from abreast._core import seeds
 from abreast._core.call import current_call
 from abreast._core.devices import CPU, Device, send
 from abreast._core.report import warn_once
 from abreast._core.shell import flatten
 from abreast._core.tree import leaves
-from abreast._distributed.agreement import agree
-from abreast._distributed.call import RankCall, enclosing_call
+from abreast._distributed import indices, lists, places
+from abreast._distributed.agreement import agree, names_of
+from abreast._distributed.call import RankCall
 from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
+from abreast._distributed.draws import drawing_alike, states_of
 from abreast._distributed.group import RankGroup, ranks_of
 from abreast._distributed.local_rows import join_late, joined
+from abreast._distributed.metrics import whole_metrics
 from abreast._distributed.reducer import Reducer
 from abreast._distributed.sharding import Shards, check_shardable, is_sharded
+from abreast._distributed.shown import note_pass, settle_whole
 from abreast._distributed.world import join, launched, own_device
 from abreast._split.arguments import Arguments
 from abreast._split.call import SplitCall
@@ -68,6 +71,8 @@ class Ranks:
         #: Attributes that have been set on the wrapper since the last call.
         self.assigned: dict[str, Any] = {}
         self._seen: set[int] = set()
+        #: The lists and the uses of indices that have been seen not to be a rank's own.
+        self._cleared: set[Any] = set()
         self._calls, self._is_lazy = 0, False
         self._known: list[nn.Parameter] = []
         self._same_weights()
@@ -110,7 +115,7 @@ class Ranks:
 
     def run(self, name: str, arguments: Arguments, body: Callable[[SplitCall], Any]) -> Any:
         """Make the call `name`, of which `body` places the arguments, runs the model and returns the results."""
-        if self.local and enclosing_call() is not None:
+        if self.local and places.innermost() is not None:
             raise RuntimeError(
                 "A DataParallel with batch='local' was called inside another, where every plain tensor is the whole "
                 "batch. Wrap only the outer model, or give the inner wrapper batch='whole'."
@@ -118,7 +123,7 @@ class Ranks:
         untracked = [x for x in arguments.tensors if not x.requires_grad] if self.local else []
         try:
             call, draws = self._start(name, arguments)
-            with draws:
+            with draws, whole_metrics(self.model):
                 result = call.perform(body)
         except Exception as error:
             self.world.blame(error)
@@ -130,11 +135,16 @@ class Ranks:
             if x.requires_grad and arguments.axis(x) is not None:
                 join_late(x, parts, self.group.size)
         for part in parts:
-            if part.grad_fn in call.own_nodes:  # The pieces have used it, and the caller may ask for its gradient.
-                self.group.settle(part)
             if part.grad_fn is not None:
-                part.grad_fn.register_prehook(self.reducer.begin)
+                part.grad_fn.register_prehook(self._begin)
+        if call.own_nodes:
+            settle_whole(self.model, parts, call)
         return result
+
+    def _begin(self, _: Any) -> None:
+        """Backward has reached a call's result."""
+        note_pass()
+        self.reducer.begin()
 
     def _start(self, name: str, arguments: Arguments) -> tuple[RankCall, AbstractContextManager[None]]:
         world, devices, fsdp = (
@@ -150,12 +160,12 @@ class Ranks:
         is_due = is_new or self._calls <= _FIRST_CALLS or self._calls % _EVERY == 0
         self._known = parameters
         compared = self._state().values() if is_due else ()
-        state = [digest(checksums(seeds.generators_of(devices).values())), digest(checksums(compared))]
+        state = [digest(checksums(compared)), *states_of(devices)]
         assigned, self.assigned = self.assigned, {}
         partitions, states = agree(
             world, what, arguments, local=self.local, state=state, assigned=assigned, seen=self._seen
         )
-        generators, weights = zip(*states, strict=True)
+        weights, *generators = zip(*states, strict=True)
         if len(set(weights)) > 1:
             self._same_weights()
             if not is_new:
@@ -164,14 +174,28 @@ class Ranks:
                     "must take the same optimizer steps, with the same learning rate, and load the same checkpoints.",
                     category=UserWarning,
                 )
-        for x in arguments.tensors:
-            if id(x) in partitions:
-                rows, axis = arguments.move(x, self.group.home), arguments.axis(x)
-                assert axis is not None
-                arguments.ready[id(x)] = joined(self.group, rows, axis, partitions[id(x)])
         batch = _batch(arguments, partitions) if self.local else None
         call = RankCall(self.group, arguments.batch if batch is None else batch.total, arguments.dim, batch, fsdp)
-        return call, nullcontext() if len(set(generators)) == 1 else _drawing_alike(devices, generators[0])
+        if batch is not None:
+            call.suspect = lists.suspect(arguments, partitions, batch, world.size, self._cleared)
+            self._join(arguments, partitions, batch)
+        return call, drawing_alike(devices, generators)
+
+    def _join(self, arguments: Arguments, partitions: dict[int, Partition], batch: Partition) -> None:
+        """Make split tensors of the rank's own rows."""
+        names: dict[int, str] = {}
+        for x in arguments.tensors:
+            if (partition := partitions.get(id(x))) is not None:
+                rows, axis = arguments.move(x, self.group.home), arguments.axis(x)
+                assert axis is not None
+                arguments.ready[id(x)] = whole = joined(self.group, rows, axis, partition)
+                # A table of another length may have a column of indices among its floats, as a detector's targets do.
+                if indices.are_integers(x) or (x.is_floating_point() and partition is not batch):
+                    names = names or names_of(arguments)
+                    passed = rows if indices.are_integers(x) else None
+                    indices.mark(
+                        whole, indices.Origin(names[id(x)], self.world, (*partitions.values(),), self._cleared, passed)
+                    )
 
 
 def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition | None:
@@ -181,19 +205,13 @@ def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition 
     return next((partition for partition in found if isinstance(partition, Partition)), None)
 
 
-@contextmanager
-def _drawing_alike(devices: list[torch.device], seed: int) -> Iterator[None]:
-    """For ranks that were seeded differently: whole tensors must still come out the same on all."""
-    seeds.draw_seed()  # So that the next call's seed differs.
-    with seeds.seeded(devices, seed):
-        yield
-
-
 def split_over(group: RankGroup, tensor: Tensor, axis: int, batch: str | None) -> Tensor:
     """`abreast.split` in a job."""
     if current_call() is None:  # Inside a call, every plain tensor is whole.
         arguments = Arguments(lambda tensor: None, (tensor,), {}, axis, {})
         local = (batch or group.world.batch) == "local"
         if partitions := agree(group.world, "calls abreast.split", arguments, local=local).partitions:
-            return joined(group, send(tensor, group.home, copy=True), axis, partitions[id(tensor)])
+            rows, partition = send(tensor, group.home, copy=True), partitions[id(tensor)]
+            origin = indices.Origin("the tensor given to abreast.split", group.world, [partition], set(), rows)
+            return indices.mark(joined(group, rows, axis, partition), origin if indices.are_integers(rows) else None)
     return scattered(group, tensor, axis, current_scope().partition(group, tensor.shape[axis]))

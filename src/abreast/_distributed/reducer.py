@@ -58,6 +58,11 @@ def _relay(reducer: weakref.ref[Reducer], method: str, key: int, tensor: Tensor 
     return None if (found := reducer()) is None else getattr(found, method)(found.positions.get(key), tensor)
 
 
+def is_relay(hook: Any) -> bool:
+    """Whether a gradient hook is a reducer's own."""
+    return getattr(hook, "func", None) is _relay
+
+
 class Reducer:
     """Its hooks go with it, and the graph of each call keeps it alive."""
 
@@ -126,9 +131,7 @@ class Reducer:
             return None
         if index is None or not private.is_accumulating():
             return average(grad, self.world)
-        if torch.is_grad_enabled() or any(
-            getattr(hook, "func", None) is not _relay for hook in private.hooks_of(self.parameters[index])
-        ):
+        if torch.is_grad_enabled() or not all(map(is_relay, private.hooks_of(self.parameters[index]))):
             self._settled.add(index)
             return average(grad, self.world)
         return None

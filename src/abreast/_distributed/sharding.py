@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +16,7 @@ from abreast._core.shadows import keep_weights_apart
 from abreast._core.shell import flatten
 from abreast._core.tree import leaves, map_operands, map_tree
 from abreast._distributed.collectives import Averaged
+from abreast._distributed.reducer import is_relay
 from abreast._distributed.world import World
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -45,8 +46,46 @@ def check_shardable(model: nn.Module) -> None:
             refuse(f"parameters that are sharded already, such as {name!r}. Wrap the model once")
         if nn.parameter.is_lazy(parameter):
             refuse(f"lazy parameters, such as {name!r}. Run the model once before you wrap it")
+        _check_hooks(name, private.hooks_of(parameter))
         if parameter.ndim == 0:
             refuse(f"scalar parameters, such as {name!r}. Give it the shape (1,)")
+
+
+def _check_hooks(name: str, hooks: Iterable[Any]) -> None:
+    if not all(map(is_relay, hooks)):
+        refuse(
+            f"gradient hooks on parameters, such as {name!r}, which would never fire. Call "
+            "register_post_accumulate_grad_hook after wrapping, or edit .grad after backward"
+        )
+
+
+class _Parameters(torch.autograd.Function):
+    """Stands in the graph for the sharded parameters, which FSDP keeps out of it, to notice a pass that names them."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[None, ...]:
+        if private.names_inputs():
+            refuse("parameters as the inputs of backward or autograd.grad. Call backward() alone, and read .grad")
+        return (None,) * ctx.count
+
+
+class _Depending(torch.autograd.Function):
+    """The identity on a result, which then depends on `_Parameters`."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, parameters: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -145,6 +184,8 @@ class Shards:
 
     def fitted(self, op: Op) -> Op:
         """`op`, with sharded weights made whole where they meet other tensors. Refuses a write that would be lost."""
+        if op.name in ("register_hook", "register_post_accumulate_grad_hook") and op.args[0] in self:
+            refuse(f"{op.name} on a parameter inside a call, where it would see this rank's gradient alone")
         if written := op.written():
             if not op.name.endswith(("grad_", "grad=")) and any(self._loses(op, tensor) for tensor in written):
                 refuse(f"writing to a parameter inside a call, as {op.name} does. Do that between calls, on .module")
@@ -176,7 +217,8 @@ class Shards:
 
     def run(self, call: Callable[[], Any]) -> Any:
         results: list[Any] = []
-        recorded = torch.is_grad_enabled()
+        recorded, first = torch.is_grad_enabled(), private.next_node_number()
+        self._check_hooks()
         try:
             # FSDP keeps the tensors that it makes in a first call, and could not write to those of inference mode.
             with torch.inference_mode(False), torch.set_grad_enabled(recorded):
@@ -185,7 +227,26 @@ class Shards:
             if hasattr(self._root, "reset_iter_state"):  # Since torch 2.13.
                 self._root.reset_iter_state()
             raise
-        return results[0]
+        return self._depending(results[0], first) if recorded else results[0]
+
+    def _check_hooks(self) -> None:
+        for name, parameter in self._root.model.named_parameters():
+            _check_hooks(name, (private.hook_table(parameter) or {}).values())
+
+    def _depending(self, result: Any, first: int) -> Any:
+        # Autograd would fire the hooks that follow accumulation, which is FSDP's to do.
+        trained = [p for p in self._root.parameters() if p.requires_grad and is_sharded(p) and not private.has_hooks(p)]
+        parameters = _Parameters.apply(*trained)
+        if not parameters.requires_grad:
+            return result
+        parameters.grad_fn.register_prehook(lambda _: self._check_hooks())  # Some may come after the call.
+
+        def depending(y: Tensor) -> Tensor:
+            parts, rebuild = flatten([y])
+            is_new = any(part.grad_fn is not None and private.node_number(part.grad_fn) >= first for part in parts)
+            return rebuild([_Depending.apply(part, parameters) for part in parts])[0] if is_new else y
+
+        return map_tree(depending, result)
 
     def begin(self, *_: Any) -> None:
         """Told that backward has reached a call's result."""

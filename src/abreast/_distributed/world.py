@@ -71,6 +71,11 @@ def join(device: torch.device) -> World:
     return _world
 
 
+def current_world() -> World | None:
+    """The latest that `join` has returned."""
+    return _world
+
+
 def _timeout() -> timedelta:
     text = os.environ.get(TIMEOUT_VARIABLE, str(DEFAULT_TIMEOUT))
     with suppress(ValueError):

@@ -98,7 +98,7 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
         scope.noting_writes() if opaque else nullcontext([]) as writes,
         suspended() if opaque else nullcontext(),
     ):
-        result = func(*args, **kwargs)
+        result = group.run_whole(op, Op(func, args, kwargs), opaque)
     if opaque:  # Its backward need not be linear.
         group.settle(result)
 

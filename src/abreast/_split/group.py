@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast._core.devices import send
+from abreast._core.op import Op
 from abreast._core.seeds import own_draws
 from abreast._split.partition import Partition
 
@@ -58,6 +59,14 @@ class Group:
 
     def before_mixing(self, name: str) -> None:
         """Told that the operation `name` is about to gather rows, or to single one out. A subclass may refuse."""
+
+    def run_whole(self, op: Op, whole: Op, opaque: bool) -> Any:
+        """Run `whole`, which is `op` with plain tensors in the place of split ones."""
+        return whole.run()
+
+    def run_piece(self, op: Op, run: Callable[[Op], Any]) -> Any:
+        """Have `run` do `op`, which is code that `per_device` vouches for, on one slot's plain tensors."""
+        return run(op)
 
     def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
         """Copies of a whole tensor's rows, a piece for each slot."""

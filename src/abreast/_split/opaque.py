@@ -88,7 +88,7 @@ def run_opaque(op: Op, owner: Any) -> Any:
         pairs = zip(results, op.args[1:], strict=True)
         return tuple(y.viewing(x, x._meta) if isinstance(x, Split) else y for y, x in pairs)
     if is_per_device(owner):
-        return _on_pieces(op, name, None, owner)
+        return _on_pieces(op, name, None)
     if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):
         op = Op(op.func, *TreeMap(lambda x: x.whole() if isinstance(x, Split) else x)((op.args, op.kwargs)))
         return op.run()  # Its module's weights are on the home device.
@@ -118,7 +118,7 @@ def _state_on(module: nn.Module, device: torch.device, name: str, group: Group |
             table[key] = tensor
 
 
-def _on_pieces(op: Op, name: str, module: nn.Module | None, function: Any = None) -> Any:
+def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
     operands = leaves((op.args, op.kwargs))
     lead = next((x for x in operands if isinstance(x, Split) and x.axis is not None), None)
     if module is not None:
@@ -147,9 +147,7 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None, function: Any = None
         args, kwargs = TreeMap(lambda x, index=index: columns[id(x)][index])((op.args, op.kwargs))  # type: ignore[misc]
         state = nullcontext() if module is None else _state_on(module, device, name, lead.group)
         with state, _current(device), lead.group.draws(slot, perhaps=True):
-            results.append(current_scope().on_pieces(Op(op.func, args, kwargs)))
-        if function is not None and lead.group.gradient_scale != 1:
-            _unscale(results[-1], function, lead.group.gradient_scale)
+            results.append(lead.group.run_piece(Op(op.func, args, kwargs), current_scope().on_pieces))
     for x in operands:
         if versions[id(x)] != list(map(private.version, columns[id(x)])):
             if not isinstance(x, Split) or columns[id(x)][0] is not x.pieces[0]:
@@ -159,14 +157,6 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None, function: Any = None
                 )
             wrote(x)
     return _join(results, frame, lead, [x for x in operands if isinstance(x, Split)], name)
-
-
-def _unscale(result: Any, function: Any, scale: int) -> None:
-    """Give the backward of an autograd Function, which need not be linear, the true gradients of its pieces."""
-    nodes: set[Any] = {y.grad_fn for y in leaves(result) if private.function_of(y.grad_fn) is function}
-    for node in nodes:
-        node.register_prehook(lambda grads: tuple(g if g is None else g / scale for g in grads))
-        node.register_hook(lambda grads, _: tuple(g if g is None else g * scale for g in grads))
 
 
 def _current(device: torch.device) -> Any:

@@ -1,0 +1,72 @@
+"""Which operands of an operation are indices, and into which axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast._core.op import Op
+
+_POOLING = frozenset("index_add index_reduce scatter_add scatter_reduce".split())
+_WRITING = _POOLING | {"index_copy", "index_fill", "scatter"}
+
+
+class Lookup(NamedTuple):
+    """`index` counts along an axis of `size`. `target` is None if the operation makes that axis."""
+
+    index: Tensor
+    target: Tensor | None
+    axis: int
+    size: int
+    writes: bool = False
+    #: Whether the rows that have one index are reduced to one.
+    pools: bool = False
+
+
+def lookups(op: Op, name: str) -> Iterator[Lookup]:
+    """Those of `op`, whose verb is `name`. Arguments that torch will refuse have none."""
+    first = op.arg(0, "input")
+    if name in ("getitem", "setitem", "index_put"):
+        pools = name == "index_put" and bool(op.arg(3, "accumulate"))
+        for axis, index in axes_of(first, op.arg(1, "indices")):
+            yield from _into(first, axis, index, name != "getitem", pools)
+    elif name in _WRITING or name in ("index_select", "gather"):
+        dim, index = op.arg(1, "dim"), op.arg(2, "index")
+        for lookup in _into(first, dim, index, name in _WRITING):
+            along_rows = name.startswith("index") or getattr(index, "axis", lookup.axis) == lookup.axis
+            yield lookup._replace(pools=name in _POOLING and along_rows)
+    elif name in ("take", "take_along_dim"):
+        yield from _into(first, op.arg(2, "dim") or 0, op.arg(1, "index" if name == "take" else "indices"))
+    elif name in ("embedding", "embedding_bag"):
+        index, weight = (first, op.arg(1, "weight"))[:: 1 if hasattr(op.func, "__code__") else -1]
+        yield from _into(weight, 0, index)
+        yield from _into(index, 0, op.arg(2, "offsets") if name == "embedding_bag" else None)
+    elif name in ("cross_entropy", "nll_loss"):
+        yield from _into(first, 1, op.arg(1, "target"))
+    elif name in ("one_hot", "bincount"):
+        size = op.arg(1, "num_classes") if name == "one_hot" else op.arg(2, "minlength")
+        yield Lookup(first, None, 0, size, writes=True)
+    elif name == "sparse_coo_tensor":
+        for size in set(op.arg(2, "size") or ()):
+            yield Lookup(op.arg(0, "indices"), None, 0, size, writes=True)
+
+
+def _into(target: Any, axis: Any, index: Any, writes: bool = False, pools: bool = False) -> Iterator[Lookup]:
+    is_index = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
+    if is_index and isinstance(target, Tensor) and type(axis) is int and -target.ndim <= axis < target.ndim:
+        yield Lookup(index, target, axis % target.ndim, target.shape[axis], writes, pools)
+
+
+def axes_of(x: Tensor, index: Any) -> Iterator[tuple[int, Any]]:
+    """Each entry of `x[index]`, with the first axis that it takes."""
+    is_several = isinstance(index, tuple) or (isinstance(index, list) and any(isinstance(i, Tensor) for i in index))
+    entries = [entry for entry in (index if is_several else [index]) if entry is not None]
+    widths = [entry.ndim if isinstance(entry, Tensor) and entry.dtype == torch.bool else 1 for entry in entries]
+    axis = 0
+    for entry, width in zip(entries, widths, strict=True):
+        if entry is not Ellipsis:
+            yield axis, entry
+        axis += x.ndim - sum(widths) + 1 if entry is Ellipsis else width

@@ -1,0 +1,200 @@
+"""Indices and lists that refer to a rank's own rows, and the integers and lists that only look like them."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+import abreast
+
+from helpers.ranks import own
+from helpers.twins import assert_same
+
+pytestmark = pytest.mark.ranks(3)
+ROWS = (3, 4, 2)
+
+
+class Of(nn.Linear):
+    def __init__(self, function):
+        super().__init__(4, 4)
+        self.function = function
+
+    def forward(self, x, other):
+        return self.function(super().forward(x), other)
+
+
+def pair(function, **options):
+    twin = Of(function)
+    return abreast.DataParallel(copy.deepcopy(twin), batch="local", gather=False, **options), twin
+
+
+class Pick(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, order):
+        return h[order]
+
+
+def overwritten(h, order):
+    result = torch.zeros(len(h), 4)
+    result[order] = h
+    return result
+
+
+def wide(order):
+    return order[:, None].expand(-1, 4)
+
+
+PICKS = {
+    "mixup": lambda h, order: h[order],
+    "with other axes": lambda h, order: h.T[None][..., order.int().long()],
+    "index_select": lambda h, order: torch.index_select(h, dim=0, index=order),
+    "gather": lambda h, order: h.gather(0, wide(order)),
+    "take_along_dim": lambda h, order: h.take_along_dim(order[:, None], 0),
+    "scatter": lambda h, order: h.scatter(0, wide(order), h),
+    "index_add": lambda h, order: torch.zeros(len(h), 4).index_add(0, order, h),
+    "assignment": overwritten,
+    "embedding": lambda h, order: F.embedding(order, h),
+    "one_hot": lambda h, order: F.one_hot(order, len(h)).double() @ h,
+    "contrastive targets": lambda h, order: F.cross_entropy(h @ h.T, order),
+    "a loop": lambda h, order: torch.stack([h[i] for i in order]),
+    "arithmetic": lambda h, order: h[order + 1 - 1],
+    "a checkpoint": lambda h, order: checkpoint(lambda h, order: h[order], h, order, use_reentrant=False),
+    "a Function": lambda h, order: Pick.apply(h.detach(), order),
+}
+
+
+def test_indices_must_count_through_the_whole_batch():
+    x, first = torch.randn(9, 4), sum(ROWS[: dist.get_rank()])
+    orders = [torch.arange(rows).roll(1) for rows in ROWS]
+    whole = torch.cat([order + sum(ROWS[:rank]) for rank, order in enumerate(orders)])
+    for name, function in PICKS.items():
+        model, twin = pair(function)
+        with pytest.raises(ValueError, match=rf"'other', which seems to count .*\[3, 4, 2\].*\({first} on this rank"):
+            model(own(x, ROWS), orders[dist.get_rank()])
+            pytest.fail(name)
+        assert_same(abreast.gather(model(own(x, ROWS), orders[dist.get_rank()] + first)), twin(x, whole))
+
+
+def messages(h, edges):
+    source, target = torch.cat([edges, torch.arange(len(h)).expand(2, -1)], 1)
+    return torch.zeros_like(h).index_add(0, target, h[source])
+
+
+def adjacency(h, edges):
+    weights = torch.ones(edges.shape[1])
+    return torch.sparse_coo_tensor(edges, weights, (len(h), len(h)), check_invariants=True).to_dense() @ h
+
+
+@pytest.mark.parametrize("function", [messages, adjacency, "per_device"])
+def test_the_edges_of_a_graph(function):
+    function = abreast.per_device(lambda h, edges: h[edges[0]].sum(0) + h) if function == "per_device" else function
+    (model, twin), x = pair(function, dims={"other": 1}), torch.randn(9, 4)
+    edges = [torch.randint(rows, (2, 5 + rows)) for rows in ROWS]
+    with pytest.raises(ValueError, match="add the rows of the earlier ranks to 'other'"):
+        model(own(x, ROWS), edges[dist.get_rank()])
+    edges = [each + sum(ROWS[:rank]) for rank, each in enumerate(edges)]
+    assert_same(abreast.gather(model(own(x, ROWS), edges[dist.get_rank()])), twin(x, torch.cat(edges, 1)))
+
+
+def test_a_column_of_indices_among_floats_and_a_split_tensor_outside_a_call():
+    model, _ = pair(lambda h, targets: h[(targets * torch.tensor([1.0, 32.0]))[:, 0].long()], dims={"other": 0})
+    x = own(torch.randn(9, 4), ROWS)
+    with pytest.raises(ValueError, match="picks rows by 'other'"):
+        model(x, torch.tensor([[1, 0.5], [0, 0.7]]))
+    with pytest.raises(ValueError, match=r"picks rows by .*abreast\.split"):
+        abreast.split(x)[abreast.split(torch.arange(len(x)))]
+
+
+def test_groups_must_be_numbered_through_the_whole_batch():
+    model, twin = pair(lambda h, groups: torch.zeros(int(groups.max()) + 1, 4).index_add(0, groups, h))
+    x, groups = torch.randn(9, 4), torch.tensor([0, 0, 1, 2, 3, 3, 3, 4, 5])
+    with pytest.raises(ValueError, match=r"pools rows by 'other', which numbers its \[2, 2, 2\] groups from 0"):
+        model(own(x, ROWS), own(groups, ROWS) - 2 * dist.get_rank())
+    assert_same(model(own(x, ROWS), own(groups, ROWS)), twin(x, groups))
+
+
+TABLE = torch.arange(36.0).view(9, 4).double()
+LABELS = {
+    "a loss": F.cross_entropy,
+    "a loss with as many classes as rows": lambda h, labels: F.cross_entropy(h @ TABLE.T, labels),
+    "a table as long as the batch": lambda h, labels: h + TABLE[labels] + F.embedding(labels, TABLE),
+    "a column of each row": lambda h, labels: h[torch.arange(len(h)), labels] + h.gather(1, labels[:, None])[:, 0],
+    "flat positions": lambda h, labels: h.flatten()[torch.arange(len(h)) * 4 + labels],
+    "sums of classes": lambda h, labels: torch.zeros(2, 4).index_add(0, labels, h),
+    "rows in their order": lambda h, labels: h[labels.argsort(stable=True)] + h[labels.cumsum(0) - labels],
+    "the nearest rows": lambda h, labels: h[(h @ h.T + labels).argmin(1)],
+    "their own rows": abreast.per_device(lambda h, labels: h[torch.arange(len(h)), labels]),
+}
+
+
+def test_labels_are_not_taken_for_indices():
+    x, labels = torch.randn(9, 4), torch.tensor([1, 0, 1, 0, 0, 1, 0, 0, 1])
+    for function in LABELS.values():
+        model, twin = pair(function)
+        assert_same(abreast.gather(model(own(x, ROWS), own(labels, ROWS))), twin(x, labels))
+
+
+def test_indices_that_have_counted_through_the_batch_are_not_judged_again():
+    (model, twin), x = pair(PICKS["mixup"]), torch.randn(9, 4)
+    for order in (torch.randperm(9), torch.ones(9, dtype=torch.int64)):
+        assert_same(abreast.gather(model(own(x, ROWS), own(order, ROWS))), twin(x, order))
+
+
+# Lists
+
+
+def blanked(h, lengths):
+    mask = torch.zeros(len(h), 4)
+    for i, length in enumerate(lengths):
+        mask[i, :length] = 1
+    return h * mask
+
+
+def test_a_list_with_an_entry_for_each_sample_is_refused():
+    def boxes(count):
+        return torch.randn(count, 4) + dist.get_rank()
+
+    def paired(h, targets):
+        return sum((y - target).sum() for y, target in zip(h, targets, strict=False))
+
+    x = own(torch.randn(6, 4), (2, 2, 2))
+    warnings.filterwarnings("ignore", "With batch='local' lists are never joined")
+    for function, other, dims in (
+        (paired, [boxes(2), boxes(2)], None),
+        (paired, (3, 1), None),
+        (paired, [torch.tensor(1.0)] * 2, None),
+        (blanked, (3, 1), None),
+        (lambda h, other: [h[i : i + 1] - y for i, y in enumerate(other["y"])], {"y": (boxes(2), boxes(2))}, None),
+        (lambda h, other: h.sum() + torch.cat(other).sum(), [boxes(3), boxes(1)], {"other": 0}),
+        (paired, [boxes(3), boxes(1)], None),
+    ):
+        with pytest.raises(ValueError, match="Stack or pad a list that has an entry for each sample"):
+            pair(function, dims=dims)[0](x, other)
+    with pytest.warns(UserWarning, match="'other' may have an entry for each") as caught:
+        pair(lambda h, other: h.sum() / sum(other))[0](x, [3, 1])
+    assert caught[0].filename == __file__
+
+
+def test_a_list_of_samples_with_no_other_rows():
+    class Pads(nn.Module):
+        def forward(self, sequences):
+            return pad_sequence(sequences)
+
+    sequences = list(torch.randn(2, 5, 4) + dist.get_rank())
+    with pytest.warns(UserWarning, match="may have an entry"), pytest.raises(ValueError, match="pads sequences"):
+        abreast.DataParallel(Pads(), batch="local")(sequences)
+
+
+def test_lists_that_are_as_long_as_the_batch_by_chance():
+    x, views = torch.randn(9, 4), torch.randn(2, 9, 4)
+    model, twin = pair(lambda h, other: h + sum(other))
+    assert_same(abreast.gather(model(own(x[:6], (2,) * 3), list(own(views[:, :6], (2,) * 3, 1)))), twin(x, views)[:6])
+    model, twin = pair(lambda h, size: torch.stack([y.view(size) for y in h]))
+    for rows in (3, 2):  # The last batch of an epoch is shorter.
+        assert_same(abreast.gather(model(own(x[: 3 * rows], (rows,) * 3), [2, 2])), twin(x[: 3 * rows], [2, 2]))
