@@ -11,15 +11,21 @@ from torch import Tensor
 from abreast._core import private
 from abreast._core.tree import map_operands, tensors_in
 
-_IN_PLACE_DUNDERS = """
+_IN_PLACE = """
     __setitem__ __set__ __delete__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
-    __iand__ __ior__ __ixor__ __ilshift__ __irshift__
+    __iand__ __ior__ __ixor__ __ilshift__ __irshift__ module_load
 """.split()
-# Functions that update running statistics, whatever their name says, and where those come among the arguments.
-_STATISTICS = {
-    **dict.fromkeys(("batch_norm", "instance_norm", "native_batch_norm", "_native_batch_norm_legit"), 3),
-    "batch_norm_update_stats": 1,
+# Operators that update running statistics though their schemas deny it: where `running_mean` comes among the
+# arguments, and the argument that turns the update on.
+_STATISTICS: dict[str, tuple[int, str | None]] = {
+    **dict.fromkeys("batch_norm native_batch_norm _batch_norm_impl_index".split(), (3, "training")),
+    **dict.fromkeys("cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit".split(), (3, "training")),
+    **dict.fromkeys("batch_norm_gather_stats batch_norm_gather_stats_with_counts".split(), (3, None)),
+    "instance_norm": (3, "use_input_stats"),
+    "batch_norm_update_stats": (1, None),
 }
+# Their schemas declare a write, but they only tell autograd or the allocator something.
+_ONLY_MARKED = ("retain_grad", "record_stream")
 _RANDOM = frozenset(
     """
     rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal poisson binomial
@@ -136,21 +142,30 @@ def _random_name(func: Any) -> str | None:
     return name if name in (*_RANDOM, *_DROPOUTS, *_RECURRENT) or attends or name.startswith("rrelu") else None
 
 
+def updates_statistics(func: Any) -> bool:
+    """Whether `func` is a norm with running statistics. Autograd does not count its writes to those."""
+    return getattr(func, "__name__", "").partition(".")[0] in _STATISTICS
+
+
 @lru_cache(maxsize=4096)
 def _writer(func: Any) -> Callable[[Op], Any] | None:
     """How to find what `func` writes to; None if only `out=` or `inplace=` make it write."""
     name = getattr(func, "__name__", "")
     in_python = hasattr(func, "__code__")
+    if updates_statistics(func):
+        first, flag = _STATISTICS[name.partition(".")[0]]
+        first = 1 if in_python else first
+        return lambda op: (
+            (flag is None or op.arg(5, flag, True))
+            and (op.arg(first, "running_mean"), op.arg(first + 1, "running_var"))
+        )
     if private.is_dispatcher_op(func):
         return lambda op: private.written_by_schema(func, op.args, op.kwargs)
-    if name in _STATISTICS:
-        first = 1 if in_python else _STATISTICS[name]
-        flag = "use_input_stats" if name == "instance_norm" else "training"
-        return lambda op: op.arg(5, flag, True) and (op.arg(first, "running_mean"), op.arg(first + 1, "running_var"))
     if name in ("embedding", "embedding_bag") and in_python:
         return lambda op: op.kwargs.get("max_norm") is not None and op.arg(1, "weight")
-    if name.startswith("_fused_") and name.endswith("_"):  # Optimizers: parameters, gradients and state.
-        return lambda op: op.args
-    if name in _IN_PLACE_DUNDERS or (name.endswith("_") and not name.endswith("__")):
-        return lambda op: op.args[0] if op.args else op.kwargs.get("input", op.kwargs.get("tensor"))
+    places = {} if in_python or name in _ONLY_MARKED else private.written_by_operator(name)
+    if places.keys() - {0}:  # The name does not tell: observers, optimizers and loss scalers.
+        return lambda op: [op.arg(position, keyword) for position, keyword in places.items()]
+    if places or name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+        return lambda op: op.args[0] if op.args else [op.kwargs.get(key) for key in ("input", "tensor", "self")]
     return None

@@ -113,6 +113,18 @@ def written_by_schema(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     ]
 
 
+def written_by_operator(name: str) -> dict[int, str]:
+    """The positions and keywords of the arguments, but for `out`, that some overload of `torch.<name>` writes to."""
+    return {
+        index: argument.name
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+        # TorchScript has overloads of its own, such as a `sort` of lists.
+        if torch._C._dispatch_has_kernel(f"{schema.name}.{schema.overload_name}".rstrip("."))
+        for index, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write and not argument.kwarg_only
+    }
+
+
 def is_dispatcher_op(func: Any) -> bool:
     return isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
