@@ -5,14 +5,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
+from torch.func import functional_call
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, rnn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import abreast
 from abreast import each
+from abreast._core import report as reports
+from abreast._core.tree import leaves, map_tree
 
-from helpers.members import Model, check, loop, mlp, path_of, watched
-from helpers.twins import assert_same
+from helpers.fallbacks import slow_paths
+from helpers.members import Model, assert_members_match, check, loop, mlp, path_of, stack, watched
+from helpers.twins import assert_same, probe
 
 pytestmark = pytest.mark.usefixtures("float64")
 N = 3
@@ -127,6 +134,27 @@ def test_embedding_bag(mode, options):
     check(members(), each(torch.randint(5, (N, 7))), each(offsets), weights)
 
 
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_a_sparse_embedding_warns_once_that_its_gradient_is_dense(layer):
+    members, ids = scrambled(lambda: layer(5, 3, sparse=True)), torch.randint(5, (4, 2))
+    ensemble = abreast.Ensemble(members)
+    with torch.no_grad():
+        ensemble(ids)
+    reports._warned.clear()
+    with pytest.warns(UserWarning, match="SparseAdam.*sparse=False") as caught:
+        results = [ensemble(ids) for _ in range(2)]
+    assert [warning.filename for warning in caught] == [__file__]
+    (probe(results[0]) + probe(loop(members, ids))).backward()
+    assert_members_match(ensemble, members)
+
+
+def test_a_padding_row_has_no_gradient_under_vmap():
+    members, ids = scrambled(lambda: nn.Embedding(5, 3, padding_idx=2)), torch.arange(10).view(2, 5) % 5
+    ensemble = abreast.Ensemble(members)
+    (probe(torch.vmap(ensemble, out_dims=1)(ids)) + probe(loop(members, ids))).backward()
+    assert_members_match(ensemble, members)
+
+
 @pytest.mark.parametrize("bad", [5, -1])
 def test_an_id_out_of_range_does_not_read_a_neighbours_table(bad):
     with pytest.raises(IndexError):
@@ -139,6 +167,68 @@ def test_attention_with_masks_of_each_members_own(need_weights):
     padding[..., 0] = mask[..., 0] = False
     members = scrambled(lambda: nn.MultiheadAttention(4, 2, batch_first=True))
     check(members, x, x, x, key_padding_mask=each(padding), attn_mask=each(mask), need_weights=need_weights)
+
+
+class CudasLimits(TorchDispatchMode):
+    """Refuses what CUDA's kernels do not take, and counts the calls of each."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        sizes = ()
+        if "flash_attention" in func.__name__ or "reflection_pad1d" in func.__name__:
+            sizes = args[0].shape[: 2 if args[0].ndim > 2 else 1]
+        elif func is torch.ops.aten.native_group_norm.default:
+            sizes = args[6:7]
+        assert all(size <= 65535 for size in sizes), (func, sizes)
+        self.calls += bool(sizes)
+        return func(*args, **(kwargs or {}))
+
+
+def attend(x, mask=None):
+    return F.scaled_dot_product_attention(x, x * 2, x, mask)
+
+
+HALF = 2**15
+TOO_LARGE = {
+    "attention": (attend, (HALF, 1, 2, 1), 4),
+    "attention, a shared mask": (lambda x: attend(x, torch.ones(2, 2).tril() > 0), (HALF, 1, 2, 1), 4),
+    "attention, own masks": (lambda x: attend(x, x.detach().expand(-1, 1, 2, 2).mT), (HALF, 1, 2, 1), 4),
+    "attention, no heads": (attend, (2 * HALF, 2, 1), 0),
+    "reflection": (lambda x: F.pad(x, (1, 1), "reflect"), (HALF, 1, 2), 4),
+    "group norm": (lambda x: F.group_norm(x, HALF, x[0, :, 0], x[1, :, 1]), (2, HALF, 3), 1),
+}
+
+
+@pytest.mark.parametrize("name", TOO_LARGE)
+def test_members_are_not_folded_into_an_axis_beyond_cudas_limit(name):
+    function, shape, kernels = TOO_LARGE[name]
+    members, x = [Model(lambda self, x: function(x)) for _ in range(N)], torch.randn(N, *shape, requires_grad=True)
+    with CudasLimits() as limits, slow_paths() as report:
+        actual = abreast.Ensemble(members)(each(x))
+        grad = torch.autograd.grad(probe(actual), x)
+    expected = loop(members, each(x))
+    assert_same((actual, grad), (expected, torch.autograd.grad(probe(expected), x)), 1e-7)
+    assert not report.fallbacks and limits.calls == kernels
+
+
+# Torch has no forward mode for the norms of weights.
+@pytest.mark.parametrize("name", sorted(LAYERS.keys() - {"weight norm", "spectral norm", "older spectral norm"}))
+def test_forward_mode_by_weights_and_inputs(name):
+    make, shape = LAYERS[name]
+    members = scrambled(make)
+    ensemble = abreast.Ensemble(members)
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+        primals = dict(ensemble.named_parameters()), torch.randn(N, *shape)
+        weights, xs = map_tree(lambda x: forward_ad.make_dual(x, torch.randn_like(x)), primals)
+        with slow_paths() as report:
+            actual = functional_call(ensemble, weights, (each(xs),))
+        own = [{key: weight[index] for key, weight in weights.items()} for index in range(N)]
+        expected = stack([functional_call(*row) for row in zip(members, own, xs, strict=True)])
+        assert_same(*([tuple(forward_ad.unpack_dual(y)) for y in leaves(result)] for result in (actual, expected)))
+    assert not report.fallbacks
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -12,10 +12,14 @@ from abreast._core import private
 from abreast._core.call import current_call
 from abreast._core.op import Op
 
-#: Computes `op`, or returns NotImplemented, before it has had any effect, to leave it to the fallback.
+#: Computes `op`, or declines it, before it has had any effect: it returns NotImplemented, or a helper raises `Decline`.
 Rule = Callable[[Op], Any]
 
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+class Decline(Exception):
+    """Raised by a rule's helpers, before any effect, to leave the operation to the fallback."""
 
 
 def resolve(name: str) -> list[Any]:

@@ -13,15 +13,12 @@ from torch import Tensor
 from abreast._core import private
 from abreast._core.devices import send
 from abreast._core.op import Op
+from abreast._core.rules import Decline as Decline
 from abreast._core.rules import Rules, decompose
 from abreast._core.shell import Shell
 from abreast._split.group import Group, dense_like
 from abreast._split.partition import Partition
 from abreast._split.scope import current_scope
-
-
-class Decline(Exception):
-    """Raised by a rule's helpers, before any effect, to leave the operation to the fallback."""
 
 
 class Split(Shell):

@@ -81,6 +81,8 @@ class StackedCall(BoundCall):
     def plain(self, op: Op) -> Any:
         if private.transform_level() != self._level:
             return self._transformed(op)
+        if op.args and type(op.args[0]) is Stacked and op.func in Stacked.rules:
+            return self.shelled(Stacked, op)  # `torch.as_tensor` and its kin do not report their argument's type.
         if op.name in _EXPORTS:
             self.lineage.give_up(op.args[0])
         if op.name == "backward" or (op.name == "grad" and (self.ran_backward or hasattr(op.func, "__code__"))):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abreast._core import private
 from abreast._core.call import current_call, suspended
-from abreast._core.op import Op
+from abreast._core.op import Op, updates_statistics
 from abreast._core.report import note_fallback
 from abreast._core.shell import has_shell
 from abreast._core.tree import map_operands, rebuild, tensors_in
@@ -28,57 +28,66 @@ def fallback(op: Op) -> Any:
         raise diverged(f"{op.name} found a member's tensor inside an object that it cannot be taken out of")
     if private.is_higher_order(op.func):
         raise diverged(f"{op.name} runs functions of its own")
-    result = _try_vmap(op, stacked, tensors) if _is_atomic(op) else NotImplemented
+    result = _try_vmap(op, stacked) if _suits_vmap(op, stacked, tensors) else NotImplemented
     return loop(op, count_of(*stacked)) if result is NotImplemented else result
 
 
-def _is_atomic(op: Op) -> bool:
-    """Whether `op` cannot fail after it has written."""
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def check_writable(op: Op) -> None:
+    """A call makes a plain tensor stacked before a member writes to it. Outside a call, nothing does."""
+    if any(type(x) is not Stacked for x in op.written()):
+        raise diverged(f"{op.name} writes it to a plain tensor, which has room for just one")
+
+
+def _suits_vmap(op: Op, stacked: list[Stacked], tensors: list[Tensor]) -> bool:
+    # The loop follows a refusal, so nothing may be written before one: only a kernel's write to its operand is safe.
     written = op.written()
-    return not written or (len(written) == 1 and not hasattr(op.func, "__code__") and op.kwargs.get("out") is None)
-
-
-def _try_vmap(op: Op, stacked: list[Stacked], tensors: list[Tensor]) -> Any:
+    if written and (len(written) > 1 or written[0] is not op.arg(0, "input") or hasattr(op.func, "__code__")):
+        return False
     # vmap ignores autocast, and in places lets a member's scalar decide the dtype as if it had an axis.
     if torch.is_autocast_enabled(stacked[0].device.type) or op.name in _VMAP_IS_WRONG:
-        return NotImplemented
+        return False
     if op.name == "roll" and not stacked[0].ndim:  # It rolls the members.
-        return NotImplemented
-    if any(x.ndim == 0 for x in tensors) and len({x.dtype for x in tensors if x.is_floating_point()}) > 1:
-        return NotImplemented
-    try:
-        result = _vmap(op, stacked)
-    except torch.OutOfMemoryError:
-        raise
-    except REFUSALS:
-        return NotImplemented
-    note_fallback(op.name, "ran under torch.vmap")
-    return result
+        return False
+    if op.name == "linalg_pinv" and not tensors[0].numel():  # The result has no member axis.
+        return False
+    return not (any(x.ndim == 0 for x in tensors) and len({x.dtype for x in tensors if x.is_floating_point()}) > 1)
 
 
-def _vmap(op: Op, stacked: list[Stacked]) -> Any:
+def _try_vmap(op: Op, stacked: list[Stacked]) -> Any:
+    """NotImplemented where torch's vmap refuses, as it does for many valid calls. That is no fault of anyone's."""
+    writes = bool(op.written())
     returned: list[Stacked | None] = []
 
     def one(*members: Tensor) -> Any:
         by_id = {id(x): member for x, member in zip(stacked, members, strict=True)}
         result = op.run(lambda x: by_id.get(id(x), x))
         returned.extend(x for x, member in zip(stacked, members, strict=True) if member is result)
-        if op.name == "__setitem__":
+        if writes and not returned:  # vmap would refuse a result of None, after the write.
             returned.append(None)
         return () if returned else result
 
+    mapped, stacks = torch.vmap(one, randomness="different"), [x.stack for x in stacked]
     with suspended(), private.vmap_without_loops():
-        result = torch.vmap(one, randomness="different")(*(x.stack for x in stacked))
-    if returned:
-        return returned[0]
-    for output in tensors_in(result):
-        if output.layout != torch.strided or (output.stride(0) == 0 and output.numel()):
-            raise RuntimeError("A result that all members share could not be written to.")
-    return wrap_all(result)
+        try:
+            result = mapped(*stacks)
+        except torch.OutOfMemoryError:
+            raise
+        except REFUSALS:
+            return NotImplemented
+    # A result that all members share could not be written to.
+    if any(y.layout != torch.strided or (y.stride(0) == 0 and y.numel()) for y in tensors_in(result)):
+        return NotImplemented
+    note_fallback(op.name, "ran under torch.vmap")
+    return returned[0] if returned else wrap_all(result)
 
 
 def loop(op: Op, count: int) -> Any:
     """Run `op` once for each member, and stack the results."""
+    check_writable(op)
     note_fallback(op.name, "ran member by member")
     written = {id(tensor) for tensor in op.written()}
     operands = {id(x): x for x in op.tensors()}
@@ -128,11 +137,15 @@ def _in_turn(name: str, turn: Callable[[int], Any], count: int) -> list[Any]:
 def _write_back(op: Op, target: Any, members: list[Tensor]) -> None:
     if any(member.shape != target.shape for member in members):
         raise diverged(f"{op.name} changes the shape of a tensor in place")
-    values = torch.stack(members)
+    assign(op, target, torch.stack(members))
+
+
+def assign(op: Op, target: Any, values: Tensor) -> None:
+    """Write `values` as `op` writes."""
     if getattr(op.func, "__module__", None) == "torch.nn.init" or op.name.startswith("embedding"):
         with torch.no_grad():  # As these functions write.
             target.stack.copy_(values)
-    elif op.name.endswith("norm"):  # Running statistics, whose updates autograd does not count.
+    elif updates_statistics(op.func):  # Running statistics, whose updates autograd does not count.
         target.stack.data.copy_(values)
     else:
         target.stack.copy_(values)
@@ -142,7 +155,7 @@ def _combine(name: str, results: Sequence[Any], same: dict[int, Tensor], shared:
     """One result from each member's. `same` maps member 0's operands to the call's; `shared` is their memory."""
     first = results[0]
     if isinstance(first, Tensor):
-        if first.layout != torch.strided or first.is_nested or first.is_quantized:
+        if not is_dense(first):
             raise diverged(f"{name} gives a kind of tensor that cannot be stacked")
         if any(not isinstance(x, Tensor) or x.shape != first.shape or x.dtype != first.dtype for x in results):
             raise diverged(f"the shape of the result of {name} depends on a member's own data")

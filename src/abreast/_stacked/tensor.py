@@ -13,7 +13,7 @@ from abreast._core.call import current_call
 from abreast._core.devices import send
 from abreast._core.op import Op
 from abreast._core.report import user_line
-from abreast._core.rules import Rules
+from abreast._core.rules import Decline, Rules
 from abreast._core.shell import Shell
 from abreast._core.tree import map_operands
 
@@ -21,6 +21,8 @@ RULES = Rules()
 
 #: What torch raises for arguments that it does not take.
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
+# What a mistake in a rule raises. Anything else, such as a signal handler's error or a warning, is not the rule's.
+_FAULTS = (*REFUSALS, AttributeError, LookupError, ArithmeticError, NameError)
 
 
 class Diverged(BaseException):
@@ -70,19 +72,23 @@ class Stacked(Shell):
     @classmethod
     def dispatch_op(cls, op: Op) -> Any:
         rule = RULES.get(op.func)
-        if rule is not None:
-            if op.kwargs and "inplace" not in op.kwargs:  # Only Python functions have it, and they spell alike.
-                op = op.respelled()
-            try:
-                result = rule(op) if op.kwargs.get("out") is None else _into(rule, op)
-                if result is not NotImplemented:
-                    return result
-            except torch.OutOfMemoryError:
+        if rule is None:
+            return cls.fallback(op)
+        if op.kwargs and "inplace" not in op.kwargs:  # Only Python functions have it, and they spell alike.
+            op = op.respelled()
+        try:
+            result = rule(op) if op.kwargs.get("out") is None else _into(rule, op)
+        except Decline:
+            result = NotImplemented
+        except _FAULTS as error:
+            if rule in FINAL or isinstance(error, torch.OutOfMemoryError):
                 raise
-            except REFUSALS:  # If the fault is the user's, the fallback raises it in one member's shapes.
-                if rule in FINAL:
-                    raise
-        return cls.fallback(op)
+            result = _Failure(f"{type(error).__name__}: {error}")
+        if type(result) is _Failure:  # Outside the handler, so that the user's traceback shows no stack's shape.
+            from abreast._stacked.failures import after_failure
+
+            return after_failure(op, result)
+        return cls.fallback(op) if result is NotImplemented else result
 
     @classmethod
     def fallback(cls, op: Op) -> Any:
@@ -121,17 +127,21 @@ class Stacked(Shell):
         return _restore, (self.stack.detach(),)
 
 
+class _Failure(str):
+    """What a rule raised."""
+
+
 def _into(rule: Callable[[Op], Any], op: Op) -> Any:
     """A rule's result, written to the `out` argument if it fits as it is."""
     out, rest = op.kwargs["out"], Op(op.func, op.args, {key: x for key, x in op.kwargs.items() if key != "out"})
-    result = rule(rest) if type(out) is Stacked else None
+    result = rule(rest) if type(out) is Stacked and any(type(x) is Stacked for x in rest.tensors()) else None
     if type(result) is not Stacked or (result.shape, result.dtype) != (out.shape, out.dtype) or result.requires_grad:
         return NotImplemented
     out.stack.copy_(result.stack)
     return out
 
 
-#: Rules that may have had an effect by the time that they raise, so that no fallback may follow.
+#: Rules whose errors go to the user as they are: they are meant, or follow an effect that no fallback may repeat.
 FINAL: set[Callable[[Op], Any]] = set()
 
 

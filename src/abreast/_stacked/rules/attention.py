@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from abreast._core import private
 from abreast._core.op import Op
 from abreast._core.rules import decompose
+from abreast._stacked.rules.layers import GRID_LIMIT
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
 _OPERANDS = ("query", "key", "value")
@@ -37,5 +42,22 @@ def attention(op: Op) -> Any:
         op = op.replace(position, name, stack_of(x, count).flatten(0, 1) if merged else stack_of(x, count))
     if merged and mask is not None and (type(mask) is Stacked or (mask.ndim == 4 and len(mask) > 1)):
         mask = aligned(mask, 4).expand(count, batch, -1, -1, -1).flatten(0, 1)
-    result = op.replace(3, "attn_mask", aligned(mask, ndim)).run()
+    op = op.replace(3, "attn_mask", aligned(mask, ndim))
+    if ndim == 3 and (batch > GRID_LIMIT or private.needs_stock_operators()):
+        # The fast kernels limit the heads too, and have no forward mode. With five axes it gets a lone member's kernel.
+        return wrap(op.run(lambda x: x.unsqueeze(1) if x.ndim == 4 else x).squeeze(1))
+    result = _in_chunks(op)
     return wrap(result.unflatten(0, (count, batch)) if merged else result)
+
+
+def _in_chunks(op: Op) -> Tensor:
+    """CUDA's fast kernels limit the batch."""
+    query = op.arg(0, "query")
+    if query.ndim != 4 or len(query) <= GRID_LIMIT:
+        return op.run()
+    chunks = {id(x): x.split(GRID_LIMIT) for x in op.tensors() if x.ndim == 4 and len(x) > 1}
+
+    def attend(index: int) -> Tensor:
+        return op.run(lambda x: chunks[id(x)][index] if id(x) in chunks else x)
+
+    return torch.cat([attend(index) for index in range(len(chunks[id(query)]))])

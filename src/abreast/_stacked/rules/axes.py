@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast._core.op import Op
+from abreast._core.rules import Decline
 from abreast._stacked.tensor import RULES, Stacked, count_of, rewrap, stack_of, wrap, wrap_all
 
 
@@ -17,7 +18,7 @@ def shifted(dim: Any, ndim: int) -> Any:
     if isinstance(dim, (tuple, list)):
         return tuple(shifted(each, ndim) for each in dim)
     if type(dim) is not int or not -ndim <= dim < ndim:
-        raise IndexError(dim)
+        raise Decline
     return dim % ndim + 1
 
 
@@ -37,7 +38,10 @@ def _along(names: str, *axes: tuple[int, str, int | None], extra: int = 0) -> No
         if type(op.args[0]) is not Stacked:
             return NotImplemented
         for position, keyword, default in axes:
-            op = op.replace(position, keyword, shifted(op.arg(position, keyword, default), op.args[0].ndim + extra))
+            dim = shifted(op.arg(position, keyword, default), op.args[0].ndim + extra)
+            if dim == ():  # It may mean every axis, and so the members' too.
+                return NotImplemented
+            op = op.replace(position, keyword, dim)
         return _on_stack(op)
 
 
@@ -63,7 +67,9 @@ def unflatten(op: Op) -> Any:
 
 def listed(op: Op, keyword: str) -> Sequence[int]:
     """Sizes or axes that come one by one or as one sequence."""
-    values = op.args[1:] if len(op.args) > 1 else (op.kwargs[keyword],)
+    if len(op.args) < 2 and keyword not in op.kwargs:
+        raise Decline
+    values = op.args[1:] or (op.kwargs[keyword],)
     return values[0] if isinstance(values[0], (tuple, list)) else values
 
 
@@ -146,6 +152,8 @@ def join(op: Op) -> Any:
 @RULES.family("gather scatter scatter_add scatter_reduce")
 def by_index(op: Op) -> Any:
     count = count_of(*op.tensors())
+    if any(x.ndim != op.args[0].ndim for x in op.tensors()):
+        return NotImplemented
     op = op.replace(1, "dim", shifted(op.arg(1, "dim"), op.args[0].ndim))
     return rewrap(op.run(lambda x: stack_of(x, count)), op.args[0])
 

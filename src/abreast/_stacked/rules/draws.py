@@ -11,6 +11,7 @@ from abreast._core.op import Op
 from abreast._stacked.fallback import loop
 from abreast._stacked.rules.axes import listed
 from abreast._stacked.rules.layers import on_batch
+from abreast._stacked.rules.pointwise import CHANNELS_LAST
 from abreast._stacked.tensor import RULES, Stacked, rewrap, stack_of, wrap
 
 
@@ -34,7 +35,7 @@ def draw(op: Op, count: int) -> Any:
 @RULES.family("Tensor.normal_ Tensor.uniform_ Tensor.exponential_ Tensor.random_ Tensor.bernoulli_ torch.bernoulli")
 def by_element(op: Op) -> Any:
     x = op.args[0]
-    if len(op.tensors()) > 1:
+    if len(op.tensors()) > 1 or op.kwargs.get("memory_format") in CHANNELS_LAST:
         return NotImplemented
     # A result takes the layout of its operand, which must not be one that members share.
     stack = x.stack.contiguous() if x.stack.stride(0) == 0 else x.stack

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from abreast._core import private
 from abreast._core.op import Op
+from abreast._core.report import warn_once
 from abreast._stacked.tensor import RULES, Stacked, count_of, stack_of, wrap
 
 
@@ -25,7 +27,7 @@ def _table_and_rows(ids: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Te
 
 
 def _options(op: Op) -> dict[str, Any] | None:
-    """The keywords that pass through. Gradients are dense, since a sparse one cannot flow back through a view."""
+    """The keywords that pass through. `sparse` does not, since a sparse gradient cannot flow back through a view."""
     ids, weight = op.args[:2]
     padding = op.kwargs.get("padding_idx") or 0
     if weight.ndim != 2 or ids.dtype not in (torch.int32, torch.int64) or not -len(weight) <= padding < len(weight):
@@ -35,6 +37,20 @@ def _options(op: Op) -> dict[str, Any] | None:
     return {key: op.kwargs[key] for key in ("max_norm", "norm_type", "scale_grad_by_freq")}
 
 
+def _warn_if_sparse(op: Op) -> None:
+    if op.kwargs["sparse"] and torch.is_grad_enabled() and op.args[1].requires_grad:
+        warn_of_dense_gradient()
+
+
+def warn_of_dense_gradient() -> None:
+    warn_once(
+        "This embedding has sparse=True, but its gradient is dense when members are stacked. torch.optim.SparseAdam "
+        "refuses a dense gradient, and an optimizer that skips unused rows of a sparse one now updates them all. "
+        "Build it with sparse=False, and train it with an optimizer for dense gradients, such as Adam.",
+        category=UserWarning,
+    )
+
+
 @RULES.family("F.embedding")
 def embedding(op: Op) -> Any:
     ids, weight = op.args
@@ -42,10 +58,15 @@ def embedding(op: Op) -> Any:
         return NotImplemented
     if type(weight) is not Stacked and not options["scale_grad_by_freq"]:
         return wrap(F.embedding(ids.stack, weight, **op.kwargs))
+    _warn_if_sparse(op)
     count, padding = count_of(ids, weight), op.kwargs["padding_idx"]
+    if (
+        padding is not None and private.needs_stock_operators()
+    ):  # Torch drops a padding row's gradient, not its tangent.
+        return NotImplemented
     table, rows = _table_and_rows(stack_of(ids, count), weight, count)
     result = F.embedding(rows, table, **options)
-    if padding is not None and result.requires_grad:
+    if padding is not None and (result.requires_grad or private.in_func_transform()):  # vmap hides requires_grad.
         padded = stack_of(ids, count) == padding % len(weight)
         result = torch.where(padded.unsqueeze(-1), result.detach(), result)
     return wrap(result)
@@ -59,6 +80,7 @@ def embedding_bag(op: Op) -> Any:
         return NotImplemented
     if (padding is not None and options["max_norm"] is not None) or (scales is not None and scales.shape != ids.shape):
         return NotImplemented
+    _warn_if_sparse(op)
     count = count_of(*op.tensors())
     table, rows = _table_and_rows(stack_of(ids, count), weight, count)
     if padding is not None:  # Padding is left out of its bag, so member 0's row serves for all.

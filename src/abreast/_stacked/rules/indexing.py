@@ -30,7 +30,7 @@ def getitem(op: Op) -> Any:
     if type(x) is Stacked and all(map(_is_basic, items)):
         return wrap(x.stack[(slice(None), *items)])
     if all(_is_basic(item) or _is_ids(item) for item in items) and any(map(_is_ids, items)):
-        return _by_ids(x, items)
+        return _by_ids(x, items) if sum(item is Ellipsis for item in items) < 2 else NotImplemented
     tensors = [item for item in items if isinstance(item, Tensor)]
     if not tensors or any(item.ndim or item.dtype == torch.bool for item in tensors):
         return NotImplemented

@@ -16,6 +16,9 @@ from abreast._core.op import Op
 from abreast._core.tree import map_operands
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, is_folded, stack_of, wrap
 
+#: The most that some CUDA kernels take on one axis, which they lay along y or z of their grid.
+GRID_LIMIT = 65535
+
 
 def fold(stack: Tensor) -> Tensor:
     """[N, B, C, *space] as [B, N * C, *space]."""
@@ -41,7 +44,7 @@ def _rank(op: Op) -> int:
 def convolution(op: Op) -> Any:
     x, weight, bias = op.args[0], op.arg(1, "weight"), op.arg(2, "bias")
     batched, transposed = x.ndim == weight.ndim, "transpose" in op.name
-    if weight.ndim != _rank(op) + 2 or (bias is not None and bias.ndim != 1):
+    if weight.ndim != _rank(op) + 2 or weight.ndim - x.ndim not in (0, 1) or (bias is not None and bias.ndim != 1):
         return NotImplemented
     if type(weight) is not Stacked and type(bias) is not Stacked:
         return on_batch(op) if batched else wrap(op.func(x.stack, *op.args[1:], **op.kwargs))
@@ -61,10 +64,13 @@ def convolution(op: Op) -> Any:
     return wrap(result if batched else result.squeeze(1))
 
 
-_POOLS = "max_pool avg_pool adaptive_max_pool adaptive_avg_pool lp_pool".split()
+_POOLS = """
+    max_pool{0}d max_pool{0}d_with_indices adaptive_max_pool{0}d adaptive_max_pool{0}d_with_indices
+    avg_pool{0}d adaptive_avg_pool{0}d lp_pool{0}d
+"""
 
 
-@RULES.family(" ".join(f"{pool}{rank}d {pool}{rank}d_with_indices" for pool in _POOLS for rank in (1, 2, 3)))
+@RULES.family("".join(map(_POOLS.format, (1, 2, 3))))
 def pool(op: Op) -> Any:
     x = op.args[0]
     if x.ndim == _rank(op) + 1:
@@ -85,10 +91,14 @@ def per_channel(op: Op) -> Any:
 @RULES.family("F.pad")
 def pad(op: Op) -> Any:
     x, axes = op.args[0], len(op.arg(1, "pad")) // 2
+    mode = op.arg(2, "mode", "constant")
+    if mode == "reflect" and axes == 1 and x.ndim in (2, 3) and x.stack.shape[:-1].numel() > GRID_LIMIT:
+        # In torch 2.11, CUDA's backward takes no more rows or channels than that.
+        parts = [op.func(rows, *op.args[1:], **op.kwargs) for rows in x.stack.flatten(0, -2).split(GRID_LIMIT)]
+        return wrap(torch.cat(parts).unflatten(0, x.stack.shape[:-1]))
     if x.ndim == axes + 2 and axes:
         return per_channel(op)
-    constant = op.arg(2, "mode", "constant") == "constant"
-    if x.ndim == axes + 1 or (constant and x.ndim >= axes):
+    if x.ndim == axes + 1 or (mode == "constant" and x.ndim >= axes):
         return wrap(op.func(x.stack, *op.args[1:], **op.kwargs))
     return NotImplemented
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from abreast._core import private
 from abreast._core.op import Op
 from abreast._core.rules import decompose
-from abreast._stacked.rules.layers import fold, on_batch, unfold
+from abreast._stacked.rules.layers import GRID_LIMIT, fold, on_batch, unfold
 from abreast._stacked.tensor import FINAL, RULES, aligned, count_of, is_folded, stack_of, wrap
 
 FINAL.add(RULES.family("F.local_response_norm")(decompose))
@@ -64,15 +65,24 @@ def by_group(op: Op) -> Any:
     if x.ndim < 2 or x.shape[1] % groups or any(v is not None and v.shape != x.shape[1:2] for v in (weight, bias)):
         return NotImplemented
     stack = stack_of(x, count)
+    if private.needs_stock_operators():  # In torch 2.13, its forward mode fails with channels last.
+        stack = stack.contiguous()
     if weight is None and bias is None and not is_folded(stack):
         return on_batch(op)
+    eps = op.arg(4, "eps", 1e-5)
+    if count * groups > GRID_LIMIT:  # CUDA's backward takes no more groups than that, but any batch.
+        normalised = F.group_norm(stack.flatten(0, 1), groups, eps=eps).unflatten(0, stack.shape[:2])
+        shape = (count, 1, x.shape[1], *[1] * (x.ndim - 2))
+        return _scale_and_shift(
+            normalised, *(v if v is None else stack_of(v, count).view(shape) for v in (weight, bias))
+        )
     weight, bias = (None if vector is None else stack_of(vector, count).flatten() for vector in (weight, bias))
-    return unfold(F.group_norm(fold(stack), count * groups, weight, bias, op.arg(4, "eps", 1e-5)), count)
+    return unfold(F.group_norm(fold(stack), count * groups, weight, bias, eps), count)
 
 
 @RULES.family("torch._weight_norm")
 def weight_norm(op: Op) -> Any:
-    direction, length, dim = op.args[0], op.args[1], op.arg(2, "dim", 0)
+    direction, length, dim = op.arg(0, "v"), op.arg(1, "g"), op.arg(2, "dim", 0)
     count = count_of(direction, length)
     axes = [axis + 1 for axis in range(direction.ndim) if dim == -1 or axis != dim % direction.ndim]
     if not axes:

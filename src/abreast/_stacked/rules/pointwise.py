@@ -10,10 +10,22 @@ from torch import Tensor
 from abreast._core import families
 from abreast._core.call import current_call
 from abreast._core.op import Op
+from abreast._core.rules import Decline
 from abreast._core.shell import DESCRIPTIONS, describe, stand_in
+from abreast._core.tree import map_operands
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, diverged, rewrap, stack_of, wrap, wrap_all
 
 RULES.family(DESCRIPTIONS)(describe)
+
+#: Layouts that a stack, with its one more axis, cannot be asked for.
+CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
+# These take numbers after their first operand. A tensor with no axis passes for one, but a stack of them does not.
+_TAKE_NUMBERS = frozenset(
+    """
+    celu elu hardshrink hardtanh isclose leaky_relu logit special_logit mvlgamma nan_to_num polygamma special_polygamma
+    round special_round softplus softshrink threshold _threshold
+    """.split()
+)
 
 
 @RULES.family(families.CASTS)
@@ -21,7 +33,7 @@ RULES.family(DESCRIPTIONS)(describe)
 @RULES.family("zeros_like ones_like empty_like full_like conj resolve_conj resolve_neg positive view_as_real")
 def unary(op: Op) -> Any:
     x, *rest = op.args
-    if op.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+    if (rest or op.kwargs) and (op.kwargs.get("memory_format") in CHANNELS_LAST or len(op.tensors()) > 1):
         return NotImplemented
     return rewrap(op.func(x.stack, *rest, **op.kwargs), x)
 
@@ -30,7 +42,7 @@ def unary(op: Op) -> Any:
 @RULES.family("Tensor.copy_ fill")
 def pointwise(op: Op) -> Any:
     args = op.args
-    if len(args) == 1 and (not op.kwargs or len(op.tensors()) == 1):
+    if len(args) == 1 and (not op.kwargs or (type(args[0]) is Stacked and len(op.tensors()) == 1)):
         result = op.func(args[0].stack, **op.kwargs)
         return rewrap(result, args[0]) if isinstance(result, Tensor) else wrap_all(result)
     tensors = op.tensors()
@@ -40,9 +52,7 @@ def pointwise(op: Op) -> Any:
     if op.name.startswith(("fill", "masked_fill")) and len(tensors) > 1 + op.name.startswith("masked"):
         return NotImplemented  # A value that must have no axis.
     if len(tensors) > 1 and any(type(x) is Stacked and x.ndim == 0 for x in tensors):
-        if (settled := _settle_dtypes(op, tensors)) is None:
-            return NotImplemented
-        op = settled
+        op = _settle_scalars(op, tensors)
     result = op.run(lambda x: aligned(x, ndim))
     if result is NotImplemented:
         return result
@@ -60,17 +70,26 @@ def activation(op: Op) -> Any:
 @RULES.family("clamp clip")
 def clamp(op: Op) -> Any:
     """In torch 2.13, the gradient of clamp raises if only its second bound has to be broadcast against."""
+    bounds = {type(bound) for bound in (op.arg(1, "min"), op.arg(2, "max")) if bound is not None}
+    if Stacked in bounds and not all(issubclass(kind, Tensor) for kind in bounds):
+        return NotImplemented  # Beside a number, a bound is read as a number too.
     if len(tensors := op.tensors()) == 3 and type(op.args[0]) is not Stacked:
         op = op.replace(0, "input", wrap(stack_of(op.args[0], count_of(*tensors))))
     return pointwise(op)
 
 
-def _settle_dtypes(op: Op, tensors: list[Tensor]) -> Op | None:
-    """A member's scalar has the member axis, and so more say in type promotion than it should. Cast it first."""
+def _settle_scalars(op: Op, tensors: list[Tensor]) -> Op:
+    """A member's scalar has the member axis, so torch no longer treats it as one. Cast it and move it first."""
+    if op.name.removesuffix("_") in _TAKE_NUMBERS or Stacked in map(type, map(op.kwargs.get, ("alpha", "value"))):
+        raise Decline
+    if len(devices := {x.device for x in tensors}) > 1:  # A scalar on the CPU goes with operands on any device.
+        written, device = op.written(), next(device for device in devices if device.type != "cpu")
+        moved = {id(x): x.to(device) for x in tensors if x.is_cpu and not x.ndim and not any(x is y for y in written)}
+        op = Op(op.func, *map_operands(lambda x: moved.get(id(x), x), (op.args, op.kwargs)))
     if len({x.dtype for x in tensors} - {torch.bool}) < 2:
         return op
     if len(op.args) != 2 or len(tensors) != 2 or not all(isinstance(x, Tensor) for x in op.args) or op.written():
-        return None
+        raise Decline
     dtype = describe(Op(torch.result_type, op.args, {}))
     return Op(op.func, tuple(x.to(dtype) if x.ndim == 0 else x for x in op.args), op.kwargs)
 
@@ -101,7 +120,7 @@ def convert(op: Op) -> Any:
     op = Op(op.func, (x, *map(stand_in, rest)), {key: stand_in(value) for key, value in op.kwargs.items()})
     if type(x) is not Stacked:
         return _run(op)
-    if op.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+    if op.kwargs.get("memory_format") in CHANNELS_LAST:
         return NotImplemented
     result = op.func(x.stack, *op.args[1:], **op.kwargs)
     return rewrap(result, x) if isinstance(result, Tensor) else result
@@ -121,10 +140,9 @@ def broadcast(op: Op) -> Any:
 @RULES.family("torch.as_tensor torch.asarray torch.tensor")
 def from_tensor(op: Op) -> Any:
     """These would reach the data from C++."""
-    data = op.arg(0, "data")
-    if type(data) is Stacked:
-        return rewrap(op.replace(0, "data", data.stack).run(), data)
-    raise diverged(f"{op.name} reads a member's own data from a Python list")
+    keyword = "obj" if op.name == "asarray" else "data"
+    data = op.arg(0, keyword)
+    return rewrap(op.replace(0, keyword, data.stack).run(), data) if type(data) is Stacked else NotImplemented
 
 
 @RULES.family(families.TO_PYTHON)

@@ -54,11 +54,13 @@ def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 @RULES.family("matmul linalg.matmul")
 def matmul(op: Op) -> Any:
-    a, b = op.args[::-1] if op.name == "__rmatmul__" else op.args
+    if len(operands := op.tensors()) != 2:
+        return NotImplemented
+    a, b = operands[::-1] if op.name == "__rmatmul__" else operands
     if not a.ndim or not b.ndim:
         return NotImplemented
     if type(b) is not Stacked and b.ndim <= 2:
-        return wrap(a.stack @ b)
+        return wrap(aligned(a, 0) @ b)
     count = count_of(a, b)
     left, right = stack_of(a, count), stack_of(b, count)
     right = right.unsqueeze(-1) if b.ndim == 1 else right
@@ -78,7 +80,9 @@ _RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 
 
 @RULES.family("mm bmm mv dot vdot")
 def product_of_fixed_rank(op: Op) -> Any:
-    a, b = op.args
+    if len(op.args) + len(op.kwargs) != 2:
+        return NotImplemented
+    a, b = op.tensors()
     fits = (a.ndim, b.ndim) == _RANKS[op.name] and a.shape[:-2] == b.shape[:-2]
     if not fits or (op.name == "vdot" and a.dtype.is_complex):
         return NotImplemented
@@ -88,6 +92,8 @@ def product_of_fixed_rank(op: Op) -> Any:
 
 @RULES.family("torch.addmm Tensor.addmm torch.baddbmm Tensor.baddbmm")
 def product_and_sum(op: Op) -> Any:
+    if len(op.args) != 3 or len(op.tensors()) != 3:
+        return NotImplemented
     base, a, b = op.args
     count, ndim = count_of(*op.args), 2 if op.name == "addmm" else 3
     if a.ndim != ndim or b.ndim != ndim or base.ndim > ndim:

@@ -13,7 +13,7 @@ from abreast._core import private
 from abreast._core.op import Op
 from abreast._stacked.rules import lstm
 from abreast._stacked.rules.products import linear_of
-from abreast._stacked.tensor import RULES, Stacked, count_of, diverged, is_folded, stack_of, wrap
+from abreast._stacked.tensor import RULES, Stacked, count_of, diverged, is_attempting, is_folded, stack_of, wrap
 
 State = tuple[Tensor, ...]
 #: From the input's share of the gates [N, B, G], the state, and the hidden weight and bias, to the next state.
@@ -47,9 +47,11 @@ def _fits(x: Tensor, state: Sequence[Tensor], batch: int) -> bool:
 
 @RULES.family("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 def cell(op: Op) -> Any:
+    if op.kwargs:
+        return NotImplemented
     x, hx, *weights = op.args
     count, state = count_of(*op.tensors()), [hx] if isinstance(hx, Tensor) else hx
-    if op.kwargs or x.ndim != 2 or not _fits(x, state, len(x)):
+    if x.ndim != 2 or not _fits(x, state, len(x)):
         return NotImplemented
     w_ih, w_hh, b_ih, b_hh = (stack_of(w, count) for w in [*weights, None, None][:4])
     gates = linear_of(stack_of(x, count), w_ih, b_ih)
@@ -84,6 +86,8 @@ def _sweep(
 
 @RULES.family("torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu")
 def recurrent(op: Op) -> Any:
+    if op.kwargs:
+        return NotImplemented
     packed = not isinstance(op.args[3], bool)
     x, (hx, parameters, biased, layers, dropout, training, bidirectional) = op.args[0], op.args[1 + packed : 8 + packed]
     count, state = count_of(*op.tensors()), [hx] if isinstance(hx, Tensor) else hx
@@ -120,6 +124,8 @@ def packing(op: Op) -> Any:
     """Members ride along as a feature axis. The lengths and batch sizes stay plain."""
     x, lengths, *rest = op.args
     if type(lengths) is Stacked:
+        if not is_attempting():
+            return NotImplemented
         raise diverged("members pack sequences by lengths of their own")
     before, after = (2, 1) if op.func is private.PACKING[0] else (1, 2)
     result, sizes = op.func(x.stack.movedim(0, before), lengths, *rest, **op.kwargs)

@@ -41,6 +41,8 @@ def _reshape(x: Stacked, shape: Any, *, view: bool = False) -> Stacked:
 @RULES.family("Tensor.view reshape")
 def reshape(op: Op) -> Any:
     shape = listed(op, "size" if op.name == "view" else "shape")
+    if any(isinstance(size, torch.dtype) for size in shape):
+        return NotImplemented
     return _reshape(op.args[0], shape, view=op.name == "view")
 
 
@@ -105,7 +107,15 @@ def reshape_in_place(op: Op) -> Any:
     return x.hold(Stacked.dispatch_op(Op(getattr(Tensor, op.name[:-1]), op.args, op.kwargs)).stack)
 
 
-@RULES.family("Tensor.resize_ Tensor.resize_as_ Tensor.set_ as_strided Tensor.storage_offset Tensor.is_set_to")
+@RULES.family("Tensor.resize_")
+def resize(op: Op) -> Any:
+    """Observers resize their buffers at every step, to the size that they have had since the first."""
+    x = op.args[0]
+    same = tuple(listed(op, "size")) == x.shape and "memory_format" not in op.kwargs
+    return x if same and not x.requires_grad else raw_memory(op)
+
+
+@RULES.family("Tensor.resize_as_ Tensor.set_ as_strided Tensor.storage_offset Tensor.is_set_to")
 @RULES.family("Tensor.numpy Tensor.__array__ Tensor.__dlpack__ Tensor._base Tensor.share_memory_ as_strided_scatter")
 @RULES.family("as_strided_copy")
 def raw_memory(op: Op) -> Any:
@@ -121,4 +131,4 @@ def address(op: Op) -> Any:
     return raw_memory(op)
 
 
-FINAL.update({reshape_in_place, raw_memory, address})
+FINAL.update({reshape_in_place, resize, raw_memory, address})
