@@ -1,9 +1,12 @@
 """PyTorch's own operator and module samples, with other values in each member, against the loop.
 
 The default run takes one sample of each module, and a seeded draw of the operators. `make sweep` takes everything.
+Both hold the paths that were taken to `fallbacks.txt`.
 """
 
 import random
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,11 +15,13 @@ from torch import nn
 from abreast import Ensemble, each
 from abreast._core.tree import leaves, map_tree
 
-from helpers.members import Model, assert_members_match, loop
+from helpers.fallbacks import IS_PINNED, FallbackList, Paths, slow_paths
+from helpers.members import Model, assert_members_match, loop, path_of
 from helpers.torch_samples import module_db, op_db
 from helpers.twins import assert_same, probe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+LISTED = FallbackList(Path(__file__).with_name("fallbacks.txt"))
 N = 3
 # Results that are uninitialised or drawn at random. Random operators have tests of their own.
 UNREPEATABLE = (
@@ -63,21 +68,32 @@ def observed(operator, tree):
     return forward
 
 
-def compare(members, tensors, own, interleaved):
-    """`own` are the places of the tensors that differ between members. What the loop refuses is passed over."""
+def traced(paths, ensemble, /, *args, **kwargs):
+    """Call the ensemble, and count the path that it took. No rule may have failed."""
+    with slow_paths() as report:
+        result = ensemble(*args, **kwargs)
+    assert not [fallback for fallback in report.fallbacks if "rule raised" in fallback.how], report
+    paths[path_of(report).replace(" ", "-")] += 1
+    return result
+
+
+def compare(paths, members, tensors, own, interleaved):
+    """`own` are the places of the tensors that differ between members. What the loop refuses is only counted."""
     stacks = [varied(x, interleaved) if place in own else x for place, x in enumerate(tensors)]
     args = [each(x) if place in own else x for place, x in enumerate(stacks)]
     try:
         expected = loop(members, *args)
         expected = expected, gradients(expected, stacks)
     except REFUSED:
+        paths["refused"] += 1
         return
-    actual = Ensemble(members)(*args)
+    actual = traced(paths, Ensemble(members), *args)
     tolerance = 1e-8 if all(x.dtype != torch.float32 for x in leaves((tensors, expected))) else 1e-4
     assert_same((actual, gradients(actual, stacks)), expected, tolerance)
 
 
 def check_operator(info, limit):
+    paths = Paths()
     samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=info.supports_autograd))
     samples = [sample for sample in samples if not sample.kwargs.get("dropout_p")]
     for sample in random.Random(0).sample(samples, min(limit, len(samples))):
@@ -91,10 +107,11 @@ def check_operator(info, limit):
             for own in {tuple(places), (0,), tuple(places[1:]), tuple(places[-1:])} - {()}:
                 for interleaved, writes in [(False, False), (True, False), (False, True), (True, True)]:
                     try:
-                        compare([Model(forward, writes=writes) for _ in range(N)], tensors, own, interleaved)
+                        compare(paths, [Model(forward, writes=writes) for _ in range(N)], tensors, own, interleaved)
                     except Exception as error:
                         shapes = map_tree(lambda x: f"{x.dtype}{list(x.shape)}", tree)
                         raise AssertionError(f"{shapes}, {own=}, {interleaved=}, {writes=}: {error!r}") from error
+    return paths
 
 
 def build(info, sample, training):
@@ -112,6 +129,7 @@ def build(info, sample, training):
 
 
 def check_module(info, limit):
+    paths = Paths()
     for training in {True, not info.train_and_eval_differ}:
         samples = info.module_inputs_func(info, "cpu", torch.float64, requires_grad=True, training=training)
         samples = [sample for sample in samples if sample.forward_input is not None]
@@ -119,13 +137,14 @@ def check_module(info, limit):
             tree = sample.forward_input.args, sample.forward_input.kwargs
             for own in (leaves(tree)[:1], leaves(tree), []):
                 members = [build(info, sample, training) for _ in range(N)]
-                compare_modules(members, tree, {id(x) for x in own})
+                compare_modules(paths, members, tree, {id(x) for x in own})
+    return paths
 
 
-def compare_modules(members, tree, own):
+def compare_modules(paths, members, tree, own):
     packed = any(isinstance(x, nn.utils.rnn.PackedSequence) for x in tree[0])
     outcomes, ensemble = [], Ensemble(members)
-    for run in (lambda *args, **kwargs: loop(members, *args, **kwargs), ensemble):
+    for run in (partial(loop, members), partial(traced, paths, ensemble)):
         inputs = []
 
         def given(x, inputs=inputs):
@@ -152,21 +171,26 @@ MODULES = list(filter(is_repeatable, module_db))
 
 @pytest.mark.parametrize("info", random.Random(0).sample(OPERATORS, 60), ids=lambda info: info.full_name)
 def test_some_operators(info):
-    check_operator(info, 1)
+    LISTED.hold(info.full_name, check_operator(info, 1), whole=False)
 
 
 @pytest.mark.parametrize("info", MODULES, ids=lambda info: info.name)
 def test_modules_briefly(info):
-    check_module(info, 1)
+    LISTED.hold(info.name, check_module(info, 1), whole=False)
+
+
+@pytest.mark.skipif(not IS_PINNED, reason="the list is of the pinned torch's samples")
+def test_the_list_has_every_operator_and_no_other():
+    assert LISTED.names() == {info.full_name for info in OPERATORS} | {info.name for info in MODULES}
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("info", OPERATORS, ids=lambda info: info.full_name)
 def test_every_operator(info):
-    check_operator(info, 30)
+    LISTED.hold(info.full_name, check_operator(info, 30), whole=True)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("info", MODULES, ids=lambda info: info.name)
 def test_every_module(info):
-    check_module(info, 1000)
+    LISTED.hold(info.name, check_module(info, 1000), whole=True)
