@@ -48,7 +48,7 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, argparse.Namespace):
         return dict(vars(value))
     if isinstance(value, types.FunctionType):
-        cells = {index: _contents(cell) for index, cell in enumerate(value.__closure__ or ())}
+        cells = {index: contents_of(cell) for index, cell in enumerate(value.__closure__ or ())}
         return {**cells, "defaults": value.__defaults__, **_tagged(value.__kwdefaults__)}
     if isinstance(value, types.MethodType):
         return {"function": value.__func__, "self": value.__self__}
@@ -69,7 +69,7 @@ def _tagged(keywords: dict[str, Any] | None) -> dict[Any, Any]:
     return {(name,): item for name, item in (keywords or {}).items()}
 
 
-def _contents(cell: types.CellType) -> Any:
+def contents_of(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -202,6 +202,26 @@ def undo(opened: Iterable[tuple[Any, dict[Any, Any]]]) -> None:
     for value, parts in opened:
         if has_changed(value, parts):
             refill(value, parts)
+
+
+class _Search(ObjectMap):
+    def __init__(self, is_wanted: Callable[[Any], bool]) -> None:
+        super().__init__(lambda value: value, thorough=True)
+        self.is_wanted, self.found = is_wanted, list[Any]()
+
+    def _map(self, value: Any) -> Any:
+        if self.is_wanted(value):
+            self.found.append(value)
+        elif not isinstance(value, torch.nn.Module):
+            super()._map(value)
+        return value
+
+
+def find_in(value: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """What `is_wanted` picks among all that `value` holds or refers to. It looks inside neither those nor modules."""
+    search = _Search(is_wanted)
+    search(value)
+    return search.found
 
 
 def map_objects(function: Callable[[Tensor], Any], value: Any) -> Any:

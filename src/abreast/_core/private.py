@@ -486,8 +486,9 @@ def run_compiled_code_eagerly(when: Callable[[], bool]) -> None:
 #: What `pack_padded_sequence` and `pad_packed_sequence` call.
 PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 
-#: The hooks that fire when a module is called.
-CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+#: The hooks that fire in a module's backward, and all that its call leads to.
+BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", *BACKWARD_HOOKS)
 #: Every attribute that nn.Module gives itself, but `training`.
 MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"training"}
 #: Where `Module.compile` keeps the compiled call.

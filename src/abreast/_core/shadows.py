@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.hooks import Hook, HookTable, compares_identity, proxy_of
-from abreast._core.objects import Missing, ObjectMap, has_changed, is_constant, parts_of, refill
+from abreast._core.objects import Missing, ObjectMap, find_in, has_changed, is_constant, parts_of, refill
+from abreast._core.proxies import is_proxy
 
 #: A module's `__dict__`.
 State = dict[str, Any]
@@ -68,6 +69,7 @@ class Shadows:
         self.modules = modules_of(root, self._wrappers)
         self._root = root
         self._pairs = {id(module): (module, _blank(module)) for module in (*self.modules, *self._wrappers)}
+        self._real = {id(shadow): module for module, shadow in self._pairs.values()}
         self._states: Sequence[State] = ()
 
     def __del__(self) -> None:
@@ -106,7 +108,11 @@ class Shadows:
         return self
 
     def hold(
-        self, states: Sequence[State], loose: Iterable[list[str]] | None = None, sealed: Iterable[Any] = ()
+        self,
+        states: Sequence[State],
+        loose: Iterable[list[str]] | None = None,
+        sealed: Iterable[Any] = (),
+        in_backward: Callable[[Hook], Hook] | None = None,
     ) -> None:
         """Make `states` the shadows' attributes. Whatever the call assigns lands in them.
 
@@ -114,6 +120,7 @@ class Shadows:
             states: A new dict for each of `modules`, with new tables of parameters and buffers.
             loose: The `loose_names` of each, if they are known.
             sealed: Objects that must not be copied.
+            in_backward: Takes the place of `adapted` for backward hooks, which run after `release`.
         """
         self._states, self._sealed = states, [(value, value) for value in sealed]
         self._maps: dict[bool, ObjectMap] = {}
@@ -135,7 +142,9 @@ class Shadows:
             self._tables += (state, state["_parameters"], state["_buffers"], state["_modules"])
             object.__setattr__(pairs[id(module)][1], "__dict__", state)
         for state, key, table in self._hooks:
-            state[key] = HookTable(table, self.adapted)
+            state[key] = HookTable(
+                table, in_backward if in_backward and key in private.BACKWARD_HOOKS else self.adapted
+            )
         for wrapper in self._wrappers:
             own = {**vars(wrapper), "_wrapped": self.of(vars(wrapper)["_wrapped"])}
             object.__setattr__(self.of(wrapper), "__dict__", own)
@@ -159,8 +168,8 @@ class Shadows:
         if compares_identity(hook):
             return self.inward(hook)
         to_proxies = self._map(proxies=True)
-        inner, proxies = to_proxies(hook), {id(shadow): module for module, shadow in self._pairs.values()}
-        return lambda shadow, *rest: inner(to_proxies(proxies.get(id(shadow), shadow)), *rest)
+        inner, real = to_proxies(hook), self._real
+        return lambda shadow, *rest: inner(to_proxies(real.get(id(shadow), shadow)), *rest)
 
     def release(self) -> bool:
         """End `hold`, and make the states lead to the real modules again. Says if the call assigned anything.
@@ -194,6 +203,14 @@ class Shadows:
                 table.update({key: self.outward(hook) for key, hook in table.items()})
         self._states = self._tables = self._before = self._hooks = []
         return assigned
+
+    def forget(self) -> None:
+        """Let go of all that the last call used, but for the shadows themselves."""
+        self._maps, self._outward = {}, None
+
+    def is_reached_from(self, value: Any) -> bool:
+        """Whether code such as `value` can get at a shadow, through its closure or the objects that it holds."""
+        return bool(find_in(value, lambda item: is_proxy(item) or id(item) in self._real))
 
     def outward(self, value: Any) -> Any:
         """After `release`: `value`, leading to the modules where it led to the shadows."""

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sized
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from abreast._core import private
 from abreast._core.gather import gather
 from abreast._core.objects import has_changed, parts_of, refill
 from abreast._core.shell import Shell
-from abreast._core.tree import TreeMap, is_registered, leaves, map_tree
+from abreast._core.tree import TreeMap, entries, is_registered, leaves, map_tree
+from abreast._stacked.aliases import cloned_together
+from abreast._stacked.distributions import (
+    drawing_for_each_member,
+    has_member_axis,
+    with_member_axis,
+    without_member_axis,
+)
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import own_copies
 from abreast._stacked.objects import Merger, PerMember, is_consumed, stacked_in
@@ -71,8 +80,13 @@ def spread(values: Any, count: int, *, merge: bool = True) -> tuple[Any, TreeMap
         items = [map_tree(_plain, value) for value in values]
         return Merger()(items) if merge else PerMember(items), None
 
-    mapper = TreeMap(lambda tensor: _stacked(tensor, count))
+    mapper = _EachMap(lambda tensor: _stacked(tensor, count))
     return mapper(values), mapper
+
+
+class _EachMap(TreeMap):
+    def _map(self, value: Any) -> Any:
+        return without_member_axis(value, self) if isinstance(value, Distribution) else super()._map(value)
 
 
 def _has_each(value: Any) -> bool:
@@ -98,24 +112,28 @@ class Arguments(TreeMap):
         #: An argument that gives something new each time that it is used, if there is one.
         self.consumed: Any = None
         self._inner: list[TreeMap] = []
-        self._simple = True
+        #: Whether there is nothing but tensors and numbers.
+        self.simple = True
         self.args = tuple(map(self, args))
         self.kwargs = {key: self(value) for key, value in kwargs.items()}
 
     def _map(self, value: Any) -> Any:
+        if has_member_axis(value):  # From an earlier call.
+            value = Each([value])
         if isinstance(value, Each):
             if type(value[0]) is Tensor:
                 self.stacks.append(value[0])
                 return _stacked(value[0], self.count)
             result, mapper = spread(value[0], self.count, merge=self._fused)
             self.differ |= isinstance(result, PerMember)
+            self.simple = False
             found, parts = stacked_in(result)
             stacks = [x.stack for x in found if type(x) is Stacked]
             self.stacks += stacks
             if mapper is None:
                 self._merged += stacks
                 self._merged_parts += parts
-            elif not isinstance(result, Tensor):
+            elif not isinstance(result, (Tensor, Distribution)):
                 self._inner.append(mapper)
             return result
         if type(value) is Stacked:  # From an earlier call.
@@ -128,13 +146,13 @@ class Arguments(TreeMap):
                 value = self.function(value)
                 self.shared[id(value)] = value
             return value
-        self._simple = False
+        self.simple = False
         self.consumed = value if is_consumed(value) else self.consumed
         return super()._map(value)
 
     def opened(self) -> list[tuple[Any, dict[Any, Any]]]:
         """What the mutable arguments hold now, for `objects.undo`. Notes the stacks in them, too."""
-        if self._simple:
+        if self.simple:
             return self._merged_parts
         found, opened = stacked_in((self.args, self.kwargs), self._sealed())
         self.stacks += [x.stack for x in found if type(x) is Stacked]
@@ -150,7 +168,10 @@ class Arguments(TreeMap):
 
     def of_member(self, index: int, slices: Slices) -> tuple[Any, Any]:
         """(args, kwargs) for one turn of a loop."""
-        copies = [(tensor, slices.own_copy(tensor)) for tensor in self.shared.values()]
+        shared = list(self.shared.values())
+        copies = list(zip(shared, cloned_together(shared), strict=True))
+        for tensor, copy in copies:
+            slices.stand_for(copy, tensor)
         pick = slices.picker(index, [*self._sealed(), *copies])
         return tuple(map(pick, self.args)), {key: pick(value) for key, value in self.kwargs.items()}
 
@@ -173,7 +194,7 @@ class Arguments(TreeMap):
         """Carry what the call did to copied containers over to the caller's own."""
         for mapper in self._inner:
             mapper.write_back(lambda x: x.stack if type(x) is Stacked else own_copies(x, self.count))
-        if not self._simple:
+        if not self.simple:
             self.write_back(lambda tensor: tensor)
 
 
@@ -181,27 +202,33 @@ class Result(TreeMap):
     """Maps a call's result to plain tensors [N, *shape], each with memory of its own, as `torch.stack` gives."""
 
     def __init__(self, count: int, lasting: Any) -> None:
-        super().__init__(self._stack)
-        self.count, self.lasting = count, lasting
-
-    def _stack(self, tensor: Tensor) -> Tensor:
-        if type(tensor) is not Stacked:
-            return own_copies(tensor, self.count).contiguous()
-        stack = tensor.stack
-        if stack.layout != torch.strided:
-            return stack
-        if private.storage_id(stack) in self.lasting:
-            return stack.clone(memory_format=torch.contiguous_format)
-        return stack.contiguous()
+        super().__init__(partial(_stack, count, lasting))
+        self.count = count
 
     def _map(self, value: Any) -> Any:
-        if is_registered(value) and not dataclasses.is_dataclass(value):  # It may be passed back in, as a cache is.
-            return value
-        if not isinstance(value, PerMember):
+        if isinstance(value, Distribution):
+            return with_member_axis(value, self, self.count)
+        if isinstance(value, PerMember):
+            if all(isinstance(item, Tensor) for item in value):
+                raise ValueError(
+                    f"Members returned tensors of shapes {[list(item.shape) for item in value]}, which cannot be "
+                    "stacked. Pad them to one shape, or call each ensemble.member(i)."
+                )
+            return list(value)
+        if isinstance(value, (Tensor, tuple)) or dataclasses.is_dataclass(value):
             return super()._map(value)
-        if all(isinstance(item, Tensor) for item in value):
-            raise ValueError(
-                f"Members returned tensors of shapes {[list(item.shape) for item in value]}, which cannot be stacked. "
-                "Pad them to one shape, or call each ensemble.member(i)."
-            )
-        return list(value)
+        if entries(value) and not is_registered(value):
+            return super()._map(value)
+        # Any other object keeps its stacked tensors, as its own methods expect, and may be passed back in.
+        return drawing_for_each_member(value)
+
+
+def _stack(count: int, lasting: Any, tensor: Tensor) -> Tensor:
+    if type(tensor) is not Stacked:
+        return own_copies(tensor, count).contiguous()
+    stack = tensor.stack
+    if stack.layout != torch.strided:
+        return stack
+    if private.storage_id(stack) in lasting:
+        return stack.clone(memory_format=torch.contiguous_format)
+    return stack.contiguous()

@@ -1,33 +1,21 @@
-"""Lending modules other attributes for the length of a call."""
+"""The shadows on which a stacked call, or one member's turn, runs."""
 
 from __future__ import annotations
 
-import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from abreast._core import private
-from abreast._stacked.tensor import diverged
-
-State = dict[str, Any]
-
-#: Attributes that are nn.Module's machinery, and not the model's own values.
-MACHINERY = private.MODULE_STATE | private.DERIVED_STATE
-SLOTS = ("_parameters", "_buffers")
-
-
-def modules_of(root: nn.Module) -> list[nn.Module]:
-    """Each module of the tree once, with abreast's wrappers replaced by what they wrap."""
-    found, seen = [root], {id(root)}
-    for index, module in enumerate(found):
-        while "_modules" not in vars(module):
-            module = found[index] = vars(module)["_wrapped"]
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
+from abreast._core.call import suspended
+from abreast._core.hooks import Hook
+from abreast._core.shadows import SLOTS, Shadows, State
+from abreast._core.shadows import keep_weights_apart as keep_weights_apart  # Released pickles name it here.
+from abreast._stacked.tensor import Diverged, diverged
 
 
 def is_derived(module: nn.Module, name: str) -> bool:
@@ -35,66 +23,112 @@ def is_derived(module: nn.Module, name: str) -> bool:
     return f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters
 
 
-def keep_weights_apart() -> None:
-    """Takes the place of an RNN's `flatten_parameters`, which would hand cuDNN weights that it cannot own."""
-
-
 class Binding:
-    """Context manager, which may be entered again: inside it, `vars(module)` is the state that is paired with it.
+    """Context manager: inside it, the shadows have `states` for attributes, one for each module.
 
-    Whatever the call assigns lands in these states, to be kept or dropped afterwards.
+    Whatever the call assigns lands in these states, to be kept or dropped afterwards. The graph may keep a binding
+    for long, so `close` lets go of them.
+
+    Args:
+        again: Gives the context in which code that backward runs, such as a hook, finds the same shadows with the
+            same parameters, and with the module's other attributes as they are by then.
     """
 
-    def __init__(self, states: list[tuple[nn.Module, State]]) -> None:
-        self.states = states
+    def __init__(
+        self,
+        shadows: Shadows,
+        states: list[State],
+        loose: list[list[str]],
+        again: Callable[[], AbstractContextManager[Any]],
+        sealed: Iterable[Any] = (),
+    ) -> None:
+        self.shadows, self.states, self.loose, self._sealed, self._again = shadows, states, loose, sealed, again
         #: The stacks that outlive the call, and what `ObjectMap.opened` listed.
         self.lasting: list[Tensor] = []
         self.opened: list[tuple[Any, dict[Any, Any]]] = []
-        self._guards: list[tuple[nn.Module, type, type]] = []
+        self.has_code = False
+        #: What the call holds in place of the module's own tensors, by their ids. See `bypass`.
+        self.replaced: dict[int, Tensor] = {}
+        #: Whether the module's own tensors mean something inside the call, as the weights that call_each replaces do.
+        self.may_read_own = False
+        #: Whether the call has assigned any attribute. Known once it has ended.
+        self.assigned = False
         self._hidden: list[tuple[State, str, Any]] = []
-        self._outer: list[list[State]] = []
-        self._cached: list[dict[Any, Any]] = []
+        self._users, self._counting, self._resumed = 0, threading.Lock(), ExitStack()
+
+    def pairs(self) -> Iterator[tuple[nn.Module, State]]:
+        """Each real module, and its shadow's state."""
+        return zip(self.shadows.modules, self.states, strict=True)
+
+    def note_code(self) -> None:
+        """Say that the model has functions or hooks besides its methods, which may reach the real module."""
+        self.has_code = True
+        for module, state in self.pairs():
+            for slot in SLOTS:
+                own = getattr(module, slot)
+                self.replaced.update({id(own[name]): x for name, x in state[slot].items() if x is not own[name]})
 
     def hide(self, module: nn.Module, state: State, names: list[str]) -> None:
         """Make reading these attributes, which members cannot share, end the fused attempt. Many are never read."""
+        for name in names:
+            if hasattr(type(module), name):  # Python would find that, and ask no one.
+                raise Diverged(_differ(type(module), name))
         self._hidden += [(state, name, state.pop(name)) for name in names]
-        own: type = type(module)
-        self._guards.append((module, own, _guarded(own, tuple(sorted(names)))))
+        state["_parameters"] = _Guard(state["_parameters"], type(module), names)
 
-    def reveal(self) -> None:
-        """Put back the hidden attributes that the call has not assigned."""
+    def __enter__(self) -> Binding:
+        self._cached = private.swap_parametrizations({})  # They were computed from other weights.
+        self.shadows.hold(self.states, self.loose, self._sealed, self._in_backward)
+        self._users += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._users -= 1
+        private.swap_parametrizations(self._cached)
+        self.assigned = self.shadows.release()
         for state, name, value in self._hidden:
             state.setdefault(name, value)
 
-    def __enter__(self) -> None:
-        self._cached.append(private.swap_parametrizations({}))  # They were computed from other weights.
-        self._outer.append([vars(module) for module, _ in self.states])
-        for module, state in self.states:
-            object.__setattr__(module, "__dict__", state)
-        for module, _, guarded in self._guards:
-            object.__setattr__(module, "__class__", guarded)
+    def close(self) -> None:
+        self.states, self.lasting, self.opened, self.replaced, self._hidden = [], [], [], {}, []
+        self.shadows.forget()
 
-    def __exit__(self, *exception: object) -> None:
-        private.swap_parametrizations(self._cached.pop())
-        for (module, _), state in zip(self.states, self._outer.pop(), strict=True):
-            object.__setattr__(module, "__dict__", state)
-        for module, own, _ in () if self._outer else self._guards:
-            object.__setattr__(module, "__class__", own)
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """The context for code that backward runs. Autograd's threads may be inside it together."""
+        with self._counting, suspended():
+            if not self._users:
+                self._resumed.enter_context(self._again())
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._counting, suspended():
+                self._users -= 1
+                if not self._users:
+                    self._resumed.close()
+
+    def _in_backward(self, hook: Hook) -> Hook:
+        def resumed(*args: Any) -> Any:
+            with self.resumed():
+                return self.shadows.adapted(hook)(*args)
+
+        return resumed
 
 
-class _Differs:
-    """Has no `__set__`, so that an assignment overrides it."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __get__(self, module: Any, owner: type) -> Any:
-        if module is None:
-            return getattr(owner.__mro__[1], self.name)
-        raise diverged(f"members differ in what they get from the attribute {self.name!r} of {owner.__name__}")
+def _differ(owner: type, name: str) -> str:
+    return f"members differ in what they get from the attribute {name!r} of {owner.__name__}"
 
 
-@functools.lru_cache(maxsize=256)
-def _guarded(own: type, names: tuple[str, ...]) -> type:
-    namespace = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__slots__": ()}
-    return type(own)(own.__name__, (own,), {**namespace, **{name: _Differs(name) for name in names}})
+class _Guard(dict[str, Any]):
+    """A table of parameters. That is the first place where `nn.Module` looks for an attribute that it does not have."""
+
+    def __init__(self, parameters: Any = (), owner: type = object, names: Iterable[str] = ()) -> None:
+        super().__init__(parameters)
+        self._owner, self._names = owner, frozenset(names)
+
+    def __contains__(self, name: object) -> bool:
+        # `__setattr__` asks too, and an assignment needs no old value.
+        if name in self._names and sys._getframe(1).f_code is nn.Module.__getattr__.__code__:
+            raise diverged(_differ(self._owner, str(name)))
+        return super().__contains__(name)

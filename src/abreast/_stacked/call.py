@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +15,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 from abreast._core import private
 from abreast._core.call import Call, suspended
 from abreast._core.devices import CPU
+from abreast._core.objects import find_in
 from abreast._core.op import Op
+from abreast._core.report import user_line
 from abreast._core.seeds import set_generators
+from abreast._core.shadows import Shadows
 from abreast._core.shell import has_shell
-from abreast._core.tree import leaves, tensors_in
+from abreast._core.tree import ATOMS, leaves, tensors_in
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
+from abreast._stacked.bypass import redirected
 from abreast._stacked.generators import torch_states
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
 from abreast._stacked.rules.draws import draw
-from abreast._stacked.tensor import REFUSALS, Stacked, diverged
+from abreast._stacked.tensor import REFUSALS, Diverged, Stacked, diverged
 
 # After these, a plain tensor's gradient is looked at, and each member has its own.
 _WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
@@ -35,32 +40,48 @@ _HARMLESS_OWNERS = ("abreast.", "torch.utils.checkpoint")
 
 
 class BoundCall(Call):
-    """A call during which a module holds other tensors than its own, as it must again if checkpoint recomputes."""
+    """A call that runs on shadows. So must code that it leaves to backward, such as a checkpoint or a hook."""
 
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
-        @contextmanager
-        def again() -> Iterator[None]:
-            with self.binding, self.active():
-                yield
+        return self._resumed
 
-        return again
+    @contextmanager
+    def _resumed(self) -> Iterator[None]:
+        with self.binding.resumed(), self.active():
+            yield
+
+    def finish(self, result: Any) -> None:
+        """The function has returned `result`."""
 
 
 class MemberCall(BoundCall):
     """One member's turn in a loop. All its tensors are plain."""
 
     def listening(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return super().listening() if torch.is_grad_enabled() or self.binding.replaced else nullcontext()
+
+    def plain(self, op: Op) -> Any:
+        if self.binding.replaced:
+            op = redirected(op, self.binding)
+        if op.func is Tensor.register_hook and self.binding.shadows.is_reached_from(op.args[1]):
+            op = op.replace(1, "hook", partial(_hooked, self.binding, op.args[1]))
+        return op.run()
 
     def opaque(self, op: Op, owner: Any) -> Any:
         """A Function's backward may run the module again, as home-made checkpoints and reversible layers do."""
         result = super().opaque(op, owner)
-        for node in {tensor.grad_fn for tensor in tensors_in(result)}:
-            private.wrap_backward(node, owner, lambda binding=self.binding: binding)  # type: ignore[misc]
+        if self.binding.shadows.is_reached_from((op.args, op.kwargs)):
+            for node in {tensor.grad_fn for tensor in tensors_in(result)}:
+                private.wrap_backward(node, owner, self.binding.resumed)
         return result
+
+
+def _hooked(binding: Binding, hook: Callable[[Tensor], Any], grad: Tensor) -> Any:
+    with binding.resumed():
+        return hook(grad)
 
 
 class StackedCall(BoundCall):
@@ -70,19 +91,59 @@ class StackedCall(BoundCall):
         super().__init__(binding)
         self.count, self.journal, self.lineage = lineage.count, journal, lineage
         self.attempting = True
+        #: Why and where the members first parted ways. The model's own `except:` may have swallowed the exception.
+        self.parted: tuple[str, tuple[str, int]] | None = None
+        #: The ids of the memory that operations have written to.
+        self.written: set[int] = set()
         self.ran_backward = False
         self._level = private.transform_level()
         self._doubles: WeakIdKeyDictionary | None = None
         self._drawn_to = journal.generators[CPU]
+        self._hooks: list[tuple[Any, tuple[str, int]]] = []
         # Memory that a lone member might have shared with other memory, and memory that missed a write because of it.
         self._twins: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] | None = None
         self._stale: weakref.WeakSet[Any] | None = None
+
+    def close(self) -> None:
+        """The attempt is over. A checkpointed region keeps this call until backward, so let go of all else."""
+        self.attempting, self._hooks = False, []
+        self.journal.close()
+        self.binding.close()
+
+    def check_together(self) -> None:
+        """Diverge if the members have parted ways already."""
+        if self.parted is not None:
+            raise Diverged(*self.parted)
+
+    def note_hook(self, hook: Any) -> None:
+        if self.attempting:
+            self._hooks.append((hook, user_line()))
+            self.check_hooks()
+
+    def check_hooks(self) -> None:
+        """A tensor's hook runs once for each member, on plain tensors. Its closure may be filled after it is set."""
+        for hook, where in self._hooks:
+            if self._reaches_members(hook):
+                raise Diverged("a gradient hook uses the member, or tensors from its forward", where)
+
+    def before_opaque(self, op: Op, name: str) -> None:
+        """A Function gets copies of its tensors, and its backward runs after the call."""
+        code = [
+            value for value in (*op.args, *op.kwargs.values()) if type(value) not in ATOMS and not tensors_in(value)
+        ]
+        if code and (self._reaches_members(code) or find_in(code, lambda x: isinstance(x, Tensor) and x.requires_grad)):
+            raise diverged(f"{name} is given the member, or a closure over its tensors")
+
+    def _reaches_members(self, value: Any) -> bool:
+        return self.binding.shadows.is_reached_from(value) or bool(find_in(value, lambda x: type(x) is Stacked))
 
     def plain(self, op: Op) -> Any:
         if private.transform_level() != self._level:
             return self._transformed(op)
         if op.args and type(op.args[0]) is Stacked and op.func in Stacked.rules:
             return self.shelled(Stacked, op)  # `torch.as_tensor` and its kin do not report their argument's type.
+        if self.binding.replaced and (own := redirected(op, self.binding)) is not op:
+            return self.shelled(Stacked, own)
         if op.name in _EXPORTS:
             self.lineage.give_up(op.args[0])
         if op.name == "backward" or (op.name == "grad" and (self.ran_backward or hasattr(op.func, "__code__"))):
@@ -136,6 +197,8 @@ class StackedCall(BoundCall):
             root = self.lineage.root(tensor)
             if root is None:
                 raise diverged(f"{op.name} changes a tensor that all members share, which each must do in its turn")
+            if self.lineage.is_aliased(root):
+                raise diverged(f"{op.name} writes to an argument that shares its memory with another")
             self._spoil_twins(root)
             self.lineage.promote(root)
 
@@ -154,7 +217,9 @@ class StackedCall(BoundCall):
 
     def finish(self, result: Any) -> None:
         """Diverge if anything has happened that shows only now."""
+        self.check_together()
         with private.no_interception():
+            self.check_hooks()
             self.check_fresh([result, self.journal.lasting])
             self._check_generator()
         if self.journal.python.moved():
@@ -165,6 +230,8 @@ class StackedCall(BoundCall):
             return kind.dispatch_op(op)
         if private.transform_level() != self._level:
             return self._transformed(op)
+        if self.binding.replaced:
+            op = redirected(op, self.binding)
         if self._stale:
             self.check_fresh(op.tensors())
         if self._doubles and op.name in _WATCHES_GRADIENT:
@@ -176,6 +243,7 @@ class StackedCall(BoundCall):
                 raise diverged(f"{op.name} is given a tensor that a helper of torch has sent to the wrong device")
             self._own(target, op)
             self.protect(target)
+            self.written.add(private.storage_id(target.stack))  # type: ignore[attr-defined]
             self._spoil_twins(target.stack)  # type: ignore[attr-defined]
         if not op.is_random():
             return Stacked.dispatch_op(op)
@@ -249,3 +317,10 @@ class StackedCall(BoundCall):
             part = tensor.stack if type(tensor) is Stacked else tensor
             if part.layout == torch.strided and part.untyped_storage() in self._stale:  # type: ignore[operator]
                 raise diverged("a tensor was written through a view that had to be a copy")
+
+
+def drawing_for_each(count: int) -> AbstractContextManager[None]:
+    """A context, outside any call, in which each of `count` members has random draws of its own."""
+    call = StackedCall(Binding(Shadows(torch.nn.Module()), [], [], nullcontext), Lineage(count), Journal([], CPU))
+    call.attempting = False
+    return call.active()

@@ -13,7 +13,9 @@ from torch.nn.utils import parametrize
 from abreast._core import private
 from abreast._core.objects import is_constant
 from abreast._core.report import user_depth
-from abreast._stacked.binding import SLOTS, is_derived
+from abreast._core.shadows import SLOTS
+from abreast._stacked.aliases import extent
+from abreast._stacked.binding import is_derived
 from abreast._stacked.tensor import marks_of
 
 
@@ -105,17 +107,10 @@ def _check_tensors(member: nn.Module, where: str) -> None:
         loose = {name: x for name, x in vars(module).items() if type(x) is Tensor and not is_derived(module, name)}
         named.update({f"{path}.{name}".lstrip("."): x for name, x in loose.items() if x.layout == torch.strided})
     distinct = {id(x): name for name, x in named.items() if x.numel() and not x.is_meta}.values()
-    spans = sorted((private.storage_id(named[name]), *_extent(named[name]), name) for name in distinct)
+    spans = sorted((private.storage_id(named[name]), *extent(named[name]), name) for name in distinct)
     for (memory, _, end, first), (other, start, _, second) in pairwise(spans):
         if memory == other and start < end:
             raise ValueError(
                 f"In {where}, {first!r} and {second!r} are two tensors in one memory, and stacking would part them. "
                 "Tie weights by using one Parameter twice, and take views of it in forward; or clone one of the two."
             )
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    """The first byte of `tensor` in its storage, and the byte after its last."""
-    start = int(tensor.storage_offset())
-    end = start + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start * tensor.itemsize, end * tensor.itemsize

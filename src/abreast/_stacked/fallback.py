@@ -192,6 +192,7 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
     name = getattr(owner, "__name__", None) or getattr(owner, "name", "scripted code")
     if name == "BackwardHookFunction":
         raise diverged("a module has a backward hook, which must see one member's gradients")
+    tell("before_opaque", op, name)
     operands = {id(x): x for x in op.tensors()}
     count = count or count_of(*operands.values())
     rows: dict[int, Sequence[Tensor]] = {}

@@ -16,7 +16,7 @@ from abreast._stacked.generators import PythonStates, torch_states
 class Journal:
     """Guards `lasting`, the stacks that were there before the call, and the state of the random generators."""
 
-    def __init__(self, lasting: Sequence[Tensor], device: torch.device) -> None:
+    def __init__(self, lasting: Sequence[Tensor], device: torch.device, generators: Sequence[Any] = ()) -> None:
         self.lasting, self.device = lasting, device
         #: The ids of the lasting stacks' memory, and whether the call has written to any stack.
         self.memories = list(map(private.storage_id, lasting))
@@ -24,7 +24,7 @@ class Journal:
         self._written: set[int] = set()
         self._undo: list[Callable[[], Any]] = []
         self.generators = torch_states(device)
-        self.python = PythonStates()
+        self.python = PythonStates(generators)
 
     def _stacks_in(self, memory: int) -> list[Tensor]:
         return [stack for stack, own in zip(self.lasting, self.memories, strict=True) if own == memory]
@@ -52,6 +52,7 @@ class Journal:
     def close(self) -> None:
         """Let go of the saved copies. A checkpointed region keeps its call, and so the journal, until backward."""
         self._undo.clear()
+        self.lasting, self.memories = [], []
 
     def undo(self) -> None:
         while self._undo:

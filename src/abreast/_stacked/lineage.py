@@ -13,6 +13,7 @@ from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.op import Op
 from abreast._core.tree import tensors_in
+from abreast._stacked.aliases import overlap
 from abreast._stacked.tensor import Stacked, wrap
 
 
@@ -33,6 +34,7 @@ class Lineage:
         # By id. The weak reference tells a living tensor from one that had the same id.
         self._made: dict[int, tuple[weakref.ref[Tensor], _View | None]] = {}
         self._borrowed: set[int] = set()
+        self._arguments: list[weakref.ref[Tensor]] = []
 
     def borrow(self, tensor: Tensor) -> Tensor:
         """The call's own handle on a shared argument, which it must copy before it writes."""
@@ -40,6 +42,7 @@ class Lineage:
             handle = tensor.view_as(tensor)  # Not `detach`, which would drop a forward-mode tangent.
         self._add(handle, None)
         self._borrowed.add(id(handle))
+        self._arguments.append(weakref.ref(handle))
         return handle
 
     def _add(self, tensor: Tensor, view: _View | None) -> None:
@@ -79,6 +82,11 @@ class Lineage:
 
     def is_borrowed(self, root: Tensor) -> bool:
         return id(root) in self._borrowed
+
+    def is_aliased(self, root: Tensor) -> bool:
+        """Whether `root` is a shared argument that overlaps another, which would not follow it if it were promoted."""
+        others = [x for reference in self._arguments if type(x := reference()) is Tensor and x is not root]
+        return self.is_borrowed(root) and any(overlap(root, other) for other in others)
 
     def promote(self, root: Tensor) -> None:
         """Give each member its own copy. `root` and all its views turn into stacked tensors, wherever they are held."""

@@ -1,70 +1,92 @@
-"""An ensemble's members, or some of them, bound to the one module that holds their stacks."""
+"""An ensemble's members, or some of them, bound to shadows of the one module that holds their stacks."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
-from itertools import chain
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.copies import recording
-from abreast._core.objects import Missing, ObjectMap, is_constant
+from abreast._core.objects import Missing, ObjectMap
+from abreast._core.report import warn_once
+from abreast._core.shadows import MACHINERY, SLOTS, Shadows, State, call_hooks, loose_names, modules_of
 from abreast._stacked import subsets
-from abreast._stacked.binding import MACHINERY, SLOTS, Binding, State, modules_of
+from abreast._stacked.binding import Binding
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
-from abreast._stacked.objects import Merger, PerMember, is_consumed
-from abreast._stacked.slices import Slices
+from abreast._stacked.objects import DeepMap, Merger, PerMember, is_consumed
+from abreast._stacked.slices import Slices, made_from
 from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, marks_of, wrap
 
 _HOOK_TABLES = [key for key in private.MODULE_STATE if "hooks" in key]
-_call_hooks = operator.itemgetter(*private.CALL_HOOKS)
+
+#: By the id of what the module holds: that, and what a call is handed for it.
+Handed = dict[int, tuple[Any, Any]]
+
+
+class Stacks(NamedTuple):
+    """What an ensemble holds."""
+
+    root: nn.Module
+    total: int
+    #: The objects that all members share.
+    shared: list[Any]
+    #: The module and the name of each tensor that the original members shared, and that each now has a copy of.
+    copied: Sequence[tuple[nn.Module, str]]
+    #: The shadows of the last call, and of each member's last turn, and the binding that may still need them.
+    recent: dict[int | None, tuple[Shadows, weakref.ref[Binding]]]
 
 
 class Members:
-    """One call's view of `root`, which holds `total` members. `shared` are the objects that all of them share."""
+    """One call's view of `stacks`, or of the members at `indices`.
 
-    def __init__(self, root: nn.Module, total: int, shared: list[Any], indices: Sequence[int] | None = None) -> None:
-        self.total, self.indices = total, indices
-        self.count = total if indices is None else len(indices)
-        self.modules = modules_of(root)
-        self._known = [(value, value) for value in (*shared, *self.modules)]
+    Code that backward runs has the `pinned` parameters and the `shadows` of the call that it belongs to.
+    """
 
-    def bind(self) -> Binding:
+    def __init__(
+        self,
+        stacks: Stacks,
+        indices: Sequence[int] | None = None,
+        pinned: Handed | None = None,
+        shadows: Shadows | None = None,
+    ) -> None:
+        self.stacks, self.total, self.indices = stacks, stacks.total, indices
+        self.count = self.total if indices is None else len(indices)
+        self.modules = modules_of(stacks.root)
+        self._pinned, self._shadows = dict(pinned or {}), shadows
+        self._known = [(value, value) for value in (*stacks.shared, *self.modules)]
+
+    def _states(self) -> list[State]:
         """States in which stacked tensors stand for the stacks, and everything has just these members."""
-        # By id: what the module holds, and what the call is handed for it.
-        self._handed: dict[int, tuple[Any, Any]] = {id(None): (None, None)}
-        self._loose: list[list[str]] = []
-        binding = Binding([(module, vars(module).copy()) for module in self.modules])
-        self._lasting = binding.lasting
-        self._tables: list[State] = []
-        for _, state in binding.states:
-            parameters, buffers = state["_parameters"].copy(), state["_buffers"].copy()
-            for name, stack in parameters.items():
-                parameters[name] = self._hand(stack, name)
-            for name, stack in buffers.items():
-                buffers[name] = self._hand(stack, name)
-            state.update(_parameters=parameters, _buffers=buffers, _modules=state["_modules"].copy())
-            self._tables += (state, parameters, buffers, state["_modules"])
+        self._handed: Handed = {id(None): (None, None), **self._pinned}
+        self._lasting: list[Tensor] = []
+        self._opened: list[tuple[Any, dict[Any, Any]]] = []
+        self._copied = [(module, name, getattr(module, name, None)) for module, name in self.stacks.copied]
+        states = [vars(module).copy() for module in self.modules]
+        for state in states:
+            for slot in SLOTS:
+                state[slot] = {name: self._hand(stack, name) for name, stack in state[slot].items()}
+        self._parameters = {key: pair for key, pair in self._handed.items() if type(pair[0]) is nn.Parameter}
+        self._loose = list(map(loose_names, states))
+        self._has_code = False
         mapper = None
-        for _, state in binding.states:
-            loose = [key for key, value in state.items() if key not in MACHINERY and not is_constant(value)]
-            if loose or any(_call_hooks(state)):
+        for state, loose in zip(states, self._loose, strict=True):
+            if loose or any(call_hooks(state)):
                 if mapper is None:
-                    self._mapper = mapper = ObjectMap(self._narrow, self._known, copying=self.indices is not None)
-                    hooks = ObjectMap(self._narrow, self._known)
-                    binding.opened = mapper.opened
+                    mapper = _Narrowed(self._narrow, self._known, self.indices, copying=self.indices is not None)
+                    hooks = _Narrowed(self._narrow, self._known, self.indices)
+                    self._opened = mapper.opened
+                self._has_code |= any(call_hooks(state)) or any(callable(state[key]) for key in loose)
                 state.update({key: mapper(state[key]) for key in loose})
                 state.update({key: hooks(state[key]) for key in private.CALL_HOOKS if state[key]})
-            self._loose.append(loose)
-        self._before = self._contents()
-        return binding
-
-    def _contents(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._tables)))
+        if self.indices is not None and mapper is not None:
+            subsets.warn_of_views([x.stack if type(x) is Stacked else x for x, _ in self._handed.values()])
+        return states
 
     def _hand(self, stack: Any, name: str) -> Any:
         if id(stack) not in self._handed:
@@ -73,60 +95,89 @@ class Members:
                     f"The ensemble's {name!r} has shape {list(stack.shape)}, but each of its tensors must have a "
                     f"leading axis of {self.total}, one row a member. Stack the members' values."
                 )
-            rows = stack
-            if self.indices is not None:
-                with recording():
-                    rows = subsets.take(stack, self.indices)
+            rows = stack if self.indices is None else subsets.take(stack, self.indices)
             self._lasting.append(rows)
             handed = private.as_parameter(wrap(rows)) if type(stack) is nn.Parameter else wrap(rows)
             vars(handed).update(vars(stack))
-            self._tables.append(vars(handed))
             self._handed[id(stack)] = stack, handed
         return self._handed[id(stack)][1]
 
     def _narrow(self, value: Any) -> Any:
-        """What the call is handed for a tensor or a `PerMember` that it finds among the attributes."""
-        if isinstance(value, PerMember):
-            own = [self._mapper(value[index]) for index in self.indices or range(self.total)]
-            same = self.indices and Merger((id(x) for x, _ in self._known), None)(own)
-            return PerMember(own) if not self.indices or isinstance(same, PerMember) else same
+        """What the call is handed for a tensor that it finds among the attributes."""
         if type(value) is Stacked and id(value) not in self._handed:
-            rows = value if self.indices is None else wrap(subsets.take(value.stack, self.indices))
-            self._lasting.append(rows.stack)
-            self._handed[id(value)] = value, rows
+            if self._shadows is not None and self.count == 1 and (own := made_from.get(value.stack)) is not None:
+                # A hook may differentiate by the very tensor that its member made.
+                self._handed[id(value)] = self._pinned[id(value)] = value, own[(self.indices or [0])[0]]
+            else:
+                rows = value if self.indices is None else wrap(subsets.take(value.stack, self.indices))
+                self._lasting.append(rows.stack)
+                self._handed[id(value)] = value, rows
         return self._handed.get(id(value), (None, value))[1]
 
+    def _binding(self, states: list[State], rows: Sequence[int] | None, parameters: Handed, fused: bool) -> Binding:
+        # Where it can, `self` stays the same object from call to call, as a cache that is keyed by it expects.
+        key, recent = (None if fused or rows is None else rows[0]), self.stacks.recent
+        reusable = self._shadows is None and (rows is None or not fused)
+        shadows, user = recent.get(key, (None, None)) if reusable else (self._shadows, None)
+        if shadows is None or shadows.modules != self.modules or (user is not None and user() is not None):
+            shadows = Shadows(self.stacks.root)
+        again = partial(_again, self.stacks, rows, parameters, shadows, fused)
+        binding = Binding(shadows, states, self._loose, again, self.stacks.shared)
+        if reusable:
+            recent[key] = shadows, weakref.ref(binding)
+        if self._has_code:
+            binding.note_code()
+        return binding
+
     def together(self) -> Binding:
-        binding = self.bind()
-        for (module, state), loose in zip(binding.states, self._loose, strict=True):
+        binding = self._binding(self._states(), self.indices, self._parameters, fused=True)
+        binding.lasting, binding.opened = self._lasting, self._opened
+        for (module, state), loose in zip(binding.pairs(), self._loose, strict=True):
             if loose and (names := [k for k in loose if isinstance(state[k], PerMember) or is_consumed(state[k])]):
                 binding.hide(module, state, names)
         return binding
 
-    def apart(self, slices: Slices, turn: Callable[[int, Binding], None]) -> None:
+    def keep(self, binding: Binding, call: StackedCall | None) -> None:
+        """Carry what a fused call did to its states over to the module. With no `call`, all may be written."""
+        wrote = call is None or call.journal.wrote
+        if binding.assigned or wrote or self.indices is not None or any(self._loose):
+            self._keep(binding.states, call, binding.assigned)
+        for key, (original, handed) in self._parameters.items():
+            if key not in self._pinned and (marks := marks_of(handed)):
+                vars(original).update(marks)
+        if call is not None:
+            self._warn_of_copies(lambda stack: private.storage_id(stack) in call.written)
+
+    def apart(self, slices: Slices) -> Iterator[Binding]:
         """Give each member a turn with a state of its own, then make one state of them again."""
-        binding = self.bind()
-        turns = [self._own_binding(binding, slices, index) for index in range(self.count)]
+        states = self._states()
+        slices.expect(self._lasting)
+        turns = [self._own_binding(states, slices, index) for index in range(self.count)]
+        yield from turns
         for index, own in enumerate(turns):
-            turn(index, own)
-        for index, own in enumerate(turns):
-            self._take_new_parameters(binding, own, slices, index)
+            self._take_new_parameters(states, own, slices, index)
         slices.write_back()
-        restore, merge = slices.restorer(self._known), Merger(id(value) for value, _ in self._known)
-        for place, (_, state) in enumerate(binding.states):
-            column = [own.states[place][1] for own in turns]
+        restore, merge = slices.restorer(self._known), Merger((id(value) for value, _ in self._known), slices.stacked)
+        for place, state in enumerate(states):
+            column = [own.states[place] for own in turns]
             for merged, rows in [(state, column), (state["_buffers"], [own["_buffers"] for own in column])]:
                 for key in {key: None for row in (merged, *rows) for key in row if key not in MACHINERY}:
                     merged[key] = merge([restore(row.get(key, Missing)) for row in rows])
                     if merged[key] is Missing:
                         del merged[key]
-        self.keep(binding, None)
+        for own in turns:
+            own.close()
+        self._keep(states, None, assigned=True)
+        for key, (original, handed) in self._parameters.items():
+            if key not in self._pinned:
+                vars(original).update(marks_of(handed))
+        self._warn_of_copies(lambda stack: id(stack) in slices.written)
 
-    def _own_binding(self, binding: Binding, slices: Slices, index: int) -> Binding:
+    def _own_binding(self, states: list[State], slices: Slices, index: int) -> Binding:
         pick, hooks = slices.picker(index, self._known, state=True), slices.picker(index, self._known)
-        states = []
-        for (module, shared), loose in zip(binding.states, self._loose, strict=True):
-            state = {**shared, "_modules": shared["_modules"].copy()}
+        own = []
+        for shared, loose in zip(states, self._loose, strict=True):
+            state = shared.copy()
             for key in (*SLOTS, *loose):
                 state[key] = pick(shared[key])
                 if state[key] is Missing:
@@ -135,45 +186,63 @@ class Members:
                 state[key] = hooks(state[key]) if key in private.CALL_HOOKS and state[key] else state[key]
                 state[key] = state[key].copy() if index else state[key]
             state["_state_dict_hooks"] = {**state["_state_dict_hooks"], "abreast": _forbid_saving}
-            states.append((module, state))
-        return Binding(states)
+            own.append(state)
+        parameters = {key: (stack, pick(handed)) for key, (stack, handed) in self._parameters.items()}
+        return self._binding(own, [index if self.indices is None else self.indices[index]], parameters, fused=False)
 
-    def _take_new_parameters(self, binding: Binding, own: Binding, slices: Slices, index: int) -> None:
+    def _take_new_parameters(self, states: list[State], own: Binding, slices: Slices, index: int) -> None:
         """A parameter that is replaced by one of the same shape, as some initialisers do, gives its values."""
-        for (_, shared), (module, state) in zip(binding.states, own.states, strict=True):
+        for shared, (module, state) in zip(states, own.pairs(), strict=True):
             _check_layout(module, shared, state)
             for name, new in state["_parameters"].items():
-                if new is not None:
-                    slices.replace(shared["_parameters"][name], index, new)
+                if type(old := shared["_parameters"][name]) is Stacked:
+                    slices.replace(old, index, new)
 
-    def keep(self, binding: Binding, call: StackedCall | None) -> None:
-        """Carry what a call did to the bound states over to the module."""
-        binding.reveal()
-        now = self._contents()
-        assigned = len(now) != len(self._before) or not all(map(operator.is_, now, self._before))
-        if not (assigned or any(self._loose) or self.indices is not None or call is None or call.journal.wrote):
-            return
-        for module, state in binding.states:
+    def _warn_of_copies(self, was_written: Callable[[Tensor], bool]) -> None:
+        for module, name, old in self._copied:
+            handed = self._handed.get(id(old), (None, None))[1]
+            changed = getattr(module, name, None) is not old or (type(handed) is Stacked and was_written(handed.stack))
+            if changed or (old is not None and old.requires_grad):
+                warn_once(
+                    f"The members shared one {type(module).__name__}, but the Ensemble has a copy of it for each, and "
+                    f"these now {'change' if changed else 'train'} apart. Keep the shared part frozen and in eval "
+                    "mode, or keep it outside the Ensemble and pass its output in. If each member is to have its own, "
+                    "pass copy.deepcopy(member) for each.",
+                    category=UserWarning,
+                )
+                return
+
+    def _keep(self, states: list[State], call: StackedCall | None, assigned: bool) -> None:
+        for module, state in zip(self.modules, states, strict=True):
             own = vars(module)
             _check_layout(module, own, state)
             for name, new in state["_parameters"].items():
                 if new is not self._handed[id(own["_parameters"][name])][1]:
                     raise cannot_resize(f"replaces {type(module).__name__}.{name}")
-        for original, handed in self._handed.values():
-            if type(original) is nn.Parameter:
-                vars(original).update(marks_of(handed))
         if self.indices is not None:
-            for original, handed in self._handed.values():
-                if original is None or (type(original) is nn.Parameter and private.in_func_transform()):
+            for key, (original, handed) in self._handed.items():
+                if original is None or key in self._pinned:
+                    continue
+                if type(original) is nn.Parameter and private.in_func_transform():
                     continue
                 if call is None or call.journal.was_written(handed.stack):
                     subsets.put(original.stack if type(original) is Stacked else original, self.indices, handed.stack)
-        self._back: ObjectMap | None = None
-        for (module, state), loose in zip(binding.states, self._loose, strict=True):
+        back = None
+        for module, state, loose in zip(self.modules, states, self._loose, strict=True):
             if state["_buffers"] or module._buffers:
                 self._keep_buffers(module, state["_buffers"])
             if loose or assigned:
-                self._keep_attributes(vars(module), state, call)
+                if back is None:
+                    handed = [(new, old) for old, new in self._handed.values()]
+                    back = DeepMap(partial(self._lasting_form, call), [*self._known, *handed])
+                self._keep_attributes(vars(module), state, back)
+
+    def _lasting_form(self, call: StackedCall | None, tensor: Tensor) -> Tensor:
+        """A plain tensor that the call made is one for each member from now on, as they may come to write to it."""
+        if type(tensor) is Stacked and self.indices is not None:
+            subsets.warn_of_views([tensor.stack, *(x for x in self._lasting if x is not tensor.stack)])
+        made = call is not None and type(tensor) is not Stacked and call.lineage.root(tensor) is not None
+        return wrap(own_copies(tensor, self.count)) if made else tensor
 
     def _keep_buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
         own = module._buffers
@@ -184,7 +253,7 @@ class Members:
                     f"The members' buffers {name!r} have come to differ in shape or dtype, so they cannot be stacked. "
                     "Keep the value in a plain attribute."
                 )
-            if self.indices is not None and new is self._handed[id(old)][1]:
+            if self.indices is not None and new is self._handed.get(id(old), (None, Missing))[1]:
                 continue
             if new is not None:
                 new = (new.stack if type(new) is Stacked else own_copies(new, self.count)).contiguous()
@@ -194,25 +263,45 @@ class Members:
             if name not in buffers:
                 del own[name]
 
-    def _keep_attributes(self, own: State, state: State, call: StackedCall | None) -> None:
-        if self._back is None:
-
-            def lasting(value: Any) -> Any:
-                if isinstance(value, PerMember):
-                    return PerMember(map(back, value))
-                made = call is not None and type(value) is not Stacked and call.lineage.root(value) is not None
-                return wrap(own_copies(value, self.count)) if made else value
-
-            handed = [(new, old) for old, new in self._handed.values()]
-            self._back = back = ObjectMap(lasting, [*self._known, *handed])
+    def _keep_attributes(self, own: State, state: State, back: ObjectMap) -> None:
         for key in (own.keys() | state.keys()) - MACHINERY:
-            old, new = own.get(key, Missing), self._back(state.get(key, Missing))
+            old, new = own.get(key, Missing), back(state.get(key, Missing))
             if self.indices is not None and new is not old:
                 full = {id(original) for original, _ in self._handed.values()}
                 new = subsets.merged(old, new, self.indices, self.total, self._known, full)
-            own[key] = new
             if new is Missing:
-                del own[key]
+                own.pop(key, None)
+            else:
+                own[key] = new
+
+
+class _Narrowed(ObjectMap):
+    """Leaves in each `PerMember` only the members at `indices`, and makes it one value if those agree."""
+
+    def __init__(self, function: Any, known: list[tuple[Any, Any]], indices: Any, *, copying: bool = False) -> None:
+        super().__init__(function, known, copying=copying)
+        self._known, self._indices = known, indices
+
+    def _map(self, value: Any) -> Any:
+        if not isinstance(value, PerMember):
+            return super()._map(value)
+        own = [self(value[index]) for index in self._indices or range(len(value))]
+        same = self._indices and Merger((id(x) for x, _ in self._known), None)(own)
+        return PerMember(own) if not self._indices or isinstance(same, PerMember) else same
+
+
+@contextmanager
+def _again(stacks: Stacks, rows: Sequence[int] | None, pinned: Handed, shadows: Shadows, fused: bool) -> Iterator[None]:
+    """See `Binding`. A checkpoint that has recomputed enough stops by an exception, and keeps what it has done."""
+    members = Members(stacks, rows, pinned, shadows)
+    turns = iter(()) if fused else members.apart(Slices(1))
+    binding = members.together() if fused else next(turns)
+    try:
+        with binding:
+            yield
+    finally:
+        with recording():
+            members.keep(binding, None) if fused else next(turns, None)
 
 
 def _forbid_saving(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import random
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from abreast._core.objects import CODE, Leaf, ObjectMap, is_flat, parts_of, with_parts
+from abreast._core.objects import CODE, Leaf, ObjectMap, find_in, is_flat, parts_of, with_parts
 from abreast._core.objects import Missing as Missing  # Released pickles name it here.
 from abreast._core.tree import ATOMS, entries
 from abreast._stacked.tensor import Stacked, diverged, wrap
@@ -24,6 +25,27 @@ class PerMember(Leaf):
         raise diverged("members differ in a hook")
 
 
+class MemberMap(ObjectMap):
+    """Maps a value for all members to member `index`'s. `function` gets each tensor."""
+
+    def __init__(self, index: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.index = index
+
+    def _map(self, value: Any) -> Any:
+        return self(value[self.index]) if isinstance(value, PerMember) else super()._map(value)
+
+
+class DeepMap(ObjectMap):
+    """Also maps each member's item of a `PerMember`."""
+
+    def _map(self, value: Any) -> Any:
+        if not isinstance(value, PerMember):
+            return super()._map(value)
+        items = list(map(self, value))
+        return value if all(map(operator.is_, items, value)) else PerMember(items)
+
+
 def is_consumed(value: Any) -> bool:
     """Whether `value` is an iterator, or a random generator of Python or NumPy."""
     return isinstance(value, (Iterator, random.Random)) or type(value).__module__.startswith("numpy.random")
@@ -32,20 +54,15 @@ def is_consumed(value: Any) -> bool:
 def runs_later(result: Any, modules: Sequence[torch.nn.Module]) -> str | None:
     """Describes what in `result` could run one of `modules` or use its parameters, if anything could."""
     own = {id(x) for module in modules for x in (module, *module._parameters.values()) if x is not None}
-    found: list[str] = []
 
-    class Walk(ObjectMap):
-        def _map(self, value: Any) -> Any:
-            if isinstance(value, types.GeneratorType) or type(value).__module__ == "contextlib":
-                found.append("a generator or a context manager")
-            elif isinstance(value, torch.optim.Optimizer):
-                found.append("an optimizer")
-            elif id(value) in own:
-                found.append(f"an object that refers to their {type(value).__name__}")
-            return value if found else super()._map(value)
+    def describe(value: Any) -> str | None:
+        if isinstance(value, types.GeneratorType) or type(value).__module__ == "contextlib":
+            return "a generator or a context manager"
+        if isinstance(value, torch.optim.Optimizer):
+            return "an optimizer"
+        return f"an object that refers to their {type(value).__name__}" if id(value) in own else None
 
-    Walk(lambda value: value)(result)
-    return found[0] if found else None
+    return next(map(describe, find_in(result, lambda value: describe(value) is not None)), None)
 
 
 def stacked_in(value: Any, known: Iterable[tuple[Any, Any]] = ()) -> tuple[list[Any], list[tuple[Any, dict[Any, Any]]]]:

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from abreast._core import private
+from abreast._core.shadows import modules_of
 from abreast._core.shell import Shell
-from abreast._stacked.binding import modules_of
 from abreast._stacked.tensor import Stacked
 
 _roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()

@@ -2,46 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
+
+from torch import Tensor, nn
 
 from abreast._core import gates
 from abreast._core.devices import CPU
 from abreast._core.encoder import padding_zeroed
 from abreast._core.objects import undo
 from abreast._core.report import note_fallback, warn_once
+from abreast._core.shadows import Shadows
 from abreast._stacked.arguments import Arguments, Result
 from abreast._stacked.binding import Binding
 from abreast._stacked.call import MemberCall, StackedCall
+from abreast._stacked.generators import generators_in_reach
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
 from abreast._stacked.objects import Merger
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged
 
+#: Given the shadows, the function of theirs to call.
+Finder = Callable[[Shadows], Callable[..., Any]]
+
 
 class Team(Protocol):
-    """`count` members that share one module object."""
+    """`count` members that share one tree of modules."""
 
     count: int
-    modules: list[Any]
+    modules: list[nn.Module]
 
     def together(self) -> Binding:
-        """The module's state for a fused call."""
+        """The shadows for a fused call."""
 
     def keep(self, binding: Binding, call: StackedCall) -> None:
-        """Keep what a fused call did to that state. If this raises, it has kept nothing."""
+        """Keep what a fused call did to them. If this raises `Diverged`, it has kept nothing."""
 
-    def apart(self, slices: Slices, turn: Callable[[int, Binding], None]) -> None:
-        """Call `turn` for each member with its own state, then `slices.write_back`, and keep what the turns did."""
+    def apart(self, slices: Slices) -> Iterator[Binding]:
+        """The shadows for each member's turn. After the last, it calls `slices.write_back` and keeps what they did."""
 
 
-def run(team: Team, function: Callable[..., Any], args: Any, kwargs: Any, *, fuse: bool, advice: str) -> Any:
-    """`function(*args, **kwargs)` in every member, with the results stacked. `advice` ends any warning."""
+def run(team: Team, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice: str) -> Any:
+    """Call the function that `find` gives in every member, and stack the results. `advice` ends any warning."""
     gates.install()
     if fuse and team.count > 1:
         try:
-            return _together(team, function, args, kwargs)
+            return _together(team, find, args, kwargs)
         except Diverged as error:
             reason, where = error.reason, error.where
         note_fallback("the whole call", f"ran member by member, because {reason}", where)
@@ -50,10 +57,23 @@ def run(team: Team, function: Callable[..., Any], args: Any, kwargs: Any, *, fus
             f"were undone, but Python side effects before this line ran again. {advice}",
             where,
         )
-    return apart(team, function, args, kwargs, Slices(team.count))
+    return apart(team, find, args, kwargs, Slices(team.count))
 
 
-def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _called(call: StackedCall | MemberCall, find: Finder, args: Any, kwargs: Any, simple: bool) -> Any:
+    """The function's result, which leads to no shadow. Unless the arguments are `simple`, they may lead to modules."""
+    binding, shadows = call.binding, call.binding.shadows
+    with binding, padding_zeroed(map(shadows.of, shadows.modules)):
+        if not simple:
+            args, kwargs = shadows.inward((args, kwargs))
+        function = find(shadows)
+        with call.active():
+            result = function(*args, **kwargs)
+            call.finish(result)
+    return result if isinstance(result, Tensor) else shadows.outward(result)
+
+
+def _together(team: Team, find: Finder, args: Any, kwargs: Any) -> Any:
     lineage = Lineage(team.count)
     arguments = Arguments(args, kwargs, team.count, lineage.borrow)
     if arguments.differ:
@@ -63,12 +83,14 @@ def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) 
     binding = team.together()
     opened = arguments.opened() + binding.opened
     lasting = binding.lasting + arguments.stacks
-    journal = Journal(lasting, lasting[0].device if lasting else CPU)
-    call = StackedCall(binding, lineage, journal)
+    journal = Journal(lasting, lasting[0].device if lasting else CPU, generators_in_reach(binding))
+    call, memories = StackedCall(binding, lineage, journal), journal.memories
     try:
-        with binding, padding_zeroed(team.modules), call.active():
-            result = function(*arguments.args, **arguments.kwargs)
-            call.finish(result)
+        try:
+            result = _called(call, find, arguments.args, arguments.kwargs, arguments.simple)
+        except Exception:
+            call.check_together()  # The model may have caught `Diverged`, and raised this instead.
+            raise
         arguments.check_lists(journal)
         team.keep(binding, call)
     except Diverged:
@@ -76,25 +98,21 @@ def _together(team: Team, function: Callable[..., Any], args: Any, kwargs: Any) 
         undo(opened)
         raise
     finally:
-        call.attempting = False
-        journal.close()
+        call.close()
     arguments.finish()
-    return Result(team.count, journal.memories)(result)
+    return Result(team.count, memories)(result)
 
 
-def apart(team: Team, function: Callable[..., Any], args: Any, kwargs: Any, slices: Slices) -> Any:
+def apart(team: Team, find: Finder, args: Any, kwargs: Any, slices: Slices) -> Any:
     """The plain loop."""
     gates.install()
     arguments = Arguments(args, kwargs, team.count)
+    arguments.opened()
+    slices.expect(arguments.stacks)
     turns, results = [], []
-
-    def turn(index: int, binding: Binding) -> None:
-        args, kwargs = arguments.of_member(index, slices)
-        with binding, MemberCall(binding).active():
-            results.append(function(*args, **kwargs))
-        turns.append((args, kwargs))
-
-    team.apart(slices, turn)
+    for index, binding in enumerate(team.apart(slices)):
+        turns.append(arguments.of_member(index, slices))
+        results.append(_called(MemberCall(binding), find, *turns[-1], arguments.simple))
     arguments.join(turns, slices)
     arguments.finish()
     merged = Merger(map(id, team.modules), by_leaf=True)(results)

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.objects import Missing, ObjectMap
-from abreast._stacked.absence import ABSENT, expect_absence, unmarked
-from abreast._stacked.objects import Merger, PerMember
+from abreast._stacked import absence
+from abreast._stacked.objects import MemberMap, Merger, PerMember
 from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
+
+#: For a stack with a history that was made from the members' own tensors, those tensors.
+made_from = WeakIdKeyDictionary()
 
 
 class _Rows(torch.autograd.Function):
@@ -22,17 +28,19 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stack: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.stack = stack
+        # An entrance lives, and so is shared with later calls, for as long as a node holds it.
+        ctx.entrance, ctx.shape = stack if absence.counts_members(stack) else None, stack.shape[1:]
         return tuple(row.data for row in stack.unbind())
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Tensor | None:
-        if all(grad is None for grad in grads):
+        given = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        if not given:
             return None
-        if any(grad is None for grad in grads):
-            expect_absence(ctx.stack)
-        absent = ctx.stack.new_full((), ABSENT).expand(ctx.stack.shape[1:])
-        return torch.stack([absent if grad is None else unmarked(grad.to_dense()) for grad in grads])
+        absence.reached(ctx.entrance, given)
+        like = next(iter(given.values()))
+        absent = torch.full((), absence.ABSENT, dtype=like.dtype, device=like.device).expand(ctx.shape)
+        return torch.stack([absent if grad is None else absence.unmarked(grad.to_dense()) for grad in grads])
 
 
 class _Row(nn.Parameter):
@@ -58,39 +66,51 @@ def _refuse_gradient(grad: Tensor) -> None:
     )
 
 
+class _Handed:
+    """The rows of one stacked tensor, and what each was like when it was handed out."""
+
+    def __init__(self, tensor: Stacked, rows: list[Tensor], *, copied: bool, lasting: bool) -> None:
+        self.tensor, self.rows, self.copied, self.lasting = tensor, rows, copied, lasting
+        self.versions = list(map(private.version, rows))
+        self.before = [(row.data_ptr(), row.grad) for row in rows] if _is_parameter(tensor) else []
+
+
 class Slices:
     """Hands out the rows of stacked tensors, and carries what members did to them back to the stacks.
+
+    A row shares its stack's memory, as `stack[i]` does. But a row of a buffer is a copy if it can be, since an
+    operator may resize it, and would then write over its neighbours.
 
     With `leaves`, parameters are cut off from the graph, and are real `nn.Parameter`s.
     """
 
     def __init__(self, count: int, *, leaves: bool = False) -> None:
         self.count, self.leaves = count, leaves
-        self._rows: dict[int, tuple[Stacked, list[Tensor], list[Any]]] = {}
-        self._lasting: set[int] = set()
+        #: The ids of the stacks that members have changed. Known after `write_back`.
+        self.written: set[int] = set()
+        self._handed: dict[tuple[int, bool], _Handed] = {}
+        self._stacks: dict[int, Tensor] = {}
+        self._sharers: Counter[int] = Counter()
         # From the id of what a member was handed to that, and what it stands for.
         self._origins: dict[int, tuple[Tensor, Tensor]] = {}
 
+    def expect(self, stacks: Iterable[Tensor]) -> None:
+        """Note the stacks whose rows will be asked for, so that those which share memory go on doing so."""
+        for stack in stacks:
+            if self._stacks.setdefault(id(stack), None) is None:  # type: ignore[arg-type]
+                self._stacks[id(stack)] = stack
+                self._sharers[private.storage_id(stack)] += 1
+
     def picker(self, index: int, known: Iterable[tuple[Any, Any]] = (), *, state: bool = False) -> ObjectMap:
         """Maps a value for all members to member `index`'s. A module's `state` is copied whole."""
+        return MemberMap(index, partial(self._row, index, state), known, copying=state)
 
-        def pick(value: Any) -> Any:
-            if isinstance(value, PerMember):
-                return mapper(value[index])
-            if type(value) is not Stacked:
-                return value
-            if state:
-                self._lasting.add(id(value))
-            return self._rows_of(value)[index]
+    def _row(self, index: int, lasting: bool, value: Any) -> Any:
+        return self._rows_of(value, lasting)[index] if type(value) is Stacked else value
 
-        mapper = ObjectMap(pick, known, copying=state)
-        return mapper
-
-    def own_copy(self, shared: Tensor) -> Tensor:
-        """One member's copy of a shared argument."""
-        copy = shared.clone()
+    def stand_for(self, copy: Tensor, shared: Tensor) -> None:
+        """Note that `copy` is one member's own copy of a shared argument."""
         self._origins[id(copy)] = copy, shared
-        return copy
 
     def restorer(self, known: Iterable[tuple[Any, Any]] = (), *, copies: bool = False) -> ObjectMap:
         """Maps the rows that were handed out back to their stacked tensors, and with `copies` those too."""
@@ -101,20 +121,42 @@ class Slices:
 
         return ObjectMap(restore, known)
 
-    def _rows_of(self, tensor: Stacked) -> list[Tensor]:
-        if id(tensor) not in self._rows:
+    def stacked(self, tensors: list[Tensor]) -> Tensor:
+        """`torch.stack` for what members keep in an attribute. A view of a buffer or a weight stays one."""
+        first = tensors[0]
+        if first.requires_grad:
+            made_from[stack := torch.stack(tensors)] = tensors
+            return stack
+        for handed in self._handed.values():
+            stack, rows = handed.tensor.stack, handed.rows
+            if handed.lasting and private.storage_id(rows[0]) == private.storage_id(first) and stack.is_contiguous():
+                places = {_place(x, row) for x, row in zip(tensors, rows, strict=True)}
+                if len(places) == 1 and (place := places.pop()) is not None and 0 <= place[1] < rows[0].numel():
+                    strides, offset = (stack.stride(0), *place[0]), stack.storage_offset() + place[1]
+                    return stack.detach().as_strided((len(stack), *first.shape), strides, offset)
+        return torch.stack(tensors)
+
+    def _rows_of(self, tensor: Stacked, lasting: bool) -> list[Tensor]:
+        stack, is_parameter = tensor.stack, _is_parameter(tensor)
+        if (key := (id(stack), is_parameter)) not in self._handed:
+            aliased = self._sharers[private.storage_id(stack)] > 1
+            copied = not is_parameter and (not private.is_eager() or (lasting and not aliased))
             with recording():
-                if _is_parameter(tensor):
-                    rows = self._parameters(tensor.stack)
-                    before: list[Any] = [(row.data_ptr(), row.grad) for row in rows]
+                if is_parameter:
+                    rows = self._parameters(stack)
+                elif copied:
+                    rows = [row.clone() for row in stack.unbind()]
+                elif not stack.requires_grad:
+                    rows = [row.data for row in stack.unbind()]
+                elif aliased:  # Only true views carry the history of a write over to each other.
+                    rows = [stack[index] for index in range(len(stack))]
                 else:
-                    rows = [row.clone() for row in tensor.stack.unbind()]
-                    before = [private.version(row) for row in rows]
+                    rows = list(_Rows.apply(absence.entrance(stack)))
             for row in rows:
                 vars(row).update(marks_of(tensor))
-            self._rows[id(tensor)] = tensor, rows, before
+            self._handed[key] = _Handed(tensor, rows, copied=copied, lasting=lasting)
             self._origins.update({id(row): (row, tensor) for row in rows})
-        return self._rows[id(tensor)][1]
+        return self._handed[key].rows
 
     def _parameters(self, stack: Tensor) -> list[Tensor]:
         rows: list[Tensor]
@@ -123,42 +165,64 @@ class Slices:
         elif not stack.requires_grad:
             rows = [_Row(row.data, False) for row in stack.unbind()]
         else:
-            rows = list(_Rows.apply(stack))
+            rows = list(_Rows.apply(absence.entrance(stack)))
             for row in rows:
                 row.retain_grad()
                 row.__class__ = _Row
         if stack.is_leaf and stack.grad is not None:
-            for row, grad in zip(rows, stack.grad, strict=True):
-                row.grad = grad
+            present = absence.present(stack, stack.grad)
+            for row, grad, has in zip(
+                rows, stack.grad, [True] * len(rows) if present is None else present, strict=True
+            ):
+                row.grad = grad if has else None
         return rows
 
     def replace(self, parameter: Stacked, index: int, new: Tensor) -> None:
         """Member `index` has put `new` in the place of its row of `parameter`."""
-        rows = self._rows[id(parameter)][1]
-        rows[index] = new
+        self._handed[id(parameter.stack), _is_parameter(parameter)].rows[index] = new
         self._origins[id(new)] = new, parameter
 
     def write_back(self) -> None:
-        for key, (tensor, rows, before) in self._rows.items():
-            if _is_parameter(tensor):
-                _write_parameter(tensor.stack, rows, before)
-                for name in {name for row in rows for name in marks_of(row)} - {"__reduce_ex__"}:
-                    vars(tensor)[name] = _common(name, [vars(row).get(name, Missing) for row in rows])
-            elif any(row.shape != tensor.shape or row.dtype != tensor.dtype for row in rows):
-                tensor.hold(torch.stack(rows))
-            elif (written := before != [private.version(row) for row in rows]) or (
-                key in self._lasting and not isinstance(tensor, nn.Parameter)
-            ):
-                values = torch.stack(rows)
-                if written and values.requires_grad and not (tensor.stack.is_leaf and tensor.stack.requires_grad):
-                    tensor.stack.copy_(values)
-                else:  # BatchNorm writes without counting, and its backward must not find that this did count.
-                    tensor.stack.data.copy_(values.detach())
+        for (key, is_parameter), handed in self._handed.items():
+            if (_write_parameter if is_parameter else _write_rows)(handed):
+                self.written.add(key)
+
+
+def _place(view: Tensor, row: Tensor) -> tuple[tuple[int, ...], int] | None:
+    """The strides and the offset of `view` within `row`; None if it is not in there."""
+    if private.storage_id(view) != private.storage_id(row) or view.dtype != row.dtype or not row.is_contiguous():
+        return None
+    return view.stride(), int(view.storage_offset() - row.storage_offset())
 
 
 def _is_parameter(tensor: Stacked) -> bool:
     """Under `torch.func`, which refuses `_Rows` and lets nothing be written, a parameter is like any tensor."""
     return not private.in_func_transform() and isinstance(tensor, nn.Parameter)
+
+
+def _write_rows(handed: _Handed) -> bool:
+    """Says whether any member has changed its row."""
+    tensor, rows, stack = handed.tensor, handed.rows, handed.tensor.stack
+    if any(row.shape != tensor.shape or row.dtype != tensor.dtype for row in rows):
+        if handed.lasting:
+            tensor.hold(torch.stack(rows))
+        return True
+    counted = handed.versions != list(map(private.version, rows))
+    if counted and any(row.requires_grad for row in rows) and not (stack.is_leaf and stack.requires_grad):
+        if not private.is_view(rows[0]):
+            with recording():
+                stack.copy_(torch.stack(rows))
+        return True
+    if not handed.copied or not (counted or (handed.lasting and not isinstance(tensor, nn.Parameter))):
+        if counted and not private.is_view(rows[0]):
+            torch.autograd.graph.increment_version(stack)
+        return counted
+    values = torch.stack(rows).detach()
+    changed = counted or (not values.is_meta and private.is_eager() and not torch.equal(values, stack))
+    if changed or not private.is_eager():
+        # BatchNorm writes without counting, and its backward must not find that this did count.
+        stack.data.copy_(values)
+    return changed
 
 
 def _common(name: str, values: list[Any]) -> Any:
@@ -168,21 +232,34 @@ def _common(name: str, values: list[Any]) -> Any:
     return value
 
 
-def _write_parameter(stack: Tensor, rows: Sequence[Tensor], before: list[Any]) -> None:
+def _write_parameter(handed: _Handed) -> bool:
     """Rows share the stack's memory, so only assignments to `.data`, `.grad` and `.requires_grad` are left to do."""
+    tensor, rows, stack = handed.tensor, handed.rows, handed.tensor.stack
     for row in rows:
         if row.shape != stack.shape[1:] or row.dtype != stack.dtype:
             raise cannot_resize(f"changes one from {list(stack.shape[1:])} to {list(row.shape)}, or its dtype")
-    for index, (row, (address, grad)) in enumerate(zip(rows, before, strict=True)):
+    changed = handed.versions != list(map(private.version, rows))
+    for index, (row, (address, _)) in enumerate(zip(rows, handed.before, strict=True)):
         if row.data_ptr() != address:
-            stack.data[index] = row.data
-        if stack.is_leaf and row.grad is not grad:
-            if stack.grad is None:
-                stack.grad = torch.zeros_like(stack)
-            stack.grad.data[index] = ABSENT if row.grad is None else row.grad.detach()
+            stack.data[index], changed = row.data, True
     if stack.is_leaf:
-        if all(row.grad is None for row in rows):
-            stack.grad = None
+        _write_gradients(stack, rows, [grad for _, grad in handed.before])
         if len(flags := {row.requires_grad for row in rows}) > 1:
             raise RuntimeError("Members cannot differ in requires_grad. To stop some, use abreast.optim's freeze.")
         stack.requires_grad_(flags.pop())
+    for name in {name for row in rows for name in marks_of(row)} - {"__reduce_ex__"}:
+        vars(tensor)[name] = _common(name, [vars(row).get(name, Missing) for row in rows])
+    return changed
+
+
+def _write_gradients(stack: Tensor, rows: Sequence[Tensor], before: list[Tensor | None]) -> None:
+    present = [index for index, row in enumerate(rows) if row.grad is not None]
+    if not present:
+        stack.grad = None
+    elif any(row.grad is not grad for row, grad in zip(rows, before, strict=True)):
+        if stack.grad is None:
+            stack.grad = torch.zeros_like(stack)
+        for index, row in enumerate(rows):
+            stack.grad.data[index] = absence.ABSENT if row.grad is None else row.grad.detach()
+        if len(present) < len(rows) or absence.present(stack, stack.grad) is not None:
+            absence.set_present(stack, present)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.objects import Missing, ObjectMap
+from abreast._core.shadows import MACHINERY, SLOTS, State, keep_weights_apart, modules_of
 from abreast._core.tree import ATOMS
-from abreast._stacked.binding import MACHINERY, SLOTS, State, keep_weights_apart, modules_of
-from abreast._stacked.objects import Merger, PerMember
+from abreast._stacked.objects import DeepMap, MemberMap, Merger, PerMember
 from abreast._stacked.tensor import Stacked, marks_of
 
 
@@ -112,6 +112,17 @@ def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
     return template[0], shared
 
 
+def copied_tensors(members: Sequence[nn.Module], stacked: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The module of `stacked`, and the name, of each parameter or buffer that some of `members` share."""
+    found = []
+    for module, *own in zip(modules_of(stacked), *map(modules_of, members), strict=True):
+        for slot in SLOTS:
+            for name, stack in getattr(module, slot).items():
+                if stack is not None and len({id(getattr(each, slot)[name]) for each in own}) < len(own):
+                    found.append((module, name))
+    return found
+
+
 def ignore(*args: Any) -> None:
     """The hook of a member that has none where another has."""
 
@@ -142,13 +153,11 @@ def extract(root: nn.Module, shared: list[Any], index: int) -> nn.Module:
         return _like(stack.detach()[index].clone(), stack)
 
     def pick(value: Any) -> Any:
-        if isinstance(value, PerMember):
-            return mapper(value[index])
         return row(value.stack) if type(value) is Stacked else _copy_leaf(value)
 
     template = modules_of(root)
     tree = _blanks(template, lambda place, slot, name: row(getattr(template[place], slot)[name]))
-    mapper = ObjectMap(pick, _counterparts(template, tree, shared), copying=True, thorough=True)
+    mapper = MemberMap(index, pick, _counterparts(template, tree, shared), copying=True, thorough=True)
     for old, new in zip(template, tree, strict=True):
         state = {key: value if type(value) in ATOMS else mapper(value) for key, value in _own_state(old).items()}
         vars(new).update({key: value for key, value in state.items() if value is not Missing})
@@ -161,10 +170,6 @@ def rebind_closures(old: nn.Module, new: nn.Module, shared: list[Any]) -> None:
     """`deepcopy` leaves functions as they are. Point those of the copy `new` that refer to `old` at `new`."""
     tree = modules_of(new)
     known = [*_counterparts(modules_of(old), tree, shared), *((module, module) for module in tree)]
-
-    def descend(value: Any) -> Any:
-        return PerMember(map(mapper, value)) if type(value) is PerMember else value
-
-    mapper = ObjectMap(descend, known, thorough=True)
+    mapper = DeepMap(lambda value: value, known, thorough=True)
     for module in tree:
         vars(module).update({key: mapper(value) for key, value in _own_state(module).items()})

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
-from abreast._core.objects import ObjectMap
-from abreast._stacked.absence import ABSENT, expect_absence, unmarked
+from abreast._core.copies import recording
+from abreast._core.report import warn_once
+from abreast._stacked import absence
 from abreast._stacked.constants import constant
-from abreast._stacked.objects import Merger, PerMember
+from abreast._stacked.objects import MemberMap, Merger, PerMember
 from abreast._stacked.tensor import Stacked
 
 
@@ -21,22 +22,42 @@ def _index(indices: Sequence[int], device: torch.device) -> Tensor:
 
 
 class _Take(torch.autograd.Function):
-    """`index_select`, whose gradient marks the other members as absent."""
+    """`index_select`, whose gradient says that the other members took no part."""
 
     @staticmethod
-    def forward(ctx: Any, stack: Tensor, index: Tensor) -> Tensor:
-        ctx.stack, ctx.index = stack, index
-        return stack.index_select(0, index)
+    def forward(ctx: Any, stack: Tensor, indices: Sequence[int]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.stack, ctx.indices, ctx.members = stack, indices, set()
+        return stack.index_select(0, _index(indices, stack.device))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        expect_absence(ctx.stack)
-        return grad.new_full(ctx.stack.shape, ABSENT).index_copy_(0, ctx.index, unmarked(grad)), None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
+        # A loop says which of these members it has reached. A fused call reaches them all.
+        chosen, ctx.members = ctx.members, set()
+        absence.reached(ctx.stack, [ctx.indices[place] for place in chosen] or ctx.indices)
+        whole = grad.new_full(ctx.stack.shape, absence.ABSENT)
+        rows = grad if chosen else absence.unmarked(grad)
+        return whole.index_copy_(0, _index(ctx.indices, grad.device), rows), None
 
 
 def take(stack: Tensor, indices: Sequence[int]) -> Tensor:
-    index = _index(indices, stack.device)
-    return _Take.apply(stack, index) if stack.requires_grad and private.is_eager() else stack.index_select(0, index)
+    with recording():
+        if stack.requires_grad and private.is_eager():
+            return _Take.apply(absence.entrance(stack), indices)
+        return stack.index_select(0, _index(indices, stack.device))
+
+
+def warn_of_views(stacks: Sequence[Tensor | None]) -> None:
+    """A subset works on a copy of each stack, so two that share memory would stop following each other."""
+    memories = [private.storage_id(stack) for stack in stacks if stack is not None and stack.numel()]
+    if len(set(memories)) < len(memories):
+        warn_once(
+            "The members keep a view of a buffer or a weight in an attribute. In a subset's call the two are separate "
+            "copies, so a write to one does not reach the other. Take the view where it is used.",
+            category=UserWarning,
+        )
 
 
 def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:
@@ -64,12 +85,9 @@ def merged(old: Any, new: Any, indices: Sequence[int], total: int, known: list[t
 
     def own(value: Any, place: int) -> Any:
         def pick(item: Any) -> Any:
-            if isinstance(item, PerMember):
-                return mapper(item[place])
             return item.stack[place] if type(item) is Stacked and id(item) not in full else item
 
-        mapper = ObjectMap(pick, known, copying=True)
-        return mapper(value)
+        return MemberMap(place, pick, known, copying=True)(value)
 
     places = {member: place for place, member in enumerate(indices)}
     values = [own(new, places[i]) if i in places else own(old, i) for i in range(total)]

@@ -28,9 +28,12 @@ _FAULTS = (*REFUSALS, AttributeError, LookupError, ArithmeticError, NameError)
 class Diverged(BaseException):
     """The members cannot go on as one. Not an `Exception`, so that the model's own `except` does not swallow it."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, where: tuple[str, int] | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.where = reason, user_line()
+        self.reason, self.where = reason, where or user_line()
+        call: Any = current_call()
+        if is_attempting() and call.parted is None:  # A bare `except:` does swallow it.
+            call.parted = reason, self.where
 
 
 def is_attempting() -> bool:

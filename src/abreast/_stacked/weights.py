@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast._core import private
-from abreast._core.objects import Missing, ObjectMap, has_changed
-from abreast._core.tree import ATOMS, leaves
-from abreast._stacked.binding import MACHINERY, SLOTS, Binding, is_derived, keep_weights_apart, modules_of
+from abreast._core.objects import Missing, ObjectMap, has_changed, refill
+from abreast._core.shadows import MACHINERY, SLOTS, Shadows, State, loose_names, modules_of
+from abreast._core.tree import leaves
+from abreast._stacked.binding import Binding, is_derived
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
 from abreast._stacked.objects import is_consumed
@@ -56,26 +59,39 @@ class Weights:
     """`stacks` maps the id of a tensor of `root` to what replaces it. Unless `lasting`, `root` is left as it was."""
 
     def __init__(self, root: nn.Module, count: int, stacks: dict[int, Tensor], *, lasting: bool = True) -> None:
-        self.count, self.modules, self.lasting = count, modules_of(root), lasting
+        self.root, self.count, self.modules, self.lasting = root, count, modules_of(root), lasting
         self._stacked = {key: wrap(stack) for key, stack in stacks.items()}
         self._known = [(module, module) for module in self.modules]
 
-    def _bind(self, given: Mapping[int, Tensor]) -> Binding:
-        binding = Binding([(module, vars(module).copy()) for module in self.modules])
+    def _bind(self, given: Mapping[int, Tensor], shadows: Shadows | None = None) -> Binding:
+        shadows, states = shadows or Shadows(self.root), [vars(module).copy() for module in self.modules]
         # Only to see what the call does to the module's lists and dicts.
-        walk = ObjectMap(lambda value: value, self._known)
-        for module, state in binding.states:
+        walk, loose = ObjectMap(lambda value: value, self._known), list(map(loose_names, states))
+        for state, names in zip(states, loose, strict=True):
             for slot in SLOTS:
                 state[slot] = {name: given.get(id(x), x) for name, x in state[slot].items()}
             if not self.lasting:
                 state["_buffers"] = {name: x if x is None else x.clone() for name, x in state["_buffers"].items()}
-            for key in state.keys() - MACHINERY:
-                if type(state[key]) not in ATOMS:
-                    walk(state[key])
-            if isinstance(module, nn.RNNBase):
-                state["flatten_parameters"] = keep_weights_apart
-        binding.opened = walk.opened
+            for name in names:
+                walk(state[name])
+        binding = Binding(shadows, states, loose, partial(self._again, given, shadows))
+        binding.opened, binding.may_read_own = walk.opened, True
+        binding.note_code()
         return binding
+
+    @contextmanager
+    def _again(self, given: Mapping[int, Tensor], shadows: Shadows) -> Iterator[None]:
+        """See `Binding`."""
+        binding, before = self._bind(given, shadows), self._attributes()
+        try:
+            with binding:
+                yield
+        finally:
+            self._keep_attributes(binding, given, before)
+
+    def _attributes(self) -> list[State]:
+        """Another thread may assign to the module meanwhile, so only what differs from these is the call's doing."""
+        return [{**vars(module), **{slot: dict(getattr(module, slot)) for slot in SLOTS}} for module in self.modules]
 
     def together(self) -> Binding:
         # BatchNorm does not read its statistics while it updates them. So each member may update a copy, and the
@@ -90,20 +106,19 @@ class Weights:
         ]
         statistics = [x for module in self._norms for name in _STATISTICS if (x := module._buffers[name]) is not None]
         self._given = {**self._stacked, **{id(x): wrap(own_copies(x, self.count)) for x in statistics}}
-        binding = self._bind(self._given)
-        for module, state in binding.states:
-            if names := [name for name, value in state.items() if name not in MACHINERY and is_consumed(value)]:
+        binding, self._before = self._bind(self._given), self._attributes()
+        for (module, state), loose in zip(binding.pairs(), binding.loose, strict=True):
+            if names := [name for name in loose if is_consumed(state[name])]:
                 binding.hide(module, state, names)
         binding.lasting = [tensor.stack for tensor in self._stacked.values()]
         return binding
 
     def keep(self, binding: Binding, call: StackedCall) -> None:
-        binding.reveal()
+        before, self._before = self._before, []
         for value, parts in binding.opened:
             if has_changed(value, parts):
                 raise Diverged(f"it changes a {type(value).__name__} of the module, which the next weights would see")
-        for module, state in binding.states:
-            own = vars(module)
+        for (module, state), own in zip(binding.pairs(), before, strict=True) if binding.assigned else ():
             for slot in SLOTS:
                 for name, new in state[slot].items():
                     if new is not self._given.get(id(old := own[slot].get(name)), old):
@@ -115,23 +130,32 @@ class Weights:
                     raise Diverged(f"it assigns {type(module).__name__}.{key}, which the next weights would see")
         for module in self._norms:
             _update_in_turn(module, [self._given[id(module._buffers[name])].stack for name in _STATISTICS])
-        self._keep_attributes(binding, self._given)
+        self._keep_attributes(binding, self._given, before)
 
-    def _keep_attributes(self, binding: Binding, given: Mapping[int, Tensor]) -> None:
-        for module, state in binding.states if self.lasting else ():
+    def _keep_attributes(self, binding: Binding, given: Mapping[int, Tensor], before: list[State]) -> None:
+        for (module, state), old in zip(binding.pairs(), before, strict=True):
+            if not (self.lasting and binding.assigned):
+                break
             own = vars(module)
             for slot in SLOTS:
-                own[slot].update({name: x for name, x in state[slot].items() if id(own[slot].get(name)) not in given})
+                for name, x in state[slot].items():
+                    if x is not (was := old[slot].get(name, Missing)) and id(was) not in given:
+                        own[slot][name] = x.stack[-1] if type(x) is Stacked else x
+            if state["_modules"] != old["_modules"]:
+                refill(own["_modules"], state["_modules"])
             for key in state.keys() - MACHINERY:
-                own[key] = state[key].stack[-1] if type(state[key]) is Stacked else state[key]
+                if (x := state[key]) is not old.get(key, Missing):
+                    own[key] = x.stack[-1] if type(x) is Stacked else x
 
-    def apart(self, slices: Slices, turn: Callable[[int, Binding], None]) -> None:
+    def apart(self, slices: Slices) -> Iterator[Binding]:
+        slices.expect(tensor.stack for tensor in self._stacked.values())
         for index in range(self.count):
-            pick = slices.picker(index, state=True)
+            pick = slices.picker(index)
             given = {key: pick(tensor) for key, tensor in self._stacked.items()}
-            binding = self._bind(given)
-            turn(index, binding)
-            self._keep_attributes(binding, given)
+            binding, before = self._bind(given), self._attributes()
+            yield binding
+            self._keep_attributes(binding, given, before)
+            binding.close()
         slices.write_back()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from abreast._stacked.run import run
 from abreast._stacked.weights import Weights, match
 from abreast._wrappers.base import unwrap
 
+_root = operator.attrgetter("root")
 _ADVICE = "To skip the attempt, as an Ensemble's fuse=False does, loop over torch.func.functional_call."
 
 
@@ -44,7 +46,7 @@ def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, *
         with private.labelled("abreast.call_each"):
             if count == 0:
                 return _call_none(module, stacks, args, kwargs)
-            return run(Weights(module, count, stacks), module, args, kwargs, fuse=True, advice=_ADVICE)
+            return run(Weights(module, count, stacks), _root, args, kwargs, fuse=True, advice=_ADVICE)
 
     outer = current_call()
     if outer is None:
@@ -66,4 +68,4 @@ def _call_none(module: nn.Module, stacks: dict[int, Tensor], args: Any, kwargs: 
     """With no weights, one call on zeros gives the shapes of the result, and keeps it in the graph."""
     args, kwargs = _OneRow(lambda tensor: tensor)((args, kwargs))
     team = Weights(module, 1, map_tree(_one_row, stacks), lasting=False)
-    return map_tree(lambda tensor: tensor[:0], run(team, module, args, kwargs, fuse=False, advice=_ADVICE))
+    return map_tree(lambda tensor: tensor[:0], run(team, _root, args, kwargs, fuse=False, advice=_ADVICE))

@@ -6,34 +6,45 @@ import copy
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from abreast._core import gates
+from abreast._core.call import suspended
+from abreast._core.interrupts import guarded
 from abreast._core.objects import ObjectMap
+from abreast._core.report import warn_once
+from abreast._core.shadows import MACHINERY, SLOTS, Shadows, modules_of
 from abreast._core.tree import ATOMS
 from abreast._stacked import checks, stacking, training
 from abreast._stacked.arguments import Each, spread
-from abreast._stacked.binding import MACHINERY, SLOTS, modules_of
-from abreast._stacked.members import Members
-from abreast._stacked.objects import Merger, PerMember, runs_later
+from abreast._stacked.distributions import with_member_axis
+from abreast._stacked.members import Members, Stacks
+from abreast._stacked.objects import Merger, PerMember, runs_later, stacked_in
 from abreast._stacked.run import apart, run
 from abreast._stacked.slices import Slices
-from abreast._stacked.tensor import Stacked, wrap
+from abreast._stacked.tensor import Stacked, stack_of, wrap
 from abreast._wrappers.base import Part, Path, Wrapper, descend, unwrap
 
 _PROPERTIES = (property, functools.cached_property)
+# What a subset's methods do to the members that it leaves out, and the repair.
+_FOR_ALL_MEMBERS = {
+    "load_state_dict": "overwrites the other members too. Use load_member(i, source) for each member",
+    "requires_grad_": "applies to the other members too. Use abreast.optim's freeze to stop some members",
+}
 _ADVICE = "Pass fuse=False to the Ensemble to skip the attempt."
 
 
 class _Lock:
-    """A call lends the module other attributes, so threads take turns. A copy of an ensemble has a lock of its own."""
+    """Threads take turns, so that each call starts from the state that the last one left. Copies have their own."""
 
     def __init__(self) -> None:
         self.held = threading.RLock()
+        self.recent: dict[Any, Any] = {}
 
     def __reduce__(self) -> Any:
         return _Lock, ()
@@ -54,6 +65,19 @@ class _Place:
     def of(cls, value: Any, root: nn.Module) -> Any:
         named = [*root.named_parameters(), *root.named_buffers()] if isinstance(value, Tensor) else []
         return next((cls(tuple(name.split("."))) for name, tensor in named if tensor is value), value)
+
+
+class _Unstacked(ObjectMap):
+    """Maps an attribute to what the user reads: its stacked tensors are [N, *shape]."""
+
+    def __init__(self, count: int, known: list[tuple[Any, Any]]) -> None:
+        super().__init__(lambda x: x.stack if type(x) is Stacked else x, known)
+        self.count = count
+
+    def _map(self, value: Any) -> Any:
+        if isinstance(value, Distribution) and stacked_in(value)[0]:
+            return with_member_axis(value, functools.partial(stack_of, count=self.count), self.count)
+        return super()._map(value)
 
 
 def _overrides_train(root: nn.Module) -> bool:
@@ -82,6 +106,7 @@ class Ensemble(Wrapper):
     _shared: list[Any]
     _fuse: bool
     _lock: _Lock
+    _copied: Sequence[tuple[nn.Module, str]] = ()
 
     def __init__(self, members: Iterable[nn.Module], *, fuse: bool = True) -> None:
         if isinstance(members, (nn.Sequential, nn.ModuleDict, Mapping)) or not isinstance(members, Iterable):
@@ -103,18 +128,23 @@ class Ensemble(Wrapper):
             stacked, shared = stacking.stack(members)
         super().__init__(stacked)
         self._own(_total=len(members), _indices=None, _shared=shared, _fuse=fuse, _lock=_Lock())
+        self._own(_copied=stacking.copied_tensors(members, stacked))
         training.watch(stacked, members)
 
     def _members(self) -> Members:
-        return Members(self._wrapped, self._total, self._shared, self._indices)
+        stacks = Stacks(self._wrapped, self._total, self._shared, self._copied, self._lock.recent)
+        return Members(stacks, self._indices)
 
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            result = getattr(descend(self._wrapped, path), method)(*args, **kwargs)
-            return _Place.of(result, self._wrapped) if method == "__getattribute__" else result
+        def find(shadows: Shadows) -> Callable[..., Any]:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                result = getattr(descend(shadows.root, path), method)(*args, **kwargs)
+                return _Place.of(result, shadows.root) if method == "__getattribute__" else result
+
+            return call
 
         with self._lock.held:
-            result = run(self._members(), call, args, kwargs, fuse=self._fuse, advice=_ADVICE)
+            result = run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
         return result if type(result) is Tensor else self._finished(result, method)
 
     def _finished(self, result: Any, method: str) -> Any:
@@ -161,7 +191,7 @@ class Ensemble(Wrapper):
 
     def member(self, index: int) -> nn.Module:
         """An independent copy of one member, of its own class."""
-        with self._lock.held, torch.inference_mode(False):
+        with self._lock.held, suspended(), torch.inference_mode(False):
             return stacking.extract(self._wrapped, self._shared, self._row(index))
 
     def load_member(self, index: int, source: nn.Module | Mapping[str, Any]) -> None:
@@ -197,6 +227,18 @@ class Ensemble(Wrapper):
             raise ValueError(f"A subset names at least one member, and each just once, but got {chosen}.")
         return self._view(rows)
 
+    def _warn_of_subset(self, method: str) -> None:
+        if len(self) < self._total:
+            warn_once(
+                f"A subset has the whole ensemble's parameters, so its {method} {_FOR_ALL_MEMBERS[method]}, or call "
+                f"{method} on the ensemble if all are meant.",
+                category=UserWarning,
+            )
+
+    def requires_grad_(self, requires_grad: bool = True) -> Ensemble:
+        self._warn_of_subset("requires_grad_")
+        return super().requires_grad_(requires_grad)
+
     def _view(self, rows: tuple[int, ...] | None) -> Ensemble:
         view = object.__new__(type(self))
         view._own(**{**vars(self), "_indices": rows})
@@ -208,12 +250,16 @@ class Ensemble(Wrapper):
 
     # Attributes
 
+    @guarded
     def _apply_to(self, path: Path, fn: Callable[[nn.Module], None]) -> None:
-        def visit() -> None:
-            descend(self._wrapped, path).apply(fn)
+        def find(shadows: Shadows) -> Callable[[], None]:
+            def visit() -> None:
+                descend(shadows.root, path).apply(shadows.adapted(fn))
+
+            return visit
 
         with self._lock.held:
-            apart(self._members(), visit, (), {}, Slices(len(self), leaves=True))
+            apart(self._members(), find, (), {}, Slices(len(self), leaves=True))
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Ensemble:
         """Call `fn` on every module of every member in turn. It sees each member's own shapes."""
@@ -242,13 +288,15 @@ class Ensemble(Wrapper):
             return functools.partial(self._apply_to, path)
         if name in ("train", "eval") and _overrides_train(module):
             return functools.partial(self._call, path, name)
+        if name in _FOR_ALL_MEMBERS:
+            self._warn_of_subset(name)
         if _is_property(module, name):  # Its code expects one member's shapes.
             return self._call(path, "__getattribute__", name)
         value = super()._read(path, module, name)
         if name in MACHINERY or name not in vars(module) or any(value is shared for shared in self._shared):
             return value
         known = [(other, other) for other in (*self._shared, *modules_of(self._wrapped))]
-        return ObjectMap(lambda x: x.stack if type(x) is Stacked else x, known)(value)
+        return _Unstacked(self._total, known)(value)
 
     def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
         if self._indices is not None and name != "training":
@@ -280,6 +328,10 @@ class Ensemble(Wrapper):
 
     # Copies and checkpoints
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with suspended():  # A hook or a signal handler may save during a call.
+            return super().state_dict(*args, **kwargs)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Ensemble:
         new = memo[id(self)] = object.__new__(type(self))
         new._own(**copy.deepcopy(vars(self), memo))
@@ -293,6 +345,7 @@ class Ensemble(Wrapper):
 
     def _rename_keys(self, state: dict[str, Any], prefix: str) -> None:
         """Also stack the `0.`, `1.` keys of a ModuleList."""
+        self._warn_of_subset("load_state_dict")  # Every way of loading passes here first.
         super()._rename_keys(state, prefix)
         own = self._wrapped.state_dict(keep_vars=True)
         columns: dict[str, list[str]] = {name: [] for name in own}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from abreast._core import private
 from abreast._core.report import user_depth
-from abreast._stacked.absence import ABSENT, anyone_absent, present
+from abreast._stacked.absence import ABSENT, anyone_absent, present, set_present
 from abreast._stacked.constants import constant, is_capturing
 from abreast.optim._state import Group, check_group_count, check_loaded, check_step, families
 from abreast.optim._values import Column, check_count, column, member_count, rows, warn_if_plain
@@ -132,6 +132,7 @@ class MemberOptimizer(torch.optim.Optimizer):
         for parameter in self._parameters():
             if parameter.grad is not None:
                 parameter.grad = None if set_to_none else parameter.grad.detach().fill_(ABSENT)
+                set_present(parameter, ())
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step each member that has a gradient and is not frozen."""

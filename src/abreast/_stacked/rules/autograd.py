@@ -81,10 +81,15 @@ def set_data(op: Op) -> None:
 def register_hook(op: Op) -> Any:
     x, hook = op.args
 
-    def for_each_member(grads: Tensor) -> Tensor:
+    def for_each_member(grads: Tensor | None) -> Tensor | None:
+        if grads is None:
+            return None
         with suspended():
-            return torch.stack([grad if (new := hook(grad)) is None else new for grad in grads.unbind()])
+            results = [grad if (new := hook(grad)) is None else new for grad in grads.unbind()]
+            # A hook that was set outside the call may have used stacked tensors.
+            return torch.stack([y.stack[index] if type(y) is Stacked else y for index, y in enumerate(results)])
 
+    tell("note_hook", hook)
     return x.stack.register_hook(for_each_member)
 
 
@@ -105,6 +110,7 @@ def grad(op: Op) -> Any:
         raise diverged(
             "a gradient is taken with respect to a tensor that all members share, unless abreast.each gives it"
         )
+    tell("check_hooks")
     for x in inputs:
         tell("before_watching", x)
     count = count_of(*inputs)
@@ -139,6 +145,7 @@ def backward(op: Op) -> None:
         options["inputs"] = [x.stack if type(x) is Stacked else x for x in inputs]
     call: Any = current_call()
     if getattr(call, "attempting", False):
+        call.check_hooks()
         call.ran_backward = True
         for leaf in _leaves(stacks):
             call.journal.before_gradient(leaf)

@@ -152,6 +152,8 @@ def to_python(op: Op) -> Any:
     first = op.func(stack[0])
     if isinstance(first, bool):
         stack = stack.bool()
+    if getattr(current_call(), "parted", None):  # The attempt is lost already. A model that retries must get out.
+        return first
     if not ((stack == stack[0]) | (stack.isnan() & stack[0].isnan())).all():
         raise diverged("members' own values reach Python, and differ")
     return first
