@@ -505,6 +505,11 @@ def rederive(module: torch.nn.Module) -> None:
         module._initialize()  # type: ignore[operator]
 
 
+def has_old_backward_hooks(module: torch.nn.Module) -> bool:
+    """Whether it has hooks from the deprecated `register_backward_hook`."""
+    return bool(module._backward_hooks) and module._is_full_backward_hook is False
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     return "dynamo_ctx" in vars(module)
 

@@ -112,14 +112,17 @@ class Arguments(TreeMap):
         #: An argument that gives something new each time that it is used, if there is one.
         self.consumed: Any = None
         self._inner: list[TreeMap] = []
+        self._returned: list[int] = []
         #: Whether there is nothing but tensors and numbers.
         self.simple = True
         self.args = tuple(map(self, args))
         self.kwargs = {key: self(value) for key, value in kwargs.items()}
 
     def _map(self, value: Any) -> Any:
-        if has_member_axis(value):  # From an earlier call.
-            value = Each([value])
+        if has_member_axis(value):  # From an earlier call. Its copy is not one to carry changes back from.
+            result = self(Each([value]))
+            self._returned.append(id(value))
+            return result
         if isinstance(value, Each):
             if type(value[0]) is Tensor:
                 self.stacks.append(value[0])
@@ -194,6 +197,8 @@ class Arguments(TreeMap):
         """Carry what the call did to copied containers over to the caller's own."""
         for mapper in self._inner:
             mapper.write_back(lambda x: x.stack if type(x) is Stacked else own_copies(x, self.count))
+        for key in self._returned:
+            del self._seen[key]
         if not self.simple:
             self.write_back(lambda tensor: tensor)
 

@@ -76,6 +76,11 @@ class Binding:
         self._hidden += [(state, name, state.pop(name)) for name in names]
         state["_parameters"] = _Guard(state["_parameters"], type(module), names)
 
+    def refuse_old_backward_hooks(self) -> None:
+        """`register_backward_hook` hangs its hook on whichever node comes last, which would have all members."""
+        if self.has_code and any(map(private.has_old_backward_hooks, self.shadows.modules)):
+            raise Diverged("a module has a backward hook, which must see one member's gradients")
+
     def __enter__(self) -> Binding:
         self._cached = private.swap_parametrizations({})  # They were computed from other weights.
         self.shadows.hold(self.states, self.loose, self._sealed, self._in_backward)

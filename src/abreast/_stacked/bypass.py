@@ -28,7 +28,7 @@ def redirected(op: Op, binding: Binding) -> Op:
     if all(is_library(frame.f_code.co_filename) for frame in frames) or any(map(_is_signal_handler, frames)):
         return op
     # A tensor that was captured beforehand, such as the start of a proximal term, stands for itself.
-    if binding.may_read_own and not any(_holds_module(frame, binding) for frame in frames):
+    if binding.may_read_own and not _is_through_module(frames, binding):
         return op
     return Op(op.func, *map_operands(lambda x: replaced.get(id(x), x), (op.args, op.kwargs)))
 
@@ -47,6 +47,9 @@ def _is_signal_handler(frame: FrameType) -> bool:
     return any(value is frame.f_back for value in frame.f_locals.values())
 
 
-def _holds_module(frame: FrameType, binding: Binding) -> bool:
-    named = [*frame.f_locals.values(), *(frame.f_globals.get(name) for name in frame.f_code.co_names)]
+def _is_through_module(frames: list[FrameType], binding: Binding) -> bool:
+    """Whether a method of a real module is running, or the user's innermost function names one."""
+    innermost = next(frame for frame in frames if not is_library(frame.f_code.co_filename))
+    named = [*innermost.f_locals.values(), *map(innermost.f_globals.get, innermost.f_code.co_names)]
+    named += [frame.f_locals.get("self") for frame in frames]
     return any(binding.shadows.of(value) is not value for value in map(target_of, named))

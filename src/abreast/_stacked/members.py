@@ -157,7 +157,8 @@ class Members:
         for index, own in enumerate(turns):
             self._take_new_parameters(states, own, slices, index)
         slices.write_back()
-        restore, merge = slices.restorer(self._known), Merger((id(value) for value, _ in self._known), slices.stacked)
+        kept = [*(value for value, _ in self._known), *(value for _, value in self._pinned.values())]
+        restore, merge = slices.restorer(self._known), Merger(map(id, kept), slices.stacked)
         for place, state in enumerate(states):
             column = [own.states[place] for own in turns]
             for merged, rows in [(state, column), (state["_buffers"], [own["_buffers"] for own in column])]:

@@ -81,6 +81,7 @@ def _together(team: Team, find: Finder, args: Any, kwargs: Any) -> Any:
     if arguments.consumed is not None:
         raise Diverged(f"an argument is a {type(arguments.consumed).__name__}, which members must draw from in turn")
     binding = team.together()
+    binding.refuse_old_backward_hooks()
     opened = arguments.opened() + binding.opened
     lasting = binding.lasting + arguments.stacks
     journal = Journal(lasting, lasting[0].device if lasting else CPU, generators_in_reach(binding))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.objects import Missing, ObjectMap
 from abreast._stacked import absence
+from abreast._stacked.aliases import cloned_together
 from abreast._stacked.objects import MemberMap, Merger, PerMember
 from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
 
@@ -89,17 +89,15 @@ class Slices:
         #: The ids of the stacks that members have changed. Known after `write_back`.
         self.written: set[int] = set()
         self._handed: dict[tuple[int, bool], _Handed] = {}
-        self._stacks: dict[int, Tensor] = {}
-        self._sharers: Counter[int] = Counter()
+        self._sharers: dict[int, dict[int, Tensor]] = {}
+        self._copies: dict[int, list[Tensor]] = {}
         # From the id of what a member was handed to that, and what it stands for.
         self._origins: dict[int, tuple[Tensor, Tensor]] = {}
 
     def expect(self, stacks: Iterable[Tensor]) -> None:
         """Note the stacks whose rows will be asked for, so that those which share memory go on doing so."""
         for stack in stacks:
-            if self._stacks.setdefault(id(stack), None) is None:  # type: ignore[arg-type]
-                self._stacks[id(stack)] = stack
-                self._sharers[private.storage_id(stack)] += 1
+            self._sharers.setdefault(private.storage_id(stack), {})[id(stack)] = stack
 
     def picker(self, index: int, known: Iterable[tuple[Any, Any]] = (), *, state: bool = False) -> ObjectMap:
         """Maps a value for all members to member `index`'s. A module's `state` is copied whole."""
@@ -139,24 +137,31 @@ class Slices:
     def _rows_of(self, tensor: Stacked, lasting: bool) -> list[Tensor]:
         stack, is_parameter = tensor.stack, _is_parameter(tensor)
         if (key := (id(stack), is_parameter)) not in self._handed:
-            aliased = self._sharers[private.storage_id(stack)] > 1
-            copied = not is_parameter and (not private.is_eager() or (lasting and not aliased))
+            sharers = list(self._sharers.get(private.storage_id(stack), {id(stack): stack}).values())
+            # Only views of one tensor carry the history of a write over to each other.
+            tracked = len(sharers) > 1 and id(stack) in map(id, sharers) and all(x.grad_fn for x in sharers)
+            copied = not is_parameter and (tracked or not private.is_eager() or (lasting and len(sharers) == 1))
             with recording():
                 if is_parameter:
                     rows = self._parameters(stack)
+                elif tracked:
+                    rows = self._copies.get(id(stack)) or self._copy_together(sharers)[id(stack)]
                 elif copied:
                     rows = [row.clone() for row in stack.unbind()]
-                elif not stack.requires_grad:
-                    rows = [row.data for row in stack.unbind()]
-                elif aliased:  # Only true views carry the history of a write over to each other.
-                    rows = [stack[index] for index in range(len(stack))]
-                else:
+                elif stack.requires_grad:
                     rows = list(_Rows.apply(absence.entrance(stack)))
+                else:
+                    rows = [row.data for row in stack.unbind()]
             for row in rows:
                 vars(row).update(marks_of(tensor))
             self._handed[key] = _Handed(tensor, rows, copied=copied, lasting=lasting)
             self._origins.update({id(row): (row, tensor) for row in rows})
         return self._handed[key].rows
+
+    def _copy_together(self, stacks: list[Tensor]) -> dict[int, list[Tensor]]:
+        by_member = [cloned_together(rows) for rows in zip(*(stack.unbind() for stack in stacks), strict=True)]
+        self._copies.update(zip(map(id, stacks), map(list, zip(*by_member, strict=True)), strict=True))
+        return self._copies
 
     def _parameters(self, stack: Tensor) -> list[Tensor]:
         rows: list[Tensor]
@@ -209,12 +214,11 @@ def _write_rows(handed: _Handed) -> bool:
         return True
     counted = handed.versions != list(map(private.version, rows))
     if counted and any(row.requires_grad for row in rows) and not (stack.is_leaf and stack.requires_grad):
-        if not private.is_view(rows[0]):
-            with recording():
-                stack.copy_(torch.stack(rows))
+        with recording():
+            stack.copy_(torch.stack(rows))
         return True
     if not handed.copied or not (counted or (handed.lasting and not isinstance(tensor, nn.Parameter))):
-        if counted and not private.is_view(rows[0]):
+        if counted:
             torch.autograd.graph.increment_version(stack)
         return counted
     values = torch.stack(rows).detach()
