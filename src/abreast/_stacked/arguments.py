@@ -1,26 +1,21 @@
-"""A stacked call's arguments and its result."""
+"""A stacked call's arguments."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sized
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from abreast._core import private
 from abreast._core.gather import gather
 from abreast._core.objects import has_changed, parts_of, refill
 from abreast._core.shell import Shell
-from abreast._core.tree import TreeMap, entries, is_registered, leaves, map_tree
+from abreast._core.tree import TreeMap, leaves, map_tree
 from abreast._stacked.aliases import cloned_together
 from abreast._stacked.distributions import (
-    drawing_for_each_member,
     has_member_axis,
-    with_member_axis,
     without_member_axis,
 )
 from abreast._stacked.journal import Journal
@@ -201,39 +196,3 @@ class Arguments(TreeMap):
             del self._seen[key]
         if not self.simple:
             self.write_back(lambda tensor: tensor)
-
-
-class Result(TreeMap):
-    """Maps a call's result to plain tensors [N, *shape], each with memory of its own, as `torch.stack` gives."""
-
-    def __init__(self, count: int, lasting: Any) -> None:
-        super().__init__(partial(_stack, count, lasting))
-        self.count = count
-
-    def _map(self, value: Any) -> Any:
-        if isinstance(value, Distribution):
-            return with_member_axis(value, self, self.count)
-        if isinstance(value, PerMember):
-            if all(isinstance(item, Tensor) for item in value):
-                raise ValueError(
-                    f"Members returned tensors of shapes {[list(item.shape) for item in value]}, which cannot be "
-                    "stacked. Pad them to one shape, or call each ensemble.member(i)."
-                )
-            return list(value)
-        if isinstance(value, (Tensor, tuple)) or dataclasses.is_dataclass(value):
-            return super()._map(value)
-        if entries(value) and not is_registered(value):
-            return super()._map(value)
-        # Any other object keeps its stacked tensors, as its own methods expect, and may be passed back in.
-        return drawing_for_each_member(value)
-
-
-def _stack(count: int, lasting: Any, tensor: Tensor) -> Tensor:
-    if type(tensor) is not Stacked:
-        return own_copies(tensor, count).contiguous()
-    stack = tensor.stack
-    if stack.layout != torch.strided:
-        return stack
-    if private.storage_id(stack) in lasting:
-        return stack.clone(memory_format=torch.contiguous_format)
-    return stack.contiguous()

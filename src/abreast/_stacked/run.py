@@ -13,13 +13,13 @@ from abreast._core.encoder import padding_zeroed
 from abreast._core.objects import undo
 from abreast._core.report import note_fallback, warn_once
 from abreast._core.shadows import Shadows
-from abreast._stacked.arguments import Arguments, Result
+from abreast._stacked.arguments import Arguments
 from abreast._stacked.binding import Binding
 from abreast._stacked.call import MemberCall, StackedCall
 from abreast._stacked.generators import generators_in_reach
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
-from abreast._stacked.objects import Merger
+from abreast._stacked.results import fused_result, joined_results
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged
 
@@ -101,7 +101,7 @@ def _together(team: Team, find: Finder, args: Any, kwargs: Any) -> Any:
     finally:
         call.close()
     arguments.finish()
-    return Result(team.count, memories)(result)
+    return fused_result(result, team.count, memories)
 
 
 def apart(team: Team, find: Finder, args: Any, kwargs: Any, slices: Slices) -> Any:
@@ -116,5 +116,4 @@ def apart(team: Team, find: Finder, args: Any, kwargs: Any, slices: Slices) -> A
         results.append(_called(MemberCall(binding), find, *turns[-1], arguments.simple))
     arguments.join(turns, slices)
     arguments.finish()
-    merged = Merger(map(id, team.modules), by_leaf=True)(results)
-    return Result(team.count, ())(merged)
+    return joined_results(results, map(id, team.modules))
