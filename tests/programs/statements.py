@@ -236,7 +236,9 @@ CALL = [
     "with {mode}:\n    p, q = model(x, y)",
     "with {mode}:\n    p, q = model(x, y)",
     # Which side effects an early stop skips depends on what is saved last, and that is not promised.
-    "with set_checkpoint_early_stop(False):\n    p, q = checkpoint(model, x, y, use_reentrant={reentrant})",
+    # The results are copied, as PyTorch's backward never ends if a reentrant checkpoint returns a buffer that it reads.
+    "with set_checkpoint_early_stop(False):\n"
+    "    p, q = checkpoint(lambda x, y: tuple(r * 1 for r in model(x, y)), x, y, use_reentrant={reentrant})",
     "with forward_ad.dual_level():\n    p, q = model(forward_ad.make_dual(x * 1, y.detach().cos()), y)\n"
     "    see(forward_ad.unpack_dual(p).tangent)",
 ]
