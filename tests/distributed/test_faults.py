@@ -93,9 +93,20 @@ def test_each_rank_takes_its_own_device(monkeypatch):
     assert str(world.own_device(None)) == "sim:0"
 
 
-def test_an_accelerator_has_its_own_backend_beside_gloo(monkeypatch):
-    monkeypatch.setitem(dist.Backend.default_device_backend_map, "sim", "nccl")
-    assert [world._backend(torch.device(name)) for name in ("cpu", "sim:1")] == ["gloo", "cpu:gloo,sim:nccl"]
+def test_a_rank_on_an_accelerator_connects_its_groups_before_any_backward():
+    stand_in = mock.Mock(**{"get_default_backend_for_device.return_value": "nccl", "get_rank.return_value": 1})
+    stand_in.new_group.side_effect = lambda backend, timeout: mock.Mock(backend=backend)
+    device = torch.device("sim:1")
+    with (
+        mock.patch.multiple(world, dist=stand_in, _world=None, atexit=mock.DEFAULT, private=mock.DEFAULT),
+        torch.accelerator.device_index(0),
+    ):
+        joined = world.join(device)
+        assert torch.accelerator.current_device_index() == 1
+        assert world._backend(device) == "cpu:gloo,sim:nccl"
+    assert [group.backend for group in (joined.host, joined.rows, joined.gradients)] == ["gloo", None, None]
+    used = [(call.args[0].device, call.kwargs["group"]) for call in stand_in.all_reduce.call_args_list]
+    assert used == [(device, joined.rows), (device, joined.gradients)]
 
 
 @pytest.mark.ranks(2)

@@ -17,7 +17,7 @@ from helpers.ranks import own
 from helpers.twins import assert_same
 
 pytestmark = pytest.mark.ranks(3)
-ROWS = (3, 4, 2)
+ROWS = (3, 5, 3)
 
 
 class Of(nn.Linear):
@@ -63,6 +63,8 @@ PICKS = {
     "one_hot": lambda h, order: F.one_hot(order, len(h)).double() @ h,
     "contrastive targets": lambda h, order: F.cross_entropy(h @ h.T, order),
     "a loop": lambda h, order: torch.stack([h[i] for i in order]),
+    "a list": lambda h, order: h[order.tolist()],
+    "the inverse": lambda h, order: h[order.argsort()],
     "arithmetic": lambda h, order: h[order + 1 - 1],
     "a checkpoint": lambda h, order: checkpoint(lambda h, order: h[order], h, order, use_reentrant=False),
     "a Function": lambda h, order: Pick.apply(h.detach(), order),
@@ -70,12 +72,12 @@ PICKS = {
 
 
 def test_indices_must_count_through_the_whole_batch():
-    x, first = torch.randn(9, 4), sum(ROWS[: dist.get_rank()])
+    x, first = torch.randn(11, 4), sum(ROWS[: dist.get_rank()])
     orders = [torch.arange(rows).roll(1) for rows in ROWS]
     whole = torch.cat([order + sum(ROWS[:rank]) for rank, order in enumerate(orders)])
     for name, function in PICKS.items():
         model, twin = pair(function)
-        with pytest.raises(ValueError, match=rf"'other', which seems to count .*\[3, 4, 2\].*\({first} on this rank"):
+        with pytest.raises(ValueError, match=rf"'other', which seems to count .*\[3, 5, 3\].*\({first} on this rank"):
             model(own(x, ROWS), orders[dist.get_rank()])
             pytest.fail(name)
         assert_same(abreast.gather(model(own(x, ROWS), orders[dist.get_rank()] + first)), twin(x, whole))
@@ -94,7 +96,7 @@ def adjacency(h, edges):
 @pytest.mark.parametrize("function", [messages, adjacency, "per_device"])
 def test_the_edges_of_a_graph(function):
     function = abreast.per_device(lambda h, edges: h[edges[0]].sum(0) + h) if function == "per_device" else function
-    (model, twin), x = pair(function, dims={"other": 1}), torch.randn(9, 4)
+    (model, twin), x = pair(function, dims={"other": 1}), torch.randn(11, 4)
     edges = [torch.randint(rows, (2, 5 + rows)) for rows in ROWS]
     with pytest.raises(ValueError, match="add the rows of the earlier ranks to 'other'"):
         model(own(x, ROWS), edges[dist.get_rank()])
@@ -104,22 +106,29 @@ def test_the_edges_of_a_graph(function):
 
 def test_a_column_of_indices_among_floats_and_a_split_tensor_outside_a_call():
     model, _ = pair(lambda h, targets: h[(targets * torch.tensor([1.0, 32.0]))[:, 0].long()], dims={"other": 0})
-    x = own(torch.randn(9, 4), ROWS)
-    with pytest.raises(ValueError, match="picks rows by 'other'"):
+    x = own(torch.randn(11, 4), ROWS)
+    with pytest.raises(ValueError, match="takes 'other', which seems"):
         model(x, torch.tensor([[1, 0.5], [0, 0.7]]))
-    with pytest.raises(ValueError, match=r"picks rows by .*abreast\.split"):
+    with pytest.raises(ValueError, match=r"takes .*abreast\.split"):
         abreast.split(x)[abreast.split(torch.arange(len(x)))]
+
+
+def test_offsets_that_reach_python():
+    model, _ = pair(lambda h, ends: [h[ends[i] : ends[i + 1]].sum() for i in range(len(ends) - 1)], dims={"other": 0})
+    x = own(torch.randn(11, 4), ROWS)
+    with pytest.raises(ValueError, match="takes 'other', which seems to count"):
+        model(x, torch.tensor([0, 1, 1, len(x)]))
 
 
 def test_groups_must_be_numbered_through_the_whole_batch():
     model, twin = pair(lambda h, groups: torch.zeros(int(groups.max()) + 1, 4).index_add(0, groups, h))
-    x, groups = torch.randn(9, 4), torch.tensor([0, 0, 1, 2, 3, 3, 3, 4, 5])
+    x, groups = torch.randn(11, 4), torch.tensor([0, 0, 1, 2, 3, 3, 3, 3, 4, 5, 5])
     with pytest.raises(ValueError, match=r"pools rows by 'other', which numbers its \[2, 2, 2\] groups from 0"):
         model(own(x, ROWS), own(groups, ROWS) - 2 * dist.get_rank())
     assert_same(model(own(x, ROWS), own(groups, ROWS)), twin(x, groups))
 
 
-TABLE = torch.arange(36.0).view(9, 4).double()
+TABLE = torch.arange(44.0).view(11, 4).double()
 LABELS = {
     "a loss": F.cross_entropy,
     "a loss with as many classes as rows": lambda h, labels: F.cross_entropy(h @ TABLE.T, labels),
@@ -134,15 +143,15 @@ LABELS = {
 
 
 def test_labels_are_not_taken_for_indices():
-    x, labels = torch.randn(9, 4), torch.tensor([1, 0, 1, 0, 0, 1, 0, 0, 1])
+    x, labels = torch.randn(11, 4), torch.tensor([1, 0, 1, 0, 0, 1, 0, 1, 0, 1, 0])
     for function in LABELS.values():
         model, twin = pair(function)
         assert_same(abreast.gather(model(own(x, ROWS), own(labels, ROWS))), twin(x, labels))
 
 
 def test_indices_that_have_counted_through_the_batch_are_not_judged_again():
-    (model, twin), x = pair(PICKS["mixup"]), torch.randn(9, 4)
-    for order in (torch.randperm(9), torch.ones(9, dtype=torch.int64)):
+    (model, twin), x = pair(PICKS["mixup"]), torch.randn(11, 4)
+    for order in (torch.randperm(11), torch.ones(11, dtype=torch.int64)):
         assert_same(abreast.gather(model(own(x, ROWS), own(order, ROWS))), twin(x, order))
 
 

@@ -103,7 +103,8 @@ def suspect(
             found = found or Suspect(path, len(value), rows, arguments.dim)
             if any(partitions[id(x)] is not rows for x in own):
                 raise Suspect(path, len(value), rows, 0).error("its tensors are not as long as the batch")
-            if is_all or (isinstance(value, list) and not is_named and not (own and isinstance(value[0], Tensor))):
+            is_unclear = is_all or not (is_named or (own and isinstance(value[0], Tensor)))
+            if is_unclear and isinstance(value, list):
                 warn_once(
                     f"With batch='local' lists are never joined, and {path!r} may have an entry for each of the "
                     f"rank's samples. {REPAIR} If each of its tensors is a batch, name their axis in dims. If the "

@@ -15,9 +15,9 @@ _WRITING = _POOLING | {"index_copy", "index_fill", "scatter"}
 
 
 class Lookup(NamedTuple):
-    """`index` counts along an axis of `size`. `target` is None if the operation makes that axis."""
+    """`indices` count along an axis of `size`. `target` is None if the operation makes that axis."""
 
-    index: Tensor
+    indices: Tensor
     target: Tensor | None
     axis: int
     size: int

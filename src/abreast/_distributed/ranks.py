@@ -22,6 +22,7 @@ from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
 from abreast._distributed.draws import drawing_alike, states_of
 from abreast._distributed.group import RankGroup, ranks_of
+from abreast._distributed.index_checks import Origin
 from abreast._distributed.local_rows import join_late, joined
 from abreast._distributed.metrics import whole_metrics
 from abreast._distributed.reducer import Reducer
@@ -194,7 +195,7 @@ class Ranks:
                     names = names or names_of(arguments)
                     passed = rows if indices.are_integers(x) else None
                     indices.mark(
-                        whole, indices.Origin(names[id(x)], self.world, (*partitions.values(),), self._cleared, passed)
+                        whole, Origin(names[id(x)], self.world, (*partitions.values(),), self._cleared, passed)
                     )
 
 
@@ -212,6 +213,6 @@ def split_over(group: RankGroup, tensor: Tensor, axis: int, batch: str | None) -
         local = (batch or group.world.batch) == "local"
         if partitions := agree(group.world, "calls abreast.split", arguments, local=local).partitions:
             rows, partition = send(tensor, group.home, copy=True), partitions[id(tensor)]
-            origin = indices.Origin("the tensor given to abreast.split", group.world, [partition], set(), rows)
+            origin = Origin("the tensor given to abreast.split", group.world, [partition], set(), rows)
             return indices.mark(joined(group, rows, axis, partition), origin if indices.are_integers(rows) else None)
     return scattered(group, tensor, axis, current_scope().partition(group, tensor.shape[axis]))

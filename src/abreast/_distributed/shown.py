@@ -22,6 +22,8 @@ from abreast._distributed.call import RankCall
 from abreast._distributed.group import RankGroup
 
 _REPAIR = "Pass gather=False to keep the rows split, which gives them their true gradient."
+# Longer lists and dicts, such as a vocabulary, are not searched at each call.
+_LONGEST = 1000
 
 
 class _Latest:
@@ -94,6 +96,7 @@ def _settle_edges(group: RankGroup, edges: set[int], grads: tuple[Any, ...], _: 
 def _attributes(model: nn.Module) -> Iterator[Tensor]:
     for module in model.modules():
         values = [value for name, value in vars(module).items() if name not in private.MODULE_STATE]
+        values = [value for value in values if not isinstance(value, (list, dict)) or len(value) <= _LONGEST]
         yield from (x for x in leaves([values, private.own_tensors(module)[1]]) if not isinstance(x, Shell))
 
 

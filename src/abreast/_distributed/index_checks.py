@@ -1,0 +1,129 @@
+"""Tells from their values whether indices count from each rank's own first row. It raises on every rank, or on none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.call import current_call
+from abreast._core.report import user_line
+from abreast._distributed.lookups import Lookup
+from abreast._distributed.world import World
+from abreast._split.partition import Partition
+from abreast._split.scope import current_scope
+from abreast._split.tensor import Split, is_spread
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The argument that a tensor's values come from."""
+
+    name: str
+    world: World
+    #: Who has which rows of each argument of that call.
+    partitions: Sequence[Partition]
+    #: The uses, by argument and line, that have been seen to be no rank's own indices. They are not checked again.
+    cleared: set[Any]
+    #: What this rank passed; None if arithmetic has changed the values since.
+    passed: Tensor | None
+
+
+class _Values(NamedTuple):
+    """What a rank tells the others of its indices."""
+
+    length: int
+    largest: int
+    #: Whether they go 0, 0, 1, 2, 2 and so on.
+    are_groups: int
+
+
+def _summary(index: Tensor | None, axis: int = 0) -> _Values:
+    if index is None or not index.numel():
+        return _Values(0, -1, True)
+    first = torch.atleast_1d(index).movedim(axis, 0)
+    first = first.reshape(len(first), -1)[:, 0].long()
+    steps = first.diff()
+    are_groups = (first[0] == 0) & ((steps == 0) | (steps == 1)).all()
+    return _Values(len(first), *torch.stack([index.max().long(), are_groups.long()]).tolist())
+
+
+def _rows(lookup: Lookup, origin: Origin) -> Partition | None:
+    """Who has which rows of the axis that is looked into, if it is one of rows."""
+    target = lookup.target
+    if isinstance(target, Split) and target.axis == lookup.axis:
+        return target.partition
+    # A table may have the batch's length by chance. It cannot hold the rows unless they have been gathered.
+    may_hold_rows = current_call() is None or current_scope().gathered
+    if isinstance(target, torch.nn.Parameter) or not (may_hold_rows or (lookup.writes and not is_spread(target))):
+        return None
+    return next((partition for partition in origin.partitions if partition.total == lookup.size), None)
+
+
+def judge(operation: str, lookup: Lookup, origin: Origin) -> None:
+    """Refuse indices that all lie within their own rank's number of rows, or that number its groups from 0."""
+    index, rows = lookup.indices, _rows(lookup, origin)
+    if (rows is None and not lookup.pools) or (use := (origin.name, operation, user_line())) in origin.cleared:
+        return
+    here: Tensor | None = index.pieces[0] if isinstance(index, Split) else index
+    if not is_spread(index) and origin.passed is not None:  # Some of all ranks' values would tell nothing.
+        here = None
+    with private.no_interception():
+        numbers = [*_summary(here, getattr(index, "axis", 0) or 0), *_summary(origin.passed)]
+    theirs = origin.world.exchange(numbers, f"a check of {origin.name!r}")
+    is_clear = False
+    for start in (0, len(_Values._fields)):
+        values = {rank: _Values(*row[start:][:3]) for rank, row in enumerate(theirs) if row[start]}
+        if rows is not None and rows.total and any(rank != rows.runs[0][0] for rank in values):
+            is_clear = True
+            if all(own.largest < rows.rows.get(rank, 0) for rank, own in values.items()):
+                raise _own_rows(operation, origin, rows)
+        elif rows is None and len(values) > 1:
+            is_clear = True
+            groups = [own.largest + 1 for own in values.values()]
+            are_groups = all(own.are_groups for own in values.values()) and lookup.size in (max(groups), sum(groups))
+            if are_groups and sum(groups) < sum(own.length for own in values.values()):
+                raise _own_groups(operation, origin, groups)
+    if is_clear:
+        origin.cleared.add(use)
+
+
+def judge_argument(operation: str, origin: Origin) -> None:
+    """For values that go where they cannot be followed: refuse a permutation of each rank's rows, or their offsets."""
+    if origin.passed is None or origin.passed.ndim != 1 or origin.name in origin.cleared:
+        return
+    with private.no_interception():
+        values, rank = origin.passed.tolist(), origin.world.rank
+    counts = [partition.rows.get(rank, 0) for partition in origin.partitions]
+    # Two labels are too often 0 and 1.
+    is_permutation = len(values) > 2 and sorted(values) == list(range(len(values)))
+    are_offsets = values[:1] == [0] and sorted(values) == values and len(values) > 1
+    fits = [(is_permutation and n == len(values)) or (are_offsets and n == values[-1] != len(values)) for n in counts]
+    theirs = origin.world.exchange([len(values), *fits], f"a check of {origin.name!r}")
+    if len(theirs := [row for row in theirs if row[0]]) > 1:
+        for index, partition in enumerate(origin.partitions, 1):
+            if all(row[index] for row in theirs):
+                raise _own_rows(operation, origin, partition)
+        origin.cleared.add(origin.name)
+
+
+def _own_rows(operation: str, origin: Origin, rows: Partition) -> ValueError:
+    counts = [rows.rows.get(rank, 0) for rank in range(origin.world.size)]
+    return ValueError(
+        f"{operation} takes {origin.name!r}, which seems to count from each rank's own first row. But with "
+        f"batch='local' the model sees all {rows.total} rows, of which the ranks have {counts}. Before the call, add "
+        f"the rows of the earlier ranks to {origin.name!r} ({sum(counts[: origin.world.rank])} on this rank), or make "
+        "the indices inside the model, as with torch.randperm(len(x))."
+    )
+
+
+def _own_groups(operation: str, origin: Origin, groups: list[int]) -> ValueError:
+    return ValueError(
+        f"{operation} pools rows by {origin.name!r}, which numbers its {groups} groups from 0 on every rank. But with "
+        "batch='local' the model sees all ranks' rows, and would pool their groups together. Before the call, add the "
+        f"groups of the earlier ranks to {origin.name!r}. If they are classes that the ranks share, shuffle the rows."
+    )
