@@ -25,6 +25,19 @@ def test_each_link_is_tested_once():
     assert copies == [(2, 2), (1, 1)]
 
 
+def test_a_link_that_leaves_the_last_copy_in_place_is_noticed(monkeypatch):
+    stock, last = torch.Tensor.to, {}
+
+    def dropping(tensor, device):
+        if (str(tensor.device), str(device)) != ("sim:1", "sim:0"):
+            last[device] = stock(tensor, device)
+        return last[device]
+
+    monkeypatch.setattr(torch.Tensor, "to", dropping)
+    with pytest.warns(RuntimeWarning, match="arrive damaged"):
+        assert not devices.link_works(torch.device("sim:0"), torch.device("sim:1"))
+
+
 def test_a_link_that_delivers_zeros_is_avoided(monkeypatch):
     stock = torch.Tensor.to
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Iterable
 from functools import cache
@@ -61,8 +62,12 @@ def as_devices(devices: Iterable[Device] | None, *, present: bool = True) -> lis
     return found
 
 
+_link_tests = itertools.count()
+
+
 def _arrives_intact(source: torch.device, target: torch.device) -> bool:
-    pattern = torch.arange(1, 4097, dtype=torch.int32, device=CPU)
+    # Each test has its own pattern. The allocator hands out the block of the last, which a dropped copy would leave.
+    pattern = torch.arange(1, 4097, dtype=torch.int32, device=CPU) + 4096 * next(_link_tests)
     return torch.equal(pattern.to(source).to(target).cpu(), pattern)
 
 
