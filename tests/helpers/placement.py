@@ -49,10 +49,25 @@ class Product(torch.autograd.Function):
 #: Each of a Net's layers on a device of its own.
 APART = {"": 0, "b": 1, "c": 2}
 
+#: Options for each way of running a Net.
+WAYS = {
+    "by hand": {"plan": APART},
+    "recomputed": {"plan": abreast.Plan(APART, recompute=[""])},
+    "measured": {"plan": None, "devices": sim(3)},
+    "exact": {"plan": APART, "microbatches": 2},
+    "separate": {"plan": APART, "microbatches": 2, "statistics": "microbatch"},
+}
+
+
+def twins(model, plan=APART, **options):
+    """`model` wrapped, and a plain copy of it."""
+    twin = copy.deepcopy(model)
+    return abreast.ModelParallel(model, plan, **options), twin
+
 
 def check(model, *args, plan=APART, steps=1, **options):
     """Run `model` by `plan` against its plain twin, and return the log of the last step."""
-    twin, wrapped = copy.deepcopy(model), abreast.ModelParallel(model, plan, **options)
+    wrapped, twin = twins(model, plan, **options)
     for _ in range(steps):
         ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
         with simdevices.record() as trace:
@@ -100,13 +115,14 @@ def gpt2(layers=4, width=32, vocabulary=64, dropout=0.0):
     return model
 
 
-def train(model, loss_of, steps=2, optimizer=torch.optim.Adam):
-    """The usual loop. Returns the losses."""
+def train(model, loss_of, steps=2, optimizer=torch.optim.Adam, passes=1):
+    """The usual loop, which accumulates the gradients of so many `passes`. Returns the losses."""
     optimizer, losses = optimizer(model.parameters()), []
     for _ in range(steps):
         optimizer.zero_grad()
-        loss = loss_of(model)
-        loss.backward()
+        for _ in range(passes):
+            loss = loss_of(model)
+            loss.backward()
         optimizer.step()
         losses.append(loss.item())
     return losses
@@ -147,7 +163,7 @@ def on_four_small_devices(make, batch, loss):
 
     def steps(model):
         on_device = x.to("sim:0")
-        return train(model, lambda model: loss(model, on_device))
+        return train(model, lambda model: loss(model, on_device), passes=2)
 
     with peaks() as alone:
         twin = copy.deepcopy(plain).to("sim:0")

@@ -1,6 +1,7 @@
 """Predicted peaks against those of the simulated devices, and what measuring leaves behind."""
 
 import copy
+import gc
 import random
 from functools import partial
 
@@ -77,7 +78,7 @@ WORKLOADS = {
     "checkpoint": (lambda: Stack(wide, partial(checkpoint, use_reentrant=False), 8), [512, 64], {}),
     "data-dependent": (lambda: Stack(wide, with_a_branch), [512, 64], {}),
     "data-dependent loop": (lambda: Stack(wide, row_by_row, 2), [12, 128, 64], {}),
-    "recomputed": (lambda: Stack(wide, layers=12), [512, 64], {"recompute": True, "memory": "6 MB"}),
+    "recomputed": (lambda: Stack(wide, layers=12), [512, 64], {"recompute": True, "memory": "7 MB"}),
 }
 
 
@@ -94,10 +95,73 @@ def test_predicted_peaks_are_within_a_tenth(make, shape, options):
             return classify(model, x)
 
     with peaks() as measured:
-        train(abreast.ModelParallel(plain, plan), loss, optimizer=options.get("optimizer", torch.optim.Adam))
+        train(abreast.ModelParallel(plain, plan), loss, optimizer=options.get("optimizer", torch.optim.Adam), passes=2)
     assert len(plan.devices) == 2
     assert bool(plan.recompute) == ("recompute" in options)
     assert_predicted(plan, measured)
+
+
+class Dropping(Stack):
+    """Skips each layer by chance, as LayerDrop does."""
+
+    def __init__(self, skips):
+        super().__init__(wide, lambda layer, x: x if skips() else layer(x), layers=6)
+
+
+SKIPS = {
+    "torch": lambda: torch.rand([]) < 0.5,
+    "python": lambda: random.random() > 0.5,
+    "numpy": lambda: np.random.uniform(0, 1) < 0.5,
+}
+
+
+@pytest.mark.parametrize("skips", SKIPS.values(), ids=SKIPS)
+def test_layers_that_chance_may_skip_are_all_budgeted_for(skips):
+    random.seed(0)
+    np.random.seed(0)
+    x, options = torch.randn(512, 64), {"devices": sim(2)}
+    plan, expected = (abreast.plan(Dropping(each), x, **options) for each in (skips, lambda: False))
+    assert plan.placement == expected.placement
+    assert plan.peak_bytes == pytest.approx(expected.peak_bytes, rel=0.02)
+
+
+def test_a_model_that_no_device_can_measure_is_measured_with_the_devices_kernels():
+    def layer():
+        return nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, dropout=0)
+
+    plain, x = Stack(layer, with_a_branch), torch.randn(8, 64, 32)
+    gc.disable()
+    try:
+        with peaks(500_000) as measuring:
+            before = simdevices.memory_allocated(0)
+            plan = abreast.plan(plain, x, devices=sim(2), memory="1 GB")
+            assert simdevices.memory_allocated(0) == before
+    finally:
+        gc.enable()
+    assert measuring["sim:0"] > 300_000  # It tried there first.
+    with peaks() as measured:
+        train(abreast.ModelParallel(plain, plan), lambda model: classify(model, x), passes=2)
+    assert_predicted(plan, measured)
+
+
+def test_what_grows_with_the_square_of_the_batch_is_scaled_so():
+    def pairs(is_branching):
+        return Net(lambda m, x: (with_a_branch(m.a, x) if is_branching else m.a(x)) @ m.b(x).T)
+
+    scaled, exact = (abreast.plan(pairs(each), torch.randn(400, 4), devices=[0]) for each in (True, False))
+    assert scaled.peak_bytes == pytest.approx(exact.peak_bytes, rel=0.1)
+
+
+def test_a_dry_run_knows_the_shapes_of_kernels_that_only_cuda_has():
+    def forward(m, x):
+        gates = m.a(x).repeat(1, 3)
+        state, workspace = torch.ops.aten._thnn_fused_gru_cell(gates, gates, x)
+        image = torch.cudnn_grid_sampler(state.view(8, 4, 1, 1), m.b(x).view(8, 1, 2, 2))
+        assert (state.shape, workspace.shape, image.shape) == ((8, 4), (8, 20), (8, 4, 1, 2))
+        return image
+
+    plan = abreast.plan(Net(forward).to("meta"), torch.empty(8, 4, device="meta"), memory={"cuda:0": "1GB"})
+    assert str(plan).startswith("Plan for training")
 
 
 def test_a_dry_run_allocates_nothing_and_a_frozen_model_is_planned_for_inference():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import abreast
+from abreast._core import report
 from abreast._placement.partition import can_fit, partition
 
 import simdevices
@@ -109,6 +110,48 @@ def test_each_piece_of_advice_works_when_nothing_fits():
     abreast.plan(model, x, devices=sim(2), memory=re.search(r"memory='(.*)'", message)[1])
     with pytest.raises(torch.OutOfMemoryError):
         abreast.plan(model, x[: int(rows * 1.05)], **options)
+
+
+def test_the_largest_batch_that_fits_also_accumulates_gradients():
+    model, x, budget = mlp(8, 128), torch.randn(4000, 128), 2_000_000
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        abreast.plan(model, x, devices=sim(2), memory=budget, headroom=0)
+    x = x[: int(re.search(r"a batch size of (\d+)", str(caught.value))[1])]
+    with peaks(budget) as measured:
+        train(abreast.ModelParallel(model, devices=sim(2), memory=budget, headroom=0), lambda m: m(x).sum(), passes=2)
+    assert max(measured.values()) > 0.9 * budget
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_model_too_big_to_train_runs_inference_and_says_why_it_cannot_train(mode, monkeypatch):
+    monkeypatch.setattr(report, "_warned", set())
+    options, x = {"devices": sim(2), "memory": "400 kB"}, torch.randn(8, 128)
+    model = abreast.ModelParallel(mlp(8, 128), **options)
+    with peaks(400_000), mode():
+        expected, plan = model(x), abreast.plan(model, x, **options)
+    assert str(model.plan).startswith("Plan for running")
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)room only for inference.*No plan fits training"):
+        model(x)
+    with mode():
+        assert torch.equal(model(x), expected)
+    with pytest.warns(RuntimeWarning, match="records gradients, for which its plan has no room"):
+        abreast.ModelParallel(mlp(8, 128), plan)(x)
+    model.module[:7].requires_grad_(False)
+    model.module[7][0].weight.requires_grad_(False)
+    model(x).sum().backward()
+    assert str(model.plan).startswith("Plan for training")
+
+
+def test_a_device_that_cannot_report_its_free_memory(monkeypatch):
+    def unsupported(device):
+        raise RuntimeError("not implemented for this allocator")
+
+    monkeypatch.setattr(torch.accelerator, "memory_reserved", unsupported)
+    with pytest.raises(ValueError, match="cannot say how much memory 'sim:0' has"):
+        abreast.plan(mlp(), torch.ones(1, 16), devices=[0])
+    monkeypatch.setattr(simdevices, "recommended_max_memory", lambda: 5_000_000, raising=False)
+    monkeypatch.setattr(simdevices, "current_allocated_memory", lambda: 1_000_000, raising=False)
+    assert "of 4 MB" in str(abreast.plan(mlp(), torch.ones(1, 16), devices=[0]))
 
 
 def test_a_layer_that_alone_is_too_big_is_named():

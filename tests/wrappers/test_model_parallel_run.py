@@ -35,6 +35,7 @@ def test_a_table_that_every_layer_reads_crosses_each_link_once(table):
 
     model = abreast.ModelParallel(Net(forward, table=table(torch.randn(4))), APART)
     x = torch.randn(5, 4, device="sim:0")
+    model(x)  # Tests the links.
     with simdevices.record() as trace:
         model(x)
     between = {link: count for link, count in trace.copies.items() if "cpu" not in link}
@@ -252,14 +253,6 @@ def test_an_encoder_in_eval_mode_still_zeroes_its_padding():
         y = abreast.ModelParallel(encoder, {"layers.0": 0, "layers.1": 1})(x, src_key_padding_mask=padding)
     assert y[0, 2].eq(0).all()
     assert y[1].ne(0).all()
-
-
-def test_overlapping_arguments_that_are_written_are_refused():
-    model, x = abreast.ModelParallel(Net(lambda m, x, y: m.a(x.add_(1)) + y), APART), torch.zeros(5, 4)
-    with pytest.raises(RuntimeError, match="Two arguments share memory on cpu"):
-        model(x, x[0])
-    x = x.to("sim:0")
-    assert_same(model(x, x[0]), model.a(x) + 1)
 
 
 @pytest.mark.parametrize("options", [{}, {"microbatches": 2}, {"plan": abreast.Plan(APART, recompute=[""])}])

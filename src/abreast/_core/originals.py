@@ -61,20 +61,34 @@ def _notes(node: Any) -> dict[str, Any]:
     return node.metadata
 
 
-def stands_for(copy: Tensor, parts: Sequence[Tensor], join: Callable[..., Any], cut: Callable[..., Any]) -> Tensor:
-    """Return `copy`, which is new and made from `parts` alone. See `Whole` for `join` and `cut`."""
+def stands_for(
+    copy: Tensor,
+    parts: Sequence[Tensor],
+    join: Callable[..., Any],
+    cut: Callable[..., Any],
+    by_way_of: Sequence[Any] = (),
+) -> Tensor:
+    """Return `copy`, which is new and made from `parts` alone. See `Whole` for `join` and `cut`.
+
+    `by_way_of` are nodes between the parts and the copy that a pass may also reach from elsewhere.
+    """
     if copy.grad_fn is not None and not private.in_func_transform():
         original = _notes(copy.grad_fn)[_COPY_OF] = Original(parts, join, cut)
         original.copy = weakref.ref(copy)
+        for node in by_way_of:
+            _notes(node)[_COPY_OF] = original
         private.set_hook_table(copy, _Hooks(copy))
     return copy
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """`send`, for a copy that the user's code takes for `tensor` itself."""
-    source, copy = tensor.device, send(tensor, device)
-    if copy is tensor:
-        return tensor
+    return tensor if tensor.device == device else taken_for(send(tensor, device), tensor)
+
+
+def taken_for(copy: Tensor, tensor: Tensor) -> Tensor:
+    """`stands_for`, for a copy of one tensor on another device."""
+    source, device = tensor.device, copy.device
     return stands_for(copy, [tensor], lambda grads: send(grads[0], device), lambda _, grad: [send(grad, source)])
 
 

@@ -194,21 +194,53 @@ def own_tensors(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
-def hook_tables(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
-    """The tables of a module's forward and backward hooks."""
-    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling `module` runs, hooks included, if it has no `COMPILED_CALL`."""
+    return _hook(module, "_call_impl")
 
 
-def divert_module(module: torch.nn.Module, gate: Callable[..., Any]) -> Callable[[], None]:
-    """Send each call of `module`, hooks included, to `gate(module, run, args, kwargs)`. Returns the way to undo it.
+def wrap_module_backward_hooks(wrap: Callable[[Any], Any]) -> None:
+    """Have each call of a module use `wrap(hook)` in place of each of its backward hooks and backward pre-hooks."""
+    module: Any = torch.nn.Module
+    hooks, pre_hooks = _hook(module, "_get_backward_hooks"), _hook(module, "_get_backward_pre_hooks")
+    module._get_backward_hooks = lambda self: tuple([wrap(hook) for hook in kind] for kind in hooks(self))
+    module._get_backward_pre_hooks = lambda self: [wrap(hook) for hook in pre_hooks(self)]
 
-    A hook would not do: it cannot surround the call, it would be pickled, and it turns off attention's fast path.
-    """
-    name = "_compiled_call_impl"
-    compiled = _hook(module, name)
-    run = compiled or module._call_impl
-    vars(module)[name] = lambda *args, **kwargs: gate(module, run, args, kwargs)
-    return lambda: vars(module).pop(name) if compiled is None else vars(module).update({name: compiled})
+
+def before_each_backward(function: Callable[[], None]) -> None:
+    """Call `function` as each backward pass starts."""
+    stock = _hook(torch.autograd, "_engine_run_backward")
+
+    def engine(*args: Any, **kwargs: Any) -> Any:
+        function()
+        return stock(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = engine  # type: ignore[attr-defined]
+
+
+#: Context manager, given a tensor: writes to it in the block leave its `version` as it was.
+uncounted_writes = torch.autograd.grad_mode._unsafe_preserve_version_counter
+
+
+@contextmanager
+def no_transforms() -> Iterator[None]:
+    """Run a block outside the `torch.func` transforms that the caller is in. Their tensors need `untransformed`."""
+    with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+        yield
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor that is like one of a transform: its value, or under `vmap` the first of its values."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        axis, tensor = functorch.maybe_get_bdim(tensor), functorch.get_unwrapped(tensor)
+        tensor = tensor if axis < 0 else tensor.select(axis, 0)
+    return tensor
+
+
+def kernel_name(op: Any) -> str:
+    """A dispatcher operator's name, such as `aten::add`, whatever its overload."""
+    return op._schema.name
 
 
 def in_ddp_forward() -> bool:

@@ -44,7 +44,7 @@ class Shell(Tensor):
     def become(self: S, other: S) -> S:
         """Take `other`'s place in every respect but identity, as `unsqueeze_` or `.data =` need."""
         if self.shape != other.shape or self.dtype != other.dtype:
-            with private.no_interception():
+            with private.no_interception(), private.no_dispatch():  # In inference mode, torch would ask the shell.
                 Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         vars(self).update(vars(other))
         return self

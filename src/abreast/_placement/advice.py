@@ -7,11 +7,12 @@ import bisect
 import torch
 
 from abreast._placement.batches import rows_of
-from abreast._placement.measure import Step, measure
+from abreast._placement.measure import measure
 from abreast._placement.peaks import Peaks
 from abreast._placement.planner import Machine, fits_as_it_is, least_scale, to_recompute
 from abreast._placement.profile import NEVER, Profile, rescaled
 from abreast._placement.sizes import format_size
+from abreast._placement.step import Step
 
 
 def _largest_batch(step: Step, profile: Profile, machine: Machine, recompute: bool) -> int:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
-from abreast._core.tree import leaves, map_tree
+import torch
+from torch import Tensor
+
+from abreast._core.tree import TreeMap, leaves
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -15,25 +17,35 @@ def rows_of(arguments: Arguments) -> int | None:
     return next((len(tensor) for tensor in leaves(arguments) if tensor.ndim), None)
 
 
-def cut_rows(arguments: Arguments, sizes: list[int]) -> list[Arguments]:
-    """Consecutive parts of the batch, with these numbers of rows. A list with an item for each row is cut too."""
-    rows, parts = sum(sizes), []
-    # Unlike views, these count their writes separately, so that a write to one does not spoil the others' gradients.
-    pieces = {id(x): x.unsafe_split_with_sizes(sizes) for x in leaves(arguments) if x.ndim and len(x) == rows}
-    for index, stop in enumerate(itertools.accumulate(sizes)):
+def batch_tensors(arguments: Arguments) -> list[Tensor]:
+    """The tensors with a row for each sample."""
+    rows = rows_of(arguments)
+    return [tensor for tensor in leaves(arguments) if tensor.ndim and len(tensor) == rows]
 
-        def cut(value: Any, index: int = index, stop: int = stop) -> Any:
-            if isinstance(value, list) and len(value) == rows and not any(id(item) in pieces for item in value):
-                return value[stop - sizes[index] : stop]
-            return map_tree(lambda x: pieces[id(x)][index] if id(x) in pieces else x, value)
 
-        parts.append((tuple(map(cut, arguments[0])), {name: cut(value) for name, value in arguments[1].items()}))
-    return parts
+def part_of(arguments: Arguments, inward: TreeMap, rows: slice) -> Arguments:
+    """Some rows of the batch. `inward` cuts the tensors, and a list with an item for each row is cut too."""
+    total, batch = rows_of(arguments), set(map(id, batch_tensors(arguments)))
+
+    def cut(value: Any) -> Any:
+        is_per_row = isinstance(value, list) and len(value) == total and batch.isdisjoint(map(id, value))
+        return value[rows] if is_per_row else inward(value)
+
+    return tuple(map(cut, arguments[0])), {name: cut(value) for name, value in arguments[1].items()}
 
 
 def first_rows(arguments: Arguments, count: int) -> Arguments:
     """A smaller batch, for measuring."""
-    return cut_rows(arguments, [count, (rows_of(arguments) or 0) - count])[0]
+    batch = {id(x): take_rows(x, slice(0, count)) for x in batch_tensors(arguments)}
+    return part_of(arguments, TreeMap(lambda x: batch.get(id(x), x)), slice(0, count))
+
+
+def take_rows(tensor: Tensor, rows: slice) -> Tensor:
+    """A view of these rows. A sparse tensor has no views, so for one it is a copy."""
+    if tensor.layout == torch.strided:
+        return tensor[rows]
+    part = tensor.to_sparse().index_select(0, torch.arange(rows.start, rows.stop, device=tensor.device))
+    return part if tensor.is_sparse else part.to_sparse(layout=tensor.layout)
 
 
 def describe(arguments: Arguments) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -11,22 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private, seeds
+from abreast._core import originals, private, seeds
 from abreast._core.call import suspended
-from abreast._core.copies import Copies
+from abreast._core.copies import Copies, recording
 from abreast._core.devices import CPU, as_device, send
 from abreast._core.encoder import padding_zeroed
 from abreast._core.op import Op
 from abreast._core.seeds import own_draws
-from abreast._core.tree import TreeMap, map_operands, tensors_in
-from abreast._placement import ambient, conversions, routing
+from abreast._core.tree import map_operands, tensors_in
+from abreast._placement import ambient, backward, conversions, routing, saved
+from abreast._placement.crossing import Crossing
+from abreast._placement.lending import FLAGS, Lending, Mark, link, overwrite
+from abreast._placement.results import handed_out
 from abreast._placement.scopes import ScopedCall, watching
 from abreast._placement.seating import Room, Seating, is_sealed
 from abreast._placement.tape import Tapes
 
 _NO_ROOM = Room()
 _TO_NUMPY = frozenset({"numpy", "__array__"})
-_NOTABLE = conversions.NAMES | _TO_NUMPY | routing.AUTOGRAD | {"_pack_padded_sequence", "data="}
+# What autograd knows of a leaf, and a copy of it cannot answer for.
+_OF_LEAVES = FLAGS | {"grad", "grad=", "is_leaf", "register_post_accumulate_grad_hook"}
+_NOTABLE = conversions.NAMES | _TO_NUMPY | routing.AUTOGRAD | _OF_LEAVES
+_NOTABLE |= {"_pack_padded_sequence", "data=", "register_hook"}
 
 
 class PlacedCall(ScopedCall):
@@ -37,18 +43,24 @@ class PlacedCall(ScopedCall):
         self.ranks = {device: rank for rank, device in enumerate(seating.devices)}
         self.copies = Copies()
         self.room = _NO_ROOM
-        self.tapes = Tapes(seating.devices) if any(room.recompute for room in seating.rooms.values()) else None
-        # Copies that other code may write to, by storage, and whether it has. If so, their sources follow.
-        self._lent: dict[int, bool] = {}
+        self.tapes = Tapes(seating) if any(room.recompute for room in seating.rooms.values()) else None
+        self.lending = Lending()
         self.ran_autograd = False
+        #: The results that are copies of the model's parameters or buffers.
+        self.copied_state: list[Tensor] = []
         self._from_host: set[int] = set()
+        self._borrowed: list[tuple[Tensor, weakref.ref[Tensor]]] = []  # Weights and their copies on other devices.
+        self._refusal: str | None = None
         # If the CPU is among accelerators, their type.
         self._mixed = next((d.type for d in seating.devices if d != CPU), None) if CPU in self.ranks else None
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        backward.install()
+        current = torch.accelerator.current_device_index() if self.ranks.keys() - {CPU} else None
+        guard = torch.accelerator.device_index(current)
         try:
-            with watching(self.seating.rooms), padding_zeroed(self.seating.modules), super().active():
+            with watching(self.seating.rooms), padding_zeroed(self.seating.modules), guard, super().active():
                 yield
             self._update_saved()
         finally:
@@ -58,23 +70,41 @@ class PlacedCall(ScopedCall):
         if self.tapes is None:  # A replay must read what the first run read.
             self.copies.update_saved()
 
-    def run(self, op: Op, home: torch.device) -> Any:
-        """Run the user's `op.func`, with arguments from any device. The results come back on `home`."""
+    def run(self, func: Callable[..., Any], crossing: Crossing, home: torch.device) -> Any:
+        """Run the user's `func`, with arguments from any device. The results come back on `home`."""
         arrivals: list[tuple[Tensor, Tensor]] = []
 
         def arrive(tensor: Tensor) -> Tensor:
-            if tensor.device == self.seating.devices[0] or id(tensor) in self.seating.parameters:
+            if tensor.device == self.seating.devices[0] or self.seating.holds(tensor):
                 return tensor
-            arrivals.append((tensor, copy := send(tensor, self.seating.devices[0])))
+            with recording() if tensor.requires_grad else nullcontext():
+                arrivals.append((tensor, copy := originals.sent(tensor, self.seating.devices[0])))
             if tensor.device == CPU:
                 self._from_host.add(private.storage_id(copy))
             return copy
 
-        inward = TreeMap(arrive)
-        args, kwargs = inward((op.args, op.kwargs))
-        with self._lending(arrivals), self.active():
-            result = self.whole(Op(op.func, args, kwargs))
-        return inward.write_back(lambda x: send(x, home) if x.device in self.ranks else x)(result)
+        args, kwargs = crossing.enter(arrive)
+        with self.lending.block(arrivals, self.announce), self.active():
+            result = self.whole(Op(func, args, kwargs))
+            if self._refusal is not None:  # The model caught it, and took a path that one device would not have.
+                raise RuntimeError(self._refusal)
+        for source, reference in self._borrowed:
+            if (copy := reference()) is not None:  # Autograd has saved it.
+                saved.watch(source, copy)
+        away = [x for x in crossing.results_in(result) if x.device in self.ranks and self.must_hand_out(x, home)]
+        given = handed_out(
+            away, [pair for pair in arrivals if pair[0].device == home], partial(self.hand_out, home=home)
+        )
+        self.copied_state = [given[id(x)].detach() for x in away if self.seating.holds(x)]
+        return crossing.leave(result, lambda x: given.get(id(x), x))
+
+    def must_hand_out(self, result: Tensor, home: torch.device) -> bool:
+        """Whether the caller cannot have `result` as it is."""
+        return result.device != home
+
+    def hand_out(self, result: Tensor, home: torch.device) -> Tensor:
+        """What the caller gets for `result`."""
+        return originals.sent(result, home)
 
     def whole(self, op: Op) -> Any:
         """Run the user's function, once its arguments have arrived."""
@@ -92,13 +122,46 @@ class PlacedCall(ScopedCall):
                 self._update_saved()
                 with suspended():
                     return routing.with_gradients_at_outputs(op, self._beside).run()
+            if name in _OF_LEAVES and (source := self.lending.source_of(op.args[0])) is not None:
+                return self.on_source(op, source)
             op = self._adapted(op)
         operands, written = op.tensors(), op.written()
-        if written:
-            self._before_writing(written, rebound=name == "data=")
+        if self.lending.is_pending:
+            self.lending.before(operands, self.announce)
+        for tensor in written:
+            self.before_writing(tensor, name == "data=")
         if self.room is _NO_ROOM and (len(operands) < 2 or len({tensor.device for tensor in operands}) == 1):
-            return self.execute(op, written)
-        return self._routed(op, operands, written)
+            if operands:
+                self._work_on(operands[0].device)
+            result = self.execute(op, written)
+        else:
+            result = self._routed(op, operands, written)
+        if written:
+            self.lending.after(op, written, self.announce)
+        return result
+
+    def on_source(self, op: Op, source: Tensor) -> Any:
+        """Run one of `_OF_LEAVES` on the tensor that its operand is a copy of."""
+        copy = op.args[0]
+        if op.name == "grad=" and op.args[1] is not None:
+            op = op.replace(1, "", send(op.args[1], source.device))
+        result = PlacedCall.plain(self, op.replace(0, "", source))
+        if op.name in FLAGS:
+            link(copy, source)
+            self.lending.linked(copy)
+            return None if result is None else copy
+        if op.name == "grad" and result is not None and result.device != copy.device:
+            self.lending.add(result, result := send(result, copy.device))
+        return result
+
+    def _work_on(self, device: torch.device) -> None:
+        """The current device follows the work, because custom kernels are launched on it."""
+        if (
+            device.index is not None
+            and device in self.ranks
+            and device.index != torch.accelerator.current_device_index()
+        ):
+            torch.accelerator.set_device_index(device.index)
 
     def execute(self, op: Op, written: Sequence[Tensor]) -> Any:
         """Run an operation whose operands are together."""
@@ -118,13 +181,11 @@ class PlacedCall(ScopedCall):
         device = None if device is None else as_device(device, present=False)
         return own_draws(device, perhaps=perhaps) if device in self.ranks and len(self.ranks) > 1 else nullcontext()
 
-    def _before_writing(self, written: Sequence[Tensor], rebound: bool = False) -> None:
-        for tensor in written:
-            self.copies.drop(tensor, rebound=rebound)
-            if private.storage_id(tensor) in self._lent:
-                self._lent[private.storage_id(tensor)] = True
-            if self.tapes is not None:
-                self.tapes.before_writing(tensor)
+    def before_writing(self, tensor: Tensor, rebound: bool = False) -> None:
+        """Drop what was made from `tensor`, which is about to be written, or else `rebound` to other memory."""
+        self.copies.drop(tensor, rebound=rebound)
+        if self.tapes is not None:
+            self.tapes.before_writing(tensor)
 
     def _adapted(self, op: Op) -> Op:
         """The same operation, as it would behave if the plan's devices were one."""
@@ -135,6 +196,8 @@ class PlacedCall(ScopedCall):
             )
         if op.name in _TO_NUMPY:
             return op.replace(0, "", op.args[0].cpu()) if private.storage_id(op.args[0]) in self._from_host else op
+        if op.name == "register_hook" and not private.is_sharding_hook(hook := op.arg(1, "hook")):
+            return op.replace(1, "hook", backward.tensor_hook(hook, self.resuming()))
         if op.name == "data=":
             self._refuse_sharing(*op.args)
         return conversions.staying(op, self.ranks) if op.name in conversions.NAMES else op
@@ -144,10 +207,11 @@ class PlacedCall(ScopedCall):
         if isinstance(value, Tensor) and target.device != value.device and target.device in self.ranks:
             for name, tensor in self.seating.tensors.items():
                 if tensor.device in self.ranks and private.storage_id(tensor) == private.storage_id(value):
-                    raise RuntimeError(
+                    self._refusal = (
                         f"Assigning to .data would share the memory of {name!r}, on {value.device}, with a tensor on "
                         f"{target.device}. Use copy_ for a copy, or assign the Parameter itself to tie the two."
                     )
+                    raise RuntimeError(self._refusal)
 
     def _beside(self, gradient: Tensor, output: Tensor) -> Tensor:
         return send(gradient, output.device) if {gradient.device, output.device} <= self.ranks.keys() else gradient
@@ -179,7 +243,18 @@ class PlacedCall(ScopedCall):
 
     def follow(self, tensor: Tensor, device: torch.device) -> Tensor:
         """`tensor` on `device`, to be read. It crosses the link once."""
-        return self.copies.on(tensor, device)
+        return self.copied(tensor, device, tensor)
+
+    def copied(self, tensor: Tensor, device: torch.device, nearest: Tensor) -> Tensor:
+        """The call's copy of `tensor` on `device`. If there is none yet, it is made from `nearest`."""
+
+        def make() -> Tensor:
+            copy = send(nearest, device)
+            if self.seating.holds(tensor):
+                self._borrowed.append((tensor, weakref.ref(copy)))
+            return copy
+
+        return tensor if tensor.device == device else self.copies.get(tensor, device, make)
 
     def _routed(self, op: Op, operands: list[Tensor], written: Sequence[Tensor]) -> Any:
         lengths = routing.lengths_of(op)
@@ -203,6 +278,7 @@ class PlacedCall(ScopedCall):
     def _run_on(
         self, device: torch.device, op: Op, away: list[Tensor], written: Sequence[Tensor]
     ) -> tuple[Any, list[Tensor]]:
+        self._work_on(device)
         if not away:
             return self.execute(op, written), []
         copies = {id(tensor): self.follow(tensor, device) for tensor in away}
@@ -217,39 +293,14 @@ class PlacedCall(ScopedCall):
         return map_operands(lambda x: stale.get(id(x), x), result) if stale else result, [copies[id(x)] for x in away]
 
     def _write_back(self, source: Tensor, copy: Tensor) -> None:
-        self._before_writing([source])
-        if self.tapes is not None:
-            self.tapes.keep([source])
-        with torch.no_grad() if source.is_leaf and source.requires_grad else nullcontext():
-            source.copy_(send(copy, source.device))
+        self.announce(source)
+        overwrite(source, copy, tracked=torch.is_grad_enabled() and copy.requires_grad, counted=True)
 
-    @contextmanager
-    def _lending(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        """Let a block write to the copies in these (source, copy) pairs. Yields a list that then has those it did."""
-        watched = [(source, copy, private.storage_id(copy), private.version(copy)) for source, copy in pairs]
-        self._lent.update((storage, False) for _, _, storage, _ in watched)
-        changed: list[tuple[Tensor, Tensor]] = []
-        try:
-            yield changed
-            changed += [
-                (x, copy) for x, copy, key, was in watched if self._lent.get(key) or private.version(copy) != was
-            ]
-        finally:
-            for _, _, storage, _ in watched:
-                self._lent.pop(storage, None)
-        for source, copy in changed:
-            if copy.shape != source.shape:
-                raise RuntimeError(
-                    f"An argument of shape {list(source.shape)} was reshaped in place, after it had been copied from "
-                    f"{source.device} to {copy.device}. Pass it on {copy.device}, or reshape it out of place."
-                )
-            if any(x is not source and private.storage_id(x) == private.storage_id(source) for x, _ in pairs):
-                raise RuntimeError(
-                    f"Two arguments share memory on {source.device}, and one was written to after each had been "
-                    f"copied to {copy.device}. Pass them on {copy.device}, or clone one."
-                )
-            if not torch.equal(source, send(copy.detach(), source.device)) or copy.grad_fn is not None:
-                self._write_back(source, copy)
+    def announce(self, tensor: Tensor, rebound: bool = False) -> None:
+        """`before_writing`, for a write of this call's own, which no tape records."""
+        self.before_writing(tensor, rebound)
+        if self.tapes is not None:
+            self.tapes.keep([tensor])
 
     # Code that is not a single operation
 
@@ -261,31 +312,22 @@ class PlacedCall(ScopedCall):
 
     def _opaque_on(self, device: torch.device | None, op: Op) -> Any:
         operands = {id(tensor): tensor for tensor in op.tensors()}.values()
-        if device is None:
-            device = CPU
-            away = []
-        else:
-            away = [(x, self.follow(x, device)) for x in operands if self._moves(x) and x.device != device]
-        copies = {id(source): copy for source, copy in away}
-        guard = nullcontext() if device == CPU else torch.accelerator.device_index(device.index)
+        moving = [] if device is None else [x for x in operands if self._moves(x) and x.device != device]
+        away = [(x, self._lent(x, device or CPU)) for x in moving]
+        copies, marks = {id(source): copy for source, copy in away}, [Mark(copy) for _, copy in away]
+        op = Op(op.func, *map_operands(lambda x: copies.get(id(x), x), (op.args, op.kwargs))) if away else op
         unrecorded = nullcontext() if self.tapes is None else self.tapes.paused(list(operands))
-        with self._lending(away) as changed, guard, unrecorded, self.listening():
-            result = op.run(lambda x: copies.get(id(x), x)) if away else op.run()
-        self._place_backward(op, copies, result)
-        sources = {id(copy): source for source, copy in changed}
+        self._work_on(device or CPU)
+        with self.lending.block(away, self.announce), unrecorded, self.listening():
+            result = op.run()
+        backward.place_function(op, away, result, self.resuming())
+        sources = {id(copy): source for (source, copy), mark in zip(away, marks, strict=True) if mark.is_behind(copy)}
         return map_operands(lambda x: sources.get(id(x), x), result) if sources else result
 
-    def _place_backward(self, op: Op, copies: dict[int, Tensor], result: Any) -> None:
-        """A Function's backward may run layers again, as home-made checkpoints and reversible networks do."""
-        inputs = [copies.get(id(x), x).device if isinstance(x, Tensor) else None for x in op.args]
-
-        def to_inputs(grads: Any) -> Any:
-            pairs = itertools.zip_longest(grads if isinstance(grads, tuple) else [grads], inputs)
-            sent = [send(x, device) if isinstance(x, Tensor) and device else x for x, device in pairs]
-            return tuple(sent[: len(grads)]) if isinstance(grads, tuple) else sent[0]
-
-        for node in {tensor.grad_fn for tensor in tensors_in(result)}:
-            private.wrap_backward(node, getattr(op.func, "__self__", op), self._resuming(), to_inputs)
+    def _lent(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """`follow`, for a Function. Its backward may differentiate a closure over `tensor` by the copy."""
+        copy = self.follow(tensor, device)
+        return self.copies.get(tensor, ("lent", device), lambda: originals.taken_for(copy, tensor))
 
     def nested(self, op: Op) -> Any:
         try:
@@ -298,6 +340,7 @@ class PlacedCall(ScopedCall):
         if room is None:
             return op.run()
         outer = self.room
+        self._work_on(room.device or room.current or CPU)
         if room.device is not None or room.borrowed:
             self.room = room
         try:
@@ -313,13 +356,16 @@ class PlacedCall(ScopedCall):
         """Makes a call that goes on from here as this one does. It must keep none of this one's tensors alive."""
         return partial(PlacedCall, self.seating)
 
-    def _resuming(self) -> Callable[[], AbstractContextManager[Any]]:
+    def resuming(self) -> backward.Resume:
+        """The way to run more of the user's code as from here, after the call has ended."""
         successor, room = self.successor(), self.room
 
-        def resume() -> AbstractContextManager[Any]:
+        @contextmanager
+        def resume(lent: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
             call = successor()
             call.room, call.tapes = room, None
-            return call.active()
+            with call.lending.block(lent, call.announce), call.active():
+                yield
 
         return resume
 
@@ -327,11 +373,11 @@ class PlacedCall(ScopedCall):
         # Checkpoint restores the generators and autocast of only the devices that its arguments are on.
         with private.no_modes():
             generators = seeds.generators_of({CPU, *self.ranks})
-        autocast, resume = ambient.autocast_of({d.type for d in self.ranks}), self._resuming()
+        autocast, resume = ambient.autocast_of({d.type for d in self.ranks}), self.resuming()
 
         @contextmanager
         def again() -> Iterator[None]:
-            with seeds.drawing_from(generators), ambient.casting_as(autocast), resume():
+            with seeds.drawing_from(generators), ambient.casting_as(autocast), resume(()):
                 yield
 
         return again

@@ -35,7 +35,7 @@ class Groups:
         self._model = model
 
     def enter_weights(self) -> None:
-        """Enter the model's weights, which are stand-ins by now, in the ledger."""
+        """Enter the stand-ins of the real model's weights in the ledger."""
         wholes: dict[str, nn.Module | None] = {}
         for prefix, module in self._model.named_modules(remove_duplicate=False):
             whole = wholes.get(prefix.rpartition(".")[0])
@@ -45,7 +45,8 @@ class Groups:
             if whole is None and (is_sealed(module) or (is_leaf and prefix)):
                 whole = module
             wholes[prefix] = whole
-            for name, tensor, is_parameter in named_tensors(prefix, module):
+            for name, held, is_parameter in named_tensors(prefix, module):
+                tensor = self._ledger.known_stand_in(held)
                 block = self._ledger.block_of(tensor)
                 if block is None:
                     block = self._ledger.add(tensor, 0, "weight")
@@ -96,9 +97,13 @@ class Groups:
             assert group.unit is not None
             self._current[block] = group.unit
 
-    def seat_the_unused(self) -> None:
-        """Weights that the step never touched come last, where they push nothing apart. Tied ones join their twin."""
-        for group in self._groups.values():
-            if group.unit is None:
-                tied = [self._profile.blocks[block].unit for block in group.blocks if block in self._current]
-                self._seat(group, max(tied) if tied else self._new_unit())
+    def seat_the_unused(self) -> int:
+        """Weights that the step never touched come last, where they push nothing apart. Tied ones join their twin.
+
+        Returns the number of such groups.
+        """
+        unused = [group for group in self._groups.values() if group.unit is None]
+        for group in unused:
+            tied = [self._profile.blocks[block].unit for block in group.blocks if block in self._current]
+            self._seat(group, max(tied) if tied else self._new_unit())
+        return len(unused)

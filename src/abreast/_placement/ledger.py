@@ -15,14 +15,16 @@ from abreast._core import private
 from abreast._core.op import Op
 from abreast._core.tree import map_operands, tensors_in
 from abreast._placement.phantom import Phantom, Phantoms, is_view
-from abreast._placement.profile import NEVER, Block, Kind, Loan, Profile
+from abreast._placement.profile import CALLER, NEVER, Block, Kind, Loan, Profile
 
 
 def nbytes_of(tensor: Tensor) -> int:
     """The size of a copy of `tensor`."""
-    if tensor.is_sparse:
-        return tensor.coalesce().indices().nbytes + tensor.coalesce().values().nbytes
-    return tensor.numel() * tensor.element_size()
+    if tensor.layout == torch.strided or tensor.is_mkldnn:
+        return tensor.numel() * tensor.element_size()
+    with private.no_dispatch(), torch.no_grad():
+        entries = tensor.to_sparse().coalesce()  # The compressed layouts take no more.
+        return entries.indices().nbytes + entries.values().nbytes
 
 
 def _storage_of(tensor: Tensor) -> Any:
@@ -30,14 +32,13 @@ def _storage_of(tensor: Tensor) -> Any:
 
 
 class Ledger(private.TorchDispatchMode):
-    """Sees every kernel. With `phantoms` nothing is computed; without, the kernels really run, on stand-ins.
+    """Sees every kernel. With `phantoms` they take no memory on the device; without, they really run, on stand-ins."""
 
-    `unit_now` says whose work the running kernel is.
-    """
-
-    def __init__(self, device: torch.device, phantoms: Phantoms | None, unit_now: Callable[[], int]) -> None:
+    def __init__(self, device: torch.device, phantoms: Phantoms | None) -> None:
         super().__init__()
-        self.device, self.phantoms, self.unit_now = device, phantoms, unit_now
+        self.device, self.phantoms = device, phantoms
+        #: Says whose work the running kernel is.
+        self.unit_now: Callable[[], int] = lambda: CALLER
         self.profile = Profile()
         self.now = 0
         #: Blocks from this index on were made in backward.
@@ -97,17 +98,23 @@ class Ledger(private.TorchDispatchMode):
         """What takes the place of one of the user's tensors, so that the tensor and its gradient are never touched."""
         if id(tensor) not in self._stand_ins:
             with self.unrecorded():
+                plain = private.untransformed(tensor)
                 if isinstance(tensor, nn.Parameter):
-                    data = self._copy(tensor, device) if self.phantoms is None else self.phantoms.like(tensor, device)
+                    is_hollow = self.phantoms is not None and not self.phantoms.all_values
+                    data = self.phantoms.like(plain, device) if is_hollow else self._copy(plain, device)  # type: ignore[union-attr]
                     made: Tensor = nn.Parameter(data, tensor.requires_grad)
                 else:
-                    made = self._copy(tensor, device)
+                    made = self._copy(plain, device)
                     if type(made) is Tensor and type(tensor) is not Tensor:
                         made = made.as_subclass(type(tensor))
                     made.requires_grad_(tensor.requires_grad)
             vars(made).update(vars(tensor))
             self._stand_ins[id(tensor)] = tensor, made
         return self._stand_ins[id(tensor)][1]
+
+    def known_stand_in(self, tensor: Tensor) -> Tensor:
+        """The stand-in that `tensor` has been given, or else itself."""
+        return self._stand_ins.get(id(tensor), (None, tensor))[1]
 
     def double(self, tensor: Tensor) -> Tensor:
         """An equal tensor that counts as the same block, but does not keep that block alive."""
@@ -184,5 +191,10 @@ class Ledger(private.TorchDispatchMode):
                 self.profile.loans += loans.values()
                 for loan in loans.values():
                     loan.tensor = shared
-        self._stand_ins.clear()
         return self.profile
+
+    def forget(self) -> None:
+        """Let go of every tensor, and of the cycles that would keep them until the collector runs."""
+        self._watches.clear()
+        self._stand_ins.clear()
+        self.unit_now, self.phantoms = lambda: CALLER, None

@@ -32,7 +32,7 @@ def _peak(blocks: Iterable[Block]) -> int:
 
 
 def _watch(make: MakeOptimizer, like: Tensor, device: torch.device, on_accelerator: bool, dry: bool) -> _Needs:
-    ledger = Ledger(device, Phantoms() if dry else None, lambda: -1)
+    ledger = Ledger(device, Phantoms() if dry else None)
     with ledger:
         with ledger.unrecorded():
             parameter = nn.Parameter(torch.ones(like.shape, dtype=like.dtype, device=device))

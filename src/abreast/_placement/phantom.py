@@ -6,6 +6,7 @@ times as much per kernel, which an unrolled RNN cannot afford, and stop at the f
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -54,10 +55,6 @@ def is_view(func: Any) -> bool:
     return func.is_view or torch.Tag.inplace_view in func.tags or func is private.UNSAFE_VIEW
 
 
-def _is_small(tensor: Tensor) -> bool:
-    return tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() or tensor.is_complex() else _MOST_INTEGERS)
-
-
 def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
@@ -75,12 +72,39 @@ def _meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
-class Phantoms:
-    """Makes phantoms and runs kernels on them. Call it below autograd, from a dispatch mode."""
+def _gru_cell(inputs: Tensor, hidden: Tensor, state: Tensor, *_: Any) -> Any:
+    return state.new_empty(state.shape), state.new_empty(len(state), 5 * state.shape[1])
 
-    def __init__(self) -> None:
+
+def _gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> Any:
+    rows, width = grad.shape
+    biases = [grad.new_empty(3 * width) if has_bias else None for _ in range(2)]
+    return grad.new_empty(rows, 3 * width), grad.new_empty(rows, 3 * width), grad.new_empty(rows, width), *biases
+
+
+# Kernels that only CUDA chooses, and that torch 2.13 cannot run on `meta`.
+_SHAPES: dict[str, Callable[..., Any]] = {
+    "aten::_thnn_fused_gru_cell": _gru_cell,
+    "aten::_thnn_fused_gru_cell_backward": _gru_cell_backward,
+    "aten::cudnn_grid_sampler": lambda x, grid: x.new_empty(*x.shape[:2], *grid.shape[1:3]),
+    "aten::cudnn_grid_sampler_backward": lambda x, grid, _: (x.new_empty(x.shape), grid.new_empty(grid.shape)),
+}
+
+
+class Phantoms:
+    """Makes phantoms and runs kernels on them. Call it below autograd, from a dispatch mode.
+
+    With `all_values`, the host computes every value, and not only those that are likely to steer the model.
+    """
+
+    def __init__(self, all_values: bool = False) -> None:
+        self.all_values = all_values
         self._shapes: dict[Hashable, Any] = {}
         self._values: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By the phantom's storage.
+
+    def _is_followed(self, tensor: Tensor) -> bool:
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        return self.all_values or tensor.numel() <= (_MOST_FLOATS if is_float else _MOST_INTEGERS)
 
     def like(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A phantom with the shape, strides and dtype of `tensor`."""
@@ -91,12 +115,23 @@ class Phantoms:
     def of(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A phantom for `tensor`, which keeps the values if they are of the kind that may steer the model."""
         phantom = self.like(tensor, device)
-        if _is_small(tensor) and (value := self.value(tensor)) is not None:
+        if self._is_followed(tensor) and (value := self.value(tensor)) is not None:
             with private.no_dispatch():
                 span = phantom.untyped_storage().nbytes() // tensor.element_size()
                 memory = value.detach().as_strided([span], [1]).to(CPU, copy=True)
             self._values[phantom.untyped_storage()] = memory.untyped_storage()
         return phantom
+
+    def make_up(self, op: Op, result: Any) -> None:
+        """If the device's kernels for the torch function `op` left `result` without values, have the host find them."""
+        missing = [x for x in tensors_in(result) if isinstance(x, Phantom) and self.value(x) is None]
+        if not missing or any(self.value(x) is None for x in op.tensors()):
+            return
+        with private.no_dispatch(), torch.no_grad():
+            for phantom, value in zip(tensors_in(result), tensors_in(_on(CPU, op, self.value)), strict=True):  # type: ignore[arg-type]
+                if any(phantom is x for x in missing):
+                    self._values[phantom.untyped_storage()] = torch.UntypedStorage(phantom.untyped_storage().nbytes())
+                    self.value(phantom).copy_(value)  # type: ignore[union-attr]
 
     def value(self, tensor: Tensor) -> Tensor | None:
         """The real tensor behind `tensor`, if it is known."""
@@ -115,15 +150,17 @@ class Phantoms:
             return self._view(op)
         device = op.kwargs.get("device") or next((x.device for x in operands if x.device != CPU), CPU)
         known = all(x.untyped_storage() in self._values for x in operands)
-        known = known and torch.Tag.nondeterministic_seeded not in op.func.tags  # type: ignore[attr-defined]
+        is_arbitrary = torch.Tag.nondeterministic_seeded in op.func.tags or "empty" in op.name  # type: ignore[attr-defined]
+        known = known and (self.all_values or not is_arbitrary)
         try:
             shapes = self._shapes_of(op)
         except Exception as error:
             if known:
                 return self._computed(op, device, written)
             shapes = self._with_known_indices(op, error)
-        if known and "empty" not in op.name and all(map(_is_small, tensors_in(shapes))):
-            return self._computed(op, device, written)
+        if known and all(map(self._is_followed, tensors_in(shapes))):
+            with contextlib.suppress(NotImplementedError):  # The CPU lacks this kernel.
+                return self._computed(op, device, written)
         for tensor in written:
             self._values.pop(tensor.untyped_storage(), None)
         return self._wrapped(op, shapes, written, lambda x: self.like(x, device))
@@ -137,7 +174,8 @@ class Phantoms:
     def _shapes_of(self, op: Op) -> Any:
         key = op.func, _signature(op.args), *[(name, _signature(item)) for name, item in op.kwargs.items()]
         if key not in self._shapes:
-            self._shapes[key] = _on(_META, op, _meta)
+            func = _SHAPES.get(private.kernel_name(op.func), op.func)
+            self._shapes[key] = _on(_META, Op(func, op.args, op.kwargs), _meta)
         return self._shapes[key]
 
     def _with_known_indices(self, op: Op, error: Exception) -> Any:

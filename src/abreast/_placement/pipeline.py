@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._core import originals, private
 from abreast._core.call import suspended
 from abreast._core.devices import CPU, send
 from abreast._core.op import Op
@@ -37,24 +38,24 @@ class _Fork(torch.autograd.Function):
     """The identity, with a token. Backward does not pass here until it has passed the token's `_Join`."""
 
     @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, tensor: Tensor) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device=CPU), *(tensor.detach() for tensor in tensors)
+        return torch.empty(0, device=CPU), tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return grads
+    def backward(ctx: Any, _: Tensor | None, grad: Tensor | None) -> Tensor | None:
+        return grad
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, token: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, *tokens: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grad, *(None for _ in ctx.needs_input_grad[1:])
 
 
 class PipelineCall(PlacedCall):
@@ -67,7 +68,9 @@ class PipelineCall(PlacedCall):
         self._made: list[weakref.ref[Tensor]] = []
         self._numbers: dict[int, int] = {}
         self._lasting = 0  # So many of `_made` are weights and arguments, which outlast a micro-batch.
-        self._token: Tensor | None = None
+        self._tokens: list[Tensor] = []
+        self._forked: dict[int, tuple[Tensor, Tensor]] = {}  # By id, what `held_back` has given, and its source.
+        self._joins: dict[int, tuple[Tensor, Sequence[Tensor], Callable[..., Any], Callable[..., Any]]] = {}
 
     def start(self, arguments: Any) -> None:
         """Send the weights and arguments that other devices will need, while all are idle."""
@@ -90,13 +93,49 @@ class PipelineCall(PlacedCall):
 
     def held_back(self, results: Sequence[Tensor]) -> list[Tensor]:
         """A micro-batch's results, whose backward waits for the next one's. Autograd's threads would mix them."""
-        tracked = [tensor for tensor in results if tensor.requires_grad]
-        self._token = None
-        if not tracked or self.ran_autograd or not torch.is_grad_enabled():
-            return list(results)
-        with suspended():
-            self._token, *forked = _Fork.apply(*tracked)
-        return [forked.pop(0) if tensor.requires_grad else tensor for tensor in results]
+        self._tokens, held = [], list(results)
+        if self.ran_autograd or not torch.is_grad_enabled() or not private.is_eager():
+            return held
+        for index, tensor in enumerate(results):
+            if tensor.requires_grad and not self.is_parameter(tensor):
+                with suspended():
+                    token, held[index] = _Fork.apply(tensor)
+                self._tokens.append(token)
+                self._forked[id(held[index])] = held[index], tensor
+        return held
+
+    def put_together(
+        self, parts: Sequence[Tensor], join: Callable[..., Any], cut: Callable[..., Any], whole: Tensor | None = None
+    ) -> Tensor:
+        """The batch's tensor, from one of each micro-batch: `whole`, or by default `join(parts)`.
+
+        `join` also makes its gradient from theirs, and `cut(gradient)` gives each its share.
+        """
+        whole = join([send(part, parts[0].device) for part in parts]) if whole is None else whole
+        self._joins[id(whole)] = whole, parts, join, cut
+        return whole
+
+    def must_hand_out(self, result: Tensor, home: torch.device) -> bool:
+        return result.device != home or id(result) in self._joins
+
+    def hand_out(self, result: Tensor, home: torch.device) -> Tensor:
+        if id(result) not in self._joins:
+            return super().hand_out(result, home)
+        _, parts, join, cut = self._joins[id(result)]
+        sources = [self._forked.get(id(part), (None, part))[1] for part in parts]
+        likes: list[dict[str, Any]] = [
+            {"size": part.shape, "dtype": part.dtype, "device": part.device} for part in parts
+        ]
+
+        def gradient(grads: Sequence[Tensor | None]) -> Tensor:
+            pairs = zip(grads, likes, strict=True)
+            return join([send(torch.zeros(**like) if grad is None else grad, home) for grad, like in pairs])
+
+        def shares(_: Any, grad: Tensor) -> list[Tensor]:
+            return [send(share, like["device"]) for share, like in zip(cut(grad), likes, strict=True)]
+
+        forks = [part.grad_fn for part in parts if id(part) in self._forked]
+        return originals.stands_for(send(result, home), sources, gradient, shares, by_way_of=forks)
 
     def successor(self) -> Callable[[], PipelineCall]:
         seating, stage = self.seating, self.stage
@@ -119,8 +158,8 @@ class PipelineCall(PlacedCall):
         return number if number < len(self._made) and self._made[number]() is tensor else None
 
     def execute(self, op: Op, written: Sequence[Tensor]) -> Any:
-        if self._token is not None and not written and torch.is_grad_enabled():
-            op = self._joined(op, self._token)
+        if self._tokens and not written and torch.is_grad_enabled():
+            op = self._joined(op)
         first = self.seating.devices[0]
         if (
             op.kwargs
@@ -133,15 +172,15 @@ class PipelineCall(PlacedCall):
         self._number(tensors_in(result))
         return result
 
-    def _joined(self, op: Op, token: Tensor) -> Op:
+    def _joined(self, op: Op) -> Op:
         """The first use of a trainable weight is the last thing that this micro-batch's backward reaches."""
         operands = op.tensors()
         weight = next((x for x in operands if x.requires_grad and self.is_parameter(x)), None)
-        if weight is None or len(operands) < 2:
+        if weight is None or len(operands) < 2 or op.name.endswith("=") or not private.is_eager():
             return op
-        self._token = None
+        tokens, self._tokens = self._tokens, []
         with suspended():
-            joined = _Join.apply(weight, token)
+            joined = _Join.apply(weight, *tokens)
         return Op(op.func, *map_operands(lambda x: joined if x is weight else x, (op.args, op.kwargs)))
 
     def follow(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -167,7 +206,7 @@ class PipelineCall(PlacedCall):
         """Copy from the nearest stage that has it. Those further back are busy with later micro-batches."""
         between = self.seating.devices[self.ranks[tensor.device] + 1 : self.ranks[device]]
         nearest = next((x for d in reversed(between) if (x := self.copy_on(tensor, d)) is not None), tensor)
-        return self.copies.get(tensor, device, lambda: send(nearest, device))
+        return self.copied(tensor, device, nearest)
 
     def copy_on(self, tensor: Tensor, device: torch.device) -> Tensor | None:
         """The copy that `follow` has made on `device`, if any."""

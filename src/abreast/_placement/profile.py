@@ -74,14 +74,18 @@ class Profile:
     regions: list[Region] = field(default_factory=list)
     #: Whether a result had a gradient, so that backward was measured.
     has_backward: bool = False
+    #: How many groups of weights the step left untouched, and whether it drew numbers that may have decided that.
+    unused: int = 0
+    is_random: bool = False
 
 
 def _at(rows: float, first: tuple[int, int], second: tuple[int, int]) -> int:
-    """A size for `rows`, from its (rows, size) in two runs: constant if it was, and otherwise in proportion.
+    """A size for `rows`, from its (rows, size) in two runs: constant or square if it was, or else in proportion.
 
     A line through the two points would magnify noise, where sizes depend on the data.
     """
-    return second[1] if first[1] == second[1] else round(second[1] * rows / second[0])
+    is_square = first[1] * second[0] ** 2 == second[1] * first[0] ** 2  # As where each row meets every other.
+    return second[1] if first[1] == second[1] else round(second[1] * (rows / second[0]) ** (1 + is_square))
 
 
 def rescaled(small: tuple[int, Profile], large: tuple[int, Profile], rows: int) -> Profile:
@@ -90,7 +94,7 @@ def rescaled(small: tuple[int, Profile], large: tuple[int, Profile], rows: int) 
     def grouped(profile: Profile) -> dict[Hashable, list[Block]]:
         groups: dict[Hashable, list[Block]] = defaultdict(list)
         for block in profile.blocks:
-            owner = None if block.unit == CALLER else profile.units[block.unit].names[0]
+            owner = None if block.unit == CALLER else tuple(profile.units[block.unit].names[:1])
             groups[owner, block.kind, block.origin].append(block)
         return groups
 

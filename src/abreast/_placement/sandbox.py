@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import signal
+import threading
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast._core import private, seeds
+from abreast._core.call import suspended
 from abreast._core.devices import CPU
+from abreast._core.shadows import Shadows
+from abreast._placement.scopes import ending_with, ungated
 from abreast._placement.snapshot import Snapshot
 
 
@@ -21,42 +28,79 @@ def _is_the_users(hook: Any) -> bool:
 
 
 def has_user_hooks(model: nn.Module) -> bool:
-    """Whether `sandbox(hooks=False)` would silence anything."""
-    tables = (table for module in model.modules() for table in private.hook_tables(module))
+    """Whether `standing_in(hooks=False)` would silence anything."""
+    tables = (getattr(module, key) for module in model.modules() for key in private.CALL_HOOKS)
     return any(_is_the_users(hook) for table in tables for hook in table.values())
 
 
 @contextmanager
-def sandbox(model: nn.Module, arguments: Any, device: torch.device, *, hooks: bool) -> Iterator[None]:
-    """Afterwards, the model's and the arguments' attributes and all random state are as before.
+def unobserved() -> Iterator[None]:
+    """Run a block that is no part of the step being measured on this thread."""
+    stacks = private.mode_stacks()
+    with ending_with(partial(private.set_mode_stacks, stacks)), suspended():
+        private.set_mode_stacks(([], []))
+        yield
 
-    Tensors are not protected: the block must work on stand-ins. Unless `hooks`, the user's hooks do not run.
-    """
-    snapshot = Snapshot([model, arguments])
-    with ExitStack() as stack, seeds.drawing_from(seeds.generators_of({CPU, device})), warnings.catch_warnings():
-        stack.callback(snapshot.restore)
-        for generator in snapshot.torch_generators:
-            stack.callback(generator.set_state, generator.get_state())
-        warnings.simplefilter("ignore")  # The real call will give them.
-        for module in model.modules():
-            for table in () if hooks else private.hook_tables(module):
-                for key in [key for key, hook in table.items() if _is_the_users(hook)]:
-                    del table[key]
+
+def _handle(handler: Callable[..., Any], *arguments: Any) -> None:
+    with unobserved():
+        handler(*arguments)
+
+
+@contextmanager
+def _signals_unobserved() -> Iterator[None]:
+    """A signal's handler runs on the main thread in the middle of anything, and may well save the real weights."""
+    numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
+    own = {n: h for n in numbers if callable(h := signal.getsignal(n)) and h is not signal.default_int_handler}
+    ours = {number: partial(_handle, handler) for number, handler in own.items()}
+
+    def put_back() -> None:
+        for number, handler in own.items():
+            if signal.getsignal(number) is ours[number]:
+                signal.signal(number, handler)
+
+    with ending_with(put_back):
+        for number, handler in ours.items():
+            signal.signal(number, handler)
         yield
 
 
 @contextmanager
-def standing_in(model: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Inside a sandbox, replace each parameter and buffer."""
-    tables = [table for module in model.modules() for table in private.own_tensors(module)]
-    originals = [(table, name, tensor) for table in tables for name, tensor in table.items() if tensor is not None]
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase):  # It would read the stand-ins' addresses.
-            vars(module)["flatten_parameters"] = lambda: None
-    try:
-        for table, name, tensor in originals:
-            table[name] = stand_in(tensor)
+def sandbox(snapshot: Snapshot, device: torch.device) -> Iterator[None]:
+    """Afterwards, what is in `snapshot` and all random state are as before. The block must work on stand-ins."""
+    defaults, others = seeds.generators_of({CPU, device}), [(x, x.get_state()) for x in snapshot.torch_generators]
+
+    def undo() -> None:
+        snapshot.restore()
+        seeds.set_generators(defaults)
+        for generator, state in others:
+            generator.set_state(state)
+
+    with ExitStack() as stack:
+        stack.enter_context(ending_with(undo))
+        stack.enter_context(_signals_unobserved())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # The real call will give them.
         yield
-    finally:
-        for table, name, tensor in originals:  # A scripted module's tables are out of the sandbox's reach.
-            table[name] = tensor
+
+
+@contextmanager
+def standing_in(model: nn.Module, stand_in: Callable[[Tensor], Tensor], *, hooks: bool) -> Iterator[Shadows]:
+    """Shadows with a stand-in for each parameter and buffer. Unless `hooks`, the user's hooks do not run on them."""
+    shadows = Shadows.holding(model, stand_in)
+
+    def discard() -> None:
+        for module, shadow in shadows.pairs():
+            if vars(shadow) is not vars(module) and not isinstance(module, torch.jit.ScriptModule):
+                vars(shadow).clear()  # Its bound methods and hooks would keep the stand-ins in a cycle.
+                object.__setattr__(shadow, "__dict__", vars(module))
+
+    with ending_with(discard):
+        for module in shadows.modules:
+            state = vars(shadows.of(module))
+            state[private.COMPILED_CALL] = shadows.inward(ungated(module))
+            state["state_dict"] = module.state_dict  # The model may hand itself to a thread that saves it.
+            for key in private.CALL_HOOKS:
+                kept = [(k, hook) for k, hook in getattr(module, key).items() if hooks or not _is_the_users(hook)]
+                state[key] = OrderedDict((k, shadows.adapted(hook)) for k, hook in kept)
+        yield shadows

@@ -13,39 +13,71 @@ from abreast._core import private
 from abreast._core.call import Call, current_call
 from abreast._core.op import Op
 
-_lock = threading.Lock()
-# Calls on several threads may watch one module. The last to end puts it back as it was.
-_watched: dict[nn.Module, tuple[int, Callable[[], None]]] = {}
+_lock = threading.RLock()
 
 
 class ScopedCall(Call):
     """A call that is told of the modules given to `watching`."""
 
-    def module(self, module: nn.Module, op: Op) -> Any:
+    def module(self, module: nn.Module, op: Op, /) -> Any:
         """Run `op`, which is a call of `module`. The mode is on."""
         raise NotImplementedError
 
 
-def _gate(module: nn.Module, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = current_call()
-    return call.module(module, Op(run, args, kwargs)) if isinstance(call, ScopedCall) else run(*args, **kwargs)
+@contextmanager
+def ending_with(undo: Callable[[], object]) -> Iterator[None]:
+    """Run `undo` after a block, and to its end even if Ctrl-C arrives in it. It must bear being run twice."""
+    try:
+        yield
+    finally:
+        try:
+            undo()
+        except BaseException:
+            undo()
+            raise
+
+
+class _Gate:
+    """Stands where a module keeps its compiled call. Outside a `ScopedCall`, the module runs as it always does.
+
+    A hook would not do: it cannot surround the call, it would be pickled, and it turns off attention's fast path.
+    """
+
+    __slots__ = ("compiled", "module", "watchers")
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.compiled = module, getattr(module, private.COMPILED_CALL)
+        self.watchers: set[object] = set()  # Calls on several threads may watch one module.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call, op = current_call(), Op(self.compiled or private.uncompiled_call(self.module), args, kwargs)
+        return call.module(self.module, op) if isinstance(call, ScopedCall) else op.run()
 
 
 @contextmanager
 def watching(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Send each call of these modules to the current `ScopedCall`."""
-    modules = list(modules)
-    with _lock:
-        for module in modules:
-            count, undo = _watched.get(module) or (0, private.divert_module(module, _gate))
-            _watched[module] = count + 1, undo
-    try:
-        yield
-    finally:
+    modules, watcher, name = list(modules), object(), private.COMPILED_CALL
+
+    def leave() -> None:
         with _lock:
             for module in modules:
-                count, undo = _watched.pop(module)
-                if count > 1:
-                    _watched[module] = count - 1, undo
-                else:
-                    undo()
+                if isinstance(gate := vars(module).get(name), _Gate):
+                    gate.watchers.discard(watcher)
+                    if not gate.watchers:
+                        vars(module).pop(name) if gate.compiled is None else vars(module).update({name: gate.compiled})
+
+    with ending_with(leave):
+        with _lock:
+            for module in modules:
+                gate = vars(module).get(name)
+                if not isinstance(gate, _Gate) or gate.module is not module:
+                    gate = vars(module)[name] = _Gate(module)
+                gate.watchers.add(watcher)
+        yield
+
+
+def ungated(module: nn.Module) -> Any:
+    """The module's own compiled call, or None, though a call may be watching it."""
+    gate = vars(module).get(private.COMPILED_CALL)
+    return gate.compiled if isinstance(gate, _Gate) else gate

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +56,8 @@ class Room:
     #: Tied weights that live elsewhere, by id, and the device where this module works on a copy of them.
     borrowed: dict[int, torch.device] = field(default_factory=dict)
     recompute: bool = False
+    #: The device to make current as it starts. The user's own module may launch a custom kernel.
+    current: torch.device | None = None
 
 
 class Seating:
@@ -81,12 +84,17 @@ class Seating:
                 self._room(module).device = device
             if is_sealed(module):
                 self._room(module)
+            is_users = not type(module).__module__.startswith("torch.")
+            if is_users and prefix and prefix in placement:
+                self._room(module).current = device
             for name, tensor, is_parameter in named_tensors(prefix, module):
                 self.tensors[name] = tensor
                 if is_parameter:
                     self.parameters.add(id(tensor))
                 if seat := placement.get(name, device):
                     seats.append((module, tensor, seat))
+                    if is_users and is_parameter:
+                        self._room(module).current = seat
                     home = self._homes.setdefault(id(tensor), seat)
                     if seat != home:
                         is_torn = True
@@ -122,6 +130,14 @@ class Seating:
                     f"runs as a whole. Put it on one device, not on {sorted(map(str, homes))}."
                 )
             self.rooms[module].device = next(iter(homes), None)
+
+    @cached_property
+    def _storages(self) -> set[int]:
+        return set(map(private.storage_id, self.tensors.values()))
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is in the memory of a parameter or a buffer."""
+        return private.storage_id(tensor) in self._storages
 
     def home(self, tensor: Tensor) -> torch.device:
         """Where a parameter or buffer lives. A buffer that the plan leaves out is on the first device."""

@@ -89,8 +89,16 @@ def free_memory(device: torch.device) -> int:
         raise ValueError(
             f"The device '{device}' is not on this machine, so its memory is unknown. Give it, as in memory='12GB'."
         )
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    return torch.accelerator.get_memory_info(device)[0] + cached
+    try:
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+        return torch.accelerator.get_memory_info(device)[0] + cached
+    except RuntimeError as error:  # In torch 2.11, these fail on MPS, which has calls of its own.
+        module = torch.get_device_module(device)
+        if not hasattr(module, "recommended_max_memory"):
+            raise ValueError(
+                f"Torch cannot say how much memory '{device}' has. Give it, as in memory='12GB'."
+            ) from error
+        return max(module.recommended_max_memory() - module.current_allocated_memory(), 0)
 
 
 def given_budgets(

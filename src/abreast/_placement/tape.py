@@ -23,6 +23,8 @@ from abreast._core.gates import recomputing_alone
 from abreast._core.op import Op
 from abreast._core.tree import map_operands, tensors_in
 from abreast._placement import ambient, routing
+from abreast._placement.saved import Fingerprint, changed, is_readable
+from abreast._placement.seating import Seating
 
 # Stands in a recorded operation for each tensor, so that the record keeps none alive.
 _BLANK = torch.empty(0, device="meta")
@@ -30,20 +32,25 @@ _MODIFIED = (
     "A tensor that a recomputed module needs for its gradient was modified by an inplace operation before backward. "
     "Make that operation out of place, or run backward first."
 )
+_CHANGED = (
+    "A weight of a module that abreast recomputes was modified by an inplace operation, perhaps through .data, between "
+    "forward and backward. Change it after backward, or take the module out of plan.recompute."
+)
 
 
 class _Held:
     """An operand from outside the tape, as it was when it was read."""
 
-    __slots__ = ("__weakref__", "requires_grad", "tensor", "version")
+    __slots__ = ("__weakref__", "fingerprint", "requires_grad", "tensor", "version")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, fingerprint: Fingerprint | None) -> None:
+        self.fingerprint = fingerprint
         self.tensor, self.version, self.requires_grad = tensor.detach(), private.version(tensor), tensor.requires_grad
 
     def preserve(self) -> None:
         with torch.inference_mode(False):
             self.tensor = self.tensor.clone()
-        self.version = private.version(self.tensor)
+        self.version, self.fingerprint = private.version(self.tensor), None
 
     def fetch(self, to_write: bool) -> Tensor:
         if private.version(self.tensor) != self.version:
@@ -87,6 +94,9 @@ class _Tape:
         return tensor
 
     def _replay(self) -> list[tuple[Tensor, int]]:
+        held = (x for step in self.steps for x in step.operands if isinstance(x, _Held))
+        if changed(list({x.fingerprint for x in held if x.fingerprint is not None})):
+            raise RuntimeError(_CHANGED)
         saved: list[tuple[Tensor, int]] = []
         slots: dict[int, Tensor] = {}
         last_use = {x: n for n, step in enumerate(self.steps) for x in step.operands if isinstance(x, int)}
@@ -121,8 +131,8 @@ class _Tape:
 class Tapes:
     """Records the modules that one call recomputes."""
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._devices = list(dict.fromkeys([CPU, *devices]))
+    def __init__(self, seating: Seating) -> None:
+        self._seating, self._devices = seating, list(dict.fromkeys([CPU, *seating.devices]))
         self._kinds = {device.type for device in self._devices}
         self._tape: _Tape | None = None
         self._paused = False
@@ -130,6 +140,7 @@ class Tapes:
         self._results: dict[int, dict[int, tuple[weakref.ref[Tensor], int, bool]]] = {}
         self._slots = 0
         self._held: dict[int, weakref.WeakSet[_Held]] = {}
+        self._fingerprints: dict[int, Fingerprint] = {}  # Of weights, by storage.
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -161,6 +172,7 @@ class Tapes:
 
     def before_writing(self, tensor: Tensor) -> None:
         """Give each tape that has read this memory a copy of what it read."""
+        self._fingerprints.pop(private.storage_id(tensor), None)
         for held in self._held.pop(private.storage_id(tensor), ()):
             held.preserve()
 
@@ -169,8 +181,11 @@ class Tapes:
         return known[1] if known and known[0]() is tensor and known[2] == tensor.requires_grad else None
 
     def _hold(self, tensor: Tensor) -> _Held:
-        held = _Held(tensor)
-        self._held.setdefault(private.storage_id(tensor), weakref.WeakSet()).add(held)
+        storage = private.storage_id(tensor)
+        if storage not in self._fingerprints and self._seating.holds(tensor) and is_readable(tensor):
+            self._fingerprints[storage] = Fingerprint(private.view_base(tensor))
+        held = _Held(tensor, self._fingerprints.get(storage))
+        self._held.setdefault(storage, weakref.WeakSet()).add(held)
         return held
 
     def run(self, op: Op, written: Sequence[Tensor]) -> Any:

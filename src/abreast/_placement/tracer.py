@@ -16,11 +16,13 @@ from abreast._core import private
 from abreast._core.call import suspended
 from abreast._core.devices import CPU
 from abreast._core.op import Op
+from abreast._core.shadows import Shadows
 from abreast._core.tree import map_operands, tensors_in
 from abreast._placement import routing
 from abreast._placement.groups import Groups
 from abreast._placement.ledger import Ledger, nbytes_of
-from abreast._placement.phantom import NeedsData, Phantom, Phantoms
+from abreast._placement.luck import MOST_DRAWS, Luck, may_decide, value_for
+from abreast._placement.phantom import NeedsData, Phantom
 from abreast._placement.profile import CALLER, Loan, Region
 from abreast._placement.scopes import ScopedCall
 from abreast._placement.seating import is_sealed
@@ -49,12 +51,20 @@ class _Saved:
 class Tracer(ScopedCall):
     """`for_accelerator` says that the CPU stands in for one, and should choose kernels as that would."""
 
-    def __init__(self, model: nn.Module, device: torch.device, *, dry: bool, for_accelerator: bool) -> None:
-        self.device, self.for_accelerator = device, for_accelerator
-        self.ledger = Ledger(device, Phantoms() if dry else None, self._unit_now)
-        self.profile = self.ledger.profile
+    def __init__(
+        self, model: nn.Module, ledger: Ledger, shadows: Shadows, *, for_accelerator: bool, luck: Luck | None
+    ) -> None:
+        self.ledger, self.device, self.for_accelerator = ledger, ledger.device, for_accelerator
+        self.profile, ledger.unit_now = ledger.profile, self._unit_now
+        #: Whether the model has itself run a backward pass that cannot be run again.
+        self.freed_a_graph = False
+        #: Whether any error may be the dry run's fault, and a real run could tell.
+        self.doubts_errors = False
+        self._shadows, self._luck, self._steered = shadows, luck, 0
+        self._caught: str | None = None  # An error that the model's real run would not meet.
         self.groups = Groups(model, self.ledger)
         self.names = {module: name for name, module in model.named_modules()}
+        self._real = {shadow: module for module, shadow in shadows.pairs()}
         self._modules: list[nn.Module] = []
         self._running: _Running | None = None
         self._latest = 0  # The unit that a new tensor would most likely be made beside.
@@ -62,6 +72,13 @@ class Tracer(ScopedCall):
         self._node_units: list[int] = [0]  # ...this unit.
         self._numbers: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._open_loans: list[Loan] = []
+
+    def forget(self) -> None:
+        """Let go of the stand-ins. Whatever the graph has saved refers to this call."""
+        for parameter in self.groups.parameters.values():
+            parameter.grad = None
+        self.groups.parameters.clear()
+        del self._shadows, self._real, self._running
 
     # Who does the work
 
@@ -104,6 +121,10 @@ class Tracer(ScopedCall):
 
     def end_call(self) -> None:
         """The user's function has returned, and what follows is the caller's own work."""
+        if self._caught is not None:
+            raise NeedsData(f"the model caught an error, and may have taken another path: {self._caught}")
+        if self.ledger.phantoms is not None:
+            self.ledger.phantoms.all_values = False  # Backward rarely looks at them.
         for loan in self._open_loans:
             loan.end = min(loan.end, self.ledger.now + 1)
         self._open_loans.clear()
@@ -148,8 +169,8 @@ class Tracer(ScopedCall):
     def _own(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, Phantom) or self.ledger.block_of(tensor) is not None:
             return tensor
-        if private.in_func_transform():  # It would take a stand-in for one of its own tensors.
-            return tensor
+        if private.in_func_transform():  # It would take a new stand-in for one of its own tensors.
+            return self.ledger.known_stand_in(tensor)
         return self.ledger.stand_in(tensor, CPU if tensor.device == CPU else self.device)
 
     def _prepared(self, op: Op) -> Op:
@@ -201,37 +222,68 @@ class Tracer(ScopedCall):
                     max(map(self._rank, operands), default=0) if running.unit is None else running.unit
                 )
 
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        """The model may catch an error that only measuring causes, and go on by another path."""
+        try:
+            yield
+        except Exception as error:
+            if self.doubts_errors or isinstance(error, (NeedsData, torch.OutOfMemoryError)):
+                self._caught = self._caught or str(error)
+            raise
+
     def plain(self, op: Op) -> Any:
-        op = self._prepared(op)
-        if op.name in routing.AUTOGRAD and op.func.__name__ != "__get__":
+        with self._noting_errors():
+            return self._plain(self._prepared(op))
+
+    def _plain(self, op: Op) -> Any:
+        if op.name in routing.AUTOGRAD and op.func.__name__ not in ("__get__", "__set__"):
             self.profile.has_backward = True
+            self.freed_a_graph |= not (op.kwargs.get("retain_graph") or op.kwargs.get("create_graph"))
             with suspended():
                 return op.run()
         operands = op.tensors()
         if op.name == "device" and operands:  # Most likely for a tensor that is about to be made there.
             self._latest = self._rank(operands[0])
         with self._as_one(op, operands, routing.can_replay(op)):
-            return self._execute(op)
+            result = self._execute(op)
+        with self.ledger.unrecorded():
+            if (phantoms := self.ledger.phantoms) is not None and phantoms.all_values:
+                phantoms.make_up(op, result)
+            return self._steer(op, result) if may_decide(op, result) else result
+
+    def _steer(self, op: Op, draw: Tensor) -> Tensor:
+        self.profile.is_random = True
+        if self._luck is not None:
+            self._steered += 1
+            if self._steered > MOST_DRAWS:
+                raise NeedsData("the model draws until it gets another number")
+            draw.detach().fill_(value_for(op, self._luck))
+        return draw
 
     def _as_a_whole(self, op: Op, weights: Sequence[Tensor], context: Callable[[], Any]) -> Any:
         op = self._prepared(op)
-        with self._as_one(op, [*op.tensors(), *weights], replayable=False), context():
+        with self._as_one(op, [*op.tensors(), *weights], replayable=False), self._noting_errors(), context():
             return op.run()
 
     def opaque(self, op: Op, owner: Any) -> Any:
         return op.run() if private.is_backward_hook(owner) else self._as_a_whole(op, (), self.listening)
 
-    def module(self, module: nn.Module, op: Op) -> Any:
-        blocks, loans = len(self.profile.blocks), len(self.profile.loans)
+    def module(self, running: nn.Module, op: Op) -> Any:
+        module, blocks, loans = self._real.get(running, running), len(self.profile.blocks), len(self.profile.loans)
         self._modules.append(module)
         try:
             if is_sealed(module):
+                shadow = self._shadows.of(module)  # Its operations cannot be given stand-ins one by one.
                 with private.no_modes():
-                    return self._as_a_whole(op, [*module.parameters(), *module.buffers()], nullcontext)
+                    weights = list(map(self.ledger.known_stand_in, (*module.parameters(), *module.buffers())))
+                    return self._as_a_whole(
+                        op if shadow is running else Op(shadow, op.args, op.kwargs), weights, nullcontext
+                    )
             result = op.run()
         finally:
             self._modules.pop()
-        if self.ledger.first_gradient is None and tensors_in(result):
+        if self.ledger.first_gradient is None and tensors_in(result) and module in self.names:
             made = range(blocks, len(self.profile.blocks)), range(loans, len(self.profile.loans))
             self.profile.regions.append(Region(self.names[module], *made))
         return result

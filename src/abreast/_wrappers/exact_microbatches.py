@@ -10,6 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -17,16 +18,19 @@ from torch import Tensor, nn
 
 from abreast._core import private, seeds
 from abreast._core.call import suspended
-from abreast._core.devices import CPU, send
+from abreast._core.devices import CPU
 from abreast._core.op import Op
+from abreast._core.report import warn_once
 from abreast._core.tree import TreeMap, leaves, map_operands, tensors_in
 from abreast._placement import routing
+from abreast._placement.cuts import Cut
 from abreast._placement.pipeline import Needs, PipelineCall
+from abreast._placement.scopes import ending_with
 from abreast._placement.seating import Seating, is_sealed
 from abreast._placement.snapshot import Snapshot, content_of, refill
 from abreast._placement.witness import UNSEEN_STATE, Witness
 from abreast._split.call import SplitCall
-from abreast._split.group import put_together
+from abreast._split.group import cut_up, put_together
 from abreast._split.opaque import is_per_device
 from abreast._split.partition import even
 from abreast._split.tensor import Split, spread
@@ -34,6 +38,11 @@ from abreast._wrappers.microbatches import joined
 from abreast._wrappers.one_piece import OnePiece
 
 _ASKS_THE_SPLIT_CALL = routing.AUTOGRAD | {"arange", "data=", "grad="}
+_REPEATED = (
+    "forward runs once for each micro-batch, and abreast cannot put {} back in between, so the micro-batches may see "
+    "other values than the whole batch would. Keep such state in an attribute of the model, or read it outside and "
+    "pass the value in."
+)
 
 
 class ExactCall(PipelineCall, SplitCall):
@@ -52,6 +61,7 @@ class ExactCall(PipelineCall, SplitCall):
         self._draws: list[tuple[seeds.Generators, Tensor | None]] = []
         self._drawn = 0
         self._witness = Witness()
+        self._cut: Cut | None = None
 
     # The call
 
@@ -62,18 +72,22 @@ class ExactCall(PipelineCall, SplitCall):
             count = self.group.size
             self._batch = even(len(first), count)
             # Integers stay whole until they enter a layer, so that the model may still look at masks and lengths.
-            pieces = first.unsafe_split_with_sizes(list(self._batch.rows.values())) if first.is_floating_point() else ()
-            others = [tensor for tensor in tensors if tensor is not first or not pieces]
+            is_cut = first.is_floating_point() and first.layout == torch.strided
+            self._cut = Cut(self, first, list(self._batch.rows.values())) if is_cut else None
+            others = [tensor for tensor in tensors if tensor is not first or not is_cut]
             self._from_batch.update(x.untyped_storage() for x in others if _has_rows(x, len(first)))
             self._state = {private.storage_id(x): name for name, x in self._lasting_tensors(others)}
             self.start((op.args, op.kwargs))
-        snapshot = Snapshot([self.seating.model, op.args, op.kwargs])
+        method = getattr(op.func, "__name__", "forward")
+        snapshot = Snapshot([self.seating.model, op.args, op.kwargs], method, lambda x: isinstance(x, Split))
         results, changes = [], []
-        try:
+        is_done, missed = False, set[str]()
+        with ending_with(lambda: None if is_done else snapshot.restore()):
             for slot in range(count):
                 if slot:
                     snapshot.restore()
-                results.append(self._run_one(op, slot, first, pieces[slot : slot + 1]))
+                    missed.update(snapshot.missed(logs=False))
+                results.append(self._run_one(op, slot))
                 changes.append({id(each): (each, content_of(each)) for each in snapshot.changed()})
                 contents = [content for _, content in changes[-1].values()]
                 self._refuse_new_weights(contents)
@@ -82,23 +96,29 @@ class ExactCall(PipelineCall, SplitCall):
                 # What the model has stored, such as a state for its next call, is joined as its results are.
                 keys = [key for key in changes[-1] if all(key in each for each in changes)]
                 stored = [[each[key][1] for each in changes] for key in keys]
-                result, *contents = joined(list(zip(results, *stored, strict=True)), _join)
-        except BaseException:
-            snapshot.restore()
-            raise
-        for key, content in zip(keys, contents, strict=True):
-            refill(changes[-1][key][0], content)
+                result, *contents = joined(list(zip(results, *stored, strict=True)), self._join)
+                if self._cut is not None:
+                    self._cut.finish(self._join)
+            for key, content in zip(keys, contents, strict=True):
+                refill(changes[-1][key][0], content)
+            is_done = True
+        if missed:
+            warn_once(_REPEATED.format(", ".join(sorted(missed))), category=RuntimeWarning)
         return result
 
-    def _run_one(self, op: Op, slot: int, first: Tensor, piece: Sequence[Tensor]) -> Any:
+    def _run_one(self, op: Op, slot: int) -> Any:
         group = self.group = OnePiece(self.seating.devices, self.group.size, slot)
         self._drawn = 0
         self._witness.start()
         with private.no_modes():
-            rows = spread(group, 0, self._batch, list(piece)) if piece else first
-            inward = TreeMap(lambda x: rows if x is first else x)
+            cut, pairs = self._cut, []
+            if cut is not None:
+                pairs.append(cut.take(slot, lambda piece: spread(group, 0, self._batch, [piece])))
+                if name := self._state.get(private.storage_id(cut.tensor)):
+                    self._state[private.storage_id(pairs[0][1])] = name
+            inward = TreeMap(lambda x: cut.given[-1] if cut is not None and x is cut.tensor else x)
             args, kwargs = inward((op.args, op.kwargs))
-        with self.microbatch(piece):
+        with self.lending.block(pairs, self.announce), self.microbatch([piece for _, piece in pairs]):
             result = op.func(*args, **kwargs)
         if group.refusal is not None:  # The model caught it, and took a path that the whole batch would not have.
             raise RuntimeError(group.refusal)
@@ -106,6 +126,21 @@ class ExactCall(PipelineCall, SplitCall):
             group.refuse("A micro-batch ran fewer operations than the first", UNSEEN_STATE)
         with private.no_modes():
             return inward.write_back(lambda x: x)(result)
+
+    def _join(self, column: Sequence[Any]) -> Any:
+        first = column[0]
+        if isinstance(first, Split):
+            assert first.axis is not None
+            layout: dict[str, Any] = {"axis": first.axis, "partition": first.partition}
+            return self.put_together(
+                [x.pieces[0] for x in column], partial(put_together, **layout), partial(cut_up, **layout)
+            )
+        if isinstance(first, Tensor) and all(x.grad_fn is not None for x in column):  # Each has a part of its gradient.
+            count = len(column)
+            return self.put_together(
+                column, sum, lambda grad: [*[torch.zeros_like(grad)] * (count - 1), grad], column[-1].clone()
+            )
+        return column[-1]  # It was computed whole.
 
     def _refuse_new_weights(self, contents: list[list[Any]]) -> None:
         layers = [x for content in contents for x in content if isinstance(x, nn.Module)]
@@ -149,8 +184,12 @@ class ExactCall(PipelineCall, SplitCall):
         if op.name == "retain_grad":
             self.group.refuse("retain_grad would keep one micro-batch's gradient", "Use register_hook")
         is_users = not self._in_rule
+        cut = self._cut
         with self._rule(op.name):
-            result = kind.dispatch_op(op)
+            if cut is not None and op.args and cut.is_given(op.args[0]):
+                result = cut.run(op, op.args[0].pieces[0], kind.dispatch_op)
+            else:
+                result = kind.dispatch_op(op)
         if is_users and isinstance(result, Split) and not self._witness.agrees(op):
             self.group.refuse(f"{op.name} is not what the first micro-batch ran at this point", UNSEEN_STATE)
         return result
@@ -285,11 +324,3 @@ def _has_rows(tensor: Tensor, rows: int, multiple: bool = False) -> bool:
     if tensor.layout != torch.strided or not tensor.ndim or not len(tensor):
         return False
     return len(tensor) % rows == 0 if multiple else len(tensor) == rows
-
-
-def _join(column: Sequence[Any]) -> Any:
-    first = column[0]
-    if not isinstance(first, Split):
-        return column[-1]  # It was computed whole.
-    assert first.axis is not None
-    return put_together([send(x.pieces[0], first.pieces[0].device) for x in column], first.axis, first.partition)

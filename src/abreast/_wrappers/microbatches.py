@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,23 @@ from torch import Tensor, nn
 from abreast._core import private
 from abreast._core.call import suspended
 from abreast._core.devices import send
+from abreast._core.objects import Missing, ResultMap
 from abreast._core.op import Op
-from abreast._core.tree import leaves, map_tree, rebuild
-from abreast._placement.batches import cut_rows, rows_of
+from abreast._core.report import warn_once
+from abreast._core.tree import entries, leaves, map_tree, put, rebuild
+from abreast._placement.batches import batch_tensors, part_of, rows_of
+from abreast._placement.cuts import Cut, spans
+from abreast._placement.means import Means
 from abreast._placement.pipeline import Needs, PipelineCall
+from abreast._placement.routing import DESCRIPTIONS
 from abreast._placement.seating import Seating
 from abreast._split.partition import even
+
+_NO_MEAN = (
+    "With statistics='microbatch', a result with no batch axis is the mean of the micro-batches'. This one is not a "
+    "plain mean over the rows, so it may not be the whole batch's. For a sum, or a loss with ignore_index or class "
+    "weights, return a value for each row and reduce outside the model."
+)
 
 
 def joined(results: Sequence[Any], join: Callable[[Sequence[Any]], Any], seen: dict[int, Any] | None = None) -> Any:
@@ -28,6 +40,8 @@ def joined(results: Sequence[Any], join: Callable[[Sequence[Any]], Any], seen: d
     first, seen = results[0], {} if seen is None else seen
     if all(other is first for other in results) or isinstance(first, nn.Module) or callable(first):
         return first
+    if isinstance(first, torch.Size):
+        return join(results)
     if id(first) in seen:
         return seen[id(first)]
     if isinstance(first, (int, float)):
@@ -57,35 +71,87 @@ class SeparateCall(PipelineCall):
     def __init__(self, seating: Seating, needs: Needs, count: int) -> None:
         super().__init__(seating, needs)
         self.count = count
+        self._means = Means(seating.tensors.values())
+        self._cuts: list[Cut] = []
 
     def whole(self, op: Op) -> Any:
+        arguments = op.args, op.kwargs
         with private.no_modes():
-            sizes = list(even(rows_of((op.args, op.kwargs)) or 0, self.count).rows.values())
-            parts = cut_rows((op.args, op.kwargs), sizes)
-            self.start((op.args, op.kwargs))
-        results = []
-        for args, kwargs in parts:
-            with self.microbatch((args, kwargs)):
-                result = op.func(*args, **kwargs)
-            with private.no_modes():
-                held = iter(self.held_back(leaves(result)))
-                results.append(map_tree(lambda _, held=held: next(held), result))  # type: ignore[misc]
+            sizes = list(even(rows_of(arguments) or 0, self.count).rows.values())
+            self._cuts = [Cut(self, tensor, sizes) for tensor in batch_tensors(arguments)]
+            self.start(arguments)
+        runs = [self._run_one(op, slot, rows) for slot, rows in enumerate(spans(sizes))]
         with private.no_modes(), suspended():
-            return joined(results, lambda column: _join(column, sizes))
+            result, stored = joined(runs, lambda column: self._join(column, sizes))
+            for container, key, item in stored:
+                put(container(), key, item)
+            for cut in self._cuts:
+                cut.finish(lambda parts: torch.cat(list(parts)))
+        return result
+
+    def _run_one(self, op: Op, slot: int, rows: slice) -> Any:
+        """The result, and what the model has put in the containers among its arguments."""
+        with private.no_modes():
+            pairs = [cut.take(slot) for cut in self._cuts]
+            pieces = {id(cut.tensor): piece for cut, (_, piece) in zip(self._cuts, pairs, strict=True)}
+            inward = ResultMap(lambda x: pieces.get(id(x), x))
+            args, kwargs = part_of((op.args, op.kwargs), inward, rows)
+        copied = [(old, new, dict(entries(new))) for old, new in inward.pairs() if new is not old]
+        self._means.rows = rows.stop - rows.start
+        with self.lending.block(pairs, self.announce), self.microbatch((args, kwargs)):
+            result = op.func(*args, **kwargs)
+        stored = [
+            (lambda old=old: old, key, item)  # As a function, it is not looked into.
+            for old, new, before in copied
+            for key, item in entries(new)
+            if not isinstance(old, list) and before.get(key, Missing) is not item
+        ]
+        with private.no_modes():
+            given = {id(cut.given[-1]): cut.tensor for cut in self._cuts}
+            tensors = [tensor for tensor in leaves((result, stored)) if id(tensor) not in given]
+            held = dict(zip(map(id, tensors), self.held_back(tensors), strict=True))
+            for tensor in tensors:
+                self._means.alike(held[id(tensor)], tensor)
+            outward = given | held
+            return map_tree(lambda x: outward[id(x)], (result, stored))
+
+    def plain(self, op: Op) -> Any:
+        if op.name in DESCRIPTIONS:
+            return op.run()
+        cut = next((cut for cut in self._cuts if op.args and cut.is_given(op.args[0])), None)
+        result = super().plain(op) if cut is None else cut.run(op, op.args[0], super().plain)
+        self._means.note(op, result)
+        return result
+
+    def _join(self, column: Sequence[Any], sizes: list[int]) -> Any:
+        """Rows are joined, along the first axis whose length goes with the micro-batch's. The rest is averaged."""
+        if isinstance(first := column[0], torch.Size):  # As a distribution keeps.
+            axis = _row_axis(column, sizes)
+            return torch.Size(sum(each[i] for each in column) if i == axis else n for i, n in enumerate(first))
+        mean = self._means.of(first)
+        if (
+            isinstance(first, Tensor)
+            and not (mean and mean.drops_rows)
+            and (axis := _row_axis([part.shape for part in column], sizes)) is not None
+        ):
+            lengths = [part.shape[axis] for part in column]
+            return self.put_together(column, partial(torch.cat, dim=axis), lambda whole: whole.split(lengths, axis))
+        result = _averaged([send(x, first.device) for x in column] if isinstance(first, Tensor) else column, sizes)
+        if not self._means.add_up(column, sizes):
+            warn_once(_NO_MEAN, category=RuntimeWarning)
+        return result
 
 
-def _join(column: Sequence[Any], sizes: list[int]) -> Any:
-    """Rows are joined, along the first axis whose length goes with the micro-batch's. The rest is averaged."""
+def _row_axis(shapes: Sequence[torch.Size], sizes: list[int]) -> int | None:
+    for axis in range(len(shapes[0])):
+        per_row = shapes[0][0] // sizes[0] if axis == 0 else 1  # Rows are often flattened with what follows.
+        if per_row and [shape[axis] for shape in shapes] == [per_row * size for size in sizes]:
+            return axis
+    return 0 if len(set(shapes)) > 1 else None  # A selection of rows.
+
+
+def _averaged(column: Sequence[Any], sizes: list[int]) -> Any:
     first, total = column[0], sum(sizes)
-    if isinstance(first, Tensor):
-        column = [send(part, first.device) for part in column]
-        shapes = {part.shape for part in column}
-        for axis in range(first.ndim):
-            per_row = first.shape[0] // sizes[0] if axis == 0 else 1  # Rows are often flattened with what follows.
-            if per_row and [part.shape[axis] for part in column] == [per_row * size for size in sizes]:
-                return torch.cat(column, axis)
-        if len(shapes) > 1:  # A selection of rows.
-            return torch.cat(column)
     if isinstance(first, float) or (isinstance(first, Tensor) and (first.is_floating_point() or first.is_complex())):
         return sum(part * (size / total) for part, size in zip(column, sizes, strict=True))
     if isinstance(first, Tensor) and all(torch.equal(part, first) for part in column):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -16,20 +17,29 @@ from abreast._core.op import Op
 from abreast._core.tree import leaves
 from abreast._placement import batches, moving
 from abreast._placement.call import PlacedCall
+from abreast._placement.crossing import Crossing
 from abreast._placement.optimizers import MakeOptimizer
 from abreast._placement.pipeline import Needs
 from abreast._placement.plan import Plan
+from abreast._placement.sandbox import unobserved
 from abreast._placement.seating import Seating, check_names, named_tensors
 from abreast._placement.sizes import Memory, format_size, given_budgets
+from abreast._placement.step import runner_for
+from abreast._placement.turns import turn_of
+from abreast._split.tensor import Split
 from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.exact_microbatches import ExactCall
 from abreast._wrappers.microbatches import SeparateCall
-from abreast._wrappers.planning import Request
+from abreast._wrappers.planning import Request, planning
 from abreast._wrappers.spread import Spread, move
 
 _PLAN_AGAIN = (
     "Set model.plan = None to plan again at the next call, or model.plan = abreast.plan(model, args, recompute=True) "
     "with your largest batch."
+)
+_ONLY_INFERENCE = (
+    "This call records gradients, but the plan in force has room only for inference, and stays. If you do not mean to "
+    "train, call the model under torch.no_grad()."
 )
 
 
@@ -57,8 +67,8 @@ class ModelParallel(Spread):
     _needs: dict[Hashable, Needs]
     #: The plan was made for a method that cannot train, such as `generate`, and gives way to the first call that can.
     _provisional = False
-    #: The model, or a hook, may call the wrapper while it is being measured.
-    _is_measuring = False
+    #: If the plan has no room for training, the methods that are known not to train. Any other call may need one.
+    _inference: frozenset[str] | None = None
 
     def __init__(
         self,
@@ -98,7 +108,7 @@ class ModelParallel(Spread):
             plan = _as_plan(plan)
             _present(plan)
             check_names(plan, self._wrapped)
-        self._own(_plan=plan, _provisional=False, _needs={})
+        self._own(_plan=plan, _provisional=False, _inference=None, _needs={})
         if self._moved_to is None:
             self._place()
 
@@ -143,9 +153,9 @@ class ModelParallel(Spread):
                 "The plan would move parameters that DistributedDataParallel already tracks, which would then stop "
                 "averaging their gradients. Give ModelParallel a plan, or call it once, before you wrap it."
             )
-        with torch.inference_mode(False):
-            move(self._wrapped, where)
         moving.bring_optimizer_state(x for x in astray if id(x) in seating.parameters)
+        with planning, private.no_transforms(), torch.inference_mode(False):
+            move(self._wrapped, where)
         return Seating(plan, self._wrapped)  # Buffers are new objects now.
 
     def _materialize(self, wanted: Mapping[str, Any] | None, prefix: str = "") -> None:
@@ -176,46 +186,76 @@ class ModelParallel(Spread):
             self._place()
         return result
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with unobserved() if runner_for(self._wrapped) else nullcontext():
+            state = super().state_dict(*args, **kwargs)
+        turn_of(self._wrapped).note_copies(())
+        # In the middle of a call, a buffer may hold one micro-batch's rows.
+        prefix, before = kwargs.get("prefix", ""), turn_of(self._wrapped).tensors
+        state.update(
+            {prefix + name: x.detach() for name, x in before.items() if isinstance(state.get(prefix + name), Split)}
+        )
+        return state
+
     # Running
 
-    def _plan_for(self, path: Path, method: str, arguments: batches.Arguments) -> None:
-        self._own(_is_measuring=True)
+    def _needs_plan(self, method: str, is_forward: bool) -> bool:
+        if self._plan is None or not torch.is_grad_enabled():
+            return self._plan is None
+        return method not in self._inference if self._inference is not None else self._provisional and is_forward
+
+    def _plan_for(self, method: str, is_forward: bool, arguments: batches.Arguments) -> None:
+        self._require_data({name: x for item in self._wrapped.named_modules() for name, x, _ in named_tensors(*item)})
         try:
-            plan, trains = self._request.plan(self._wrapped, ".".join([*path, method]), arguments)
-        finally:
-            self._own(_is_measuring=False)
+            plan, has_backward, is_inference = self._request.plan(self._wrapped, method, arguments)
+        except torch.OutOfMemoryError as error:
+            if self._inference is None:
+                raise
+            raise torch.OutOfMemoryError(f"{_ONLY_INFERENCE}\n{error}") from None
         assert plan._estimate is not None
         # What is free later would leave out the optimizer's state, which a new plan counts again.
         budgets = {device: plan._estimate.loads[str(device)].budget_bytes for device in self._request.budgets}
-        provisional = not trains and method not in ("__call__", "forward")
-        self._own(_plan=plan, _request=replace(self._request, budgets=budgets), _provisional=provisional)
+        known = (self._inference or frozenset()) | ({method} if torch.is_grad_enabled() else set())
+        self._own(
+            _plan=plan,
+            _request=replace(self._request, budgets=budgets),
+            _provisional=not has_backward and not is_forward,
+            _inference=known if is_inference else None,
+        )
 
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
-        tensors, is_forward = leaves((args, kwargs)), method in ("__call__", "forward")
+        if measuring := runner_for(self._wrapped):
+            return measuring(op)
+        name, is_forward = ".".join([*path, method]), method in ("__call__", "forward")
+        crossing = Crossing(self._wrapped, (args, kwargs), is_forward)
+        tensors = crossing.tensors
         # A method without tensors is more likely `save` than a step, and measuring would run it twice.
-        if self._moved_to is not None or self._is_measuring or (self._plan is None and not tensors and not is_forward):
+        if self._moved_to is not None or (self._plan is None and not tensors and not is_forward):
             return op.run()
-        if self._plan is None or (self._provisional and is_forward and torch.is_grad_enabled()):
-            self._require_data(
-                {name: x for item in self._wrapped.named_modules() for name, x, _ in named_tensors(*item)}
-            )
-            self._plan_for(path, method, (args, kwargs))
+        if (tensors or is_forward) and self._needs_plan(name, is_forward):
+            with planning:
+                if self._needs_plan(name, is_forward):  # Another thread may have made one meanwhile.
+                    self._plan_for(name, is_forward, (args, kwargs))
         assert self._plan is not None
         seating = self._seat(self._plan)
         if tensors or is_forward:
             self._require_data(seating.tensors)
         home = tensors[0].device if tensors else seating.devices[0]
         try:
-            result = self._call_for(seating, (*path, str(method), self.training), (args, kwargs)).run(op, home)
+            call = self._call_for(seating, (name, self.training), (args, kwargs))
+            with turn_of(self._wrapped).taken(seating) if isinstance(call, ExactCall) else nullcontext():
+                result = call.run(op.func, crossing, home)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{error}\n{self._about_memory((args, kwargs))} {_PLAN_AGAIN}") from error
+        turn_of(self._wrapped).note_copies(call.copied_state)
         self._warn_of_backward((args, kwargs), result)
         return result
 
     def _call_for(self, seating: Seating, key: Hashable, arguments: batches.Arguments) -> PlacedCall:
         count = min(self._microbatches, batches.rows_of(arguments) or 0) if self._microbatches > 1 else 1
-        if count < 2:
+        # Split tensors cannot hold those of a `torch.func` transform, and the whole batch gives the same answer.
+        if count < 2 or (self._statistics == "batch" and private.in_func_transform()):
             return PlacedCall(seating)
         kind = ExactCall if self._statistics == "batch" else SeparateCall
         return kind(seating, self._needs.setdefault(key, {}), count)
@@ -237,11 +277,15 @@ class ModelParallel(Spread):
         """Running out of memory in backward is beyond the wrapper's reach, so say beforehand why it might."""
         estimate = self._plan and self._plan._estimate
         growth = batches.elements_of(arguments) / max(estimate.input_elements, 1) if estimate else 1
-        if not estimate or growth <= 1 or not any(tensor.requires_grad for tensor in leaves(result)):
+        if not estimate or not any(tensor.requires_grad for tensor in leaves(result)):
             return
+        loads = estimate.loads.values()
+        if all(x.fixed_bytes == x.weight_bytes for x in loads) and any(p.requires_grad for p in self.parameters()):
+            message = f"This call records gradients, for which its plan has no room. {self._about_memory(arguments)}"
+            report.warn_once(f"{message} {_PLAN_AGAIN}", category=RuntimeWarning)
         for device, load in estimate.loads.items():
             peak = load.peak_bytes + max(load.peak_bytes - load.fixed_bytes, 0) * (growth - 1)
-            if peak > load.budget_bytes:
+            if growth > 1 and peak > load.budget_bytes:
                 message = (
                     f"This step may need about {format_size(peak)} on {device}, whose budget is "
                     f"{format_size(load.budget_bytes)}. {self._about_memory(arguments)} {_PLAN_AGAIN}"

@@ -3,26 +3,43 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from abreast._core.call import suspended
 from abreast._core.devices import Device, default_devices
+from abreast._core.interrupts import guarded
+from abreast._core.report import warn_once
 from abreast._core.tree import leaves
 from abreast._placement import batches
 from abreast._placement.advice import does_not_fit
-from abreast._placement.measure import Step, measure
+from abreast._placement.ledger import nbytes_of
+from abreast._placement.measure import measure
 from abreast._placement.optimizers import MakeOptimizer
 from abreast._placement.plan import Plan
 from abreast._placement.planner import Machine, make_plan
+from abreast._placement.profile import Profile
 from abreast._placement.sizes import Memory, free_memory, given_budgets
+from abreast._placement.step import Step
 from abreast._wrappers.base import unwrap
 from abreast._wrappers.spread import Spread
+
+#: Held while a plan is made. Measuring borrows the process's random state and warning filters.
+planning = threading.RLock()
+
+
+class Outcome(NamedTuple):
+    """A plan, whether the call had a backward pass to measure, and whether the plan leaves no room for training."""
+
+    plan: Plan
+    has_backward: bool
+    is_inference: bool
 
 
 @dataclass(frozen=True)
@@ -53,35 +70,57 @@ class Request:
         ours = Counter[torch.device]()  # The plan counts these, so their memory is as good as free.
         gradients = (parameter.grad for parameter in model.parameters() if parameter.grad is not None)
         for tensor in (*model.parameters(), *model.buffers(), *gradients, *tensors):
-            ours[tensor.device] += tensor.numel() * tensor.element_size()
+            ours[tensor.device] += nbytes_of(tensor)
         budgets = {d: free_memory(d) + ours[d] if size is None else size for d, size in self.budgets.items()}
         first = next(iter(budgets))
         # Arguments that only stand for the real ones say nothing of where those will be.
         is_sketch = not tensors or tensors[0].is_meta or (first.type != "cpu" and first not in default_devices())
         return Machine(budgets, self.headroom, first if is_sketch else tensors[0].device)
 
-    def plan(self, model: nn.Module, method: str, arguments: batches.Arguments) -> tuple[Plan, bool]:
-        """The plan for a call of `method`, a dotted name, and whether that call had a backward pass to measure."""
+    @guarded
+    def plan(self, model: nn.Module, method: str, arguments: batches.Arguments) -> Outcome:
+        """The plan for a call of `method`, a dotted name."""
         if lazy := [name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
             raise ValueError(
                 f"The lazy parameter {lazy[0]!r} has no shape yet, so its memory is unknown. "
                 "Call the model once on a small batch, then plan."
             )
-        trains = any(parameter.requires_grad for parameter in model.parameters())
-        is_validation = trains and not model.training and not torch.is_grad_enabled()
-        with suspended(), torch.inference_mode(False):
+        trains, is_recording = any(p.requires_grad for p in model.parameters()), torch.is_grad_enabled()
+        is_validation = trains and not model.training and not is_recording
+        with planning, suspended(), torch.inference_mode(False):
             machine = self._machine(model, arguments)
             device = next((device for device in machine.budgets if device.type != "cpu"), torch.device("cpu"))
-            find = operator.attrgetter(method)
-            step = Step(model, lambda *a, **k: find(model)(*a, **k), arguments, device, self.optimizer, is_validation)
-            profile = measure(step)
-            called = type(model).__name__ + f".{method}".removesuffix(".__call__")
-            made_for = f"{'training' if profile.has_backward else 'running'} {called}({batches.describe(arguments)})"
-            elements = batches.elements_of(arguments)
-            found = make_plan(profile, machine, recompute=self.recompute, made_for=made_for, input_elements=elements)
+            step = Step(model, method, arguments, device, self.optimizer, is_validation)
+            try:
+                profile = measure(step)
+            except RuntimeError:  # Without gradients, code may write in place where autograd would not let it.
+                if is_recording:
+                    raise
+                profile = None
+            found = profile and self._fitted(step, profile, machine)
+            if profile is None or (found is None and trains and not (is_recording and profile.has_backward)):
+                step = replace(step, switch_to_training=False, is_inference=True)
+                profile = measure(step)
+                found = self._fitted(step, profile, machine)
             if found is None:
-                raise does_not_fit(step, profile, machine, self.recompute, made_for)
-        return found, profile.has_backward
+                raise does_not_fit(step, profile, machine, self.recompute, _made_for(step, profile))
+        if step.marks:
+            message = (
+                f"abreast ran {type(model).__name__} to measure it, and could not undo what that may have done to "
+                f"{', '.join(sorted(step.marks))}. Keep such state in an attribute of the model, or give "
+                "ModelParallel a plan, which needs no measuring."
+            )
+            warn_once(message, category=RuntimeWarning)
+        return Outcome(found, profile.has_backward, step.is_inference)
+
+    def _fitted(self, step: Step, profile: Profile, machine: Machine) -> Plan | None:
+        made_for, elements = _made_for(step, profile), batches.elements_of(step.arguments)
+        return make_plan(profile, machine, recompute=self.recompute, made_for=made_for, input_elements=elements)
+
+
+def _made_for(step: Step, profile: Profile) -> str:
+    called = type(step.model).__name__ + f".{step.method}".removesuffix(".__call__")
+    return f"{'training' if profile.has_backward else 'running'} {called}({batches.describe(step.arguments)})"
 
 
 def plan(
@@ -99,7 +138,8 @@ def plan(
     """Measure one step of `module`, without allocating it, and decide which device holds which layers.
 
     The step is a training step if any parameter requires a gradient. It is measured under the caller's autocast, and
-    leaves no mark on the model or on random state.
+    leaves no mark on the model or on random state. It budgets for gradients that are already there, as when they
+    accumulate. Under `no_grad` or `inference_mode`, if training fits no plan, the plan is for inference alone.
 
     Args:
         module: The model. It and the arguments may be on `meta`.
@@ -132,4 +172,4 @@ def plan(
     request = Request(given_budgets(devices, memory, present=False), optimizer, recompute, headroom)
     owner, dot, name = method.rpartition(".")
     method = f"{owner}{dot}__call__" if name == "forward" else method
-    return request.plan(module, method, (tuple(args), dict(kwargs or {})))[0]
+    return request.plan(module, method, (tuple(args), dict(kwargs or {}))).plan

@@ -83,4 +83,8 @@ def move(module: nn.Module, where: Callable[[Tensor], torch.device]) -> None:
             moved[id(tensor)] = tensor, send(tensor, where(owners.get(id(tensor), tensor)))
         return moved[id(tensor)][1]
 
-    module._apply(relocate)
+    try:
+        module._apply(relocate)
+    except KeyboardInterrupt:  # A model that is half moved cannot run by itself.
+        module._apply(relocate)
+        raise

@@ -1,0 +1,77 @@
+"""The user's code that runs in backward: hooks and Functions. Its operands follow, as they do in forward."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.call import current_call
+from abreast._core.devices import send
+from abreast._core.op import Op
+from abreast._core.tree import tensors_in
+
+#: Runs a block as the call would have. It is given the (source, copy) pairs that the block may write to.
+Resume = Callable[[Sequence[tuple[Tensor, Tensor]]], AbstractContextManager[Any]]
+
+
+def _sent(grads: Any, devices: Sequence[torch.device | None]) -> Any:
+    """One gradient or a tuple of them, each on its device if it has one."""
+    if not isinstance(grads, (tuple, list)):
+        return _sent((grads,), devices)[0]
+    pairs = itertools.zip_longest(grads, devices[: len(grads)])
+    return tuple(send(x, device) if isinstance(x, Tensor) and device else x for x, device in pairs)
+
+
+def _devices(values: Sequence[Any]) -> list[torch.device | None]:
+    return [x.device if isinstance(x, Tensor) else None for x in values]
+
+
+def tensor_hook(hook: Callable[[Any], Any], resume: Resume) -> Callable[[Any], Any]:
+    """`hook`, which may use tensors from forward and run layers."""
+
+    def placed(grad: Any) -> Any:
+        with resume(()):
+            result = hook(grad)
+        return _sent(result, _devices([grad]))
+
+    return placed
+
+
+def _module_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
+    resuming = getattr(current_call(), "resuming", None)
+    if resuming is None:
+        return hook
+    resume = resuming()
+
+    def placed(module: Any, grads: Any, *others: Any) -> Any:
+        with resume(()):
+            result = hook(module, grads, *others)
+        return _sent(result, _devices(grads))
+
+    return placed
+
+
+@cache
+def install() -> None:
+    """Place the backward hooks of modules that run in a placed call from now on."""
+    private.wrap_module_backward_hooks(_module_hook)
+
+
+def place_function(op: Op, lent: Sequence[tuple[Tensor, Tensor]], result: Any, resume: Resume) -> None:
+    """`op` has applied a Function. Its backward may run layers again, as checkpoints and reversible networks do."""
+    devices, weak = _devices(op.args), [(weakref.ref(source), weakref.ref(copy)) for source, copy in lent]
+
+    def context() -> AbstractContextManager[Any]:
+        pairs = [(source(), copy()) for source, copy in weak]
+        return resume([(source, copy) for source, copy in pairs if source is not None and copy is not None])
+
+    for node in {tensor.grad_fn for tensor in tensors_in(result)}:
+        private.wrap_backward(node, getattr(op.func, "__self__", op), context, lambda grads: _sent(grads, devices))

@@ -1,0 +1,164 @@
+"""Copies that the user's code gets in place of its arguments, and may write to. Their sources follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from abreast._core import private
+from abreast._core.copies import recording
+from abreast._core.devices import send
+from abreast._core.op import Op
+
+#: These change how a tensor sees its memory, and not what is there.
+RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_".split())
+REBINDS = frozenset({"data=", "set_"})
+#: These say whether a tensor requires a gradient.
+FLAGS = frozenset({"requires_grad_", "requires_grad="})
+
+#: Is told of a tensor that is about to be written, and whether it gets other memory.
+Announce = Callable[[Tensor, bool], None]
+
+
+class Mark:
+    """How far a tensor has got, in autograd's eyes."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.version, self.node = private.version(tensor), tensor.grad_fn
+
+    def is_behind(self, tensor: Tensor) -> bool:
+        return private.version(tensor) != self.version or tensor.grad_fn is not self.node
+
+
+def overwrite(target: Tensor, value: Tensor, *, tracked: bool, counted: bool) -> None:
+    """Give `target` these values, as a write that autograd has `tracked`, or only `counted`, or else not seen."""
+    if tracked and not (target.is_leaf and target.requires_grad):
+        with recording():
+            target.copy_(send(value, target.device))
+        return
+    with torch.no_grad():
+        value = send(value, target.device)
+        if target.shape != value.shape:
+            target.resize_(value.shape)
+        elif target.layout == torch.strided and torch.equal(target, value):
+            return
+        (target if counted else target.data).copy_(value)
+
+
+class _Side:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.reset()
+
+    def reset(self) -> None:
+        self.storage, self.mark = private.storage_id(self.tensor), Mark(self.tensor)
+        self.is_written = self.is_rebound = False
+
+
+class Lending:
+    """A write to a source reaches its copy at once. One to a copy waits until the source is needed, as that is slow."""
+
+    def __init__(self) -> None:
+        self._pairs: list[tuple[_Side, _Side]] = []
+        #: Whether a source may be behind its copy.
+        self.is_pending = False
+
+    def source_of(self, copy: Tensor) -> Tensor | None:
+        """The tensor in whose place the user's code has `copy`, if any."""
+        return next((source.tensor for source, lent in self._pairs if lent.tensor is copy), None)
+
+    def linked(self, copy: Tensor) -> None:
+        """`link` has changed `copy`, which is no write."""
+        for _, lent in self._pairs:
+            if lent.tensor is copy:
+                lent.mark.node = copy.grad_fn
+
+    def add(self, source: Tensor, copy: Tensor) -> None:
+        """Lend one more copy, until the innermost `block` ends."""
+        self._pairs.append((_Side(source), _Side(copy)))
+
+    @contextmanager
+    def block(self, pairs: Iterable[tuple[Tensor, Tensor]], announce: Announce) -> Iterator[None]:
+        """Lend the copies in these (source, copy) pairs to a block."""
+        start = len(self._pairs)
+        try:
+            for pair in pairs:
+                self.add(*pair)
+            yield
+            with private.no_modes() if len(self._pairs) > start else nullcontext():
+                for source, copy in reversed(self._pairs[start:]):
+                    if copy.is_written or copy.mark.is_behind(copy.tensor):  # Scripts and Functions write unseen.
+                        self._carry(copy, source, announce)
+        finally:
+            del self._pairs[start:]
+
+    def before(self, operands: Sequence[Tensor], announce: Announce) -> None:
+        """Bring the sources among `operands` up to date."""
+        storages = set(map(private.storage_id, operands))
+        for source, copy in reversed(self._pairs):
+            if copy.is_written and source.storage in storages:
+                self._carry(copy, source, announce)
+
+    def after(self, op: Op, written: Sequence[Tensor], announce: Announce) -> None:
+        """Note what `op` has written to."""
+        for tensor in written if self._pairs else ():
+            if op.name in RESHAPES:
+                self._reshape(op, tensor, None)
+            elif op.name not in FLAGS:
+                self._spread(tensor, op.name in REBINDS, None, announce)
+
+    def _reshape(self, op: Op, tensor: Tensor, came_from: _Side | None) -> None:
+        for pair in self._pairs:
+            for side, other in (pair, pair[::-1]):
+                if side.tensor is tensor and side is not came_from:
+                    op.replace(0, "input", other.tensor).run()
+                    self._reshape(op, other.tensor, other)
+
+    def _spread(self, tensor: Tensor, rebound: bool, came_from: _Side | None, announce: Announce) -> None:
+        storage = private.storage_id(tensor)
+        for source, copy in self._pairs:
+            for side in (source, copy):
+                if side is came_from or not (side.tensor is tensor if rebound else side.storage == storage):
+                    continue
+                side.is_written, side.is_rebound = True, side.is_rebound or rebound
+                if side is source:
+                    self._carry(source, copy, announce)
+                elif rebound or self._is_shared(source):
+                    self._carry(copy, source, announce)
+                else:
+                    self.is_pending = True
+
+    def _is_shared(self, source: _Side) -> bool:
+        """Whether another argument has the same memory, or did before both were copied."""
+        return any(
+            (other is not source and other.storage == source.storage)
+            or (copy.storage == source.storage and self._is_shared(other))
+            for other, copy in self._pairs
+        )
+
+    def _carry(self, side: _Side, other: _Side, announce: Announce) -> None:
+        value, target, rebound = side.tensor, other.tensor, side.is_rebound
+        announce(target, rebound)
+        if rebound:
+            target.data = send(value.data, target.device)
+        else:
+            counted = value.is_inference() or private.version(value) != side.mark.version
+            tracked = value.grad_fn is not None and value.grad_fn is not side.mark.node
+            overwrite(target, value, tracked=tracked, counted=counted)
+        side.reset()
+        other.reset()
+        self._spread(target, rebound, other, announce)
+
+
+def link(copy: Tensor, source: Tensor) -> None:
+    """Have `copy` require a gradient if `source` now does, and pass that gradient on."""
+    if source.requires_grad == copy.requires_grad or copy.is_inference():
+        return
+    if copy.requires_grad:
+        copy.detach_()
+    else:
+        with recording(), private.uncounted_writes(copy):
+            copy.copy_(send(source, copy.device))

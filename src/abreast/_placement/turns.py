@@ -1,0 +1,52 @@
+"""What the calls of one model share."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast._core import private
+from abreast._core.report import warn_once
+from abreast._placement.scopes import ending_with
+from abreast._placement.seating import Seating
+
+_WRITTEN = (
+    "ModelParallel returned a parameter or a buffer from another device, as a copy. That copy was written to, and the "
+    "model's own has not changed. Write to the model's attribute instead."
+)
+
+
+class Turn:
+    """Exact micro-batches set a model's attributes back between runs, so such calls take turns."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        #: The parameters and buffers, by name, that the model had before the call that is running.
+        self.tensors: Mapping[str, Tensor] = {}
+        self._copies: list[tuple[Tensor, int]] = []
+
+    def note_copies(self, copies: Iterable[Tensor]) -> None:
+        """The caller has got these in place of the model's own tensors. Warn if it wrote to those of the last call."""
+        before, self._copies = self._copies, [(copy, private.version(copy)) for copy in copies]
+        if any(private.version(copy) != version for copy, version in before):
+            warn_once(_WRITTEN, category=RuntimeWarning)
+
+    @contextmanager
+    def taken(self, seating: Seating) -> Iterator[None]:
+        with self._lock, ending_with(partial(setattr, self, "tensors", self.tensors)):
+            self.tensors = seating.tensors
+            yield
+
+
+_turns, _making = WeakIdKeyDictionary(), threading.RLock()
+
+
+def turn_of(model: nn.Module) -> Turn:
+    """It is kept apart from the wrapper, as a lock can be neither copied nor pickled."""
+    with _making:
+        return _turns.get(model) or _turns.setdefault(model, Turn())
