@@ -184,8 +184,8 @@ def test_a_member_of_a_subset_that_skips_a_weight_has_no_gradient_for_it():
 @pytest.mark.parametrize("tracked", [False, True])
 def test_arguments_that_share_memory_go_on_doing_so(way, tracked, fuse):
     def forward(self, x, y):
-        x.mul_(self.f.bias) if tracked else x.data.mul_(self.f.bias.data)
-        return y.sin()
+        x.add_(self.f.bias) if tracked else x.data.mul_(self.f.bias.data)
+        return (y * 2).sin()
 
     members, start = members_of(forward), torch.randn(N, 5, 4, requires_grad=tracked)
     ensemble, xs, twin = Ensemble(members, fuse=fuse), start.clone(), [row.clone() for row in start]

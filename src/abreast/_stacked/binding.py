@@ -46,11 +46,13 @@ class Binding:
         #: The stacks that outlive the call, and what `ObjectMap.opened` listed.
         self.lasting: list[Tensor] = []
         self.opened: list[tuple[Any, dict[Any, Any]]] = []
-        self.has_code = False
+        self.has_code = self.is_subset = False
         #: What the call holds in place of the module's own tensors, by their ids. See `bypass`.
         self.replaced: dict[int, Tensor] = {}
         #: Whether the module's own tensors mean something inside the call, as the weights that call_each replaces do.
         self.may_read_own = False
+        #: The ids of the copies that call_each makes of BatchNorm's statistics. Only the layer may use them.
+        self.statistics: set[int] = set()
         #: Whether the call has assigned any attribute. Known once it has ended.
         self.assigned = False
         self._hidden: list[tuple[State, str, Any]] = []
@@ -96,6 +98,7 @@ class Binding:
 
     def close(self) -> None:
         self.states, self.lasting, self.opened, self.replaced, self._hidden = [], [], [], {}, []
+        self.statistics = set()
         self.shadows.forget()
 
     @contextmanager

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 from abreast._core.op import Op
 from abreast._core.proxies import target_of
@@ -31,6 +33,11 @@ def redirected(op: Op, binding: Binding) -> Op:
     if binding.may_read_own and not _is_through_module(frames, binding):
         return op
     return Op(op.func, *map_operands(lambda x: replaced.get(id(x), x), (op.args, op.kwargs)))
+
+
+def is_inside(function: Callable[..., Any]) -> bool:
+    """Whether `function` is running on this thread."""
+    return any(frame.f_code is function.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _callers() -> Iterator[FrameType]:

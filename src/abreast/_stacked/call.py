@@ -24,15 +24,17 @@ from abreast._core.shell import has_shell
 from abreast._core.tree import ATOMS, leaves, tensors_in
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
-from abreast._stacked.bypass import redirected
+from abreast._stacked.bypass import is_inside, redirected
 from abreast._stacked.generators import torch_states
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
+from abreast._stacked.rows import is_row
 from abreast._stacked.rules.draws import draw
 from abreast._stacked.tensor import REFUSALS, Diverged, Stacked, diverged
 
 # After these, a plain tensor's gradient is looked at, and each member has its own.
 _WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
+_NEEDS_THE_TENSOR = _WATCHES_GRADIENT | {"data="}
 # Views that were taken before these keep the old shape, so they cannot be made again later.
 _RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_ resize_ set_ data= detach_".split())
 _EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
@@ -66,8 +68,11 @@ class MemberCall(BoundCall):
     def plain(self, op: Op) -> Any:
         if self.binding.replaced:
             op = redirected(op, self.binding)
-        if op.func is Tensor.register_hook and self.binding.shadows.is_reached_from(op.args[1]):
-            op = op.replace(1, "hook", partial(_hooked, self.binding, op.args[1]))
+        if op.func is Tensor.register_hook:
+            tensor, hook = op.args
+            if self.binding.shadows.is_reached_from(hook):
+                hook = partial(_resuming, self.binding, hook)
+            op = op.replace(1, "hook", partial(_unless_none, hook) if is_row(tensor) else hook)
         return op.run()
 
     def opaque(self, op: Op, owner: Any) -> Any:
@@ -79,7 +84,11 @@ class MemberCall(BoundCall):
         return result
 
 
-def _hooked(binding: Binding, hook: Callable[[Tensor], Any], grad: Tensor) -> Any:
+def _unless_none(hook: Callable[[Tensor], Any], grad: Tensor | None) -> Any:
+    return None if grad is None else hook(grad)
+
+
+def _resuming(binding: Binding, hook: Callable[[Tensor], Any], grad: Tensor) -> Any:
     with binding.resumed():
         return hook(grad)
 
@@ -95,6 +104,8 @@ class StackedCall(BoundCall):
         self.parted: tuple[str, tuple[str, int]] | None = None
         #: The ids of the memory that operations have written to.
         self.written: set[int] = set()
+        #: The ids of the stacks that the caller has passed.
+        self.given: set[int] = set()
         self.ran_backward = False
         self._level = private.transform_level()
         self._doubles: WeakIdKeyDictionary | None = None
@@ -106,7 +117,7 @@ class StackedCall(BoundCall):
 
     def close(self) -> None:
         """The attempt is over. A checkpointed region keeps this call until backward, so let go of all else."""
-        self.attempting, self._hooks = False, []
+        self.attempting, self._hooks, self.given = False, [], set()
         self.journal.close()
         self.binding.close()
 
@@ -128,11 +139,17 @@ class StackedCall(BoundCall):
 
     def before_opaque(self, op: Op, name: str) -> None:
         """A Function gets copies of its tensors, and its backward runs after the call."""
+        self._check_statistics(op)
         code = [
             value for value in (*op.args, *op.kwargs.values()) if type(value) not in ATOMS and not tensors_in(value)
         ]
         if code and (self._reaches_members(code) or find_in(code, lambda x: isinstance(x, Tensor) and x.requires_grad)):
             raise diverged(f"{name} is given the member, or a closure over its tensors")
+
+    def _check_statistics(self, op: Op) -> None:
+        statistics = self.binding.statistics
+        if statistics and any(id(x) in statistics for x in op.tensors()) and not is_inside(private.BatchNorm.forward):
+            raise diverged(f"{op.name} uses BatchNorm's statistics, which each set of weights updates in its turn")
 
     def _reaches_members(self, value: Any) -> bool:
         return self.binding.shadows.is_reached_from(value) or bool(find_in(value, lambda x: type(x) is Stacked))
@@ -232,10 +249,11 @@ class StackedCall(BoundCall):
             return self._transformed(op)
         if self.binding.replaced:
             op = redirected(op, self.binding)
+            self._check_statistics(op)
         if self._stale:
             self.check_fresh(op.tensors())
-        if self._doubles and op.name in _WATCHES_GRADIENT:
-            self.before_watching(op.args[0])
+        if op.name in _NEEDS_THE_TENSOR:
+            self._before_marking(op)
         for target in op.written():
             # C++ helpers, such as that of gradient clipping, take a shell's device for `meta`. A write from there is
             # silently dropped.
@@ -249,6 +267,16 @@ class StackedCall(BoundCall):
             return Stacked.dispatch_op(op)
         with self.drawing(op):
             return Stacked.dispatch_op(op)
+
+    def _before_marking(self, op: Op) -> None:
+        """A member has a row of the caller's tensor, as in `xs[i]`. What it does to that object is its own affair."""
+        x = op.args[0]
+        if type(x) is Stacked and id(x.stack) in self.given:
+            raise diverged(f"{op.name.rstrip('=')} would apply to the caller's whole tensor, and not to a member's row")
+        if op.name == "retain_grad" and self.binding.is_subset:
+            raise diverged("a member of a subset retains a gradient")
+        if op.name in _WATCHES_GRADIENT:
+            self.before_watching(x)
 
     def protect(self, tensor: Any) -> None:
         """Get ready for a write to a stacked tensor."""

@@ -20,7 +20,8 @@ from abreast._stacked.binding import Binding
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
 from abreast._stacked.objects import DeepMap, Merger, PerMember, is_consumed
-from abreast._stacked.slices import Slices, made_from
+from abreast._stacked.rows import made_from
+from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, marks_of, wrap
 
 _HOOK_TABLES = [key for key in private.MODULE_STATE if "hooks" in key]
@@ -131,7 +132,7 @@ class Members:
 
     def together(self) -> Binding:
         binding = self._binding(self._states(), self.indices, self._parameters, fused=True)
-        binding.lasting, binding.opened = self._lasting, self._opened
+        binding.lasting, binding.opened, binding.is_subset = self._lasting, self._opened, self.indices is not None
         for (module, state), loose in zip(binding.pairs(), self._loose, strict=True):
             if loose and (names := [k for k in loose if isinstance(state[k], PerMember) or is_consumed(state[k])]):
                 binding.hide(module, state, names)

@@ -17,6 +17,7 @@ from abreast._core.tree import TreeMap, entries, is_registered
 from abreast._stacked.distributions import drawing_for_each_member, with_member_axis
 from abreast._stacked.lineage import own_copies
 from abreast._stacked.objects import Merger, PerMember
+from abreast._stacked.rows import standing_for
 from abreast._stacked.tensor import Stacked
 
 
@@ -58,7 +59,7 @@ def _stack(count: int, lasting: Container[int], tensor: Tensor, *, linked: bool 
     """If `linked`, another result may have been computed from this one, so a copy must show that gradient too."""
     if type(tensor) is not Stacked:
         copy = own_copies(tensor, count).contiguous()
-        return stands_for(copy, [tensor], _refuse, _refuse) if linked and _is_computed(tensor) else copy
+        return stands_for(copy, [tensor], _refuse, _refuse) if linked and tensor.grad_fn else copy
     stack = tensor.stack
     if stack.layout != torch.strided:
         return stack
@@ -66,10 +67,6 @@ def _stack(count: int, lasting: Container[int], tensor: Tensor, *, linked: bool 
         return stack.clone(memory_format=torch.contiguous_format)
     copy = stack.contiguous()
     return stands_for(copy, [stack], _first, _listed) if linked and copy is not stack else copy
-
-
-def _is_computed(tensor: Tensor) -> bool:
-    return tensor.grad_fn is not None
 
 
 def _first(grads: Sequence[Tensor]) -> Tensor:
@@ -88,16 +85,4 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 def _joined(own: list[Tensor]) -> Tensor:
-    stack = torch.stack(own)
-    if not all(map(_is_computed, own)) or len(set(map(id, own))) < len(own):
-        return stack
-    return stands_for(stack, own, _stacked_gradients, _rows)
-
-
-def _stacked_gradients(grads: Sequence[Tensor | None]) -> Tensor:
-    zeros = torch.zeros_like(next(grad for grad in grads if grad is not None))
-    return torch.stack([zeros if grad is None else grad for grad in grads])
-
-
-def _rows(_: Any, grad: Tensor) -> Sequence[Tensor]:
-    return grad.unbind()
+    return standing_for(torch.stack(own), own)

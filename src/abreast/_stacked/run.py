@@ -86,6 +86,7 @@ def _together(team: Team, find: Finder, args: Any, kwargs: Any) -> Any:
     lasting = binding.lasting + arguments.stacks
     journal = Journal(lasting, lasting[0].device if lasting else CPU, generators_in_reach(binding))
     call, memories = StackedCall(binding, lineage, journal), journal.memories
+    call.given.update(map(id, lasting if binding.may_read_own else arguments.stacks))
     try:
         try:
             result = _called(call, find, arguments.args, arguments.kwargs, arguments.simple)

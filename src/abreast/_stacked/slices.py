@@ -8,62 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.objects import Missing, ObjectMap
 from abreast._stacked import absence
-from abreast._stacked.aliases import cloned_together
+from abreast._stacked.aliases import overlap
 from abreast._stacked.objects import MemberMap, Merger, PerMember
+from abreast._stacked.rows import stack_kept, standing_for, unbind, unbind_parameter
 from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
-
-#: For a stack with a history that was made from the members' own tensors, those tensors.
-made_from = WeakIdKeyDictionary()
-
-
-class _Rows(torch.autograd.Function):
-    """`unbind`, but each row counts its own writes, so that one member's does not spoil what another has saved."""
-
-    @staticmethod
-    def forward(ctx: Any, stack: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        # An entrance lives, and so is shared with later calls, for as long as a node holds it.
-        ctx.entrance, ctx.shape = stack if absence.counts_members(stack) else None, stack.shape[1:]
-        return tuple(row.data for row in stack.unbind())
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Tensor | None:
-        given = {index: grad for index, grad in enumerate(grads) if grad is not None}
-        if not given:
-            return None
-        absence.reached(ctx.entrance, given)
-        like = next(iter(given.values()))
-        absent = torch.full((), absence.ABSENT, dtype=like.dtype, device=like.device).expand(ctx.shape)
-        return torch.stack([absent if grad is None else absence.unmarked(grad.to_dense()) for grad in grads])
-
-
-class _Row(nn.Parameter):
-    """A row of a parameter. It passes for a leaf, as `self.weight -= change` and optimizers ask of it."""
-
-    grad_fn, is_leaf = None, True
-
-    def requires_grad_(self, mode: bool = True) -> _Row:
-        """Only a true leaf may change this, and a row that is one has left its stack's graph."""
-        if mode and not self.requires_grad:
-            super().requires_grad_().register_hook(_refuse_gradient)
-        elif not mode:
-            self.detach_()
-        return self
-
-    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type, attr-defined]
-
-
-def _refuse_gradient(grad: Tensor) -> None:
-    raise RuntimeError(
-        "A call that ran member by member turned on requires_grad for a parameter and then used it, so the gradient "
-        "cannot reach the ensemble. Turn it on in a call of its own."
-    )
 
 
 class _Handed:
@@ -90,7 +43,6 @@ class Slices:
         self.written: set[int] = set()
         self._handed: dict[tuple[int, bool], _Handed] = {}
         self._sharers: dict[int, dict[int, Tensor]] = {}
-        self._copies: dict[int, list[Tensor]] = {}
         # From the id of what a member was handed to that, and what it stands for.
         self._origins: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -122,58 +74,45 @@ class Slices:
     def stacked(self, tensors: list[Tensor]) -> Tensor:
         """`torch.stack` for what members keep in an attribute. A view of a buffer or a weight stays one."""
         first = tensors[0]
-        if first.requires_grad:
-            made_from[stack := torch.stack(tensors)] = tensors
-            return stack
-        for handed in self._handed.values():
+        for handed in () if first.requires_grad else self._handed.values():
             stack, rows = handed.tensor.stack, handed.rows
             if handed.lasting and private.storage_id(rows[0]) == private.storage_id(first) and stack.is_contiguous():
                 places = {_place(x, row) for x, row in zip(tensors, rows, strict=True)}
                 if len(places) == 1 and (place := places.pop()) is not None and 0 <= place[1] < rows[0].numel():
                     strides, offset = (stack.stride(0), *place[0]), stack.storage_offset() + place[1]
                     return stack.detach().as_strided((len(stack), *first.shape), strides, offset)
-        return torch.stack(tensors)
+        return stack_kept(tensors)
 
     def _rows_of(self, tensor: Stacked, lasting: bool) -> list[Tensor]:
         stack, is_parameter = tensor.stack, _is_parameter(tensor)
         if (key := (id(stack), is_parameter)) not in self._handed:
-            sharers = list(self._sharers.get(private.storage_id(stack), {id(stack): stack}).values())
-            # Only views of one tensor carry the history of a write over to each other.
-            tracked = len(sharers) > 1 and id(stack) in map(id, sharers) and all(x.grad_fn for x in sharers)
-            copied = not is_parameter and (tracked or not private.is_eager() or (lasting and len(sharers) == 1))
+            others = [x for x in self._sharers.get(private.storage_id(stack), {}).values() if x is not stack]
+            aliased = any(overlap(stack, other) for other in others)
+            copied = not is_parameter and (not private.is_eager() or (lasting and not aliased))
             with recording():
                 if is_parameter:
                     rows = self._parameters(stack)
-                elif tracked:
-                    rows = self._copies.get(id(stack)) or self._copy_together(sharers)[id(stack)]
                 elif copied:
                     rows = [row.clone() for row in stack.unbind()]
-                elif stack.requires_grad:
-                    rows = list(_Rows.apply(absence.entrance(stack)))
+                elif aliased and stack.grad_fn:  # Only true views carry the history of a write over to each other.
+                    rows = [stack[index] for index in range(len(stack))]
                 else:
-                    rows = [row.data for row in stack.unbind()]
+                    rows = unbind(stack)
+            if not is_parameter and stack.retains_grad and stack.grad is not None:
+                for row, grad in zip(rows, stack.grad, strict=True):
+                    row.grad = grad
             for row in rows:
                 vars(row).update(marks_of(tensor))
             self._handed[key] = _Handed(tensor, rows, copied=copied, lasting=lasting)
             self._origins.update({id(row): (row, tensor) for row in rows})
         return self._handed[key].rows
 
-    def _copy_together(self, stacks: list[Tensor]) -> dict[int, list[Tensor]]:
-        by_member = [cloned_together(rows) for rows in zip(*(stack.unbind() for stack in stacks), strict=True)]
-        self._copies.update(zip(map(id, stacks), map(list, zip(*by_member, strict=True)), strict=True))
-        return self._copies
-
     def _parameters(self, stack: Tensor) -> list[Tensor]:
         rows: list[Tensor]
         if self.leaves:
             rows = [nn.Parameter(row.data, stack.requires_grad) for row in stack.unbind()]
-        elif not stack.requires_grad:
-            rows = [_Row(row.data, False) for row in stack.unbind()]
         else:
-            rows = list(_Rows.apply(absence.entrance(stack)))
-            for row in rows:
-                row.retain_grad()
-                row.__class__ = _Row
+            rows = unbind_parameter(stack)
         if stack.is_leaf and stack.grad is not None:
             present = absence.present(stack, stack.grad)
             for row, grad, has in zip(
@@ -201,7 +140,7 @@ def _place(view: Tensor, row: Tensor) -> tuple[tuple[int, ...], int] | None:
 
 
 def _is_parameter(tensor: Stacked) -> bool:
-    """Under `torch.func`, which refuses `_Rows` and lets nothing be written, a parameter is like any tensor."""
+    """Under `torch.func`, which refuses `unbind` and lets nothing be written, a parameter is like any tensor."""
     return not private.in_func_transform() and isinstance(tensor, nn.Parameter)
 
 
@@ -213,9 +152,11 @@ def _write_rows(handed: _Handed) -> bool:
             tensor.hold(torch.stack(rows))
         return True
     counted = handed.versions != list(map(private.version, rows))
+    if private.view_base(rows[0]) is private.view_base(stack):
+        return counted
     if counted and any(row.requires_grad for row in rows) and not (stack.is_leaf and stack.requires_grad):
         with recording():
-            stack.copy_(torch.stack(rows))
+            standing_for(stack.copy_(torch.stack(rows)), rows)
         return True
     if not handed.copied or not (counted or (handed.lasting and not isinstance(tensor, nn.Parameter))):
         if counted:
@@ -243,9 +184,8 @@ def _write_parameter(handed: _Handed) -> bool:
         if row.shape != stack.shape[1:] or row.dtype != stack.dtype:
             raise cannot_resize(f"changes one from {list(stack.shape[1:])} to {list(row.shape)}, or its dtype")
     changed = handed.versions != list(map(private.version, rows))
-    for index, (row, (address, _)) in enumerate(zip(rows, handed.before, strict=True)):
-        if row.data_ptr() != address:
-            stack.data[index], changed = row.data, True
+    if any(row.data_ptr() != address for row, (address, _) in zip(rows, handed.before, strict=True)):
+        stack.data, changed = torch.stack([row.data for row in rows]), True  # The graph may have saved the old memory.
     if stack.is_leaf:
         _write_gradients(stack, rows, [grad for _, grad in handed.before])
         if len(flags := {row.requires_grad for row in rows}) > 1:

@@ -14,6 +14,7 @@ from abreast._core.report import warn_once
 from abreast._stacked import absence
 from abreast._stacked.constants import constant
 from abreast._stacked.objects import MemberMap, Merger, PerMember
+from abreast._stacked.rows import made_from, stack_kept
 from abreast._stacked.tensor import Stacked
 
 
@@ -85,10 +86,12 @@ def merged(old: Any, new: Any, indices: Sequence[int], total: int, known: list[t
 
     def own(value: Any, place: int) -> Any:
         def pick(item: Any) -> Any:
-            return item.stack[place] if type(item) is Stacked and id(item) not in full else item
+            if type(item) is not Stacked or id(item) in full:
+                return item
+            return made_from.get(item.stack, item.stack)[place]
 
         return MemberMap(place, pick, known, copying=True)(value)
 
     places = {member: place for place, member in enumerate(indices)}
     values = [own(new, places[i]) if i in places else own(old, i) for i in range(total)]
-    return Merger(kept)(values)
+    return Merger(kept, stack_kept)(values)

@@ -101,6 +101,7 @@ class Weights:
             for module in self.modules
             if type(module).forward is private.BatchNorm.forward
             and module.training
+            and not private.in_func_transform()
             and all(module._buffers.get(name) is not None for name in _STATISTICS)
             and not any(id(module._buffers[name]) in self._stacked for name in _STATISTICS)
         ]
@@ -110,6 +111,7 @@ class Weights:
         for (module, state), loose in zip(binding.pairs(), binding.loose, strict=True):
             if names := [name for name in loose if is_consumed(state[name])]:
                 binding.hide(module, state, names)
+        binding.statistics = {id(self._given[id(x)]) for x in statistics}
         binding.lasting = [tensor.stack for tensor in self._stacked.values()]
         return binding
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast._core.call import current_call
+from abreast._core.copies import recording
 from abreast._core.op import Op
 from abreast._stacked.fallback import note_false_copy, tell
 from abreast._stacked.rules.axes import listed, shifted
@@ -104,7 +105,8 @@ def reshape_in_place(op: Op) -> Any:
     x = op.args[0]
     if isinstance(x, torch.nn.Parameter):
         raise cannot_resize(f"calls {op.name} on a parameter")
-    return x.hold(Stacked.dispatch_op(Op(getattr(Tensor, op.name[:-1]), op.args, op.kwargs)).stack)
+    with recording():  # Under `no_grad` too, the tensor keeps its history.
+        return x.hold(Stacked.dispatch_op(Op(getattr(Tensor, op.name[:-1]), op.args, op.kwargs)).stack)
 
 
 @RULES.family("Tensor.resize_")
