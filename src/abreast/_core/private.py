@@ -78,7 +78,10 @@ def new_shell(cls: type[T], shape: Sequence[int], strides: Sequence[int] | None,
 
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, for as long as that memory lives."""
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else id(tensor)  # type: ignore[attr-defined]
+    if torch._C._has_storage(tensor):
+        return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    inner = torch.func.debug_unwrap(tensor)  # A `torch.func` transform wraps each tensor in one with no storage.
+    return id(tensor) if inner is tensor else storage_id(inner)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -25,6 +25,7 @@ class _Handed:
     def __init__(self, tensor: Stacked, rows: list[Tensor], *, copied: bool, lasting: bool) -> None:
         self.tensor, self.rows, self.copied, self.lasting = tensor, rows, copied, lasting
         self.versions = list(map(private.version, rows))
+        self.histories = [row.grad_fn for row in rows]
         self.before = [(row.data_ptr(), row.grad) for row in rows] if _is_parameter(tensor) else []
 
 
@@ -154,20 +155,23 @@ def _write_rows(handed: _Handed) -> bool:
     counted = handed.versions != list(map(private.version, rows))
     if private.view_base(rows[0]) is private.view_base(stack):
         return counted
-    if counted and any(row.requires_grad for row in rows) and not (stack.is_leaf and stack.requires_grad):
+    recorded = any(row.grad_fn is not node for row, node in zip(rows, handed.histories, strict=True))
+    if counted and recorded and not (stack.is_leaf and stack.requires_grad):
         with recording():
             standing_for(stack.copy_(torch.stack(rows)), rows)
-        return True
-    if not handed.copied or not (counted or (handed.lasting and not isinstance(tensor, nn.Parameter))):
-        if counted:
-            torch.autograd.graph.increment_version(stack)
-        return counted
-    values = torch.stack(rows).detach()
-    changed = counted or (not values.is_meta and private.is_eager() and not torch.equal(values, stack))
-    if changed or not private.is_eager():
-        # BatchNorm writes without counting, and its backward must not find that this did count.
-        stack.data.copy_(values)
-    return changed
+    elif counted and not handed.copied:
+        torch.autograd.graph.increment_version(stack)
+    elif handed.copied and (counted or not private.in_func_transform()):
+        values = torch.stack(rows).detach()
+        if counted or not _known_equal(values, stack):
+            # BatchNorm writes without counting, and its backward must not find that this did count.
+            stack.data.copy_(values)
+            return True
+    return counted
+
+
+def _known_equal(values: Tensor, stack: Tensor) -> bool:
+    return type(values) is Tensor and not values.is_meta and torch.equal(values, stack)
 
 
 def _common(name: str, values: list[Any]) -> Any:

@@ -61,33 +61,44 @@ class Weights:
     def __init__(self, root: nn.Module, count: int, stacks: dict[int, Tensor], *, lasting: bool = True) -> None:
         self.root, self.count, self.modules, self.lasting = root, count, modules_of(root), lasting
         self._stacked = {key: wrap(stack) for key, stack in stacks.items()}
+        self._norms: list[nn.Module] = []
         self._known = [(module, module) for module in self.modules]
 
-    def _bind(self, given: Mapping[int, Tensor], shadows: Shadows | None = None) -> Binding:
+    def _bind(self, given: Mapping[int, Tensor], held: Mapping[int, Tensor], shadows: Shadows | None = None) -> Binding:
+        """`held` is the `given` weights, and any copies of BatchNorm's statistics."""
         shadows, states = shadows or Shadows(self.root), [vars(module).copy() for module in self.modules]
         # Only to see what the call does to the module's lists and dicts.
         walk, loose = ObjectMap(lambda value: value, self._known), list(map(loose_names, states))
         for state, names in zip(states, loose, strict=True):
             for slot in SLOTS:
-                state[slot] = {name: given.get(id(x), x) for name, x in state[slot].items()}
+                state[slot] = {name: held.get(id(x), x) for name, x in state[slot].items()}
             if not self.lasting:
                 state["_buffers"] = {name: x if x is None else x.clone() for name, x in state["_buffers"].items()}
             for name in names:
                 walk(state[name])
         binding = Binding(shadows, states, loose, partial(self._again, given, shadows))
         binding.opened, binding.may_read_own = walk.opened, True
+        binding.statistics = {id(x) for key, x in held.items() if key not in given}
         binding.note_code()
         return binding
 
     @contextmanager
     def _again(self, given: Mapping[int, Tensor], shadows: Shadows) -> Iterator[None]:
-        """See `Binding`."""
-        binding, before = self._bind(given, shadows), self._attributes()
+        """See `Binding`. Backward reaches the last set of weights first, so a recomputed BatchNorm counts down."""
+        norms = self._norms if given is self._stacked else []
+        own = self._with_statistics(given, norms)
+        binding, before = self._bind(given, own, shadows), self._attributes()
         try:
             with binding:
                 yield
         finally:
-            self._keep_attributes(binding, given, before)
+            for module in norms:
+                _update_in_turn(module, [own[id(module._buffers[name])].stack.flip(0) for name in _STATISTICS])
+            self._keep_attributes(binding, own, before)
+
+    def _with_statistics(self, given: Mapping[int, Tensor], norms: list[nn.Module]) -> dict[int, Any]:
+        statistics: list[Any] = [module._buffers[name] for module in norms for name in _STATISTICS]
+        return {**given, **{id(x): wrap(own_copies(x, self.count)) for x in statistics}}
 
     def _attributes(self) -> list[State]:
         """Another thread may assign to the module meanwhile, so only what differs from these is the call's doing."""
@@ -105,13 +116,11 @@ class Weights:
             and all(module._buffers.get(name) is not None for name in _STATISTICS)
             and not any(id(module._buffers[name]) in self._stacked for name in _STATISTICS)
         ]
-        statistics = [x for module in self._norms for name in _STATISTICS if (x := module._buffers[name]) is not None]
-        self._given = {**self._stacked, **{id(x): wrap(own_copies(x, self.count)) for x in statistics}}
-        binding, self._before = self._bind(self._given), self._attributes()
+        self._given = self._with_statistics(self._stacked, self._norms)
+        binding, self._before = self._bind(self._stacked, self._given), self._attributes()
         for (module, state), loose in zip(binding.pairs(), binding.loose, strict=True):
             if names := [name for name in loose if is_consumed(state[name])]:
                 binding.hide(module, state, names)
-        binding.statistics = {id(self._given[id(x)]) for x in statistics}
         binding.lasting = [tensor.stack for tensor in self._stacked.values()]
         return binding
 
@@ -154,7 +163,7 @@ class Weights:
         for index in range(self.count):
             pick = slices.picker(index)
             given = {key: pick(tensor) for key, tensor in self._stacked.items()}
-            binding, before = self._bind(given), self._attributes()
+            binding, before = self._bind(given, given), self._attributes()
             yield binding
             self._keep_attributes(binding, given, before)
             binding.close()
