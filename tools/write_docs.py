@@ -37,10 +37,20 @@ def operators() -> Iterator[str]:
         as `multi_head_attention_forward` and `normalize`, run step by step on the rules below. Every other operator is
         right too, by a slower way, and so is a use of these that its rule does not cover. `abreast.explain()` lists
         those.
+
+        The paths that PyTorch's own samples of each operator take are listed for
+        [split](../tests/split/fallbacks.txt) and [stacked](../tests/stacked/fallbacks.txt) tensors, and the tests hold
+        the code to both lists. After a change to a rule, `REWRITE_FALLBACKS=1 make sweep` rewrites them.
     """)
     yield "\n## Split tensors\n\nWithout a rule, the operands are gathered on one device.\n"
     yield from _table(Split.rules, Split.always)
     yield "\n## Stacked tensors\n\nWithout a rule, the operator runs under `torch.vmap`, or else member by member.\n"
+    yield inspect.cleandoc("""
+        If a rule fails on arguments that torch accepts, that is a bug in abreast. The operator then runs member by
+        member, and a `RuntimeWarning` at your line gives the rule's error. If the operator writes in place, the
+        attempt is undone and the whole call runs member by member.
+    """)
+    yield ""
     yield from _table(Stacked.rules)
 
 

@@ -1,4 +1,7 @@
-"""Compares PyTorch's own operator and module samples with the same split on each axis. Each check returns a count."""
+"""Compares PyTorch's own operator and module samples with the same split on each axis.
+
+Each check returns how many cases it compared, and adds the path of each to `paths`.
+"""
 
 import copy
 import itertools
@@ -9,6 +12,7 @@ import torch
 import abreast
 from abreast._core.tree import leaves, map_tree
 
+from helpers.fallbacks import Paths, slow_paths
 from helpers.torch_samples import module_db, op_db
 from helpers.twins import assert_same, probe
 
@@ -55,7 +59,7 @@ def outcome(function, tree, *split):
     return values, [x.grad for x in roots], abreast.gather(leaves((args, kwargs)))
 
 
-def sweep(function, tree, devices):
+def sweep(function, tree, devices, paths):
     """Compare each way of splitting with the plain run. Returns how many there were."""
     tensors = leaves(tree)
     if not tensors or any(x.layout != torch.strided for x in tensors):
@@ -63,11 +67,19 @@ def sweep(function, tree, devices):
     try:
         expected = outcome(function, tree, devices)
     except (RuntimeError, TypeError, IndexError, ValueError):  # These devices cannot run this sample.
+        paths["refused"] += 1
         return 0
+
+    def traced(*args, **kwargs):
+        with slow_paths() as report:
+            result = function(*args, **kwargs)
+        paths["gathered" if report.fallbacks else "rules"] += 1
+        return result
+
     ways = list(itertools.product(range(tensors[0].ndim), {False, len(tensors) > 1}))
     for axis, everything in ways:
         try:
-            actual = outcome(function, tree, devices, axis, everything)
+            actual = outcome(traced, tree, devices, axis, everything)
             assert_alike(actual, expected)
         except Exception as error:
             shapes = map_tree(lambda x: f"{x.dtype}{list(x.shape)}", tree)
@@ -87,19 +99,21 @@ def assert_alike(actual, expected):
     assert_same((result, after, grads, written), (twin_result, twin_after, twin_grads, twin_written), tolerance)
 
 
-def check_operator(info, limit, devices):
+def check_operator(info, limit, devices, paths=None):
+    paths = Paths() if paths is None else paths
     torch.manual_seed(0)
     samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=info.supports_autograd))
     samples = [each for each in samples if not each.kwargs.get("dropout_p")]
     variants = [info.op, *filter(None, [info.inplace_variant])]
     chosen = random.Random(0).sample(samples, min(limit, len(samples)))
     try:
-        return sum(sweep(f, ((each.input, *each.args), each.kwargs), devices) for each in chosen for f in variants)
+        trees = [((each.input, *each.args), each.kwargs) for each in chosen]
+        return sum(sweep(f, tree, devices, paths) for tree in trees for f in variants)
     except AssertionError as error:
         raise AssertionError(f"{info.full_name}: {error}") from error
 
 
-def check_module(info, limit, devices):
+def check_module(info, limit, devices, paths):
     compared = 0
     for training in {True, not info.train_and_eval_differ}:
         samples = info.module_inputs_func(info, "cpu", torch.float64, requires_grad=True, training=training)
@@ -121,7 +135,7 @@ def check_module(info, limit, devices):
                 grads = torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True) if weights else ()
                 return map_tree(torch.clone, result), list(grads), list(fresh.buffers())
 
-            compared += sweep(run, (sample.forward_input.args, sample.forward_input.kwargs), devices)
+            compared += sweep(run, (sample.forward_input.args, sample.forward_input.kwargs), devices, paths)
     return compared
 
 
