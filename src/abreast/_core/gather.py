@@ -8,15 +8,15 @@ from torch import Tensor
 
 from abreast._core import private
 from abreast._core.devices import Device, as_device, send
+from abreast._core.objects import map_objects
 from abreast._core.shell import Shell
-from abreast._core.tree import map_tree
 
 
 def gather(tree: Any, device: Device | None = None) -> Any:
     """Replace each split tensor in `tree` with a plain copy, differentiably.
 
     Args:
-        tree: A tensor, or lists, tuples, dicts and dataclasses that hold tensors at any depth.
+        tree: A tensor, or lists, tuples, dicts and objects that hold tensors at any depth. Modules are left alone.
         device: Where every tensor of the result goes. By default, each stays on the device that it reports.
     """
     target = None if device is None else as_device(device)
@@ -27,4 +27,4 @@ def gather(tree: Any, device: Device | None = None) -> Any:
         return tensor if target is None else send(tensor, target)
 
     with private.no_modes():
-        return map_tree(plain, tree)
+        return map_objects(plain, tree)

@@ -251,6 +251,11 @@ def in_ddp_forward() -> bool:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
 
 
+def in_transform_other_than_jvp() -> bool:
+    functorch = torch._C._functorch
+    return any(level.key() != functorch.TransformType.Jvp for level in functorch.get_interpreter_stack() or ())
+
+
 def is_backward_hook(function: Any) -> bool:
     """Whether `function` is the autograd Function that full backward hooks hang on. It does no work."""
     return function is torch.nn.modules._functions.BackwardHookFunction
@@ -466,6 +471,22 @@ def passed_over(node: Any) -> Iterator[None]:
         vars(node).pop("apply") if own is None else vars(node).update(apply=own)
 
 
+def reroute_grouping(kind: type, stand_in: Callable[[Any], Any]) -> None:
+    """Have optimizers and clipping put each tensor of class `kind` in the group of `stand_in(tensor)`."""
+    stock = _hook(torch._C, "_group_tensors_by_device_and_dtype")
+
+    def grouped(lists: Sequence[Sequence[Any]], with_indices: bool = False) -> Any:
+        if not any(isinstance(x, kind) for tensors in lists for x in tensors):
+            return stock(lists, with_indices)
+        groups = stock([list(map(stand_in, tensors)) for tensors in lists], True)
+        return {
+            key: ([[tensors[i] for i in indices if tensors] for tensors in lists], indices if with_indices else [])
+            for key, (_, indices) in groups.items()
+        }
+
+    torch._C._group_tensors_by_device_and_dtype = grouped  # type: ignore[assignment]
+
+
 def unused_input(index: int) -> RuntimeError:
     """The engine's error for an input of `autograd.grad`."""
     return RuntimeError(
@@ -542,6 +563,9 @@ def rederive(module: torch.nn.Module) -> None:
 
 def has_old_backward_hooks(module: torch.nn.Module) -> bool:
     """Whether it has hooks from the deprecated `register_backward_hook`."""
+    shared: Any = torch.nn.modules.module
+    if shared._global_backward_hooks and shared._global_is_full_backward_hook is False:
+        return True
     return bool(module._backward_hooks) and module._is_full_backward_hook is False
 
 

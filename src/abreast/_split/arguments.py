@@ -12,10 +12,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from abreast._core import private
 from abreast._core.devices import send
+from abreast._core.objects import ResultMap, parts_of, refill
 from abreast._core.report import note_fallback
 from abreast._core.shell import Shell
-from abreast._core.tree import TreeMap, leaves
+from abreast._core.tree import TreeMap, entries, leaves
 from abreast._split.call import SplitCall
+from abreast._split.gradients import standing_for
 from abreast._split.mirrors import Mirror, moved
 from abreast._split.tensor import Split, can_split, geometry
 
@@ -103,7 +105,9 @@ class Arguments:
         """What the model gets: the batch split, and other tensors on the home device."""
         ready = self.ready
         for tensor in self.tensors:
-            if id(tensor) not in ready and not isinstance(tensor, Shell):
+            if isinstance(tensor, Split) and not call.splits:
+                Mirror(tensor, ready.setdefault(id(tensor), standing_for(tensor, tensor.whole()))).watch(call)
+            elif id(tensor) not in ready and not isinstance(tensor, Shell):
                 given = ready[id(tensor)] = self._place(tensor, call)
                 if given is not tensor and given.layout == torch.strided and not given.is_nested:
                     self._given.append((tensor, given, *_layout(given)))
@@ -130,14 +134,35 @@ class Arguments:
         self._moved.append((Mirror(tensor, copy), copy))
         return copy
 
-    def hand_back(self, result: Any, finish: Callable[[Tensor], Tensor]) -> Any:
+    def hand_back(self, result: Any, finish: Callable[[Tensor], Tensor], gathers: bool = True) -> Any:
         """Carry the call's writes over to the caller's tensors and containers, and return `result` in their terms."""
         for mirror, _ in self._moved:
             mirror.catch_up()
         for tensor, given, memory, before in self._given:
             if _layout(given) != (memory, before):
                 _reshape_like(tensor, given, before if _layout(given)[0] == memory else None)
-        return self._map.write_back(finish)(result)
+        back = self._map.write_back(finish)
+        return _Outward(back, self._map, gathers)(result)
+
+
+class _Outward(ResultMap):
+    """Maps a call's result by `back`, also inside objects. One that the caller passed in stays the same object."""
+
+    def __init__(self, back: TreeMap, inward: TreeMap, gathers: bool) -> None:
+        super().__init__(back, back._seen.values())
+        self._passed_in, self._gathers, self._in_place = inward._seen, gathers, False
+
+    def _map(self, value: Any) -> Any:
+        if isinstance(value, Tensor):  # The model may get such an object again, so its plain tensors are not moved.
+            stays = self._in_place and not (self._gathers and isinstance(value, Split))
+            return value if stays else self.function(value)
+        outer = self._in_place
+        self._in_place = outer or (id(value) in self._passed_in and not entries(value) and not isinstance(value, tuple))
+        new = super()._map(value)
+        if self._in_place and new is not value and (parts := parts_of(new)) and not isinstance(value, tuple):
+            refill(new := value, parts)
+        self._in_place = outer
+        return new
 
 
 def _layout(tensor: Tensor) -> tuple[Any, Any]:
@@ -154,7 +179,7 @@ def _reshape_like(tensor: Tensor, given: Tensor, before: Any) -> None:
     """
     shape, strides, _ = _layout(given)[1]
     own = {} if before is None else dict(zip(zip(*before[:2], strict=True), tensor.stride(), strict=True))
-    found = [own.get(axis) if axis[0] > 1 else 1 for axis in zip(shape, strides, strict=True)]
+    found = [own.get(axis) if axis[0] > 1 else axis[1] for axis in zip(shape, strides, strict=True)]
     if before is not None and None not in found and given.numel() == tensor.numel():
         with torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
             tensor.as_strided_(shape, found, tensor.storage_offset())  # type: ignore[arg-type]

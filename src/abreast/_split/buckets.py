@@ -73,7 +73,7 @@ class Buckets:
     def send_ahead(self, tensor: Tensor, copies: Copies) -> None:
         if self._waiting is None:
             self._waiting = {id(member): bucket for bucket in _fill(list(self._tensors())) for member in bucket}
-        if id(tensor) in self._waiting:
+        if id(tensor) in self._waiting and private.is_eager():  # Plain copies serve forward mode and `torch.func`.
             self._send(self._waiting[id(tensor)], copies)
             while self._waiting and not self._lazily:
                 self._send(next(iter(self._waiting.values())), copies)

@@ -11,25 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
-from abreast._core import families, private
+from abreast._core import private
 from abreast._core.op import Op
 from abreast._core.report import warn_once
-from abreast._core.rules import Rules
 from abreast._core.tree import leaves
-from abreast._split.backward import is_built_in, returning_plain, watched
+from abreast._split.backward import is_built_in, watched
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.mirrors import Mirror, moved, plain_buffer
 from abreast._split.partition import Partition
-from abreast._split.rules.autograd import differentiating
-from abreast._split.rules.conversions import convert
+from abreast._split.rules import plain
 from abreast._split.rules.layers import CONVOLUTIONS
 from abreast._split.rules.recurrent import CELLS, RECURRENT, packed_partition
 from abreast._split.scope import Scope, current_scope
 from abreast._split.shards import follow
 from abreast._split.tensor import Memory, Split, scattered
-
-_plain = Rules()
 
 
 class SplitCall(Scope):
@@ -76,7 +72,7 @@ class SplitCall(Scope):
         return rows > 1 and self.splits
 
     def plain(self, op: Op) -> Any:
-        rule = _plain.get(op.func)
+        rule = plain.rules.get(op.func)
         if rule is not None and (result := rule(op)) is not NotImplemented:
             return result
         written = op.written()
@@ -129,7 +125,7 @@ def _install() -> None:
     register_module_buffer_registration_hook(plain_buffer)
 
 
-@_plain.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding")
+@plain.rules.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding")
 def _split_at_a_layer(op: Op) -> Any:
     """A batch that the model made itself, such as noise, is split as it enters a layer."""
     call, x = current_scope(), op.args[0] if op.args else None
@@ -152,86 +148,3 @@ def _split_at_a_layer(op: Op) -> Any:
         return NotImplemented
     x = scattered(call.group, x, axis, partition or call.partition(call.group, x.shape[axis]))
     return Split.dispatch_op(op.replace(0, "input", x))
-
-
-@_plain.family("torch.arange")
-def _arange(op: Op) -> Any:
-    result = op.run()
-    counts_from_zero = len(op.args) == 1 or (list(op.args[:1]) == [0] and op.arg(2, "step", 1) == 1)
-    if (
-        counts_from_zero
-        and not op.kwargs.keys() & {"start", "step", "out"}
-        and (len(op.args) > 1 or "end" not in op.kwargs)
-    ):
-        current_scope().aranges[private.storage_id(result)] = result
-    for tensor in op.written():
-        current_scope().wrote(tensor)
-    return result
-
-
-@_plain.family("Tensor.to Tensor.cpu Tensor.cuda Tensor.xpu Tensor.type_as")
-def _move(op: Op) -> Any:
-    x, result, scope = op.args[0], convert(op), current_scope()
-    if (x.device.type == "cpu") != (result.device.type == "cpu") and not op.kwargs.get("non_blocking"):
-        scope.waited = True
-    if x.device != result.device and x.dtype == result.dtype == torch.int64 and x.ndim == 1 and scope.is_arange(x):
-        scope.aranges[private.storage_id(result)] = result
-    return result
-
-
-@_plain.family(families.TO_PYTHON)
-def _wait(op: Op) -> Any:
-    current_scope().waited |= op.args[0].device.type != "cpu"
-    return NotImplemented
-
-
-@_plain.family("Tensor.backward autograd.backward autograd.grad Tensor.data= Tensor.grad=")
-def _look_again(op: Op) -> Any:
-    """Torch looks for overrides among only some of the arguments of these."""
-    if any(isinstance(tensor, Split) for tensor in op.tensors()):
-        return Split.dispatch_op(op)
-    if op.name.endswith("="):
-        return _set_on_its_shard(op)
-    with differentiating(op.name == "grad" or bool(op.kwargs.get("inputs"))):
-        return op.run()
-
-
-def _set_on_its_shard(op: Op) -> Any:
-    """A sharded parameter that is given `.data` or `.grad` stays with its gradient and its optimizer state."""
-    (x, value), scope = op.args, current_scope()
-    if not isinstance(x, torch.nn.Parameter) or value is None or not {x.device, value.device} <= set(scope.shards):
-        return NotImplemented
-    op.func(x, copy := moved(value, x.device))
-    if op.name == "data=":
-        scope.wrote(x, rebound=True)
-        if copy is not value:
-            Mirror(value, x).watch(scope)
-    return None
-
-
-@_plain.family("Tensor.register_hook")
-def _hook(op: Op) -> Any:
-    return op.replace(1, "hook", returning_plain(op.arg(1, "hook"))).run()
-
-
-@_plain.family("Tensor.requires_grad_ Tensor.requires_grad= Tensor.grad Tensor.is_leaf")
-def _ask_the_caller(op: Op) -> Any:
-    """An argument that was moved has the flag and the gradient of the caller's tensor."""
-    x, scope = op.args[0], current_scope()
-    mirror = scope.mirrors.get(private.storage_id(x))
-    if mirror is None or mirror.copy is not x or isinstance(mirror.source, Split) or not mirror.source.is_leaf:
-        return op.run()
-    if x.is_leaf and op.name.startswith("requires_grad"):
-        result = op.run()
-        mirror.track()
-        return result
-    result = op.replace(0, "input", mirror.source).run()
-    if result is not mirror.source and isinstance(result, Tensor):
-        Mirror(result, copy := moved(result, x.device)).watch(scope)
-        return copy
-    return x if result is mirror.source else result
-
-
-@_plain.family("VF._pack_padded_sequence")
-def _pack(op: Op) -> Any:
-    return op.replace(1, "lengths", op.args[1].cpu()).run()

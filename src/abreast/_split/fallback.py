@@ -21,7 +21,7 @@ from abreast._core.report import note_fallback, warn_once
 from abreast._core.seeds import own_draws
 from abreast._core.tree import TreeMap, leaves
 from abreast._split.backward import watched
-from abreast._split.gradients import standing_for
+from abreast._split.gradients import DenseGradient, standing_for
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Memory, Split, aliased, assign, geometry, is_spread, resident, scattered, wrote
 
@@ -74,10 +74,12 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
         _report(name or op.name, [tensor for tensor in splits if is_spread(tensor)], device)
 
     scope = current_scope()
+    meets_sparse = any(operand.layout != torch.strided for operand in operands if not isinstance(operand, Split))
     wholes: dict[int, _Whole] = {}
     for operand in operands:
         if is_spread(operand):
             plain = send(_gathered(operand), device)  # type: ignore[arg-type]
+            plain = DenseGradient.apply(plain) if meets_sparse else plain
         elif isinstance(operand, Split):
             operand.used, plain = True, send(operand.pieces[0], device)
         elif any(operand is tensor for tensor in written) or _must_stay_on_host(op, operand):

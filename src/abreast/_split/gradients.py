@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,12 +22,12 @@ Builder = Callable[[Sequence[Tensor | None]], Split | None]
 def parts_like(op: Op, x: Tensor, value: Tensor) -> list[Tensor]:
     """The parts that `value` has when it is laid out as `x` is."""
     if not isinstance(x, Split):
-        return [value.whole(x.device) if isinstance(value, Split) else value]
+        return [value.gathered_for(op.name, x.device) if isinstance(value, Split) else value]
     if value.shape != x.shape:
         raise RuntimeError(f"Expected a gradient of shape {tuple(x.shape)}, but got one of {tuple(value.shape)}.")
     if x.axis is None:
         device = x.pieces[0].device
-        return [value.whole(device) if isinstance(value, Split) else send(value, device)]
+        return [value.gathered_for(op.name, device) if isinstance(value, Split) else send(value, device)]
     return list(Frame(op, x.group, x.partition).cut(value, x.axis))
 
 
@@ -72,3 +73,15 @@ def standing_for(x: Split, copy: Tensor) -> Tensor:
     if any(piece.retains_grad or (piece.is_leaf and piece.requires_grad) for piece in x.pieces):
         copy.retain_grad()
     return copy
+
+
+class DenseGradient(torch.autograd.Function):
+    """The identity, on a gathered tensor that meets a sparse one. A sparse gradient could not be cut into pieces."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor) -> Tensor:
+        return whole.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.to_dense()

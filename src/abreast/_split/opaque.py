@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -16,9 +17,11 @@ from abreast._core.shell import flatten
 from abreast._core.tree import TreeMap, leaves
 from abreast._split import fallback
 from abreast._split.group import Group
+from abreast._split.outcomes import join_attribute, join_results
 from abreast._split.pieces import Frame
+from abreast._split.replicas import Assigned, assign_all, replica_of
 from abreast._split.scope import current_scope
-from abreast._split.tensor import Split, aliased, is_spread, spread, wrote
+from abreast._split.tensor import Split, is_spread, wrote
 
 T = TypeVar("T")
 _MARK = "_abreast_per_device"
@@ -61,12 +64,18 @@ class _Forward:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        if isinstance(self.module, torch.jit.ScriptModule):
-            return private.script_method(self.module, "forward")
-        return self.own or type(self.module).forward.__get__(self.module)
+        return _unmarked(self.module, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _run_marked(Op(self.__wrapped__, args, kwargs), type(self.module).__name__, self.module)
+
+
+def _unmarked(module: nn.Module, mark: _Forward | None = None) -> Callable[..., Any]:
+    """The `forward` that a marked module, or its shadow, would have without the mark."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return private.script_method(module, "forward")
+    mark = mark or vars(module).get("forward")
+    return (isinstance(mark, _Forward) and mark.own) or type(module).forward.__get__(module)
 
 
 def _run_marked(op: Op, name: str, module: nn.Module | None) -> Any:
@@ -95,36 +104,13 @@ def run_opaque(op: Op, owner: Any) -> Any:
     return fallback.fallback(op, name=name, opaque=True, owner=owner)
 
 
-@contextmanager
-def _state_on(module: nn.Module, device: torch.device, name: str, group: Group | None = None) -> Iterator[None]:
-    """Put replicas in the place of the module's parameters and buffers, for pieces of `group` if it is given."""
-    scope = current_scope()
-    tables: list[Any] = [table for child in module.modules() for table in (child._parameters, child._buffers)]
-    state = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor is not None]
-    replicas = [scope.replica(tensor if group is None else group.shared(tensor), device) for _, _, tensor in state]
-    versions = list(map(private.version, replicas))
-    try:
-        for (table, key, _), replica in zip(state, replicas, strict=True):
-            table[key] = replica
-        yield
-        for (table, key, _), replica, version in zip(state, replicas, versions, strict=True):
-            if table[key] is not replica or private.version(replica) != version:
-                raise RuntimeError(
-                    f"{name} is marked per_device but changed its {key}, which each device would do from its own rows. "
-                    "Mark only the parts of it that keep no state."
-                )
-    finally:
-        for table, key, tensor in state:
-            table[key] = tensor
-
-
 def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
     operands = leaves((op.args, op.kwargs))
     lead = next((x for x in operands if isinstance(x, Split) and x.axis is not None), None)
     if module is not None:
         for path, child in module.named_modules():
             if isinstance(child, private.BatchNorm) and (child.training or child.running_mean is None):
-                raise RuntimeError(
+                raise current_scope().refusal(
                     f"{name} is marked per_device, but its BatchNorm {path!r} mixes the rows of the batch. "
                     "Mark only the parts of it before and after that layer."
                 )
@@ -135,28 +121,60 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
         if not isinstance(x, nn.Parameter)
     )
     if lead is None or unclear or lead.group.has_empty_piece(lead.partition):
-        return fallback.fallback(
-            Op(functools.partial(_with_state, op.func, module, name), op.args, op.kwargs), name=name, opaque=True
-        )
+        group = next(x.group for x in operands if isinstance(x, Split))
+        whole = functools.partial(_on_whole, op.func, module, name, group)
+        return fallback.fallback(Op(whole, op.args, op.kwargs), name=name, opaque=True)
     frame = Frame(Op(op.func, (), {}), lead.group, lead.partition)
     columns = {id(x): frame.cut(x, x.axis) if is_spread(x) else frame.whole(x, opaque=True) for x in operands}  # type: ignore[attr-defined]
     versions = {key: list(map(private.version, column)) for key, column in columns.items()}
-    results = []
+    results: list[Any] = []
+    assigned: list[Assigned] = [{} for _ in frame.slots]
     for index, slot in enumerate(frame.slots):
         device = lead.group.devices[slot]
         args, kwargs = TreeMap(lambda x, index=index: columns[id(x)][index])((op.args, op.kwargs))  # type: ignore[misc]
-        state = nullcontext() if module is None else _state_on(module, device, name, lead.group)
-        with state, _current(device), lead.group.draws(slot, perhaps=True):
-            results.append(lead.group.run_piece(Op(op.func, args, kwargs), current_scope().on_pieces))
+        state = module is not None and replica_of(module, device, name, lead.group, assigned[index], for_pieces=True)
+        with state or nullcontext() as shadow, _current(device), lead.group.draws(slot, perhaps=True):
+            func = op.func if shadow is None else _unmarked(shadow)
+            results.append(_run_there(Op(func, args, kwargs), name, device, lead.group))
     for x in operands:
         if versions[id(x)] != list(map(private.version, columns[id(x)])):
             if not isinstance(x, Split) or columns[id(x)][0] is not x.pieces[0]:
-                raise RuntimeError(
+                raise current_scope().refusal(
                     f"{name} is marked per_device but wrote to an argument of shape {tuple(x.shape)} that each device "
                     "has a copy of. Return the new value instead."
                 )
             wrote(x)
-    return _join(results, frame, lead, [x for x in operands if isinstance(x, Split)], name)
+    splits = [x for x in operands if isinstance(x, Split)]
+    result = join_results(results, frame, lead, splits, name)
+    assign_all(assigned, functools.partial(join_attribute, frame, lead, splits, name))
+    return result
+
+
+def _run_there(op: Op, name: str, device: torch.device, group: Group) -> Any:
+    try:
+        return group.run_piece(op, current_scope().on_pieces)
+    except RuntimeError as error:
+        strays = {
+            str(x.device) for x in _closed_over(error) if x.device in group.devices and x.device != device and x.numel()
+        }
+        if not strays or type(error) is not RuntimeError:
+            raise
+        raise current_scope().refusal(
+            f"{name} is marked per_device, and failed on {device} with a tensor from {min(strays)} at hand. abreast "
+            "copies its arguments to each device, but not the weights that it closes over. Pass those as arguments, "
+            f"or mark the module that holds them. The error was: {error}"
+        ) from error
+
+
+def _closed_over(error: BaseException) -> list[Tensor]:
+    """The plain tensors that the failed code had at hand, with those of its modules."""
+    found: list[Any] = []
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]:
+        if not frame.f_globals.get("__name__", "").startswith("abreast."):
+            named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
+            for value in (*frame.f_locals.values(), *named):
+                found += (*value.parameters(), *value.buffers()) if isinstance(value, nn.Module) else [value]
+    return [x for x in found if isinstance(x, Tensor) and not isinstance(x, Split)]
 
 
 def _current(device: torch.device) -> Any:
@@ -164,36 +182,12 @@ def _current(device: torch.device) -> Any:
     return torch.accelerator.device_index(None if device.type == "cpu" else device.index)
 
 
-def _with_state(func: Callable[..., Any], module: nn.Module | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    device = leaves((args, kwargs))[0].device
-    with nullcontext() if module is None else _state_on(module, device, name), _current(device):
-        return func(*args, **kwargs)
-
-
-def _join(results: list[Any], frame: Frame, lead: Split, splits: list[Split], name: str) -> Any:
-    for numbers in zip(*(each if isinstance(each, (tuple, list)) else [each] for each in results), strict=False):
-        if isinstance(numbers[0], (int, float)) and len(set(map(repr, numbers))) > 1:
-            raise RuntimeError(
-                f"{name} is marked per_device, but returned a number that differs between devices: {list(numbers)}. "
-                "Work it out outside the marked code."
-            )
-    columns = iter(zip(*map(leaves, results), strict=True))
-
-    def join(first: Tensor) -> Tensor:
-        pieces = next(columns)
-        axes = [axis for axis in range(first.ndim) if [piece.shape[axis] for piece in pieces] == frame.rows()]
-        if not lead.group.is_local:  # One piece's shape cannot show that the rows have moved to another axis.
-            axes = [axis for axis in axes if axis == lead.axis]
-        if lead.axis not in axes and len(axes) != 1:
-            raise RuntimeError(
-                f"{name} is marked per_device, but from {frame.rows()} rows it returned shapes "
-                f"{[tuple(piece.shape) for piece in pieces]}. Each result must keep a row for each row of the batch; "
-                "reduce outside the marked code."
-            )
-        base = next((x for x in splits if aliased(first, x.pieces[0])), None)
-        if base is not None and first is base.pieces[0]:
-            return base
-        result = spread(lead.group, lead.axis if lead.axis in axes else axes[0], lead.partition, pieces)
-        return result if base is None else result.viewing(base)
-
-    return TreeMap(join)(results[0])
+def _on_whole(
+    func: Callable[..., Any], module: nn.Module | None, name: str, group: Group, /, *args: Any, **kwargs: Any
+) -> Any:
+    device, assigned = leaves((args, kwargs))[0].device, Assigned()
+    state = module is not None and replica_of(module, device, name, group, assigned, for_pieces=False)
+    with state or nullcontext() as shadow, _current(device):
+        result = (func if shadow is None else _unmarked(shadow))(*args, **kwargs)
+    assign_all([assigned], lambda _, values: values[0])
+    return result

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from abreast._core.op import Op
@@ -48,7 +49,7 @@ class Frame:
             if tensor.axis == axis and tensor.partition is self.partition and tensor.group is self.group:
                 tensor.used = True
                 return Pieces(tensor.pieces)
-        elif not isinstance(tensor, Tensor):
+        elif not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise Decline
         if not 0 <= axis < tensor.ndim or tensor.shape[axis] != self.partition.total:
             raise Decline

@@ -13,6 +13,7 @@ from torch import Tensor
 from abreast._core import private
 from abreast._core.devices import send
 from abreast._core.op import Op
+from abreast._core.report import note_fallback
 from abreast._core.rules import Decline as Decline
 from abreast._core.rules import Rules, decompose
 from abreast._core.shell import Shell
@@ -100,6 +101,12 @@ class Split(Shell):
         if self.axis is None:
             return send(self.pieces[0], device or self.device, copy=True)
         return self.group.gather(self.pieces, self.axis, self.partition, device or self.device)
+
+    def gathered_for(self, operator: str, device: torch.device | None = None) -> Tensor:
+        """`whole`, listed as a slow path. Lengths, indices and masks, which the host often reads, are not."""
+        if self.axis is not None and (self.dtype.is_floating_point or self.dtype.is_complex):
+            note_fallback(operator, f"gathered on {device or self.device}")
+        return self.whole(device)
 
     @classmethod
     def dispatch_op(cls, op: Op) -> Any:
@@ -220,7 +227,7 @@ def assign(target: Tensor, source: Tensor, *, unseen: bool = False) -> None:
         for piece, rows in zip(target.pieces, source.pieces, strict=True):
             piece.copy_(rows)
         return
-    whole = source.whole() if isinstance(source, Split) else source
+    whole = source.gathered_for("a write to an alias") if isinstance(source, Split) else source
     if not isinstance(target, Split):
         target.copy_(send(whole, target.device))
     elif target.axis is None:

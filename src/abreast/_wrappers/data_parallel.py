@@ -14,7 +14,8 @@ from abreast._core import private
 from abreast._core.devices import Device, as_device, as_devices
 from abreast._core.encoder import padding_zeroed
 from abreast._core.originals import sent
-from abreast._core.tree import map_tree
+from abreast._core.report import note_fallback, warn_once
+from abreast._core.tree import leaves, map_tree
 from abreast._distributed.call import RankCall
 from abreast._distributed.local_rows import own_rows
 from abreast._distributed.ranks import Ranks, check_batch, check_model, group_for
@@ -22,8 +23,8 @@ from abreast._distributed.sharding import refuse
 from abreast._split.arguments import Arguments, check_dims
 from abreast._split.buckets import Buckets
 from abreast._split.call import SplitCall
-from abreast._split.gradients import standing_for
 from abreast._split.group import group_of
+from abreast._split.results import Gathering
 from abreast._split.shards import shard_plan
 from abreast._split.tensor import Split
 from abreast._wrappers.base import Path, descend, method_of
@@ -141,11 +142,13 @@ class DataParallel(Spread):
 
     def _run(self, module: nn.Module, function: Callable[..., Any], arguments: Arguments, call: SplitCall) -> Any:
         group, output = call.group, self._moved_to or self.output_device
+        modules = list(module.modules()) if group.size > 1 else []
+        if reason := _why_not_to_split(modules):
+            _run_whole(call, *reason)
         args, kwargs = arguments.placed(call)
         if group.size == 1:
             result = function(*args, **kwargs)
         else:
-            modules = list(module.modules())
             call.buckets = Buckets(partial(_travellers, modules), group.devices[: call.batch], lazily=self._shard)
             try:
                 with padding_zeroed(modules), call.running():
@@ -153,9 +156,12 @@ class DataParallel(Spread):
             finally:
                 _settle_buffers(modules)
 
+        gathers = self._gather or private.in_func_transform()  # A transform unwraps only plain results.
+        gather = Gathering(leaves(result) if gathers and not private.in_func_transform() else [], output)
+
         def deliver(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Split):
-                return standing_for(tensor, tensor.whole(output)) if self._gather else tensor
+                return gather(tensor) if gathers else tensor
             return sent(tensor, output) if tensor.device in group.devices else tensor
 
         def finish(tensor: Tensor) -> Tensor:
@@ -164,7 +170,28 @@ class DataParallel(Spread):
                 tensor = tensor if is_shared_argument else own_rows(call, tensor)
             return deliver(tensor)
 
-        return map_tree(deliver, arguments.hand_back(result, finish))
+        return map_tree(deliver, arguments.hand_back(result, finish, gathers))
+
+
+def _why_not_to_split(modules: Sequence[nn.Module]) -> tuple[str, str] | None:
+    """What keeps a call from running on split tensors, and the repair."""
+    if any(map(private.has_old_backward_hooks, modules)):
+        return "register_backward_hook", "Use register_full_backward_hook."
+    if modules and private.in_transform_other_than_jvp():
+        return "torch.func", "Differentiate with torch.autograd, or use abreast.call_each for a weight per sample."
+    return None
+
+
+def _run_whole(call: SplitCall, cause: str, repair: str) -> None:
+    if not call.group.is_local:
+        warn_once(f"{cause} sees only this rank's part of the batch. {repair}", category=UserWarning)
+        return
+    call.splits = False
+    note_fallback(cause, f"the whole call ran on {call.group.home}")
+    warn_once(
+        f"{cause} cannot work on split tensors, so abreast runs the call on {call.group.home} alone. The answer is "
+        f"right, but slower. {repair}"
+    )
 
 
 def _travellers(modules: Sequence[nn.Module]) -> list[Tensor]:

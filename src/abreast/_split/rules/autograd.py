@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.op import Op
-from abreast._core.shell import flatten
+from abreast._core.shell import flatten, stand_in
 from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Memory, Split, resident
@@ -57,11 +58,18 @@ def get_grad(op: Op) -> Any:
     source = x.argument
     if source is not None and source.is_leaf:
         return source.grad
+    _group_by_reported_device()
     grads = [piece.grad for piece in x.pieces]
     grad = gradient_builder(x)(grads)
     if grad is not None and not x.group.is_local:
         grad.memory = _Rescaled(grad.pieces[0], grads[0], scale_of(x))
     return grad
+
+
+@cache
+def _group_by_reported_device() -> None:
+    """Optimizers and clipping sort tensors by device in C++, where a split tensor is on `meta`."""
+    private.reroute_grouping(Split, stand_in)
 
 
 class _Rescaled(Memory):
@@ -90,7 +98,7 @@ def set_data(op: Op) -> None:
     x, value = op.args
     with torch.no_grad():
         if not isinstance(x, Split):
-            x.data = value.whole(x.device if x.device in value.group.devices else None)
+            x.data = value.gathered_for("data=", x.device if x.device in value.group.devices else None)
             current_scope().wrote(x, rebound=True)
         elif x.shape == value.shape:
             source, memory = x.argument, x.memory
@@ -98,7 +106,7 @@ def set_data(op: Op) -> None:
                 piece.data = data
             x.become(x.with_parts(x.pieces))
             if source is not None:  # It is still the caller's tensor, whose `.grad` the model may go on to read.
-                source.data, x.memory = x.whole(source.device), memory
+                source.data, x.memory = x.gathered_for("data=", source.device), memory
                 current_scope().arguments.setdefault(private.storage_id(source), []).append(memory)
         elif x.requires_grad:
             raise current_scope().refusal(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._core import private
 from abreast._core.op import Op
 from abreast._split.pieces import first_spread, led_by, rowwise
 from abreast._split.scope import current_scope
@@ -25,17 +26,25 @@ def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (x.ndim - 2))
 
 
-class _Moments(torch.autograd.Function):
+def _moments(x: Tensor) -> Tensor:
     """From [B, C, ...] to [3, C]: the count, mean and biased variance of each channel."""
+    x, count = x.to(torch.promote_types(x.dtype, torch.float32)), x.numel() // x.shape[1]
+    if not count:
+        return x.sum(_others(x)).repeat(3, 1)
+    variance, mean = torch.var_mean(x, _others(x), correction=0)
+    return torch.stack([torch.full_like(mean, count), mean, variance])
 
+
+def _normalised(x: Tensor, terms: Tensor) -> Tensor:
+    """`(x - mean) * scale + shift` for each channel, given those three as [3, C]."""
+    mean, scale, shift = (_along_channels(vector, x) for vector in terms)
+    return torch.addcmul(shift, x - mean, scale).to(x.dtype)
+
+
+class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        dtype, count = torch.promote_types(x.dtype, torch.float32), x.numel() // x.shape[1]
-        moments = x.new_zeros(3, x.shape[1], dtype=dtype)
-        if count:
-            moments[0] = count
-            moments[2], moments[1] = torch.var_mean(x.to(dtype), _others(x), correction=0)
-        ctx.save_for_backward(x, moments)
+        ctx.save_for_backward(x, moments := _moments(x))
         return moments
 
     @staticmethod
@@ -47,8 +56,6 @@ class _Moments(torch.autograd.Function):
 
 
 class _Normalise(torch.autograd.Function):
-    """`(x - mean) * scale + shift` for each channel, given those three as [3, C]."""
-
     @staticmethod
     def forward(ctx: Any, x: Tensor, terms: Tensor) -> Tensor:
         ctx.save_for_backward(x, terms)
@@ -79,7 +86,8 @@ def batch_norm(op: Op) -> Any:
         raise Decline
     frame, group = led_by(op, x)[0], x.group
     pieces = frame.cut(x, axis)
-    counts, means, variances = group.stacked([_Moments.apply(piece) for piece in pieces]).unbind(1)
+    is_eager = private.is_eager()  # Forward mode needs stock operators.
+    counts, means, variances = group.stacked(list(map(_Moments.apply if is_eager else _moments, pieces))).unbind(1)
     total = x.numel() // x.shape[1]
     shares = counts.detach() / total
     mean = (shares * means).sum(0)
@@ -91,4 +99,6 @@ def batch_norm(op: Op) -> Any:
     scale = (variance + eps).rsqrt()
     scale = scale if weight is None else scale * scope.replica(weight, x.device)
     shift = torch.zeros_like(mean) if bias is None else scope.replica(bias, x.device).to(mean.dtype)
-    return frame.result(Op(_Normalise.apply, (pieces, torch.stack([mean, scale, shift])), {}), axis)
+    return frame.result(
+        Op(_Normalise.apply if is_eager else _normalised, (pieces, torch.stack([mean, scale, shift])), {}), axis
+    )

@@ -76,7 +76,7 @@ def to(op: Op) -> Any:
     options: dict[str, Any] = {"memory_format": memory_format} if memory_format is not None else {}
     if not _stays(x, device):
         current_scope().waited |= device == CPU
-        return x.whole(device).to(dtype or x.dtype, **options)
+        return x.gathered_for("to", device).to(dtype or x.dtype, **options)
     if not copied and dtype in (None, x.dtype):
         return x if memory_format in (None, torch.preserve_format) else x.contiguous(**options)
     x.used = True
@@ -129,14 +129,14 @@ def new(op: Op) -> Any:
 @always(families.TO_PYTHON)
 def to_python(op: Op) -> Any:
     current_scope().waited = True
-    return fallback(op, quietly=True)
+    return fallback(op, quietly=op.name != "tolist" or not op.args[0].dtype.is_floating_point)
 
 
 @always("Tensor.numpy Tensor.__array__")
 def to_numpy(op: Op) -> Any:
     if op.args[0].axis is None and op.args[0].memory is None:
         return fallback(op)
-    array = op.replace(0, "input", op.args[0].whole()).run()
+    array = op.replace(0, "input", op.args[0].gathered_for("numpy")).run()
     array.flags.writeable = False  # It is a copy, where the user expects a view.
     return array
 
@@ -156,7 +156,7 @@ def text(op: Op) -> Any:
 def saved(op: Op) -> Any:
     """Pickles and deep copies are plain tensors, so that a checkpoint never depends on the devices."""
     x = op.args[0]
-    plain = x.whole().detach().requires_grad_(x.requires_grad)
+    plain = x.gathered_for(op.name.strip("_")).detach().requires_grad_(x.requires_grad)
     if isinstance(x, torch.nn.Parameter):
         plain = torch.nn.Parameter(plain, x.requires_grad)
     return plain.__reduce_ex__(op.args[1]) if op.name == "__reduce_ex__" else plain

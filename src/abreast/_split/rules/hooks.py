@@ -31,6 +31,10 @@ class _Meeting(torch.autograd.Function):
         return tuple(piece.detach() for piece in pieces)  # Torch would refuse writes to a Function's views.
 
     @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tangent.clone() for tangent in tangents)
+
+    @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.visit(grads)
 

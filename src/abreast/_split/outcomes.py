@@ -1,0 +1,82 @@
+"""Makes one outcome of what `per_device` code has returned and assigned on each device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from abreast._core.devices import send
+from abreast._core.objects import ResultMap, map_objects
+from abreast._core.report import warn_once
+from abreast._split.pieces import Frame
+from abreast._split.scope import current_scope
+from abreast._split.tensor import Split, aliased, spread
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_objects(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    return found
+
+
+def _row_axis(pieces: Sequence[Tensor], frame: Frame, lead: Split) -> int | None:
+    """The axis on which each of `pieces` has its slot's rows, if that is clear."""
+    shapes = [piece.shape for piece in pieces]
+    axes = [axis for axis in range(min(map(len, shapes))) if [shape[axis] for shape in shapes] == frame.rows()]
+    if lead.axis in axes:
+        return lead.axis
+    # One piece's shape cannot show that the rows have moved to another axis.
+    return axes[0] if len(axes) == 1 and lead.group.is_local else None
+
+
+def join_results(results: list[Any], frame: Frame, lead: Split, splits: list[Split], name: str) -> Any:
+    for numbers in zip(*(each if isinstance(each, (tuple, list)) else [each] for each in results), strict=False):
+        if isinstance(numbers[0], (int, float)) and len(set(map(repr, numbers))) > 1:
+            raise current_scope().refusal(
+                f"{name} is marked per_device, but returned a number that differs between devices: {list(numbers)}. "
+                "Work it out outside the marked code."
+            )
+    columns = iter(zip(*map(_tensors, results), strict=True))
+
+    def join(first: Tensor) -> Tensor:
+        pieces = next(columns)
+        if (axis := _row_axis(pieces, frame, lead)) is None:
+            raise current_scope().refusal(
+                f"{name} is marked per_device, but from {frame.rows()} rows it returned shapes "
+                f"{[tuple(piece.shape) for piece in pieces]}. Each result must keep a row for each row of the batch; "
+                "reduce outside the marked code."
+            )
+        base = next((x for x in splits if aliased(first, x.pieces[0])), None)
+        if base is not None and first is base.pieces[0]:
+            return base
+        result = spread(lead.group, axis, lead.partition, pieces)
+        return result if base is None else result.viewing(base)
+
+    return ResultMap(join)(results[0])
+
+
+def join_attribute(frame: Frame, lead: Split, splits: list[Split], name: str, key: str, values: list[Any]) -> Any:
+    """An attribute with a row for each row is joined as a result is. Any other must be the same on all devices."""
+    columns = list(map(_tensors, values))
+    is_regular = len(values) == len(frame.slots) and len(set(map(len, columns))) == 1 and columns[0]
+    has_rows = is_regular and all(_row_axis(each, frame, lead) is not None for each in zip(*columns, strict=True))
+    if has_rows and not (len(values) > 1 and _are_same(columns)):
+        return join_results(values, frame, lead, splits, name)
+    numbers = {repr(value) for value in values if isinstance(value, (int, float))}
+    if len(numbers) > 1 or not _are_same(columns):
+        warn_once(
+            f"{name} is marked per_device, but its {key} came out differently on each device, and the first one's is "
+            "kept. Set it outside the marked code.",
+            category=UserWarning,
+        )
+    return values[0]
+
+
+def _are_same(columns: list[list[Tensor]]) -> bool:
+    return all(
+        len(other) == len(columns[0])
+        and all(x.shape == y.shape and x.equal(send(y, x.device)) for x, y in zip(columns[0], other, strict=True))
+        for other in columns[1:]
+    )
