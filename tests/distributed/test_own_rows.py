@@ -126,6 +126,10 @@ def test_groups_must_be_numbered_through_the_whole_batch():
     with pytest.raises(ValueError, match=r"pools rows by 'other', which numbers its \[2, 2, 2\] groups from 0"):
         model(own(x, ROWS), own(groups, ROWS) - 2 * dist.get_rank())
     assert_same(model(own(x, ROWS), own(groups, ROWS)), twin(x, groups))
+    for function in (lambda h, groups: h[groups == 1].sum(0), lambda h, groups: F.one_hot(groups).double().T @ h):
+        with pytest.warns(UserWarning, match="may single rows out by 'other'"):
+            pair(function)[0](own(x, ROWS), own(groups, ROWS) - 2 * dist.get_rank())
+        pair(function)[0](own(x, ROWS), own(groups, ROWS))
 
 
 TABLE = torch.arange(44.0).view(11, 4).double()
@@ -179,6 +183,7 @@ def test_a_list_with_an_entry_for_each_sample_is_refused():
         (paired, (3, 1), None),
         (paired, [torch.tensor(1.0)] * 2, None),
         (blanked, (3, 1), None),
+        (lambda h, order: h[order], torch.tensor([1, 0]).numpy(), None),
         (lambda h, other: [h[i : i + 1] - y for i, y in enumerate(other["y"])], {"y": (boxes(2), boxes(2))}, None),
         (lambda h, other: h.sum() + torch.cat(other).sum(), [boxes(3), boxes(1)], {"other": 0}),
         (paired, [boxes(3), boxes(1)], None),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast._core import private
 from abreast._core.call import current_call
-from abreast._core.report import user_line
+from abreast._core.report import user_line, warn_once
 from abreast._distributed.lookups import Lookup
 from abreast._distributed.world import World
 from abreast._split.partition import Partition
@@ -85,11 +85,30 @@ def judge(operation: str, lookup: Lookup, origin: Origin) -> None:
         elif rows is None and len(values) > 1:
             is_clear = True
             groups = [own.largest + 1 for own in values.values()]
-            are_groups = all(own.are_groups for own in values.values()) and lookup.size in (max(groups), sum(groups))
-            if are_groups and sum(groups) < sum(own.length for own in values.values()):
-                raise _own_groups(operation, origin, groups)
+            if _are_groups(list(values.values())) and lookup.size in (max(groups), sum(groups)):
+                raise ValueError(f"{operation} pools rows by {_own_groups(origin, groups)}")
     if is_clear:
         origin.cleared.add(use)
+
+
+def _are_groups(values: list[_Values]) -> bool:
+    """With a row to each number they are more likely labels."""
+    return all(own.are_groups for own in values) and any(own.largest + 1 < own.length for own in values)
+
+
+def judge_masks(operation: str, numbers: Tensor, origin: Origin) -> None:
+    """Warn of masks that are made from numbers of groups. Sorted labels look the same, and masks need not pool."""
+    if not isinstance(numbers, Split) or (numbers.axis, numbers.ndim) != (0, 1) or numbers.is_floating_point():
+        return
+    if current_call() is None or (use := (origin.name, operation, user_line())) in origin.cleared:
+        return
+    with private.no_interception():
+        mine = _summary(numbers.pieces[0])
+    values = [_Values(*row) for row in origin.world.exchange(mine, f"a check of {origin.name!r}") if row[0]]
+    if len(values) > 1 and (groups := [own.largest + 1 for own in values]) != [1] * len(values):
+        origin.cleared.add(use)
+        if _are_groups(values):
+            warn_once(f"{operation} may single rows out by {_own_groups(origin, groups)}", category=UserWarning)
 
 
 def judge_argument(operation: str, origin: Origin) -> None:
@@ -121,9 +140,9 @@ def _own_rows(operation: str, origin: Origin, rows: Partition) -> ValueError:
     )
 
 
-def _own_groups(operation: str, origin: Origin, groups: list[int]) -> ValueError:
-    return ValueError(
-        f"{operation} pools rows by {origin.name!r}, which numbers its {groups} groups from 0 on every rank. But with "
+def _own_groups(origin: Origin, groups: list[int]) -> str:
+    return (
+        f"{origin.name!r}, which numbers its {groups} groups from 0 on every rank. But with "
         "batch='local' the model sees all ranks' rows, and would pool their groups together. Before the call, add the "
         f"groups of the earlier ranks to {origin.name!r}. If they are classes that the ranks share, shuffle the rows."
     )

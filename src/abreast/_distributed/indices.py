@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from abreast._core import private
 from abreast._core.op import Op
 from abreast._core.tree import leaves, tensors_in
-from abreast._distributed.index_checks import Origin, judge, judge_argument
+from abreast._distributed.index_checks import Origin, judge, judge_argument, judge_masks
 from abreast._distributed.lookups import lookups
 from abreast._distributed.places import MOVES, Run, Watching, verb
 from abreast._split.tensor import Split, is_spread
@@ -88,6 +88,8 @@ def follow(op: Op, run: Run) -> Any:
             if (origin := origin_of(lookup.indices)) is not None:
                 judge(op.name, lookup, origin)
     origin, first = _inherited(name, operands), origin_of(operands[0])
+    if first is not None and (name == "one_hot" or (name == "eq" and type(op.arg(1, "other")) is int)):
+        judge_masks(op.name, operands[0], first)
     result = run(op)
     takes_one = name in ("getitem", "select", "unbind") and any(not y.ndim for y in tensors_in(result)[:1])
     if first is not None and is_spread(operands[0]) and (takes_one or name in _LOSING):

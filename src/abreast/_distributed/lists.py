@@ -47,7 +47,7 @@ class Suspect:
         if name == "pad_sequence" and any(isinstance(x, Split) for x in op.tensors()):
             raise self.error("the model pads sequences to make a batch")
         if self.rows.rows.get(0) == self.length and self._takes_a_row(op, name):
-            raise self.error(f"the model takes single rows with {op.name}")
+            raise self.error(f"the model picks rows with {op.name}")
         return run(op)
 
     def _takes_a_row(self, op: Op, name: str) -> bool:
@@ -59,10 +59,11 @@ class Suspect:
             return False
         if name in _CUTTING:
             return op.arg(_CUTTING[name], "dim", 0) in (axis % x.ndim, axis % x.ndim - x.ndim)
-        entry = next((entry for at, entry in axes_of(x, op.args[1]) if at == axis % x.ndim), None)
+        entry: Any = next((entry for at, entry in axes_of(x, op.args[1]) if at == axis % x.ndim), None)
         if isinstance(entry, slice):
             return len(range(self.rows.total)[entry]) in (1, self.length)
-        return type(entry) is int
+        is_list = isinstance(entry, (list, tuple)) or (not isinstance(entry, Tensor) and getattr(entry, "ndim", 0) > 0)
+        return len(entry) == self.length if is_list else type(entry) is int
 
 
 def _lists(value: Any, path: str) -> Iterator[tuple[str, Any]]:
