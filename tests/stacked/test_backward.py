@@ -38,6 +38,12 @@ def differentiates_a_closure(self, x):
     return Adjoint.apply(lambda y: self.g(y + context), x, context, *self.g.parameters())
 
 
+def differentiates_a_module_that_it_makes(self, x):
+    self.g.context = self.f(x)
+    solver = Model(lambda solver, y: solver.g(y + solver.g.context), g=self.g)
+    return Adjoint.apply(solver, x, self.g.context, *self.g.parameters())
+
+
 def differentiates_a_closure_of_shared_tensors(self, x):
     scale = x.cos()
     return self.f(Adjoint.apply(lambda y: y * scale, x, scale))
@@ -70,6 +76,7 @@ def runs_a_layer_in_a_hook(self, x):
     "forward",
     [
         differentiates_a_closure,
+        differentiates_a_module_that_it_makes,
         differentiates_a_closure_of_shared_tensors,
         solves_for_the_gradient,
         solves_from_attributes,
@@ -102,6 +109,15 @@ def test_what_backward_leaves_in_a_member_is_kept(chosen, fuse):
     for index in chosen:
         assert_same(ensemble.member(index).gradient, members[index].gradient)
         assert_same(ensemble.member(index).g.seen, members[index].g.seen)
+
+
+def test_an_attribute_that_backward_sets_on_a_parameter_warns():
+    members = members_of(lambda self, x: self.g(self.f(x)))
+    for member in members:
+        member.g.register_full_backward_hook(lambda module, _, grads: setattr(module.weight, "per_sample", grads[0]))
+    loss = Ensemble(members, fuse=False)(torch.randn(5, 4)).sum()
+    with pytest.warns(UserWarning, match="attribute of a member's parameter in backward"):
+        loss.backward()
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")

@@ -128,6 +128,8 @@ def test_threads_share_a_module_between_call_each_and_plain_calls():
 
 def test_members_that_differ_in_an_attribute_keep_their_class():
     class Registered(nn.Linear):
+        seed = None
+
         def __init_subclass__(cls):
             pytest.fail("a second class was made")
 

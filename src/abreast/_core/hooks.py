@@ -43,7 +43,8 @@ def _proxy_class(own: type) -> type[Proxy]:
 
 def proxy_of(shadow: nn.Module, module: nn.Module) -> Proxy:
     """What a hook of `module` is given in place of `shadow`."""
-    return _proxy_class(type(module))(shadow, module)
+    kind: type = type(module)
+    return _proxy_class(kind)(shadow, module)
 
 
 def compares_identity(hook: Any) -> bool:

@@ -176,6 +176,7 @@ class ObjectMap(TreeMap):
 
     def _holds_layers(self, value: Any) -> bool:
         """Whether the first few items of `value` include a parameter, or a module that this map replaces."""
+        items: Iterable[Any]
         if isinstance(value, (dict, list)):
             items = value.values() if isinstance(value, dict) else value
         else:
@@ -212,13 +213,13 @@ class _Search(ObjectMap):
     def _map(self, value: Any) -> Any:
         if self.is_wanted(value):
             self.found.append(value)
-        elif not isinstance(value, torch.nn.Module):
+        elif not (isinstance(value, torch.nn.Module) and "_wrapped" in vars(value)):
             super()._map(value)
         return value
 
 
 def find_in(value: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
-    """What `is_wanted` picks among all that `value` holds or refers to. It looks inside neither those nor modules."""
+    """What `is_wanted` picks among all that `value` holds or refers to. It does not look in those, or in wrappers."""
     search = _Search(is_wanted)
     search(value)
     return search.found

@@ -201,7 +201,7 @@ class Shadows:
                     state[key] = self.outward(value)
             for table in call_hooks(state) if any(call_hooks(state)) else ():  # The call may have registered some.
                 table.update({key: self.outward(hook) for key, hook in table.items()})
-        self._states = self._tables = self._before = self._hooks = []
+        self._states, self._tables, self._before, self._hooks = [], [], [], []
         return assigned
 
     def forget(self) -> None:

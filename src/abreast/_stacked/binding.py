@@ -55,7 +55,7 @@ class Binding:
         self.statistics: set[int] = set()
         #: Whether the call has assigned any attribute. Known once it has ended.
         self.assigned = False
-        self._hidden: list[tuple[State, str, Any]] = []
+        self._hidden: list[tuple[State, _Tripwire]] = []
         self._users, self._counting, self._resumed = 0, threading.Lock(), ExitStack()
 
     def pairs(self) -> Iterator[tuple[nn.Module, State]]:
@@ -73,10 +73,12 @@ class Binding:
     def hide(self, module: nn.Module, state: State, names: list[str]) -> None:
         """Make reading these attributes, which members cannot share, end the fused attempt. Many are never read."""
         for name in names:
-            if hasattr(type(module), name):  # Python would find that, and ask no one.
-                raise Diverged(_differ(type(module), name))
-        self._hidden += [(state, name, state.pop(name)) for name in names]
-        state["_parameters"] = _Guard(state["_parameters"], type(module), names)
+            state[key := _Tripwire(name, type(module))] = state.pop(name)
+            self._hidden.append((state, key))
+        self.loose = [
+            [name for name in own if name not in names] if state is each else own
+            for each, own in zip(self.states, self.loose, strict=True)
+        ]
 
     def refuse_old_backward_hooks(self) -> None:
         """`register_backward_hook` hangs its hook on whichever node comes last, which would have all members."""
@@ -93,8 +95,8 @@ class Binding:
         self._users -= 1
         private.swap_parametrizations(self._cached)
         self.assigned = self.shadows.release()
-        for state, name, value in self._hidden:
-            state.setdefault(name, value)
+        for state, key in self._hidden:
+            state.setdefault(str(key), state.pop(key))
 
     def close(self) -> None:
         self.states, self.lasting, self.opened, self.replaced, self._hidden = [], [], [], {}, []
@@ -124,19 +126,23 @@ class Binding:
         return resumed
 
 
-def _differ(owner: type, name: str) -> str:
-    return f"members differ in what they get from the attribute {name!r} of {owner.__name__}"
+class _Tripwire(str):
+    """Takes the place of a name in a shadow's `__dict__`. It has that name's hash, so each look-up compares with it.
 
+    A property would do the same, but needs another class than the user's.
+    """
 
-class _Guard(dict[str, Any]):
-    """A table of parameters. That is the first place where `nn.Module` looks for an attribute that it does not have."""
+    def __new__(cls, name: str, owner: type = object) -> _Tripwire:
+        self = super().__new__(cls, name)
+        vars(self).update(owner=owner.__name__, is_armed=True)
+        return self
 
-    def __init__(self, parameters: Any = (), owner: type = object, names: Iterable[str] = ()) -> None:
-        super().__init__(parameters)
-        self._owner, self._names = owner, frozenset(names)
+    __hash__ = str.__hash__
 
-    def __contains__(self, name: object) -> bool:
-        # `__setattr__` asks too, and an assignment needs no old value.
-        if name in self._names and sys._getframe(1).f_code is nn.Module.__getattr__.__code__:
-            raise diverged(_differ(self._owner, str(name)))
-        return super().__contains__(name)
+    def __eq__(self, other: object) -> bool:
+        own = vars(self)
+        if sys._getframe(1).f_code is nn.Module.__setattr__.__code__:  # An assignment needs no old value.
+            own["is_armed"] = False
+        if own["is_armed"] and str.__eq__(self, other) is True:
+            raise diverged(f"members differ in what they get from the attribute {str(self)!r} of {own['owner']}")
+        return other is self

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
-from abreast._core.call import Call, suspended
+from abreast._core.call import suspended
 from abreast._core.devices import CPU
 from abreast._core.objects import find_in
 from abreast._core.op import Op
@@ -28,9 +27,9 @@ from abreast._stacked.bypass import is_inside, redirected
 from abreast._stacked.generators import torch_states
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
-from abreast._stacked.rows import is_row
 from abreast._stacked.rules.draws import draw
 from abreast._stacked.tensor import REFUSALS, Diverged, Stacked, diverged
+from abreast._stacked.turns import BoundCall
 
 # After these, a plain tensor's gradient is looked at, and each member has its own.
 _WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
@@ -39,58 +38,6 @@ _NEEDS_THE_TENSOR = _WATCHES_GRADIENT | {"data="}
 _RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_ resize_ set_ data= detach_".split())
 _EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
 _HARMLESS_OWNERS = ("abreast.", "torch.utils.checkpoint")
-
-
-class BoundCall(Call):
-    """A call that runs on shadows. So must code that it leaves to backward, such as a checkpoint or a hook."""
-
-    def __init__(self, binding: Binding) -> None:
-        self.binding = binding
-
-    def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
-        return self._resumed
-
-    @contextmanager
-    def _resumed(self) -> Iterator[None]:
-        with self.binding.resumed(), self.active():
-            yield
-
-    def finish(self, result: Any) -> None:
-        """The function has returned `result`."""
-
-
-class MemberCall(BoundCall):
-    """One member's turn in a loop. All its tensors are plain."""
-
-    def listening(self) -> AbstractContextManager[Any]:
-        return super().listening() if torch.is_grad_enabled() or self.binding.replaced else nullcontext()
-
-    def plain(self, op: Op) -> Any:
-        if self.binding.replaced:
-            op = redirected(op, self.binding)
-        if op.func is Tensor.register_hook:
-            tensor, hook = op.args
-            if self.binding.shadows.is_reached_from(hook):
-                hook = partial(_resuming, self.binding, hook)
-            op = op.replace(1, "hook", partial(_unless_none, hook) if is_row(tensor) else hook)
-        return op.run()
-
-    def opaque(self, op: Op, owner: Any) -> Any:
-        """A Function's backward may run the module again, as home-made checkpoints and reversible layers do."""
-        result = super().opaque(op, owner)
-        if self.binding.shadows.is_reached_from((op.args, op.kwargs)):
-            for node in {tensor.grad_fn for tensor in tensors_in(result)}:
-                private.wrap_backward(node, owner, self.binding.resumed)
-        return result
-
-
-def _unless_none(hook: Callable[[Tensor], Any], grad: Tensor | None) -> Any:
-    return None if grad is None else hook(grad)
-
-
-def _resuming(binding: Binding, hook: Callable[[Tensor], Any], grad: Tensor) -> Any:
-    with binding.resumed():
-        return hook(grad)
 
 
 class StackedCall(BoundCall):

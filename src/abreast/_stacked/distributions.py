@@ -6,7 +6,6 @@ One that leaves gains the member axis as its first batch axis, so that each memb
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,8 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from abreast._core.call import current_call
-from abreast._core.objects import ObjectMap, ResultMap, with_parts
+from abreast._core.objects import ResultMap, find_in, with_parts
+from abreast._stacked.call import drawing_for_each
 from abreast._stacked.tensor import Stacked
 
 _MARK = "_has_member_axis"
@@ -26,6 +26,7 @@ _EVENT_AXES = {"_capacitance_tril": 2, "_unbroadcasted_scale_tril": 2, "_unbroad
 def with_member_axis(distribution: Distribution, stack: Callable[[Any], Any], count: int, depth: int = 0) -> Any:
     """A copy whose tensors are `stack(tensor)`, and whose batch shape is N and then at least `depth` axes."""
     depth = max(depth, len(distribution.batch_shape))
+    nested = functools.partial(with_member_axis, stack=stack, count=count, depth=depth)
     changed: dict[str, Any] = {}
     for name, value in vars(distribution).items():
         axes = _event_axes(distribution, name, value)
@@ -35,9 +36,7 @@ def with_member_axis(distribution: Distribution, stack: Callable[[Any], Any], co
             missing = 0 if axes is None else depth + axes - tensor.ndim
             return stack(tensor)[(slice(None), *[None] * missing)] if missing > 0 else stack(tensor)
 
-        changed[name] = _Inside(padded, functools.partial(with_member_axis, stack=stack, count=count, depth=depth))(
-            value
-        )
+        changed[name] = _Inside(padded, nested)(value)
     shape = (count, *[1] * (depth - len(distribution.batch_shape)), *distribution.batch_shape)
     return with_parts(distribution, {**changed, "_batch_shape": torch.Size(shape), _MARK: True})
 
@@ -109,8 +108,6 @@ def _drawing_class(own: type) -> type:
 
 
 def _drawn(distribution: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    from abreast._stacked.call import drawing_for_each
-
     count = None if current_call() is not None else _count_in(distribution)
     if count is None:
         return method(distribution, *args, **kwargs)
@@ -119,19 +116,20 @@ def _drawn(distribution: Any, method: Callable[..., Any], args: Any, kwargs: Any
 
 
 def _count_in(value: Any) -> int | None:
-    found: list[Tensor] = []
-    ObjectMap(lambda x: found.append(x) or x)(value)  # type: ignore[func-returns-value]
-    return next((len(x.stack) for x in found if type(x) is Stacked), None)
+    return next((len(x.stack) for x in find_in(value, lambda x: type(x) is Stacked)), None)
+
+
+class _Drawing(ResultMap):
+    def _map(self, value: Any) -> Any:
+        mapped = super()._map(value)
+        if not isinstance(value, Distribution) or isinstance(value, _DrawsForEach) or not _count_in(value):
+            return mapped
+        kind: type = type(value)
+        drawing: Any = _blank(kind)
+        vars(drawing).update(vars(mapped))
+        return drawing
 
 
 def drawing_for_each_member(value: Any) -> Any:
     """`value`, an object of the user's, in which each distribution of stacked tensors draws for each member."""
-    walk = ResultMap(lambda x: x)
-    walk(value)
-    for found in map(operator.itemgetter(0), walk.opened):
-        if isinstance(found, Distribution) and not isinstance(found, _DrawsForEach) and _count_in(found):
-            vars_, kind = vars(found), _drawing_class(type(found))
-            walk._seen[id(found)] = found, (twin := object.__new__(kind))
-            vars(twin).update(vars_)
-    pairs = [(old, new) for old, new in walk.pairs() if new is not old]
-    return ResultMap(lambda x: x, pairs)(value) if pairs else value
+    return _Drawing(lambda tensor: tensor)(value)

@@ -22,7 +22,7 @@ from abreast._stacked.lineage import own_copies
 from abreast._stacked.objects import DeepMap, Merger, PerMember, is_consumed
 from abreast._stacked.rows import made_from
 from abreast._stacked.slices import Slices
-from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, marks_of, wrap
+from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, has_marks, marks_of, wrap
 
 _HOOK_TABLES = [key for key in private.MODULE_STATE if "hooks" in key]
 
@@ -72,7 +72,7 @@ class Members:
         for state in states:
             for slot in SLOTS:
                 state[slot] = {name: self._hand(stack, name) for name, stack in state[slot].items()}
-        self._parameters = {key: pair for key, pair in self._handed.items() if type(pair[0]) is nn.Parameter}
+        self._parameters: Handed = {key: pair for key, pair in self._handed.items() if type(pair[0]) is nn.Parameter}
         self._loose = list(map(loose_names, states))
         self._has_code = False
         mapper = None
@@ -143,9 +143,7 @@ class Members:
         wrote = call is None or call.journal.wrote
         if binding.assigned or wrote or self.indices is not None or any(self._loose):
             self._keep(binding.states, call, binding.assigned)
-        for key, (original, handed) in self._parameters.items():
-            if key not in self._pinned and (marks := marks_of(handed)):
-                vars(original).update(marks)
+        self._keep_marks()
         if call is not None:
             self._warn_of_copies(lambda stack: private.storage_id(stack) in call.written)
 
@@ -170,9 +168,7 @@ class Members:
         for own in turns:
             own.close()
         self._keep(states, None, assigned=True)
-        for key, (original, handed) in self._parameters.items():
-            if key not in self._pinned:
-                vars(original).update(marks_of(handed))
+        self._keep_marks()
         self._warn_of_copies(lambda stack: id(stack) in slices.written)
 
     def _own_binding(self, states: list[State], slices: Slices, index: int) -> Binding:
@@ -199,6 +195,11 @@ class Members:
             for name, new in state["_parameters"].items():
                 if type(old := shared["_parameters"][name]) is Stacked:
                     slices.replace(old, index, new)
+
+    def _keep_marks(self) -> None:
+        for key, (original, handed) in self._parameters.items():
+            if key not in self._pinned and has_marks(handed):
+                vars(original).update(marks_of(handed))
 
     def _warn_of_copies(self, was_written: Callable[[Tensor], bool]) -> None:
         for module, name, old in self._copied:
@@ -298,12 +299,23 @@ def _again(stacks: Stacks, rows: Sequence[int] | None, pinned: Handed, shadows: 
     members = Members(stacks, rows, pinned, shadows)
     turns = iter(()) if fused else members.apart(Slices(1))
     binding = members.together() if fused else next(turns)
+    before = _marks(pinned)
     try:
         with binding:
             yield
+        if list(map(id, _marks(pinned))) != list(map(id, before)):
+            warn_once(
+                "A hook has set an attribute of a member's parameter in backward, as Opacus does, and an Ensemble "
+                "cannot keep that. Keep the value on the module, or use ensemble.member(i).",
+                category=UserWarning,
+            )
     finally:
         with recording():
             members.keep(binding, None) if fused else next(turns, None)
+
+
+def _marks(handed: Handed) -> list[Any]:
+    return [mark for _, tensor in handed.values() if has_marks(tensor) for mark in marks_of(tensor).values()]
 
 
 def _forbid_saving(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

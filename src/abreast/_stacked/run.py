@@ -15,13 +15,14 @@ from abreast._core.report import note_fallback, warn_once
 from abreast._core.shadows import Shadows
 from abreast._stacked.arguments import Arguments
 from abreast._stacked.binding import Binding
-from abreast._stacked.call import MemberCall, StackedCall
+from abreast._stacked.call import StackedCall
 from abreast._stacked.generators import generators_in_reach
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
 from abreast._stacked.results import fused_result, joined_results
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged
+from abreast._stacked.turns import BoundCall, MemberCall
 
 #: Given the shadows, the function of theirs to call.
 Finder = Callable[[Shadows], Callable[..., Any]]
@@ -60,7 +61,7 @@ def run(team: Team, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice:
     return apart(team, find, args, kwargs, Slices(team.count))
 
 
-def _called(call: StackedCall | MemberCall, find: Finder, args: Any, kwargs: Any, simple: bool) -> Any:
+def _called(call: BoundCall, find: Finder, args: Any, kwargs: Any, simple: bool) -> Any:
     """The function's result, which leads to no shadow. Unless the arguments are `simple`, they may lead to modules."""
     binding, shadows = call.binding, call.binding.shadows
     with binding, padding_zeroed(map(shadows.of, shadows.modules)):
