@@ -81,15 +81,15 @@ def stands_for(
     return copy
 
 
+def taken_for(copy: Tensor, tensor: Tensor) -> Tensor:
+    """`stands_for`, for a copy of one tensor."""
+    there, here = tensor.device, copy.device
+    return stands_for(copy, [tensor], lambda grads: send(grads[0], here), lambda _, grad: [send(grad, there)])
+
+
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """`send`, for a copy that the user's code takes for `tensor` itself."""
     return tensor if tensor.device == device else taken_for(send(tensor, device), tensor)
-
-
-def taken_for(copy: Tensor, tensor: Tensor) -> Tensor:
-    """`stands_for`, for a copy of one tensor on another device."""
-    source, device = tensor.device, copy.device
-    return stands_for(copy, [tensor], lambda grads: send(grads[0], device), lambda _, grad: [send(grad, source)])
 
 
 def _original_of(tensor: Any) -> Original | None:

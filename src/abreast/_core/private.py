@@ -507,8 +507,12 @@ def will_run(node: Any) -> bool:
 
 
 def set_hook_table(tensor: torch.Tensor, table: dict[int, Any]) -> None:
-    """Have `register_hook` add to `table`. Autograd calls its hooks only after `attach_hook_table`."""
-    tensor._backward_hooks = table
+    """Have `register_hook` add to `table`. Autograd calls its hooks only after `attach_hook_table`.
+
+    A tensor that has a table keeps it.
+    """
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = table
 
 
 def attach_hook_table(tensor: Any) -> None:

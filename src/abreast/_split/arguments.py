@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from abreast._core import private
+from abreast._core.copies import recording
 from abreast._core.devices import send
 from abreast._core.objects import ResultMap, parts_of, refill
 from abreast._core.report import note_fallback
@@ -108,7 +110,8 @@ class Arguments:
             if isinstance(tensor, Split) and not call.splits:
                 Mirror(tensor, ready.setdefault(id(tensor), standing_for(tensor, tensor.whole()))).watch(call)
             elif id(tensor) not in ready and not isinstance(tensor, Shell):
-                given = ready[id(tensor)] = self._place(tensor, call)
+                with recording() if tensor.requires_grad else nullcontext():  # The model may turn gradients on.
+                    given = ready[id(tensor)] = self._place(tensor, call)
                 if given is not tensor and given.layout == torch.strided and not given.is_nested:
                     self._given.append((tensor, given, *_layout(given)))
         self._map = TreeMap(lambda tensor: ready.get(id(tensor), tensor))
@@ -133,6 +136,11 @@ class Arguments:
         copy = moved(tensor, device)
         self._moved.append((Mirror(tensor, copy), copy))
         return copy
+
+    def splits(self) -> list[tuple[Split, Tensor]]:
+        """Each split tensor that still shares its values with one of the caller's, and that one."""
+        given = [(given, x, memory) for x, given, memory, _ in self._given if isinstance(given, Split)]
+        return [(split, x) for split, x, memory in given if split.memory is memory]
 
     def hand_back(self, result: Any, finish: Callable[[Tensor], Tensor], gathers: bool = True) -> Any:
         """Carry the call's writes over to the caller's tensors and containers, and return `result` in their terms."""

@@ -52,7 +52,6 @@ class SplitCall(Scope):
                 if not isinstance(memory, Mirror):
                     memory.source = memory.copy = None
             self.arguments.clear()
-            self.mirrors.clear()
             self.copies.clear()
         for message, where in self.refused:
             caught = "The model caught an error from abreast, so it may have taken another path than on one device"

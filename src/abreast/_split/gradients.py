@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast._core.devices import send
 from abreast._core.op import Op
-from abreast._core.originals import stands_for
+from abreast._core.originals import stands_for, taken_for
 from abreast._split.pieces import Frame
 from abreast._split.tensor import Split
 
@@ -73,6 +73,14 @@ def standing_for(x: Split, copy: Tensor) -> Tensor:
     if any(piece.retains_grad or (piece.is_leaf and piece.requires_grad) for piece in x.pieces):
         copy.retain_grad()
     return copy
+
+
+def rewritten_from(source: Tensor, copy: Tensor) -> None:
+    """Note that a write has been carried from `source` to `copy`, which from here on has the gradient of the former."""
+    if not isinstance(source, Split):
+        taken_for(copy, source)
+    elif source.group.is_local:
+        standing_for(source, copy)
 
 
 class DenseGradient(torch.autograd.Function):

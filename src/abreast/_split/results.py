@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast._core import private
+from abreast._core.copies import recording
 from abreast._split.gradients import standing_for
 from abreast._split.tensor import Split, aliased
 
 
 class Gathering:
-    """Gathers split tensors on `device`. One that is a view of another among `results` becomes a view of its copy."""
+    """Gathers split tensors on `device`. One that is a view of another among `results` becomes a view of its copy.
 
-    def __init__(self, results: Sequence[Tensor], device: torch.device) -> None:
+    `known` are split tensors that have a plain twin already, as an argument and a buffer do, with that twin.
+    """
+
+    def __init__(self, results: Sequence[Tensor], device: torch.device, known: Sequence[tuple[Split, Tensor]]) -> None:
         self._device = device
-        self._bases = [x for x in results if isinstance(x, Split) and x.memory is not None and _fills_its_memory(x)]
+        self._copies = {id(x): (x, twin) for x, twin in known if twin.device == device}
+        memories = [x.memory for x in results if isinstance(x, Split) and x.memory is not None]
+        tensors = [x for x in (*(x for x, _ in self._copies.values()), *results) if isinstance(x, Split)]
+        self._bases = [x for x in tensors if x.memory in memories and _fills_its_memory(x)]
         self._bases.sort(key=lambda x: (not x.requires_grad, private.is_view(x.pieces[0])))
-        self._copies: dict[int, tuple[Split, Tensor]] = {}
 
     def __call__(self, x: Split) -> Tensor:
         if id(x) not in self._copies:
-            self._copies[id(x)] = x, self._gathered(x)
+            with recording() if x.requires_grad else nullcontext():
+                self._copies[id(x)] = x, self._gathered(x)
         return self._copies[id(x)][1]
 
     def _gathered(self, x: Split) -> Tensor:
@@ -32,6 +41,18 @@ class Gathering:
             return standing_for(x, x.whole(self._device))
         copy = copy if x.requires_grad else copy.detach()
         return copy.as_strided(x.shape, x.meta.stride(), copy.storage_offset() + x.meta.storage_offset())
+
+
+def kept_results(modules: Sequence[nn.Module], results: Sequence[Tensor]) -> list[tuple[dict[str, Any], str, Split]]:
+    """The attributes of `modules` that are among `results`, or share memory with one: the table, name and value."""
+    splits = [x for x in results if isinstance(x, Split)]
+    tables = [vars(module) for module in modules if splits and Split in map(type, vars(module).values())]
+    return [
+        (table, name, x)
+        for table in tables
+        for name, x in list(table.items())
+        if type(x) is Split and any(x is y or (x.memory is not None and x.memory is y.memory) for y in splits)
+    ]
 
 
 def _fills_its_memory(x: Split) -> bool:

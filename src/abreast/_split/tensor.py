@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast._core import private
+from abreast._core.copies import recording
 from abreast._core.devices import send
 from abreast._core.op import Op
 from abreast._core.report import note_fallback
@@ -77,6 +78,7 @@ class Split(Shell):
     def shared_memory(self) -> Memory:
         if self.memory is None:
             self.memory = Memory()
+            self.memory.base = weakref.ref(self)
         return self.memory
 
     def viewing(self, base: Split, meta: Tensor | None = None) -> Split:
@@ -86,7 +88,20 @@ class Split(Shell):
 
     def become(self, other: Split) -> Split:
         self.memory = self._meta = self.node = self.hooks = None
-        return super().become(other)
+        with private.no_interception():
+            was_inference = self.is_inference()
+        with torch.inference_mode(was_inference):  # A shell cannot change in that respect.
+            super().become(Split.make(other.shape, other.dtype, other.device))
+        vars(self).update(vars(other))
+        return self
+
+    def track_evenly(self) -> None:
+        """If some pieces require a gradient, have all do so, or the other rows' gradient would read as zero."""
+        untracked = [piece for piece in self.pieces if not piece.requires_grad]
+        if len(untracked) < len(self.pieces):
+            with recording():
+                for piece in untracked:
+                    piece.sub_(piece.new_zeros((), requires_grad=True))
 
     def parts(self) -> list[Tensor]:
         return self.pieces
@@ -244,6 +259,8 @@ class Memory:
     either side is carried over at once. That is so for the arguments of a call, and for views from the fallback.
     """
 
+    #: The tensor that the first view was taken of.
+    base: weakref.ref[Split] | None = None
     source: Tensor | None = None
     copy: Tensor
     mirrors: Sequence[weakref.ref[Memory]] = ()
@@ -273,7 +290,10 @@ class Memory:
         assert self.source is not None
         target, written = (self.source, self.copy) if to_source else (self.copy, self.source)
         unseen = _version(written) == self.versions[to_source] and not torch.is_inference_mode_enabled()
+        before = None if isinstance(target, Split) else target.grad_fn
         assign(target, written, unseen=unseen)
+        if not isinstance(target, Split) and target.grad_fn is not before and torch.is_grad_enabled():
+            _gradients.rewritten_from(written, target)
         self.note_versions()
 
     def changed(self, origin: Memory | None = None) -> None:
@@ -302,6 +322,8 @@ def wrote(tensor: Tensor) -> None:
             tensor.used, tensor.node, tensor.hooks = tensor.memory is not None, None, None
         if tensor.memory is None:
             return
+        if torch.is_grad_enabled() and tensor.memory.base is not None and (base := tensor.memory.base()) is not None:
+            base.track_evenly()
     # A write through `.data` or `detach()` must not enter the history of the aliases either.
     with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
         if isinstance(tensor, Split):
@@ -316,4 +338,5 @@ def aliased(first: Tensor, second: Tensor) -> bool:
 
 # These are written in terms of all the above.
 from abreast._split import fallback as _fallback  # noqa: E402
+from abreast._split import gradients as _gradients  # noqa: E402
 from abreast._split import opaque as _opaque  # noqa: E402

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core import private
+from abreast._core.copies import recording
 from abreast._core.devices import Device, as_device, as_devices
 from abreast._core.encoder import padding_zeroed
 from abreast._core.originals import sent
@@ -24,7 +25,7 @@ from abreast._split.arguments import Arguments, check_dims
 from abreast._split.buckets import Buckets
 from abreast._split.call import SplitCall
 from abreast._split.group import group_of
-from abreast._split.results import Gathering
+from abreast._split.results import Gathering, kept_results
 from abreast._split.shards import shard_plan
 from abreast._split.tensor import Split
 from abreast._wrappers.base import Path, descend, method_of
@@ -157,12 +158,13 @@ class DataParallel(Spread):
                 _settle_buffers(modules)
 
         gathers = self._gather or private.in_func_transform()  # A transform unwraps only plain results.
-        gather = Gathering(leaves(result) if gathers and not private.in_func_transform() else [], output)
+        gather = _gathering(result if self._gather else None, output, modules, arguments, call)
 
         def deliver(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Split):
                 return gather(tensor) if gathers else tensor
-            return sent(tensor, output) if tensor.device in group.devices else tensor
+            with recording() if tensor.requires_grad else nullcontext():
+                return sent(tensor, output) if tensor.device in group.devices else tensor
 
         def finish(tensor: Tensor) -> Tensor:
             if isinstance(call, RankCall) and self._batch == "local" and self._gather:
@@ -171,6 +173,21 @@ class DataParallel(Spread):
             return deliver(tensor)
 
         return map_tree(deliver, arguments.hand_back(result, finish, gathers))
+
+
+def _gathering(
+    result: Any, output: torch.device, modules: Sequence[nn.Module], arguments: Arguments, call: SplitCall
+) -> Gathering:
+    """Gathers `result`, which goes on sharing memory with the arguments, buffers and attributes that it did."""
+    if not call.group.is_local or private.in_func_transform():
+        return Gathering([], output, [])
+    results = leaves(result)
+    kept = kept_results(modules, results) if output == call.group.home else []
+    buffers = [(x.source, x.copy) for x in call.mirrors.values() if isinstance(x.source, Split) and x.copy is not None]
+    gather = Gathering([*results, *(x for _, _, x in kept)], output, [*arguments.splits(), *buffers])
+    for table, name, x in kept:
+        table[name] = gather(x)
+    return gather
 
 
 def _why_not_to_split(modules: Sequence[nn.Module]) -> tuple[str, str] | None:

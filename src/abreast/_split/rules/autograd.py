@@ -13,6 +13,7 @@ from torch import Tensor
 from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.op import Op
+from abreast._core.report import warn_once
 from abreast._core.shell import flatten, stand_in
 from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
 from abreast._split.scope import current_scope
@@ -24,7 +25,7 @@ always = Split.always.family
 @always("torch.detach Tensor.detach Tensor.data")
 def detach(op: Op) -> Any:
     x = op.args[0]
-    return x.with_parts([op.func(piece) for piece in x.pieces]).viewing(x, x._meta)
+    return x.with_parts([op.func(piece) for piece in x.pieces]).viewing(x, x.meta)
 
 
 @always("Tensor.requires_grad_ Tensor.detach_ Tensor.retain_grad")
@@ -39,6 +40,8 @@ def flag(op: Op) -> Any:
                 x.pieces = x.memory.copy.pieces = [part.clone() for part in parts_like(op, x, source)]
             x.memory.note_versions()
         return x
+    if op.name == "retain_grad":
+        x.track_evenly()
     results = [op.func(piece, *op.args[1:], **op.kwargs) for piece in x.pieces]
     return None if results[0] is None else x
 
@@ -49,7 +52,8 @@ def ask(op: Op) -> Any:
     if op.name == "grad_fn" and x.node is not None:
         return x.node
     source = x.argument
-    return op.func(x.pieces[0] if source is None or op.name == "retains_grad" else source)
+    piece = next((piece for piece in x.pieces if piece.requires_grad), x.pieces[0])
+    return op.func(piece if source is None or op.name == "retains_grad" else source)
 
 
 @always("Tensor.grad")
@@ -172,6 +176,12 @@ def grad(op: Op) -> Any:
     parts = [part for part in flatten(inputs)[0] if part.requires_grad]
     if not all(x.requires_grad for x in inputs):
         raise RuntimeError("One of the differentiated Tensors does not require grad")
+    if len(parts) < len(flatten(inputs)[0]):
+        warn_once(
+            "abreast gives zeros for the gradient of the rows that were not computed from a tensor that requires one. "
+            "Call retain_grad() on the split tensor before it is used.",
+            category=UserWarning,
+        )
     with differentiating(True):
         grads = torch.autograd.grad(outputs, parts, seeds, allow_unused=True, **kwargs)
     found = dict(zip(map(id, parts), grads, strict=True))

@@ -49,6 +49,7 @@ def register_hook(op: Op) -> Any:
         return x.pieces[0].register_hook(hook)
     if (source := x.argument) is not None:
         return source.register_hook(returning_plain(hook))
+    x.track_evenly()
     gradient, hook = gradient_builder(x), among_shards(hook)
     if x.axis is None:
         return x.pieces[0].register_hook(lambda grad: _visit([hook], gradient, [grad])[0])
