@@ -201,6 +201,72 @@ def test_results_that_are_views_of_each_other(options):
     assert_same_state(model, twin)
 
 
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_result_that_the_model_keeps_or_was_given(shard):
+    def keeping(net, x):
+        net.kept, net.hidden = net.a(x).detach(), net.b(x)
+        return net.kept, net.hidden[:, 0], x[:, 1], (y := net.c(x)), y.detach()
+
+    def run(model, device):
+        *results, y, detached = model(x := torch.ones(7, 4, device=device))
+        for result in (*results, detached):
+            result.mul_(2)
+        return model.kept, model.hidden, x, y
+
+    twin = Program(keeping)
+    assert_same(run(abreast.DataParallel(copy.deepcopy(twin), sim(3), shard=shard), "sim:0"), run(twin, "cpu"))
+
+
+@MODES
+def test_the_gradient_of_an_argument_that_was_written(options):
+    def writing(net, x, shift):
+        x += net.a(x.tanh())
+        shift += net.b.bias
+        return net.c(x * shift)
+
+    def run(model):
+        x, shift = (torch.ones(shape, requires_grad=True) * 2 for shape in [(7, 4), 4])
+        return torch.autograd.grad(probe(abreast.gather(model(x, shift))) + x.sum(), [x, shift])
+
+    twin = Program(writing)
+    assert_same(run(abreast.DataParallel(copy.deepcopy(twin), sim(3), **options)), run(twin))
+
+
+@MODES
+def test_the_model_turns_gradients_on_under_no_grad(options):
+    twin, grads = Program(torch.enable_grad()(lambda net, x, shift: (net.a(x + shift), net.b.weight))), []
+    for each in (model := abreast.DataParallel(copy.deepcopy(twin), sim(3), **options), twin):
+        x, shift = torch.ones(7, 4, requires_grad=True), torch.ones(4, requires_grad=True)
+        with torch.no_grad():
+            results = each(x, shift)
+        probe(abreast.gather(results)).backward()
+        grads.append((x.grad, shift.grad))
+    assert_same(*grads)
+    assert_same_state(model, twin)
+
+
+@MODES
+def test_rows_that_a_write_has_left_alone_have_a_gradient(options):
+    def filling(net, x):
+        table = x.new_ones(7, 4)
+        table[:2] += net.a(x)[:2]
+        return net.b(table), table
+
+    twin, x = Program(filling), torch.randn(7, 4)
+    results = [each(x) for each in (abreast.DataParallel(copy.deepcopy(twin), sim(3), **options), twin)]
+    assert_same(*(abreast.gather(torch.autograd.grad(probe(y), table)) for y, table in results))
+
+
+def test_an_activation_is_reshaped_in_place_in_inference_mode():
+    def run(net, x):
+        hidden = net.a(x).detach()
+        with torch.inference_mode():
+            return hidden.unsqueeze_(1) * 2
+
+    twin, x = Program(run), torch.randn(7, 4)
+    assert_same(abreast.DataParallel(copy.deepcopy(twin), sim(3))(x), twin(x))
+
+
 class Box:
     def __init__(self, value):
         self.value = value

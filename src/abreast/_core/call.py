@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from abreast._core import private
 from abreast._core.op import Op
 from abreast._core.tree import tensors_in
 
@@ -43,6 +44,10 @@ class suspended:
 class _Mode(TorchFunctionMode):
     def __init__(self, call: Call) -> None:
         self.call = call
+
+    def __exit__(self, *exception: Any) -> None:
+        if exception[0] is None or private.mode_stacks()[0]:  # An interrupt inside `no_modes` leaves none to pop.
+            super().__exit__(*exception)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _thread.call is not self.call:
