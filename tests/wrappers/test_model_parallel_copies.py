@@ -59,6 +59,26 @@ class Tally(torch.autograd.Function):
         return None, grad * 2
 
 
+class Fill(torch.autograd.Function):
+    """Writes a row behind autograd's back and returns its argument, as Runge-Kutta solvers do."""
+
+    @staticmethod
+    def forward(ctx, scratch, row, index):
+        ctx.index, scratch.data[index] = index, row
+        return scratch
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad[ctx.index], None
+
+
+def solver(m, x):
+    first = stages = torch.zeros(3, *x.shape, device=x.device)
+    for index in range(3):
+        stages = Fill.apply(stages, m.c((stages[:index] * m.c.bias).sum(0) + x), index)
+    return stages * m.c.bias, first + 1
+
+
 def equilibrium(m, x):
     h = m.a(x)
     start = h.detach().requires_grad_()
@@ -77,6 +97,7 @@ IN_BACKWARD = {
     "closure": with_a_context,
     "closure that accumulates": accumulating,
     "buffer written in backward": lambda m, x: Tally.apply(m.total, m.c(x)),
+    "solver": solver,
     "equilibrium": equilibrium,
     "hook with layers": hook_with_layers,
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import signal
 import sys
@@ -259,11 +260,25 @@ def test_what_a_hook_collects_from_microbatches_is_the_whole_batchs():
     def outcome(model, net):
         features = []
         net.a.register_forward_hook(lambda _, args, y: features.append(y))
-        probe([model(x), features]).backward()
-        return features, [p.grad for p in net.parameters()]
+        loss = probe([model(x), features])
+        features[0].retain_grad()
+        loss.backward()
+        return features, features[0].grad, [p.grad for p in net.parameters()]
 
     x, (model, twin) = torch.randn(5, 4), twins(Net(lambda m, x: m.c(m.a(x))), microbatches=2)
     assert_same(outcome(model, model.module), outcome(twin, twin))
+
+
+def test_restoring_only_a_gpus_generator_warns():
+    model, x = abreast.ModelParallel(Net(lambda m, x: F.dropout(m.c(x))), APART), torch.randn(5, 4)
+    host, device = torch.get_rng_state(), simdevices.get_rng_state(0)
+    expected = model(x)
+    torch.set_rng_state(host)
+    simdevices.set_rng_state(device, 0)
+    assert_same(model(x), expected)
+    simdevices.set_rng_state(device, 0)
+    with pytest.warns(RuntimeWarning, match="generator of sim:0 was set back, but the CPU's was not"):
+        model(x)
 
 
 MEANS = {
@@ -291,6 +306,35 @@ def test_a_result_without_rows_is_the_whole_batchs_or_warns(name):
     else:
         with pytest.warns(RuntimeWarning, match="not a plain mean over the rows"):
             model(x, y)
+
+
+def test_backward_hooks_on_separate_microbatches_warn():
+    model = abreast.ModelParallel(Net(lambda m, x: m.c(m.a(x))), **WAYS["separate"])
+    model.c.register_full_backward_hook(lambda *_: None)
+    with pytest.warns(RuntimeWarning, match="backward hooks run once for each micro-batch"):
+        model(torch.randn(4, 4))
+
+
+@pytest.mark.parametrize("options", WAYS.values(), ids=WAYS)
+def test_memory_is_flat_without_the_collector(options):
+    def forward(m, x):
+        (h := m.a(x)).register_hook(lambda grad: grad * 2)
+        return F.linear(m.c(m.b(h)), m.a.weight), m.b.bias, h
+
+    def census():
+        tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
+        return tensors, [simdevices.memory_allocated(device) for device in sim(3)]
+
+    model, counts = abreast.ModelParallel(Net(forward), **options), []
+    gc.disable()
+    try:
+        for step in range(6):
+            probe(model(torch.randn(4, 4))).backward()
+            model(torch.randn(4, 4))
+            counts += [census()] if step in (1, 5) else []
+    finally:
+        gc.enable()
+    assert counts[0] == counts[1]
 
 
 def test_what_separate_microbatches_put_in_an_argument_is_joined():

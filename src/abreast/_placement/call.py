@@ -21,6 +21,7 @@ from abreast._core.seeds import own_draws
 from abreast._core.tree import map_operands, tensors_in
 from abreast._placement import ambient, backward, conversions, routing, saved
 from abreast._placement.crossing import Crossing
+from abreast._placement.draws import note_draw
 from abreast._placement.lending import FLAGS, Lending, Mark, link, overwrite
 from abreast._placement.results import handed_out
 from abreast._placement.scopes import ScopedCall, watching
@@ -84,7 +85,7 @@ class PlacedCall(ScopedCall):
             return copy
 
         args, kwargs = crossing.enter(arrive)
-        with self.lending.block(arrivals, self.announce), self.active():
+        with self.lending.block(arrivals, self.announce, is_call=True), self.active():
             result = self.whole(Op(func, args, kwargs))
             if self._refusal is not None:  # The model caught it, and took a path that one device would not have.
                 raise RuntimeError(self._refusal)
@@ -179,7 +180,11 @@ class PlacedCall(ScopedCall):
     def _draws_on(self, device: Any, perhaps: bool = False) -> AbstractContextManager[None]:
         """Layers on two devices that were seeded alike would draw the same mask, so the CPU's generator leads."""
         device = None if device is None else as_device(device, present=False)
-        return own_draws(device, perhaps=perhaps) if device in self.ranks and len(self.ranks) > 1 else nullcontext()
+        if device not in self.ranks or len(self.ranks) == 1:
+            return nullcontext()
+        if device != CPU and not perhaps:
+            note_draw(self.seating.model, [device, self.seating.devices[0]])
+        return own_draws(device, perhaps=perhaps)
 
     def before_writing(self, tensor: Tensor, rebound: bool = False) -> None:
         """Drop what was made from `tensor`, which is about to be written, or else `rebound` to other memory."""
@@ -318,8 +323,15 @@ class PlacedCall(ScopedCall):
         op = Op(op.func, *map_operands(lambda x: copies.get(id(x), x), (op.args, op.kwargs))) if away else op
         unrecorded = nullcontext() if self.tapes is None else self.tapes.paused(list(operands))
         self._work_on(device or CPU)
-        with self.lending.block(away, self.announce), unrecorded, self.listening():
-            result = op.run()
+        with self.lending.block(away, self.announce):
+            with unrecorded, self.listening():
+                result = op.run()
+            returned = set(map(private.storage_id, tensors_in(result)))
+            escaped = [(source, copy) for source, copy in away if private.storage_id(copy) in returned]
+            for source, _ in escaped:  # The model may write to its copy from now on.
+                self.copies.made_from(source).clear()
+        for pair in escaped:
+            self.lending.keep(*pair)
         backward.place_function(op, away, result, self.resuming())
         sources = {id(copy): source for (source, copy), mark in zip(away, marks, strict=True) if mark.is_behind(copy)}
         return map_operands(lambda x: sources.get(id(x), x), result) if sources else result
@@ -364,7 +376,7 @@ class PlacedCall(ScopedCall):
         def resume(lent: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
             call = successor()
             call.room, call.tapes = room, None
-            with call.lending.block(lent, call.announce), call.active():
+            with call.lending.block(lent, call.announce, is_call=True), call.active():
                 yield
 
         return resume

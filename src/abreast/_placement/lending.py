@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,9 +52,15 @@ def overwrite(target: Tensor, value: Tensor, *, tracked: bool, counted: bool) ->
 
 
 class _Side:
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Tensor, when_gone: Callable[[Any], object] | None = None) -> None:
+        """With `when_gone`, this does not keep `tensor` alive."""
+        self._get: Any = (lambda: tensor) if when_gone is None else weakref.ref(tensor, when_gone)
+        self.is_weak = when_gone is not None
         self.reset()
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._get()
 
     def reset(self) -> None:
         self.storage, self.mark = private.storage_id(self.tensor), Mark(self.tensor)
@@ -77,23 +86,29 @@ class Lending:
                 lent.mark.node = copy.grad_fn
 
     def add(self, source: Tensor, copy: Tensor) -> None:
-        """Lend one more copy, until the innermost `block` ends."""
-        self._pairs.append((_Side(source), _Side(copy)))
+        """Lend one more copy, for the rest of the call."""
+        self._pairs = [*self._pairs, (_Side(source), _Side(copy))]
+
+    def keep(self, source: Tensor, copy: Tensor) -> None:
+        """Go on carrying writes between these two, for as long as both are in use."""
+        gone = partial(_drop_dead, weakref.ref(self))
+        self._pairs = [*self._pairs, (_Side(source, gone), _Side(copy, gone))]
 
     @contextmanager
-    def block(self, pairs: Iterable[tuple[Tensor, Tensor]], announce: Announce) -> Iterator[None]:
-        """Lend the copies in these (source, copy) pairs to a block."""
-        start = len(self._pairs)
+    def block(self, pairs: Iterable[tuple[Tensor, Tensor]], announce: Announce, *, is_call: bool = False) -> Iterator[None]:
+        """Lend the copies in these (source, copy) pairs to a block. If it `is_call`, all lending ends with it."""
+        own = [(_Side(source), _Side(copy)) for source, copy in pairs]
         try:
-            for pair in pairs:
-                self.add(*pair)
+            self._pairs = [*self._pairs, *own]
             yield
-            with private.no_modes() if len(self._pairs) > start else nullcontext():
-                for source, copy in reversed(self._pairs[start:]):
+            ending = self._pairs if is_call else own
+            with private.no_modes() if ending else nullcontext():
+                for source, copy in reversed(ending):
                     if copy.is_written or copy.mark.is_behind(copy.tensor):  # Scripts and Functions write unseen.
                         self._carry(copy, source, announce)
         finally:
-            del self._pairs[start:]
+            ended = set(own)
+            self._pairs = [] if is_call else [pair for pair in self._pairs if pair not in ended]
 
     def before(self, operands: Sequence[Tensor], announce: Announce) -> None:
         """Bring the sources among `operands` up to date."""
@@ -126,7 +141,7 @@ class Lending:
                 side.is_written, side.is_rebound = True, side.is_rebound or rebound
                 if side is source:
                     self._carry(source, copy, announce)
-                elif rebound or self._is_shared(source):
+                elif rebound or copy.is_weak or self._is_shared(source):
                     self._carry(copy, source, announce)
                 else:
                     self.is_pending = True
@@ -151,6 +166,11 @@ class Lending:
         side.reset()
         other.reset()
         self._spread(target, rebound, other, announce)
+
+
+def _drop_dead(reference: weakref.ref[Lending], _: object) -> None:
+    if (lending := reference()) is not None:
+        lending._pairs = [pair for pair in lending._pairs if all(side.tensor is not None for side in pair)]
 
 
 def link(copy: Tensor, source: Tensor) -> None:

@@ -97,6 +97,8 @@ class ExactCall(PipelineCall, SplitCall):
                 keys = [key for key in changes[-1] if all(key in each for each in changes)]
                 stored = [[each[key][1] for each in changes] for key in keys]
                 result, *contents = joined(list(zip(results, *stored, strict=True)), self._join)
+                for tensor in leaves(contents):
+                    self.hand_out(tensor, tensor.device)  # The caller may ask for its gradient too.
                 if self._cut is not None:
                     self._cut.finish(self._join)
             for key, content in zip(keys, contents, strict=True):

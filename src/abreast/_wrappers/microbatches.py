@@ -30,6 +30,10 @@ _NO_MEAN = (
     "plain mean over the rows, so it may not be the whole batch's. For a sum, or a loss with ignore_index or class "
     "weights, return a value for each row and reduce outside the model."
 )
+_HOOKED = (
+    "With statistics='microbatch', a module's backward hooks run once for each micro-batch. A tool that takes those "
+    "for uses of one layer, as Opacus does, gets wrong per-sample gradients. For one, set model.microbatches = 1."
+)
 
 
 def joined(results: Sequence[Any], join: Callable[[Sequence[Any]], Any], seen: dict[int, Any] | None = None) -> Any:
@@ -122,6 +126,11 @@ class SeparateCall(PipelineCall):
         result = super().plain(op) if cut is None else cut.run(op, op.args[0], super().plain)
         self._means.note(op, result)
         return result
+
+    def opaque(self, op: Op, owner: Any) -> Any:
+        if private.is_backward_hook(owner):
+            warn_once(_HOOKED, category=RuntimeWarning)
+        return super().opaque(op, owner)
 
     def _join(self, column: Sequence[Any], sizes: list[int]) -> Any:
         """Rows are joined, along the first axis whose length goes with the micro-batch's. The rest is averaged."""
