@@ -101,11 +101,11 @@ def test_ctrl_c_leaves_the_model_whole(options, stride):
     x, start = torch.randn(4, 4), Net(forward, calls=0).eval()
     start.b.register_forward_hook(lambda _, args, y: y * 2)
     expected = copy.deepcopy(start)(x)
-    before, names = surroundings(), [set(vars(module)) for module in start.modules()]
     for _ in range(2):  # The first call fills caches.
         sites = traced(partial(abreast.ModelParallel(copy.deepcopy(start), **options), x))
     stops = sorted({site: number for number, site in enumerate(sites)}.values())
     assert len(stops) > 100
+    before, names = surroundings(), [set(vars(module)) for module in start.modules()]
     for stop in stops[::stride]:
         model = abreast.ModelParallel(net := copy.deepcopy(start), **options)
         traced(partial(model, x), stop)

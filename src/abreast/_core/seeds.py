@@ -17,7 +17,7 @@ from abreast._core.devices import CPU
 
 Generators = dict[torch.device, Tensor]
 
-_borrowing = threading.RLock()
+borrowing = threading.RLock()
 
 
 def generators_of(devices: Iterable[torch.device]) -> Generators:
@@ -73,7 +73,7 @@ def own_draws(device: torch.device, *, perhaps: bool = False) -> Iterator[None]:
     if device == CPU:
         yield
         return
-    with _borrowing:
+    with borrowing:
         host = generators_of([CPU] if perhaps else [])
         with seeded([device], draw_seed()):
             start = generators_of([CPU, device] if perhaps else [])

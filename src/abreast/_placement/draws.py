@@ -1,4 +1,4 @@
-"""Notices when only a GPU's generator has been set back. On one GPU the draws would repeat, but here the CPU's leads."""
+"""Notices when only a GPU's generator has been set back. On one GPU draws would repeat, but here the CPU's leads."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ def _digest(state: Tensor) -> int:
 
 
 def note_draw(model: nn.Module, devices: Iterable[torch.device]) -> None:
-    """`model` is about to draw. Move these devices' generators on, so that a state comes again only if it is restored."""
+    """`model` is about to draw. Move these devices' generators on, so that only a restored state comes again."""
     seen = _seen.setdefault(model, {})
-    with private.no_interception(), private.no_transforms():
+    with seeds.borrowing, private.no_interception(), private.no_transforms():
         states = {d: _digest(x) for d, x in seeds.generators_of({CPU, *devices}).items()}
         host = states.pop(CPU)
         for device, state in states.items():

@@ -95,7 +95,9 @@ class Lending:
         self._pairs = [*self._pairs, (_Side(source, gone), _Side(copy, gone))]
 
     @contextmanager
-    def block(self, pairs: Iterable[tuple[Tensor, Tensor]], announce: Announce, *, is_call: bool = False) -> Iterator[None]:
+    def block(
+        self, pairs: Iterable[tuple[Tensor, Tensor]], announce: Announce, *, is_call: bool = False
+    ) -> Iterator[None]:
         """Lend the copies in these (source, copy) pairs to a block. If it `is_call`, all lending ends with it."""
         own = [(_Side(source), _Side(copy)) for source, copy in pairs]
         try:
