@@ -15,6 +15,7 @@ from torch import Tensor
 from abreast._core import private
 from abreast._core.call import current_call
 from abreast._core.devices import send
+from abreast._core.interrupts import guarded
 from abreast._core.op import Op
 from abreast._core.tree import tensors_in
 
@@ -37,6 +38,7 @@ def _devices(values: Sequence[Any]) -> list[torch.device | None]:
 def tensor_hook(hook: Callable[[Any], Any], resume: Resume) -> Callable[[Any], Any]:
     """`hook`, which may use tensors from forward and run layers."""
 
+    @guarded
     def placed(grad: Any) -> Any:
         with resume(()):
             result = hook(grad)
@@ -51,6 +53,7 @@ def _module_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
         return hook
     resume = resuming()
 
+    @guarded
     def placed(module: Any, grads: Any, *others: Any) -> Any:
         with resume(()):
             result = hook(module, grads, *others)
