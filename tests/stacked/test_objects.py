@@ -194,3 +194,44 @@ def test_expanded_weights_and_a_branch_that_differs():
     results = watched(call_each, module, weights, each(xs))[0], torch.stack([module(x) for x in xs])
     assert_same(*results)
     assert_same(*(torch.autograd.grad(y.square().sum(), module.f.weight) for y in results))
+
+
+def test_each_is_one_argument_to_functional_call():
+    members, xs = [nn.Linear(4, 2) for _ in range(N)], torch.randn(N, 4)
+    assert_same(torch.func.functional_call(Ensemble(members), {}, each(xs)), loop(members, each(xs)))
+
+
+def test_a_sparse_gradient_warns_in_the_loop_too():
+    loss = Ensemble([nn.Embedding(4, 2, sparse=True) for _ in range(N)], fuse=False)(torch.tensor([1])).sum()
+    with pytest.warns(UserWarning, match="sparse=True"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+def test_buffers_that_the_first_call_resizes_load_or_say_why_not():
+    from torch.ao import quantization
+
+    def make():
+        model = nn.Sequential(nn.Linear(4, 2))
+        model.qconfig = quantization.get_default_qat_qconfig("x86")
+        return quantization.prepare_qat(model.float())
+
+    torch.set_default_dtype(torch.float32)
+    members, ensemble, x = (
+        nn.ModuleList(make() for _ in range(N)),
+        Ensemble(make() for _ in range(N)),
+        torch.randn(5, 4),
+    )
+    loop(members, x)
+    before = copy.deepcopy(ensemble.state_dict())
+    with pytest.raises(RuntimeError, match="call both models once"):
+        ensemble.load_member(0, members[0])
+    assert_same(ensemble.state_dict(), before, 0)
+    with pytest.raises(RuntimeError, match="Call the whole ensemble first"):
+        watched(copy.deepcopy(ensemble).subset([0, 1]), x)
+    watched(ensemble, x)
+    ensemble.load_state_dict(members.state_dict())
+    assert_same(ensemble.member(1).state_dict(), members[1].state_dict(), 0)
+    wrapper = abreast.DataParallel(make(), ["cpu"])
+    wrapper.load_state_dict(nn.ModuleDict({"module": members[1]}).state_dict())
+    assert_same(wrapper.state_dict(), members[1].state_dict(), 0)

@@ -123,6 +123,10 @@ class TreeMap:
         new = list(map(self, old))
         return value if all(map(operator.is_, new, old)) else node.unflatten_fn(new, context)
 
+    def _is_copied(self, original: Any) -> bool:
+        """Whether what this map gave for `original` is a mutable copy of it."""
+        return not isinstance(original, (Tensor, tuple))
+
     def write_back(self, function: Callable[[Any], Any]) -> TreeMap:
         """Carry what a callee did to the copied containers over to the caller's own.
 
@@ -132,7 +136,7 @@ class TreeMap:
         pairs = [(old, new) for old, new in self._seen.values() if new is not old]
         back._seen = {id(new): (new, old) for old, new in pairs}
         for old, new in pairs:
-            if isinstance(old, (Tensor, tuple)):
+            if not self._is_copied(old):
                 continue
             before, after = dict(entries(old)), {key: back(item) for key, item in entries(new)}
             if isinstance(old, (list, deque, UserList)) and len(before) != len(after):

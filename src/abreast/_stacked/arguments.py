@@ -25,8 +25,11 @@ from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 
 
-class Each(tuple[Any]):
-    """What `abreast.each` returns. As a tuple of its one value, it is a container that `TreeMap` looks into."""
+class Each(list[Any]):
+    """What `abreast.each` returns. As a list of its one value, it is a container that `TreeMap` looks into.
+
+    A tuple would not do: `torch.func.functional_call` takes that for all the arguments, and unpacks it.
+    """
 
     def __repr__(self) -> str:
         return f"each({self[0]!r})"
@@ -107,17 +110,14 @@ class Arguments(TreeMap):
         #: An argument that gives something new each time that it is used, if there is one.
         self.consumed: Any = None
         self._inner: list[TreeMap] = []
-        self._returned: list[int] = []
         #: Whether there is nothing but tensors and numbers.
         self.simple = True
         self.args = tuple(map(self, args))
         self.kwargs = {key: self(value) for key, value in kwargs.items()}
 
     def _map(self, value: Any) -> Any:
-        if has_member_axis(value):  # From an earlier call. Its copy is not one to carry changes back from.
-            result = self(Each([value]))
-            self._returned.append(id(value))
-            return result
+        if has_member_axis(value):  # From an earlier call.
+            return self(Each([value]))
         if isinstance(value, Each):
             if type(value[0]) is Tensor:
                 self.stacks.append(value[0])
@@ -147,6 +147,9 @@ class Arguments(TreeMap):
         self.simple = False
         self.consumed = value if is_consumed(value) else self.consumed
         return super()._map(value)
+
+    def _is_copied(self, original: Any) -> bool:
+        return super()._is_copied(original) and not isinstance(original, Each) and not has_member_axis(original)
 
     def opened(self) -> list[tuple[Any, dict[Any, Any]]]:
         """What the mutable arguments hold now, for `objects.undo`. Notes the stacks in them, too."""
@@ -192,7 +195,5 @@ class Arguments(TreeMap):
         """Carry what the call did to copied containers over to the caller's own."""
         for mapper in self._inner:
             mapper.write_back(lambda x: x.stack if type(x) is Stacked else own_copies(x, self.count))
-        for key in self._returned:
-            del self._seen[key]
         if not self.simple:
             self.write_back(lambda tensor: tensor)

@@ -223,6 +223,9 @@ class Members:
                 if new is not self._handed[id(own["_parameters"][name])][1]:
                     raise cannot_resize(f"replaces {type(module).__name__}.{name}")
         if self.indices is not None:
+            for module, state in zip(self.modules, states, strict=True):
+                for name in module._buffers.keys() & state["_buffers"].keys():
+                    subsets.check_fits(name, module._buffers[name], state["_buffers"][name])
             for key, (original, handed) in self._handed.items():
                 if original is None or key in self._pinned:
                     continue

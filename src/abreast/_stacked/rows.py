@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from abreast._core import private
 from abreast._core.originals import stands_for
 from abreast._stacked import absence
+from abreast._stacked.rules.embeddings import warn_of_dense_gradient
 
 #: For each result of `stack_kept` that has a history, the members' own tensors.
 made_from = WeakIdKeyDictionary()
@@ -30,6 +31,8 @@ class _Unbind(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
+        if any(grad is not None and grad.is_sparse for grad in grads):
+            warn_of_dense_gradient()
         given = {index: grad.to_dense() for index, grad in enumerate(grads) if grad is not None}
         if not given:
             return None, None

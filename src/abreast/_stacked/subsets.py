@@ -65,13 +65,23 @@ def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:
     stack.data.index_copy_(0, _index(indices, stack.device), rows.detach())
 
 
+def check_fits(name: str, old: Tensor | None, new: Any) -> None:
+    """Raise unless `new`, which some members have for a buffer, can be stacked with the others' rows of `old`."""
+    if isinstance(new, Tensor) and old is not None and (new.shape, new.dtype) != (old.shape[1:], old.dtype):
+        raise _misfit(name)
+
+
+def _misfit(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"A subset gave the buffer {name!r} another shape or dtype than the other members have, so they cannot be "
+        "stacked. Call the whole ensemble first, or keep the value in a plain attribute."
+    )
+
+
 def replaced(name: str, old: Tensor | None, indices: Sequence[int], rows: Tensor | None) -> Tensor | None:
     """The stack of a buffer that some members have assigned."""
-    if old is None or rows is None or old.shape[1:] != rows.shape[1:] or old.dtype != rows.dtype:
-        raise RuntimeError(
-            f"A subset gave the buffer {name!r} another shape or dtype than the other members have, so they cannot be "
-            "stacked. Call the whole ensemble first, or keep the value in a plain attribute."
-        )
+    if old is None or rows is None:
+        raise _misfit(name)
     return old.index_copy(0, _index(indices, old.device), rows)
 
 

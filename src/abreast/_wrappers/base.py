@@ -149,6 +149,7 @@ class Wrapper(nn.Module):
         own = self._wrapped.state_dict(prefix=prefix) if hasattr(self._wrapped, "module") else ()
         if not any(key in own for key in ours):
             state.update({prefix + key.removeprefix(f"{prefix}module."): state.pop(key) for key in ours})
+            rename_versions(state, f"{prefix}module.", prefix)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self._rename_keys(state_dict, prefix)
@@ -159,6 +160,14 @@ class Wrapper(nn.Module):
         state = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
         self._rename_keys(state, "")
         return self._wrapped.load_state_dict(state, *args, **kwargs)
+
+
+def rename_versions(state: Any, old: str, new: str) -> None:
+    """A state dict notes each module's version beside its keys. Move those notes from one prefix to another."""
+    if versions := getattr(state, "_metadata", None):
+        dotted = {f"{name}.": version for name, version in versions.items()}
+        moved = {(new + name.removeprefix(old))[:-1]: x for name, x in dotted.items() if name.startswith(old)}
+        state._metadata = {**versions, **moved}
 
 
 def _is_method(value: Any, module: nn.Module) -> bool:

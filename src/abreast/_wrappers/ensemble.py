@@ -28,7 +28,7 @@ from abreast._stacked.objects import Merger, PerMember, runs_later, stacked_in
 from abreast._stacked.run import apart, run
 from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Stacked, stack_of, wrap
-from abreast._wrappers.base import Part, Path, Wrapper, descend, unwrap
+from abreast._wrappers.base import Part, Path, Wrapper, descend, rename_versions, unwrap
 
 _PROPERTIES = (property, functools.cached_property)
 # What a subset's methods do to the members that it leaves out, and the repair.
@@ -204,8 +204,15 @@ class Ensemble(Wrapper):
         member.load_state_dict(source.state_dict() if isinstance(source, nn.Module) else source)
         unsaved = dict(source.named_buffers()) if isinstance(source, nn.Module) else {}
         values = {**dict(member.named_buffers()), **unsaved, **dict(member.named_parameters())}
+        stacks = [*self.named_parameters(), *self.named_buffers()]
+        for name, stack in stacks:
+            if values[name].shape != stack.shape[1:]:  # Some layers resize their buffers as they load them.
+                raise RuntimeError(
+                    f"The source's {name!r} has shape {list(values[name].shape)}, but each member's has "
+                    f"{list(stack.shape[1:])}. If the first call resizes it, call both models once, and then load."
+                )
         with torch.no_grad():
-            for name, stack in [*self.named_parameters(), *self.named_buffers()]:
+            for name, stack in stacks:
                 stack[row] = values[name]
 
     def subset(self, indices: Iterable[int] | slice | Tensor) -> Ensemble:
@@ -361,6 +368,7 @@ class Ensemble(Wrapper):
                     f"The checkpoint holds {len(keys)} members, but this ensemble has {self._total}. Build one of that "
                     "size, or load members one by one with load_member."
                 )
+        rename_versions(state, f"{prefix}0.", prefix)
         values = {name: [state.pop(key) for key in keys] for name, keys in columns.items() if keys}
         for name, column in values.items():
             state[prefix + name] = (
