@@ -69,12 +69,13 @@ class Unstacked:
         return (_stack(func(outputs, result.tensors, **kwargs)),)
 
 
-def _loop(members, x, y, join):
+def _loop(members, x, y, join, step=1):
     """Arguments with a leading axis stand for `abreast.each`."""
     if x.ndim == 2:
         results = [member(*_own_copies(x, y)) for member in members]
     else:
-        results = [member(*([x[i]] * 2 if x is y else (x[i], y[i]))) for i, member in enumerate(members)]
+        turns = list(enumerate(members))[::step]
+        results = [member(*([x[i]] * 2 if x is y else (x[i], y[i]))) for i, member in turns][::step]
     return tuple(map(join, zip(*results, strict=True)))
 
 
@@ -98,13 +99,13 @@ class Single(nn.Module):
 
 
 class Looped(nn.Module):
-    def __init__(self, make, join, chosen=None):
+    def __init__(self, make, join, chosen=None, step=1):
         super().__init__()
-        self.members, self.join = nn.ModuleList(map(make, range(MEMBERS))), join
+        self.members, self.join, self.step = nn.ModuleList(map(make, range(MEMBERS))), join, step
         self.chosen = [self.members[i] for i in chosen or range(MEMBERS)]
 
     def forward(self, x, y):
-        return _loop(self.chosen, x, y, self.join)
+        return _loop(self.chosen, x, y, self.join, self.step)
 
     def state(self, attributes):
         states, kept = list(map(state_of, self.members)), [member.attributes(attributes) for member in self.chosen]
@@ -154,9 +155,9 @@ class WeightSets(nn.Module):
 
     NAMES = "first.weight", "first.bias", "gain"
 
-    def __init__(self, make, join=None):
+    def __init__(self, make, join=None, step=1):
         super().__init__()
-        self.net, self.join = make(0), join
+        self.net, self.join, self.step = make(0), join, step
         self.net.third.weight = nn.Parameter(self.net.third.weight.detach().clone())  # `_WithWeights` knows no ties.
         self.stacks = nn.ParameterList(torch.randn(MEMBERS, *self.net.get_parameter(n).shape) / 2 for n in self.NAMES)
 
@@ -165,7 +166,7 @@ class WeightSets(nn.Module):
         if self.join is None:
             return abreast.call_each(self.net, weights, *_marked(x, y))
         members = [_WithWeights(self.net, {name: w[i] for name, w in weights.items()}) for i in range(MEMBERS)]
-        return _loop(members, x, y, self.join)
+        return _loop(members, x, y, self.join, self.step)
 
     def state(self, attributes):
         # The hooks of all sets write to one attribute, in no promised order.
@@ -187,6 +188,8 @@ class Subject:
     #: Gives a context whose value counts FLOPs by device, if `parallel` needs them.
     meter: Callable = nullcontext
     longest: int = 6
+    #: For a loop, the twin that takes the rows of `each` last to first.
+    backwards: Callable | None = None
 
 
 def _simulated():
@@ -220,6 +223,7 @@ def _model_parallel(placement=None, recomputed=(), longest=6, **options):
 
 def _stacked(wrapped, twin, members_per_run=MEMBERS, **options):
     twins = [partial(twin, join=join) for join in (torch.stack, Unstacked)]
+    options["backwards"] = partial(twin, join=torch.stack, step=-1)
     return Subject(wrapped, twins, lambda ours, plain: ours.runs * members_per_run <= plain.runs, **options)
 
 

@@ -32,6 +32,9 @@ class Work:
 
     runs: int = 0
     flops: Counter = field(default_factory=Counter)
+    #: Whether it has changed the history of an argument, and whether it has begun while it was under way.
+    wrote_argument: bool = False
+    nested: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,14 +54,22 @@ def _snapshot(value):
 
 def _run(text, build, subject):
     """All that can be seen after the program, by name, and the work that it took."""
-    names, work, seen = dict(vars(parts)), Work(), []
+    names, work, seen, running = dict(vars(parts)), Work(), [], []
     linecache.cache[FILE] = (len(text), None, text.splitlines(keepends=True), FILE)
     exec(compile(text, FILE, "exec"), names)
 
     class Model(parts.Net):
         def forward(self, x, y):
             work.runs += 1
-            return names["forward"](self, x, y)
+            if build is subject.wrapped:
+                return names["forward"](self, x, y)
+            work.nested |= bool(running)
+            running.append(before := (x.grad_fn, y.grad_fn))
+            try:
+                return names["forward"](self, x, y)
+            finally:
+                running.pop()
+                work.wrote_argument |= before != (x.grad_fn, y.grad_fn)
 
     def make(seed):
         net = Model(seed)
@@ -141,6 +152,8 @@ def _own_warnings():
 
 def _twin(text, build, subject):
     """A plain run, or None if PyTorch rejects the program."""
+    if "torch.func.jvp" in text and ".data = " in text:  # torch 2.13 accepts this, and then segfaults.
+        return None
     try:
         found, work = _run(text, build, subject)
     except Exception:
@@ -162,6 +175,22 @@ def _is_allowed(found, text, subject):
     return False
 
 
+def _is_an_effect_of_looping(found, twin, text, subject):
+    """Whether the twin's answer comes from how the loop is written, where a lone member would have another.
+
+    A member's own gradient, inside the caller's checkpoint, recomputes the whole loop. And a write to `xs[i]` enters
+    the history of all later members' rows, which then depends on their order, and leads zeros to unused weights.
+    """
+    plain, work = twin
+    if subject.backwards is None or work.nested or not (subject.leading and work.wrote_argument):
+        return subject.backwards is not None and work.nested
+    zeros = {name for name, x in plain.items() if found.get(name) is None and torch.is_tensor(x) and not x.any()}
+    if _compare(found, plain | dict.fromkeys(zeros)) is None:
+        return True
+    other = _twin(text, subject.backwards, subject)
+    return other is not None and _compare(other[0], plain) is not None
+
+
 def judge(text, subject):
     """The verdict on a program's text. The default dtype must be float64."""
     # With autograd's threads, the order of hooks on different devices would change from run to run.
@@ -179,6 +208,8 @@ def judge(text, subject):
         else:
             if (failure := _compare(found, twin[0])) is None or _is_allowed(found, text, subject):
                 return Verdict("equal", parallel=subject.parallel(work, twin[1]))
+            if _is_an_effect_of_looping(found, twin, text, subject):
+                return Verdict("skipped")
         if warned:
             return Verdict("warned", detail=warned[0])
         # A loop's copies allow what PyTorch rejects in a single model, such as a write to a leaf.
