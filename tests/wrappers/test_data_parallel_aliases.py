@@ -257,6 +257,31 @@ def test_rows_that_a_write_has_left_alone_have_a_gradient(options):
     assert_same(*(abreast.gather(torch.autograd.grad(probe(y), table)) for y, table in results))
 
 
+@MODES
+def test_views_of_an_argument_with_a_history_are_written_under_no_grad(options):
+    def run(model):
+        x = torch.ones(7, 4, requires_grad=True) * 2
+        with torch.no_grad():
+            return [y.clone() for y in (*abreast.gather(model(x)), x)]
+
+    twin = Program(lambda _, x: (x.t_()[1].add_(1), x.t_()[:, 1:]))
+    assert_same(run(abreast.DataParallel(copy.deepcopy(twin), sim(3), **options)), run(twin))
+
+
+@MODES
+def test_the_model_differentiates_by_an_argument_from_which_another_comes(options):
+    def slope(net, x, features):
+        return torch.autograd.grad(net.a(x * features).tanh().sum(), x, create_graph=True)[0]
+
+    twin, x = Program(slope), torch.randn(7, 4, requires_grad=True)
+    model = abreast.DataParallel(copy.deepcopy(twin), sim(3), **options)
+    results = [abreast.gather(each(x, x.sin())) for each in (model, twin)]
+    assert_same(*results)
+    for result in results:
+        probe(result).backward()
+    assert_same_state(model, twin)
+
+
 def test_an_activation_is_reshaped_in_place_in_inference_mode():
     def run(net, x):
         hidden = net.a(x).detach()

@@ -352,8 +352,12 @@ def test_a_pass_for_one_parameter_leaves_the_rest_of_the_graph_alone(shard):
     def run(net, x):
         hidden = net.a(x).tanh()
         hidden.register_hook(lambda grad: fired.append(type(net)))
+        hidden.retain_grad()
+        net.hidden = hidden
         hidden = checkpoint(torch.sin, Replay.apply(net.b, hidden), use_reentrant=True)
-        return hidden, net.c(hidden)
+        y = net.c(hidden)
+        hidden.register_hook(lambda grad: fired.append(type(net)))
+        return hidden, y
 
     twin, x = Program(run), torch.randn(7, 4)
     model = abreast.DataParallel(copy.deepcopy(twin), sim(3), shard=shard)
@@ -367,5 +371,32 @@ def test_a_pass_for_one_parameter_leaves_the_rest_of_the_graph_alone(shard):
             probe(hidden).backward()
         assert_same(grads[0][0], grads[1][0])
         assert_same_state(model, twin)
-        assert len(fired) == 2
+        assert_same(abreast.gather(model.hidden.grad), twin.hidden.grad)
+        assert len(fired) == 4
     assert grads[0][1] == 2 * 7 * 4 * 4  # The second call has a bucket for that weight, and runs just one product.
+
+
+def test_a_reentrant_checkpoint_round_a_call_whose_results_stay_split():
+    twin = Program(lambda net, x: net.b(net.a(x).tanh()))
+    model, x = abreast.DataParallel(copy.deepcopy(twin), sim(3), gather=False), torch.randn(7, 4, requires_grad=True)
+    for each in (model, twin):
+        probe(checkpoint(each, x, use_reentrant=True)).backward()
+    assert_same_state(model, twin)
+    with pytest.raises(RuntimeError, match=r"Replay returned a split.*abreast.gather"):
+        Replay.apply(model, x)
+
+
+@MODES
+@pytest.mark.parametrize("further", [False, True])
+def test_the_models_hook_fires_once_in_a_pass_that_asks_for_its_tensor(further, options):
+    def hooked(net, x):
+        hidden = net.a(x)
+        hidden.register_hook(lambda grad: grad * 2)
+        return hidden
+
+    def run(model):
+        y = model(x)
+        return abreast.gather(torch.autograd.grad(probe(y), [y, model.a.weight] if further else y))
+
+    twin, x = Program(hooked), torch.randn(7, 4)
+    assert_same(run(abreast.DataParallel(copy.deepcopy(twin), sim(3), **options)), run(twin))

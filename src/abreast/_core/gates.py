@@ -44,10 +44,16 @@ def install() -> None:
 def _opaque(owner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op, call = Op(run, args, kwargs), current_call()
     kind = has_shell(op.tensors())
-    if kind is None and call is None:
-        return run(*args, **kwargs)
-    if owner is CheckpointFunction:
+    if owner is CheckpointFunction:  # Its region may return shells though it is given none.
         return _reentrant_checkpoint(run, *args)
+    if kind is None and call is None:
+        result = run(*args, **kwargs)
+        if has_shell(tensors_in(result)) and torch.is_grad_enabled() and any(x.requires_grad for x in op.tensors()):
+            raise RuntimeError(
+                f"{getattr(owner, '__name__', owner)} returned a split or stacked tensor, whose gradient would be "
+                "lost. Have it return abreast.gather(x)."
+            )
+        return result
     with private.no_modes():
         if kind is not None:
             return kind.opaque(op, owner)

@@ -36,6 +36,9 @@ _alive: weakref.WeakValueDictionary[int, Original] = weakref.WeakValueDictionary
 class Original(Whole):
     """A tensor that the graph holds as `parts`. It refers to no node, as nodes refer to it."""
 
+    #: Whether the parts come from one node, which calls the hooks unless the pass ends there.
+    has_a_node = False
+
     def __init__(self, parts: Sequence[Tensor], join: Callable[..., Any], cut: Callable[..., Any]) -> None:
         super().__init__(parts, join, cut)
         _install()
@@ -123,12 +126,14 @@ class _Hook:
         self.__name__ = getattr(hook, "__name__", "hook")  # For torch's errors.
 
     def __call__(self, grad: Tensor) -> Any:
-        now = current_pass()
-        return None if now is not None and now.serves(self._original and self._original()) else self.for_the_parts(grad)
+        now, original = current_pass(), None if self._original is None else self._original()
+        return None if now is not None and now.serves(original) else self.for_the_parts(grad)
 
 
-def _find(roots: Sequence[Edge]) -> tuple[dict[Original, dict[int, Edge]], dict[Edge, list[tuple[Any, int]]]]:
-    """The originals that a pass reaches by another way than their copy, with their parts; and who uses each part."""
+def _find(
+    roots: Sequence[Edge], watched: set[Original], inputs: Sequence[Any]
+) -> tuple[dict[Original, dict[int, Edge]], dict[Edge, list[tuple[Any, int]]]]:
+    """Those of `watched` that autograd alone would not serve in this pass, with their parts; and who uses each part."""
     parts: dict[Original, dict[int, Edge]] = {}
     users: dict[Edge, list[tuple[Any, int]]] = {}
     bypassed, seen = set(), {node for node, _ in roots}
@@ -149,7 +154,13 @@ def _find(roots: Sequence[Edge]) -> tuple[dict[Original, dict[int, Edge]], dict[
             if parent not in seen:
                 seen.add(parent)
                 waiting.append((parent, through))
-    return {original: found for original, found in parts.items() if original in bypassed}, users
+    asked = {original for x in inputs if (original := _original_of(x)) in parts}
+    ends = {private.edge_of(x) for x in inputs if isinstance(x, GradientEdge) or x.requires_grad}
+    ends.update(edge for original in asked for edge in parts[original].values())
+    served = {each for each in watched & bypassed if not each.has_a_node or not ends.isdisjoint(parts[each].values())}
+    hooked = {edge for each in served if each.hooks for edge in parts[each].values()}
+    served.update(each for each in asked if not hooked.isdisjoint(parts[each].values()))
+    return {each: parts[each] for each in sorted(served, key=Whole.age)}, users
 
 
 def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
@@ -159,21 +170,22 @@ def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
         if original is not None and request.accumulates:
             x.retain_grad()
     watched = {each for reference in _alive.valuerefs() if (each := reference()) is not None and _is_watched(each)}
+    watched = {each for each in watched if inputs or not each.has_a_node}
     watched.update(filter(None, asked))
     if watched and not private.in_func_transform():
         with recording():  # So that a root that is a part has a node that uses it.
             starts = [x.clone() if isinstance(x, Tensor) and x.requires_grad else x for x in roots]
         edges = [private.edge_of(x) for x in starts if isinstance(x, GradientEdge) or x.requires_grad]
-        parts, users = _find(edges)
-        if parts := {original: parts[original] for original in sorted(watched & parts.keys(), key=Whole.age)}:
+        parts, users = _find(edges, watched, inputs)
+        if parts:
             return Pass(parts, users).run(run, request._replace(roots=tuple(starts)), asked)
     with running(None):
         return run(request)
 
 
 def _is_watched(original: Original) -> bool:
-    copy = original.copy and original.copy()
-    if copy is not None and copy.retains_grad and _original_of(copy) is not original:
+    copy = original.retaining()
+    if copy is not None and _original_of(copy) is not original:
         original.copy = None  # It has been written to, and retains the gradient of its new value.
     return bool(original.hooks) or original.retaining() is not None
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from abreast._core import private
+from abreast._core.copies import recording
 from abreast._core.shell import flatten
 
 #: A node of the graph, and the number of one of its outputs.
@@ -45,7 +46,7 @@ class Whole:
 
     def retaining(self) -> Tensor | None:
         """The copy, if it retains its gradient."""
-        copy = self.copy and self.copy()
+        copy = None if self.copy is None else self.copy()
         return copy if copy is not None and copy.retains_grad else None
 
 
@@ -101,9 +102,14 @@ class Pass:
         self._asked: set[Edge] = set()
         self._changed: set[Edge] = set()
         self._started: set[Any] = set()
+        #: Nodes that the engine runs though it would not on one device.
+        self.needless: set[Any] = set()
 
     def serves(self, whole: Whole | None) -> bool:
         return whole in self._parts
+
+    def calls(self, hooks: Any) -> bool:
+        return any(whole.hooks is hooks for whole in self._parts)
 
     def run(self, run: Callable[..., Any], request: private.Backward, wholes: Sequence[Any]) -> Any:
         """The engine's result. `wholes` has, for each of its inputs, what it is a copy of."""
@@ -123,9 +129,21 @@ class Pass:
                 _retain(part, before, self._sums[edge])
         if not grads:
             return grads
-        edges = map(private.edge_of, others)
-        found = (self._sums[edge] if edge in self._changed else grad for edge, grad in zip(edges, grads, strict=False))
+        # As in torch, a gradient that is asked for has been through its hooks only if the pass ends there.
+        went_on = self._started - self.needless
+        arrived = dict(zip(parts, grads[len(others) :], strict=True))
+        for whole in filter(self.serves, wholes):
+            if whole in self._gradients and any(node in went_on for node, _ in self._parts[whole].values()):
+                with recording():
+                    self._gradients[whole] = whole.join(self._by_part(whole, arrived))
+        hooked = {edge for edge in self._changed if edge[0] not in went_on}
+        pairs = zip(map(private.edge_of, others), grads, strict=False)
+        found = (self._sums[edge] if edge in hooked else grad for edge, grad in pairs)
         return tuple(self._gradients.get(whole) if self.serves(whole) else next(found) for whole in wholes)
+
+    def _by_part(self, whole: Whole, grads: Mapping[Edge, Tensor]) -> list[Tensor | None]:
+        edges = self._parts[whole]
+        return [grads.get(edges[index]) if index in edges else None for index in range(len(whole.parts))]
 
     def _collect(self, user: Any, edges: dict[int, Edge], grads: Sequence[Tensor | None], _: Any) -> None:
         if _thread.now is not self:
@@ -142,8 +160,9 @@ class Pass:
 
     def _show(self, whole: Whole) -> None:
         edges = self._parts[whole]
-        grads = [self._sums.get(edges[index]) if index in edges else None for index in range(len(whole.parts))]
-        is_wanted = any(edge in self._asked or private.will_run(edge[0]) for edge in edges.values())
+        grads = self._by_part(whole, self._sums)
+        runs = [node for node, _ in edges.values() if node not in self.needless and private.will_run(node)]
+        is_wanted = runs or not self._asked.isdisjoint(edges.values())
         if not is_wanted or all(grad is None for grad in grads):
             return
         hooks = [getattr(hook, "for_the_parts", hook) for hook in whole.hooks.values()]

@@ -447,7 +447,7 @@ def reroute_backward(gate: Callable[..., Any], *, innermost: bool = False) -> No
             lenient = {} if request.inputs is inputs else {"allow_unreachable": True}
             return stock(request.roots, seeds, request.retain_graph, create, request.inputs, **settings | lenient)
 
-        gated = reduce(lambda inner, gate: partial(gate, inner), _backward_gates, run)  # type: ignore[arg-type, return-value]
+        gated = reduce(lambda inner, gate: partial(gate, inner), _backward_gates, run)
         grads = gated(Backward(roots, inputs, retain, settings.get("accumulate_grad", False)))
         if not settings.get("allow_unreachable") and (unused := [i for i, g in enumerate(grads or ()) if g is None]):
             raise unused_input(unused[0])
@@ -585,6 +585,13 @@ def as_parameter(tensor: T) -> T:
 
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_history(tensor: torch.Tensor) -> bool:
+    """Whether it requires a gradient. A view that was taken under `no_grad` says so too, but passes none on."""
+    autograd: Any = torch._C._autograd
+    without = (autograd.CreationMeta.NO_GRAD_MODE, autograd.CreationMeta.INFERENCE_MODE)
+    return tensor.requires_grad and not (tensor._is_view() and autograd._get_creation_meta(tensor) in without)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

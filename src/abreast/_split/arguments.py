@@ -106,11 +106,15 @@ class Arguments:
     def placed(self, call: SplitCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What the model gets: the batch split, and other tensors on the home device."""
         ready = self.ready
+        tracked = [x for x in self.tensors if not isinstance(x, Shell) and private.has_history(x)]
+        call.has_related_arguments = (
+            call.group.is_local and not all(x.is_leaf for x in tracked) and len(self.tensors) > 1
+        )
         for tensor in self.tensors:
             if isinstance(tensor, Split) and not call.splits:
                 Mirror(tensor, ready.setdefault(id(tensor), standing_for(tensor, tensor.whole()))).watch(call)
             elif id(tensor) not in ready and not isinstance(tensor, Shell):
-                with recording() if tensor.requires_grad else nullcontext():  # The model may turn gradients on.
+                with recording() if private.has_history(tensor) else nullcontext():  # The model may enable gradients.
                     given = ready[id(tensor)] = self._place(tensor, call)
                 if given is not tensor and given.layout == torch.strided and not given.is_nested:
                     self._given.append((tensor, given, *_layout(given)))

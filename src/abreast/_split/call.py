@@ -121,7 +121,7 @@ class SplitCall(Scope):
 
 @cache
 def _install() -> None:
-    register_module_buffer_registration_hook(plain_buffer)
+    register_module_buffer_registration_hook(plain_buffer)  # type: ignore[arg-type]
 
 
 @plain.rules.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding")

@@ -6,7 +6,7 @@ resident, as in a loop over rows, it runs where the first of them is, and is no 
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -95,9 +95,10 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     func = watched(op, owner, scope).func if owner is not None and group.is_local else op.func
     args, kwargs = TreeMap(lambda tensor: wholes[id(tensor)].plain)((op.args, op.kwargs))
     draws = device != group.home and (opaque or op.is_random())
+    noting: AbstractContextManager[list[int]] = scope.noting_writes() if opaque else nullcontext([])
     with (
         own_draws(device, perhaps=opaque) if draws else nullcontext(),
-        scope.noting_writes() if opaque else nullcontext([]) as writes,
+        noting as writes,
         suspended() if opaque else nullcontext(),
     ):
         result = group.run_whole(op, Op(func, args, kwargs), opaque)

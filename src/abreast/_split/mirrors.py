@@ -59,11 +59,11 @@ class Mirror(Memory):
 
     def track(self) -> None:
         """The model has made the copy require a gradient. The flag is the caller's to see, and so is the gradient."""
-        source, copy = self.source, self.copy
-        assert source is not None
-        if copy is not None and copy.is_leaf and copy.requires_grad and source.is_leaf and copy is self._copy():
+        source, copy = self.source, self._copy()
+        if source is not None and copy is not None and copy.is_leaf and copy.requires_grad and source.is_leaf:
             with recording():
-                copy.requires_grad_(False).copy_(send(source.requires_grad_(), copy.device))
+                copy.requires_grad_(False)
+                copy.copy_(send(source.requires_grad_(), copy.device))
             self.note_versions()
 
 

@@ -19,11 +19,13 @@ from torch.autograd.graph import GradientEdge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
+from abreast._core.passes import current_pass
 
 _BUCKET = "abreast.bucket"  # A key of `node.metadata`.
 
 _buckets: weakref.WeakValueDictionary[int, _Bucket] = weakref.WeakValueDictionary()
 _companies = WeakIdKeyDictionary()
+_retaining = WeakIdKeyDictionary()
 _numbers = itertools.count(1)
 
 
@@ -46,6 +48,10 @@ def note_bucket(node: Any, members: Sequence[Tensor]) -> None:
     _buckets[id(bucket)] = bucket
 
 
+def note_retaining(pieces: Sequence[Tensor]) -> None:
+    _retaining.update(dict.fromkeys(pieces))
+
+
 def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
     leaves = [private.leaf_of(x.node) if isinstance(x, GradientEdge) else x for x in request.inputs]
     asked = {id(leaf): leaf for leaf in leaves if leaf is not None}
@@ -58,7 +64,12 @@ def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
         for leaf in (asked[key] for key in asked.keys() & bucket.members):
             _companies[leaf] = number
     needless = _needless(request, set(asked))
+    if (now := current_pass()) is not None:
+        now.needless = needless
     with ExitStack() as stack:
+        ends = set(map(id, request.inputs))
+        for piece in [piece for piece in list(_retaining) if piece.grad_fn in needless and id(piece) not in ends]:
+            stack.callback(setattr, piece, "grad", piece.grad)
         for node in needless:
             if (function := private.function_of(node)) is not None and not private.is_backward_hook(function):
                 stack.enter_context(private.passed_over(node))

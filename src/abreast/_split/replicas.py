@@ -51,7 +51,7 @@ def replica_of(
     try:
         yield shadows.root
         for shadow, key, tensor, version in state:
-            if _state(shadow).get(key) is not tensor or private.version(tensor) != version:
+            if private.version(tensor) != version or _state(shadow).get(key) is not tensor:
                 raise scope.refusal(
                     f"{name} is marked per_device but changed its {key}, which each device would do from its own rows. "
                     "Mark only the parts of it that keep no state."

@@ -31,7 +31,7 @@ class Gathering:
 
     def __call__(self, x: Split) -> Tensor:
         if id(x) not in self._copies:
-            with recording() if x.requires_grad else nullcontext():
+            with recording() if any(map(private.has_history, x.pieces)) else nullcontext():
                 self._copies[id(x)] = x, self._gathered(x)
         return self._copies[id(x)][1]
 
@@ -39,7 +39,7 @@ class Gathering:
         base = next((base for base in self._bases if base.memory is x.memory), x)
         if base is x or not _is_plain_view(x, base) or (copy := self(base)).stride() != base.meta.stride():
             return standing_for(x, x.whole(self._device))
-        copy = copy if x.requires_grad else copy.detach()
+        copy = copy if private.has_history(x.pieces[0]) else copy.detach()
         return copy.as_strided(x.shape, x.meta.stride(), copy.storage_offset() + x.meta.storage_offset())
 
 
@@ -64,5 +64,7 @@ def _is_plain_view(x: Split, base: Split) -> bool:
     piece, root = x.pieces[0], private.view_base(x.pieces[0])
     if not aliased(x.meta, base.meta) or x.dtype != base.dtype or piece.is_conj() or piece.is_neg():
         return False
+    if not private.has_history(piece):
+        return True
     is_watched = x.used or x.hooks is not None or piece.is_leaf or piece.retains_grad or private.has_hooks(piece)
-    return not x.requires_grad or (not is_watched and any(root is each for each in base.pieces))
+    return not is_watched and any(root is each for each in base.pieces)

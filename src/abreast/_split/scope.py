@@ -31,6 +31,8 @@ class Scope(Call):
     shards: Sequence[torch.device] = ()
     #: Whether a split tensor is gathered as it becomes a buffer.
     gathers_buffers = False
+    #: Whether one argument may have been computed from another.
+    has_related_arguments = False
     #: Among ranks: whether rows have been gathered, and the number of the call's first autograd node.
     gathered = False
     first_node = 0

@@ -31,7 +31,7 @@ def shard_plan(module: nn.Module, devices: Sequence[torch.device]) -> dict[int, 
         block = list({id(q): q for p in rnn.parameters() for q in together[id(p)]}.values())
         together.update(dict.fromkeys(map(id, block), block))
     blocks = [(staying.isdisjoint(map(id, block)), block) for block in {id(b): b for b in together.values()}.values()]
-    load, plan = dict.fromkeys(devices, 0), {}
+    load, plan = dict.fromkeys(devices, 0), dict[int, torch.device]()
     for is_free, block in sorted(blocks, key=lambda each: (each[0], -sum(map(_nbytes, each[1])))):
         device = min(reversed(load), key=load.__getitem__) if is_free else devices[0]
         plan |= dict.fromkeys(map(id, block), device)

@@ -290,9 +290,9 @@ class Memory:
         assert self.source is not None
         target, written = (self.source, self.copy) if to_source else (self.copy, self.source)
         unseen = _version(written) == self.versions[to_source] and not torch.is_inference_mode_enabled()
-        before = None if isinstance(target, Split) else target.grad_fn
+        is_recorded = torch.is_grad_enabled() and not isinstance(target, Split) and not unseen
         assign(target, written, unseen=unseen)
-        if not isinstance(target, Split) and target.grad_fn is not before and torch.is_grad_enabled():
+        if is_recorded and written.requires_grad:
             _gradients.rewritten_from(written, target)
         self.note_versions()
 

@@ -163,7 +163,7 @@ class DataParallel(Spread):
         def deliver(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Split):
                 return gather(tensor) if gathers else tensor
-            with recording() if tensor.requires_grad else nullcontext():
+            with recording() if private.has_history(tensor) else nullcontext():
                 return sent(tensor, output) if tensor.device in group.devices else tensor
 
         def finish(tensor: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from abreast._core.op import Op
 from abreast._core.report import warn_once
 from abreast._core.shell import flatten, stand_in
 from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
+from abreast._split.neighbours import note_retaining
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Memory, Split, resident
 
@@ -42,6 +43,9 @@ def flag(op: Op) -> Any:
         return x
     if op.name == "retain_grad":
         x.track_evenly()
+        note_retaining(x.pieces)
+        if source is not None:
+            source.retain_grad()
     results = [op.func(piece, *op.args[1:], **op.kwargs) for piece in x.pieces]
     return None if results[0] is None else x
 
@@ -168,6 +172,8 @@ def _or_argument(x: Any) -> Any:
 @always("autograd.grad")
 def grad(op: Op) -> Any:
     kwargs, inputs = dict(op.kwargs), _listed(op.args[1])
+    if current_scope().has_related_arguments:  # Only the caller's tensor leads to the other arguments.
+        inputs = [_or_argument(x) for x in inputs]
     if kwargs.get("is_grads_batched"):
         raise current_scope().refusal("is_grads_batched cannot serve split tensors. Use abreast.gather on them first.")
     with recording():
@@ -190,5 +196,8 @@ def grad(op: Op) -> Any:
         result = gradient_builder(x)([found.get(id(p)) for p in x.pieces]) if isinstance(x, Split) else found[id(x)]
         if result is None and not allow_unused:
             raise private.unused_input(index)
-        results.append(torch.zeros_like(x) if result is None and materialize else result)
+        result = torch.zeros_like(x) if result is None and materialize else result
+        if result is not None and (given := _listed(op.args[1])[index]) is not x:
+            result = given.with_parts(parts_like(op, given, result))
+        results.append(result)
     return tuple(results)

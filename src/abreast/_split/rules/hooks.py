@@ -16,7 +16,7 @@ from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.op import Op
 from abreast._core.originals import Original
-from abreast._core.passes import TOO_LATE, call_hooks
+from abreast._core.passes import TOO_LATE, call_hooks, current_pass
 from abreast._split.backward import among_shards, returning_plain
 from abreast._split.gradients import Builder, cut_like, gradient_builder
 from abreast._split.tensor import Split
@@ -59,23 +59,28 @@ def register_hook(op: Op) -> Any:
             tracked = [piece.requires_grad for piece in x.pieces]
             return register_multi_grad_hook(pieces, partial(_observe, hook, gradient, tracked))
         x.hooks = OrderedDict()
-        if x.used or x.retains_grad or x.memory is not None:
-            original = Original(x.pieces, gradient, partial(cut_like, gradient))
-            original.hooks = x.hooks
-            original.outlive([piece.grad_fn for piece in x.pieces if piece.requires_grad])
-        else:
+        is_early = not x.used and not x.retains_grad and x.memory is None
+        if is_early:
             with recording():
-                x.pieces = list(_Meeting.apply(partial(_visit, x.hooks.values(), gradient), *x.pieces))
+                x.pieces = list(_Meeting.apply(partial(_meet, x.hooks, gradient), *x.pieces))
+        original = Original(x.pieces, gradient, partial(cut_like, gradient))
+        original.hooks, original.has_a_node = x.hooks, is_early
+        original.outlive([piece.grad_fn for piece in x.pieces if piece.requires_grad])
     handle = RemovableHandle(x.hooks)
     x.hooks[handle.id] = hook
     return handle
+
+
+def _meet(hooks: dict[int, Any], gradient: Builder, grads: Sequence[Any]) -> Sequence[Any]:
+    now = current_pass()
+    return grads if now is not None and now.calls(hooks) else _visit(hooks.values(), gradient, grads)
 
 
 def _visit(hooks: Iterable[Callable[..., Any]], gradient: Builder, grads: Sequence[Any]) -> Sequence[Any]:
     if (whole := gradient(grads)) is None:
         return grads
     whole, changed = call_hooks(list(hooks), whole)  # type: ignore[assignment]
-    return cut_like(gradient, grads, whole) if changed else grads  # type: ignore[arg-type]
+    return cut_like(gradient, grads, whole) if changed else grads
 
 
 def _observe(hook: Callable[..., Any], gradient: Builder, tracked: list[bool], grads: Sequence[Any]) -> None:

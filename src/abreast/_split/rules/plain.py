@@ -91,8 +91,9 @@ def _set_for_the_caller(op: Op) -> Any:
 def _mirror_of_a_leaf(x: Tensor) -> Any:
     """The Mirror of an argument that was moved, if the caller's tensor is a leaf."""
     mirror = current_scope().mirrors.get(private.storage_id(x))
-    is_argument = mirror is not None and mirror.copy is x and not isinstance(mirror.source, Split)
-    return mirror if is_argument and mirror.source.is_leaf else None
+    if mirror is None or mirror.copy is not x or isinstance(mirror.source, Split):
+        return None
+    return mirror if mirror.source.is_leaf else None
 
 
 @rules.family("Tensor.register_hook")

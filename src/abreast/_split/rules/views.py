@@ -176,7 +176,7 @@ def shaped_like(op: Op) -> Any:
 @Split.always.family("Tensor.squeeze_ Tensor.unsqueeze_ Tensor.transpose_ Tensor.t_ Tensor.swapaxes_ Tensor.swapdims_")
 def view_in_place(op: Op) -> Any:
     x = op.args[0]
-    if not isinstance(x, Split) or (x.is_leaf and x.requires_grad and torch.is_grad_enabled()):
+    if not isinstance(x, Split) or (torch.is_grad_enabled() and x.is_leaf and x.requires_grad):
         raise Decline
     before = x.with_parts(x.pieces).viewing(x, x.meta)
     return x.become(getattr(before, op.name.removesuffix("_"))(*op.args[1:], **op.kwargs))
