@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
+from abreast._core import report
 
 from helpers.placement import APART, WAYS, Net, check, twins
 from helpers.twins import assert_same, assert_same_state, probe, sim
@@ -231,6 +232,38 @@ def test_what_is_done_to_an_argument_reaches_the_caller(function, mode, options)
     assert_same(outcome(model), outcome(twin))
 
 
+@each(WHOLE)
+@pytest.mark.parametrize("is_view", [False, True])
+def test_an_argument_that_was_written_has_the_gradient_of_its_new_value(is_view, options):
+    def outcome(model):
+        x = start * 1
+        y = model(x[:, :4] if is_view else x)
+        return torch.autograd.grad(probe(y) + x.sum(), (x, start))
+
+    start = torch.randn(5, 6 if is_view else 4, requires_grad=True)
+    model, twin = twins(Net(lambda m, x: m.c(x.mul_(3).sin())), **options)
+    assert_same(outcome(model), outcome(twin))
+
+
+@each(WHOLE)
+def test_a_hook_on_an_argument_runs_after_the_callers(options):
+    def outcome(model):
+        (x := start * 1).register_hook(torch.tanh)
+        return torch.autograd.grad(probe([model(x), x * 2]), start)
+
+    start = torch.randn(5, 4, requires_grad=True)
+    model, twin = twins(Net(lambda m, x: (x.register_hook(lambda grad: grad * m.b.bias), m.c(x))[1]), **options)
+    assert_same(outcome(model), outcome(twin))
+
+
+def test_a_parameter_that_is_returned_without_gradients_still_has_one():
+    model = abreast.ModelParallel(Net(lambda m, x: m.c.bias), APART)
+    with torch.inference_mode():
+        bias = model(torch.ones(1))
+    bias.sum().backward()
+    assert model.c.bias.grad.eq(1).all()
+
+
 @each(WAYS)
 def test_an_argument_that_forward_makes_require_a_gradient_gets_one(options):
     def outcome(model):
@@ -350,12 +383,14 @@ def test_a_view_that_the_model_uses_has_its_own_gradient():
     assert_same(outcome(model), outcome(twin))
 
 
-def test_a_write_to_the_copy_of_a_returned_buffer_warns():
+@pytest.mark.parametrize("read", [lambda m: m(torch.ones(1)), lambda m: m.state_dict(), lambda m: list(m.buffers())])
+def test_a_write_to_the_copy_of_a_returned_buffer_warns(read, monkeypatch):
+    monkeypatch.setattr(report, "_warned", set())
     model = abreast.ModelParallel(Net(lambda m, x: m.total, total=nn.Buffer(torch.ones(4))), APART)
     model(torch.ones(1))
-    model(torch.ones(1)).add_(1)
+    model(torch.ones(1)).data.add_(1)
     with pytest.warns(RuntimeWarning, match="That copy was written to"):
-        model(torch.ones(1))
+        read(model)
 
 
 @each(WHOLE)

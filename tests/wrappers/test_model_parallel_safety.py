@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._core import private, report
@@ -171,6 +172,14 @@ def test_a_model_that_tells_its_modules_from_their_shadows_is_measured():
     net.scales = {id(net.b): 2}
     assert_same(abreast.ModelParallel(net, devices=sim(2))(x := torch.randn(5, 4)), net.b(x.to(net.b.bias.device)) * 2)
     assert [p.grad for p in net.parameters()] == [None] * 6
+
+
+def test_a_checkpoint_around_the_first_call_sees_nothing_of_measuring():
+    model, twin = twins(Net(lambda m, x: m.c(m.a(x).tanh()) / x.abs().max().item()), **WAYS["measured"])
+    x = torch.randn(5, 4)
+    for each in (model, twin):
+        probe(checkpoint(each, x, use_reentrant=False)).backward()
+    assert_same_state(model, twin)
 
 
 class Learner(nn.Sequential):

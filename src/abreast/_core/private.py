@@ -232,6 +232,20 @@ def no_transforms() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    """Run a block outside the caller's `saved_tensors_hooks`, such as a checkpoint's."""
+    autograd, outer = torch._C._autograd, []
+    try:
+        while (hooks := saved_tensor_hooks()) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            outer.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(outer):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def untransformed(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor that is like one of a transform: its value, or under `vmap` the first of its values."""
     functorch = torch._C._functorch

@@ -35,14 +35,15 @@ def _devices(values: Sequence[Any]) -> list[torch.device | None]:
     return [x.device if isinstance(x, Tensor) else None for x in values]
 
 
-def tensor_hook(hook: Callable[[Any], Any], resume: Resume) -> Callable[[Any], Any]:
-    """`hook`, which may use tensors from forward and run layers."""
+def tensor_hook(hook: Callable[[Any], Any], resume: Resume, device: torch.device) -> Callable[[Any], Any]:
+    """`hook`, of a tensor that the user's code saw on `device`. It may use tensors from forward, and run layers."""
 
     @guarded
     def placed(grad: Any) -> Any:
+        given = _sent(grad, [device])
         with resume(()):
-            result = hook(grad)
-        return _sent(result, _devices([grad]))
+            result = hook(given)
+        return _sent(given if result is None else result, _devices([grad]))
 
     return placed
 

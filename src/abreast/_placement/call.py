@@ -77,7 +77,8 @@ class PlacedCall(RoutedCall):
 
     def hand_out(self, result: Tensor, home: torch.device) -> Tensor:
         """What the caller gets for `result`."""
-        return originals.sent(result, home)
+        with recording() if result.requires_grad else nullcontext():  # It may be a parameter, under `no_grad`.
+            return originals.sent(result, home)
 
     def whole(self, op: Op) -> Any:
         """Run the user's function, once its arguments have arrived."""
@@ -106,6 +107,7 @@ class PlacedCall(RoutedCall):
             escaped = [(source, copy) for source, copy in away if private.storage_id(copy) in returned]
             for source, _ in escaped:  # The model may write to its copy from now on.
                 self.copies.made_from(source).clear()
+        self.lending.catch_up(self.announce)
         for pair in escaped:
             self.lending.keep(*pair)
         backward.place_function(op, away, result, self.resuming())

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
+from abreast._core import originals, private
 from abreast._core.copies import recording
 from abreast._core.devices import send
 from abreast._core.op import Op
@@ -56,6 +56,7 @@ class _Side:
         """With `when_gone`, this does not keep `tensor` alive."""
         self._get: Any = (lambda: tensor) if when_gone is None else weakref.ref(tensor, when_gone)
         self.is_weak = when_gone is not None
+        self.link = tensor.grad_fn  # While both sides keep this node, the copy's gradient goes to the source.
         self.reset()
 
     @property
@@ -79,11 +80,18 @@ class Lending:
         """The tensor in whose place the user's code has `copy`, if any."""
         return next((source.tensor for source, lent in self._pairs if lent.tensor is copy), None)
 
+    def original_of(self, tensor: Tensor) -> Tensor:
+        """The tensor that `tensor` stands for in autograd's graph, or else itself."""
+        for source, copy in self._pairs:
+            if copy.tensor is tensor and tensor.grad_fn is copy.link is not None and source.mark.node is source.link:
+                return self.original_of(source.tensor)
+        return tensor
+
     def linked(self, copy: Tensor) -> None:
         """`link` has changed `copy`, which is no write."""
         for _, lent in self._pairs:
             if lent.tensor is copy:
-                lent.mark.node = copy.grad_fn
+                lent.mark.node = lent.link = copy.grad_fn
 
     def add(self, source: Tensor, copy: Tensor) -> None:
         """Lend one more copy, for the rest of the call."""
@@ -143,10 +151,21 @@ class Lending:
                 side.is_written, side.is_rebound = True, side.is_rebound or rebound
                 if side is source:
                     self._carry(source, copy, announce)
-                elif rebound or copy.is_weak or self._is_shared(source):
+                elif rebound or self._is_urgent(source, copy):
                     self._carry(copy, source, announce)
                 else:
                     self.is_pending = True
+
+    def catch_up(self, announce: Announce) -> None:
+        """Note the writes that a Function has declared. Autograd records those only as it returns."""
+        for source, copy in self._pairs:
+            if copy.tensor.grad_fn is not copy.mark.node and self._is_urgent(source, copy):
+                self._carry(copy, source, announce)
+
+    def _is_urgent(self, source: _Side, copy: _Side) -> bool:
+        """Whether a write to the copy shows in more tensors than the source, so that it cannot wait."""
+        is_tracked_view = private.is_view(source.tensor) and source.tensor.requires_grad and copy.tensor.requires_grad
+        return copy.is_weak or is_tracked_view or self._is_shared(source)
 
     def _is_shared(self, source: _Side) -> bool:
         """Whether another argument has the same memory, or did before both were copied."""
@@ -165,9 +184,20 @@ class Lending:
             counted = value.is_inference() or private.version(value) != side.mark.version
             tracked = value.grad_fn is not None and value.grad_fn is not side.mark.node
             overwrite(target, value, tracked=tracked, counted=counted)
+            if tracked and (other, side) in self._pairs and not target.is_leaf:
+                self._rejoin(other, side)
         side.reset()
         other.reset()
         self._spread(target, rebound, other, announce)
+
+    def _rejoin(self, source: _Side, copy: _Side) -> None:
+        """After a write that autograd has tracked, the source's gradient must still count what reads the copy."""
+        if self._is_urgent(source, copy):  # Nothing has read it yet.
+            with recording(), private.uncounted_writes(copy.tensor):
+                copy.tensor.copy_(send(source.tensor, copy.tensor.device))
+            source.link, copy.link = source.tensor.grad_fn, copy.tensor.grad_fn
+        elif not private.is_view(source.tensor):
+            originals.taken_for(source.tensor, copy.tensor)
 
 
 def _drop_dead(reference: weakref.ref[Lending], _: object) -> None:

@@ -85,7 +85,7 @@ def measure(step: Step) -> Profile:
     """The profile of `step`. The model, the arguments and all random state are left as they were."""
     device = step.device if step.device in default_devices() else CPU
     as_it_is, failures, last_resorts = replace(step, switch_to_training=False), _Failures(), _Failures()
-    with private.no_modes(), private.no_transforms():
+    with private.no_modes(), private.no_transforms(), private.no_saved_tensor_hooks():
         try:
             for each, way in _attempts(step, device):
                 with failures:

@@ -146,7 +146,8 @@ class RoutedCall(ScopedCall):
         if op.name in _TO_NUMPY:
             return op.replace(0, "", op.args[0].cpu()) if private.storage_id(op.args[0]) in self._from_host else op
         if op.name == "register_hook" and not private.is_sharding_hook(hook := op.arg(1, "hook")):
-            return op.replace(1, "hook", backward.tensor_hook(hook, self.resuming()))
+            op = op.replace(1, "hook", backward.tensor_hook(hook, self.resuming(), op.args[0].device))
+            return op.replace(0, "", self.lending.original_of(op.args[0]))  # It runs after those that are there.
         if op.name == "data=":
             self._refuse_sharing(*op.args)
         return conversions.staying(op, self.ranks) if op.name in conversions.NAMES else op

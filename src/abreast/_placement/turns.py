@@ -10,8 +10,8 @@ from functools import partial
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast._core import private
 from abreast._core.report import warn_once
+from abreast._placement.saved import Fingerprint, changed, is_readable
 from abreast._placement.scopes import ending_with
 from abreast._placement.seating import Seating
 
@@ -28,12 +28,17 @@ class Turn:
         self._lock = threading.RLock()
         #: The parameters and buffers, by name, that the model had before the call that is running.
         self.tensors: Mapping[str, Tensor] = {}
-        self._copies: list[tuple[Tensor, int]] = []
+        self._copies: list[Fingerprint] = []
 
     def note_copies(self, copies: Iterable[Tensor]) -> None:
-        """The caller has got these in place of the model's own tensors. Warn if it wrote to those of the last call."""
-        before, self._copies = self._copies, [(copy, private.version(copy)) for copy in copies]
-        if any(private.version(copy) != version for copy, version in before):
+        """The caller has got these in place of the model's own tensors, and is done with those of the last call."""
+        self.check_copies()
+        self._copies = [Fingerprint(copy) for copy in copies if is_readable(copy)]
+
+    def check_copies(self) -> None:
+        """Warn if the caller has written to one."""
+        if changed(self._copies):
+            self._copies = []
             warn_once(_WRITTEN, category=RuntimeWarning)
 
     @contextmanager

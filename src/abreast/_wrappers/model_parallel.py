@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core import private, report
+from abreast._core.call import current_call
 from abreast._core.devices import CPU, Device, as_device, as_devices
 from abreast._core.op import Op
 from abreast._core.tree import leaves
@@ -188,14 +189,27 @@ class ModelParallel(Spread):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         with unobserved() if runner_for(self._wrapped) else nullcontext():
+            self._check_copies()
             state = super().state_dict(*args, **kwargs)
-        turn_of(self._wrapped).note_copies(())
         # In the middle of a call, a buffer may hold one micro-batch's rows.
         prefix, before = kwargs.get("prefix", ""), turn_of(self._wrapped).tensors
         state.update(
             {prefix + name: x.detach() for name, x in before.items() if isinstance(state.get(prefix + name), Split)}
         )
         return state
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_copies()
+        return super().named_parameters(*args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_copies()
+        return super().named_buffers(*args, **kwargs)
+
+    def _check_copies(self) -> None:
+        """The caller is about to read the model's tensors, and may think that it has changed one."""
+        if not torch.compiler.is_compiling() and current_call() is None:
+            turn_of(self._wrapped).check_copies()
 
     # Running
 
