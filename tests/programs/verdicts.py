@@ -184,9 +184,10 @@ def _is_an_effect_of_looping(found, twin, text, subject):
     plain, work = twin
     if subject.backwards is None or work.nested or not (subject.leading and work.wrote_argument):
         return subject.backwards is not None and work.nested
-    zeros = {name for name, x in plain.items() if found.get(name) is None and torch.is_tensor(x) and not x.any()}
-    if _compare(found, plain | dict.fromkeys(zeros)) is None:
-        return True
+    for other, _ in filter(None, (_twin(text, build, subject) for build in subject.twins)):
+        zeros = [name for name, x in other.items() if found.get(name) is None and torch.is_tensor(x) and not x.any()]
+        if _compare(found, other | dict.fromkeys(zeros)) is None:
+            return True
     other = _twin(text, subject.backwards, subject)
     return other is not None and _compare(other[0], plain) is not None
 

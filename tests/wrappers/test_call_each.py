@@ -73,6 +73,24 @@ def test_statistics_of_a_norm_that_is_used_twice():
     check(module, generated(module, "linear"), torch.randn(6, 4))
 
 
+def reads_statistics(self, x):
+    return self.norm(self.linear(x)) + self.norm.running_mean
+
+
+def evaluates_too(self, x):
+    y = self.norm(self.linear(x)) + self.norm.eval()(x)
+    self.norm.train()
+    return y
+
+
+@pytest.mark.parametrize("forward", [reads_statistics, evaluates_too])
+def test_statistics_that_are_read_are_those_of_the_loop(forward):
+    module = Model(forward, norm=nn.BatchNorm1d(4), linear=nn.Linear(4, 4))
+    with torch.no_grad():
+        twin, weights, x = copy.deepcopy(module), generated(module, "linear"), torch.randn(6, 4)
+        assert_same(watched(call_each, module, weights, x)[0], by_loop(twin, weights, x))
+
+
 def test_checkpoint_recomputes_with_the_given_weights():
     inner, x = mlp(4, 5, 2), torch.randn(6, 4)
     module = Model(lambda self, x: checkpoint(self.inner, x, use_reentrant=False), inner=inner)

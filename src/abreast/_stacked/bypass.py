@@ -35,9 +35,10 @@ def redirected(op: Op, binding: Binding) -> Op:
     return Op(op.func, *map_operands(lambda x: replaced.get(id(x), x), (op.args, op.kwargs)))
 
 
-def is_inside(function: Callable[..., Any]) -> bool:
-    """Whether `function` is running on this thread."""
-    return any(frame.f_code is function.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
+def running_owner(method: Callable[..., Any]) -> Any:
+    """The `self` of `method`, if that is running on this thread."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame.f_locals["self"] for frame in frames if frame.f_code is method.__code__), None)
 
 
 def _callers() -> Iterator[FrameType]:

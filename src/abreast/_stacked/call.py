@@ -23,7 +23,7 @@ from abreast._core.shell import has_shell
 from abreast._core.tree import ATOMS, leaves, tensors_in
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
-from abreast._stacked.bypass import is_inside, redirected
+from abreast._stacked.bypass import redirected, running_owner
 from abreast._stacked.generators import torch_states
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
@@ -95,8 +95,10 @@ class StackedCall(BoundCall):
 
     def _check_statistics(self, op: Op) -> None:
         statistics = self.binding.statistics
-        if statistics and any(id(x) in statistics for x in op.tensors()) and not is_inside(private.BatchNorm.forward):
-            raise diverged(f"{op.name} uses BatchNorm's statistics, which each set of weights updates in its turn")
+        if statistics and any(id(x) in statistics for x in op.tensors()):
+            norm = running_owner(private.BatchNorm.forward)
+            if norm is None or not norm.training:
+                raise diverged(f"{op.name} uses BatchNorm's statistics, which each set of weights updates in its turn")
 
     def _reaches_members(self, value: Any) -> bool:
         return self.binding.shadows.is_reached_from(value) or bool(find_in(value, lambda x: type(x) is Stacked))
