@@ -43,7 +43,7 @@ def handed_out(
     results: Sequence[Tensor], arrivals: Sequence[tuple[Tensor, Tensor]], send: Callable[[Tensor], Tensor]
 ) -> dict[int, Tensor]:
     """What the caller gets for each result, by id. `arrivals` are the caller's arguments and the copies of them."""
-    groups, given = defaultdict(list), {}
+    groups, given = defaultdict(list), dict[int, Tensor]()
     for result in results:
         if result.layout == torch.strided and not result.is_nested and result.numel() and private.is_eager():
             groups[private.storage_id(result)].append(result)

@@ -97,7 +97,7 @@ class Request:
                 if is_recording:
                     raise
                 profile = None
-            found = profile and self._fitted(step, profile, machine)
+            found = None if profile is None else self._fitted(step, profile, machine)
             if profile is None or (found is None and trains and not (is_recording and profile.has_backward)):
                 step = replace(step, switch_to_training=False, is_inference=True)
                 profile = measure(step)
