@@ -173,6 +173,23 @@ def test_a_result_has_its_whole_gradient(is_used, ask, options):
         assert_same(outcome(model), outcome(twin))
 
 
+@pytest.mark.parametrize("ask", [by_grad, by_retain_grad, by_hook])
+@pytest.mark.parametrize("asks_directly", [False, True])
+def test_a_hook_from_forward_comes_before_what_the_caller_asks(asks_directly, ask):
+    def forward(m, x):
+        (w := m.b(m.a(x))).register_hook(lambda grad: grad.tanh() * m.a.bias)
+        return m.c(w), w
+
+    def outcome(model):
+        y, w = model(x)
+        answer = ask(lambda: w.square().sum() if asks_directly else probe(y), w)
+        probe(model(x)[0]).backward()  # The hooked result is dropped at once.
+        return answer, [p.grad for p in model.parameters()]
+
+    x, (model, twin) = torch.randn(5, 4), twins(Net(forward))
+    assert_same(outcome(model), outcome(twin))
+
+
 def test_a_result_without_rows_has_its_gradient_from_every_microbatch():
     def outcome(model):
         y, scale = model(x)

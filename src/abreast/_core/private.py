@@ -246,6 +246,11 @@ def no_saved_tensor_hooks() -> Iterator[None]:
             autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """The table of the hooks that `register_hook` has added. An entry may be assigned."""
+    return tensor._backward_hooks or {}
+
+
 def untransformed(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor that is like one of a transform: its value, or under `vmap` the first of its values."""
     functorch = torch._C._functorch

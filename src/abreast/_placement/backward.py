@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -46,6 +46,23 @@ def tensor_hook(hook: Callable[[Any], Any], resume: Resume, device: torch.device
         return _sent(given if result is None else result, _devices([grad]))
 
     return placed
+
+
+def pass_hooks_on(source: Tensor, copy: Tensor) -> Tensor:
+    """Make the hooks of `source` the first of `copy`, which stands for it, and return `copy`.
+
+    What the caller asks of the copy, such as a retained gradient, then comes after them, as it does on one device.
+    """
+    table, device = private.gradient_hooks(source), source.device
+
+    def passed_on(key: int, hook: Callable[[Any], Any], grad: Any) -> Any:
+        return _sent(hook(_sent(grad, [device])), _devices([grad])) if key in table else None  # It may be removed.
+
+    if not source.is_leaf and copy.grad_fn is not None and not private.in_func_transform():
+        for key, hook in list(table.items()):
+            table[key] = lambda _: None
+            copy.register_hook(partial(passed_on, key, hook))
+    return copy
 
 
 def _module_hook(hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -78,7 +78,7 @@ class PlacedCall(RoutedCall):
     def hand_out(self, result: Tensor, home: torch.device) -> Tensor:
         """What the caller gets for `result`."""
         with recording() if result.requires_grad else nullcontext():  # It may be a parameter, under `no_grad`.
-            return originals.sent(result, home)
+            return backward.pass_hooks_on(result, originals.sent(result, home))
 
     def whole(self, op: Op) -> Any:
         """Run the user's function, once its arguments have arrived."""

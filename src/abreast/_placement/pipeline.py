@@ -120,7 +120,7 @@ class PipelineCall(PlacedCall):
 
     def hand_out(self, result: Tensor, home: torch.device) -> Tensor:
         if id(result) not in self._joins:
-            return super().hand_out(result, home)
+            return result if result.device == home else super().hand_out(result, home)
         _, parts, join, cut = self._joins[id(result)]
         sources = [self._forked.get(id(part), (None, part))[1] for part in parts]
         likes: list[dict[str, Any]] = [
