@@ -273,6 +273,16 @@ def test_a_hook_on_an_argument_runs_after_the_callers(options):
     assert_same(outcome(model), outcome(twin))
 
 
+@each(WHOLE)
+def test_a_write_to_an_argument_that_is_a_view_passes_its_hooks_by(options):
+    def outcome(model):
+        (x := (start * 1)[1:]).register_hook(torch.tanh)
+        return torch.autograd.grad(probe(model(x)), start)
+
+    start, (model, twin) = torch.randn(5, 4, requires_grad=True), twins(Net(residual), **options)
+    assert_same(outcome(model), outcome(twin))
+
+
 def test_a_parameter_that_is_returned_without_gradients_still_has_one():
     model = abreast.ModelParallel(Net(lambda m, x: m.c.bias), APART)
     with torch.inference_mode():

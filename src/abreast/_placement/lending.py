@@ -127,6 +127,18 @@ class Lending:
             if copy.is_written and source.storage in storages:
                 self._carry(copy, source, announce)
 
+    def before_writing(self, tensor: Tensor) -> None:
+        """The gradient of a write to a view goes straight to the base, past the view's hooks. So must its copy's."""
+        for source, copy in self._pairs if torch.is_grad_enabled() else ():
+            view = source.tensor
+            if copy.storage == private.storage_id(tensor) and private.is_view(view) and private.has_hooks(view):
+                base = private.view_base(view)
+                if base.dtype == view.dtype and not copy.is_written:
+                    with private.uncounted_writes(copy.tensor):
+                        fresh = base.as_strided(view.shape, view.stride(), view.storage_offset())
+                        copy.tensor.copy_(send(fresh, copy.tensor.device))
+                    copy.mark.node = copy.tensor.grad_fn
+
     def after(self, op: Op, written: Sequence[Tensor], announce: Announce) -> None:
         """Note what `op` has written to."""
         for tensor in written if self._pairs else ():

@@ -75,6 +75,8 @@ class RoutedCall(ScopedCall):
             self.lending.before(operands, self.announce)
         for tensor in written:
             self.before_writing(tensor, name == "data=")
+            if tensor.requires_grad:
+                self.lending.before_writing(tensor)
         if self.room is _NO_ROOM and (len(operands) < 2 or len({tensor.device for tensor in operands}) == 1):
             if operands:
                 self._work_on(operands[0].device)
