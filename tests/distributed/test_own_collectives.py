@@ -1,6 +1,7 @@
 """The model's own collectives, on tensors that stand for the whole batch already."""
 
 import copy
+import pickle
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -78,6 +79,30 @@ def scattered(h):
     return part
 
 
+def contrastive(h):
+    parts = gathered(h)
+    parts[dist.get_rank()] = h
+    return (h @ torch.cat(parts).T).logsumexp(1).mean()
+
+
+def rooted(x, use):
+    dist.reduce(total := x.detach().clone(), 1)
+    if dist.get_rank() == 1:
+        use(total)
+    return x
+
+
+def gathered_at_root(x, use):
+    dist.gather(x.detach(), parts := [torch.zeros(x.shape) for _ in ROWS] if dist.get_rank() == 0 else None)
+    if parts:
+        use(parts)
+    return x.sum()
+
+
+def ring(h):
+    return dist.isend(h.detach(), (dist.get_rank() + 1) % 3)
+
+
 REPEATING = {
     "all_gather of rows": lambda h: torch.cat(gathered(h)),
     "all_reduce of rows": reduced,
@@ -92,6 +117,14 @@ REPEATING = {
     "a sum of gathered sums": lambda h: torch.stack(gathered(h.sum())).sum(),
     "reduce_scatter": scattered,
     "rows in an object": lambda h: objects({"rank": dist.get_rank(), "rows": h.detach()}),
+    "rows that are summed, then halved": lambda h: reduced(h) / 3,
+    "gathered rows that are compared": lambda h: (torch.cat(gathered(h)) > 0).sum(),
+    "a mean of each gathered row": lambda h: torch.cat(gathered(h)).mean(1),
+    "gathered rows among which the rank's own keep their gradient": contrastive,
+    "a rooted sum": lambda h: rooted(h.sum(), lambda total: total.exp()),
+    "a rooted sum that is kept": lambda h: rooted(h.sum(), lambda total: None),
+    "a rooted gather": lambda h: gathered_at_root(h, lambda parts: torch.cat(parts).var()),
+    "rows that go round a ring": ring,
     "numbers in an object": lambda h: objects(h.tolist()),
 }
 
@@ -105,8 +138,9 @@ def test_a_collective_that_would_repeat_the_batch_is_refused(batch):
             with warnings_of_torch():
                 model(x)
             pytest.fail(name)
-    with pytest.warns(UserWarning, match="Unless it is divided by the world size, all_reduce"):
-        abreast.DataParallel(Of(lambda h: reduced(h.sum()).item()), batch=batch)(x)
+    for function in (lambda h: reduced(h.sum()).item(), lambda h: objects({"loss": h.mean().item()})):
+        with pytest.warns(UserWarning, match="Unless it is divided by the world size, all_"):
+            abreast.DataParallel(Of(function), batch=batch)(x)
     with pytest.raises(RuntimeError, match="counts the batch once"):
         Gather.apply(abreast.split(x))
 
@@ -130,6 +164,14 @@ HARMLESS = {
     "a maximum": (lambda h: reduced(h.amax(0), op=dist.ReduceOp.MAX), lambda h: h.amax(0)),
     "a flag": (lambda h: h.sum() + bool(reduced(h.isnan().sum()) > 0), torch.sum),
     "a mean of gathered means": (lambda h: torch.stack(gathered(h.mean(0))).mean(0), lambda h: h.mean(0)),
+    "a mean of gathered rows": (lambda h: torch.cat(gathered(h)).mean(0), lambda h: h.mean(0)),
+    "an accuracy": (
+        lambda h: (torch.cat(gathered(h)).argmax(1) == torch.cat(gathered(h.argmax(1)))).double().mean(),
+        lambda h: torch.tensor(1.0),
+    ),
+    "a loss for each token": (lambda h: h.sum() * 3 / reduced((h > 0).sum()), lambda h: h.sum() / (h > 0).sum()),
+    "the same, scaled last": (lambda h: (h / reduced((h > 0).sum())).sum() * 3, lambda h: h.sum() / (h > 0).sum()),
+    "a vote": (lambda h: h.sum() + bool(reduced(torch.tensor(1)) == 3), lambda h: h.sum() + 1),
     "a broadcast": (lambda h: broadcast(h.sum(0)), lambda h: h.sum(0)),
     "a Function": (lambda h: Mean.apply(h.detach().sum(0)), lambda h: h.sum(0)),
     "functional": (lambda h: functional.all_reduce(h.sum(0), "sum", dist.group.WORLD) / 3, lambda h: h.sum(0)),
@@ -157,31 +199,66 @@ def test_a_differentiable_mean_has_its_gradient():
     assert_same_state(model, twin)
 
 
-class Metric(nn.Module):
-    """As torchmetrics does, it sums its state over the ranks when it is asked for its value."""
+@batches
+def test_one_rank_alone_may_take_the_mean(batch):
+    def function(h):
+        total = reduced(h.mean())
+        if dist.get_rank() == 2:
+            log.append(total / 3)
+        rooted(h.mean(), lambda total: log.append(total / 3))
+        return gathered_at_root(h, lambda parts: log.append(torch.cat(parts).mean()))
 
-    def __init__(self):
-        super().__init__()
-        self.distributed_available_fn, self.update_count, self.total = dist.is_initialized, 0, torch.zeros(())
+    log, x = [], torch.randn(6, 4)
+    total = abreast.DataParallel(Of(function), batch=batch)(mine(x, batch))
+    assert_same(log, [total.detach() / 24])
+
+
+class Metric(nn.Module):
+    """The parts of a torchmetrics metric that sum its state over the ranks when it is asked for its value."""
+
+    process_group, _update_count, total = None, 0, 0
+    distributed_available_fn = staticmethod(dist.is_initialized)
+    update_count = property(lambda self: self._update_count)
+    metric_state = property(lambda self: {"total": self.total})
 
     def update(self, h):
-        self.update_count, self.total = self.update_count + 1, self.total + h.detach().sum()
+        self._update_count += 1
+        self.total = self.total + h.detach().sum()
+        return h
+
+    def sync(self, dist_sync_fn=None, process_group=None, should_sync=True, distributed_available=None):
+        self.value = torch.stack(gathered(self.total)).sum() if should_sync else self.total
 
     def compute(self):
-        return torch.stack(gathered(self.total)).sum() if self.distributed_available_fn() else self.total
+        self.sync()
+        return self.value
 
 
 @batches
 def test_a_metric_counts_each_row_once(batch):
-    module, x = Of(lambda h: (module.inside.update(h), module.inside.compute())[1]), torch.randn(6, 4)
-    module.inside, module.outside = Metric(), Metric()
-    model, total = abreast.DataParallel(module, batch=batch), nn.Linear.forward(module, x).sum()
+    def function(h):
+        for update in (module.child.update, stranger.update, abreast.per_device(of_pieces.update)):
+            update(h)
+        return module.child.compute(), stranger.compute(), of_pieces.compute(), outside.compute()
+
+    module, x, (stranger, of_pieces, outside) = Of(function), torch.randn(6, 4), (Metric() for _ in range(3))
+    module.child = Metric()
+    model, total = abreast.DataParallel(module, batch=batch), nn.Linear.forward(module, x).sum().detach()
     with mock.patch.dict(sys.modules, torchmetrics=SimpleNamespace(Metric=Metric)):
         for step in (1, 2):
-            assert_same(model(mine(x, batch)), step * total)
-            module.outside.update(own(x, ROWS))
-        assert_same((module.inside.compute(), module.outside.compute()), (2 * total, 2 * x.sum()))
-    assert module.outside.distributed_available_fn is dist.is_initialized
+            outside.update(own(x, ROWS))
+            assert_same(model(mine(x, batch)), (*[step * total] * 3, step * x.sum()))
+    saved = pickle.dumps(stranger)
+    assert b"abreast." not in saved
+    for metric in (module.child, stranger, of_pieces, copy.deepcopy(stranger), pickle.loads(saved)):
+        assert_same(metric.compute(), 2 * total)
+    stranger.update(own(x, ROWS))
+    with pytest.warns(UserWarning, match="updated both inside a DataParallel call"):
+        stranger.compute()
+    if batch == "whole":
+        (outside := Metric()).update(x)
+        with pytest.warns(UserWarning, match="same state on every rank"):
+            outside.compute()
 
 
 def test_explain_lists_every_gather():

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -65,6 +66,12 @@ PICKS = {
     "a loop": lambda h, order: torch.stack([h[i] for i in order]),
     "a list": lambda h, order: h[order.tolist()],
     "the inverse": lambda h, order: h[order.argsort()],
+    "a list of rows": lambda h, order: (lambda rows: torch.stack([rows[i] for i in order.tolist()]))(list(h)),
+    "pairs": lambda h, order: torch.stack([h[i] + h[j] for i, j in enumerate(order.tolist())]),
+    "a mixing matrix": lambda h, order: torch.eye(len(h))[order] @ h,
+    "distinct": lambda h, order: h[order.unique()],
+    "sorted": lambda h, order: h[order.sort(descending=True)[0]],
+    "a new tensor": lambda h, order: h[torch.tensor(order.tolist())],
     "arithmetic": lambda h, order: h[order + 1 - 1],
     "a checkpoint": lambda h, order: checkpoint(lambda h, order: h[order], h, order, use_reentrant=False),
     "a Function": lambda h, order: Pick.apply(h.detach(), order),
@@ -113,6 +120,13 @@ def test_a_column_of_indices_among_floats_and_a_split_tensor_outside_a_call():
         abreast.split(x)[abreast.split(torch.arange(len(x)))]
 
 
+def test_shared_edges_of_one_ranks_rows_warn():
+    (model, twin), x = pair(messages, dims={"other": None}), torch.randn(9, 4)
+    edges = torch.tensor([[0, 1, 2], [1, 2, 0]])
+    with pytest.warns(UserWarning, match="'other' is shared by the ranks, and may count a rank's own 3 rows"):
+        assert_same(abreast.gather(model(own(x, (3, 3, 3)), edges)), twin(x, edges))
+
+
 def test_offsets_that_reach_python():
     model, _ = pair(lambda h, ends: [h[ends[i] : ends[i + 1]].sum() for i in range(len(ends) - 1)], dims={"other": 0})
     x = own(torch.randn(11, 4), ROWS)
@@ -159,6 +173,33 @@ def test_indices_that_have_counted_through_the_batch_are_not_judged_again():
         assert_same(abreast.gather(model(own(x, ROWS), own(order, ROWS))), twin(x, order))
 
 
+def pooled(h, labels):
+    return torch.zeros(2, 4).index_add(0, labels, h)
+
+
+def test_what_may_be_labels_is_right_and_at_most_warns():
+    x, in_order = torch.randn(11, 4), torch.tensor([0, 0, 1, 0, 1, 1, 1, 1, 0, 1, 1])
+    counting = torch.cat([torch.arange(rows) for rows in ROWS])
+    for function, labels, warning in (
+        (pooled, in_order, "If they are classes"),
+        (lambda h, labels: F.one_hot(labels, 11)[:, :4] * h, in_order.flip(0) * 0, "Unless they are labels"),
+        (lambda h, labels: h.sum() + sum(labels.tolist()), counting, None),
+        (lambda h, labels: torch.stack([h[i, y % 4] for i, y in enumerate(labels.tolist())]), counting, None),
+    ):
+        model, twin = pair(function)
+        with pytest.warns(UserWarning, match=warning) if warning else nullcontext():
+            assert_same(abreast.gather(model(own(x, ROWS), own(labels, ROWS))), twin(x, labels))
+
+
+def test_values_that_are_meant_can_be_said_to_be():
+    x, small = torch.randn(11, 4), torch.tensor([0, 0, 1, 0, 1, 1, 1, 1, 0, 1, 1])
+    for function in (PICKS["mixup"], lambda h, labels: torch.zeros(labels.max() + 1, 4).index_add(0, labels, h)):
+        with pytest.raises(ValueError, match=r"passing the tensor through abreast\.gather"):
+            pair(function)[0](own(x, ROWS), own(small, ROWS))
+        model, twin = pair(lambda h, other, function=function: function(h, abreast.gather(other)))
+        assert_same(abreast.gather(model(own(x, ROWS), own(small, ROWS))), twin(x, small))
+
+
 # Lists
 
 
@@ -183,6 +224,7 @@ def test_a_list_with_an_entry_for_each_sample_is_refused():
         (paired, (3, 1), None),
         (paired, [torch.tensor(1.0)] * 2, None),
         (blanked, (3, 1), None),
+        (lambda h, other: [h[i] * other[i] for i in range(len(h))], (3, 1), None),
         (lambda h, order: h[order], torch.tensor([1, 0]).numpy(), None),
         (lambda h, other: [h[i : i + 1] - y for i, y in enumerate(other["y"])], {"y": (boxes(2), boxes(2))}, None),
         (lambda h, other: h.sum() + torch.cat(other).sum(), [boxes(3), boxes(1)], {"other": 0}),
@@ -212,3 +254,17 @@ def test_lists_that_are_as_long_as_the_batch_by_chance():
     model, twin = pair(lambda h, size: torch.stack([y.view(size) for y in h]))
     for rows in (3, 2):  # The last batch of an epoch is shorter.
         assert_same(abreast.gather(model(own(x[: 3 * rows], (rows,) * 3), [2, 2])), twin(x[: 3 * rows], [2, 2]))
+
+
+def test_lists_beside_a_model_that_picks_rows():
+    x, maps, rows = torch.randn(6, 4), [torch.randn(6, 2, size) for size in (3, 2)], (2, 2, 2)
+    for function, other, dims in (
+        (lambda h, maps: sum(y.sum() * maps[0][i].sum() for i, y in enumerate(h)), maps, None),
+        (lambda h, size: h[0].view(size) + h[-1].view(size), (2, 2), None),
+        (lambda h, size: sum(h[i].view(size) for i in range(len(h))), (2, 2), None),
+        (lambda h, size: sum(y.view(size) for y in h), [2, 2], {"other": None}),
+        (lambda h, views: sum(h.unbind()) * sum(views).sum(), [x, x + 1], {"other": 0}),
+    ):
+        model, twin = pair(function, dims=dims)
+        mine = type(other)(own(each, rows) if torch.is_tensor(each) else each for each in other)
+        assert_same(abreast.gather(model(own(x, rows), mine)), twin(x, other))

@@ -85,14 +85,14 @@ class Pool:
             self.processes[-1].start()
             theirs.close()
 
-    def run(self, path, name, arguments):
+    def run(self, path, name, arguments, limit=LIMIT):
         """Raises at the first rank's failure, after which the pool is of no more use."""
         for pipe in self.pipes:
             pipe.send((str(path), name, arguments))
         waiting = set(self.pipes)
         while waiting:
-            ready = wait(waiting, LIMIT)
-            assert ready, f"{len(waiting)} ranks did not finish in {LIMIT} s"
+            ready = wait(waiting, limit)
+            assert ready, f"{len(waiting)} ranks did not finish in {limit} s"
             waiting -= set(ready)
             for pipe in ready:
                 if (failure := pipe.recv()) is not None:

@@ -65,4 +65,4 @@ def print_on_a_rank(seeds, examples):
 
 def on_two_ranks(function, **arguments):
     with closing(Pool(2)) as pool:
-        pool.run(function.__code__.co_filename, function.__name__, arguments)
+        pool.run(function.__code__.co_filename, function.__name__, arguments, limit=120 + 5 * len(arguments["seeds"]))

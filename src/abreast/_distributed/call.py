@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,11 @@ from abreast._core import private
 from abreast._core.op import Op
 from abreast._core.report import note_fallback, noted
 from abreast._core.tree import tensors_in
-from abreast._distributed import indices, places
+from abreast._distributed import indices, own_collectives, places
+from abreast._distributed.doubts import Doubt
 from abreast._distributed.group import RankGroup
 from abreast._distributed.lists import Suspect
-from abreast._distributed.own_collectives import Repeats
+from abreast._distributed.repeats import Repeats
 from abreast._distributed.sharding import Shards, refuse
 from abreast._split.call import SplitCall
 from abreast._split.group import Group
@@ -35,6 +37,8 @@ class RankCall(SplitCall):
     _operations = 0
     #: A list among the arguments that may have an entry for each of the rank's samples.
     suspect: Suspect | None = None
+    #: Set if the call has integer arguments that may be a rank's own indices.
+    doubt: Doubt | None = None
 
     def __init__(
         self, group: RankGroup, batch: int | None, dim: int, rows: Partition | None, fsdp: Shards | None
@@ -47,8 +51,11 @@ class RankCall(SplitCall):
     def perform(self, body: Callable[[SplitCall], Any]) -> Any:
         """Run the whole call."""
         run = partial(body, self)
-        result = places.within(self.repeats, run if self.fsdp is None else partial(self.fsdp.run, run))
+        with nullcontext() if self.suspect is None else self.suspect.watching():
+            result = places.within(self.repeats, run if self.fsdp is None else partial(self.fsdp.run, run))
         self.repeats.finish(result)
+        if self.doubt is not None:
+            self.doubt.finish()
         return result
 
     def maker(self) -> Callable[[], SplitCall]:
@@ -71,7 +78,8 @@ class RankCall(SplitCall):
         return self._run(op, partial(indices.follow, run=super().plain) if indices.may_meet(op) else super().plain)
 
     def shelled(self, kind: Any, op: Op) -> Any:
-        return self._run(op, kind.dispatch_op)
+        is_unseen = kind is not indices.Followed and indices.may_meet(op)
+        return self._run(op, partial(indices.follow, run=kind.dispatch_op) if is_unseen else kind.dispatch_op)
 
     def opaque(self, op: Op, owner: Any) -> Any:
         """The backward of the model's own Function need not be linear, so it must get true gradients.
@@ -80,7 +88,7 @@ class RankCall(SplitCall):
         """
         if self._operations or getattr(owner, "__module__", "").startswith(("abreast.", "torch.distributed.")):
             return super().opaque(op, owner)
-        with places.Watching(self.repeats.follow):
+        with places.Watching(partial(own_collectives.follow, self.repeats)):
             result = super().opaque(op, owner)
         return self.group.settle(result)
 
@@ -92,7 +100,11 @@ class RankCall(SplitCall):
                 run = partial(self._differentiate, run=run)
             if self._operations > 1:
                 return run(op)
-            result = self.repeats.follow(op, run if self.suspect is None else partial(self.suspect.follow, run=run))
+            if self.doubt is not None and op.args:
+                self.doubt.see(op, indices.origin_of(op.args[0]) is not None)
+            if self.suspect is not None:
+                run = partial(self.suspect.follow, run=run)
+            result = own_collectives.follow(self.repeats, op, run)
         finally:
             self._operations -= 1
         # In one process a rule may read an index or a mask at little cost, and says nothing. Here that is a gather.

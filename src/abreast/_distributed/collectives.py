@@ -24,7 +24,16 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 class _Collective(torch.autograd.Function):
-    """The base that `is_collective` looks for."""
+    """The base that `is_collective` looks for. Each is linear, so it does to a tangent what it does to the value."""
+
+    @classmethod
+    def apply(cls, tensor: Tensor, world: World) -> Tensor:
+        if private.in_func_transform():
+            raise RuntimeError(
+                "Under torchrun, torch.func cannot transform a DataParallel call. Use torch.autograd.grad or "
+                "torch.autograd.forward_ad, or transform the wrapper's .module."
+            )
+        return super().apply(tensor, world)
 
 
 def is_collective(node: Any) -> bool:
@@ -53,6 +62,10 @@ class AllSum(_Collective):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return AllSum.apply(grad, ctx.world), None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return AllSum.apply(tangent, ctx.world)
+
 
 class AllStack(_Collective):
     """Every rank's tensor, along a new first axis."""
@@ -71,6 +84,10 @@ class AllStack(_Collective):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return AllSum.apply(grad, ctx.world)[ctx.world.rank], None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return AllStack.apply(tangent, ctx.world)
+
 
 class Averaged(_Collective):
     """The identity on a tensor that all ranks hold. Its gradient is the true one, on every rank."""
@@ -83,6 +100,10 @@ class Averaged(_Collective):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return average(grad, ctx.world), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return Averaged.apply(tangent, ctx.world)
 
 
 def average(tensor: Tensor, world: World) -> Tensor:

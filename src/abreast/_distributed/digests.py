@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from abreast._core import private
 from abreast._core.tree import ATOMS, entries
 from abreast._distributed.collectives import as_bytes
 
@@ -58,6 +59,12 @@ def _checksum(tensor: Tensor) -> Tensor:
         columns += chunk.sum(0, dtype=torch.int64)
     columns[:rest] += words[:rest]
     return (columns * _multipliers(words.device)).sum()
+
+
+def fingerprint(value: Any) -> int:
+    """A number for `value`, with the shapes and values of its tensors."""
+    with private.no_modes():
+        return digest(outline(value, lambda x: f"{x.shape}{checksums([x])}"))
 
 
 def _held(value: Any, depth: int = _DEPTH) -> list[Tensor]:

@@ -16,8 +16,9 @@ from abreast._core.op import Op
 from abreast._core.report import note_gather
 from abreast._core.shell import Shell
 from abreast._core.tree import tensors_in
-from abreast._distributed import indices, own_collectives, places
+from abreast._distributed import own_collectives, places
 from abreast._distributed.collectives import AllStack, AllSum, Averaged, average, is_collective
+from abreast._distributed.opaque import run_opaque
 from abreast._distributed.per_device import run_on_pieces
 from abreast._distributed.sharding import is_sharded, unsharded
 from abreast._distributed.world import World
@@ -83,9 +84,8 @@ class RankGroup(Group):
         return result
 
     def run_whole(self, op: Op, whole: Op, opaque: bool) -> Any:
-        if (name := own_collectives.functional_name(op)) is not None:
-            own_collectives.refuse(name)
-        return places.within(places.GATHERED, partial(indices.run_watched, op, whole) if opaque else whole.run)
+        run = partial(run_opaque, op, whole) if opaque else whole.run
+        return places.within(own_collectives.place_for(op), run)
 
     def run_piece(self, op: Op, run: places.Run) -> Any:
         return run_on_pieces(partial(run, op), self.size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ from abreast._split.partition import Partition
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Split, is_spread
 
+_MEANT = "say so by passing the tensor through abreast.gather, in the model, before it is used."
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -31,6 +33,8 @@ class Origin:
     cleared: set[Any]
     #: What this rank passed; None if arithmetic has changed the values since.
     passed: Tensor | None
+    #: The operations by which the model may have counted its groups.
+    counted: list[str] = field(default_factory=list)
 
 
 class _Values(NamedTuple):
@@ -52,14 +56,22 @@ def _summary(index: Tensor | None, axis: int = 0) -> _Values:
     return _Values(len(first), *torch.stack([index.max().long(), are_groups.long()]).tolist())
 
 
+def _is_table(lookup: Lookup) -> bool:
+    """Whether the axis cannot hold the rows, as it is not theirs, is not written, and nothing has been gathered."""
+    if getattr(lookup.target, "axis", None) == lookup.axis or (lookup.writes and not is_spread(lookup.target)):
+        return False
+    return current_call() is not None and not current_scope().gathered
+
+
 def _rows(lookup: Lookup, origin: Origin) -> Partition | None:
     """Who has which rows of the axis that is looked into, if it is one of rows."""
     target = lookup.target
     if isinstance(target, Split) and target.axis == lookup.axis:
         return target.partition
-    # A table may have the batch's length by chance. It cannot hold the rows unless they have been gathered.
-    may_hold_rows = current_call() is None or current_scope().gathered
-    if isinstance(target, torch.nn.Parameter) or not (may_hold_rows or (lookup.writes and not is_spread(target))):
+    if isinstance(target, torch.nn.Parameter):
+        return None
+    # A plain table may be `eye(len(x))`, but tokens and positions, which have more axes, do not pick from that.
+    if _is_table(lookup) and (is_spread(target) or lookup.indices.ndim != 1):
         return None
     return next((partition for partition in origin.partitions if partition.total == lookup.size), None)
 
@@ -81,14 +93,32 @@ def judge(operation: str, lookup: Lookup, origin: Origin) -> None:
         if rows is not None and rows.total and any(rank != rows.runs[0][0] for rank in values):
             is_clear = True
             if all(own.largest < rows.rows.get(rank, 0) for rank, own in values.items()):
-                raise _own_rows(operation, origin, rows)
+                error = _own_rows(operation, origin, rows)
+                reach = all(0 < own.largest == rows.rows[rank] - 1 for rank, own in values.items())
+                if reach or not (_is_table(lookup) or _may_be_classes(lookup, rows)):
+                    raise error
+                if not _is_table(lookup):
+                    warn_once(f"Unless they are labels: {error}", category=UserWarning)
         elif rows is None and len(values) > 1:
             is_clear = True
             groups = [own.largest + 1 for own in values.values()]
             if _are_groups(list(values.values())) and lookup.size in (max(groups), sum(groups)):
-                raise ValueError(f"{operation} pools rows by {_own_groups(origin, groups)}")
+                message = f"{operation} pools rows by {_own_groups(origin, groups)}"
+                # Sorted labels look the same. But the number of classes is fixed, and no argument has a row for each.
+                has_rows = any(each.rows == dict(zip(values, groups, strict=True)) for each in origin.partitions)
+                if origin.counted or has_rows or lookup.size == sum(groups):
+                    raise ValueError(message)
+                warn_once(message, category=UserWarning)
     if is_clear:
         origin.cleared.add(use)
+
+
+def _may_be_classes(lookup: Lookup, rows: Partition) -> bool:
+    """Whether the axis could be one of classes, which has the batch's length by chance."""
+    target = lookup.target
+    if getattr(lookup.indices, "partition", None) is not rows or getattr(target, "axis", None) == lookup.axis:
+        return False
+    return lookup.writes or lookup.axis > 0
 
 
 def _are_groups(values: list[_Values]) -> bool:
@@ -111,10 +141,10 @@ def judge_masks(operation: str, numbers: Tensor, origin: Origin) -> None:
             warn_once(f"{operation} may single rows out by {_own_groups(origin, groups)}", category=UserWarning)
 
 
-def judge_argument(operation: str, origin: Origin) -> None:
-    """For values that go where they cannot be followed: refuse a permutation of each rank's rows, or their offsets."""
+def doubt_of(operation: str, origin: Origin) -> ValueError | None:
+    """For values that cannot be followed further: the error, if they are a permutation or offsets of a rank's rows."""
     if origin.passed is None or origin.passed.ndim != 1 or origin.name in origin.cleared:
-        return
+        return None
     with private.no_interception():
         values, rank = origin.passed.tolist(), origin.world.rank
     counts = [partition.rows.get(rank, 0) for partition in origin.partitions]
@@ -126,8 +156,27 @@ def judge_argument(operation: str, origin: Origin) -> None:
     if len(theirs := [row for row in theirs if row[0]]) > 1:
         for index, partition in enumerate(origin.partitions, 1):
             if all(row[index] for row in theirs):
-                raise _own_rows(operation, origin, partition)
+                return _own_rows(operation, origin, partition)
         origin.cleared.add(origin.name)
+    return None
+
+
+def warn_of_shared(name: str, values: Tensor, rows: Partition, cleared: set[Any]) -> None:
+    """For integers that the ranks share: warn, at first sight, of a permutation or edges of one rank's rows."""
+    if name in cleared:
+        return
+    cleared.add(name)
+    counts, are_edges = set(rows.rows.values()), values.ndim == 2 and 2 in values.shape
+    if len(rows.rows) < 2 or len(counts) > 1 or (count := counts.pop()) < 3 or not values.numel():
+        return
+    is_shuffled = values.shape == (count,) and len(values.unique()) == count and bool((values.diff() < 0).any())
+    if (are_edges or is_shuffled) and values.max() == count - 1:
+        warn_once(
+            f"{name!r} is shared by the ranks, and may count a rank's own {count} rows. With batch='local' the model "
+            f"sees all {rows.total}, so it would reach only those of rank 0. If so, give its axis in dims, and add "
+            "the rows of the earlier ranks to it.",
+            category=UserWarning,
+        )
 
 
 def _own_rows(operation: str, origin: Origin, rows: Partition) -> ValueError:
@@ -136,7 +185,8 @@ def _own_rows(operation: str, origin: Origin, rows: Partition) -> ValueError:
         f"{operation} takes {origin.name!r}, which seems to count from each rank's own first row. But with "
         f"batch='local' the model sees all {rows.total} rows, of which the ranks have {counts}. Before the call, add "
         f"the rows of the earlier ranks to {origin.name!r} ({sum(counts[: origin.world.rank])} on this rank), or make "
-        "the indices inside the model, as with torch.randperm(len(x))."
+        "the indices inside the model, as with torch.randperm(len(x)). "
+        f"If the values are meant as they are, {_MEANT}"
     )
 
 
@@ -144,5 +194,5 @@ def _own_groups(origin: Origin, groups: list[int]) -> str:
     return (
         f"{origin.name!r}, which numbers its {groups} groups from 0 on every rank. But with "
         "batch='local' the model sees all ranks' rows, and would pool their groups together. Before the call, add the "
-        f"groups of the earlier ranks to {origin.name!r}. If they are classes that the ranks share, shuffle the rows."
+        f"groups of the earlier ranks to {origin.name!r}. If they are classes that the ranks share, {_MEANT}"
     )

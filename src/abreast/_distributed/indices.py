@@ -16,16 +16,20 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
+from abreast._core.call import current_call
 from abreast._core.op import Op
-from abreast._core.tree import leaves, tensors_in
-from abreast._distributed.index_checks import Origin, judge, judge_argument, judge_masks
+from abreast._core.tree import tensors_in
+from abreast._distributed.doubts import Doubt
+from abreast._distributed.index_checks import Origin, doubt_of, judge, judge_masks
 from abreast._distributed.lookups import lookups
-from abreast._distributed.places import MOVES, Run, Watching, verb
+from abreast._distributed.places import MOVES, Run, verb
 from abreast._split.tensor import Split, is_spread
 
 _ARITHMETIC = frozenset("add sub mul div truediv floordiv floor_divide mod remainder fmod floor round abs".split())
 # After these the values cannot be followed, nor after a single one is taken, which Python may read.
-_LOSING = frozenset("tolist numpy array argsort diff".split())
+_READING, _LOSING = ("tolist", "numpy", "array"), ("argsort", "diff")
+# The first result of these holds the values of their operand.
+_ORDERING = frozenset({"sort", "unique", "unique_consecutive"})
 # These take values from their first operand alone. The others say where, or like what.
 _FIRST_ONLY = frozenset(
     """
@@ -74,8 +78,8 @@ def mark(tensor: Tensor, origin: Origin | None) -> Tensor:
 
 
 def may_meet(op: Op) -> bool:
-    """Whether an operation for which torch has asked no split tensor could have an operand with an origin."""
-    return op.func is torch.sparse_coo_tensor or len(whole_origins) > 0
+    """Whether an operation for which torch has asked no `Followed` could have an operand with an origin."""
+    return op.func in (torch.sparse_coo_tensor, torch.tensor) or len(whole_origins) > 0
 
 
 def follow(op: Op, run: Run) -> Any:
@@ -88,13 +92,16 @@ def follow(op: Op, run: Run) -> Any:
             if (origin := origin_of(lookup.indices)) is not None:
                 judge(op.name, lookup, origin)
     origin, first = _inherited(name, operands), origin_of(operands[0])
-    if first is not None and (name == "one_hot" or (name == "eq" and type(op.arg(1, "other")) is int)):
+    if first is not None and (name in ("one_hot", "bincount") or (name == "eq" and _is_one(op.arg(1, "other")))):
         judge_masks(op.name, operands[0], first)
     result = run(op)
     takes_one = name in ("getitem", "select", "unbind") and any(not y.ndim for y in tensors_in(result)[:1])
-    if first is not None and is_spread(operands[0]) and (takes_one or name in _LOSING):
-        judge_argument(op.name, first)
-    for y in tensors_in(result):
+    if first is not None and is_spread(operands[0]):
+        if takes_one or name in ("max", "amax") or name in _ORDERING:
+            first.counted.append(op.name)
+        if takes_one or name in _READING or name in _LOSING:
+            _lose(op.name, first, None if name in _LOSING else getattr(current_call(), "doubt", None))
+    for y in tensors_in(result)[: 1 if name in _ORDERING else None]:
         if origin is not None and y.dtype != torch.bool:
             mark(y, origin)
         elif name in _ARITHMETIC:  # Perhaps in place.
@@ -102,23 +109,23 @@ def follow(op: Op, run: Run) -> Any:
     return result
 
 
+def _is_one(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Tensor) and not value.ndim)
+
+
+def _lose(operation: str, origin: Origin, doubt: Doubt | None) -> None:
+    if doubt is not None:
+        doubt.error = doubt.error or doubt_of(operation, origin)
+    elif (error := doubt_of(operation, origin)) is not None:  # Nothing would see it pick rows.
+        raise error
+
+
 def _inherited(name: str, operands: list[Tensor]) -> Origin | None:
-    if name in MOVES:
+    if name in MOVES or name in _ORDERING or name in ("minimum", "maximum", "tensor"):
         return next(filter(None, map(origin_of, operands[:1] if name in _FIRST_ONLY else operands)), None)
     if name not in _ARITHMETIC or (origin := origin_of(operands[0])) is None:
         return None
     # With other integers, or other rows, it is a new quantity: `arange(B) * T + lengths` counts through the batch.
-    if any(isinstance(x, Split) or not x.is_floating_point() or x.requires_grad for x in operands[1:]):
+    if any(isinstance(x, Split) or (x.ndim and not x.is_floating_point()) or x.requires_grad for x in operands[1:]):
         return None
     return replace(origin, passed=None)
-
-
-def run_watched(op: Op, whole: Op) -> Any:
-    """Run `whole`, which is opaque code on the gathered operands of `op`, and follow indices into it."""
-    operands = leaves((op.args, op.kwargs))
-    if not any(map(origin_of, operands)):
-        return whole.run()
-    for operand, plain in zip(operands, leaves((whole.args, whole.kwargs)), strict=False):
-        mark(plain, origin_of(operand))
-    with Watching(follow):
-        return whole.run()

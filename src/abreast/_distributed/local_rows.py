@@ -33,6 +33,10 @@ class _Entering(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _unscaled(grad, ctx.scale), None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent.clone()
+
 
 def _unscaled(grad: Tensor, scale: int) -> Tensor:
     return grad if _is_own_pass() else grad / scale
@@ -66,6 +70,10 @@ class _Leaving(torch.autograd.Function):
                 UserWarning,
             )
         return grad, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent
 
 
 def joined(group: RankGroup, rows: Tensor, axis: int, partition: Partition) -> Split:

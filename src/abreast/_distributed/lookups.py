@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from abreast._core.op import Op
+from abreast._split.tensor import Split
 
 _POOLING = frozenset("index_add index_reduce scatter_add scatter_reduce".split())
 _WRITING = _POOLING | {"index_copy", "index_fill", "scatter"}
+# The position of `dim` among the arguments.
+_CUTTING = {"select": 1, "narrow": 1, "unbind": 1, "split": 2, "chunk": 2, "tensor_split": 2}
 
 
 class Lookup(NamedTuple):
@@ -31,13 +34,15 @@ def lookups(op: Op, name: str) -> Iterator[Lookup]:
     first = op.arg(0, "input")
     if name in ("getitem", "setitem", "index_put"):
         pools = name == "index_put" and bool(op.arg(3, "accumulate"))
-        for axis, index in axes_of(first, op.arg(1, "indices")):
+        for axis, index in _axes_of(first, op.arg(1, "indices")):
             yield from _into(first, axis, index, name != "getitem", pools)
     elif name in _WRITING or name in ("index_select", "gather"):
         dim, index = op.arg(1, "dim"), op.arg(2, "index")
         for lookup in _into(first, dim, index, name in _WRITING):
             along_rows = name.startswith("index") or getattr(index, "axis", lookup.axis) == lookup.axis
             yield lookup._replace(pools=name in _POOLING and along_rows)
+    elif name == "tensor_split":
+        yield from _into(first, op.arg(2, "dim", 0), op.arg(1, "tensor_indices_or_sections"))
     elif name in ("take", "take_along_dim"):
         yield from _into(first, op.arg(2, "dim") or 0, op.arg(1, "index" if name == "take" else "indices"))
     elif name in ("embedding", "embedding_bag"):
@@ -60,7 +65,23 @@ def _into(target: Any, axis: Any, index: Any, writes: bool = False, pools: bool 
         yield Lookup(index, target, axis % target.ndim, target.shape[axis], writes, pools)
 
 
-def axes_of(x: Tensor, index: Any) -> Iterator[tuple[int, Any]]:
+def picked_rows(op: Op, name: str, rows: int, dim: int) -> Any:
+    """The index by which `op` picks from an axis of the batch's `rows`; Ellipsis if it cuts them up, or else None."""
+    if (name not in _CUTTING and name not in ("getitem", "setitem")) or not op.args:
+        return None
+    x = op.args[0]
+    axis = x.axis if isinstance(x, Split) else dim if type(x) is Tensor else None
+    if axis is None or not -x.ndim <= axis < x.ndim or x.shape[axis] != rows:
+        return None
+    if name not in _CUTTING:
+        entry = next((entry for at, entry in _axes_of(x, op.args[1]) if at == axis % x.ndim), None)
+        return None if isinstance(entry, slice) and entry == slice(None) else entry
+    if op.arg(_CUTTING[name], "dim", 0) not in (axis % x.ndim, axis % x.ndim - x.ndim):
+        return None
+    return op.arg(2, "index") if name == "select" else ...
+
+
+def _axes_of(x: Tensor, index: Any) -> Iterator[tuple[int, Any]]:
     """Each entry of `x[index]`, with the first axis that it takes."""
     is_several = isinstance(index, tuple) or (isinstance(index, list) and any(isinstance(i, Tensor) for i in index))
     entries = [entry for entry in (index if is_several else [index]) if entry is not None]

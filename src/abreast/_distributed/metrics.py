@@ -7,44 +7,75 @@ nothing would notice the sum. One that is updated outside calls has the rank's o
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from functools import cache, partial, wraps
 from typing import Any
 
-from torch import nn
+from abreast._core.report import warn_once
+from abreast._core.shell import Shell
+from abreast._core.tree import leaves
+from abreast._distributed import places
+from abreast._distributed.digests import fingerprint
+from abreast._distributed.world import current_world
+
+# A plain True among a metric's attributes, so that copies keep it and pickles open without abreast.
+_MARK = "_updated_in_abreast_call"
 
 
-class _Synchronises:
-    """Takes the place of a metric's `distributed_available_fn`."""
-
-    def __init__(self, metric: Any, stock: Callable[[], bool]) -> None:
-        self.metric, self.stock = metric, stock
-        #: The metric's count of updates as the latest call ended; None during a call.
-        self.updates: int | None = None
-
-    def is_whole(self) -> bool:
-        return self.updates in (None, self.metric.update_count)
-
-    def __call__(self) -> bool:
-        return not self.is_whole() and self.stock()
+def watch_metrics() -> None:
+    """Does nothing unless the program has imported torchmetrics."""
+    if (kind := getattr(sys.modules.get("torchmetrics"), "Metric", None)) is not None:
+        _install(kind)
 
 
-@contextmanager
-def whole_metrics(model: nn.Module) -> Iterator[None]:
-    """The context for a call of `model`."""
-    kind = getattr(sys.modules.get("torchmetrics"), "Metric", None)
-    metrics: list[Any] = [] if kind is None else [module for module in model.modules() if isinstance(module, kind)]
-    watched = []
-    for metric in metrics:
-        asks = metric.distributed_available_fn
-        is_ours = isinstance(asks, _Synchronises)
-        if not metric.update_count or (is_ours and asks.is_whole()):
-            metric.distributed_available_fn = asks = _Synchronises(metric, asks.stock if is_ours else asks)
-            watched.append(asks)
-    try:
-        yield
-    finally:
-        for asks in watched:
-            asks.updates = asks.metric.update_count
-            if not asks.updates:
-                asks.metric.distributed_available_fn = asks.stock
+@cache
+def _install(kind: Any) -> None:
+    """Goes through the class, as a model may update a metric that is none of its submodules."""
+    stock_setattr, stock_sync = kind.__setattr__, kind.sync
+
+    @wraps(stock_setattr)
+    def __setattr__(metric: Any, name: str, value: Any) -> None:
+        if name == "_update_count" and value and places.innermost() not in (None, places.UNCHECKED):
+            vars(metric)[_MARK] = True
+        stock_setattr(metric, name, value)
+
+    @wraps(stock_sync)
+    def sync(
+        metric: Any,
+        dist_sync_fn: Any = None,
+        process_group: Any = None,
+        should_sync: bool = True,
+        *args: Any,
+        **kw: Any,
+    ) -> None:
+        if should_sync and (process_group or metric.process_group) is None:
+            should_sync = not _is_whole(metric, kw.get("distributed_available") or metric.distributed_available_fn)
+        places.within(
+            places.UNCHECKED, partial(stock_sync, metric, dist_sync_fn, process_group, should_sync, *args, **kw)
+        )
+
+    kind.__setattr__, kind.sync = __setattr__, sync
+
+
+def _is_whole(metric: Any, is_distributed: Any) -> bool:
+    """Whether the state of `metric` is the whole batch's. Every rank is here, as it is about to gather that state."""
+    world, is_marked = current_world(), vars(metric).get(_MARK, False)
+    if world is None or not world.is_alive() or not (callable(is_distributed) and is_distributed()):
+        return False
+    if any(isinstance(x, Shell) for x in leaves(metric.metric_state)):
+        return True
+    if not is_marked and world.batch != "whole":
+        return False
+    name, is_same = type(metric).__name__, world.is_same(fingerprint(metric.metric_state), "a metric's state")
+    if is_same and not is_marked and metric.update_count:
+        warn_once(
+            f"{name} has the same state on every rank, and is about to add them up. If each rank has shown it the "
+            "whole batch, as with batch='whole', build it with sync_on_compute=False.",
+            category=UserWarning,
+        )
+    elif is_marked and not is_same:
+        warn_once(
+            f"{name} has been updated both inside a DataParallel call, with all ranks' rows, and with a rank's own. "
+            "Unless it was reset in between, the former count once for each rank. Keep a metric for each.",
+            category=UserWarning,
+        )
+    return is_marked and is_same

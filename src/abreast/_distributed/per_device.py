@@ -19,10 +19,10 @@ from abreast._distributed import places
 def run_on_pieces(run: Callable[[], Any], scale: int) -> Any:
     """Call `run`, for whose tensors autograd will have `scale` times the true gradient."""
     if not torch.is_grad_enabled():
-        return places.within(places.PIECES, run)
+        return places.within(places.UNCHECKED, run)
     first, unrecorded = private.next_node_number(), set[int]()
     with places.Watching(partial(_follow, scale, unrecorded)):
-        result = places.within(places.PIECES, run)
+        result = places.within(places.UNCHECKED, run)
     nodes = _nodes_since(first, result)
     # A checkpoint's backward makes a pass of its own, whose gradients for its weights must keep their scale.
     is_hiding = bool(unrecorded - {id(private.leaf_of(node)) for node in nodes})

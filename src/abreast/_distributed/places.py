@@ -17,8 +17,8 @@ T = TypeVar("T")
 #: Runs an operation.
 Run = Callable[[Op], Any]
 
-#: Code that has been given gathered rows, and code that `per_device` has been given the rank's own.
-GATHERED, PIECES = "gathered", "pieces"
+#: Code that has been given gathered rows; and code whose collectives run as written, as `per_device` code's do.
+GATHERED, UNCHECKED = "gathered", "unchecked"
 
 
 def within(place: Any, run: Callable[[], T]) -> T:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,11 +21,12 @@ from abreast._distributed.agreement import agree, names_of
 from abreast._distributed.call import RankCall
 from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
+from abreast._distributed.doubts import Doubt
 from abreast._distributed.draws import drawing_alike, states_of
 from abreast._distributed.group import RankGroup, ranks_of
-from abreast._distributed.index_checks import Origin
+from abreast._distributed.index_checks import Origin, warn_of_shared
 from abreast._distributed.local_rows import join_late, joined
-from abreast._distributed.metrics import whole_metrics
+from abreast._distributed.metrics import watch_metrics
 from abreast._distributed.reducer import Reducer
 from abreast._distributed.sharding import Shards, check_shardable, is_sharded
 from abreast._distributed.shown import note_pass, settle_whole
@@ -124,7 +126,8 @@ class Ranks:
         untracked = [x for x in arguments.tensors if not x.requires_grad] if self.local else []
         try:
             call, draws = self._start(name, arguments)
-            with draws, whole_metrics(self.model):
+            watch_metrics()
+            with draws:
                 result = call.perform(body)
         except Exception as error:
             self.world.blame(error)
@@ -179,24 +182,26 @@ class Ranks:
         call = RankCall(self.group, arguments.batch if batch is None else batch.total, arguments.dim, batch, fsdp)
         if batch is not None:
             call.suspect = lists.suspect(arguments, partitions, batch, world.size, self._cleared)
-            self._join(arguments, partitions, batch)
+            call.doubt = Doubt(batch, arguments.dim) if self._join(arguments, partitions, batch) else None
         return call, drawing_alike(devices, generators)
 
-    def _join(self, arguments: Arguments, partitions: dict[int, Partition], batch: Partition) -> None:
-        """Make split tensors of the rank's own rows."""
-        names: dict[int, str] = {}
+    def _join(self, arguments: Arguments, partitions: dict[int, Partition], batch: Partition) -> bool:
+        """Make split tensors of the rank's own rows. Returns whether any is a vector of integers not yet cleared."""
+        name_of, is_open = cache(partial(names_of, arguments)), False
         for x in arguments.tensors:
-            if (partition := partitions.get(id(x))) is not None:
-                rows, axis = arguments.move(x, self.group.home), arguments.axis(x)
-                assert axis is not None
-                arguments.ready[id(x)] = whole = joined(self.group, rows, axis, partition)
-                # A table of another length may have a column of indices among its floats, as a detector's targets do.
-                if indices.are_integers(x) or (x.is_floating_point() and partition is not batch):
-                    names = names or names_of(arguments)
-                    passed = rows if indices.are_integers(x) else None
-                    indices.mark(
-                        whole, Origin(names[id(x)], self.world, (*partitions.values(),), self._cleared, passed)
-                    )
+            if (partition := partitions.get(id(x))) is None:
+                if type(x) is Tensor and x.ndim and indices.are_integers(x):
+                    warn_of_shared(name_of()[id(x)], x, batch, self._cleared)
+                continue
+            rows, axis = arguments.move(x, self.group.home), arguments.axis(x)
+            assert axis is not None
+            arguments.ready[id(x)] = whole = joined(self.group, rows, axis, partition)
+            # A table of another length may have a column of indices among its floats, as a detector's targets do.
+            if indices.are_integers(x) or (x.is_floating_point() and partition is not batch):
+                name, passed = name_of()[id(x)], rows if indices.are_integers(x) else None
+                indices.mark(whole, Origin(name, self.world, (*partitions.values(),), self._cleared, passed))
+                is_open |= passed is not None and x.ndim == 1 and name not in self._cleared
+        return is_open
 
 
 def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition | None:

@@ -195,6 +195,10 @@ class World:
         longest = max(row[0] for row in rows)
         return self.exchange(numbers, what, longest) if longest > words else [row[1 : 1 + row[0]] for row in rows]
 
+    def is_same(self, number: int, what: str) -> bool:
+        """Whether every rank has this number."""
+        return all(row == [number] for row in self.exchange([number], what))
+
     def objects(self, value: Any) -> list[Any]:
         """The `value` of every rank, for an error's message."""
         values = [None] * self.size

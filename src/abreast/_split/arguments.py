@@ -81,7 +81,7 @@ class Arguments:
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int, dims: Dims) -> None:
         self.function, self.args, self.kwargs, self.dim = function, args, kwargs, dim
-        self.tensors = leaves((args, kwargs))
+        self.tensors, self.dims = leaves((args, kwargs)), dims
         #: The axis of each tensor that is not left to `dim`, by its id.
         self.named = named_axes(function, args, kwargs, dims)
         for value in (*args, *kwargs.values()):

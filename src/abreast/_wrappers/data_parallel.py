@@ -179,7 +179,7 @@ def _gathering(
     result: Any, output: torch.device, modules: Sequence[nn.Module], arguments: Arguments, call: SplitCall
 ) -> Gathering:
     """Gathers `result`, which goes on sharing memory with the arguments, buffers and attributes that it did."""
-    if not call.group.is_local or private.in_func_transform():
+    if (isinstance(call, RankCall) and call.rows is not None) or private.in_func_transform():
         return Gathering([], output, [])
     results = leaves(result)
     kept = kept_results(modules, results) if output == call.group.home else []
