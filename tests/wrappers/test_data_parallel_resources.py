@@ -192,3 +192,45 @@ def test_one_device_adds_no_operation():
             model(x)
         events.append(trace.events)
     assert events[0] == events[1]
+
+
+def test_the_first_device_holds_the_weights_once(no_collector):
+    model, x = abreast.DataParallel(heavy_weights(), DEVICES), torch.randn(8, 256, requires_grad=True)
+    weights, before = sum(p.nbytes for p in model.parameters()), allocated()[0]
+    torch.accelerator.reset_peak_memory_stats(DEVICES[0])
+    y = model(x)
+    assert allocated()[0] - before < 0.15 * weights
+    assert torch.accelerator.max_memory_allocated(DEVICES[0]) - before < 0.25 * weights  # A bucket passes through.
+    with simdevices.record() as trace:
+        y.sum().backward()
+    assert not any(event.op == "synchronize" for event in trace.events)
+
+
+def large_layer(**options):
+    twin = nn.Linear(512, 512).double()
+    return abreast.DataParallel(copy.deepcopy(twin), DEVICES, **options), twin
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_backward_raises_if_a_large_weight_has_changed_unseen(shard, retain_graph, float64):
+    model, _ = large_layer(shard=shard)
+    y = model(torch.randn(7, 512, requires_grad=True))
+    model.weight.data[3].neg_()
+    with pytest.raises(RuntimeError, match=r"shape \(512, 512\) was changed between forward and backward"):
+        y.sum().backward(retain_graph=retain_graph)
+
+
+def test_a_large_weight_may_change_where_no_rows_would_disagree(float64):
+    def run(model, layer):
+        x = data.clone().requires_grad_()
+        earlier, unsaved = model(x), model(data)
+        model.weight.data.mul_(2)
+        squares(unsaved).backward()
+        squares(model(x)).backward(retain_graph=True)
+        with layer.register_forward_hook(lambda module, args, out: module.weight.data.add_(1).sum() * 0 + out):
+            squares(model(x)).backward()
+        return earlier, x.grad, model.weight.grad
+
+    data, (model, twin) = torch.randn(7, 512), large_layer()
+    assert_same(run(model, model.module), run(twin, twin))

@@ -11,10 +11,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from abreast._core import private
+from abreast._core import fingerprints, private
 from abreast._core.devices import send
 
 T = TypeVar("T")
+
+# In bytes, for each call. Up to here a snapshot costs less than a fingerprint, which the host has to read.
+_SNAPSHOTS = 2**19
 
 
 @contextmanager
@@ -60,6 +63,7 @@ class Copies:
         self._entries: dict[int, _Entry] = {}
         self._by_storage: dict[int, set[int]] = {}
         self._outdated: list[tuple[Tensor, int, _Saved, bool]] = []
+        self._room = _SNAPSHOTS
 
     def made_from(self, tensor: Tensor) -> dict[Hashable, Any]:
         """The things made from `tensor`, by key, to read or add to."""
@@ -88,12 +92,17 @@ class Copies:
     def snapshot(self, tensor: Tensor) -> Tensor:
         """A copy on the tensor's own device, which keeps its values as the other devices' copies do.
 
-        It shares the tensor's version, so autograd still refuses the writes that it would on one device.
+        It shares the tensor's version, so autograd still refuses the writes that it would on one device. A second set
+        of large weights could fill the device, so those are only watched, and backward raises if they have changed.
         """
 
         def make() -> Tensor:
-            alias = tensor[...]
-            alias.data = tensor.detach().clone()
+            if tensor.nbytes > self._room and tensor.ndim > 1:
+                alias = fingerprints.watched_alias(tensor)
+            else:
+                self._room -= tensor.nbytes
+                alias = tensor[...]
+                alias.data = tensor.detach().clone()
             self.made_from(tensor)["source"] = tensor  # `update_saved` needs it, though it be a passing `weight.T`.
             return alias
 
@@ -118,6 +127,7 @@ class Copies:
                     saved.data = self.on(source, saved.device).data
                 elif saved.shape == source.shape:
                     saved.data.copy_(send(source.data, saved.device))
+                fingerprints.accept(reference.tensor())
 
     def clear(self) -> None:
         """Forget everything, as the call ends."""

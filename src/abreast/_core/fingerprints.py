@@ -1,0 +1,115 @@
+"""Notices a weight that changes between forward and backward where autograd cannot see it, as through `.data`.
+
+Backward would then read the new values on the weight's own device, and the old ones from its copies on the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast._core import private
+
+#: The version and the fingerprint of each alias, which lives for as long as autograd has saved it or a view of it.
+_watched = WeakIdKeyDictionary()
+
+
+class _Alias(torch.autograd.Function):
+    """The identity. Its result is no view, so it is the base of those that are taken of it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return grad
+
+
+def watched_alias(tensor: Tensor) -> Tensor:
+    """`tensor`, which has two axes or more, with no copy. A backward pass that finds other values in it raises."""
+    _install()
+    alias = _Alias.apply(tensor)
+    _watched[alias] = private.version(alias), _fingerprint(alias)
+    return alias
+
+
+def accept(alias: Tensor | None) -> None:
+    """The copies have followed a write, so the present values are the right ones."""
+    if alias is not None and alias in _watched:
+        _watched[alias] = private.version(alias), _fingerprint(alias)
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    with torch.autocast(tensor.device.type, enabled=False):
+        return tensor.detach().sum(tuple(range(1, tensor.ndim)))
+
+
+def _start_comparing(aliases: Sequence[Tensor]) -> Callable[[], list[bool]]:
+    """Returns a function that tells which have changed. It waits for no work that is queued after this call."""
+    before, now = [_watched[alias][1] for alias in aliases], list(map(_fingerprint, aliases))
+    same, sizes = torch.cat(before).isclose(torch.cat(now), 0, 0, equal_nan=True), list(map(len, now))
+    arrived = None
+    if (device := same.device).type != "cpu":
+        same, arrived = same.to("cpu", non_blocking=True), torch.Event(device)
+        arrived.record(torch.accelerator.current_stream(device))
+
+    def changed() -> list[bool]:
+        if arrived is not None and not arrived.query():
+            arrived.synchronize()
+        return [False] * len(sizes) if same.all() else [not rows.all() for rows in same.split(sizes)]
+
+    return changed
+
+
+def _start_all() -> list[tuple[list[tuple[int, torch.Size]], Callable[[], list[bool]]]]:
+    """For each device, the ids and shapes of its aliases, and their comparison. This keeps none of them alive."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for alias, (version, _) in list(_watched.items()):
+        if private.version(alias) == version:  # Autograd sees to the others.
+            by_device.setdefault(alias.device, []).append(alias)
+    return [([(id(x), x.shape) for x in aliases], _start_comparing(aliases)) for aliases in by_device.values()]
+
+
+def _was_read(key: int, request: private.Backward) -> bool:
+    """Whether the pass that has just ended used an alias, which may belong to another graph."""
+    alias = next((alias for alias in list(_watched) if id(alias) == key), None)
+    if alias is None or not request.retain_graph:
+        return alias is None
+    waiting = [private.edge_of(x)[0] for x in request.roots if isinstance(x, GradientEdge) or x.requires_grad]
+    seen = set(waiting)
+    while waiting:
+        new = {parent for parent, _ in waiting.pop().next_functions if parent is not None} - seen
+        seen |= new
+        waiting += new
+    return alias.grad_fn is None or alias.grad_fn in seen
+
+
+def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
+    if not _watched or private.backward_task() != -1 or not private.is_eager():
+        return run(request)
+    with private.no_modes():
+        comparisons = _start_all()
+    grads = run(request)
+    with private.no_modes():
+        for aliases, changed in comparisons:
+            for (key, shape), has_changed in zip(aliases, changed(), strict=True):
+                if has_changed and _was_read(key, request):
+                    raise RuntimeError(
+                        f"A weight of shape {tuple(shape)} was changed between forward and backward, through .data or "
+                        "by a fused optimizer. Some devices still had its old values, so discard the gradients of "
+                        "this pass. Change the weight after backward, or run forward again."
+                    )
+    return grads
+
+
+@cache
+def _install() -> None:
+    private.reroute_backward(_backward)
