@@ -20,7 +20,7 @@ from helpers.twins import assert_same, assert_same_state
 
 pytestmark = pytest.mark.ranks(3)
 ROWS = (2, 2, 2)
-batches = pytest.mark.parametrize("batch", ["whole", "local"])
+batches = pytest.mark.parametrize("batch", [pytest.param("whole", marks=pytest.mark.sweep), "local"])
 
 
 class Of(nn.Linear):
@@ -234,7 +234,7 @@ class Metric(nn.Module):
         return self.value
 
 
-@batches
+@pytest.mark.parametrize("batch", ["whole", "local"])
 def test_a_metric_counts_each_row_once(batch):
     def function(h):
         for update in (module.child.update, stranger.update, abreast.per_device(of_pieces.update)):

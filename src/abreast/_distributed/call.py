@@ -100,8 +100,8 @@ class RankCall(SplitCall):
                 run = partial(self._differentiate, run=run)
             if self._operations > 1:
                 return run(op)
-            if self.doubt is not None and op.args:
-                self.doubt.see(op, indices.origin_of(op.args[0]) is not None)
+            if self.doubt is not None:
+                self.doubt.see(op, indices.origin_of)
             if self.suspect is not None:
                 run = partial(self.suspect.follow, run=run)
             result = own_collectives.follow(self.repeats, op, run)

@@ -7,6 +7,8 @@ error waits until the model picks rows in some other way.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -29,14 +31,14 @@ class Doubt:
         # How often each line has picked each single row.
         self._picked: defaultdict[tuple[str, int], Counter[int]] = defaultdict(Counter)
 
-    def see(self, op: Op, is_of_indices: bool) -> None:
-        """Told of each operation, and whether its first operand is an integer argument's."""
-        if is_of_indices:
+    def see(self, op: Op, origin_of: Callable[[Any], Any]) -> None:
+        """Told of each operation. Those on the integer arguments themselves pick no rows."""
+        if (self.error is None and op.name != "unbind") or not op.args or origin_of(op.args[0]) is not None:
             return
         name = verb(op)
         picked = picked_rows(op, name, self.rows.total, self.dim)
-        self._is_listed |= name == "unbind" and picked is ...
         if self.error is None:
+            self._is_listed |= picked is not None
             return
         if type(picked) is int:
             self._picked[user_line()][picked] += 1
@@ -50,7 +52,7 @@ class Doubt:
 
     def finish(self) -> None:
         """A loop over the batch picks every row equally often."""
-        for counts in self._picked.values():
-            self._is_listed |= len(counts) > 1 and len({counts[row] for row in range(self.rows.total)}) > 1
-        if self.error is not None and self._is_listed:
+        rows = range(self.rows.total)
+        uneven = (len(counts) > 1 and len({counts[row] for row in rows}) > 1 for counts in self._picked.values())
+        if self.error is not None and (self._is_listed or any(uneven)):
             raise self.error

@@ -51,7 +51,7 @@ class Suspect:
             entry = picked_rows(op, name, self.rows.total, self.dim)
             entry = range(self.rows.total)[entry] if isinstance(entry, slice) else entry
             if type(entry) is int or (isinstance(entry, range) and len(entry) == 1):
-                self._picked.setdefault(user_line(), set()).add(entry if type(entry) is int else entry[0])
+                self._picked.setdefault(user_line(), set()).add(entry[0] if isinstance(entry, range) else entry)
             elif entry is ... or (_is_list(entry) and len(entry) == self.length):
                 raise self.error(f"the model picks rows with {op.name}")
         return run(op)
