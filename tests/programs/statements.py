@@ -249,6 +249,8 @@ AFTER = [
     "{result}.data{write}",
     "x.detach(){write}",
     "see(*grad(score(p, q), {result}, retain_graph=True))",
+    # A view that was taken under no_grad claims to require a gradient, though none can reach it.
+    "assert {result}.grad_fn is not None or {result}._base is None\n"
     "{result}.retain_grad()\nbackward(score(p, q))\nsee({result}.grad)",
     "hook({result}, lambda g: g.tanh())",
     "see(*grad(score(p, q), x, retain_graph=True))",

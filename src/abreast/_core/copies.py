@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import fingerprints, private
 from abreast._core.devices import send
@@ -37,6 +38,9 @@ class _Entry:
         self.source, self.storage, self.version, self.tracked = source, storage, version, tracked
         self.made: dict[Hashable, Any] = {}
 
+    def copies(self) -> list[_Saved]:
+        return [_Saved(each) for where, each in self.made.items() if isinstance(where, torch.device)]
+
 
 class _Saved:
     """A copy that autograd may have saved, itself or as a view such as `weight.t()`. This does not keep it alive."""
@@ -51,6 +55,10 @@ class _Saved:
         if self._storage is None or (storage := self._storage()) is None:
             return self.tensor()
         return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._place)
+
+
+#: For a tensor that a call has written unseen: its version, and the copies that ended calls may have saved.
+_rewritten = WeakIdKeyDictionary()
 
 
 class Copies:
@@ -110,12 +118,17 @@ class Copies:
 
     def drop(self, written: Tensor, *, rebound: bool = False) -> None:
         """Forget what was made from `written` or shares its memory; `rebound` if `.data =` gives it other memory."""
+        for source, earlier in list(_rewritten.items()) if _rewritten and not rebound else ():
+            if private.storage_id(source) == private.storage_id(written):
+                self._outdated += [(source, version, each, False) for version, each in earlier]
+                earlier.clear()
         if not self._entries:
             return
         for key in {id(written), *self._by_storage.get(private.storage_id(written), ())}:
             if (entry := self._forget(key)) is not None and (source := entry.source()) is not None:
-                copies = [_Saved(each) for where, each in entry.made.items() if isinstance(where, torch.device)]
-                self._outdated += [(source, entry.version, each, rebound and source is written) for each in copies]
+                self._outdated += [
+                    (source, entry.version, each, rebound and source is written) for each in entry.copies()
+                ]
 
     def update_saved(self) -> None:
         """Autograd misses writes through `.data`, so backward on one device reads the new values. Do so too."""
@@ -127,10 +140,15 @@ class Copies:
                     saved.data = self.on(source, saved.device).data
                 elif saved.shape == source.shape:
                     saved.data.copy_(send(source.data, saved.device))
+                    _rewritten.setdefault(source, []).append((version, reference))
                 fingerprints.accept(reference.tensor())
 
     def clear(self) -> None:
-        """Forget everything, as the call ends."""
+        """Forget everything, as the call ends. A model that has written to a weight may do so again next time."""
+        for source, earlier in list(_rewritten.items()):
+            if (entry := self._entries.get(id(source))) is not None:
+                earlier += [(entry.version, each) for each in entry.copies()]
+            earlier[:] = [(version, each) for version, each in earlier if each.memory() is not None]
         self._entries.clear()
         self._by_storage.clear()
 

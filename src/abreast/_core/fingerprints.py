@@ -15,8 +15,10 @@ from torch.autograd.graph import GradientEdge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
+from abreast._core.report import warn_once
 
 #: The version and the fingerprint of each alias, which lives for as long as autograd has saved it or a view of it.
+#: A result has no version, as any write to it matters.
 _watched = WeakIdKeyDictionary()
 
 
@@ -41,6 +43,13 @@ def watched_alias(tensor: Tensor) -> Tensor:
     return alias
 
 
+def watch_result(copy: Tensor) -> None:
+    """Have a backward pass warn if this copy of a parameter has been written to, as the parameter has then not."""
+    if copy.layout == torch.strided and private.is_eager():
+        _install()
+        _watched[copy] = None, _fingerprint(copy)
+
+
 def accept(alias: Tensor | None) -> None:
     """The copies have followed a write, so the present values are the right ones."""
     if alias is not None and alias in _watched:
@@ -49,7 +58,9 @@ def accept(alias: Tensor | None) -> None:
 
 def _fingerprint(tensor: Tensor) -> Tensor:
     with torch.autocast(tensor.device.type, enabled=False):
-        return tensor.detach().sum(tuple(range(1, tensor.ndim)))
+        return (
+            tensor.detach().sum(tuple(range(1, tensor.ndim))) if tensor.ndim > 1 else tensor.detach().flatten().clone()
+        )
 
 
 def _start_comparing(aliases: Sequence[Tensor]) -> Callable[[], list[bool]]:
@@ -69,13 +80,20 @@ def _start_comparing(aliases: Sequence[Tensor]) -> Callable[[], list[bool]]:
     return changed
 
 
-def _start_all() -> list[tuple[list[tuple[int, torch.Size]], Callable[[], list[bool]]]]:
-    """For each device, the ids and shapes of its aliases, and their comparison. This keeps none of them alive."""
+def _start_all() -> list[tuple[list[tuple[int, torch.Size, bool]], Callable[[], list[bool]]]]:
+    """By device: each tensor's id, shape and whether it is a result, and their comparison. It keeps none alive."""
     by_device: dict[torch.device, list[Tensor]] = {}
-    for alias, (version, _) in list(_watched.items()):
-        if private.version(alias) == version:  # Autograd sees to the others.
+    for alias, (version, before) in list(_watched.items()):
+        # Autograd sees to those with a new version. One that was moved or resized cannot be compared.
+        if version in (None, private.version(alias)) and (alias.device, alias.shape[:1] or (1,)) == (
+            before.device,
+            before.shape,
+        ):
             by_device.setdefault(alias.device, []).append(alias)
-    return [([(id(x), x.shape) for x in aliases], _start_comparing(aliases)) for aliases in by_device.values()]
+    return [
+        ([(id(x), x.shape, _watched[x][0] is None) for x in aliases], _start_comparing(aliases))
+        for aliases in by_device.values()
+    ]
 
 
 def _was_read(key: int, request: private.Backward) -> bool:
@@ -100,8 +118,14 @@ def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
     grads = run(request)
     with private.no_modes():
         for aliases, changed in comparisons:
-            for (key, shape), has_changed in zip(aliases, changed(), strict=True):
-                if has_changed and _was_read(key, request):
+            for (key, shape, is_result), has_changed in zip(aliases, changed(), strict=True):
+                if has_changed and is_result:
+                    warn_once(
+                        f"A result of shape {tuple(shape)} was written to, but it is a copy of a sharded parameter, "
+                        "which has not changed. Write to the model's parameter instead.",
+                        category=UserWarning,
+                    )
+                elif has_changed and _was_read(key, request):
                     raise RuntimeError(
                         f"A weight of shape {tuple(shape)} was changed between forward and backward, through .data or "
                         "by a fused optimizer. Some devices still had its old values, so discard the gradients of "

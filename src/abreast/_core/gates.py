@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
@@ -109,12 +109,19 @@ def _checkpoint(
 
     with closing(start(region, inputs, kwargs)) as stock:  # type: ignore[type-var]
         next(stock)
-        pack, unpack = private.saved_tensor_hooks()
-
-        def unpack_alone(saved: Any) -> Any:
-            with recomputing_alone:
-                return unpack(saved)
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack_alone):
+        with unpacking_alone():
             yield
         next(stock, None)
+
+
+def unpacking_alone() -> AbstractContextManager[Any]:
+    """A context in which the present saved-tensor hooks, if there are any, get to unpack on one thread at a time."""
+    if not (hooks := private.saved_tensor_hooks()):
+        return nullcontext()
+    pack, unpack = hooks
+
+    def unpack_alone(saved: Any) -> Any:
+        with recomputing_alone:
+            return unpack(saved)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack_alone)

@@ -158,8 +158,14 @@ def _find(
     ends = {private.edge_of(x) for x in inputs if isinstance(x, GradientEdge) or x.requires_grad}
     ends.update(edge for original in asked for edge in parts[original].values())
     served = {each for each in watched & bypassed if not each.has_a_node or not ends.isdisjoint(parts[each].values())}
-    hooked = {edge for each in served if each.hooks for edge in parts[each].values()}
-    served.update(each for each in asked if not hooked.isdisjoint(parts[each].values()))
+    # Autograd reaches a copy before its parts, but hooks that were set on those come first.
+    present = watched & parts.keys()
+    served.update(each for each in present if each.copy is not None and each.hooks_of_parts())
+    sharers: dict[Edge, set[Original]] = {}
+    for each in present:
+        for edge in parts[each].values():
+            sharers.setdefault(edge, set()).add(each)
+    served.update(*(group for group in sharers.values() if len(group) > 1 and any(each.hooks for each in group)))
     return {each: parts[each] for each in sorted(served, key=Whole.age)}, users
 
 
@@ -170,9 +176,8 @@ def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
         if original is not None and request.accumulates:
             x.retain_grad()
     watched = {each for reference in _alive.valuerefs() if (each := reference()) is not None and _is_watched(each)}
-    watched = {each for each in watched if inputs or not each.has_a_node}
     watched.update(filter(None, asked))
-    if watched and not private.in_func_transform():
+    if any(inputs or not each.has_a_node for each in watched) and not private.in_func_transform():
         with recording():  # So that a root that is a part has a node that uses it.
             starts = [x.clone() if isinstance(x, Tensor) and x.requires_grad else x for x in roots]
         edges = [private.edge_of(x) for x in starts if isinstance(x, GradientEdge) or x.requires_grad]
@@ -187,6 +192,8 @@ def _is_watched(original: Original) -> bool:
     copy = original.retaining()
     if copy is not None and _original_of(copy) is not original:
         original.copy = None  # It has been written to, and retains the gradient of its new value.
+    if original.has_a_node and any((part := each()) is not None and part.retains_grad for each in original.parts):
+        original.has_a_node = False  # It would call the hooks only after the parts have retained their gradients.
     return bool(original.hooks) or original.retaining() is not None
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -40,6 +41,15 @@ class Whole:
         self.parts, self.join, self.cut, self._age = list(map(weakref.ref, parts)), join, cut, next(self._ages)
         self.hooks: Mapping[int, Callable[..., Any]] = {}
         self.copy: weakref.ref[Tensor] | None = None
+        tables = enumerate(map(private.hook_table, parts))
+        self._tables = {index: weakref.ref(table) for index, table in tables if isinstance(table, OrderedDict)}
+
+    def hooks_of_parts(self) -> dict[int, OrderedDict[int, Any]]:
+        """The hooks that parts had before they became a whole, by part. They come before the whole's own."""
+        tables = {index: table for index, reference in self._tables.items() if (table := reference())}
+        return {
+            index: table for index, table in tables.items() if not any(map(private.is_sharding_hook, table.values()))
+        }
 
     def age(self) -> int:
         return self._age
@@ -80,6 +90,22 @@ def call_hooks(hooks: Sequence[Callable[..., Any]], gradient: Tensor) -> tuple[T
     return gradient, gradient is not given or versions != list(map(private.version, flatten([given])[0]))
 
 
+@contextmanager
+def _wrapped(table: OrderedDict[int, Any], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have `wrapper(hook, grad)` called for each hook in `table`. A hook may remove itself meanwhile."""
+    hooks = dict(table)
+    try:
+        for key, hook in hooks.items():
+            wrapped: Any = partial(wrapper, hook)
+            wrapped.__name__ = getattr(hook, "__name__", "hook")  # For torch's errors.
+            wrapped.for_the_parts = getattr(hook, "for_the_parts", hook)
+            OrderedDict.__setitem__(table, key, wrapped)
+        yield
+    finally:
+        for key in hooks.keys() & table.keys():
+            OrderedDict.__setitem__(table, key, hooks[key])
+
+
 def _retain(tensor: Tensor, before: Tensor | None, gradient: Tensor) -> None:
     tensor.grad = gradient.clone() if before is None else before + gradient
 
@@ -102,6 +128,11 @@ class Pass:
         self._asked: set[Edge] = set()
         self._changed: set[Edge] = set()
         self._started: set[Any] = set()
+        #: The hooks of single parts, and the parts for which this pass has called them.
+        self._own: dict[Edge, OrderedDict[int, Any]] = {}
+        self._called: set[Edge] = set()
+        for whole, edges in parts.items():
+            self._own |= {edges[index]: table for index, table in whole.hooks_of_parts().items() if index in edges}
         #: Nodes that the engine runs though it would not on one device.
         self.needless: set[Any] = set()
 
@@ -123,6 +154,8 @@ class Pass:
                 hooks.enter_context(node.register_hook(partial(self._collect, node, edges)))
             for node in {node for edges in self._parts.values() for node, _ in edges.values()}:
                 hooks.enter_context(node.register_prehook(partial(self._hand_on, node)))
+            for edge, table in self._own.items():
+                hooks.enter_context(_wrapped(table, partial(self._unless_called, edge)))
             grads = run(request._replace(inputs=(*others, *itertools.starmap(GradientEdge, parts))))
         for part, before in retained:
             if (edge := private.edge_of(part)) in self._changed:
@@ -165,6 +198,9 @@ class Pass:
         is_wanted = runs or not self._asked.isdisjoint(edges.values())
         if not is_wanted or all(grad is None for grad in grads):
             return
+        for edge in edges.values():
+            self._call_own_hooks(edge)
+        grads = self._by_part(whole, self._sums)
         hooks = [getattr(hook, "for_the_parts", hook) for hook in whole.hooks.values()]
         gradient, changed = call_hooks(hooks, whole.join(grads))
         if changed:
@@ -178,6 +214,16 @@ class Pass:
         if whole in self._retained:
             _retain(*self._retained[whole], gradient)
 
+    def _call_own_hooks(self, edge: Edge) -> None:
+        """The engine would call a part's hooks only after the whole has been shown."""
+        if edge in self._own and edge in self._sums and edge not in self._called and edge[0] not in self._started:
+            self._sums[edge], changed = call_hooks(list(self._own[edge].values()), self._sums[edge])
+            self._called.add(edge)
+            self._changed |= {edge} if changed else set()
+
+    def _unless_called(self, edge: Edge, hook: Callable[..., Any], grad: Tensor) -> Any:
+        return None if _thread.now is self and edge in self._called else hook(grad)
+
     def _release(self, whole: Whole) -> None:
         """Gradients are as large as activations, and must not pile up until the pass ends."""
         needed = self._changed.union(*(self._parts[other].values() for other in self._waiting))
@@ -188,4 +234,7 @@ class Pass:
         if _thread.now is not self:
             return None
         self._started.add(node)
+        for i, grad in enumerate(grads):  # A part whose node runs before the whole is shown has been through its hooks.
+            if grad is not None and (edge := (node, i)) in self._own and edge not in self._called | self._changed:
+                self._sums.update({edge: grad} if edge in self._sums else {})
         return tuple(self._sums[node, i] if (node, i) in self._changed else grad for i, grad in enumerate(grads))

@@ -186,6 +186,11 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+def running_node() -> Any:
+    """The autograd node that this thread is running, or whose hooks it is, if any."""
+    return torch._C._current_autograd_node()
+
+
 def running_node_number() -> int | None:
     """The number of the autograd node that this thread is running, if any."""
     node = torch._C._current_autograd_node()
@@ -546,7 +551,7 @@ def hook_table_of_node(node: Any) -> dict[int, Any]:
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    """The innermost (pack, unpack) pair."""
+    """The innermost (pack, unpack) pair, or None where there is none."""
     return _hook(torch._C._autograd, "_top_saved_tensors_default_hooks")(True)
 
 

@@ -49,7 +49,7 @@ class Report:
         bytes_written: Bytes of new tensors, by device.
         bytes_copied: Bytes sent between devices, by (source, target).
         kernels: How often each method served a per-sample operator, by (operator, method).
-        gathers: Under torchrun, how often rows were gathered from all ranks, by (file, line, shape).
+        gathers: How often rows were gathered from all devices or ranks, by (file, line, shape).
     """
 
     def __init__(self, meter: Meter) -> None:
@@ -76,7 +76,7 @@ class Report:
         if self.kernels:
             lines += ["Kernels:", *(f"  {op}: {method} (x{count})" for (op, method), count in self.kernels.items())]
         if self.gathers:
-            lines.append("Gathers from all ranks:")
+            lines.append("Gathers:")
             lines += [f"  {file}:{line}: {shape} (x{count})" for (file, line, shape), count in self.gathers.items()]
         lines.append("Slow paths:" if self._fallbacks else "No slow paths.")
         lines += [f"  {fallback}" for fallback in self.fallbacks]
@@ -128,7 +128,7 @@ def note_fallback(operator: str, how: str, where: tuple[str, int] | None = None)
 
 
 def note_gather(shape: tuple[int, ...]) -> None:
-    """Count, in the open reports, one gather of a tensor from all ranks."""
+    """Count, in the open reports, one gather of a tensor from all devices or ranks."""
     for report in _reports:
         report.gathers[(*user_line(), shape)] += 1
 

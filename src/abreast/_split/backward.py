@@ -18,6 +18,7 @@ from abreast._core.devices import send
 from abreast._core.op import Op
 from abreast._core.report import note_fallback
 from abreast._core.tree import map_operands, tensors_in
+from abreast._split.neighbours import is_needless
 from abreast._split.scope import Scope, current_scope
 from abreast._split.shards import follow
 from abreast._split.tensor import Split, is_spread
@@ -124,6 +125,8 @@ def returning_plain(hook: Callable[..., Any], shards: Shards | None = None) -> C
     shards = current_scope().shards if shards is None else shards
 
     def plain(given: Any, *rest: Any) -> Any:
+        if is_needless(of_node=isinstance(given, tuple)):
+            return None
         devices = [None if grad is None else grad.device for grad in (given if isinstance(given, tuple) else [given])]
         return _plain_on(devices, shards, _run_hook(hook, shards, given, *rest))
 

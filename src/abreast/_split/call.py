@@ -50,7 +50,7 @@ class SplitCall(Scope):
         finally:
             for memory in (memory for memories in self.arguments.values() for memory in memories):
                 if not isinstance(memory, Mirror):
-                    memory.source = memory.copy = None
+                    memory.leave()
             self.arguments.clear()
             self.copies.clear()
         for message, where in self.refused:

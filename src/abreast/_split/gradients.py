@@ -83,6 +83,23 @@ def rewritten_from(source: Tensor, copy: Tensor) -> None:
         standing_for(source, copy)
 
 
+class Meeting(torch.autograd.Function):
+    """The identity on all pieces, so that their gradients meet in one node. A piece that was not used gets zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, visit: Callable[..., Any], *pieces: Tensor) -> tuple[Tensor, ...]:
+        ctx.visit = visit
+        return tuple(piece.detach() for piece in pieces)  # Torch would refuse writes to a Function's views.
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tangent.clone() for tangent in tangents)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.visit(grads)
+
+
 class DenseGradient(torch.autograd.Function):
     """The identity, on a gathered tensor that meets a sparse one. A sparse gradient could not be cut into pieces."""
 

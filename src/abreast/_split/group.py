@@ -13,6 +13,7 @@ from torch import Tensor
 
 from abreast._core.devices import send
 from abreast._core.op import Op
+from abreast._core.report import note_gather
 from abreast._core.seeds import own_draws
 from abreast._split.partition import Partition
 
@@ -77,7 +78,9 @@ class Group:
 
     def gather(self, pieces: Sequence[Tensor], axis: int, partition: Partition, device: torch.device) -> Tensor:
         """The whole tensor, as a copy."""
-        return put_together([send(piece, device) for piece in pieces], axis, partition)
+        whole = put_together([send(piece, device) for piece in pieces], axis, partition)
+        note_gather(tuple(whole.shape))
+        return whole
 
     def stacked(self, partials: Sequence[Tensor]) -> Tensor:
         """A tensor from each slot that has a piece, along a new first axis."""

@@ -1,7 +1,7 @@
 """Keeps a backward pass for some parameters from disturbing the others in their bucket.
 
 A bucket is one node of the graph. Asked for the gradient of one member, autograd therefore runs, and frees, all that
-leads to any member. So such a pass keeps the graph, and passes over the Functions that it would not run on one device.
+leads to any member. So such a pass keeps the graph, and passes over the Functions and hooks that one device would not.
 Later calls put the parameters that it asked for in buckets of their own.
 """
 
@@ -26,6 +26,8 @@ _BUCKET = "abreast.bucket"  # A key of `node.metadata`.
 _buckets: weakref.WeakValueDictionary[int, _Bucket] = weakref.WeakValueDictionary()
 _companies = WeakIdKeyDictionary()
 _retaining = WeakIdKeyDictionary()
+#: For each running pass, its needless nodes, and those of them whose output it is asked for.
+_passes: dict[int, tuple[set[Any], set[Any]]] = {}
 _numbers = itertools.count(1)
 
 
@@ -52,6 +54,12 @@ def note_retaining(pieces: Sequence[Tensor]) -> None:
     _retaining.update(dict.fromkeys(pieces))
 
 
+def is_needless(*, of_node: bool) -> bool:
+    """In a hook of a node or of a tensor: whether it fires only because of a bucket."""
+    node = private.running_node() if _passes else None
+    return any(node in needless and (of_node or node not in ends) for needless, ends in list(_passes.values()))
+
+
 def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
     leaves = [private.leaf_of(x.node) if isinstance(x, GradientEdge) else x for x in request.inputs]
     asked = {id(leaf): leaf for leaf in leaves if leaf is not None}
@@ -67,6 +75,9 @@ def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
     if (now := current_pass()) is not None:
         now.needless = needless
     with ExitStack() as stack:
+        asked_nodes = {private.edge_of(x)[0] for x in request.inputs if isinstance(x, GradientEdge) or x.requires_grad}
+        _passes[id(needless)] = needless, asked_nodes
+        stack.callback(_passes.pop, id(needless))
         ends = set(map(id, request.inputs))
         for piece in [piece for piece in list(_retaining) if piece.grad_fn in needless and id(piece) not in ends]:
             stack.callback(setattr, piece, "grad", piece.grad)

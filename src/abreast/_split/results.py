@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from abreast._core import private
 from abreast._core.copies import recording
 from abreast._split.gradients import standing_for
-from abreast._split.tensor import Split, aliased
+from abreast._split.tensor import Split, aliased, geometry
 
 
 class Gathering:
@@ -24,6 +24,7 @@ class Gathering:
     def __init__(self, results: Sequence[Tensor], device: torch.device, known: Sequence[tuple[Split, Tensor]]) -> None:
         self._device = device
         self._copies = {id(x): (x, twin) for x, twin in known if twin.device == device}
+        self._known = list(self._copies.values())
         memories = [x.memory for x in results if isinstance(x, Split) and x.memory is not None]
         tensors = [x for x in (*(x for x, _ in self._copies.values()), *results) if isinstance(x, Split)]
         self._bases = [x for x in tensors if x.memory in memories and _fills_its_memory(x)]
@@ -36,11 +37,43 @@ class Gathering:
         return self._copies[id(x)][1]
 
     def _gathered(self, x: Split) -> Tensor:
+        if (view := self._mirrored(x)) is not None:
+            return view
         base = next((base for base in self._bases if base.memory is x.memory), x)
         if base is x or not _is_plain_view(x, base) or (copy := self(base)).stride() != base.meta.stride():
             return standing_for(x, x.whole(self._device))
-        copy = copy if private.has_history(x.pieces[0]) else copy.detach()
-        return copy.as_strided(x.shape, x.meta.stride(), copy.storage_offset() + x.meta.storage_offset())
+        return _view_like(x, copy)
+
+    def without_copying(self, x: Split) -> Tensor:
+        """The plain twin of `x` or a view of one, so that writes go on reaching both. Failing that, `x` itself."""
+        if id(x) in self._copies:
+            return self._copies[id(x)][1]
+        for base, twin in self._known:
+            shares = x.memory is not None and x.memory is base.memory and _fills_its_memory(base)
+            if shares and _is_plain_view(x, base) and twin.stride() == base.meta.stride():
+                with recording() if private.has_history(x.pieces[0]) else nullcontext():
+                    return self._copies.setdefault(id(x), (x, _view_like(x, twin)))[1]
+        return x if (view := self._mirrored(x)) is None else self._copies.setdefault(id(x), (x, view))[1]
+
+    def _mirrored(self, x: Split) -> Tensor | None:
+        """If `x` has no history, and is a view that the fallback took of an argument: that view of its plain twin."""
+        memory, piece = x.memory, x.pieces[0]
+        twin = next((twin for base, twin in self._known if memory is not None and memory.source is base), None)
+        if twin is None or memory is None or x.axis is not None or private.has_history(piece):
+            return None
+        if (
+            geometry(memory.copy) != (twin.shape, twin.stride(), 0)
+            or x.dtype != twin.dtype
+            or piece.is_conj()
+            or piece.is_neg()
+        ):
+            return None
+        return twin.detach().as_strided(x.shape, piece.stride(), twin.storage_offset() + piece.storage_offset())
+
+
+def _view_like(x: Split, base: Tensor) -> Tensor:
+    base = base if private.has_history(x.pieces[0]) else base.detach()
+    return base.as_strided(x.shape, x.meta.stride(), base.storage_offset() + x.meta.storage_offset())
 
 
 def kept_results(modules: Sequence[nn.Module], results: Sequence[Tensor]) -> list[tuple[dict[str, Any], str, Split]]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from abreast._core import private
 from abreast._core.call import Call, current_call, suspended
 from abreast._core.copies import Copies
+from abreast._core.devices import send
 from abreast._core.op import Op
 from abreast._core.report import user_line
 from abreast._split.buckets import Buckets
@@ -63,6 +64,8 @@ class Scope(Call):
         source = tensor.device
         if source == device or (source.type == "cpu" and tensor.ndim == 0 and not tensor.requires_grad):
             return tensor
+        if torch.is_inference_mode_enabled() and private.in_func_transform():
+            return send(tensor, device)  # Torch can take no views here of a copy that the transform has recorded.
         if self.buckets is not None:
             self.buckets.send_ahead(tensor, self.copies)
         return self.copies.on(tensor, device)

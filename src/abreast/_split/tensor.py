@@ -14,13 +14,22 @@ from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.devices import send
 from abreast._core.op import Op
-from abreast._core.report import note_fallback
+from abreast._core.report import note_fallback, warn_once
 from abreast._core.rules import Decline as Decline
 from abreast._core.rules import Rules, decompose
 from abreast._core.shell import Shell
 from abreast._split.group import Group, dense_like
 from abreast._split.partition import Partition
 from abreast._split.scope import current_scope
+
+_HOOKED_VIEW = (
+    "The model writes to an argument that is a view and has a gradient hook. On one device, the gradient of the "
+    "written values would pass that hook by, and here the hook gets it. Pass a clone() of the view, and hook that."
+)
+_ARGUMENT_LEFT = (
+    "This tensor shared its memory with an argument of a call that has ended, and this write does not reach that "
+    "argument. Write to the argument itself, or clone() the tensor first."
+)
 
 
 class Split(Shell):
@@ -46,6 +55,8 @@ class Split(Shell):
     node: Any = None
     #: The gradient hooks of the pieces as they are now.
     hooks: Any = None
+    #: This tensor as it was before `unsqueeze_` or its kin. As in torch, a retained gradient keeps that shape.
+    retaining: Split | None = None
     _meta: Tensor | None = None
 
     @property
@@ -87,7 +98,7 @@ class Split(Shell):
         return self
 
     def become(self, other: Split) -> Split:
-        self.memory = self._meta = self.node = self.hooks = None
+        self.memory = self._meta = self.node = self.hooks = self.retaining = None
         with private.no_interception():
             was_inference = self.is_inference()
         with torch.inference_mode(was_inference):  # A shell cannot change in that respect.
@@ -102,6 +113,16 @@ class Split(Shell):
             with recording():
                 for piece in untracked:
                     piece.sub_(piece.new_zeros((), requires_grad=True))
+
+    def follow_write(self, view: Split) -> None:
+        """Give the rows that `view` leaves out a new history too, or their gradient would count earlier uses."""
+        own = dict(zip(self.slots, self.pieces, strict=True))
+        root = own.get(view.slots[0])
+        if self.axis is None or root is None or private.view_base(root) is not private.view_base(view.pieces[0]):
+            return
+        for slot, piece in own.items():
+            if slot not in view.slots and piece.grad_fn is not None:
+                piece.narrow(self.axis, 0, 0).zero_()
 
     def parts(self) -> list[Tensor]:
         return self.pieces
@@ -236,6 +257,11 @@ def assign(target: Tensor, source: Tensor, *, unseen: bool = False) -> None:
 
     If `unseen`, it goes through `.data`, so that autograd neither records it nor refuses a tensor that it has saved.
     """
+    if any(map(private.overlaps_itself, target.pieces if isinstance(target, Split) else [target])):
+        raise current_scope().refusal(
+            f"Cannot write to an expanded tensor of shape {tuple(target.shape)} across devices, as several of its "
+            "elements are one place in memory. Call clone() on it first."
+        )
     if unseen:
         target, source = _data(target), _data(source)
     if isinstance(target, Split) and isinstance(source, Split) and target.lines_up_with(source):
@@ -266,6 +292,8 @@ class Memory:
     mirrors: Sequence[weakref.ref[Memory]] = ()
     #: Of the source and the copy, when they last agreed. A write that leaves its version alone went through `.data`.
     versions: tuple[int, int]
+    #: The base of the argument that this mirrored, once its call has ended.
+    left: weakref.ref[Tensor] | None = None
 
     @staticmethod
     def mirroring(source: Tensor, copy: Tensor) -> Memory:
@@ -282,6 +310,12 @@ class Memory:
             parent = source.shared_memory()
             parent.mirrors = [*(mirror for mirror in parent.mirrors if mirror()), weakref.ref(self)]
 
+    def leave(self) -> None:
+        """Stop mirroring an argument, which must not outlive its call for the sake of a copy."""
+        if self.source is not None and not isinstance(self.source, Split):
+            self.left = weakref.ref(private.view_base(self.source))
+        self.source = self.copy = None  # type: ignore[assignment]
+
     def note_versions(self) -> None:
         assert self.source is not None
         self.versions = _version(self.source), _version(self.copy)
@@ -291,13 +325,21 @@ class Memory:
         target, written = (self.source, self.copy) if to_source else (self.copy, self.source)
         unseen = _version(written) == self.versions[to_source] and not torch.is_inference_mode_enabled()
         is_recorded = torch.is_grad_enabled() and not isinstance(target, Split) and not unseen
+        is_view = is_recorded and written.requires_grad and private.is_view(target)
+        if is_view and private.has_hooks(target):
+            warn_once(_HOOKED_VIEW, category=UserWarning)
         assign(target, written, unseen=unseen)
         if is_recorded and written.requires_grad:
             _gradients.rewritten_from(written, target)
+        if is_view and to_source and isinstance(written, Split) and written.group.is_local:
+            with private.uncounted_writes(tuple(written.pieces)):  # Later uses then lead to the base of the view.
+                assign(written, target)
         self.note_versions()
 
     def changed(self, origin: Memory | None = None) -> None:
         """Carry a write to every mirror but `origin`, where it came from."""
+        if self.left is not None and self.left() is not None:
+            warn_once(_ARGUMENT_LEFT, category=UserWarning)
         if isinstance(self.source, Split):
             if self.source.memory is not origin:
                 self._carry(to_source=True)
@@ -324,6 +366,9 @@ def wrote(tensor: Tensor) -> None:
             return
         if torch.is_grad_enabled() and tensor.memory.base is not None and (base := tensor.memory.base()) is not None:
             base.track_evenly()
+            base.follow_write(tensor)
+        elif torch.is_grad_enabled() and isinstance(argument := getattr(tensor.memory, "copy", None), Split):
+            argument.follow_write(tensor)
     # A write through `.data` or `detach()` must not enter the history of the aliases either.
     with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
         if isinstance(tensor, Split):

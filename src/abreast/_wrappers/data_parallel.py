@@ -14,6 +14,8 @@ from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.devices import Device, as_device, as_devices
 from abreast._core.encoder import padding_zeroed
+from abreast._core.fingerprints import watch_result
+from abreast._core.gates import unpacking_alone
 from abreast._core.originals import sent
 from abreast._core.report import note_fallback, warn_once
 from abreast._core.tree import leaves, map_tree
@@ -151,8 +153,10 @@ class DataParallel(Spread):
             result = function(*args, **kwargs)
         else:
             call.buckets = Buckets(partial(_travellers, modules), group.devices[: call.batch], lazily=self._shard)
+            # The caller's checkpoint would recompute on each device's thread at once. In backward, it is at it already.
+            may_race = group.is_local and private.backward_task() == -1 and not private.in_func_transform()
             try:
-                with padding_zeroed(modules), call.running():
+                with padding_zeroed(modules), unpacking_alone() if may_race else nullcontext(), call.running():
                     result = function(*args, **kwargs)
             finally:
                 _settle_buffers(modules)
@@ -162,9 +166,12 @@ class DataParallel(Spread):
 
         def deliver(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Split):
-                return gather(tensor) if gathers else tensor
+                return gather(tensor) if gathers else gather.without_copying(tensor)
             with recording() if private.has_history(tensor) else nullcontext():
-                return sent(tensor, output) if tensor.device in group.devices else tensor
+                copy = sent(tensor, output) if tensor.device in group.devices else tensor
+            if copy is not tensor and output == group.home and isinstance(private.view_base(tensor), nn.Parameter):
+                watch_result(copy)
+            return copy
 
         def finish(tensor: Tensor) -> Tensor:
             if isinstance(call, RankCall) and self._batch == "local" and self._gather:
@@ -184,9 +191,17 @@ def _gathering(
     results = leaves(result)
     kept = kept_results(modules, results) if output == call.group.home else []
     buffers = [(x.source, x.copy) for x in call.mirrors.values() if isinstance(x.source, Split) and x.copy is not None]
+    given = Gathering([], call.group.home, arguments.splits())
+    for x, buffer in buffers:
+        if not buffer.requires_grad and (alias := given.without_copying(x)) is not x:
+            buffer.data = alias.detach()
     gather = Gathering([*results, *(x for _, _, x in kept)], output, [*arguments.splits(), *buffers])
     for table, name, x in kept:
         table[name] = gather(x)
+    for table, name, x in (
+        kept_results(modules, [x for x, _ in arguments.splits()]) if output == call.group.home else []
+    ):
+        table[name] = gather.without_copying(x)
     return gather
 
 

@@ -63,7 +63,7 @@ def ask(op: Op) -> Any:
 @always("Tensor.grad")
 def get_grad(op: Op) -> Any:
     x = op.args[0]
-    source = x.argument
+    source, x = x.argument, x if x.retaining is None else x.retaining
     if source is not None and source.is_leaf:
         return source.grad
     _group_by_reported_device()

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -18,25 +16,9 @@ from abreast._core.op import Op
 from abreast._core.originals import Original
 from abreast._core.passes import TOO_LATE, call_hooks, current_pass
 from abreast._split.backward import among_shards, returning_plain
-from abreast._split.gradients import Builder, cut_like, gradient_builder
+from abreast._split.gradients import Builder, Meeting, cut_like, gradient_builder
+from abreast._split.neighbours import is_needless
 from abreast._split.tensor import Split
-
-
-class _Meeting(torch.autograd.Function):
-    """The identity on all pieces, so that their gradients meet in one node."""
-
-    @staticmethod
-    def forward(ctx: Any, visit: Callable[..., Any], *pieces: Tensor) -> tuple[Tensor, ...]:
-        ctx.visit = visit
-        return tuple(piece.detach() for piece in pieces)  # Torch would refuse writes to a Function's views.
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tangent.clone() for tangent in tangents)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.visit(grads)
 
 
 @Split.always.family("Tensor.register_hook")
@@ -52,7 +34,9 @@ def register_hook(op: Op) -> Any:
     x.track_evenly()
     gradient, hook = gradient_builder(x), among_shards(hook)
     if x.axis is None:
-        return x.pieces[0].register_hook(lambda grad: _visit([hook], gradient, [grad])[0])
+        return x.pieces[0].register_hook(
+            lambda grad: None if is_needless(of_node=False) else _visit([hook], gradient, [grad])[0]
+        )
     if x.hooks is None:
         if x.is_leaf:
             pieces = [piece for piece in x.pieces if piece.requires_grad]
@@ -62,7 +46,7 @@ def register_hook(op: Op) -> Any:
         is_early = not x.used and not x.retains_grad and x.memory is None
         if is_early:
             with recording():
-                x.pieces = list(_Meeting.apply(partial(_meet, x.hooks, gradient), *x.pieces))
+                x.pieces = list(Meeting.apply(partial(_meet, x.hooks, gradient), *x.pieces))
         original = Original(x.pieces, gradient, partial(cut_like, gradient))
         original.hooks, original.has_a_node = x.hooks, is_early
         original.outlive([piece.grad_fn for piece in x.pieces if piece.requires_grad])

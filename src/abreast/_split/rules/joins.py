@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._core import private
 from abreast._core.op import Op
+from abreast._split.gradients import Meeting
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, dims_of, first_spread, leader, led_by, rowwise
 from abreast._split.scope import current_scope
@@ -69,7 +71,12 @@ def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: i
     if not partition.total:
         raise Decline
     dtype = _promoted(tensors)
-    return spread(group, dim, partition, [torch.cat(parts[slot], dim).to(dtype) for slot in group.slots(partition)])
+    joined = [torch.cat(parts[slot], dim).to(dtype) for slot in group.slots(partition)]
+    is_uneven = len(joined) > 1 and any(len(parts[slot]) < len(tensors) for slot in group.slots(partition))
+    if is_uneven and any(piece.requires_grad for piece in joined) and private.is_eager():
+        # A slice may drop all the pieces that an operand went into. Its gradient is then zero, and not None.
+        joined = Meeting.apply(tuple, *joined)
+    return spread(group, dim, partition, joined)
 
 
 @Split.always.family("torch.stack")

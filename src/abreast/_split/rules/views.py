@@ -179,7 +179,10 @@ def view_in_place(op: Op) -> Any:
     if not isinstance(x, Split) or (torch.is_grad_enabled() and x.is_leaf and x.requires_grad):
         raise Decline
     before = x.with_parts(x.pieces).viewing(x, x.meta)
-    return x.become(getattr(before, op.name.removesuffix("_"))(*op.args[1:], **op.kwargs))
+    after = getattr(before, op.name.removesuffix("_"))(*op.args[1:], **op.kwargs)
+    if x.retaining is not None or any(piece.retains_grad for piece in x.pieces):
+        after.retaining = before if x.retaining is None else x.retaining
+    return x.become(after)
 
 
 @rule("as_strided as_strided_copy as_strided_scatter")
