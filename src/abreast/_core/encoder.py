@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -13,9 +13,16 @@ from abreast._core.call import current_call
 from abreast._core.op import Op
 
 
-def padding_zeroed(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:
-    """Where an encoder among `modules` would have taken that path, give padded positions the value that it gives."""
-    encoders = [module for module in modules if isinstance(module, nn.TransformerEncoder)]
+def padding_zeroed(
+    modules: Iterable[nn.Module], running: Callable[[Any], Any] | None = None
+) -> AbstractContextManager[Any]:
+    """Where an encoder among `modules` would have taken that path, give padded positions the value that it gives.
+
+    `running` gives the shadow of a module, if the call runs on shadows.
+    """
+    encoders = [
+        running(module) if running else module for module in modules if isinstance(module, nn.TransformerEncoder)
+    ]
     return _hooked(encoders) if encoders else nullcontext()
 
 

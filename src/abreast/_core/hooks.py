@@ -1,18 +1,14 @@
 """A module's hooks, as its shadow runs them.
 
-A hook must see the shadow's tensors, yet many look their module up, as in `names[module]`. So a hook is given a proxy
-of the shadow that equals the real module. No proxy passes `type(module) is nn.Linear`, so a hook that compares with
-`is` is given the shadow itself.
+A hook must see the shadow's tensors and attributes, yet many look their module up, as in `names[module]`. Where the
+real module will not do, a hook is given a proxy of the shadow that equals the real module.
 """
 
 from __future__ import annotations
 
-import dis
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
-from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -45,20 +41,6 @@ def proxy_of(shadow: nn.Module, module: nn.Module) -> Proxy:
     """What a hook of `module` is given in place of `shadow`."""
     kind: type = type(module)
     return _proxy_class(kind)(shadow, module)
-
-
-def compares_identity(hook: Any) -> bool:
-    """Whether the code of `hook` uses `is`, other than on a constant such as None."""
-    while isinstance(hook, functools.partial):
-        hook = hook.func
-    code = getattr(hook, "__code__", None) or getattr(type(hook).__call__, "__code__", None)
-    return code is not None and _uses_is(code)
-
-
-@functools.lru_cache(maxsize=256)
-def _uses_is(code: CodeType) -> bool:
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return any(before.opname != "LOAD_CONST" and step.opname == "IS_OP" for before, step in pairs)
 
 
 # A handle refers weakly to the table that it was registered in, so that must last as long as the module's own.

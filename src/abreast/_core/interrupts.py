@@ -16,6 +16,7 @@ import torch
 
 from abreast._core import private
 from abreast._core.call import current_call, set_current_call
+from abreast._core.overlays import active_overlays, set_active_overlays
 
 C = TypeVar("C", bound=Callable[..., Any])
 
@@ -25,13 +26,14 @@ def guarded(function: C) -> C:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        call, modes = current_call(), private.mode_stacks()
+        call, modes, overlays = current_call(), private.mode_stacks(), active_overlays()
         grad_enabled, multithreading = torch.is_grad_enabled(), private.is_multithreading_enabled()
         try:
             return function(*args, **kwargs)
         except BaseException as error:
             _finish_exits(error.__traceback__)
             set_current_call(call)
+            set_active_overlays(overlays)
             private.set_mode_stacks(modes)
             torch.set_grad_enabled(grad_enabled)
             torch.autograd.set_multithreading_enabled(multithreading)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import enum
 import functools
 import itertools
+import operator
 import sys
 import types
 import weakref
@@ -17,13 +19,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.hooks import RemovableHandle
 
 from abreast._core.proxies import is_proxy
 from abreast._core.tree import ATOMS, TreeMap, entries, put, rebuild
 
 _CONTAINERS = (dict, UserDict, list, deque, UserList)
+# What a model may look things up by, and a map may replace.
+_KEYS = (torch.nn.Module, Tensor)
 CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
-_SEALED = (type, types.ModuleType, enum.Enum, Tensor, torch.optim.Optimizer)
+_SEALED = (type, types.ModuleType, enum.Enum, Tensor, torch.optim.Optimizer, RemovableHandle)
 
 
 class Missing:
@@ -80,14 +85,36 @@ def with_parts(value: Any, changed: dict[Any, Any]) -> Any:
     """A shallow copy of `value` that holds `changed`."""
     if isinstance(value, (tuple, *CODE)):
         return _remade(value, changed)
-    if isinstance(value, torch.nn.Module):
-        new = object.__new__(type(value))
+    if hasattr(value, "__dict__") and not isinstance(value, _CONTAINERS) and _is_python_object(value):
+        new = blank_like(value)  # `copy.copy` would run `__getstate__`, which may drop attributes or change others.
         vars(new).update(vars(value))
     else:
         new = copy.copy(value)
     for key, item in changed.items():
         put(new, key, item)
     return new
+
+
+def _is_python_object(value: Any) -> bool:
+    """Whether no class that is written in C holds a part of it."""
+    if isinstance(value, torch.distributions.Transform):  # Its `__getstate__` drops the way to its cached inverse.
+        return False
+    return all(isinstance(vars(kind).get("__new__"), (staticmethod, type(None))) for kind in type(value).__mro__[:-1])
+
+
+def blank_like(value: Any) -> Any:
+    """An object of the class of `value` with an empty `__dict__`, and the same values in any `__slots__`."""
+    new = object.__new__(type(value))
+    for slot in _slots_of(type(value)):
+        with contextlib.suppress(AttributeError):
+            slot.__set__(new, slot.__get__(value))
+    return new
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[Any]:
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [slot for base in bases for slot in vars(base).values() if isinstance(slot, types.MemberDescriptorType)]
 
 
 def _remade(value: Any, changed: dict[Any, Any]) -> Any:
@@ -147,6 +174,7 @@ class ObjectMap(TreeMap):
         super().__init__(function)
         self.copying, self.thorough, self._in_code = copying, thorough, False
         self._seen = {id(pair[0]): pair for pair in known}
+        self._known_count = len(self._seen)
         #: Each mutable thing that was looked into, with what it held.
         self.opened: list[tuple[Any, dict[Any, Any]]] = []
 
@@ -157,6 +185,9 @@ class ObjectMap(TreeMap):
         if mutable and self._in_code and not self.thorough and not self._holds_layers(value):
             return value
         copying = self.copying and mutable and not self._in_code
+        if isinstance(value, (set, frozenset)) and any(isinstance(item, _KEYS) for item in value):
+            items = list(map(self, value))
+            return type(value)(items) if copying or any(map(operator.is_not, items, value)) else value
         if is_flat(value):
             return copy.deepcopy(value) if copying else value
         if (parts := parts_of(value)) is None:
@@ -167,11 +198,17 @@ class ObjectMap(TreeMap):
         self._seen[id(value)] = value, new
         in_code, self._in_code = self._in_code, self._in_code or isinstance(value, CODE)
         changed = {key: item for key, old in parts.items() if (item := self(old)) is not old}
+        keys = {key: other for key in parts if isinstance(key, _KEYS) and (other := self(key)) is not key}
         self._in_code = in_code
-        if new is value:
-            return with_parts(value, changed) if changed else value
-        for key, item in changed.items():
-            put(new, key, item)
+        if new is value and (changed or keys):
+            new = with_parts(value, changed)
+        else:
+            for key, item in changed.items():
+                put(new, key, item)
+        if keys:
+            items = [(keys.get(key, key), item) for key, item in new.items()]
+            new.clear()
+            new.update(items)
         return new
 
     def _holds_layers(self, value: Any) -> bool:
@@ -186,6 +223,10 @@ class ObjectMap(TreeMap):
             or (isinstance(item, torch.nn.Module) and self._seen.get(id(item), (item, item))[1] is not item)
             for item in itertools.islice(items, 16)
         )
+
+    def met(self) -> Iterable[tuple[Any, Any]]:
+        """`pairs`, less those that were known."""
+        return itertools.islice(self._seen.values(), self._known_count, None)
 
     def pairs(self) -> list[tuple[Any, Any]]:
         """(old, new) for everything that has been met."""

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core import private
-from abreast._core.hooks import Hook, HookTable, compares_identity, proxy_of
-from abreast._core.objects import Missing, ObjectMap, find_in, has_changed, is_constant, parts_of, refill
+from abreast._core.hooks import Hook, HookTable, proxy_of
+from abreast._core.objects import Missing, ObjectMap, blank_like, find_in, has_changed, is_constant, parts_of, refill
+from abreast._core.overlays import SLOTS as SLOTS
+from abreast._core.overlays import Overlay
 from abreast._core.proxies import is_proxy
 
 #: A module's `__dict__`.
@@ -24,7 +26,6 @@ State = dict[str, Any]
 
 #: Attributes that are nn.Module's machinery, and not the model's own values.
 MACHINERY = private.MODULE_STATE | private.DERIVED_STATE
-SLOTS = ("_parameters", "_buffers")
 call_hooks = operator.itemgetter(*private.CALL_HOOKS)
 
 
@@ -124,10 +125,14 @@ class Shadows:
         """
         self._states, self._sealed = states, [(value, value) for value in sealed]
         self._maps: dict[bool, ObjectMap] = {}
+        self._overlay: Overlay | None = None
         self._hooks: list[tuple[State, str, Any]] = []
         self._tables: list[State] = []
         self._loose = list(map(loose_names, states) if loose is None else loose)
         pairs = self._pairs
+        for module, shadow in pairs.values():
+            if type(shadow) is not type(module):
+                object.__setattr__(shadow, "__class__", type(module))
         for module, state, names in zip(self.modules, states, self._loose, strict=True):
             if isinstance(module, torch.jit.ScriptModule):
                 continue
@@ -149,6 +154,17 @@ class Shadows:
             own = {**vars(wrapper), "_wrapped": self.of(vars(wrapper)["_wrapped"])}
             object.__setattr__(self.of(wrapper), "__dict__", own)
         self._before = self._contents()
+        #: Whether the model has hooks, functions, or objects that lead to its modules.
+        self.has_code = bool(self._hooks) or any(
+            new is not old or callable(old) for mapper in self._maps.values() for old, new in mapper.met()
+        )
+
+    def overlay(self) -> Overlay:
+        """While the shadows are held: a context in which the real modules show the shadows' tensors."""
+        if self._overlay is None:
+            pairs = zip(self.modules, self._states, strict=True)
+            self._overlay = Overlay(self._root, (x for x in pairs if not isinstance(x[0], torch.jit.ScriptModule)))
+        return self._overlay
 
     def _contents(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._tables)))
@@ -156,7 +172,7 @@ class Shadows:
     def _map(self, proxies: bool) -> ObjectMap:
         if proxies not in self._maps:
             pairs = [(module, proxy_of(shadow, module) if proxies else shadow) for module, shadow in self.pairs()]
-            self._maps[proxies] = ObjectMap(_same, [*self._sealed, *pairs])
+            self._maps[proxies] = (_Inward if proxies else _InwardByKeys)(_same, [*self._sealed, *pairs])
         return self._maps[proxies]
 
     def inward(self, value: Any) -> Any:
@@ -164,12 +180,28 @@ class Shadows:
         return self._map(proxies=False)(value)
 
     def adapted(self, hook: Hook) -> Hook:
-        """`hook`, which takes a module first, ready to be called on a shadow. See `hooks`."""
-        if compares_identity(hook):
-            return self.inward(hook)
+        """`hook`, which takes a module first, ready to be called on a shadow."""
         to_proxies = self._map(proxies=True)
-        inner, real = to_proxies(hook), self._real
-        return lambda shadow, *rest: inner(to_proxies(real.get(id(shadow), shadow)), *rest)
+        outside = to_proxies(hook)
+        # A hook of torch's, or one that belongs to the model as `self.remember` does, works on the shadows alone.
+        is_own = outside is not hook and bool(find_in(hook, lambda value: value is self._root))
+        if is_own or type(hook).__module__.startswith("torch."):
+            return self.inward(hook)
+
+        def run(shadow: nn.Module, *rest: Any) -> Any:
+            module = self._real.get(id(shadow), shadow)
+            if outside is not hook or not self._states or differing(vars(module), vars(shadow)):
+                return outside(to_proxies(module), *rest)
+            before = vars(module).copy()
+            try:
+                with self.overlay():
+                    return hook(module, *rest)
+            finally:  # What the hook has assigned belongs to the call.
+                for key in differing(before, vars(module)):
+                    assign(vars(shadow), key, vars(module).get(key, Missing))
+                    assign(vars(module), key, before.get(key, Missing))
+
+        return run
 
     def release(self) -> bool:
         """End `hold`, and make the states lead to the real modules again. Says if the call assigned anything.
@@ -179,6 +211,8 @@ class Shadows:
         now = self._contents()
         assigned = len(now) != len(self._before) or not all(map(operator.is_, now, self._before))
         self._outward: ObjectMap | None = None
+        if self._overlay is not None:
+            self._overlay.close()
         for state, key, table in self._hooks:
             state[key].close()
             state[key] = table
@@ -187,13 +221,15 @@ class Shadows:
         for mapper in self._maps.values():
             for original, _ in mapper.opened:
                 if (copy := mapper(original)) is not original:
-                    parts = {key: self.outward(item) for key, item in (parts_of(copy) or {}).items()}
+                    parts = {self.outward(key): self.outward(x) for key, x in (parts_of(copy) or {}).items()}
                     if has_changed(original, parts):
                         refill(original, parts)
         for module, state, loose in zip(self.modules, self._states, self._loose, strict=True):
             if isinstance(module, torch.jit.ScriptModule):
                 continue
-            object.__setattr__(self.of(module), "__dict__", vars(module))
+            object.__setattr__(shadow := self.of(module), "__dict__", vars(module))
+            if type(shadow) is not type(module):  # The call has changed it, as an `apply` that swaps layers may.
+                module.__class__ = type(shadow)
             if not assigned:
                 state["_modules"] = module._modules
             for key in [*loose_names(state), "_modules"] if assigned else loose:
@@ -216,13 +252,42 @@ class Shadows:
         """After `release`: `value`, leading to the modules where it led to the shadows."""
         if self._outward is None:
             copies = [(new, old) for mapper in self._maps.values() for old, new in mapper.pairs() if new is not old]
+            copies = [pair for pair in copies if not isinstance(pair[0], set)]  # Nothing has carried changes back.
             shadows = [(shadow, module) for module, shadow in self.pairs()]
             real = [(module, module) for module, _ in self.pairs()]
             self._outward = ObjectMap(_same, [*self._sealed, *real, *shadows, *copies])
         return self._outward(value)
 
 
+class _Inward(ObjectMap):
+    def _map(self, value: Any) -> Any:
+        # A copy of an object with a finalizer would close what the original still uses.
+        return value if hasattr(type(value), "__del__") else super()._map(value)
+
+
+class _InwardByKeys(_Inward):
+    """Also copies a table that a closure looks modules up in. A proxy would be found in the original."""
+
+    def _holds_layers(self, value: Any) -> bool:
+        return super()._holds_layers(value) or (isinstance(value, (dict, set)) and super()._holds_layers(list(value)))
+
+
+def differing(first: State, second: State) -> list[str]:
+    """The names of the model's own attributes in which two states differ."""
+    if odd := [key for key in second if type(key) is not str]:  # Comparing these names has an effect.
+        return odd
+    names = (first.keys() | second.keys()) - MACHINERY
+    return [key for key in names if first.get(key, Missing) is not second.get(key, Missing)]
+
+
+def assign(state: State, key: str, value: Any) -> None:
+    if value is Missing:
+        state.pop(key, None)
+    else:
+        state[key] = value
+
+
 def _blank(module: nn.Module) -> nn.Module:
     if isinstance(module, torch.jit.ScriptModule):
         return private.blank_scripted(module)
-    return object.__new__(type(module))
+    return blank_like(module)

@@ -1,11 +1,11 @@
-"""The shadows on which a stacked call, or one member's turn, runs."""
+"""How a stacked call, or one member's turn, gives the modules other tensors without changing them."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from abreast._core import private
 from abreast._core.call import suspended
 from abreast._core.hooks import Hook
-from abreast._core.shadows import SLOTS, Shadows, State
+from abreast._core.report import warn_once
+from abreast._core.shadows import Shadows, State
 from abreast._core.shadows import keep_weights_apart as keep_weights_apart  # Released pickles name it here.
-from abreast._stacked.tensor import Diverged, diverged
+from abreast._stacked.tensor import diverged
 
 
 def is_derived(module: nn.Module, name: str) -> bool:
@@ -24,14 +25,61 @@ def is_derived(module: nn.Module, name: str) -> bool:
 
 
 class Binding:
-    """Context manager: inside it, the shadows have `states` for attributes, one for each module.
+    """Context manager: inside it, `self.inward(module)` has the call's tensors. This base binds no module."""
 
-    Whatever the call assigns lands in these states, to be kept or dropped afterwards. The graph may keep a binding
-    for long, so `close` lets go of them.
+    #: Whether only some of an ensemble's members run, and whether the stacks are the caller's, as call_each's are.
+    is_subset = is_given = False
 
-    Args:
-        again: Gives the context in which code that backward runs, such as a hook, finds the same shadows with the
-            same parameters, and with the module's other attributes as they are by then.
+    def __init__(self, modules: list[nn.Module]) -> None:
+        #: The real modules, the root first.
+        self.modules = modules
+        #: The stacks that outlive the call, and what `ObjectMap.opened` listed.
+        self.lasting: list[Tensor] = []
+        self.opened: list[tuple[Any, dict[Any, Any]]] = []
+        #: The hooks, and the attributes that may be functions or generators.
+        self.code: list[Any] = []
+        #: The ids of tensors that the user's code is not expected to use.
+        self.watched: Collection[int] = ()
+
+    def on_watched(self, name: str) -> None:
+        """The operation `name` is about to use one of `watched`."""
+
+    def __enter__(self) -> None:
+        self._cached = private.swap_parametrizations({})  # They were computed from other weights.
+
+    def __exit__(self, *exception: object) -> None:
+        private.swap_parametrizations(self._cached)
+
+    def inward(self, value: Any) -> Any:
+        """`value`, leading to the modules that run where it led to the real ones."""
+        return value
+
+    def outward(self, value: Any) -> Any:
+        """The inverse of `inward`, once the call has ended."""
+        return value
+
+    def is_reached_from(self, value: Any) -> bool:
+        """Whether code such as `value` can get at the modules that run."""
+        return False
+
+    def resumed(self) -> AbstractContextManager[None]:
+        """The context for code that backward runs, such as a hook. It finds the same parameters as the call did,
+        and the modules' other attributes as they are by then.
+        """
+        return nullcontext()
+
+    def undo(self) -> None:
+        """Take back what a failed attempt has assigned."""
+
+    def close(self) -> None:
+        """The graph may keep a binding for long, so let go of all that `resumed` does not need."""
+        self.lasting, self.opened, self.code, self.watched = [], [], [], ()
+
+
+class ShadowBinding(Binding):
+    """An ensemble's: the shadows have `states` for attributes. Whatever the call assigns lands in those.
+
+    `again` gives a context with a new binding of the same shadows and parameters.
     """
 
     def __init__(
@@ -40,72 +88,65 @@ class Binding:
         states: list[State],
         loose: list[list[str]],
         again: Callable[[], AbstractContextManager[Any]],
-        sealed: Iterable[Any] = (),
+        sealed: Iterable[Any],
     ) -> None:
-        self.shadows, self.states, self.loose, self._sealed, self._again = shadows, states, loose, sealed, again
-        #: The stacks that outlive the call, and what `ObjectMap.opened` listed.
-        self.lasting: list[Tensor] = []
-        self.opened: list[tuple[Any, dict[Any, Any]]] = []
-        self.has_code = self.is_subset = False
-        #: What the call holds in place of the module's own tensors, by their ids. See `bypass`.
-        self.replaced: dict[int, Tensor] = {}
-        #: Whether the module's own tensors mean something inside the call, as the weights that call_each replaces do.
-        self.may_read_own = False
-        #: The ids of the copies that call_each makes of BatchNorm's statistics. Only the layer may use them.
-        self.statistics: set[int] = set()
+        super().__init__(shadows.modules)
+        self.shadows, self.states, self._loose, self._sealed, self._again = shadows, states, loose, sealed, again
         #: Whether the call has assigned any attribute. Known once it has ended.
         self.assigned = False
         self._hidden: list[tuple[State, _Tripwire]] = []
         self._users, self._counting, self._resumed = 0, threading.Lock(), ExitStack()
 
-    def pairs(self) -> Iterator[tuple[nn.Module, State]]:
-        """Each real module, and its shadow's state."""
-        return zip(self.shadows.modules, self.states, strict=True)
-
-    def note_code(self) -> None:
-        """Say that the model has functions or hooks besides its methods, which may reach the real module."""
-        self.has_code = True
-        for module, state in self.pairs():
-            for slot in SLOTS:
-                own = getattr(module, slot)
-                self.replaced.update({id(own[name]): x for name, x in state[slot].items() if x is not own[name]})
-
-    def hide(self, module: nn.Module, state: State, names: list[str]) -> None:
+    def hide(self, place: int, names: list[str]) -> None:
         """Make reading these attributes, which members cannot share, end the fused attempt. Many are never read."""
+        state, self._loose = self.states[place], self._loose.copy()
+        self._loose[place] = [name for name in self._loose[place] if name not in names]
         for name in names:
-            state[key := _Tripwire(name, type(module))] = state.pop(name)
+            state[key := _Tripwire(name, type(self.modules[place]))] = state.pop(name)
             self._hidden.append((state, key))
-        self.loose = [
-            [name for name in own if name not in names] if state is each else own
-            for each, own in zip(self.states, self.loose, strict=True)
-        ]
 
-    def refuse_old_backward_hooks(self) -> None:
-        """`register_backward_hook` hangs its hook on whichever node comes last, which would have all members."""
-        if self.has_code and any(map(private.has_old_backward_hooks, self.shadows.modules)):
-            raise Diverged("a module has a backward hook, which must see one member's gradients")
-
-    def __enter__(self) -> Binding:
-        self._cached = private.swap_parametrizations({})  # They were computed from other weights.
-        self.shadows.hold(self.states, self.loose, self._sealed, self._in_backward)
+    def __enter__(self) -> None:
+        super().__enter__()
+        self.shadows.hold(self.states, self._loose, self._sealed, self._in_backward)
         self._users += 1
-        return self
+        # Such code may reach a real module by a global name, or through an object that cannot be copied.
+        self._overlaid = self.shadows.overlay() if self.shadows.has_code else nullcontext()
+        self._overlaid.__enter__()
 
     def __exit__(self, *exception: object) -> None:
+        self._overlaid.__exit__(None, None, None)
         self._users -= 1
-        private.swap_parametrizations(self._cached)
-        self.assigned = self.shadows.release()
+        super().__exit__()
+        self._overlaid, self.assigned = nullcontext(), self.shadows.release()
         for state, key in self._hidden:
             state.setdefault(str(key), state.pop(key))
 
+    def inward(self, value: Any) -> Any:
+        shadow = self.shadows.of(value)
+        return self.shadows.inward(value) if shadow is value else shadow
+
+    def outward(self, value: Any) -> Any:
+        return self.shadows.outward(value)
+
+    def is_reached_from(self, value: Any) -> bool:
+        return self.shadows.is_reached_from(value)
+
+    def on_watched(self, name: str) -> None:
+        warn_once(
+            f"{name} uses a parameter of one of the original members, which an Ensemble does not train. If that is "
+            "not meant, the member reaches it through something that could not be copied, such as a cache, an array "
+            "or an object with __slots__. Reach the layer through self, or keep it in a list.",
+            category=UserWarning,
+        )
+
     def close(self) -> None:
-        self.states, self.lasting, self.opened, self.replaced, self._hidden = [], [], [], {}, []
-        self.statistics = set()
+        super().close()
+        self.states, self._hidden = [], []
         self.shadows.forget()
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        """The context for code that backward runs. Autograd's threads may be inside it together."""
+        """Autograd's threads may be inside it together."""
         with self._counting, suspended():
             if not self._users:
                 self._resumed.enter_context(self._again())

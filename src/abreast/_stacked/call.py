@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -18,12 +18,10 @@ from abreast._core.objects import find_in
 from abreast._core.op import Op
 from abreast._core.report import user_line
 from abreast._core.seeds import set_generators
-from abreast._core.shadows import Shadows
 from abreast._core.shell import has_shell
 from abreast._core.tree import ATOMS, leaves, tensors_in
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
-from abreast._stacked.bypass import redirected, running_owner
 from abreast._stacked.generators import torch_states
 from abreast._stacked.journal import Journal
 from abreast._stacked.lineage import Lineage
@@ -86,30 +84,23 @@ class StackedCall(BoundCall):
 
     def before_opaque(self, op: Op, name: str) -> None:
         """A Function gets copies of its tensors, and its backward runs after the call."""
-        self._check_statistics(op)
+        self.check_watched(op)
         code = [
             value for value in (*op.args, *op.kwargs.values()) if type(value) not in ATOMS and not tensors_in(value)
         ]
         if code and (self._reaches_members(code) or find_in(code, lambda x: isinstance(x, Tensor) and x.requires_grad)):
             raise diverged(f"{name} is given the member, or a closure over its tensors")
 
-    def _check_statistics(self, op: Op) -> None:
-        statistics = self.binding.statistics
-        if statistics and any(id(x) in statistics for x in op.tensors()):
-            norm = running_owner(private.BatchNorm.forward)
-            if norm is None or not norm.training:
-                raise diverged(f"{op.name} uses BatchNorm's statistics, which each set of weights updates in its turn")
-
     def _reaches_members(self, value: Any) -> bool:
-        return self.binding.shadows.is_reached_from(value) or bool(find_in(value, lambda x: type(x) is Stacked))
+        return self.binding.is_reached_from(value) or bool(find_in(value, lambda x: type(x) is Stacked))
 
     def plain(self, op: Op) -> Any:
         if private.transform_level() != self._level:
             return self._transformed(op)
         if op.args and type(op.args[0]) is Stacked and op.func in Stacked.rules:
             return self.shelled(Stacked, op)  # `torch.as_tensor` and its kin do not report their argument's type.
-        if self.binding.replaced and (own := redirected(op, self.binding)) is not op:
-            return self.shelled(Stacked, own)
+        if self.binding.watched:
+            self.check_watched(op)
         if op.name in _EXPORTS:
             self.lineage.give_up(op.args[0])
         if op.name == "backward" or (op.name == "grad" and (self.ran_backward or hasattr(op.func, "__code__"))):
@@ -196,9 +187,8 @@ class StackedCall(BoundCall):
             return kind.dispatch_op(op)
         if private.transform_level() != self._level:
             return self._transformed(op)
-        if self.binding.replaced:
-            op = redirected(op, self.binding)
-            self._check_statistics(op)
+        if self.binding.watched:
+            self.check_watched(op)
         if self._stale:
             self.check_fresh(op.tensors())
         if op.name in _NEEDS_THE_TENSOR:
@@ -298,6 +288,6 @@ class StackedCall(BoundCall):
 
 def drawing_for_each(count: int) -> AbstractContextManager[None]:
     """A context, outside any call, in which each of `count` members has random draws of its own."""
-    call = StackedCall(Binding(Shadows(torch.nn.Module()), [], [], nullcontext), Lineage(count), Journal([], CPU))
+    call = StackedCall(Binding([]), Lineage(count), Journal([], CPU))
     call.attempting = False
     return call.active()

@@ -18,7 +18,6 @@ from abreast._core.devices import CPU
 from abreast._core.objects import contents_of
 from abreast._core.report import is_library
 from abreast._core.seeds import Generators, generators_of
-from abreast._core.shadows import call_hooks
 from abreast._stacked.binding import Binding
 from abreast._stacked.constants import is_capturing
 
@@ -84,7 +83,7 @@ def _state_of(generator: Any) -> bytes:
     return pickle.dumps(_stateful(generator).__getstate__())
 
 
-def _is_generator(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
     numpy = sys.modules.get("numpy.random")
     kinds = (random.Random, numpy.Generator, numpy.RandomState) if numpy else random.Random
     return issubclass(type(value), kinds) and not isinstance(value, random.SystemRandom)
@@ -92,18 +91,20 @@ def _is_generator(value: Any) -> bool:
 
 def generators_in_reach(binding: Binding) -> list[Any]:
     """The generators of Python and NumPy that the members' code has in globals, closures and class attributes."""
-    places = [place for kind in set(map(type, binding.shadows.modules)) for place in _places_of_class(kind)]
-    if binding.has_code:
-        for state, loose in zip(binding.states, binding.loose, strict=True):
-            hooks = (hook for table in call_hooks(state) for hook in table.values())
-            places += _places([*(state.get(name) for name in loose), *hooks])
-    return list({id(found): found for place in places if _is_generator(found := place())}.values())
+    places = [place for kind in set(map(type, binding.modules)) for place in _places_of_class(kind)]
+    if binding.code:
+        places += [*_places(binding.code), *(partial(_same, value) for value in binding.code)]
+    return list({id(found): found for place in places if is_generator(found := place())}.values())
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 @functools.lru_cache(maxsize=1024)
 def _places_of_class(kind: type) -> list[Callable[[], Any]]:
     tables = [vars(base) for base in kind.__mro__]
-    named = [partial(table.get, name) for table in tables for name, value in table.items() if _is_generator(value)]
+    named = [partial(table.get, name) for table in tables for name, value in table.items() if is_generator(value)]
     return [*named, *_places(value for table in tables for value in table.values())]
 
 
@@ -120,10 +121,10 @@ def _places(functions: Iterable[Any]) -> list[Callable[[], Any]]:
         places: list[Callable[[], Any]] = [partial(function.__globals__.get, name) for name in names]
         places += [partial(contents_of, cell) for cell in function.__closure__ or ()]
         for place in places:
-            if _is_generator(value := place()):
+            if is_generator(value := place()):
                 found.append(place)
             elif type(value) is ModuleType:
-                found += [partial(vars(value).get, name) for name in names if _is_generator(vars(value).get(name))]
+                found += [partial(vars(value).get, name) for name in names if is_generator(vars(value).get(name))]
             elif type(value) is FunctionType and value.__globals__ is function.__globals__:
                 waiting.append(value)
     return found

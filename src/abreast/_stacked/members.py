@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,15 +13,17 @@ from torch import Tensor, nn
 from abreast._core import private
 from abreast._core.copies import recording
 from abreast._core.objects import Missing, ObjectMap
+from abreast._core.overlays import without_overlays
 from abreast._core.report import warn_once
 from abreast._core.shadows import MACHINERY, SLOTS, Shadows, State, call_hooks, loose_names, modules_of
 from abreast._stacked import subsets
-from abreast._stacked.binding import Binding
+from abreast._stacked.binding import ShadowBinding
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
 from abreast._stacked.objects import DeepMap, Merger, PerMember, is_consumed
 from abreast._stacked.rows import made_from
 from abreast._stacked.slices import Slices
+from abreast._stacked.stacking import ignore
 from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, has_marks, marks_of, wrap
 
 _HOOK_TABLES = [key for key in private.MODULE_STATE if "hooks" in key]
@@ -39,8 +41,10 @@ class Stacks(NamedTuple):
     shared: list[Any]
     #: The module and the name of each tensor that the original members shared, and that each now has a copy of.
     copied: Sequence[tuple[nn.Module, str]]
+    #: The ids of the original members' parameters, which no call should use.
+    originals: Collection[int]
     #: The shadows of the last call, and of each member's last turn, and the binding that may still need them.
-    recent: dict[int | None, tuple[Shadows, weakref.ref[Binding]]]
+    recent: dict[int | None, tuple[Shadows, weakref.ref[ShadowBinding]]]
 
 
 class Members:
@@ -69,12 +73,14 @@ class Members:
         self._opened: list[tuple[Any, dict[Any, Any]]] = []
         self._copied = [(module, name, getattr(module, name, None)) for module, name in self.stacks.copied]
         states = [vars(module).copy() for module in self.modules]
+        if self.indices is not None:
+            self._hook_tables = [(table, set(table)) for state in states for table in call_hooks(state)]
         for state in states:
             for slot in SLOTS:
                 state[slot] = {name: self._hand(stack, name) for name, stack in state[slot].items()}
         self._parameters: Handed = {key: pair for key, pair in self._handed.items() if type(pair[0]) is nn.Parameter}
         self._loose = list(map(loose_names, states))
-        self._has_code = False
+        self._code: list[Any] = []
         mapper = None
         for state, loose in zip(states, self._loose, strict=True):
             if loose or any(call_hooks(state)):
@@ -82,7 +88,8 @@ class Members:
                     mapper = _Narrowed(self._narrow, self._known, self.indices, copying=self.indices is not None)
                     hooks = _Narrowed(self._narrow, self._known, self.indices)
                     self._opened = mapper.opened
-                self._has_code |= any(call_hooks(state)) or any(callable(state[key]) for key in loose)
+                self._code += [state[key] for key in loose if callable(state[key])]
+                self._code += [hook for table in call_hooks(state) for hook in table.values()]
                 state.update({key: mapper(state[key]) for key in loose})
                 state.update({key: hooks(state[key]) for key in private.CALL_HOOKS if state[key]})
         if self.indices is not None and mapper is not None:
@@ -115,7 +122,9 @@ class Members:
                 self._handed[id(value)] = value, rows
         return self._handed.get(id(value), (None, value))[1]
 
-    def _binding(self, states: list[State], rows: Sequence[int] | None, parameters: Handed, fused: bool) -> Binding:
+    def _binding(
+        self, states: list[State], rows: Sequence[int] | None, parameters: Handed, fused: bool
+    ) -> ShadowBinding:
         # Where it can, `self` stays the same object from call to call, as a cache that is keyed by it expects.
         key, recent = (None if fused or rows is None else rows[0]), self.stacks.recent
         reusable = self._shadows is None and (rows is None or not fused)
@@ -123,22 +132,21 @@ class Members:
         if shadows is None or shadows.modules != self.modules or (user is not None and user() is not None):
             shadows = Shadows(self.stacks.root)
         again = partial(_again, self.stacks, rows, parameters, shadows, fused)
-        binding = Binding(shadows, states, self._loose, again, self.stacks.shared)
+        binding = ShadowBinding(shadows, states, self._loose, again, self.stacks.shared)
         if reusable:
             recent[key] = shadows, weakref.ref(binding)
-        if self._has_code:
-            binding.note_code()
+        binding.code, binding.watched = self._code, self.stacks.originals or ()
         return binding
 
-    def together(self) -> Binding:
+    def together(self) -> ShadowBinding:
         binding = self._binding(self._states(), self.indices, self._parameters, fused=True)
         binding.lasting, binding.opened, binding.is_subset = self._lasting, self._opened, self.indices is not None
-        for (module, state), loose in zip(binding.pairs(), self._loose, strict=True):
+        for place, (state, loose) in enumerate(zip(binding.states, self._loose, strict=True)):
             if loose and (names := [k for k in loose if isinstance(state[k], PerMember) or is_consumed(state[k])]):
-                binding.hide(module, state, names)
+                binding.hide(place, names)
         return binding
 
-    def keep(self, binding: Binding, call: StackedCall | None) -> None:
+    def keep(self, binding: ShadowBinding, call: StackedCall | None) -> None:
         """Carry what a fused call did to its states over to the module. With no `call`, all may be written."""
         wrote = call is None or call.journal.wrote
         if binding.assigned or wrote or self.indices is not None or any(self._loose):
@@ -147,7 +155,7 @@ class Members:
         if call is not None:
             self._warn_of_copies(lambda stack: private.storage_id(stack) in call.written)
 
-    def apart(self, slices: Slices) -> Iterator[Binding]:
+    def apart(self, slices: Slices) -> Iterator[ShadowBinding]:
         """Give each member a turn with a state of its own, then make one state of them again."""
         states = self._states()
         slices.expect(self._lasting)
@@ -171,7 +179,7 @@ class Members:
         self._keep_marks()
         self._warn_of_copies(lambda stack: id(stack) in slices.written)
 
-    def _own_binding(self, states: list[State], slices: Slices, index: int) -> Binding:
+    def _own_binding(self, states: list[State], slices: Slices, index: int) -> ShadowBinding:
         pick, hooks = slices.picker(index, self._known, state=True), slices.picker(index, self._known)
         own = []
         for shared, loose in zip(states, self._loose, strict=True):
@@ -188,9 +196,9 @@ class Members:
         parameters = {key: (stack, pick(handed)) for key, (stack, handed) in self._parameters.items()}
         return self._binding(own, [index if self.indices is None else self.indices[index]], parameters, fused=False)
 
-    def _take_new_parameters(self, states: list[State], own: Binding, slices: Slices, index: int) -> None:
+    def _take_new_parameters(self, states: list[State], own: ShadowBinding, slices: Slices, index: int) -> None:
         """A parameter that is replaced by one of the same shape, as some initialisers do, gives its values."""
-        for shared, (module, state) in zip(states, own.pairs(), strict=True):
+        for shared, module, state in zip(states, self.modules, own.states, strict=True):
             _check_layout(module, shared, state)
             for name, new in state["_parameters"].items():
                 if type(old := shared["_parameters"][name]) is Stacked:
@@ -233,6 +241,9 @@ class Members:
                     continue
                 if call is None or call.journal.was_written(handed.stack):
                     subsets.put(original.stack if type(original) is Stacked else original, self.indices, handed.stack)
+            for table, before in self._hook_tables:  # A hook that these members have registered is theirs alone.
+                for key in table.keys() - before:
+                    table[key] = PerMember(table[key] if i in self.indices else ignore for i in range(self.total))
         back = None
         for module, state, loose in zip(self.modules, states, self._loose, strict=True):
             if state["_buffers"] or module._buffers:
@@ -298,23 +309,24 @@ class _Narrowed(ObjectMap):
 
 @contextmanager
 def _again(stacks: Stacks, rows: Sequence[int] | None, pinned: Handed, shadows: Shadows, fused: bool) -> Iterator[None]:
-    """See `Binding`. A checkpoint that has recomputed enough stops by an exception, and keeps what it has done."""
-    members = Members(stacks, rows, pinned, shadows)
-    turns = iter(()) if fused else members.apart(Slices(1))
-    binding = members.together() if fused else next(turns)
-    before = _marks(pinned)
-    try:
-        with binding:
-            yield
-        if list(map(id, _marks(pinned))) != list(map(id, before)):
-            warn_once(
-                "A hook has set an attribute of a member's parameter in backward, as Opacus does, and an Ensemble "
-                "cannot keep that. Keep the value on the module, or use ensemble.member(i).",
-                category=UserWarning,
-            )
-    finally:
-        with recording():
-            members.keep(binding, None) if fused else next(turns, None)
+    """See `ShadowBinding`. A checkpoint that has recomputed enough stops by an exception, and keeps what it has done."""
+    with without_overlays(stacks.root):
+        members = Members(stacks, rows, pinned, shadows)
+        turns = iter(()) if fused else members.apart(Slices(1))
+        binding = members.together() if fused else next(turns)
+        before = _marks(pinned)
+        try:
+            with binding:
+                yield
+            if list(map(id, _marks(pinned))) != list(map(id, before)):
+                warn_once(
+                    "A hook has set an attribute of a member's parameter in backward, as Opacus does, and an "
+                    "Ensemble cannot keep that. Keep the value on the module, or use ensemble.member(i).",
+                    category=UserWarning,
+                )
+        finally:
+            with recording():
+                members.keep(binding, None) if fused else next(turns, None)
 
 
 def _marks(handed: Handed) -> list[Any]:

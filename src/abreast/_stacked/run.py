@@ -7,12 +7,11 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from abreast._core import gates
+from abreast._core import gates, private
 from abreast._core.devices import CPU
 from abreast._core.encoder import padding_zeroed
 from abreast._core.objects import undo
 from abreast._core.report import note_fallback, warn_once
-from abreast._core.shadows import Shadows
 from abreast._stacked.arguments import Arguments
 from abreast._stacked.binding import Binding
 from abreast._stacked.call import StackedCall
@@ -24,8 +23,8 @@ from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Diverged
 from abreast._stacked.turns import BoundCall, MemberCall
 
-#: Given the shadows, the function of theirs to call.
-Finder = Callable[[Shadows], Callable[..., Any]]
+#: Given a binding that has been entered, the function to call.
+Finder = Callable[[Binding], Callable[..., Any]]
 
 
 class Team(Protocol):
@@ -35,13 +34,13 @@ class Team(Protocol):
     modules: list[nn.Module]
 
     def together(self) -> Binding:
-        """The shadows for a fused call."""
+        """The binding for a fused call."""
 
-    def keep(self, binding: Binding, call: StackedCall) -> None:
-        """Keep what a fused call did to them. If this raises `Diverged`, it has kept nothing."""
+    def keep(self, binding: Any, call: StackedCall) -> None:
+        """Keep what a fused call did to it. If this raises `Diverged`, it has kept nothing."""
 
     def apart(self, slices: Slices) -> Iterator[Binding]:
-        """The shadows for each member's turn. After the last, it calls `slices.write_back` and keeps what they did."""
+        """The binding for each member's turn. After the last, it calls `slices.write_back` and keeps what they did."""
 
 
 def run(team: Team, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice: str) -> Any:
@@ -62,16 +61,16 @@ def run(team: Team, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice:
 
 
 def _called(call: BoundCall, find: Finder, args: Any, kwargs: Any, simple: bool) -> Any:
-    """The function's result, which leads to no shadow. Unless the arguments are `simple`, they may lead to modules."""
-    binding, shadows = call.binding, call.binding.shadows
-    with binding, padding_zeroed(map(shadows.of, shadows.modules)):
+    """The function's result, in terms of the real modules. `simple` arguments hold only tensors and numbers."""
+    binding = call.binding
+    with binding, padding_zeroed(binding.modules, binding.inward):
         if not simple:
-            args, kwargs = shadows.inward((args, kwargs))
-        function = find(shadows)
+            args, kwargs = binding.inward((args, kwargs))
+        function = find(binding)
         with call.active():
             result = function(*args, **kwargs)
             call.finish(result)
-    return result if isinstance(result, Tensor) else shadows.outward(result)
+    return result if isinstance(result, Tensor) else binding.outward(result)
 
 
 def _together(team: Team, find: Finder, args: Any, kwargs: Any) -> Any:
@@ -82,12 +81,13 @@ def _together(team: Team, find: Finder, args: Any, kwargs: Any) -> Any:
     if arguments.consumed is not None:
         raise Diverged(f"an argument is a {type(arguments.consumed).__name__}, which members must draw from in turn")
     binding = team.together()
-    binding.refuse_old_backward_hooks()
+    if binding.code and any(map(private.has_old_backward_hooks, team.modules)):  # These hang on the last node.
+        raise Diverged("a module has a backward hook, which must see one member's gradients")
     opened = arguments.opened() + binding.opened
     lasting = binding.lasting + arguments.stacks
     journal = Journal(lasting, lasting[0].device if lasting else CPU, generators_in_reach(binding))
     call, memories = StackedCall(binding, lineage, journal), journal.memories
-    call.given.update(map(id, lasting if binding.may_read_own else arguments.stacks))
+    call.given.update(map(id, lasting if binding.is_given else arguments.stacks))
     try:
         try:
             result = _called(call, find, arguments.args, arguments.kwargs, arguments.simple)
@@ -96,9 +96,11 @@ def _together(team: Team, find: Finder, args: Any, kwargs: Any) -> Any:
             raise
         arguments.check_lists(journal)
         team.keep(binding, call)
-    except Diverged:
-        journal.undo()
-        undo(opened)
+    except BaseException as error:
+        binding.undo()
+        if isinstance(error, Diverged):
+            journal.undo()
+            undo(opened)
         raise
     finally:
         call.close()

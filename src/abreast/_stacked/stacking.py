@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from abreast._core import private
 from abreast._core.objects import Missing, ObjectMap
-from abreast._core.shadows import MACHINERY, SLOTS, State, keep_weights_apart, modules_of
+from abreast._core.report import warn_once
+from abreast._core.shadows import MACHINERY, SLOTS, State, call_hooks, keep_weights_apart, modules_of
 from abreast._core.tree import ATOMS
 from abreast._stacked.objects import DeepMap, MemberMap, Merger, PerMember
 from abreast._stacked.tensor import Stacked, marks_of
@@ -87,15 +89,37 @@ def _copy_leaf(tensor: Tensor) -> Tensor:
     return _like(tensor.detach().clone(), tensor)
 
 
+class StaleHandle:
+    """Takes the place of a member's handle of its own hook. Removing that would change only the original member."""
+
+    def remove(self) -> None:
+        warn_once(
+            "A member removes a hook by a handle from before it was stacked, which does not reach the Ensemble: the "
+            "hook stays. Register the hook after stacking, with ensemble.apply, or switch it off by an attribute.",
+            category=UserWarning,
+        )
+
+
+class _Adopting(ObjectMap):
+    def __init__(self, tree: list[nn.Module], known: list[tuple[Any, Any]], stale: StaleHandle) -> None:
+        super().__init__(lambda x: x, known, copying=True, thorough=True)
+        self._stale, self._tables = stale, {id(table) for module in tree for table in call_hooks(vars(module))}
+
+    def _map(self, value: Any) -> Any:
+        if isinstance(value, RemovableHandle) and id(table := value.hooks_dict_ref()) in self._tables:
+            return self._stale if value.id in table else value
+        return super()._map(value)
+
+
 def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
     """A module of the members' class that holds their stacks, and the objects that all members share."""
     trees = [modules_of(member) for member in members]
     shared = _shared_objects(trees)
     template = _blanks(trees[0], lambda i, slot, name: _stack_leaves([getattr(t[i], slot)[name] for t in trees]))
-    states = []
+    states, stale = [], StaleHandle()
     for tree in trees:
         # Closures and bound methods that refer to a member must come to refer to the template.
-        adopt = ObjectMap(lambda x: x, _counterparts(tree, template, shared), copying=True, thorough=True)
+        adopt = _Adopting(tree, _counterparts(tree, template, shared), stale)
         states.append([{key: adopt(value) for key, value in _own_state(module).items()} for module in tree])
     merge = Merger((id(new) for _, new in _counterparts(trees[0], template, shared)), _stack_leaves)
     detach = ObjectMap(_copy_leaf, _counterparts(template, template, shared))

@@ -15,7 +15,6 @@ from abreast._core.call import Call
 from abreast._core.op import Op
 from abreast._core.tree import tensors_in
 from abreast._stacked.binding import Binding
-from abreast._stacked.bypass import redirected
 from abreast._stacked.rows import is_row
 
 
@@ -33,6 +32,10 @@ class BoundCall(Call):
         with self.binding.resumed(), self.active():
             yield
 
+    def check_watched(self, op: Op) -> None:
+        if any(id(x) in self.binding.watched for x in op.tensors()):
+            self.binding.on_watched(op.name)
+
     def finish(self, result: Any) -> None:
         """The function has returned `result`."""
 
@@ -41,14 +44,14 @@ class MemberCall(BoundCall):
     """One member's turn in a loop. All its tensors are plain."""
 
     def listening(self) -> AbstractContextManager[Any]:
-        return super().listening() if torch.is_grad_enabled() or self.binding.replaced else nullcontext()
+        return super().listening() if torch.is_grad_enabled() else nullcontext()
 
     def plain(self, op: Op) -> Any:
-        if self.binding.replaced:
-            op = redirected(op, self.binding)
+        if self.binding.watched:
+            self.check_watched(op)
         if op.func is Tensor.register_hook:
             tensor, hook = op.args
-            if self.binding.shadows.is_reached_from(hook):
+            if self.binding.is_reached_from(hook):
                 hook = partial(_resuming, self.binding, hook)
             op = op.replace(1, "hook", partial(_unless_none, hook) if is_row(tensor) else hook)
         return op.run()
@@ -56,7 +59,7 @@ class MemberCall(BoundCall):
     def opaque(self, op: Op, owner: Any) -> Any:
         """A Function's backward may run the module again, as home-made checkpoints and reversible layers do."""
         result = super().opaque(op, owner)
-        if self.binding.shadows.is_reached_from((op.args, op.kwargs)):
+        if self.binding.is_reached_from((op.args, op.kwargs)):
             for node in {tensor.grad_fn for tensor in tensors_in(result)}:
                 private.wrap_backward(node, owner, self.binding.resumed)
         return result

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import difflib
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast._core import private
-from abreast._core.objects import Missing, ObjectMap, has_changed, refill
-from abreast._core.shadows import MACHINERY, SLOTS, Shadows, State, loose_names, modules_of
+from abreast._core.call import suspended
+from abreast._core.objects import Missing, ObjectMap, find_in, has_changed, refill
+from abreast._core.overlays import Overlay
+from abreast._core.shadows import SLOTS, assign, call_hooks, differing, keep_weights_apart, loose_names, modules_of
 from abreast._core.tree import leaves
 from abreast._stacked.binding import Binding, is_derived
 from abreast._stacked.call import StackedCall
+from abreast._stacked.generators import is_generator
 from abreast._stacked.lineage import own_copies
 from abreast._stacked.objects import is_consumed
 from abreast._stacked.slices import Slices
-from abreast._stacked.tensor import Diverged, Stacked, wrap
+from abreast._stacked.tensor import Diverged, Stacked, diverged, wrap
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -55,59 +58,134 @@ def match(module: nn.Module, weights: Mapping[str, Tensor]) -> tuple[int, dict[i
     return count, found
 
 
+class _Overlaid(Binding):
+    """call_each's: the real modules run, under an overlay that has `given` for their tensors, by id.
+
+    Other attributes are shared by all sets of weights, so the call assigns them on the real modules.
+    """
+
+    is_given = True
+
+    def __init__(
+        self, modules: list[nn.Module], given: Mapping[int, Tensor], norms: list[nn.Module], count: int
+    ) -> None:
+        super().__init__(modules)
+        self.given, self.norms, self.count = given, norms, count
+        statistics: list[Any] = [module._buffers[name] for module in norms for name in _STATISTICS]
+        #: Each set's own copy of the statistics of `norms`.
+        self.copies = {id(x): wrap(own_copies(x, count)) for x in statistics}
+        self.watched = set(map(id, self.copies.values()))
+        held = {**given, **self.copies}
+        self.before = [{**vars(module), "_modules": module._modules.copy()} for module in modules]
+        self.tables = [
+            {slot: {name: held.get(id(x), x) for name, x in getattr(module, slot).items()} for slot in SLOTS}
+            for module in modules
+        ]
+        self._handed = [{slot: table.copy() for slot, table in tables.items()} for tables in self.tables]
+        self._overlay: Overlay | None = None
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        for module in self.modules:
+            if isinstance(module, nn.RNNBase):
+                vars(module)["flatten_parameters"] = keep_weights_apart
+        self._overlay = Overlay(None, zip(self.modules, self.tables, strict=True))
+        self._overlay.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        overlay, self._overlay = self._overlay, None
+        if overlay is not None:
+            overlay.__exit__()
+            overlay.close()
+        super().__exit__()
+        for module, before in zip(self.modules, self.before, strict=True):
+            for key in private.DERIVED_STATE if isinstance(module, nn.RNNBase) else ():
+                assign(vars(module), key, before.get(key, Missing))
+
+    def assigned_tensors(self) -> Iterator[tuple[nn.Module, str, str, Any]]:
+        """The module, table, name and new value of each parameter or buffer that the call has assigned."""
+        for module, tables, handed in zip(self.modules, self.tables, self._handed, strict=True):
+            for slot in SLOTS:
+                yield from (
+                    (module, slot, name, tables[slot].get(name, Missing))
+                    for name in _changed(handed[slot], tables[slot])
+                )
+
+    def assigned_attributes(self) -> Iterator[tuple[nn.Module, str, Any]]:
+        """The module, name and old value of each other attribute that the call has assigned."""
+        for module, before in zip(self.modules, self.before, strict=True):
+            yield from ((module, key, before.get(key, Missing)) for key in differing(before, vars(module)))
+
+    def undo(self) -> None:
+        for module, key, old in list(self.assigned_attributes()):
+            assign(vars(module), key, old)
+        for module, before in zip(self.modules, self.before, strict=True):
+            if module._modules != before["_modules"]:
+                refill(module._modules, before["_modules"])
+
+    def keep(self, order: int = 1) -> None:
+        """Leave the modules as the last set of weights has. With an `order` of -1, that is set 0."""
+        for module in self.norms:
+            stacks = [self.copies[id(module._buffers[name])].stack for name in _STATISTICS]
+            _update_in_turn(module, stacks if order == 1 else [stack.flip(0) for stack in stacks])
+        last = -1 if order == 1 else 0
+        for module, slot, name, new in list(self.assigned_tensors()):
+            if id(getattr(module, slot).get(name)) not in self.given:
+                assign(getattr(module, slot), name, new.stack[last] if type(new) is Stacked else new)
+        for module, key, _ in list(self.assigned_attributes()):
+            if type(new := vars(module).get(key)) is Stacked:
+                vars(module)[key] = new.stack[last]
+
+    def on_watched(self, name: str) -> None:
+        frames = (
+            frame for frame, _ in traceback.walk_stack(None) if frame.f_code is private.BatchNorm.forward.__code__
+        )
+        if not any(frame.f_locals["self"].training for frame in frames):
+            raise diverged(f"{name} uses BatchNorm's statistics, which each set of weights updates in its turn")
+
+    def is_reached_from(self, value: Any) -> bool:
+        own = set(map(id, self.modules))
+        return bool(find_in(value, lambda item: id(item) in own))
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Backward reaches the last set of weights first, so a recomputed BatchNorm counts down."""
+        if (overlay := self._overlay) is not None:  # The call itself has started this backward pass.
+            with overlay:
+                yield
+            return
+        with suspended():
+            again = _Overlaid(self.modules, self.given, self.norms, self.count)
+        try:
+            with again:
+                yield
+        finally:
+            with suspended():
+                again.keep(order=-1)
+
+    def close(self) -> None:
+        super().close()
+        self.before, self.tables, self._handed, self.copies = [], [], [], {}
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [name for name in {**before, **after} if before.get(name, Missing) is not after.get(name, Missing)]
+
+
 class Weights:
     """`stacks` maps the id of a tensor of `root` to what replaces it. Unless `lasting`, `root` is left as it was."""
 
     def __init__(self, root: nn.Module, count: int, stacks: dict[int, Tensor], *, lasting: bool = True) -> None:
-        self.root, self.count, self.modules, self.lasting = root, count, modules_of(root), lasting
+        self.count, self.modules, self.lasting = count, modules_of(root), lasting
         self._stacked = {key: wrap(stack) for key, stack in stacks.items()}
-        self._norms: list[nn.Module] = []
-        self._known = [(module, module) for module in self.modules]
-
-    def _bind(self, given: Mapping[int, Tensor], held: Mapping[int, Tensor], shadows: Shadows | None = None) -> Binding:
-        """`held` is the `given` weights, and any copies of BatchNorm's statistics."""
-        shadows, states = shadows or Shadows(self.root), [vars(module).copy() for module in self.modules]
-        # Only to see what the call does to the module's lists and dicts.
-        walk, loose = ObjectMap(lambda value: value, self._known), list(map(loose_names, states))
-        for state, names in zip(states, loose, strict=True):
-            for slot in SLOTS:
-                state[slot] = {name: held.get(id(x), x) for name, x in state[slot].items()}
-            if not self.lasting:
-                state["_buffers"] = {name: x if x is None else x.clone() for name, x in state["_buffers"].items()}
-            for name in names:
-                walk(state[name])
-        binding = Binding(shadows, states, loose, partial(self._again, given, shadows))
-        binding.opened, binding.may_read_own = walk.opened, True
-        binding.statistics = {id(x) for key, x in held.items() if key not in given}
-        binding.note_code()
-        return binding
-
-    @contextmanager
-    def _again(self, given: Mapping[int, Tensor], shadows: Shadows) -> Iterator[None]:
-        """See `Binding`. Backward reaches the last set of weights first, so a recomputed BatchNorm counts down."""
-        norms = self._norms if given is self._stacked else []
-        own = self._with_statistics(given, norms)
-        binding, before = self._bind(given, own, shadows), self._attributes()
-        try:
-            with binding:
-                yield
-        finally:
-            for module in norms:
-                _update_in_turn(module, [own[id(module._buffers[name])].stack.flip(0) for name in _STATISTICS])
-            self._keep_attributes(binding, own, before)
-
-    def _with_statistics(self, given: Mapping[int, Tensor], norms: list[nn.Module]) -> dict[int, Any]:
-        statistics: list[Any] = [module._buffers[name] for module in norms for name in _STATISTICS]
-        return {**given, **{id(x): wrap(own_copies(x, self.count)) for x in statistics}}
-
-    def _attributes(self) -> list[State]:
-        """Another thread may assign to the module meanwhile, so only what differs from these is the call's doing."""
-        return [{**vars(module), **{slot: dict(getattr(module, slot)) for slot in SLOTS}} for module in self.modules]
 
     def together(self) -> Binding:
+        loose = [vars(module)[name] for module in self.modules for name in loose_names(vars(module))]
+        if consumed := [value for value in loose if is_consumed(value) and not is_generator(value)]:
+            raise Diverged(f"the module holds a {type(consumed[0]).__name__}, which each set must read in its turn")
         # BatchNorm does not read its statistics while it updates them. So each member may update a copy, and the
         # updates can be put in order afterwards.
-        self._norms = [
+        norms = [
             module
             for module in self.modules
             if type(module).forward is private.BatchNorm.forward
@@ -116,56 +194,38 @@ class Weights:
             and all(module._buffers.get(name) is not None for name in _STATISTICS)
             and not any(id(module._buffers[name]) in self._stacked for name in _STATISTICS)
         ]
-        self._given = self._with_statistics(self._stacked, self._norms)
-        binding, self._before = self._bind(self._stacked, self._given), self._attributes()
-        for (module, state), loose in zip(binding.pairs(), binding.loose, strict=True):
-            if names := [name for name in loose if is_consumed(state[name])]:
-                binding.hide(module, state, names)
+        binding = _Overlaid(self.modules, self._stacked, norms, self.count)
         binding.lasting = [tensor.stack for tensor in self._stacked.values()]
+        binding.code = loose + [hook for m in self.modules for table in call_hooks(vars(m)) for hook in table.values()]
+        # Only to see what the call does to the module's lists and dicts.
+        walk = ObjectMap(lambda value: value, [(module, module) for module in self.modules])
+        for value in loose:
+            walk(value)
+        binding.opened = walk.opened
         return binding
 
-    def keep(self, binding: Binding, call: StackedCall) -> None:
-        before, self._before = self._before, []
+    def keep(self, binding: _Overlaid, call: StackedCall) -> None:
         for value, parts in binding.opened:
             if has_changed(value, parts):
                 raise Diverged(f"it changes a {type(value).__name__} of the module, which the next weights would see")
-        for (module, state), own in zip(binding.pairs(), before, strict=True) if binding.assigned else ():
-            for slot in SLOTS:
-                for name, new in state[slot].items():
-                    if new is not self._given.get(id(old := own[slot].get(name)), old):
-                        raise Diverged(f"it assigns {type(module).__name__}.{name}, which the next weights would see")
-            for key in state.keys() - MACHINERY:
-                old, new = own.get(key, Missing), state[key]
-                carried = isinstance(old, (int, float, Tensor)) and not isinstance(old, bool)
-                if new is not old and not is_derived(module, key) and (carried or leaves(new)):
-                    raise Diverged(f"it assigns {type(module).__name__}.{key}, which the next weights would see")
-        for module in self._norms:
-            _update_in_turn(module, [self._given[id(module._buffers[name])].stack for name in _STATISTICS])
-        self._keep_attributes(binding, self._given, before)
-
-    def _keep_attributes(self, binding: Binding, given: Mapping[int, Tensor], before: list[State]) -> None:
-        for (module, state), old in zip(binding.pairs(), before, strict=True):
-            if not (self.lasting and binding.assigned):
-                break
-            own = vars(module)
-            for slot in SLOTS:
-                for name, x in state[slot].items():
-                    if x is not (was := old[slot].get(name, Missing)) and id(was) not in given:
-                        own[slot][name] = x.stack[-1] if type(x) is Stacked else x
-            if state["_modules"] != old["_modules"]:
-                refill(own["_modules"], state["_modules"])
-            for key in state.keys() - MACHINERY:
-                if (x := state[key]) is not old.get(key, Missing):
-                    own[key] = x.stack[-1] if type(x) is Stacked else x
+        names = [(module, name) for module, _, name, _ in binding.assigned_tensors()]
+        for module, key, old in binding.assigned_attributes():
+            carried = isinstance(old, (int, float, Tensor)) and not isinstance(old, bool)
+            if not is_derived(module, key) and (carried or leaves(vars(module).get(key))):
+                names.append((module, key))
+        for module, name in names[:1]:
+            raise Diverged(f"it assigns {type(module).__name__}.{name}, which the next weights would see")
+        binding.keep()
 
     def apart(self, slices: Slices) -> Iterator[Binding]:
         slices.expect(tensor.stack for tensor in self._stacked.values())
         for index in range(self.count):
             pick = slices.picker(index)
             given = {key: pick(tensor) for key, tensor in self._stacked.items()}
-            binding, before = self._bind(given, given), self._attributes()
-            yield binding
-            self._keep_attributes(binding, given, before)
+            if not self.lasting:
+                given = {id(x): x.clone() for m in self.modules for x in m._buffers.values() if x is not None} | given
+            yield (binding := _Overlaid(self.modules, given, [], 1))
+            binding.keep() if self.lasting else binding.undo()
             binding.close()
         slices.write_back()
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import operator
+import threading
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,8 @@ from abreast._stacked.run import run
 from abreast._stacked.weights import Weights, match
 from abreast._wrappers.base import unwrap
 
-_root = operator.attrgetter("root")
+# The attributes that a call assigns on a module, as an RNN does its weights, must not reach another thread's call.
+_locks: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 _ADVICE = "To skip the attempt, as an Ensemble's fuse=False does, loop over torch.func.functional_call."
 
 
@@ -43,10 +45,10 @@ def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, *
     def invoke(weights: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
         count, stacks = match(module, weights)
         stacks = gather(stacks)
-        with private.labelled("abreast.call_each"):
+        with private.labelled("abreast.call_each"), _locks.setdefault(module, threading.RLock()):
             if count == 0:
                 return _call_none(module, stacks, args, kwargs)
-            return run(Weights(module, count, stacks), _root, args, kwargs, fuse=True, advice=_ADVICE)
+            return run(Weights(module, count, stacks), lambda _: module, args, kwargs, fuse=True, advice=_ADVICE)
 
     outer = current_call()
     if outer is None:
@@ -68,4 +70,4 @@ def _call_none(module: nn.Module, stacks: dict[int, Tensor], args: Any, kwargs: 
     """With no weights, one call on zeros gives the shapes of the result, and keeps it in the graph."""
     args, kwargs = _OneRow(lambda tensor: tensor)((args, kwargs))
     team = Weights(module, 1, map_tree(_one_row, stacks), lasting=False)
-    return map_tree(lambda tensor: tensor[:0], run(team, _root, args, kwargs, fuse=False, advice=_ADVICE))
+    return map_tree(lambda tensor: tensor[:0], run(team, lambda _: module, args, kwargs, fuse=False, advice=_ADVICE))

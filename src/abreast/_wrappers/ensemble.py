@@ -6,6 +6,7 @@ import copy
 import functools
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -17,11 +18,13 @@ from abreast._core import gates
 from abreast._core.call import suspended
 from abreast._core.interrupts import guarded
 from abreast._core.objects import ObjectMap
+from abreast._core.overlays import without_overlays
 from abreast._core.report import warn_once
-from abreast._core.shadows import MACHINERY, SLOTS, Shadows, modules_of
+from abreast._core.shadows import MACHINERY, SLOTS, modules_of
 from abreast._core.tree import ATOMS
 from abreast._stacked import checks, stacking, training
 from abreast._stacked.arguments import Each, spread
+from abreast._stacked.binding import Binding
 from abreast._stacked.distributions import with_member_axis
 from abreast._stacked.members import Members, Stacks
 from abreast._stacked.objects import Merger, PerMember, runs_later, stacked_in
@@ -45,6 +48,7 @@ class _Lock:
     def __init__(self) -> None:
         self.held = threading.RLock()
         self.recent: dict[Any, Any] = {}
+        self.originals = weakref.WeakValueDictionary[int, Tensor]()
 
     def __reduce__(self) -> Any:
         return _Lock, ()
@@ -129,22 +133,25 @@ class Ensemble(Wrapper):
         super().__init__(stacked)
         self._own(_total=len(members), _indices=None, _shared=shared, _fuse=fuse, _lock=_Lock())
         self._own(_copied=stacking.copied_tensors(members, stacked))
+        self._lock.originals.update((id(p), p) for member in members for p in member.parameters() if p.requires_grad)
         training.watch(stacked, members)
 
     def _members(self) -> Members:
-        stacks = Stacks(self._wrapped, self._total, self._shared, self._copied, self._lock.recent)
+        stacks = Stacks(self._wrapped, self._total, self._shared, self._copied, self._lock.originals, self._lock.recent)
         return Members(stacks, self._indices)
 
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def find(shadows: Shadows) -> Callable[..., Any]:
+        def find(binding: Binding) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
-                result = getattr(descend(shadows.root, path), method)(*args, **kwargs)
-                return _Place.of(result, shadows.root) if method == "__getattribute__" else result
+                result = getattr(descend(binding.inward(self._wrapped), path), method)(*args, **kwargs)
+                return _Place.of(result, binding.inward(self._wrapped)) if method == "__getattribute__" else result
 
             return call
 
-        with self._lock.held:
+        with self._lock.held, without_overlays(self._wrapped):
             result = run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
+        if self._lock.originals and not path and method == "__call__" and torch.is_grad_enabled():
+            self._lock.originals.clear()  # Looking for them costs time, and one call has shown what there is to find.
         return result if type(result) is Tensor else self._finished(result, method)
 
     def _finished(self, result: Any, method: str) -> Any:
@@ -191,7 +198,7 @@ class Ensemble(Wrapper):
 
     def member(self, index: int) -> nn.Module:
         """An independent copy of one member, of its own class."""
-        with self._lock.held, suspended(), torch.inference_mode(False):
+        with self._lock.held, without_overlays(self._wrapped), suspended(), torch.inference_mode(False):
             return stacking.extract(self._wrapped, self._shared, self._row(index))
 
     def load_member(self, index: int, source: nn.Module | Mapping[str, Any]) -> None:
@@ -259,13 +266,13 @@ class Ensemble(Wrapper):
 
     @guarded
     def _apply_to(self, path: Path, fn: Callable[[nn.Module], None]) -> None:
-        def find(shadows: Shadows) -> Callable[[], None]:
+        def find(binding: Binding) -> Callable[[], None]:
             def visit() -> None:
-                descend(shadows.root, path).apply(shadows.adapted(fn))
+                descend(binding.inward(self._wrapped), path).apply(binding.inward(fn))
 
             return visit
 
-        with self._lock.held:
+        with self._lock.held, without_overlays(self._wrapped):
             apart(self._members(), find, (), {}, Slices(len(self), leaves=True))
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Ensemble:
@@ -336,7 +343,7 @@ class Ensemble(Wrapper):
     # Copies and checkpoints
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        with suspended():  # A hook or a signal handler may save during a call.
+        with suspended(), without_overlays(self._wrapped):  # A hook or a signal handler may save during a call.
             return super().state_dict(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ensemble:
