@@ -1,5 +1,6 @@
 """A stacked call never leaves the module, or the thread, in a state that other code could see as wrong."""
 
+import concurrent.futures
 import contextlib
 import copy
 import functools
@@ -263,3 +264,91 @@ def test_other_calls_and_abreasts_optimizers_leave_nothing_to_the_collector():
         found = gc.collect()
         gc.enable()
         assert found == 0
+
+
+class Keyed(nn.Module):
+    """Tells its layers apart by identity, in sets, dicts and hooks."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.skipped, self.scales, self.outputs = {self.layers[1]}, {self.layers[2]: 2}, {}
+        self.layers[0].register_forward_hook(self.remember)
+
+    def remember(self, module, args, y):
+        self.outputs[module] = y
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x if layer in self.skipped else layer(x) * self.scales.get(layer, 1)
+        return x + self.outputs.pop(self.layers[0])
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_members_that_look_their_layers_up(fuse):
+    check([Keyed() for _ in range(N)], torch.randn(4), fuse=fuse)
+
+
+@pytest.mark.parametrize("way", ["fused", "loop", "call_each"])
+def test_a_hook_is_given_the_very_module(way):
+    call, model = wrapped(way, lambda self, x: self.f(x))
+    seen = []
+    layer = dict(model.named_modules())["f"]
+    layer.register_forward_hook(lambda module, args, y: seen.append((id(module), type(module), module.weight.shape)))
+    call(torch.randn(4))
+    assert set(seen) == {(id(layer), nn.Linear, (4, 4))} and type(layer._parameters) is dict
+
+
+def test_call_each_leaves_an_object_that_refers_back_to_the_module_alone():
+    class Trainer:
+        def __getstate__(self):
+            pytest.fail("the trainer was copied")
+
+    module, trainer, weights = (
+        Model(lambda self: self.trainer.model.f.bias * 2, f=nn.Linear(4, 4)),
+        Trainer(),
+        torch.randn(N, 4),
+    )
+    module.trainer, trainer.model = trainer, module
+    assert_same(call_each(module, {"f.bias": weights}), weights * 2)
+
+
+def test_a_worker_thread_inside_call_each_warns():
+    def forward(self, x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.f, x).result()
+
+    with pytest.warns(UserWarning, match="forward's own thread"):
+        wrapped("call_each", forward)[0](torch.randn(4))
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_hook_that_some_members_register_is_theirs_alone(fuse):
+    class Tapped(nn.Linear):
+        tapped = False
+
+        def tap(self):
+            if not self.tapped:
+                self.register_forward_hook(lambda module, args, kwargs, y: y * 2, with_kwargs=True)
+            self.tapped = True
+
+    members, x = [Tapped(4, 4) for _ in range(N)], torch.randn(4)
+    ensemble = Ensemble(members, fuse=fuse)
+    for chosen in ([1, 2], [0, 1, 2]):
+        watched(ensemble.subset(chosen).tap if len(chosen) < N else ensemble.tap)
+        for index in chosen:
+            members[index].tap()
+        assert_same(watched(ensemble, x)[0], loop(members, x))
+        assert_same(ensemble.member(0)(x), members[0](x))
+
+
+def test_what_stacking_could_not_follow_warns():
+    def make():
+        model = Model(lambda self, x: (self.handle.remove(), self.cached(x))[1], f=nn.Linear(4, 4))
+        model.cached, model.handle = functools.cache(model.f), model.f.register_forward_hook(lambda *_: None)
+        return model
+
+    members = [make() for _ in range(N)]
+    with pytest.warns(UserWarning) as caught:
+        Ensemble(members, fuse=False)(torch.randn(4))
+    assert ["handle from before" in str(caught[0].message), "original members" in str(caught[1].message)] == [True] * 2

@@ -211,16 +211,17 @@ class ObjectMap(TreeMap):
             new.update(items)
         return new
 
-    def _holds_layers(self, value: Any) -> bool:
-        """Whether the first few items of `value` include a parameter, or a module that this map replaces."""
+    def _holds_layers(self, value: Any, depth: int = 2) -> bool:
+        """Whether the first few items of `value` lead to a parameter, or to a module that this map replaces."""
         items: Iterable[Any]
-        if isinstance(value, (dict, list)):
+        if isinstance(value, (dict, list, tuple)):
             items = value.values() if isinstance(value, dict) else value
         else:
             items = () if isinstance(value, (*_SEALED, torch.nn.Module)) else getattr(value, "__dict__", {}).values()
         return any(
             isinstance(item, torch.nn.Parameter)
             or (isinstance(item, torch.nn.Module) and self._seen.get(id(item), (item, item))[1] is not item)
+            or (depth > 0 and type(item) in (dict, list, tuple) and self._holds_layers(item, depth - 1))
             for item in itertools.islice(items, 16)
         )
 

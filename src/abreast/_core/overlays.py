@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import nn
 
-from abreast._core.report import is_library
+from abreast._core.report import is_library, warn_once
 
 SLOTS = ("_parameters", "_buffers")
 # Every call is entered through this file.
@@ -53,10 +53,14 @@ def without_overlays(root: nn.Module) -> Iterator[None]:
 
 
 class Overlay:
-    """Context manager, for any number of threads: inside it, each module has the tables of the state beside it."""
+    """Context manager, for any number of threads: inside it, each module has the tables of the state beside it.
+
+    `root` is the module whose shadows the call runs on. Without one it runs on the real modules, the first outermost.
+    """
 
     def __init__(self, root: nn.Module | None, pairs: Iterable[tuple[nn.Module, dict[str, Any]]]) -> None:
         self.root, self._pairs = root, list(pairs)
+        self.running = None if root is not None else self._pairs[0][0]
         #: By the id of a `_Table`, what it shows.
         self.tables: dict[int, Any] = {}
         self._installed: list[tuple[dict[str, Any], str, _Table]] = []
@@ -103,7 +107,22 @@ class _Table(MutableMapping[str, Any]):
         return self.own if table is not self.own and _in_signal_handler() else table
 
     def __getitem__(self, name: str) -> Any:
-        return self._shown()[name]
+        table = self._shown()
+        if table is self.own:
+            self._warn_of_worker(name)
+        return table[name]
+
+    def _warn_of_worker(self, name: str) -> None:
+        """A thread that runs the whole model makes a call of its own. One that runs a part may be a worker."""
+        for overlay in list(self.users):
+            if overlay.running is not None and overlay.tables.get(id(self), self.own).get(name) is not self.own[name]:
+                selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+                if not any(each is overlay.running for each in selves):
+                    warn_once(
+                        f"This thread reads a module's own {name!r} while another thread's abreast.call_each gives it "
+                        "other values. If forward has started this work, do it on forward's own thread.",
+                        category=UserWarning,
+                    )
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._shown()[name] = value

@@ -268,8 +268,9 @@ class _Inward(ObjectMap):
 class _InwardByKeys(_Inward):
     """Also copies a table that a closure looks modules up in. A proxy would be found in the original."""
 
-    def _holds_layers(self, value: Any) -> bool:
-        return super()._holds_layers(value) or (isinstance(value, (dict, set)) and super()._holds_layers(list(value)))
+    def _holds_layers(self, value: Any, depth: int = 2) -> bool:
+        keys = list(value) if isinstance(value, (dict, set)) else []
+        return super()._holds_layers(value, depth) or super()._holds_layers(keys, 0)
 
 
 def differing(first: State, second: State) -> list[str]:

@@ -20,13 +20,11 @@ from abreast._stacked import subsets
 from abreast._stacked.binding import ShadowBinding
 from abreast._stacked.call import StackedCall
 from abreast._stacked.lineage import own_copies
+from abreast._stacked.member_hooks import HOOK_TABLES, hook_numbers, keep_hooks
 from abreast._stacked.objects import DeepMap, Merger, PerMember, is_consumed
 from abreast._stacked.rows import made_from
 from abreast._stacked.slices import Slices
-from abreast._stacked.stacking import ignore
 from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, has_marks, marks_of, wrap
-
-_HOOK_TABLES = [key for key in private.MODULE_STATE if "hooks" in key]
 
 #: By the id of what the module holds: that, and what a call is handed for it.
 Handed = dict[int, tuple[Any, Any]]
@@ -73,8 +71,6 @@ class Members:
         self._opened: list[tuple[Any, dict[Any, Any]]] = []
         self._copied = [(module, name, getattr(module, name, None)) for module, name in self.stacks.copied]
         states = [vars(module).copy() for module in self.modules]
-        if self.indices is not None:
-            self._hook_tables = [(table, set(table)) for state in states for table in call_hooks(state)]
         for state in states:
             for slot in SLOTS:
                 state[slot] = {name: self._hand(stack, name) for name, stack in state[slot].items()}
@@ -139,6 +135,7 @@ class Members:
         return binding
 
     def together(self) -> ShadowBinding:
+        self._old_hooks = hook_numbers(self.modules) if self.indices is not None else set()
         binding = self._binding(self._states(), self.indices, self._parameters, fused=True)
         binding.lasting, binding.opened, binding.is_subset = self._lasting, self._opened, self.indices is not None
         for place, (state, loose) in enumerate(zip(binding.states, self._loose, strict=True)):
@@ -151,13 +148,16 @@ class Members:
         wrote = call is None or call.journal.wrote
         if binding.assigned or wrote or self.indices is not None or any(self._loose):
             self._keep(binding.states, call, binding.assigned)
+        if self.indices is not None:
+            for module, state in zip(self.modules, binding.states, strict=True):
+                keep_hooks(module, [state], [self.indices], self.total, self._old_hooks)
         self._keep_marks()
         if call is not None:
             self._warn_of_copies(lambda stack: private.storage_id(stack) in call.written)
 
     def apart(self, slices: Slices) -> Iterator[ShadowBinding]:
         """Give each member a turn with a state of its own, then make one state of them again."""
-        states = self._states()
+        states, old_hooks = self._states(), hook_numbers(self.modules)
         slices.expect(self._lasting)
         turns = [self._own_binding(states, slices, index) for index in range(self.count)]
         yield from turns
@@ -166,8 +166,10 @@ class Members:
         slices.write_back()
         kept = [*(value for value, _ in self._known), *(value for _, value in self._pinned.values())]
         restore, merge = slices.restorer(self._known), Merger(map(id, kept), slices.stacked)
+        owners = [[index] for index in self.indices or range(self.total)]
         for place, state in enumerate(states):
             column = [own.states[place] for own in turns]
+            keep_hooks(self.modules[place], column, owners, self.total, old_hooks)
             for merged, rows in [(state, column), (state["_buffers"], [own["_buffers"] for own in column])]:
                 for key in {key: None for row in (merged, *rows) for key in row if key not in MACHINERY}:
                     merged[key] = merge([restore(row.get(key, Missing)) for row in rows])
@@ -188,7 +190,7 @@ class Members:
                 state[key] = pick(shared[key])
                 if state[key] is Missing:
                     del state[key]
-            for key in _HOOK_TABLES:  # A hook that every member registers must be there once.
+            for key in HOOK_TABLES:  # A hook that every member registers must be there once.
                 state[key] = hooks(state[key]) if key in private.CALL_HOOKS and state[key] else state[key]
                 state[key] = state[key].copy() if index else state[key]
             state["_state_dict_hooks"] = {**state["_state_dict_hooks"], "abreast": _forbid_saving}
@@ -241,9 +243,6 @@ class Members:
                     continue
                 if call is None or call.journal.was_written(handed.stack):
                     subsets.put(original.stack if type(original) is Stacked else original, self.indices, handed.stack)
-            for table, before in self._hook_tables:  # A hook that these members have registered is theirs alone.
-                for key in table.keys() - before:
-                    table[key] = PerMember(table[key] if i in self.indices else ignore for i in range(self.total))
         back = None
         for module, state, loose in zip(self.modules, states, self._loose, strict=True):
             if state["_buffers"] or module._buffers:
@@ -309,7 +308,7 @@ class _Narrowed(ObjectMap):
 
 @contextmanager
 def _again(stacks: Stacks, rows: Sequence[int] | None, pinned: Handed, shadows: Shadows, fused: bool) -> Iterator[None]:
-    """See `ShadowBinding`. A checkpoint that has recomputed enough stops by an exception, and keeps what it has done."""
+    """See `ShadowBinding`. A checkpoint that has recomputed enough stops by an exception, which undoes nothing."""
     with without_overlays(stacks.root):
         members = Members(stacks, rows, pinned, shadows)
         turns = iter(()) if fused else members.apart(Slices(1))
