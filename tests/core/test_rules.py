@@ -26,7 +26,7 @@ N = 3
 NEWER = {"F.linear_cross_entropy"}
 
 
-@pytest.mark.parametrize("table", [Stacked.rules, Split.rules, Split.always, split_call._plain])
+@pytest.mark.parametrize("table", [Stacked.rules, Split.rules, Split.always, split_call.plain.rules])
 def test_every_name_in_a_table_is_one_of_torchs(table):
     unknown = {name for names in table.families.values() for name in names if not resolve(name)}
     assert unknown <= (set() if IS_PINNED else NEWER)
