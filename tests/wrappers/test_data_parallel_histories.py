@@ -199,3 +199,44 @@ def test_the_callers_checkpoint_recomputes_once_though_each_device_has_a_thread(
     for _ in range(10):
         checkpoint(model, torch.randn(7, 4), use_reentrant=False).sum().backward()
     assert len(runs) == 20
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def hooked_view(net, x):
+    view = net.a(x)[:, 1:]
+    view.register_hook(torch.tanh)
+    return view
+
+
+@pytest.mark.parametrize("forward", [hooked_view, lambda net, x: Reversal.apply(x)])
+def test_a_write_to_a_view_that_came_as_a_copy_warns(forward):
+    model, x = abreast.DataParallel(Program(forward), sim(3)), torch.randn(7, 4, requires_grad=True)
+    model(x).sum().backward()
+    y = model(x)
+    y.data.neg_()
+    with pytest.warns(UserWarning, match="acts as it would on a clone"):
+        y.sum().backward()
+
+
+@MODES
+def test_a_hook_sees_all_rows_though_only_some_lead_to_the_input(options):
+    def forward(net, x):
+        hidden = net.b(x.detach())
+        hidden[1:3] = net.a(x)[3:5]
+        hidden.register_hook(lambda g: g / g.norm())
+        return hidden
+
+    def caller(model, x):
+        score(model(x)).backward(inputs=[model.a.weight])
+        return grad(score(model(x)), x)
+
+    same(forward, caller, **options)

@@ -44,7 +44,7 @@ def watched_alias(tensor: Tensor) -> Tensor:
 
 
 def watch_result(copy: Tensor) -> None:
-    """Have a backward pass warn if this copy of a parameter has been written to, as the parameter has then not."""
+    """Have a backward pass warn if this result has been written to, as it is a copy where one device has an alias."""
     if copy.layout == torch.strided and private.is_eager():
         _install()
         _watched[copy] = None, _fingerprint(copy)
@@ -121,8 +121,8 @@ def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
             for (key, shape, is_result), has_changed in zip(aliases, changed(), strict=True):
                 if has_changed and is_result:
                     warn_once(
-                        f"A result of shape {tuple(shape)} was written to, but it is a copy of a sharded parameter, "
-                        "which has not changed. Write to the model's parameter instead.",
+                        f"A result of shape {tuple(shape)} was written to, but it is a copy of a sharded parameter or "
+                        "of a view, so the write acts as it would on a clone(). Write to the original instead.",
                         category=UserWarning,
                     )
                 elif has_changed and _was_read(key, request):

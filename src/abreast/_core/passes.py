@@ -147,6 +147,7 @@ class Pass:
         others = [x for x, whole in zip(request.inputs, wholes, strict=True) if not self.serves(whole)]
         parts = [edge for whole in wholes if self.serves(whole) for edge in self._parts[whole].values()]
         self._asked = {*parts, *map(private.edge_of, others)}
+        parts += self._left_out() if request.inputs else []
         living = [part for whole in self._parts for reference in whole.parts if (part := reference()) is not None]
         retained = [(part, part.grad) for part in living if part.retains_grad]
         with ExitStack() as hooks, running(self), torch.autograd.set_multithreading_enabled(False):
@@ -173,6 +174,21 @@ class Pass:
         pairs = zip(map(private.edge_of, others), grads, strict=False)
         found = (self._sums[edge] if edge in hooked else grad for edge, grad in pairs)
         return tuple(self._gradients.get(whole) if self.serves(whole) else next(found) for whole in wholes)
+
+    def _left_out(self) -> list[Edge]:
+        """Parts that lead to no input, though others of their whole do. Its hooks and `.grad` need their rows too."""
+        leads = dict.fromkeys((node for node, _ in self._asked), True)
+        waiting = [node for edges in self._parts.values() for node, _ in edges.values()]
+        while waiting:
+            parents = (
+                [] if waiting[-1] in leads else [each for each, _ in waiting[-1].next_functions if each is not None]
+            )
+            if unknown := [parent for parent in parents if parent not in leads]:
+                waiting += unknown
+            else:
+                leads.setdefault(waiting.pop(), any(leads[parent] for parent in parents))
+        wanted = [edges.values() for edges in self._parts.values() if any(leads[node] for node, _ in edges.values())]
+        return list({edge: None for edges in wanted for edge in edges if not leads[edge[0]]})
 
     def _by_part(self, whole: Whole, grads: Mapping[Edge, Tensor]) -> list[Tensor | None]:
         edges = self._parts[whole]

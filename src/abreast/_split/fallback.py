@@ -137,7 +137,10 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
             return output if stranded or writes_plain else resident(group, slot, output)
         if source is None and sum(aliased(output, other) for other in outputs) > 1:
             return output
-        return split_again(output, lead)
+        again = split_again(output, lead)
+        if isinstance(again, Split) and source is not None and isinstance(source.operand, Split):
+            again.is_parted_view = source.operand.argument is not None
+        return again
 
     return TreeMap(wrap)(result)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from abreast._core import private
 from abreast._core.copies import recording
+from abreast._core.fingerprints import watch_result
 from abreast._split.gradients import standing_for
 from abreast._split.tensor import Split, aliased, geometry
 
@@ -41,7 +42,11 @@ class Gathering:
             return view
         base = next((base for base in self._bases if base.memory is x.memory), x)
         if base is x or not _is_plain_view(x, base) or (copy := self(base)).stride() != base.meta.stride():
-            return standing_for(x, x.whole(self._device))
+            copy = standing_for(x, x.whole(self._device))
+            is_view = x.memory is not None and x.memory.base is not None and x.memory.base() is not x
+            if x.group.is_local and (x.is_parted_view or (is_view and x.hooks)):  # A write to a view unhooks it.
+                watch_result(copy)
+            return copy
         return _view_like(x, copy)
 
     def without_copying(self, x: Split) -> Tensor:
