@@ -138,8 +138,8 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
         if source is None and sum(aliased(output, other) for other in outputs) > 1:
             return output
         again = split_again(output, lead)
-        if isinstance(again, Split) and source is not None and isinstance(source.operand, Split):
-            again.is_parted_view = source.operand.argument is not None
+        if isinstance(again, Split) and source is not None:
+            again.is_parted_view = True
         return again
 
     return TreeMap(wrap)(result)

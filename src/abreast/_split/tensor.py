@@ -57,7 +57,7 @@ class Split(Shell):
     hooks: Any = None
     #: This tensor as it was before `unsqueeze_` or its kin. As in torch, a retained gradient keeps that shape.
     retaining: Split | None = None
-    #: Whether this is a copy of the view that an autograd Function has taken of an argument.
+    #: Whether this is a copy of a view that an autograd Function has returned.
     is_parted_view = False
     _meta: Tensor | None = None
 
