@@ -105,7 +105,8 @@ def _is_python_object(value: Any) -> bool:
 def blank_like(value: Any) -> Any:
     """An object of the class of `value` with an empty `__dict__`, and the same values in any `__slots__`."""
     new = object.__new__(type(value))
-    for slot in _slots_of(type(value)):
+    kind: type = type(value)
+    for slot in _slots_of(kind):
         with contextlib.suppress(AttributeError):
             slot.__set__(new, slot.__get__(value))
     return new

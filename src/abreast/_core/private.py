@@ -215,17 +215,6 @@ def wrap_module_backward_hooks(wrap: Callable[[Any], Any]) -> None:
     module._get_backward_pre_hooks = lambda self: [wrap(hook) for hook in pre_hooks(self)]
 
 
-def before_each_backward(function: Callable[[], None]) -> None:
-    """Call `function` as each backward pass starts."""
-    stock = _hook(torch.autograd, "_engine_run_backward")
-
-    def engine(*args: Any, **kwargs: Any) -> Any:
-        function()
-        return stock(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = engine  # type: ignore[attr-defined]
-
-
 #: Context manager, given a tensor: writes to it in the block leave its `version` as it was.
 uncounted_writes = torch.autograd.grad_mode._unsafe_preserve_version_counter
 
@@ -525,11 +514,6 @@ def edge_of(x: Any) -> tuple[Any, int]:
         return torch.autograd.graph._get_grad_fn_or_grad_acc(x), x.output_nr
 
 
-def will_run(node: Any) -> bool:
-    """Whether the running backward pass runs `node`, or returns the gradient that reaches it if it is no leaf's."""
-    return _will_run(node)
-
-
 def set_hook_table(tensor: torch.Tensor, table: dict[int, Any]) -> None:
     """Have `register_hook` add to `table`. Autograd calls its hooks only after `attach_hook_table`.
 
@@ -743,15 +727,16 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def will_accumulate(leaf: torch.Tensor) -> bool:
     """Whether the running backward pass adds to `leaf.grad`. It cannot see inside a reentrant checkpoint."""
-    return _will_run(torch.autograd.graph.get_gradient_edge(leaf).node)
+    return will_run(torch.autograd.graph.get_gradient_edge(leaf).node)
 
 
 def is_accumulating() -> bool:
     """In a leaf's hook: whether the gradient goes to `.grad`, and not to the caller of `autograd.grad`."""
-    return _will_run(torch._C._current_autograd_node())
+    return will_run(torch._C._current_autograd_node())
 
 
-def _will_run(node: Any) -> bool:
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass runs `node`, or returns the gradient that reaches it if it is no leaf's."""
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # Torch refuses the question for an input of `autograd.grad`.

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,7 +77,12 @@ def watch(source: Tensor, copy: Tensor) -> None:
 
 @cache
 def _install() -> None:
-    private.before_each_backward(_refresh)
+    private.reroute_backward(_backward)
+
+
+def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
+    _refresh()
+    return run(request)
 
 
 def _refresh() -> None:

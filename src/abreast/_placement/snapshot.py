@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast._core.tree import ATOMS, tensors_in
-from abreast._placement.variables import Reach, Variable, is_users_class, names_in
+from abreast._core.variables import Reach, Variable, is_users_class, names_in
 
 # How far to follow attributes of objects that are not modules: far enough for a cache and its layers. Beyond lies the
 # rest of the program, such as a trainer and its data.

@@ -7,17 +7,14 @@ import functools
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from abreast._core.devices import CPU
-from abreast._core.objects import contents_of
-from abreast._core.report import is_library
 from abreast._core.seeds import Generators, generators_of
+from abreast._core.variables import Reach, Variable
 from abreast._stacked.binding import Binding
 from abreast._stacked.constants import is_capturing
 
@@ -90,46 +87,33 @@ def is_generator(value: Any) -> bool:
 
 
 def generators_in_reach(binding: Binding) -> list[Any]:
-    """The generators of Python and NumPy that the members' code has in globals, closures and class attributes."""
-    places = [place for kind in set(map(type, binding.modules)) for place in _places_of_class(kind)]
+    """The generators of Python and NumPy that the members' code has in attributes, globals and closures."""
+    variables = _variables_of_classes(frozenset(map(type, binding.modules)))
     if binding.code:
-        places += [*_places(binding.code), *(partial(_same, value) for value in binding.code)]
-    return list({id(found): found for place in places if is_generator(found := place())}.values())
+        variables = variables + _variables((), binding.code)
+    found = [*binding.code, *(value for variable in variables for value in variable.content())]
+    return list({id(value): value for value in found if is_generator(value)}.values())
 
 
-def _same(value: Any) -> Any:
-    return value
+@functools.lru_cache(maxsize=256)
+def _variables_of_classes(kinds: frozenset[type]) -> list[Variable]:
+    return _variables(kinds, ())
 
 
-@functools.lru_cache(maxsize=1024)
-def _places_of_class(kind: type) -> list[Callable[[], Any]]:
-    tables = [vars(base) for base in kind.__mro__]
-    named = [partial(table.get, name) for table in tables for name, value in table.items() if is_generator(value)]
-    return [*named, *_places(value for table in tables for value in table.values())]
+def _variables(kinds: Collection[type], code: Iterable[Any]) -> list[Variable]:
+    """Those that hold a generator, and that `code` or any method of these classes can reach."""
+    found: list[Variable] = []
+    waiting = list(code)
 
+    def look(name: str, variable: Variable) -> None:
+        for value in variable.content():
+            if is_generator(value):
+                found.append(variable)
+            waiting.append(value)
 
-def _places(functions: Iterable[Any]) -> list[Callable[[], Any]]:
-    """What gives each generator that these functions name, or the functions of their own files that they name."""
-    waiting, seen, found = list(functions), set(), []
+    reach = Reach({name for kind in kinds for name in dir(kind)}, look)
+    for kind in kinds:
+        reach.add_class(kind)
     while waiting:
-        function = waiting.pop()
-        function = function.__func__ if type(function) in (MethodType, staticmethod, classmethod) else function
-        if type(function) is not FunctionType or id(function) in seen or is_library(function.__code__.co_filename):
-            continue
-        seen.add(id(function))
-        names = _names_in(function.__code__)
-        places: list[Callable[[], Any]] = [partial(function.__globals__.get, name) for name in names]
-        places += [partial(contents_of, cell) for cell in function.__closure__ or ()]
-        for place in places:
-            if is_generator(value := place()):
-                found.append(place)
-            elif type(value) is ModuleType:
-                found += [partial(vars(value).get, name) for name in names if is_generator(vars(value).get(name))]
-            elif type(value) is FunctionType and value.__globals__ is function.__globals__:
-                waiting.append(value)
+        reach.add_code(waiting.pop())
     return found
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> frozenset[str]:
-    return frozenset(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if type(inner) is CodeType))

@@ -209,7 +209,7 @@ class Members:
     def _keep_marks(self) -> None:
         for key, (original, handed) in self._parameters.items():
             if key not in self._pinned and has_marks(handed):
-                vars(original).update(marks_of(handed))
+                original.__dict__.update(marks_of(handed))
 
     def _warn_of_copies(self, was_written: Callable[[Tensor], bool]) -> None:
         for module, name, old in self._copied:

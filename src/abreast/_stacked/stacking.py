@@ -107,7 +107,7 @@ class _Adopting(ObjectMap):
 
     def _map(self, value: Any) -> Any:
         if isinstance(value, RemovableHandle) and id(table := value.hooks_dict_ref()) in self._tables:
-            return self._stale if value.id in table else value
+            return self._stale if value.id in (table or ()) else value
         return super()._map(value)
 
 
