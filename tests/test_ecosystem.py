@@ -1,5 +1,6 @@
 """The wrappers inside other libraries' loops and formats, each against the plain model in the same place."""
 
+import contextlib
 import copy
 
 import lightning
@@ -73,7 +74,9 @@ def test_lightning(kind, tmp_path):
                 logger=False, enable_progress_bar=False, enable_model_summary=False, enable_checkpointing=False
             )
             trainer = lightning.Trainer(strategy=strategy, max_epochs=2, gradient_clip_val=10.0, **quiet)
-            trainer.fit(module, data)
+            mixes = kind == "Ensemble" and module is ours  # One norm covers all members.
+            with pytest.warns(UserWarning, match="gradient_clip_val") if mixes else contextlib.nullcontext():
+                trainer.fit(module, data)
     assert ours.losses == pytest.approx(theirs.losses, abs=1e-9) and len(ours.losses) == 6
     assert (trace.flops["sim:1"] > 0) == (kind != "Ensemble")
     trainer.save_checkpoint(tmp_path / "last.ckpt")

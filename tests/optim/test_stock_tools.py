@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm  # Before any Ensemble exists.
 
+import abreast
 from abreast import Ensemble
 from abreast._core import report
 
@@ -120,6 +121,9 @@ class Normalised(torch.optim.Optimizer):
 
 
 def test_a_compiled_step_warns_as_it_is_traced_and_stays_one_graph():
+    leaf = abreast.split(torch.ones(4, 2), ["cpu", "cpu"]).requires_grad_()  # So that its patches are there too.
+    leaf.sum().backward()
+    assert clip_grad_norm_(leaf, 1.0).item() == pytest.approx(8**0.5)
     ensemble = with_gradients()
     optimizer = Normalised(parameters := list(ensemble.parameters()), {})
     torch.compiler.reset()

@@ -484,20 +484,35 @@ def passed_over(node: Any) -> Iterator[None]:
         vars(node).pop("apply") if own is None else vars(node).update(apply=own)
 
 
+def _rewrap(wrapper: Any, wrap: Callable[[Any], Any]) -> None:
+    """Have a `no_grad` wrapper call `wrap(function)`. That also reaches aliases of it that were imported earlier."""
+    inner = _hook(wrapper, "__wrapped__")
+    for cell in wrapper.__closure__ or ():
+        if cell.cell_contents is inner:
+            cell.cell_contents = wrap(inner)
+
+
 def reroute_grouping(kind: type, stand_in: Callable[[Any], Any]) -> None:
-    """Have optimizers and clipping put each tensor of class `kind` in the group of `stand_in(tensor)`."""
-    stock = _hook(torch._C, "_group_tensors_by_device_and_dtype")
+    """Have optimizers and clipping put each tensor of class `kind` in the group of `stand_in(tensor)`.
 
-    def grouped(lists: Sequence[Sequence[Any]], with_indices: bool = False) -> Any:
-        if not any(isinstance(x, kind) for tensors in lists for x in tensors):
-            return stock(lists, with_indices)
-        groups = stock([list(map(stand_in, tensors)) for tensors in lists], True)
-        return {
-            key: ([[tensors[i] for i in indices if tensors] for tensors in lists], indices if with_indices else [])
-            for key, (_, indices) in groups.items()
-        }
+    The C++ function behind it must stay as it is, since `torch.compile` knows that one by its identity.
+    """
 
-    torch._C._group_tensors_by_device_and_dtype = grouped  # type: ignore[assignment]
+    def rerouted(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def grouped(lists: Sequence[Sequence[Any]], with_indices: bool = False) -> Any:
+            if torch.compiler.is_compiling() or not any(isinstance(x, kind) for tensors in lists for x in tensors):
+                return stock(lists, with_indices)
+            groups = stock([list(map(stand_in, tensors)) for tensors in lists], True)
+            return {
+                key: ([[tensors[i] for i in indices if tensors] for tensors in lists], indices if with_indices else [])
+                for key, (_, indices) in groups.items()
+            }
+
+        return grouped
+
+    _rewrap(
+        _hook(importlib.import_module("torch.utils._foreach_utils"), "_group_tensors_by_device_and_dtype"), rerouted
+    )
 
 
 def unused_input(index: int) -> RuntimeError:
@@ -852,10 +867,7 @@ def fused_adam(*lists: list[torch.Tensor], lr: float, betas: tuple[float, float]
 
 
 def watch_norm_clipping(look: Callable[[list[torch.Tensor]], None]) -> None:
-    """Show `look` the tensors that `get_total_norm` and `clip_grads_with_norm_` get, also from `clip_grad_norm_`.
-
-    Each is a `no_grad` wrapper. Changing the function inside it also reaches aliases that were imported earlier.
-    """
+    """Show `look` the tensors that `get_total_norm` and `clip_grads_with_norm_` get, also from `clip_grad_norm_`."""
 
     def watched(stock: Callable[..., Any]) -> Callable[..., Any]:
         first = next(iter(inspect.signature(stock).parameters))
@@ -869,10 +881,7 @@ def watch_norm_clipping(look: Callable[[list[torch.Tensor]], None]) -> None:
         return function
 
     for wrapper in (torch.nn.utils.get_total_norm, torch.nn.utils.clip_grads_with_norm_):
-        inner: Any = getattr(wrapper, "__wrapped__", wrapper)
-        for cell in wrapper.__closure__ or ():
-            if cell.cell_contents is inner:
-                cell.cell_contents = watched(inner)
+        _rewrap(wrapper, watched)
 
 
 #: `add_` and `addcmul_` over lists of tensors, in one call.
