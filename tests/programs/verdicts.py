@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from programs import parts
 from programs.subjects import Single, Unstacked
+from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._core import report
@@ -162,12 +163,22 @@ def _twin(text, build, subject):
     return (found, work) if is_finite else None
 
 
+@contextmanager
+def _without_checkpoints():
+    def call(function, *args, use_reentrant):
+        return checkpoint(function, *args, use_reentrant=True) if use_reentrant else function(*args)
+
+    with mock.patch.object(parts, "checkpoint", call), parts.saving_copies():
+        yield
+
+
 def _is_allowed(found, text, subject):
     """Whether `found` equals any of the twins, also if their backward uses tensors as they were when saved.
 
-    That differs only after a write that autograd cannot see, as through `.data`. Either value will do, but no mixture.
+    That differs only after a write that autograd cannot see, as through `.data` or inside a checkpoint, which
+    recomputes the write too. Either value will do, but no mixture.
     """
-    for build, context in itertools.product(subject.twins, [nullcontext, parts.saving_copies]):
+    for build, context in itertools.product(subject.twins, [nullcontext, parts.saving_copies, _without_checkpoints]):
         with context():
             twin = _twin(text, build, subject)
         if twin is not None and _compare(found, twin[0]) is None:

@@ -182,6 +182,17 @@ def test_a_checkpoint_around_the_first_call_sees_nothing_of_measuring():
     assert_same_state(model, twin)
 
 
+def test_the_callers_checkpoint_recomputes_once_though_each_device_has_a_thread():
+    def forward(m, x):
+        runs.append(None)
+        return m.a(x).tanh(), m.b(x).tanh(), m.c(x).tanh()
+
+    runs, model = [], abreast.ModelParallel(Net(forward), APART)
+    for _ in range(30):
+        sum(y.sum() for y in checkpoint(model, torch.randn(7, 4), use_reentrant=False)).backward()
+    assert len(runs) == 60
+
+
 class Learner(nn.Sequential):
     def update(self, x, optimizer, schedule):
         optimizer.zero_grad()

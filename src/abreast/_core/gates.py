@@ -109,12 +109,19 @@ def _checkpoint(
 
     with closing(start(region, inputs, kwargs)) as stock:  # type: ignore[type-var]
         next(stock)
-        with unpacking_alone():
+        with _unpacking_alone():
             yield
         next(stock, None)
 
 
-def unpacking_alone() -> AbstractContextManager[Any]:
+def for_the_callers_checkpoint() -> AbstractContextManager[Any]:
+    """A context for a call on several devices. Without it, a checkpoint around the call would recompute on each
+    device's thread at once. A call in backward is that recomputation, and a transform allows no hooks.
+    """
+    return nullcontext() if private.backward_task() != -1 or private.in_func_transform() else _unpacking_alone()
+
+
+def _unpacking_alone() -> AbstractContextManager[Any]:
     """A context in which the present saved-tensor hooks, if there are any, get to unpack on one thread at a time."""
     if not (hooks := private.saved_tensor_hooks()):
         return nullcontext()

@@ -15,7 +15,7 @@ from abreast._core.copies import recording
 from abreast._core.devices import Device, as_device, as_devices
 from abreast._core.encoder import padding_zeroed
 from abreast._core.fingerprints import watch_result
-from abreast._core.gates import unpacking_alone
+from abreast._core.gates import for_the_callers_checkpoint
 from abreast._core.originals import sent
 from abreast._core.report import note_fallback, warn_once
 from abreast._core.tree import leaves, map_tree
@@ -153,10 +153,9 @@ class DataParallel(Spread):
             result = function(*args, **kwargs)
         else:
             call.buckets = Buckets(partial(_travellers, modules), group.devices[: call.batch], lazily=self._shard)
-            # The caller's checkpoint would recompute on each device's thread at once. In backward, it is at it already.
-            may_race = group.is_local and private.backward_task() == -1 and not private.in_func_transform()
+            in_turn = for_the_callers_checkpoint() if group.is_local else nullcontext()
             try:
-                with padding_zeroed(modules), unpacking_alone() if may_race else nullcontext(), call.running():
+                with padding_zeroed(modules), in_turn, call.running():
                     result = function(*args, **kwargs)
             finally:
                 _settle_buffers(modules)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from abreast._core import private, report
 from abreast._core.call import current_call
 from abreast._core.devices import CPU, Device, as_device, as_devices
+from abreast._core.gates import for_the_callers_checkpoint
 from abreast._core.op import Op
 from abreast._core.tree import leaves
 from abreast._placement import batches, moving
@@ -258,7 +259,8 @@ class ModelParallel(Spread):
         home = tensors[0].device if tensors else seating.devices[0]
         try:
             call = self._call_for(seating, (name, self.training), (args, kwargs))
-            with turn_of(self._wrapped).taken(seating) if isinstance(call, ExactCall) else nullcontext():
+            turn = turn_of(self._wrapped).taken(seating) if isinstance(call, ExactCall) else nullcontext()
+            with turn, for_the_callers_checkpoint():
                 result = call.run(op.func, crossing, home)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{error}\n{self._about_memory((args, kwargs))} {_PLAN_AGAIN}") from error
