@@ -209,6 +209,10 @@ def test_one_rank_alone_may_take_the_mean(batch):
         return gathered_at_root(h, lambda parts: log.append(torch.cat(parts).mean()))
 
     log, x = [], torch.randn(6, 4)
+    if batch == "local" and torch.__version__ < "2.12":  # No mode sees its `dist.gather`, so it cannot be followed.
+        with pytest.raises(RuntimeError, match=r"^gather, at .* once for each rank"):
+            abreast.DataParallel(Of(function), batch=batch)(mine(x, batch))
+        return
     total = abreast.DataParallel(Of(function), batch=batch)(mine(x, batch))
     assert_same(log, [total.detach() / 24])
 

@@ -65,6 +65,7 @@ def _serve(pipe, environment):
             with warnings.catch_warnings():
                 warnings.simplefilter("error")
                 warnings.simplefilter("ignore", DeprecationWarning)
+                warnings.filterwarnings("ignore", "`torch.jit.*` is deprecated|Sparse invariant checks are implicitly")
                 test(**arguments)
             pipe.send(None)
         except BaseException as error:

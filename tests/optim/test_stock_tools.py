@@ -123,6 +123,7 @@ class Normalised(torch.optim.Optimizer):
 def test_a_compiled_step_warns_as_it_is_traced_and_stays_one_graph():
     leaf = abreast.split(torch.ones(4, 2), ["cpu", "cpu"]).requires_grad_()  # So that its patches are there too.
     leaf.sum().backward()
+    abreast.ModelParallel(nn.Linear(2, 2), {"": "sim:0"})(torch.ones(2))  # And the hook that moves optimizers' state.
     assert clip_grad_norm_(leaf, 1.0).item() == pytest.approx(8**0.5)
     ensemble = with_gradients()
     optimizer = Normalised(parameters := list(ensemble.parameters()), {})

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from programs.parts import Reverse
 from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
@@ -201,23 +202,13 @@ def test_the_callers_checkpoint_recomputes_once_though_each_device_has_a_thread(
     assert len(runs) == 20
 
 
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
-
-
 def hooked_view(net, x):
     view = net.a(x)[:, 1:]
     view.register_hook(torch.tanh)
     return view
 
 
-@pytest.mark.parametrize("forward", [hooked_view, lambda net, x: Reversal.apply(x)])
+@pytest.mark.parametrize("forward", [hooked_view, lambda net, x: Reverse.apply(x)])
 def test_a_write_to_a_view_that_came_as_a_copy_warns(forward):
     model, x = abreast.DataParallel(Program(forward), sim(3)), torch.randn(7, 4, requires_grad=True)
     model(x).sum().backward()

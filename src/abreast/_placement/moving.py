@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from abreast._core import private
 from abreast._core.devices import send
 from abreast._core.tree import map_operands
 
@@ -31,7 +32,15 @@ def materialize(tensor: Tensor, device: torch.device) -> None:
     bring_optimizer_state([tensor])
 
 
+@private.run_while_tracing
+def _has_moved(*ids: int) -> bool:
+    return not set(ids).isdisjoint(map(id, _moved))
+
+
 def _settle(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    # Every optimizer of the process comes here, and what follows would break a compiled step's graph.
+    if torch.compiler.is_compiling() and not _has_moved(*[id(p) for g in optimizer.param_groups for p in g["params"]]):
+        return
     if optimizer in _settled:
         return
     _settled.add(optimizer)
