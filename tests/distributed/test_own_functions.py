@@ -73,3 +73,17 @@ def test_results_that_share_memory_still_do():
             (results[0].neg_().square().sum() + results[2].sum()).backward()
         assert_same(got, want)
         assert_same_state(model, twin)
+
+
+class WithOneRow(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), x[4]
+
+
+def test_a_returned_row_of_an_argument_is_a_view_of_it():
+    twin, source, found = WithOneRow(4, 4), torch.randn(7, 4, requires_grad=True), []
+    for model in (abreast.DataParallel(copy.deepcopy(twin)), twin):
+        _, row = model(x := source * 1)
+        row.mul_(2)
+        found.append((x, row, torch.autograd.grad(x.sin().sum() + row.cos().sum(), source)))
+    assert_same(*found)

@@ -69,8 +69,28 @@ class Unstacked:
         return (_stack(func(outputs, result.tensors, **kwargs)),)
 
 
+def _loop_without_views(members, x, y):
+    """Each member has tensors of its own, as a lone model has, and its writes are then carried back.
+
+    `x[i]` is a view, and torch takes the hooks off a view when it is written to.
+    """
+    if x is not y and x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr():
+        raise ValueError("Copies would not overlap as the arguments do.")
+    copies = {id(whole): [row.clone() for row in whole] for whole in (x, y)}
+    own = [copies[id(x)], copies[id(y)]]
+    before = [[(row.data, row.grad_fn) for row in rows] for rows in own]
+    results = [member(*rows) for member, *rows in zip(members, *own, strict=True)]
+    for whole, rows, marks in zip((x, y), own, before, strict=True):
+        if any(row.grad_fn is not node for row, (_, node) in zip(rows, marks, strict=True)):
+            whole.copy_(torch.stack(rows))
+        whole.data.copy_(torch.stack([memory for memory, _ in marks]))
+    return tuple(map(torch.stack, zip(*results, strict=True)))
+
+
 def _loop(members, x, y, join, step=1):
     """Arguments with a leading axis stand for `abreast.each`."""
+    if join is _loop_without_views:
+        return join(members, x, y)
     if x.ndim == 2:
         results = [member(*_own_copies(x, y)) for member in members]
     else:
@@ -190,6 +210,8 @@ class Subject:
     longest: int = 6
     #: For a loop, the twin that takes the rows of `each` last to first.
     backwards: Callable | None = None
+    #: For a loop, the twin whose members get no views of the arguments of `each`.
+    without_views: Callable | None = None
 
 
 def _simulated():
@@ -224,6 +246,7 @@ def _model_parallel(placement=None, recomputed=(), longest=6, **options):
 def _stacked(wrapped, twin, members_per_run=MEMBERS, **options):
     twins = [partial(twin, join=join) for join in (torch.stack, Unstacked)]
     options["backwards"] = partial(twin, join=torch.stack, step=-1)
+    options["without_views"] = partial(twin, join=_loop_without_views) if options.get("leading") else None
     return Subject(wrapped, twins, lambda ours, plain: ours.runs * members_per_run <= plain.runs, **options)
 
 

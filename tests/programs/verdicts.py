@@ -191,8 +191,13 @@ def _is_an_effect_of_looping(found, twin, text, subject):
 
     A member's own gradient, inside the caller's checkpoint, recomputes the whole loop. And a write to `xs[i]` enters
     the history of all later members' rows, which then depends on their order, and leads zeros to unused weights.
+    It also takes the hooks off that row.
     """
     plain, work = twin
+    if subject.without_views and "hook(" in text:
+        other = _twin(text, subject.without_views, subject)
+        if other is not None and _compare(found, other[0]) is None:
+            return True
     if subject.backwards is None or work.nested or not (subject.leading and work.wrote_argument):
         return subject.backwards is not None and work.nested
     for other, _ in filter(None, (_twin(text, build, subject) for build in subject.twins)):

@@ -26,14 +26,19 @@ FLAGS = frozenset({"requires_grad_", "requires_grad="})
 Announce = Callable[[Tensor, bool], None]
 
 
+def _node_of(tensor: Tensor) -> Any:
+    """torch raises for the `grad_fn` of a view that was taken under `no_grad` or inference mode, and then written."""
+    return tensor.grad_fn if private.has_history(tensor) else None
+
+
 class Mark:
     """How far a tensor has got, in autograd's eyes."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.version, self.node = private.version(tensor), tensor.grad_fn
+        self.version, self.node = private.version(tensor), _node_of(tensor)
 
     def is_behind(self, tensor: Tensor) -> bool:
-        return private.version(tensor) != self.version or tensor.grad_fn is not self.node
+        return private.version(tensor) != self.version or _node_of(tensor) is not self.node
 
 
 def overwrite(target: Tensor, value: Tensor, *, tracked: bool, counted: bool) -> None:
@@ -56,7 +61,7 @@ class _Side:
         """With `when_gone`, this does not keep `tensor` alive."""
         self._get: Any = (lambda: tensor) if when_gone is None else weakref.ref(tensor, when_gone)
         self.is_weak = when_gone is not None
-        self.link = tensor.grad_fn  # While both sides keep this node, the copy's gradient goes to the source.
+        self.link = _node_of(tensor)  # While both sides keep this node, the copy's gradient goes to the source.
         self.reset()
 
     @property
@@ -83,7 +88,7 @@ class Lending:
     def original_of(self, tensor: Tensor) -> Tensor:
         """The tensor that `tensor` stands for in autograd's graph, or else itself."""
         for source, copy in self._pairs:
-            if copy.tensor is tensor and tensor.grad_fn is copy.link is not None and source.mark.node is source.link:
+            if copy.tensor is tensor and _node_of(tensor) is copy.link is not None and source.mark.node is source.link:
                 return self.original_of(source.tensor)
         return tensor
 
@@ -171,7 +176,7 @@ class Lending:
     def catch_up(self, announce: Announce) -> None:
         """Note the writes that a Function has declared. Autograd records those only as it returns."""
         for source, copy in self._pairs:
-            if copy.tensor.grad_fn is not copy.mark.node and self._is_urgent(source, copy):
+            if _node_of(copy.tensor) is not copy.mark.node and self._is_urgent(source, copy):
                 self._carry(copy, source, announce)
 
     def _is_urgent(self, source: _Side, copy: _Side) -> bool:
@@ -194,7 +199,7 @@ class Lending:
             target.data = send(value.data, target.device)
         else:
             counted = value.is_inference() or private.version(value) != side.mark.version
-            tracked = value.grad_fn is not None and value.grad_fn is not side.mark.node
+            tracked = (node := _node_of(value)) is not None and node is not side.mark.node
             overwrite(target, value, tracked=tracked, counted=counted)
             if tracked and (other, side) in self._pairs and not target.is_leaf:
                 self._rejoin(other, side)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,9 +26,14 @@ def _lies_in(tensor: Tensor, base: Tensor) -> bool:
 
 
 def _is_read(view: Tensor, results: Sequence[Tensor]) -> bool:
-    """Whether `view` has a gradient of its own to speak of: a hook watches it, or another result comes from it."""
+    """Whether `view` has a gradient of its own to speak of: a hook or a Function sees it, or a result comes from it."""
     if view.grad_fn is None or view.retains_grad or private.has_hooks(view):
         return True
+    step: Any = view.grad_fn
+    while step is not None and step is not private.view_base(view).grad_fn and step.next_functions:
+        if private.function_of(step) is not None:
+            return True
+        step = step.next_functions[0][0]
     first, seen = private.node_number(view.grad_fn), set()
     waiting = [result.grad_fn for result in results if result is not view]
     while waiting:

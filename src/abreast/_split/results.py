@@ -61,10 +61,14 @@ class Gathering:
         return x if (view := self._mirrored(x)) is None else self._copies.setdefault(id(x), (x, view))[1]
 
     def _mirrored(self, x: Split) -> Tensor | None:
-        """If `x` has no history, and is a view that the fallback took of an argument: that view of its plain twin."""
+        """If `x` is a plain view that the fallback took of an argument: that view of its plain twin."""
         memory, piece = x.memory, x.pieces[0]
-        twin = next((twin for base, twin in self._known if memory is not None and memory.source is base), None)
-        if twin is None or memory is None or x.axis is not None or private.has_history(piece):
+        if memory is None or x.axis is not None or not isinstance(memory.source, Split):
+            return None
+        if isinstance(twin := self.without_copying(memory.source), Split):
+            return None
+        has_history = private.has_history(piece)
+        if has_history and (_is_watched(x) or x.is_parted_view or private.view_base(piece) is not memory.copy):
             return None
         if (
             geometry(memory.copy) != (twin.shape, twin.stride(), 0)
@@ -73,7 +77,9 @@ class Gathering:
             or piece.is_neg()
         ):
             return None
-        return twin.detach().as_strided(x.shape, piece.stride(), twin.storage_offset() + piece.storage_offset())
+        with recording() if has_history else nullcontext():
+            twin = twin if has_history else twin.detach()
+            return twin.as_strided(x.shape, piece.stride(), twin.storage_offset() + piece.storage_offset())
 
 
 def _view_like(x: Split, base: Tensor) -> Tensor:
@@ -104,5 +110,9 @@ def _is_plain_view(x: Split, base: Split) -> bool:
         return False
     if not private.has_history(piece):
         return True
-    is_watched = x.used or x.hooks is not None or piece.is_leaf or piece.retains_grad or private.has_hooks(piece)
-    return not is_watched and any(root is each for each in base.pieces)
+    return not _is_watched(x) and any(root is each for each in base.pieces)
+
+
+def _is_watched(x: Split) -> bool:
+    piece = x.pieces[0]
+    return x.used or x.hooks is not None or piece.is_leaf or piece.retains_grad or private.has_hooks(piece)

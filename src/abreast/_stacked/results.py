@@ -17,7 +17,7 @@ from abreast._core.tree import TreeMap, entries, is_registered
 from abreast._stacked.distributions import drawing_for_each_member, with_member_axis
 from abreast._stacked.lineage import own_copies
 from abreast._stacked.objects import Merger, PerMember
-from abreast._stacked.rows import standing_for
+from abreast._stacked.rows import is_row, standing_for
 from abreast._stacked.tensor import Stacked
 
 
@@ -85,4 +85,5 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 def _joined(own: list[Tensor]) -> Tensor:
-    return standing_for(torch.stack(own), own)
+    """An argument or a weight that is returned as it is comes as a plain copy, as from a fused call."""
+    return torch.stack(own) if all(map(is_row, own)) else standing_for(torch.stack(own), own)

@@ -26,6 +26,10 @@ class _Handed:
         self.tensor, self.rows, self.copied, self.lasting = tensor, rows, copied, lasting
         self.versions = list(map(private.version, rows))
         self.histories = [row.grad_fn for row in rows]
+        # Assigning to the `.data` of an argument's row, as to that of `stack[i]`, does not reach the stack.
+        self.memories = (
+            [row.data for row in rows] if copied and not lasting and not private.in_func_transform() else rows
+        )
         self.before = [(row.data_ptr(), row.grad) for row in rows] if _is_parameter(tensor) else []
 
 
@@ -162,7 +166,7 @@ def _write_rows(handed: _Handed) -> bool:
     elif counted and not handed.copied:
         torch.autograd.graph.increment_version(stack)
     elif handed.copied and (counted or not private.in_func_transform()):
-        values = torch.stack(rows).detach()
+        values = torch.stack(handed.memories).detach()
         if counted or not _known_equal(values, stack):
             # BatchNorm writes without counting, and its backward must not find that this did count.
             stack.data.copy_(values)

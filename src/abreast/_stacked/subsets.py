@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._core import private
 from abreast._core.copies import recording
@@ -16,6 +18,9 @@ from abreast._stacked.constants import constant
 from abreast._stacked.objects import MemberMap, Merger, PerMember
 from abreast._stacked.rows import made_from, stack_kept
 from abreast._stacked.tensor import Stacked
+
+# From each copy of some rows that a graph still holds, to its stack and those rows' indices.
+_taken = WeakIdKeyDictionary()
 
 
 def _index(indices: Sequence[int], device: torch.device) -> Tensor:
@@ -46,7 +51,9 @@ class _Take(torch.autograd.Function):
 def take(stack: Tensor, indices: Sequence[int]) -> Tensor:
     with recording():
         if stack.requires_grad and private.is_eager():
-            return _Take.apply(absence.entrance(stack), indices)
+            rows = _Take.apply(absence.entrance(stack), indices)
+            _taken[rows] = weakref.ref(stack), indices
+            return rows
         return stack.index_select(0, _index(indices, stack.device))
 
 
@@ -62,7 +69,11 @@ def warn_of_views(stacks: Sequence[Tensor | None]) -> None:
 
 
 def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:
+    """Write `rows` back. An earlier call's backward must see that too, as it would without a copy."""
     stack.data.index_copy_(0, _index(indices, stack.device), rows.detach())
+    for copy, (source, chosen) in list(_taken.items()):
+        if source() is stack and copy is not rows and (copy.device, copy.dtype) == (stack.device, stack.dtype):
+            copy.data.copy_(stack.data.index_select(0, _index(chosen, stack.device)))
 
 
 def check_fits(name: str, old: Tensor | None, new: Any) -> None:

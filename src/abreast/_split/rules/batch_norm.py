@@ -97,7 +97,8 @@ def batch_norm(op: Op) -> Any:
             running.data.lerp_(value.detach().to(running), momentum)  # Like the stock kernel, with no new version.
     scope = current_scope()
     scale = (variance + eps).rsqrt()
-    scale = scale if weight is None else scale * scope.replica(weight, x.device)
+    # A copy, or after a write through `.data`, backward would mix the new weight with the old one that `scale` holds.
+    scale = scale if weight is None else scale * scope.replica(weight, x.device).clone()
     shift = torch.zeros_like(mean) if bias is None else scope.replica(bias, x.device).to(mean.dtype)
     return frame.result(
         Op(_Normalise.apply if is_eager else _normalised, (pieces, torch.stack([mean, scale, shift])), {}), axis

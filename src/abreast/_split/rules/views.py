@@ -55,7 +55,9 @@ def row(x: Split, index: int, meta: Tensor) -> Split:
     x.group.before_mixing("taking one row")
     if not x.group.is_local:  # With no axis left to be empty along, every rank needs the row.
         one = rows(x, index, index + 1, x.meta.narrow(x.axis, index, 1))
-        return fallback(Op(Tensor.select, (one, x.axis, 0), {}), name="taking one row")
+        result = fallback(Op(Tensor.select, (one, x.axis, 0), {}), name="taking one row")
+        one.used = False  # Only `result` leads to it, so a gradient may pass it by.
+        return result
     x.used, slot = True, x.partition.owners[index]
     piece = x.pieces[x.slots.index(slot)].select(x.axis, x.partition.positions[index])
     return resident(x.group, slot, piece).viewing(x, meta)

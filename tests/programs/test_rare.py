@@ -1,0 +1,57 @@
+"""Programs that the quick seeds do not draw, and that a wrapper can easily get wrong."""
+
+import pytest
+from programs.subjects import SUBJECTS
+from programs.verdicts import judge
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+TEMPLATE = """
+def forward(self, x, y):
+    a, b = self.first(x.tanh()), self.second(y * 2)
+    {forward}
+
+def caller(model, x, y, see):
+    x, y = x * 1, y * 1
+    {caller}
+    see(p, q, x, y)
+"""
+STEP = "p, q = model(x, y); backward(score(p, q))"
+
+
+def verdict(subject, forward, caller=STEP):
+    return judge(TEMPLATE.format(forward=forward, caller=caller), subject)
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("view", ["", "[1:]"])
+def test_a_view_that_a_function_made_is_returned_with_an_alias(name, view):
+    forward = f"k = self.third(a + b); return Reverse.apply(k){view}, k.detach()"
+    assert verdict(SUBJECTS[name], forward).kind in ("equal", *["refused"] * name.endswith("microbatches"))
+
+
+@pytest.mark.parametrize("name", ["DataParallel", "DataParallel-shard"])
+def test_the_weight_of_batch_norm_is_written_after_its_use(name):
+    assert verdict(SUBJECTS[name], "b = self.norm(b); self.norm.weight.data.mul_(0.5); return a, b").kind == "equal"
+
+
+def test_a_subset_writes_to_a_weight_that_an_earlier_call_has_saved():
+    caller = "p, q = model(x, y); backward(score(p, q, *model(y, x)))"
+    assert verdict(SUBJECTS["Ensemble-subset"], "self.second.weight.data.add_(1); return a, b", caller).kind == "equal"
+
+
+def test_a_row_gets_other_memory_in_forward_mode():
+    caller = "with forward_ad.dual_level(): p, q = model(x, y)"
+    assert verdict(SUBJECTS["Ensemble-each"], "y.data = a.data * 0.5; return a, b", caller).kind == "equal"
+
+
+def test_a_returned_argument_is_hooked_and_then_written_to_after_a_loop():
+    forward = "return x, a + b * x.sum().item()"
+    caller = "p, q = model(x, y); hook(p, torch.tanh); p[..., 1:].mul_(2); backward(score(p, q))"
+    assert verdict(SUBJECTS["Ensemble-each"], forward, caller).kind == "equal"
+
+
+def test_micro_batches_write_to_an_argument_in_inference_mode():
+    forward = "k = x + self.gain; x.fill_(0.7); y = k + (x + self.gain); return a, b"
+    caller = "with torch.inference_mode(): p, q = model(x, y)"
+    assert verdict(SUBJECTS["ModelParallel-microbatches"], forward, caller).kind == "equal"
