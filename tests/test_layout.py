@@ -9,12 +9,18 @@ import abreast
 SOURCE = Path(abreast.__file__).parent
 FILES = sorted(SOURCE.rglob("*.py"))
 LAYERS = [
-    {"_core"},
+    {"_torch"},
+    {"_devices", "_ops"},
+    {"_explain"},
+    {"_state"},
+    {"_dispatch"},
+    {"_autograd"},
     {"_kernels"},
     {"functional"},
     {"_split", "_stacked", "_placement"},
-    {"_distributed"},
+    {"_distributed", "_members", "_microbatches"},
     {"_wrappers", "optim"},
+    {"_released"},
     {"__init__"},
     {"__main__"},
 ]
@@ -38,8 +44,8 @@ def test_imports_point_one_way():
         assert [part for part in imported_parts(path) if part != own and depth(part) >= depth(own)] == [], path
 
 
-def test_private_torch_names_are_in_one_file():
+def test_private_torch_names_are_in_one_folder():
     private = re.compile(
         r'(?<![".])\b(torch|dist|nn|F)(\.\w+)*\._[a-zA-Z]'
     )  # A name in a table of rules may be absent.
-    assert [path.name for path in FILES if private.search(path.read_text())] == ["private.py"]
+    assert {path.parent.name for path in FILES if private.search(path.read_text())} == {"_torch"}

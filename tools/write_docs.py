@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import abreast
-from abreast._core.report import Fallback, Report
+from abreast._explain.report import Fallback, Report
 from abreast._split.tensor import Split
 from abreast._stacked.tensor import Stacked
 

@@ -1,11 +1,11 @@
 """Run unedited PyTorch models side by side, with the answer that one device gives."""
 
 from abreast import functional, optim
-from abreast._core.gather import gather
-from abreast._core.report import SlowPathWarning, explain
-from abreast._placement.plan import Plan
+from abreast._dispatch.gather import gather
+from abreast._explain.report import SlowPathWarning, explain
+from abreast._members.arguments import each
+from abreast._placement.plan.plan import Plan
 from abreast._split.opaque import per_device
-from abreast._stacked.arguments import each
 from abreast._wrappers.call_each import call_each
 from abreast._wrappers.data_parallel import DataParallel
 from abreast._wrappers.ensemble import Ensemble

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import abreast
-from abreast._core.devices import CPU, default_devices, link_works
+from abreast._devices import CPU, default_devices, link_works
 from abreast._kernels import availability
 
 Devices = list[torch.device]

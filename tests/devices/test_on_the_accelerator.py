@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast import __main__ as self_check
-from abreast._core.devices import default_devices
+from abreast._devices import default_devices
 from abreast._kernels import availability
 
 from helpers.architectures import StylePair, UNet

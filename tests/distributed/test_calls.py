@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._core import private
+from abreast import _torch
 from abreast._distributed import digests
 
 from helpers.ranks import on_every_rank, own, uneven
@@ -313,7 +313,7 @@ def counted():
 
     with (
         mock.patch.object(dist, "all_reduce", counting("all_reduce", dist.all_reduce)),
-        mock.patch.object(private, "all_gather_single", counting("all_gather", private.all_gather_single)),
+        mock.patch.object(_torch, "all_gather_single", counting("all_gather", _torch.all_gather_single)),
     ):
         before = _started()
         yield counts

@@ -98,7 +98,7 @@ def test_a_rank_on_an_accelerator_connects_its_groups_before_any_backward():
     stand_in.new_group.side_effect = lambda backend, timeout: mock.Mock(backend=backend)
     device = torch.device("sim:1")
     with (
-        mock.patch.multiple(world, dist=stand_in, _world=None, atexit=mock.DEFAULT, private=mock.DEFAULT),
+        mock.patch.multiple(world, dist=stand_in, _world=None, atexit=mock.DEFAULT, _torch=mock.DEFAULT),
         torch.accelerator.device_index(0),
     ):
         joined = world.join(device)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._core import private
+from abreast import _torch
 from abreast._distributed import reducer
 
 from helpers.ranks import on_every_rank, own, uneven
@@ -169,7 +169,7 @@ def one_order_on_all_ranks():
 
     with (
         mock.patch.object(dist, "all_reduce", logged(dist.all_reduce)),
-        mock.patch.object(private, "all_gather_single", logged(private.all_gather_single)),
+        mock.patch.object(_torch, "all_gather_single", logged(_torch.all_gather_single)),
         mock.patch.object(torch.Tensor, "is_cpu", False),  # So that no path is for CPUs alone.
     ):
         yield log

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._core import report
+from abreast._explain import report
 
 from helpers.ranks import own, uneven
 from helpers.twins import assert_same, assert_same_state, probe

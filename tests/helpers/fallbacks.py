@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from abreast._core import report as reports
-from abreast._core.meter import Meter
+from abreast._explain import report as reports
+from abreast._explain.meter import Meter
 
 _PINNED = re.search(r"^torch==(\S+)", (Path(__file__).parents[2] / "constraints.txt").read_text(), re.M)[1]
 #: Another torch has other samples and other operators, and its vmap takes others.

@@ -6,14 +6,14 @@ import sys
 
 import torch
 
-from abreast._core import private
-from abreast._core.call import current_call
-from abreast._core.report import is_library
+from abreast import _torch
+from abreast._dispatch.transform import current_transform
+from abreast._explain.report import is_library
 
 
 def _thread_state():
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), private.is_multithreading_enabled()
-    return current_call(), private.mode_stacks(), modes
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _torch.is_multithreading_enabled()
+    return current_transform(), _torch.mode_stacks(), modes
 
 
 def interrupted_everywhere(call, every=1):

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import abreast
-from abreast._core import report as reports
-from abreast._core.tree import leaves, map_tree
-from abreast._stacked import run
-from abreast._stacked.arguments import Each
+from abreast._explain import report as reports
+from abreast._members import run
+from abreast._members.arguments import Each
+from abreast._state.tree import leaves, map_tree
 
 from helpers.twins import assert_same, probe
 

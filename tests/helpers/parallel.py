@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 import abreast
-from abreast._core.tree import leaves, map_tree
+from abreast._state.tree import leaves, map_tree
 
 import simdevices
 from helpers.twins import assert_same, assert_same_state, assert_spread, probe, sim

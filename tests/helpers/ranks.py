@@ -61,7 +61,7 @@ def _serve(pipe, environment):
             test = getattr(_load(path), name)
             torch.manual_seed(0)
             torch.set_default_dtype(torch.float64)
-            abreast._core.report._warned.clear()
+            abreast._explain.report._warned.clear()
             with warnings.catch_warnings():
                 warnings.simplefilter("error")
                 warnings.simplefilter("ignore", DeprecationWarning)

@@ -10,7 +10,7 @@ import random
 import torch
 
 import abreast
-from abreast._core.tree import leaves, map_tree
+from abreast._state.tree import leaves, map_tree
 
 from helpers.fallbacks import Paths, slow_paths
 from helpers.torch_samples import module_db, op_db

@@ -3,7 +3,7 @@
 import torch
 from torch.testing import assert_close
 
-from abreast._core.tree import leaves
+from abreast._state.tree import leaves
 
 
 def sim(count):

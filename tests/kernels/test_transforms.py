@@ -10,8 +10,8 @@ from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._core.tree import tensors_in
 from abreast._kernels import trial
+from abreast._ops.operands import tensors_in
 
 from helpers.convolutions import GENERAL_METHODS, Case, loop
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from abreast import Ensemble, optim, plan
-from abreast._core import report
+from abreast._explain import report
 
 from helpers.twins import assert_same
 

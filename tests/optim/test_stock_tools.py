@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_nor
 
 import abreast
 from abreast import Ensemble
-from abreast._core import report
+from abreast._explain import report
 
 from helpers.members import assert_members_match, mlp
 from helpers.twins import assert_same
@@ -76,7 +76,7 @@ class Learner(nn.Linear):
 
 
 @pytest.mark.parametrize("fuse", [True, False])
-@pytest.mark.filterwarnings("ignore::abreast._core.report.SlowPathWarning")
+@pytest.mark.filterwarnings("ignore::abreast._explain.report.SlowPathWarning")
 def test_a_members_own_method_may_use_any_tool(fuse):
     members = [Learner(3, 2) for _ in range(3)]
     ensemble = Ensemble(members, fuse=fuse)

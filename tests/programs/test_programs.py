@@ -90,12 +90,12 @@ def faulty(call):
 
 
 def warns_of_a_slow_path(net, x, y):
-    abreast._core.report.warn_once("This is slow.")
+    abreast._explain.report.warn_once("This is slow.")
     return net(x + 1, y)
 
 
 def warns_of_a_difference(net, x, y):
-    abreast._core.report.warn_once("This differs.", category=UserWarning)
+    abreast._explain.report.warn_once("This differs.", category=UserWarning)
     return net(x + 1, y)
 
 

@@ -19,7 +19,7 @@ from programs.subjects import Single, Unstacked
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._core import report
+from abreast._explain import report
 
 SOURCE = str(Path(abreast.__file__).parent)
 FILE = "<program>"

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import abreast
 from abreast import each
-from abreast._core import report as reports
+from abreast._explain import report as reports
 from abreast._stacked.tensor import RULES, wrap
 
 from helpers.members import Model, assert_members_match, check, loop

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import abreast
 from abreast import each
-from abreast._core import report as reports
-from abreast._core.tree import leaves, map_tree
+from abreast._explain import report as reports
+from abreast._state.tree import leaves, map_tree
 
 from helpers.fallbacks import slow_paths
 from helpers.members import Model, assert_members_match, check, loop, mlp, path_of, stack, watched

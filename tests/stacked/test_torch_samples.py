@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from abreast import Ensemble, each
-from abreast._core.tree import leaves, map_tree
+from abreast._state.tree import leaves, map_tree
 
 from helpers.fallbacks import IS_PINNED, FallbackList, Paths, slow_paths
 from helpers.members import Model, assert_members_match, loop, path_of

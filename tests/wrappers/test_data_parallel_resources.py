@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abreast
-from abreast._core.tree import leaves
+from abreast._state.tree import leaves
 
 import simdevices
 from helpers.architectures import StylePair, UNet

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from abreast._core.report import warn_once
-from abreast._core.shell import Shell
-from abreast._core.tree import leaves
+from abreast._dispatch.shell import Shell
 from abreast._distributed import lists
 from abreast._distributed.digests import checksums, digest, outline
 from abreast._distributed.sharding import is_sharded
 from abreast._distributed.world import World
+from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments, by_name
 from abreast._split.partition import Partition
 from abreast._split.tensor import can_split
+from abreast._state.tree import leaves
 
 
 class Agreement(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from abreast._core import private
+from abreast import _torch
 from abreast._distributed.world import World
 
 
@@ -28,7 +28,7 @@ class _Collective(torch.autograd.Function):
 
     @classmethod
     def apply(cls, tensor: Tensor, world: World) -> Tensor:
-        if private.in_func_transform():
+        if _torch.in_func_transform():
             raise RuntimeError(
                 "Under torchrun, torch.func cannot transform a DataParallel call. Use torch.autograd.grad or "
                 "torch.autograd.forward_ad, or transform the wrapper's .module."
@@ -37,7 +37,7 @@ class _Collective(torch.autograd.Function):
 
 
 def is_collective(node: Any) -> bool:
-    return issubclass(private.function_of(node) or object, _Collective)
+    return issubclass(_torch.function_of(node) or object, _Collective)
 
 
 def _sum(tensor: Tensor, world: World) -> Tensor:
@@ -77,7 +77,7 @@ class AllStack(_Collective):
         if stack.numel():
             group = world.take_turn()
             with world.waiting_for("their rows of the batch"):
-                private.all_gather_single(as_bytes(stack), as_bytes(tensor), group=group)
+                _torch.all_gather_single(as_bytes(stack), as_bytes(tensor), group=group)
         return stack
 
     @staticmethod

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from abreast._core import private
-from abreast._core.tree import ATOMS, entries
+from abreast import _torch
 from abreast._distributed.collectives import as_bytes
+from abreast._ops.operands import ATOMS
+from abreast._state.tree import entries
 
 # A prime, so that moving rows, columns or pixels almost always moves elements to other columns of a checksum.
 _COLUMNS = 1021
@@ -63,7 +64,7 @@ def _checksum(tensor: Tensor) -> Tensor:
 
 def fingerprint(value: Any) -> int:
     """A number for `value`, with the shapes and values of its tensors."""
-    with private.no_modes():
+    with _torch.no_modes():
         return digest(outline(value, lambda x: f"{x.shape}{checksums([x])}"))
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.report import user_line
+from abreast import _torch
 from abreast._distributed.lookups import lookups, picked_rows
 from abreast._distributed.places import verb
+from abreast._explain.report import user_line
+from abreast._ops.op import Op
 from abreast._split.partition import Partition
 
 
@@ -46,7 +46,7 @@ class Doubt:
             raise self.error
         for lookup in lookups(op, name):
             if lookup.size == self.rows.total and lookup.indices.ndim and lookup.indices.numel():
-                with private.no_modes():
+                with _torch.no_modes():
                     if lookup.indices.max() < max(self.rows.rows.values()):
                         raise self.error
 

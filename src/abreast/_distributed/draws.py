@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from abreast._core import seeds
 from abreast._distributed.digests import checksums, digest
+from abreast._state import seeds
 
 
 class _Generator(NamedTuple):

@@ -10,21 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private, seeds
-from abreast._core.devices import CPU, send
-from abreast._core.op import Op
-from abreast._core.report import note_gather
-from abreast._core.shell import Shell
-from abreast._core.tree import tensors_in
+from abreast import _torch
+from abreast._devices import CPU, send
+from abreast._dispatch.shell import Shell
 from abreast._distributed import own_collectives, places
 from abreast._distributed.collectives import AllStack, AllSum, Averaged, average, is_collective
 from abreast._distributed.opaque import run_opaque
 from abreast._distributed.per_device import run_on_pieces
 from abreast._distributed.sharding import is_sharded, unsharded
 from abreast._distributed.world import World
+from abreast._explain.report import note_gather
+from abreast._ops.op import Op
+from abreast._ops.operands import tensors_in
 from abreast._split.group import Group, cut_up, put_together
 from abreast._split.partition import Partition
 from abreast._split.scope import current_scope
+from abreast._state import seeds
 
 
 class RankGroup(Group):
@@ -62,10 +63,10 @@ class RankGroup(Group):
         seen, waiting = {tensor.grad_fn}, [tensor.grad_fn]
         while waiting:
             node = waiting.pop()
-            if (leaf := private.leaf_of(node)) is not None:
+            if (leaf := _torch.leaf_of(node)) is not None:
                 if not self.world.reduces(leaf):
                     return True
-            elif private.node_number(node) < scope.first_node:
+            elif _torch.node_number(node) < scope.first_node:
                 return True
             elif node not in scope.own_nodes and not is_collective(node):
                 found = {parent for parent, _ in node.next_functions if parent is not None} - seen
@@ -80,7 +81,7 @@ class RankGroup(Group):
     def settle(self, result: Any) -> Any:
         for tensor in tensors_in(result):
             if tensor.grad_fn is not None and not isinstance(tensor, Shell):
-                private.register_first_hook(tensor, lambda grad: None if grad is None else self.settled(grad))
+                _torch.register_first_hook(tensor, lambda grad: None if grad is None else self.settled(grad))
         return result
 
     def run_whole(self, op: Op, whole: Op, opaque: bool) -> Any:

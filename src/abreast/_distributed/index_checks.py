@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.call import current_call
-from abreast._core.report import user_line, warn_once
+from abreast import _torch
+from abreast._dispatch.transform import current_transform
 from abreast._distributed.lookups import Lookup
 from abreast._distributed.world import World
+from abreast._explain.report import user_line, warn_once
 from abreast._split.partition import Partition
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Split, is_spread
@@ -60,7 +60,7 @@ def _is_table(lookup: Lookup) -> bool:
     """Whether the axis cannot hold the rows, as it is not theirs, is not written, and nothing has been gathered."""
     if getattr(lookup.target, "axis", None) == lookup.axis or (lookup.writes and not is_spread(lookup.target)):
         return False
-    return current_call() is not None and not current_scope().gathered
+    return current_transform() is not None and not current_scope().gathered
 
 
 def _rows(lookup: Lookup, origin: Origin) -> Partition | None:
@@ -84,7 +84,7 @@ def judge(operation: str, lookup: Lookup, origin: Origin) -> None:
     here: Tensor | None = index.pieces[0] if isinstance(index, Split) else index
     if not is_spread(index) and origin.passed is not None:  # Some of all ranks' values would tell nothing.
         here = None
-    with private.no_interception():
+    with _torch.no_interception():
         numbers = [*_summary(here, getattr(index, "axis", 0) or 0), *_summary(origin.passed)]
     theirs = origin.world.exchange(numbers, f"a check of {origin.name!r}")
     is_clear = False
@@ -130,9 +130,9 @@ def judge_masks(operation: str, numbers: Tensor, origin: Origin) -> None:
     """Warn of masks that are made from numbers of groups. Sorted labels look the same, and masks need not pool."""
     if not isinstance(numbers, Split) or (numbers.axis, numbers.ndim) != (0, 1) or numbers.is_floating_point():
         return
-    if current_call() is None or (use := (origin.name, operation, user_line())) in origin.cleared:
+    if current_transform() is None or (use := (origin.name, operation, user_line())) in origin.cleared:
         return
-    with private.no_interception():
+    with _torch.no_interception():
         mine = _summary(numbers.pieces[0])
     values = [_Values(*row) for row in origin.world.exchange(mine, f"a check of {origin.name!r}") if row[0]]
     if len(values) > 1 and (groups := [own.largest + 1 for own in values]) != [1] * len(values):
@@ -145,7 +145,7 @@ def doubt_of(operation: str, origin: Origin) -> ValueError | None:
     """For values that cannot be followed further: the error, if they are a permutation or offsets of a rank's rows."""
     if origin.passed is None or origin.passed.ndim != 1 or origin.name in origin.cleared:
         return None
-    with private.no_interception():
+    with _torch.no_interception():
         values, rank = origin.passed.tolist(), origin.world.rank
     counts = [partition.rows.get(rank, 0) for partition in origin.partitions]
     # Two labels are too often 0 and 1.

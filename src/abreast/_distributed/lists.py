@@ -13,14 +13,15 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast._core.op import Op
-from abreast._core.report import user_line, warn_once
-from abreast._core.tree import ATOMS, entries, leaves
 from abreast._distributed.lookups import picked_rows
 from abreast._distributed.places import Run, verb
+from abreast._explain.report import user_line, warn_once
+from abreast._ops.op import Op
+from abreast._ops.operands import ATOMS
 from abreast._split.arguments import Arguments, by_name
 from abreast._split.partition import Partition
 from abreast._split.tensor import Split
+from abreast._state.tree import entries, leaves
 
 REPAIR = (
     "Stack or pad a list that has an entry for each sample into tensors with a row for each, or pass every rank the "

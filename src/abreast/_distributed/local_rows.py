@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.copies import recording
-from abreast._core.op import Op
-from abreast._core.report import user_line, warn_once
-from abreast._distributed.call import RankCall
+from abreast import _torch
+from abreast._autograd.copies import recording
 from abreast._distributed.collectives import is_collective
 from abreast._distributed.group import RankGroup
 from abreast._distributed.shown import is_named_pass, users_of, warn_if_seen, warn_of_functions
+from abreast._distributed.transform import RankTransform
+from abreast._explain.report import user_line, warn_once
+from abreast._ops.op import Op
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame
-from abreast._split.tensor import Split, spread
+from abreast._split.tensor import Split, from_pieces
 
 
 class _Entering(torch.autograd.Function):
@@ -44,7 +44,7 @@ def _unscaled(grad: Tensor, scale: int) -> Tensor:
 
 def _is_own_pass() -> bool:
     """`autograd.grad(y, x, ones)` on a rank's own rows asks about those, and not about a mean of the ranks' losses."""
-    return is_named_pass() and _Leaving.task == private.backward_task()
+    return is_named_pass() and _Leaving.task == _torch.backward_task()
 
 
 class _Leaving(torch.autograd.Function):
@@ -60,8 +60,8 @@ class _Leaving(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        _Leaving.task = private.backward_task()
-        if ctx.uneven and not private.names_inputs():
+        _Leaving.task = _torch.backward_task()
+        if ctx.uneven and not _torch.names_inputs():
             warn_once(
                 "The ranks have unequal numbers of rows, so the mean of their losses, which is what a loss on plain "
                 "rows means, is not the whole batch's loss. For that, pass gather=False and join the labels with "
@@ -86,29 +86,29 @@ def joined(group: RankGroup, rows: Tensor, axis: int, partition: Partition) -> S
     for node in from_models:
         if not _is_ours(node):
             _unscale_edges(node, lambda parent: parent not in from_models, group.size)
-    if any(private.function_of(node) is _Leaving for node in from_models):
+    if any(_torch.function_of(node) is _Leaving for node in from_models):
         warn_of_functions([node for node in from_models if not _is_ours(node)], group.size)
         warn_if_seen(rows, group.size, _is_own_pass)
     if rows.requires_grad and not from_models:
         with recording():
             rows = _Entering.apply(rows, group.size)
-    return spread(group, axis, partition, [rows])
+    return from_pieces(group, axis, partition, [rows])
 
 
 def join_late(rows: Tensor, results: list[Tensor], scale: int) -> None:
     """Do the work of `_Entering` for rows that came to require a gradient only inside the call that gave `results`."""
     for node in users_of(results, lambda _: False):
-        _unscale_edges(node, lambda parent: private.leaf_of(parent) is rows, scale)
+        _unscale_edges(node, lambda parent: _torch.leaf_of(parent) is rows, scale)
 
 
 def _is_ours(node: Any) -> bool:
-    return private.function_of(node) in (_Entering, _Leaving) or is_collective(node)
+    return _torch.function_of(node) in (_Entering, _Leaving) or is_collective(node)
 
 
 def _from_models(tensor: Tensor) -> set[Any]:
     """The nodes behind `tensor` that depend on a parameter, or on a call."""
     users = users_of([tensor], _is_ours)
-    waiting = [node for node in users if _is_ours(node) or isinstance(private.leaf_of(node), torch.nn.Parameter)]
+    waiting = [node for node in users if _is_ours(node) or isinstance(_torch.leaf_of(node), torch.nn.Parameter)]
     found = set(waiting)
     while waiting:
         new = set(users[waiting.pop()]) - found
@@ -129,7 +129,7 @@ def _unscale_edges(node: Any, leads_to_input: Callable[[Any], bool], scale: int)
         )
 
 
-def own_rows(call: RankCall, tensor: Tensor) -> Tensor:
+def own_rows(call: RankTransform, tensor: Tensor) -> Tensor:
     """This rank's rows of a result, or all of one that has no batch axis."""
     group, rows = call.group, call.rows
     if isinstance(tensor, Split) and tensor.axis is not None:
@@ -137,7 +137,7 @@ def own_rows(call: RankCall, tensor: Tensor) -> Tensor:
         if rows is not None and partition is not rows and partition.rows == rows.rows:  # The model has reordered them.
             (piece,) = Frame(Op(own_rows, (), {}), group, rows).cut(tensor, axis)
     else:
-        whole, axis = tensor.whole() if isinstance(tensor, Split) else tensor, call.dim
+        whole, axis = tensor.full_tensor() if isinstance(tensor, Split) else tensor, call.dim
         if rows is None or not call.gathered or (whole.is_leaf and whole.requires_grad) or not _has(whole, axis, rows):
             return whole if whole.is_leaf else group.shared(whole)
         warn_once(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
+from abreast._ops.op import Op
 from abreast._split.tensor import Split
 
 _POOLING = frozenset("index_add index_reduce scatter_add scatter_reduce".split())

@@ -10,12 +10,12 @@ import sys
 from functools import cache, partial, wraps
 from typing import Any
 
-from abreast._core.report import warn_once
-from abreast._core.shell import Shell
-from abreast._core.tree import leaves
+from abreast._dispatch.shell import Shell
 from abreast._distributed import places
 from abreast._distributed.digests import fingerprint
 from abreast._distributed.world import current_world
+from abreast._explain.report import warn_once
+from abreast._state.tree import leaves
 
 # A plain True among a metric's attributes, so that copies keep it and pickles open without abreast.
 _MARK = "_updated_in_abreast_call"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from abreast._core.op import Op
-from abreast._core.tree import leaves
 from abreast._distributed import indices
 from abreast._distributed.places import Run, Watching
+from abreast._ops.op import Op
 from abreast._split.tensor import Split
+from abreast._state.tree import leaves
 
 
 def run_opaque(op: Op, whole: Op) -> Any:

@@ -14,14 +14,15 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.shell import Shell
-from abreast._core.tree import leaves, tensors_in
+from abreast import _torch
+from abreast._dispatch.shell import Shell
 from abreast._distributed import places
 from abreast._distributed.digests import fingerprint
 from abreast._distributed.repeats import Collective, Repeats
 from abreast._distributed.world import World, current_world
+from abreast._ops.op import Op
+from abreast._ops.operands import tensors_in
+from abreast._state.tree import leaves
 
 # ProcessGroup's methods, by the names that users know. All but the reductions and `send` take their outputs first.
 _METHODS = {
@@ -77,7 +78,7 @@ def place_for(op: Op) -> str:
 
 def _functional_name(op: Op) -> str | None:
     """The kind of `op`, if it is a functional collective that could repeat the batch."""
-    if (name := private.functional_collective(op.func)) is None:
+    if (name := _torch.functional_collective(op.func)) is None:
         return None
     if any(isinstance(argument, str) and argument.upper() in _IDEMPOTENT for argument in op.args):
         return None
@@ -90,7 +91,7 @@ def _refuse(name: str) -> None:
 
 def _is_repeat(world: World, name: str, inputs: list[Tensor], group: Any) -> bool:
     """Whether all ranks put the same in. Raises if so, unless the result can be followed."""
-    objects = private.objects_in_flight()
+    objects = _torch.objects_in_flight()
     name += "_object" * bool(objects)
     if objects and all(isinstance(each, (str, bool, type(None))) for each in objects):
         return False
@@ -117,7 +118,7 @@ def _gate(method: str, run: Callable[[], Any], group: Any, arguments: tuple[Any,
     if world is None or any(group is own for own in (world.rows, world.gradients, world.host)) or group.size() < 2:
         return run()
     place = places.innermost()
-    if place is None or place is places.UNCHECKED or private.backward_task() >= 0:
+    if place is None or place is places.UNCHECKED or _torch.backward_task() >= 0:
         return run()
     if name == "send":  # Only two ranks are here, so values cannot be compared. But rows are the same on all.
         if place is places.GATHERED or any(isinstance(x, Shell) for x in arguments[0]):
@@ -137,4 +138,4 @@ def _gate(method: str, run: Callable[[], Any], group: Any, arguments: tuple[Any,
 
 @cache
 def install() -> None:
-    private.reroute_collectives(list(_NAMES), _gate)
+    _torch.reroute_collectives(list(_NAMES), _gate)

@@ -9,28 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.report import warn_once
-from abreast._core.tree import leaves
+from abreast import _torch
 from abreast._distributed import places
+from abreast._explain.report import warn_once
+from abreast._ops.op import Op
+from abreast._state.tree import leaves
 
 
 def run_on_pieces(run: Callable[[], Any], scale: int) -> Any:
     """Call `run`, for whose tensors autograd will have `scale` times the true gradient."""
     if not torch.is_grad_enabled():
         return places.within(places.UNCHECKED, run)
-    first, unrecorded = private.next_node_number(), set[int]()
+    first, unrecorded = _torch.next_node_number(), set[int]()
     with places.Watching(partial(_follow, scale, unrecorded)):
         result = places.within(places.UNCHECKED, run)
     nodes = _nodes_since(first, result)
     # A checkpoint's backward makes a pass of its own, whose gradients for its weights must keep their scale.
-    is_hiding = bool(unrecorded - {id(private.leaf_of(node)) for node in nodes})
+    is_hiding = bool(unrecorded - {id(_torch.leaf_of(node)) for node in nodes})
     for node in nodes:
-        function = private.function_of(node)
-        if function is None or private.node_number(node) < first or _is_linear(function):
+        function = _torch.function_of(node)
+        if function is None or _torch.node_number(node) < first or _is_linear(function):
             continue
-        if not is_hiding or private.is_backward_hook(function):
+        if not is_hiding or _torch.is_backward_hook(function):
             node.register_prehook(lambda grads: tuple(g if g is None else g / scale for g in grads))
             node.register_hook(lambda grads, _: tuple(g if g is None else g * scale for g in grads))
         else:
@@ -39,7 +39,7 @@ def run_on_pieces(run: Callable[[], Any], scale: int) -> Any:
 
 
 def _is_linear(function: Any) -> bool:
-    return function.__module__.startswith(("torch.", "abreast.")) and not private.is_backward_hook(function)
+    return function.__module__.startswith(("torch.", "abreast.")) and not _torch.is_backward_hook(function)
 
 
 def _follow(scale: int, unrecorded: set[int], op: Op, run: places.Run) -> Any:
@@ -47,7 +47,7 @@ def _follow(scale: int, unrecorded: set[int], op: Op, run: places.Run) -> Any:
         unrecorded.update(id(x) for x in op.tensors() if isinstance(x, torch.nn.Parameter) and x.requires_grad)
     if op.func is Tensor.retain_grad:
         _warn("retain_grad", scale)
-    if op.func is not Tensor.register_hook or op.args[0].is_leaf or private.is_sharding_hook(hook := op.args[1]):
+    if op.func is not Tensor.register_hook or op.args[0].is_leaf or _torch.is_sharding_hook(hook := op.args[1]):
         return run(op)
 
     def true_hook(grad: Tensor | None) -> Tensor | None:
@@ -72,7 +72,7 @@ def _nodes_since(first: int, result: Any) -> set[Any]:
     found = {y.grad_fn for y in leaves(result)} - {None}
     waiting: list[Any] = list(found)
     while waiting:
-        if private.node_number(node := waiting.pop()) >= first:
+        if _torch.node_number(node := waiting.pop()) >= first:
             new = {parent for parent, _ in node.next_functions if parent is not None} - found
             found |= new
             waiting += new

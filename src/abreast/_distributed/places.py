@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from abreast._core.op import Op
+from abreast._ops.op import Op
 
 T = TypeVar("T")
 

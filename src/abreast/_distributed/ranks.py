@@ -11,14 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core.call import current_call
-from abreast._core.devices import CPU, Device, send
-from abreast._core.report import warn_once
-from abreast._core.shell import flatten
-from abreast._core.tree import leaves
+from abreast._devices import CPU, Device, send
+from abreast._dispatch.shell import flatten
+from abreast._dispatch.transform import current_transform
 from abreast._distributed import indices, lists, places
 from abreast._distributed.agreement import agree, names_of
-from abreast._distributed.call import RankCall
 from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
 from abreast._distributed.doubts import Doubt
@@ -30,12 +27,15 @@ from abreast._distributed.metrics import watch_metrics
 from abreast._distributed.reducer import Reducer
 from abreast._distributed.sharding import Shards, check_shardable, is_sharded
 from abreast._distributed.shown import note_pass, settle_whole
+from abreast._distributed.transform import RankTransform
 from abreast._distributed.world import join, launched, own_device
+from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments
-from abreast._split.call import SplitCall
 from abreast._split.partition import Partition
 from abreast._split.scope import current_scope
 from abreast._split.tensor import scattered
+from abreast._split.transform import SplitTransform
+from abreast._state.tree import leaves
 
 # Comparing the ranks' weights takes a pass over them, so it is done at the first few calls and then now and again.
 _FIRST_CALLS, _EVERY = 3, 100
@@ -116,7 +116,7 @@ class Ranks:
         finally:
             self.reducer.syncing = before
 
-    def run(self, name: str, arguments: Arguments, body: Callable[[SplitCall], Any]) -> Any:
+    def run(self, name: str, arguments: Arguments, body: Callable[[SplitTransform], Any]) -> Any:
         """Make the call `name`, of which `body` places the arguments, runs the model and returns the results."""
         if self.local and places.innermost() is not None:
             raise RuntimeError(
@@ -150,7 +150,7 @@ class Ranks:
         note_pass()
         self.reducer.begin()
 
-    def _start(self, name: str, arguments: Arguments) -> tuple[RankCall, AbstractContextManager[None]]:
+    def _start(self, name: str, arguments: Arguments) -> tuple[RankTransform, AbstractContextManager[None]]:
         world, devices, fsdp = (
             self.world,
             [CPU, self.group.home],
@@ -179,7 +179,7 @@ class Ranks:
                     category=UserWarning,
                 )
         batch = _batch(arguments, partitions) if self.local else None
-        call = RankCall(self.group, arguments.batch if batch is None else batch.total, arguments.dim, batch, fsdp)
+        call = RankTransform(self.group, arguments.batch if batch is None else batch.total, arguments.dim, batch, fsdp)
         if batch is not None:
             call.suspect = lists.suspect(arguments, partitions, batch, world.size, self._cleared)
             call.doubt = Doubt(batch, arguments.dim) if self._join(arguments, partitions, batch) else None
@@ -213,7 +213,7 @@ def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition 
 
 def split_over(group: RankGroup, tensor: Tensor, axis: int, batch: str | None) -> Tensor:
     """`abreast.split` in a job."""
-    if current_call() is None:  # Inside a call, every plain tensor is whole.
+    if current_transform() is None:  # Inside a call, every plain tensor is whole.
         arguments = Arguments(lambda tensor: None, (tensor,), {}, axis, {})
         local = (batch or group.world.batch) == "local"
         if partitions := agree(group.world, "calls abreast.split", arguments, local=local).partitions:

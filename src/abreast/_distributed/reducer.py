@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast._core import private
+from abreast import _torch
 from abreast._distributed.collectives import average
 from abreast._distributed.world import World
 
@@ -108,7 +108,7 @@ class Reducer:
         for p in parameters:
             _remove(self._handles.get(p, ()))
             before, after = (partial(_relay, weakref.ref(self), name, id(p)) for name in ("_coming", "_arrived"))
-            first = private.register_first_hook(p, unserializable_hook(before))
+            first = _torch.register_first_hook(p, unserializable_hook(before))
             self._handles[p] = first, p.register_post_accumulate_grad_hook(after)
 
     def begin(self, *_: Any) -> None:
@@ -122,16 +122,16 @@ class Reducer:
             if current is None or current.finished:
                 current = _Pass(self)
                 self._pass = weakref.ref(current)
-                private.after_backward(current.finish)
+                _torch.after_backward(current.finish)
             return current
 
     def _coming(self, index: int | None, grad: Tensor | None) -> Tensor | None:
         """A gradient that no bucket carries, or that the user sees before backward ends, is averaged at once."""
         if grad is None:
             return None
-        if index is None or not private.is_accumulating():
+        if index is None or not _torch.is_accumulating():
             return average(grad, self.world)
-        if torch.is_grad_enabled() or not all(map(is_relay, private.hooks_of(self.parameters[index]))):
+        if torch.is_grad_enabled() or not all(map(is_relay, _torch.hooks_of(self.parameters[index]))):
             self._settled.add(index)
             return average(grad, self.world)
         return None
@@ -157,7 +157,7 @@ class _Pass:
         self._buckets = reducer.buckets
         self._awaited = set(range(len(self.parameters)))
         if reducer.left_unused and not reducer.surprised:  # One that never comes would hold up all later buckets.
-            self._awaited = {index for index in self._awaited if private.will_accumulate(self.parameters[index])}
+            self._awaited = {index for index in self._awaited if _torch.will_accumulate(self.parameters[index])}
         self._expected = frozenset(self._awaited)
         #: Those that came a second time, or unannounced, perhaps after their bucket had left.
         self._late: set[int] = set()
@@ -172,7 +172,7 @@ class _Pass:
             self.world.leading_pass = weakref.ref(self)
         # A pass for named inputs may bring no gradient to send. The last bucket has no turn, as it carries the flags.
         self._turns = (
-            reducer.turns.get(self._kind, []) if leads and reducer.syncing and not private.names_inputs() else []
+            reducer.turns.get(self._kind, []) if leads and reducer.syncing and not _torch.names_inputs() else []
         )
 
     def arrived(self, index: int) -> None:
@@ -267,7 +267,7 @@ class _Pass:
             targets.append(p.grad)
             sources.append(mean.view(p.shape))
         if targets:
-            private.copy_all(targets, sources)
+            _torch.copy_all(targets, sources)
 
 
 def _on_device(flags: Sequence[bool], like: Tensor) -> Tensor:

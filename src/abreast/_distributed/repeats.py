@@ -11,13 +11,14 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.report import user_line, warn_once
-from abreast._core.shell import Shell
-from abreast._core.tree import leaves, tensors_in
+from abreast import _torch
+from abreast._dispatch.shell import Shell
 from abreast._distributed.places import MOVES, Run, verb
 from abreast._distributed.world import World
+from abreast._explain.report import user_line, warn_once
+from abreast._ops.op import Op
+from abreast._ops.operands import tensors_in
+from abreast._state.tree import leaves
 
 _DIVISIONS = frozenset("div divide true_divide truediv floor_divide floordiv".split())
 _CARRYING = MOVES | {"wait_tensor", "wrap_tensor_autograd", "view_as_real", "view_as_complex"}
@@ -60,7 +61,7 @@ class _Repeat:
 
 
 def _key(tensor: Tensor) -> int:
-    return id(tensor) if isinstance(tensor, Shell) else private.storage_id(tensor)
+    return id(tensor) if isinstance(tensor, Shell) else _torch.storage_id(tensor)
 
 
 class Repeats:

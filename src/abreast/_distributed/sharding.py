@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.shadows import keep_weights_apart
-from abreast._core.shell import flatten
-from abreast._core.tree import leaves, map_operands, map_tree
+from abreast import _torch
+from abreast._dispatch.shell import flatten
 from abreast._distributed.collectives import Averaged
 from abreast._distributed.reducer import is_relay
 from abreast._distributed.world import World
+from abreast._ops.op import Op
+from abreast._ops.operands import map_operands
+from abreast._state.shadows import keep_weights_apart
+from abreast._state.tree import leaves, map_tree
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
@@ -46,7 +47,7 @@ def check_shardable(model: nn.Module) -> None:
             refuse(f"parameters that are sharded already, such as {name!r}. Wrap the model once")
         if nn.parameter.is_lazy(parameter):
             refuse(f"lazy parameters, such as {name!r}. Run the model once before you wrap it")
-        _check_hooks(name, private.hooks_of(parameter))
+        _check_hooks(name, _torch.hooks_of(parameter))
         if parameter.ndim == 0:
             refuse(f"scalar parameters, such as {name!r}. Give it the shape (1,)")
 
@@ -70,7 +71,7 @@ class _Parameters(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[None, ...]:
-        if private.names_inputs():
+        if _torch.names_inputs():
             refuse("parameters as the inputs of backward or autograd.grad. Call backward() alone, and read .grad")
         return (None,) * ctx.count
 
@@ -167,7 +168,7 @@ class Shards:
         def note(*_: Any) -> None:
             whole = [p for p in unit.parameters() if not is_sharded(p)]
             self._whole.update(map(id, whole))
-            self._lent.update(map(private.storage_id, whole))
+            self._lent.update(map(_torch.storage_id, whole))
             handle.remove()
 
         handle = unit.register_forward_pre_hook(note)
@@ -177,8 +178,8 @@ class Shards:
 
         def lasting(y: Tensor) -> Tensor:
             parts = flatten([y])[0]
-            is_lent = not self._lent.isdisjoint(map(private.storage_id, parts))
-            return y.clone() if is_lent or (y.requires_grad and any(map(private.is_view, parts))) else y
+            is_lent = not self._lent.isdisjoint(map(_torch.storage_id, parts))
+            return y.clone() if is_lent or (y.requires_grad and any(map(_torch.is_view, parts))) else y
 
         return map_tree(lasting, result)
 
@@ -201,7 +202,7 @@ class Shards:
     def _loses(self, op: Op, written: Tensor) -> bool:
         if is_sharded(written):
             return op.name == "data="
-        return private.storage_id(written) in self._lent and not private.in_sharding_hook()
+        return _torch.storage_id(written) in self._lent and not _torch.in_sharding_hook()
 
     def __contains__(self, parameter: object) -> bool:
         return id(parameter) in self._whole
@@ -217,7 +218,7 @@ class Shards:
 
     def run(self, call: Callable[[], Any]) -> Any:
         results: list[Any] = []
-        recorded, first = torch.is_grad_enabled(), private.next_node_number()
+        recorded, first = torch.is_grad_enabled(), _torch.next_node_number()
         self._check_hooks()
         try:
             # FSDP keeps the tensors that it makes in a first call, and could not write to those of inference mode.
@@ -231,11 +232,11 @@ class Shards:
 
     def _check_hooks(self) -> None:
         for name, parameter in self._root.model.named_parameters():
-            _check_hooks(name, (private.hook_table(parameter) or {}).values())
+            _check_hooks(name, (_torch.hook_table(parameter) or {}).values())
 
     def _depending(self, result: Any, first: int) -> Any:
         # Autograd would fire the hooks that follow accumulation, which is FSDP's to do.
-        trained = [p for p in self._root.parameters() if p.requires_grad and is_sharded(p) and not private.has_hooks(p)]
+        trained = [p for p in self._root.parameters() if p.requires_grad and is_sharded(p) and not _torch.has_hooks(p)]
         parameters = _Parameters.apply(*trained)
         if not parameters.requires_grad:
             return result
@@ -243,7 +244,7 @@ class Shards:
 
         def depending(y: Tensor) -> Tensor:
             parts, rebuild = flatten([y])
-            is_new = any(part.grad_fn is not None and private.node_number(part.grad_fn) >= first for part in parts)
+            is_new = any(part.grad_fn is not None and _torch.node_number(part.grad_fn) >= first for part in parts)
             return rebuild([_Depending.apply(part, parameters) for part in parts])[0] if is_new else y
 
         return map_tree(depending, result)

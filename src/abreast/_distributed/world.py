@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from abreast._core import private
-from abreast._core.devices import CPU, Device, as_device, as_devices, default_devices
+from abreast import _torch
+from abreast._devices import CPU, Device, as_device, as_devices, default_devices
 from abreast._distributed import interface
 
 TIMEOUT_VARIABLE, DEFAULT_TIMEOUT = "ABREAST_TIMEOUT", 600.0
@@ -140,7 +140,7 @@ class World:
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
         self._default = weakref.ref(dist.group.WORLD)
-        self._store = dist.PrefixStore("abreast", private.job_store())
+        self._store = dist.PrefixStore("abreast", _torch.job_store())
         self._blamed = False
         #: Whether this rank has raised since all last met.
         self.failed = False
@@ -173,7 +173,7 @@ class World:
 
     def take_turn(self) -> Any:
         """The group for one collective on rows. The gradients that are due before it have been sent."""
-        if private.backward_task() < 0:
+        if _torch.backward_task() < 0:
             self.forward_turns += 1
         else:
             if (ahead := self.leading_pass()) is not None:
@@ -183,10 +183,10 @@ class World:
 
     def exchange(self, numbers: Sequence[int], what: str, words: int = _WORDS) -> list[list[int]]:
         """The numbers of every rank. The lists may differ in length, so ranks that disagree still understand it."""
-        with private.no_interception(), self.waiting_for(what):
+        with _torch.no_interception(), self.waiting_for(what):
             mine = torch.tensor([len(numbers), *numbers[:words], *[0] * (words - len(numbers))], device=CPU)
             theirs = mine.new_empty(self.size * len(mine))
-            private.all_gather_single(theirs, mine, group=self.host)
+            _torch.all_gather_single(theirs, mine, group=self.host)
             rows = theirs.view(self.size, -1).tolist()
         self.failed = False
         if self._blamed:  # This rank has caught its error, and gone on.
@@ -202,7 +202,7 @@ class World:
     def objects(self, value: Any) -> list[Any]:
         """The `value` of every rank, for an error's message."""
         values = [None] * self.size
-        with private.no_interception(), self.waiting_for("an account of their difference"):
+        with _torch.no_interception(), self.waiting_for("an account of their difference"):
             dist.all_gather_object(values, value, group=self.host)
         return values
 

@@ -10,7 +10,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from abreast._core import private
+from abreast import _torch
 from abreast._kernels import native
 from abreast._kernels.memory import PLAIN, lacks_memory
 
@@ -40,7 +40,7 @@ def step(columns: Sequence[Sequence[Tensor]], rates: Tensor, betas: tuple[float,
     """
     parameters, grads, steps, *moments = columns
     tensors, count = [*parameters, *grads, *chain.from_iterable(moments)], len(parameters)
-    if torch.compiler.is_compiling() or not private.is_bare(rates) or not _is_walkable([rates, *steps, *tensors]):
+    if torch.compiler.is_compiling() or not _torch.is_bare(rates) or not _is_walkable([rates, *steps, *tensors]):
         return False
     shapes = list(map(_shape, tensors))
     if (

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.report import note_fallback, note_kernel
+from abreast import _torch
+from abreast._explain.report import note_fallback, note_kernel
 from abreast._kernels import choice, compositions, methods
 from abreast._kernels.checks import check_dtypes, check_memory, check_problem, check_tensors
 from abreast._kernels.problem import KERNEL_DTYPES, ROLES, Problem, is_channels_last
@@ -34,7 +34,7 @@ _operator = torch.ops.abreast.convolve.default
 def convolve(problem: Problem, request: str) -> Tensor:
     """The problem's result, differentiable under any transform."""
     compiling = torch.compiler.is_compiling()
-    stock = private.needs_stock_operators() or (not compiling and private.is_jit_tracing())
+    stock = _torch.needs_stock_operators() or (not compiling and _torch.is_jit_tracing())
     if stock or problem.operands[0].dtype not in KERNEL_DTYPES:
         if not compiling:
             note_kernel(problem.name, "grouped")
@@ -42,7 +42,7 @@ def convolve(problem: Problem, request: str) -> Tensor:
     if compiling:
         return _dispatched(problem, request)
     tensors = problem[:4]
-    if private.in_func_transform():
+    if _torch.in_func_transform():
         return _Transformable.apply(*tensors, _Settings(problem, request))
     if _needs_graph(problem):
         return _Eager.apply(*tensors, _Settings(problem, request))
@@ -60,14 +60,14 @@ def _needs_graph(problem: Problem) -> bool:
 def _untracked(problem: Problem, request: str) -> Tensor:
     """The dispatcher costs as much as a small convolution, so only tensors that need it go through it."""
     for tensor in problem[:4]:
-        if tensor is not None and not private.is_bare(tensor):
+        if tensor is not None and not _torch.is_bare(tensor):
             return _dispatched(problem, request)
     return _run(problem, request)
 
 
 def _run(problem: Problem, request: str) -> Tensor:
     # Backward may run inside autocast, or under a function mode. Neither has any business with a method's own steps.
-    with private.no_autocast(), private.no_interception():
+    with _torch.no_autocast(), _torch.no_interception():
         check_memory(problem)
         first, second = problem.operands
         if first.numel() == 0 or second.numel() == 0:
@@ -189,12 +189,12 @@ class _Transformable(_Eager):
 def _differentiated(*arguments: Any) -> Tensor:
     """The operator's kernel for autograd. That of `register_autograd` would silently drop forward-mode tangents."""
     problem, request = _parse(*arguments)
-    if private.in_func_transform() or private.in_forward_mode():
+    if _torch.in_func_transform() or _torch.in_forward_mode():
         check_problem(problem)
         return compositions.differentiable(problem)
     if _needs_graph(problem):
         return _Eager.apply(*problem[:4], _Settings(problem, request))
-    with private.below_autograd():
+    with _torch.below_autograd():
         return _operator(*arguments)
 
 
@@ -210,4 +210,4 @@ _library.impl("convolve", lambda *arguments: _run(*_parse(*arguments)), "Composi
 _library.impl("convolve", _differentiated, "Autograd")
 torch.library.register_fake(_operator, _fake, lib=_library)
 torch.library.register_vmap(_operator, functools.partial(_batched, _dispatched), lib=_library)
-private.OWN_FLOPS[_operator] = lambda *arguments: _parse(*arguments)[0].flops
+_torch.OWN_FLOPS[_operator] = lambda *arguments: _parse(*arguments)[0].flops

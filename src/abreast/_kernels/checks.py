@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
+from abreast import _torch
 from abreast._kernels.memory import lacks_memory
 from abreast._kernels.problem import KERNEL_DTYPES, LAYOUTS, Problem
 
@@ -100,7 +100,7 @@ def per_axis(name: str, role: str, given: Any, rank: int, least: int) -> tuple[i
 def autocast(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """The arguments as autocast would pass them to a convolution or a matrix product."""
     device = input.device.type
-    if not (private.has_autocast(device) and torch.is_autocast_enabled(device)):
+    if not (_torch.has_autocast(device) and torch.is_autocast_enabled(device)):
         return input, weight, bias
     dtype = torch.get_autocast_dtype(device)
 

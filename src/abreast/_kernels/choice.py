@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from abreast._core.report import note_fallback
+from abreast._explain.report import note_fallback
 from abreast._kernels import methods
 from abreast._kernels.checks import check_problem
 from abreast._kernels.operands import extent

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.report import note_kernel
+from abreast import _torch
+from abreast._explain.report import note_kernel
 from abreast._kernels import compositions, native
 from abreast._kernels.checks import autocast, check_dtypes, check_linear
 
@@ -43,9 +43,9 @@ def _weight_gradient(gradient: Tensor, input: Tensor) -> Tensor:
     if (
         large
         and not torch.is_grad_enabled()
-        and private.is_eager()
-        and private.is_bare(gradient)
-        and private.is_bare(input)
+        and _torch.is_eager()
+        and _torch.is_bare(gradient)
+        and _torch.is_bare(input)
     ):
         return compositions.product(gradient.mT, input)
     return torch.bmm(gradient.mT, input)
@@ -61,7 +61,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     eager = not torch.compiler.is_compiling()
     if eager:
         note_kernel("linear", "bmm")
-    if eager and weight.requires_grad and weight.is_floating_point() and torch.is_grad_enabled() and private.is_eager():
+    if eager and weight.requires_grad and weight.is_floating_point() and torch.is_grad_enabled() and _torch.is_eager():
         result = _Linear.apply(rows, weight, bias)
     else:
         result = _product(rows, weight, bias)

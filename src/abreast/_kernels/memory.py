@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from abreast._core import private
+from abreast import _torch
 
 #: The types whose elements certainly lie in their storage.
 PLAIN = frozenset({Tensor, nn.Parameter})
@@ -19,7 +19,7 @@ def span(tensor: Tensor) -> int:
 
 def lacks_memory(tensor: Tensor) -> bool:
     """Sharding libraries free a parameter by resizing its storage, which leaves its shape as it was."""
-    if (type(tensor) not in PLAIN and private.has_own_kernels(tensor)) or not (tensor.is_cpu or tensor.is_cuda):
+    if (type(tensor) not in PLAIN and _torch.has_own_kernels(tensor)) or not (tensor.is_cpu or tensor.is_cuda):
         return False
     needed = span(tensor)
     return needed > 0 and (tensor.storage_offset() + needed) * tensor.itemsize > tensor.untyped_storage().nbytes()

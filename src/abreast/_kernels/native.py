@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from abreast._core import private
+from abreast import _torch
 from abreast._kernels.checks import check_problem
 from abreast._kernels.operands import arrange, geometry, source_and_factor
 from abreast._kernels.problem import Problem, once_per_form, strides_of
@@ -44,7 +44,7 @@ class Library:
         allowed = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
         self.vector_bytes: int = min(allowed, self.functions.abreast_vector_bytes())
         # A library's handle also finds the symbols of those it links to, wherever torch keeps them.
-        parallel_for = ctypes.CDLL(private.EXTENSION_FILE).torch_parallel_for
+        parallel_for = ctypes.CDLL(_torch.EXTENSION_FILE).torch_parallel_for
         self.parallel_for = ctypes.cast(parallel_for, ctypes.c_void_p).value
 
 

@@ -74,7 +74,7 @@ class Problem(NamedTuple):
         return Problem(input, weight, output, bias, shape, *self[5:])
 
     def empty(self) -> Tensor:
-        """Room for the result."""
+        """ModulePlacement for the result."""
         strides = strides_of(self.shape, self.layout)
         like = self.operands[0]
         return torch.empty_strided(self.shape, strides, dtype=like.dtype, device=like.device)

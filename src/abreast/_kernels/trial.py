@@ -78,7 +78,7 @@ class Trial:
         coarse = _COARSE.get(precisions(like.device.type)[0], 0.0) if like.is_cpu or like.is_cuda else 0.0
         # In TF32, cuDNN may pick an inexact algorithm. Turning that off would reach every thread, so float64 serves.
         self.expected = _without_poison(_reference(self.problem, torch.float64 if coarse else torch.float32))
-        # Room for rounding the result, and for Winograd's and Fourier's algorithms, which are not exact.
+        # ModulePlacement for rounding the result, and for Winograd's and Fourier's algorithms, which are not exact.
         relative = 1e-10 if like.dtype == torch.float64 else max(1e-4, 2 * torch.finfo(like.dtype).eps)
         largest = max(1.0, torch.linalg.vector_norm(self.expected, math.inf).item())
         self.tolerance = relative * largest

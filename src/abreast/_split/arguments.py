@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from abreast._core import private
-from abreast._core.copies import recording
-from abreast._core.devices import send
-from abreast._core.objects import ResultMap, parts_of, refill
-from abreast._core.report import note_fallback
-from abreast._core.shell import Shell
-from abreast._core.tree import TreeMap, entries, leaves
-from abreast._split.call import SplitCall
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._devices import send
+from abreast._dispatch.shell import Shell
+from abreast._explain.report import note_fallback
 from abreast._split.gradients import standing_for
 from abreast._split.mirrors import Mirror, moved
 from abreast._split.tensor import Split, can_split, geometry
+from abreast._split.transform import SplitTransform
+from abreast._state.objects import ResultMap, parts_of, refill
+from abreast._state.tree import TreeMap, entries, leaves
 
 Dims = dict[str, int | None]
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -103,25 +103,25 @@ class Arguments:
             return None
         return axis % tensor.ndim
 
-    def placed(self, call: SplitCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def placed(self, call: SplitTransform) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What the model gets: the batch split, and other tensors on the home device."""
         ready = self.ready
-        tracked = [x for x in self.tensors if not isinstance(x, Shell) and private.has_history(x)]
+        tracked = [x for x in self.tensors if not isinstance(x, Shell) and _torch.has_history(x)]
         call.has_related_arguments = (
             call.group.is_local and not all(x.is_leaf for x in tracked) and len(self.tensors) > 1
         )
         for tensor in self.tensors:
             if isinstance(tensor, Split) and not call.splits:
-                Mirror(tensor, ready.setdefault(id(tensor), standing_for(tensor, tensor.whole()))).watch(call)
+                Mirror(tensor, ready.setdefault(id(tensor), standing_for(tensor, tensor.full_tensor()))).watch(call)
             elif id(tensor) not in ready and not isinstance(tensor, Shell):
-                with recording() if private.has_history(tensor) else nullcontext():  # The model may enable gradients.
+                with recording() if _torch.has_history(tensor) else nullcontext():  # The model may enable gradients.
                     given = ready[id(tensor)] = self._place(tensor, call)
                 if given is not tensor and given.layout == torch.strided and not given.is_nested:
                     self._given.append((tensor, given, *_layout(given)))
         self._map = TreeMap(lambda tensor: ready.get(id(tensor), tensor))
         return tuple(map(self._map, self.args)), {name: self._map(value) for name, value in self.kwargs.items()}
 
-    def _place(self, tensor: Tensor, call: SplitCall) -> Tensor:
+    def _place(self, tensor: Tensor, call: SplitTransform) -> Tensor:
         axis = self.axis(tensor)
         if call.group.size > 1 and axis is not None and (id(tensor) in self.named or tensor.shape[axis] == call.batch):
             if not can_split(tensor):
@@ -181,7 +181,7 @@ def _layout(tensor: Tensor) -> tuple[Any, Any]:
     """What tells a tensor's memory from any other, and its shape, strides and offset there."""
     if isinstance(tensor, Split):
         return tensor.memory, geometry(tensor.meta)
-    return private.storage_id(tensor), geometry(tensor)
+    return _torch.storage_id(tensor), geometry(tensor)
 
 
 def _reshape_like(tensor: Tensor, given: Tensor, before: Any) -> None:
@@ -196,4 +196,6 @@ def _reshape_like(tensor: Tensor, given: Tensor, before: Any) -> None:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
             tensor.as_strided_(shape, found, tensor.storage_offset())  # type: ignore[arg-type]
     else:
-        tensor.data = (given.whole(tensor.device) if isinstance(given, Split) else send(given, tensor.device)).detach()
+        tensor.data = (
+            given.full_tensor(tensor.device) if isinstance(given, Split) else send(given, tensor.device)
+        ).detach()

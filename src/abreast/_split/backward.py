@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.devices import send
-from abreast._core.op import Op
-from abreast._core.report import note_fallback
-from abreast._core.tree import map_operands, tensors_in
+from abreast import _torch
+from abreast._devices import send
+from abreast._explain.report import note_fallback
+from abreast._ops.op import Op
+from abreast._ops.operands import map_operands, tensors_in
 from abreast._split.neighbours import is_needless
 from abreast._split.scope import Scope, current_scope
 from abreast._split.shards import follow
@@ -51,7 +51,7 @@ class _Whole(Scope):
                 return x  # Writes to a view must reach its base.
             if is_spread(x):
                 note_fallback(op.name, "its result was gathered, inside an autograd Function")
-            return x.whole()
+            return x.full_tensor()
 
         result = kind.dispatch_op(op)
         return map_operands(gathered, result) if self._gathers and op.func != Tensor.grad.__get__ else result  # type: ignore[union-attr]
@@ -81,7 +81,7 @@ def is_built_in(owner: Any) -> bool:
 
 def watched(op: Op, owner: Any, scope: Scope) -> Op:
     """`op`, which applies `owner`, with abreast looking on if that is an autograd Function of the user's."""
-    if private.is_backward_hook(owner):
+    if _torch.is_backward_hook(owner):
         return Op(partial(_with_module_hooks, op.func, scope.shards), op.args, op.kwargs)
     if not isinstance(owner, type) or is_built_in(owner):
         return op
@@ -94,7 +94,7 @@ def _apply(apply: Callable[..., Any], function: Any, scope: Scope, /, *args: Any
     devices = [x.device if isinstance(x, Tensor) else None for x in args]
     for node in {tensor.grad_fn for tensor in tensors_in(result) if not isinstance(tensor, Split)}:
         again = partial(_as_a_whole, scope.shards, True)
-        private.wrap_backward(node, function, again, partial(_plain_on, devices, scope.shards))
+        _torch.wrap_backward(node, function, again, partial(_plain_on, devices, scope.shards))
     return result
 
 
@@ -104,7 +104,7 @@ def _plain_on(devices: Sequence[torch.device | None], shards: Shards, grads: Any
         return tuple(_plain_on(devices[index : index + 1], shards, grad) for index, grad in enumerate(grads))
     device = devices[0] if devices else None
     if isinstance(grads, Split):
-        return grads.whole(device)
+        return grads.full_tensor(device)
     return send(grads, device) if isinstance(grads, Tensor) and device and grads.device in shards else grads
 
 
@@ -130,14 +130,14 @@ def returning_plain(hook: Callable[..., Any], shards: Shards | None = None) -> C
         devices = [None if grad is None else grad.device for grad in (given if isinstance(given, tuple) else [given])]
         return _plain_on(devices, shards, _run_hook(hook, shards, given, *rest))
 
-    return hook if private.is_sharding_hook(hook) else plain
+    return hook if _torch.is_sharding_hook(hook) else plain
 
 
 def _with_module_hooks(apply: Callable[..., Any], shards: Shards, /, *args: Any) -> Any:
     """Torch hangs a module's backward hooks on this Function's node later, so they are wrapped in backward."""
     result = apply(*args)
-    for node in {tensor.grad_fn for tensor in result if private.is_backward_hook(private.function_of(tensor.grad_fn))}:
-        node.register_prehook(partial(_wrap_hooks, private.hook_table_of_node(node), set(), shards))
+    for node in {tensor.grad_fn for tensor in result if _torch.is_backward_hook(_torch.function_of(tensor.grad_fn))}:
+        node.register_prehook(partial(_wrap_hooks, _torch.hook_table_of_node(node), set(), shards))
     return result
 
 

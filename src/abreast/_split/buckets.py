@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.copies import Copies, recording
-from abreast._core.devices import send
+from abreast import _torch
+from abreast._autograd.copies import Copies, recording
+from abreast._devices import send
 from abreast._split.group import dense_like
 from abreast._split.neighbours import company_of, note_bucket
 
@@ -38,7 +38,7 @@ class _Broadcast(torch.autograd.Function):
             strides = dense_like(tensor, tensor.shape).stride()
             places.append((tensor.shape, strides, offset))
             offset += _padded(tensor)
-        private.copy_all([flat.as_strided(*place) for place in places], tensors)
+        _torch.copy_all([flat.as_strided(*place) for place in places], tensors)
         arrived = [send(flat, target) for target in targets]
         return tuple(copy.as_strided(*place) for copy in arrived for place in places)
 
@@ -73,7 +73,7 @@ class Buckets:
     def send_ahead(self, tensor: Tensor, copies: Copies) -> None:
         if self._waiting is None:
             self._waiting = {id(member): bucket for bucket in _fill(list(self._tensors())) for member in bucket}
-        if id(tensor) in self._waiting and private.is_eager():  # Plain copies serve forward mode and `torch.func`.
+        if id(tensor) in self._waiting and _torch.is_eager():  # Plain copies serve forward mode and `torch.func`.
             self._send(self._waiting[id(tensor)], copies)
             while self._waiting and not self._lazily:
                 self._send(next(iter(self._waiting.values())), copies)

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.call import suspended
-from abreast._core.devices import send
-from abreast._core.op import Op
-from abreast._core.originals import sent
-from abreast._core.report import note_fallback, warn_once
-from abreast._core.seeds import own_draws
-from abreast._core.tree import TreeMap, leaves
+from abreast import _torch
+from abreast._autograd.originals import sent
+from abreast._devices import send
+from abreast._dispatch.transform import suspended
+from abreast._explain.report import note_fallback, warn_once
+from abreast._ops.op import Op
 from abreast._split.backward import watched
 from abreast._split.gradients import DenseGradient, standing_for
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Memory, Split, aliased, assign, geometry, is_spread, resident, scattered, wrote
+from abreast._state.seeds import own_draws
+from abreast._state.tree import TreeMap, leaves
 
 #: Gathering this many elements is real work, and earns a warning.
 WORTH_A_WARNING = 2**16
@@ -35,7 +35,7 @@ class _Whole:
     def __init__(self, operand: Tensor, plain: Tensor) -> None:
         self.operand, self.plain = operand, plain
         self.is_copy = plain is not (operand.pieces[0] if isinstance(operand, Split) else operand)
-        self.version, self.storage, self.geometry = private.version(plain), private.storage_id(plain), geometry(plain)
+        self.version, self.storage, self.geometry = _torch.version(plain), _torch.storage_id(plain), geometry(plain)
         self._memory: Memory | None = None
 
     def memory(self) -> Memory:
@@ -45,7 +45,7 @@ class _Whole:
         if self._memory is None:
             self._memory = Memory.mirroring(self.operand, self.plain)
             if not isinstance(self.operand, Split):
-                current_scope().arguments.setdefault(private.storage_id(self.operand), []).append(self._memory)
+                current_scope().arguments.setdefault(_torch.storage_id(self.operand), []).append(self._memory)
         return self._memory
 
 
@@ -53,7 +53,7 @@ def _gathered(x: Split) -> Tensor:
     """A copy that counts its writes, even in inference mode, and has the strides that the whole would have."""
     recorded = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(recorded):
-        whole = x.whole()
+        whole = x.full_tensor()
         dense = torch.empty_like(x.meta).stride()
         return whole if whole.stride() == dense else whole.new_empty_strided(x.shape, dense).copy_(whole)
 
@@ -106,10 +106,10 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
         group.settle(result)
 
     for whole in wholes.values():
-        changed = private.version(whole.plain) != whole.version or any(whole.operand is tensor for tensor in written)
+        changed = _torch.version(whole.plain) != whole.version or any(whole.operand is tensor for tensor in written)
         if changed:
             _write_back(whole, slot)
-        elif whole.storage in writes or private.storage_id(whole.plain) != whole.storage:  # Through `.data`.
+        elif whole.storage in writes or _torch.storage_id(whole.plain) != whole.storage:  # Through `.data`.
             with torch.no_grad():
                 if whole.is_copy:
                     assign(whole.operand, whole.plain, unseen=True)
@@ -154,7 +154,7 @@ def _must_stay_on_host(op: Op, operand: Tensor) -> bool:
 def split_again(whole: Tensor, like: Split) -> Tensor:
     """`whole`, split as `like` is if it has an axis of that length; otherwise as it is."""
     axes = [axis for axis, size in enumerate(whole.shape) if size == like.partition.total]
-    if not axes or whole.ndim == 0 or private.overlaps_itself(whole):
+    if not axes or whole.ndim == 0 or _torch.overlaps_itself(whole):
         return whole
     result = scattered(like.group, whole, like.axis if like.axis in axes else axes[0], like.partition)
     result.node = whole.grad_fn
@@ -163,10 +163,10 @@ def split_again(whole: Tensor, like: Split) -> Tensor:
 
 def _write_back(whole: _Whole, slot: int) -> None:
     operand, plain = whole.operand, whole.plain
-    if isinstance(operand, Split) and (geometry(plain), private.storage_id(plain)) != (whole.geometry, whole.storage):
+    if isinstance(operand, Split) and (geometry(plain), _torch.storage_id(plain)) != (whole.geometry, whole.storage):
         # resize_, set_, out= and their kin have made it another tensor, perhaps still a view of the old.
         view = resident(operand.group, slot, plain)
-        if private.storage_id(plain) == whole.storage:
+        if _torch.storage_id(plain) == whole.storage:
             if whole.is_copy:
                 shape, strides, offset = whole.geometry
                 before = operand.with_parts(operand.pieces).viewing(operand)

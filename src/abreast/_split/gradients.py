@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.devices import send
-from abreast._core.op import Op
-from abreast._core.originals import stands_for, taken_for
+from abreast._autograd.originals import stands_for, taken_for
+from abreast._devices import send
+from abreast._ops.op import Op
 from abreast._split.pieces import Frame
 from abreast._split.tensor import Split
 
@@ -69,7 +69,7 @@ def standing_for(x: Split, copy: Tensor) -> Tensor:
     if copy.grad_fn is None or copy is x.pieces[0]:
         return copy
     builder, device = gradient_builder(x), copy.device
-    stands_for(copy, x.pieces, lambda grads: builder(grads).whole(device), partial(cut_like, builder))  # type: ignore[union-attr]
+    stands_for(copy, x.pieces, lambda grads: builder(grads).full_tensor(device), partial(cut_like, builder))  # type: ignore[union-attr]
     if any(piece.retains_grad or (piece.is_leaf and piece.requires_grad) for piece in x.pieces):
         copy.retain_grad()
     return copy

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.devices import send
-from abreast._core.op import Op
-from abreast._core.report import note_gather
-from abreast._core.seeds import own_draws
+from abreast._devices import send
+from abreast._explain.report import note_gather
+from abreast._ops.op import Op
 from abreast._split.partition import Partition
+from abreast._state.seeds import own_draws
 
 
 class Group:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
-from abreast._core.copies import recording
-from abreast._core.devices import send
-from abreast._core.originals import sent
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._autograd.originals import sent
+from abreast._devices import send
 from abreast._split.gradients import standing_for
 from abreast._split.scope import Scope, current_scope
 from abreast._split.tensor import Memory, Split, geometry
@@ -21,14 +21,14 @@ class Mirror(Memory):
     """Carries writes between `source` and a plain `copy`, for as long as someone else keeps the copy."""
 
     def __init__(self, source: Tensor, copy: Tensor) -> None:
-        self._copy, self._geometry, self._storage = weakref.ref(copy), geometry(copy), private.storage_id(copy)
+        self._copy, self._geometry, self._storage = weakref.ref(copy), geometry(copy), _torch.storage_id(copy)
         self.link(source)
 
     @property
     def copy(self) -> Any:  # type: ignore[override]
         """The copy in the shape that it had, or None if it no longer has that memory."""
         copy = self._copy()
-        if copy is None or private.storage_id(copy) != self._storage:
+        if copy is None or _torch.storage_id(copy) != self._storage:
             return None
         return copy if geometry(copy) == self._geometry else copy.as_strided(*self._geometry)
 
@@ -37,7 +37,7 @@ class Mirror(Memory):
         assert self.source is not None
         scope.mirrors[self._storage] = self
         if not isinstance(self.source, Split):
-            scope.arguments.setdefault(private.storage_id(self.source), []).append(self)
+            scope.arguments.setdefault(_torch.storage_id(self.source), []).append(self)
 
     def changed(self, origin: Memory | None = None) -> None:
         if self.copy is not None:
@@ -51,7 +51,7 @@ class Mirror(Memory):
     def catch_up(self, written: bool = False) -> bool:
         """Carry over a write that the version shows, or that the caller knows of. Says whether there was one."""
         source, copy = self.source, self.copy
-        if source is None or copy is None or (private.version(copy) == self.versions[1] and not written):
+        if source is None or copy is None or (_torch.version(copy) == self.versions[1] and not written):
             return False
         with torch.set_grad_enabled(torch.is_grad_enabled() and not (source.is_leaf and source.requires_grad)):
             self.changed()
@@ -79,8 +79,8 @@ def plain_buffer(module: nn.Module, name: str, value: Any) -> Tensor | None:
     scope = current_scope()
     if not isinstance(value, Split) or not scope.gathers_buffers:
         return None
-    with private.no_modes():
-        buffer = standing_for(value, value.whole())
+    with _torch.no_modes():
+        buffer = standing_for(value, value.full_tensor())
         scope.mirrors = {key: mirror for key, mirror in scope.mirrors.items() if mirror.copy is not None}
         Mirror(value, buffer).watch(scope)
     return buffer

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast._core import private
-from abreast._core.passes import current_pass
+from abreast import _torch
+from abreast._autograd.passes import current_pass
 
 _BUCKET = "abreast.bucket"  # A key of `node.metadata`.
 
@@ -56,16 +56,16 @@ def note_retaining(pieces: Sequence[Tensor]) -> None:
 
 def is_needless(*, of_node: bool) -> bool:
     """In a hook of a node or of a tensor: whether it fires only because of a bucket."""
-    node = private.running_node() if _passes else None
+    node = _torch.running_node() if _passes else None
     return any(node in needless and (of_node or node not in ends) for needless, ends in list(_passes.values()))
 
 
-def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
-    leaves = [private.leaf_of(x.node) if isinstance(x, GradientEdge) else x for x in request.inputs]
+def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
+    leaves = [_torch.leaf_of(x.node) if isinstance(x, GradientEdge) else x for x in request.inputs]
     asked = {id(leaf): leaf for leaf in leaves if leaf is not None}
     buckets = [bucket for reference in _buckets.valuerefs() if (bucket := reference())] if asked else []
     mixed = [bucket for bucket in buckets if 0 < len(asked.keys() & bucket.members) < len(bucket.members)]
-    if not mixed or private.in_func_transform():
+    if not mixed or _torch.in_func_transform():
         return run(request)
     for bucket in mixed:
         number = next(_numbers)
@@ -75,22 +75,22 @@ def _backward(run: Callable[..., Any], request: private.Backward) -> Any:
     if (now := current_pass()) is not None:
         now.needless = needless
     with ExitStack() as stack:
-        asked_nodes = {private.edge_of(x)[0] for x in request.inputs if isinstance(x, GradientEdge) or x.requires_grad}
+        asked_nodes = {_torch.edge_of(x)[0] for x in request.inputs if isinstance(x, GradientEdge) or x.requires_grad}
         _passes[id(needless)] = needless, asked_nodes
         stack.callback(_passes.pop, id(needless))
         ends = set(map(id, request.inputs))
         for piece in [piece for piece in list(_retaining) if piece.grad_fn in needless and id(piece) not in ends]:
             stack.callback(setattr, piece, "grad", piece.grad)
         for node in needless:
-            if (function := private.function_of(node)) is not None and not private.is_backward_hook(function):
-                stack.enter_context(private.passed_over(node))
+            if (function := _torch.function_of(node)) is not None and not _torch.is_backward_hook(function):
+                stack.enter_context(_torch.passed_over(node))
         return run(request._replace(retain_graph=request.retain_graph or bool(needless)))
 
 
-def _needless(request: private.Backward, asked: set[int]) -> set[Any]:
+def _needless(request: _torch.Backward, asked: set[int]) -> set[Any]:
     """The nodes that lead to what is asked for only because of a bucket."""
-    ends = {private.edge_of(x)[0] for x in request.inputs if isinstance(x, GradientEdge) or x.requires_grad}
-    waiting = [private.edge_of(x)[0] for x in request.roots if isinstance(x, GradientEdge) or x.requires_grad]
+    ends = {_torch.edge_of(x)[0] for x in request.inputs if isinstance(x, GradientEdge) or x.requires_grad}
+    waiting = [_torch.edge_of(x)[0] for x in request.roots if isinstance(x, GradientEdge) or x.requires_grad]
     users: dict[Any, list[tuple[Any, int]]] = {node: [] for node in waiting}
     while waiting:
         node = waiting.pop()
@@ -115,4 +115,4 @@ def _needless(request: private.Backward, asked: set[int]) -> set[Any]:
 
 @cache
 def _install() -> None:
-    private.reroute_backward(_backward, innermost=True)
+    _torch.reroute_backward(_backward, innermost=True)

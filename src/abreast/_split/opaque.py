@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.shell import flatten
-from abreast._core.tree import TreeMap, leaves
+from abreast import _torch
+from abreast._dispatch.shell import flatten
+from abreast._ops.op import Op
 from abreast._split import fallback
 from abreast._split.group import Group
 from abreast._split.outcomes import join_attribute, join_results
@@ -22,6 +21,7 @@ from abreast._split.pieces import Frame
 from abreast._split.replicas import Assigned, assign_all, replica_of
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Split, is_spread, wrote
+from abreast._state.tree import TreeMap, leaves
 
 T = TypeVar("T")
 _MARK = "_abreast_per_device"
@@ -73,7 +73,7 @@ class _Forward:
 def _unmarked(module: nn.Module, mark: _Forward | None = None) -> Callable[..., Any]:
     """The `forward` that a marked module, or its shadow, would have without the mark."""
     if isinstance(module, torch.jit.ScriptModule):
-        return private.script_method(module, "forward")
+        return _torch.script_method(module, "forward")
     mark = mark or vars(module).get("forward")
     return (isinstance(mark, _Forward) and mark.own) or type(module).forward.__get__(module)
 
@@ -81,7 +81,7 @@ def _unmarked(module: nn.Module, mark: _Forward | None = None) -> Callable[..., 
 def _run_marked(op: Op, name: str, module: nn.Module | None) -> Any:
     if torch.compiler.is_compiling() or not any(isinstance(x, Split) for x in leaves((op.args, op.kwargs))):
         return op.run()
-    with private.no_modes():
+    with _torch.no_modes():
         return _on_pieces(op, name, module)
 
 
@@ -91,7 +91,7 @@ def is_per_device(owner: Any) -> bool:
 
 def run_opaque(op: Op, owner: Any) -> Any:
     name = getattr(owner, "__name__", None) or getattr(owner, "name", "script")
-    if private.is_sharding_hook(owner):  # It returns all arguments but the first, and only needs their gradients.
+    if _torch.is_sharding_hook(owner):  # It returns all arguments but the first, and only needs their gradients.
         parts, rebuild = flatten(op.args[1:])
         results = rebuild(op.func(op.args[0], *parts))
         pairs = zip(results, op.args[1:], strict=True)
@@ -99,7 +99,7 @@ def run_opaque(op: Op, owner: Any) -> Any:
     if is_per_device(owner):
         return _on_pieces(op, name, None)
     if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):
-        op = Op(op.func, *TreeMap(lambda x: x.whole() if isinstance(x, Split) else x)((op.args, op.kwargs)))
+        op = Op(op.func, *TreeMap(lambda x: x.full_tensor() if isinstance(x, Split) else x)((op.args, op.kwargs)))
         return op.run()  # Its module's weights are on the home device.
     return fallback.fallback(op, name=name, opaque=True, owner=owner)
 
@@ -109,7 +109,7 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
     lead = next((x for x in operands if isinstance(x, Split) and x.axis is not None), None)
     if module is not None:
         for path, child in module.named_modules():
-            if isinstance(child, private.BatchNorm) and (child.training or child.running_mean is None):
+            if isinstance(child, _torch.BatchNorm) and (child.training or child.running_mean is None):
                 raise current_scope().refusal(
                     f"{name} is marked per_device, but its BatchNorm {path!r} mixes the rows of the batch. "
                     "Mark only the parts of it before and after that layer."
@@ -125,8 +125,8 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
         whole = functools.partial(_on_whole, op.func, module, name, group)
         return fallback.fallback(Op(whole, op.args, op.kwargs), name=name, opaque=True)
     frame = Frame(Op(op.func, (), {}), lead.group, lead.partition)
-    columns = {id(x): frame.cut(x, x.axis) if is_spread(x) else frame.whole(x, opaque=True) for x in operands}  # type: ignore[attr-defined]
-    versions = {key: list(map(private.version, column)) for key, column in columns.items()}
+    columns = {id(x): frame.cut(x, x.axis) if is_spread(x) else frame.replicate(x, opaque=True) for x in operands}  # type: ignore[attr-defined]
+    versions = {key: list(map(_torch.version, column)) for key, column in columns.items()}
     results: list[Any] = []
     assigned: list[Assigned] = [{} for _ in frame.slots]
     for index, slot in enumerate(frame.slots):
@@ -137,7 +137,7 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
             func = op.func if shadow is None else _unmarked(shadow)
             results.append(_run_there(Op(func, args, kwargs), name, device, lead.group))
     for x in operands:
-        if versions[id(x)] != list(map(private.version, columns[id(x)])):
+        if versions[id(x)] != list(map(_torch.version, columns[id(x)])):
             if not isinstance(x, Split) or columns[id(x)][0] is not x.pieces[0]:
                 raise current_scope().refusal(
                     f"{name} is marked per_device but wrote to an argument of shape {tuple(x.shape)} that each device "

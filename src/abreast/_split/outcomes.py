@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast._core.devices import send
-from abreast._core.objects import ResultMap, map_objects
-from abreast._core.report import warn_once
+from abreast._devices import send
+from abreast._explain.report import warn_once
 from abreast._split.pieces import Frame
 from abreast._split.scope import current_scope
-from abreast._split.tensor import Split, aliased, spread
+from abreast._split.tensor import Split, aliased, from_pieces
+from abreast._state.objects import ResultMap, map_objects
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -51,7 +51,7 @@ def join_results(results: list[Any], frame: Frame, lead: Split, splits: list[Spl
         base = next((x for x in splits if aliased(first, x.pieces[0])), None)
         if base is not None and first is base.pieces[0]:
             return base
-        result = spread(lead.group, axis, lead.partition, pieces)
+        result = from_pieces(lead.group, axis, lead.partition, pieces)
         return result if base is None else result.viewing(base)
 
     return ResultMap(join)(results[0])

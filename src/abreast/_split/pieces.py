@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
-from abreast._core.report import note_fallback
-from abreast._core.tree import map_operands, rebuild
+from abreast._explain.report import note_fallback
+from abreast._ops.op import Op
+from abreast._ops.operands import map_operands, rebuild
 from abreast._split.group import Group
 from abreast._split.partition import Partition
 from abreast._split.scope import current_scope
-from abreast._split.tensor import Decline, Split, aliased, is_spread, spread
+from abreast._split.tensor import Decline, Split, aliased, from_pieces, is_spread
 
 
 class Pieces(list[Any]):
@@ -72,7 +72,7 @@ class Frame:
             return tensor
         return self.cut(tensor, axis)
 
-    def whole(self, tensor: Tensor, *, opaque: bool = False) -> Pieces:
+    def replicate(self, tensor: Tensor, *, opaque: bool = False) -> Pieces:
         """All of `tensor`, on each slot. `opaque` code may write through `.data`, so it needs the tensor itself."""
         if isinstance(tensor, Split):
             tensor = self._plain(tensor, "sent whole to each device")
@@ -87,7 +87,7 @@ class Frame:
             tensor.used = True
             return tensor.pieces[0]
         note_fallback(self.op.name, f"an operand was gathered and {how}")
-        return tensor.whole()
+        return tensor.full_tensor()
 
     def _each(self, value: Any) -> Sequence[Any] | None:
         """An argument's value on each slot, or None if it is the same on all."""
@@ -95,7 +95,7 @@ class Frame:
         if kind is Pieces:
             return value
         if isinstance(value, Tensor):
-            return self.whole(value)
+            return self.replicate(value)
         if kind is tuple or kind is list:
             columns = [self._each(item) for item in value]
             if any(columns):
@@ -128,10 +128,10 @@ class Frame:
             return rebuild(first, [self.join(column, axis) for column in zip(*results, strict=True)])
         source = self.op.args[0] if self.op.args else None
         if not isinstance(source, Split) or not aliased(first, source.pieces[0]):
-            return spread(self.group, axis, self.partition, results)
+            return from_pieces(self.group, axis, self.partition, results)
         if first is source.pieces[0]:
             return source
-        return spread(self.group, axis, self.partition, results).viewing(source)
+        return from_pieces(self.group, axis, self.partition, results).viewing(source)
 
     def result(self, op: Op, axis: int, *, random: bool = False) -> Any:
         return self.join(self.run(op, random=random), axis)

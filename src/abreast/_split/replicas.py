@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
-from abreast._core.objects import Missing
-from abreast._core.shadows import MACHINERY, Shadows
-from abreast._core.shell import Shell
+from abreast import _torch
+from abreast._dispatch.shell import Shell
 from abreast._split.group import Group
 from abreast._split.scope import current_scope
+from abreast._state.objects import Missing
+from abreast._state.shadows import MACHINERY, Shadows
 
 #: The attributes that a run has assigned, by module and name.
 Assigned = dict[tuple[nn.Module, str], Any]
 
 
 def _state(module: nn.Module) -> dict[str, Any]:
-    return dict(chain.from_iterable(table.items() for table in private.own_tensors(module)))
+    return dict(chain.from_iterable(table.items() for table in _torch.own_tensors(module)))
 
 
 @contextmanager
@@ -38,10 +38,7 @@ def replica_of(
     shadows = Shadows.holding(module, replica)
     pairs = [(real, shadows.of(real)) for real in shadows.modules]
     state = [
-        (shadow, key, x, private.version(x))
-        for _, shadow in pairs
-        for key, x in _state(shadow).items()
-        if x is not None
+        (shadow, key, x, _torch.version(x)) for _, shadow in pairs for key, x in _state(shadow).items() if x is not None
     ]
     pairs = [(real, vars(shadow)) for real, shadow in pairs if not isinstance(real, torch.jit.ScriptModule)]
     for _, own in pairs:  # Such as a cached mask, or a weight that a hook has worked out.
@@ -51,7 +48,7 @@ def replica_of(
     try:
         yield shadows.root
         for shadow, key, tensor, version in state:
-            if private.version(tensor) != version or _state(shadow).get(key) is not tensor:
+            if _torch.version(tensor) != version or _state(shadow).get(key) is not tensor:
                 raise scope.refusal(
                     f"{name} is marked per_device but changed its {key}, which each device would do from its own rows. "
                     "Mark only the parts of it that keep no state."

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
-from abreast._core.copies import recording
-from abreast._core.fingerprints import watch_result
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._autograd.fingerprints import watch_result
 from abreast._split.gradients import standing_for
 from abreast._split.tensor import Split, aliased, geometry
 
@@ -29,11 +29,11 @@ class Gathering:
         memories = [x.memory for x in results if isinstance(x, Split) and x.memory is not None]
         tensors = [x for x in (*(x for x, _ in self._copies.values()), *results) if isinstance(x, Split)]
         self._bases = [x for x in tensors if x.memory in memories and _fills_its_memory(x)]
-        self._bases.sort(key=lambda x: (not x.requires_grad, private.is_view(x.pieces[0])))
+        self._bases.sort(key=lambda x: (not x.requires_grad, _torch.is_view(x.pieces[0])))
 
     def __call__(self, x: Split) -> Tensor:
         if id(x) not in self._copies:
-            with recording() if any(map(private.has_history, x.pieces)) else nullcontext():
+            with recording() if any(map(_torch.has_history, x.pieces)) else nullcontext():
                 self._copies[id(x)] = x, self._gathered(x)
         return self._copies[id(x)][1]
 
@@ -42,7 +42,7 @@ class Gathering:
             return view
         base = next((base for base in self._bases if base.memory is x.memory), x)
         if base is x or not _is_plain_view(x, base) or (copy := self(base)).stride() != base.meta.stride():
-            copy = standing_for(x, x.whole(self._device))
+            copy = standing_for(x, x.full_tensor(self._device))
             is_view = x.memory is not None and x.memory.base is not None and x.memory.base() is not x
             if x.group.is_local and (x.is_parted_view or (is_view and x.hooks)):  # A write to a view unhooks it.
                 watch_result(copy)
@@ -56,7 +56,7 @@ class Gathering:
         for base, twin in self._known:
             shares = x.memory is not None and x.memory is base.memory and _fills_its_memory(base)
             if shares and _is_plain_view(x, base) and twin.stride() == base.meta.stride():
-                with recording() if private.has_history(x.pieces[0]) else nullcontext():
+                with recording() if _torch.has_history(x.pieces[0]) else nullcontext():
                     return self._copies.setdefault(id(x), (x, _view_like(x, twin)))[1]
         return x if (view := self._mirrored(x)) is None else self._copies.setdefault(id(x), (x, view))[1]
 
@@ -67,8 +67,8 @@ class Gathering:
             return None
         if isinstance(twin := self.without_copying(memory.source), Split):
             return None
-        has_history = private.has_history(piece)
-        if has_history and (_is_watched(x) or x.is_parted_view or private.view_base(piece) is not memory.copy):
+        has_history = _torch.has_history(piece)
+        if has_history and (_is_watched(x) or x.is_parted_view or _torch.view_base(piece) is not memory.copy):
             return None
         if (
             geometry(memory.copy) != (twin.shape, twin.stride(), 0)
@@ -83,7 +83,7 @@ class Gathering:
 
 
 def _view_like(x: Split, base: Tensor) -> Tensor:
-    base = base if private.has_history(x.pieces[0]) else base.detach()
+    base = base if _torch.has_history(x.pieces[0]) else base.detach()
     return base.as_strided(x.shape, x.meta.stride(), base.storage_offset() + x.meta.storage_offset())
 
 
@@ -100,19 +100,19 @@ def kept_results(modules: Sequence[nn.Module], results: Sequence[Tensor]) -> lis
 
 
 def _fills_its_memory(x: Split) -> bool:
-    return x.meta.untyped_storage().nbytes() == x.meta.nbytes and not private.overlaps_itself(x.meta)
+    return x.meta.untyped_storage().nbytes() == x.meta.nbytes and not _torch.overlaps_itself(x.meta)
 
 
 def _is_plain_view(x: Split, base: Split) -> bool:
     """Whether `x` is a view of `base` whose gradient may pass by its own pieces, as no one has used or hooked them."""
-    piece, root = x.pieces[0], private.view_base(x.pieces[0])
+    piece, root = x.pieces[0], _torch.view_base(x.pieces[0])
     if not aliased(x.meta, base.meta) or x.dtype != base.dtype or piece.is_conj() or piece.is_neg():
         return False
-    if not private.has_history(piece):
+    if not _torch.has_history(piece):
         return True
     return not _is_watched(x) and any(root is each for each in base.pieces)
 
 
 def _is_watched(x: Split) -> bool:
     piece = x.pieces[0]
-    return x.used or x.hooks is not None or piece.is_leaf or piece.retains_grad or private.has_hooks(piece)
+    return x.used or x.hooks is not None or piece.is_leaf or piece.retains_grad or _torch.has_hooks(piece)

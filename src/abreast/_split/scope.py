@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.call import Call, current_call, suspended
-from abreast._core.copies import Copies
-from abreast._core.devices import send
-from abreast._core.op import Op
-from abreast._core.report import user_line
+from abreast import _torch
+from abreast._autograd.copies import Copies
+from abreast._devices import send
+from abreast._dispatch.transform import Transform, current_transform, suspended
+from abreast._explain.report import user_line
+from abreast._ops.op import Op
 from abreast._split.buckets import Buckets
 from abreast._split.group import Group
 from abreast._split.partition import Partition, even
@@ -23,7 +23,7 @@ from abreast._split.partition import Partition, even
 _LARGEST_FROZEN = 2**20
 
 
-class Scope(Call):
+class Scope(Transform):
     """Outside a wrapped call, each operation has a new one, so that nothing is cached."""
 
     #: Whether the model's parameters are on several devices.
@@ -64,7 +64,7 @@ class Scope(Call):
         source = tensor.device
         if source == device or (source.type == "cpu" and tensor.ndim == 0 and not tensor.requires_grad):
             return tensor
-        if torch.is_inference_mode_enabled() and private.in_func_transform():
+        if torch.is_inference_mode_enabled() and _torch.in_func_transform():
             return send(tensor, device)  # Torch can take no views here of a copy that the transform has recorded.
         if self.buckets is not None:
             self.buckets.send_ahead(tensor, self.copies)
@@ -96,7 +96,7 @@ class Scope(Call):
     def wrote(self, tensor: Tensor, origin: Any = None, rebound: bool = False) -> None:
         """Note a write to a plain tensor; `rebound` if it was given other memory, by `.data =`."""
         self.copies.drop(tensor, rebound=rebound)
-        storage = private.storage_id(tensor)
+        storage = _torch.storage_id(tensor)
         self.aranges.pop(storage, None)
         if self._writes is not None:
             self._writes.append(storage)
@@ -122,18 +122,18 @@ class Scope(Call):
         """Whether `index`, flattened, is known to be 0, 1, 2 and so on, without waiting for a device."""
         if index.device.type == "cpu":
             return torch.equal(index.flatten().long(), torch.arange(index.numel(), device="cpu"))
-        known = self.aranges.get(private.storage_id(index))
+        known = self.aranges.get(_torch.storage_id(index))
         return known is not None and known.dtype == index.dtype and index.is_contiguous() and not index.storage_offset()
 
 
 def _may_change_unseen(tensor: Tensor) -> bool:
     """Whether backward may read a tensor that outlasts the call, and that is worth the memory of a snapshot."""
-    if not torch.is_grad_enabled() or tensor.layout != torch.strided or private.view_base(tensor).grad_fn is not None:
+    if not torch.is_grad_enabled() or tensor.layout != torch.strided or _torch.view_base(tensor).grad_fn is not None:
         return False
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_inference() and private.is_eager()
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_inference() and _torch.is_eager()
     return is_plain and (tensor.requires_grad or tensor.numel() <= _LARGEST_FROZEN)
 
 
 def current_scope() -> Scope:
-    call = current_call()
+    call = current_transform()
     return call if isinstance(call, Scope) else Scope()

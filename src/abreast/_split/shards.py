@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
-from abreast._core.op import Op
+from abreast import _torch
+from abreast._ops.op import Op
 
 # A parameter that is trained has a gradient and, with Adam, two tensors of state.
 _TRAINED = 4
@@ -22,7 +22,7 @@ def shard_plan(module: nn.Module, devices: Sequence[torch.device]) -> dict[int, 
     their loss, stay on the first device, and so do those of norm layers that use buffers, and those of scripted code.
     An RNN's stay together, since cuDNN puts them in one block.
     """
-    at_home = (private.NormWithStatistics, torch.jit.ScriptModule)
+    at_home = (_torch.NormWithStatistics, torch.jit.ScriptModule)
     staying = {id(p) for child in module.modules() if isinstance(child, at_home) for p in child.parameters()}
     parameters = [p for p in module.parameters() if not nn.parameter.is_lazy(p)]
     staying |= {id(p) for p in parameters if p.numel() == 1}

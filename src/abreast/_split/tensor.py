@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.copies import recording
-from abreast._core.devices import send
-from abreast._core.op import Op
-from abreast._core.report import note_fallback, warn_once
-from abreast._core.rules import Decline as Decline
-from abreast._core.rules import Rules, decompose
-from abreast._core.shell import Shell
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._devices import send
+from abreast._dispatch.rules import Decline as Decline
+from abreast._dispatch.rules import Rules, decompose
+from abreast._dispatch.shell import Shell
+from abreast._explain.report import note_fallback, warn_once
+from abreast._ops.op import Op
 from abreast._split.group import Group, dense_like
 from abreast._split.partition import Partition
 from abreast._split.scope import current_scope
@@ -101,7 +101,7 @@ class Split(Shell):
 
     def become(self, other: Split) -> Split:
         self.memory = self._meta = self.node = self.hooks = self.retaining = None
-        with private.no_interception():
+        with _torch.no_interception():
             was_inference = self.is_inference()
         with torch.inference_mode(was_inference):  # A shell cannot change in that respect.
             super().become(Split.make(other.shape, other.dtype, other.device))
@@ -120,7 +120,7 @@ class Split(Shell):
         """Give the rows that `view` leaves out a new history too, or their gradient would count earlier uses."""
         own = dict(zip(self.slots, self.pieces, strict=True))
         root = own.get(view.slots[0])
-        if self.axis is None or root is None or private.view_base(root) is not private.view_base(view.pieces[0]):
+        if self.axis is None or root is None or _torch.view_base(root) is not _torch.view_base(view.pieces[0]):
             return
         for slot, piece in own.items():
             if slot not in view.slots and piece.grad_fn is not None:
@@ -132,9 +132,9 @@ class Split(Shell):
     def rebuilder(self) -> Callable[[Sequence[Tensor]], Split]:
         if self.axis is None:
             return partial(_resident_of, self.group, self.slots[0])
-        return partial(spread, self.group, self.axis, self.partition)
+        return partial(from_pieces, self.group, self.axis, self.partition)
 
-    def whole(self, device: torch.device | None = None) -> Tensor:
+    def full_tensor(self, device: torch.device | None = None) -> Tensor:
         self.used = True
         if self.axis is None:
             return send(self.pieces[0], device or self.device, copy=True)
@@ -144,7 +144,7 @@ class Split(Shell):
         """`whole`, listed as a slow path. Lengths, indices and masks, which the host often reads, are not."""
         if self.axis is not None and (self.dtype.is_floating_point or self.dtype.is_complex):
             note_fallback(operator, f"gathered on {device or self.device}")
-        return self.whole(device)
+        return self.full_tensor(device)
 
     @classmethod
     def dispatch_op(cls, op: Op) -> Any:
@@ -170,7 +170,7 @@ class Split(Shell):
     def caught(cls, op: Op) -> Any:
         """A copy comes back plain, as the C++ that made it, such as `torch.tensor`, may set its `requires_grad`."""
         result = cls.fallback(op)
-        return result.whole() if op.func is private.TO_COPY and isinstance(result, Split) else result
+        return result.full_tensor() if op.func is _torch.TO_COPY and isinstance(result, Split) else result
 
     @classmethod
     def opaque(cls, op: Op, owner: Any) -> Any:
@@ -205,7 +205,7 @@ def _resident_of(group: Group, slot: int, pieces: Sequence[Tensor]) -> Split:
     return resident(group, slot, pieces[0])
 
 
-def spread(group: Group, axis: int, partition: Partition, pieces: Sequence[Tensor]) -> Split:
+def from_pieces(group: Group, axis: int, partition: Partition, pieces: Sequence[Tensor]) -> Split:
     """A split tensor with `pieces` on `group.slots(partition)`. It is resident if it has one slot in all."""
     slots, first = group.slots(partition), pieces[0]
     if len(partition.slots) < 2 and group.is_local:
@@ -236,7 +236,7 @@ def can_split(tensor: Tensor) -> bool:
 
 def scattered(group: Group, tensor: Tensor, axis: int, partition: Partition) -> Split:
     """A copy of a plain tensor, split."""
-    result = spread(group, axis, partition, group.scatter(tensor, axis, partition))
+    result = from_pieces(group, axis, partition, group.scatter(tensor, axis, partition))
     if not tensor.is_contiguous():
         result._meta = dense_like(tensor, tensor.shape)
     return result
@@ -247,7 +247,7 @@ def _data(x: Tensor) -> Tensor:
 
 
 def _version(x: Tensor) -> int:
-    return sum(map(private.version, x.pieces)) if isinstance(x, Split) else private.version(x)
+    return sum(map(_torch.version, x.pieces)) if isinstance(x, Split) else _torch.version(x)
 
 
 def geometry(tensor: Tensor) -> Any:
@@ -259,7 +259,7 @@ def assign(target: Tensor, source: Tensor, *, unseen: bool = False) -> None:
 
     If `unseen`, it goes through `.data`, so that autograd neither records it nor refuses a tensor that it has saved.
     """
-    if any(map(private.overlaps_itself, target.pieces if isinstance(target, Split) else [target])):
+    if any(map(_torch.overlaps_itself, target.pieces if isinstance(target, Split) else [target])):
         raise current_scope().refusal(
             f"Cannot write to an expanded tensor of shape {tuple(target.shape)} across devices, as several of its "
             "elements are one place in memory. Call clone() on it first."
@@ -315,7 +315,7 @@ class Memory:
     def leave(self) -> None:
         """Stop mirroring an argument, which must not outlive its call for the sake of a copy."""
         if self.source is not None and not isinstance(self.source, Split):
-            self.left = weakref.ref(private.view_base(self.source))
+            self.left = weakref.ref(_torch.view_base(self.source))
         self.source = self.copy = None  # type: ignore[assignment]
 
     def note_versions(self) -> None:
@@ -327,14 +327,14 @@ class Memory:
         target, written = (self.source, self.copy) if to_source else (self.copy, self.source)
         unseen = _version(written) == self.versions[to_source] and not torch.is_inference_mode_enabled()
         is_recorded = torch.is_grad_enabled() and not isinstance(target, Split) and not unseen
-        is_view = is_recorded and written.requires_grad and private.is_view(target)
-        if is_view and private.has_hooks(target):
+        is_view = is_recorded and written.requires_grad and _torch.is_view(target)
+        if is_view and _torch.has_hooks(target):
             warn_once(_HOOKED_VIEW, category=UserWarning)
         assign(target, written, unseen=unseen)
         if is_recorded and written.requires_grad:
             _gradients.rewritten_from(written, target)
         if is_view and to_source and isinstance(written, Split) and written.group.is_local:
-            with private.uncounted_writes(tuple(written.pieces)):  # Later uses then lead to the base of the view.
+            with _torch.uncounted_writes(tuple(written.pieces)):  # Later uses then lead to the base of the view.
                 assign(written, target)
         self.note_versions()
 
@@ -380,7 +380,7 @@ def wrote(tensor: Tensor) -> None:
 
 
 def aliased(first: Tensor, second: Tensor) -> bool:
-    return private.storage_id(first) == private.storage_id(second)
+    return _torch.storage_id(first) == _torch.storage_id(second)
 
 
 # These are written in terms of all the above.

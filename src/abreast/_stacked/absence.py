@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast._core import private
+from abreast import _torch
 from abreast._stacked.constants import constant
 
 ABSENT = -0.0
@@ -40,7 +40,7 @@ class _Record:
         #: The gradient that is on its way from some members, and those members.
         self.coming: tuple[Tensor, set[int]] | None = None
         self._parameter, self._known = weakref.ref(parameter), False
-        private.register_first_hook(parameter, unserializable_hook(lambda grad: self._before(grad)))
+        _torch.register_first_hook(parameter, unserializable_hook(lambda grad: self._before(grad)))
         parameter.register_post_accumulate_grad_hook(self._after)
 
     def describes(self, grad: Tensor | None) -> bool:
@@ -56,7 +56,7 @@ class _Record:
         self._known = parameter.grad is None or self.describes(parameter.grad)
         if parameter.grad is None:
             self.members = members
-        elif private.is_accumulating():
+        elif _torch.is_accumulating():
             self.members |= members
 
     def _after(self, parameter: Tensor) -> None:

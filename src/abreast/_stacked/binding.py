@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from abreast._core import private
-from abreast._core.call import suspended
-from abreast._core.hooks import Hook
-from abreast._core.report import warn_once
-from abreast._core.shadows import Shadows, State
-from abreast._core.shadows import keep_weights_apart as keep_weights_apart  # Released pickles name it here.
+from abreast import _torch
+from abreast._dispatch.transform import suspended
+from abreast._explain.report import warn_once
 from abreast._stacked.tensor import diverged
+from abreast._state.hooks import Hook
+from abreast._state.shadows import Shadows, State
+from abreast._state.shadows import keep_weights_apart as keep_weights_apart  # Released pickles name it here.
 
 
 def is_derived(module: nn.Module, name: str) -> bool:
@@ -45,10 +45,10 @@ class Binding:
         """The operation `name` is about to use one of `watched`."""
 
     def __enter__(self) -> None:
-        self._cached = private.swap_parametrizations({})  # They were computed from other weights.
+        self._cached = _torch.swap_parametrizations({})  # They were computed from other weights.
 
     def __exit__(self, *exception: object) -> None:
-        private.swap_parametrizations(self._cached)
+        _torch.swap_parametrizations(self._cached)
 
     def inward(self, value: Any) -> Any:
         """`value`, leading to the modules that run where it led to the real ones."""

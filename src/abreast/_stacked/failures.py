@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.report import note_fallback, warn_once
-from abreast._core.tree import map_operands
+from abreast import _torch
+from abreast._explain.report import note_fallback, warn_once
+from abreast._ops.op import Op
+from abreast._ops.operands import map_operands
 from abreast._stacked.fallback import assign, check_writable, fallback, is_dense, loop
 from abreast._stacked.tensor import Stacked, count_of, diverged, wrap
 
@@ -47,4 +47,4 @@ def _on_copies(op: Op, written: list[Any], error: str) -> Op:
 
 
 def _memory(tensor: Tensor) -> int:
-    return private.storage_id(tensor.stack if type(tensor) is Stacked else tensor)
+    return _torch.storage_id(tensor.stack if type(tensor) is Stacked else tensor)

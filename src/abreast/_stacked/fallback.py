@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.call import current_call, suspended
-from abreast._core.op import Op, updates_statistics
-from abreast._core.report import note_fallback
-from abreast._core.shell import has_shell
-from abreast._core.tree import map_operands, rebuild, tensors_in
+from abreast import _torch
+from abreast._dispatch.shell import has_shell
+from abreast._dispatch.transform import current_transform, suspended
+from abreast._explain.report import note_fallback
+from abreast._ops.op import Op, updates_statistics
+from abreast._ops.operands import map_operands, rebuild, tensors_in
 from abreast._stacked.tensor import REFUSALS, Stacked, count_of, diverged, is_folded, wrap, wrap_all
 
 # In torch 2.13, vmap lets an id that is out of range read another member's table, and mistakes `padding_idx`. For the
@@ -26,7 +26,7 @@ def fallback(op: Op) -> Any:
     stacked = list({id(tensor): tensor for tensor in tensors if type(tensor) is Stacked}.values())
     if not stacked:
         raise diverged(f"{op.name} found a member's tensor inside an object that it cannot be taken out of")
-    if private.is_higher_order(op.func):
+    if _torch.is_higher_order(op.func):
         raise diverged(f"{op.name} runs functions of its own")
     result = _try_vmap(op, stacked) if _suits_vmap(op, stacked, tensors) else NotImplemented
     return loop(op, count_of(*stacked)) if result is NotImplemented else result
@@ -71,7 +71,7 @@ def _try_vmap(op: Op, stacked: list[Stacked]) -> Any:
         return () if returned else result
 
     mapped, stacks = torch.vmap(one, randomness="different"), [x.stack for x in stacked]
-    with suspended(), private.vmap_without_loops():
+    with suspended(), _torch.vmap_without_loops():
         try:
             result = mapped(*stacks)
         except torch.OutOfMemoryError:
@@ -105,7 +105,7 @@ def loop(op: Op, count: int) -> Any:
     for key in written:
         _write_back(op, operands[key], [mine[key] for mine in taken])
     same = {id(member): operands[key] for key, member in taken[0].items()}
-    shared = {private.storage_id(member) for member in taken[0].values()}
+    shared = {_torch.storage_id(member) for member in taken[0].values()}
     return _combine(op.name, results, same, shared)
 
 
@@ -162,7 +162,7 @@ def _combine(name: str, results: Sequence[Any], same: dict[int, Tensor], shared:
         if id(first) in same:
             return same[id(first)]
         result = wrap(torch.stack(list(results)))
-        if private.storage_id(first) in shared:
+        if _torch.storage_id(first) in shared:
             for operand in same.values():
                 note_false_copy(result.stack, operand)
         return result
@@ -183,7 +183,7 @@ def note_false_copy(copy: Tensor, source: Tensor) -> None:
 
 def tell(method: str, *args: Any) -> None:
     """Call a method of the stacked call under way. A stacked tensor may outlive its call, and then there is none."""
-    if (note := getattr(current_call(), method, None)) is not None:
+    if (note := getattr(current_transform(), method, None)) is not None:
         note(*args)
 
 
@@ -203,14 +203,14 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
         else:
             with torch.inference_mode(False):  # So that the copy counts writes.
                 rows[key] = [x.clone()] * count
-    before = [private.version(row[0]) for row in rows.values()]
+    before = [_torch.version(row[0]) for row in rows.values()]
     try:
         results = _in_turn(name, lambda index: op.run(lambda x: rows[id(x)][index]), count)
     except RuntimeError as error:
         if "inplace" not in str(error):
             raise
         before = []
-    if before != [private.version(row[0]) for row in rows.values()]:
+    if before != [_torch.version(row[0]) for row in rows.values()]:
         raise diverged(f"{name} writes to its arguments")
     if has_shell(tensors_in(results)):
         raise diverged(f"{name} uses a member's tensor that is not among its arguments")

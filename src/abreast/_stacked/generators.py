@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from abreast._core.devices import CPU
-from abreast._core.seeds import Generators, generators_of
-from abreast._core.variables import Reach, Variable
+from abreast._devices import CPU
 from abreast._stacked.binding import Binding
 from abreast._stacked.constants import is_capturing
+from abreast._state.seeds import Generators, generators_of
+from abreast._state.variables import Reach, Variable
 
 # The Mersenne Twister's 624 words, and its place among them.
 _TWISTER_BYTES = 625 * 4

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.seeds import set_generators
+from abreast import _torch
 from abreast._stacked.generators import PythonStates, torch_states
+from abreast._state.seeds import set_generators
 
 
 class Journal:
@@ -19,7 +19,7 @@ class Journal:
     def __init__(self, lasting: Sequence[Tensor], device: torch.device, generators: Sequence[Any] = ()) -> None:
         self.lasting, self.device = lasting, device
         #: The ids of the lasting stacks' memory, and whether the call has written to any stack.
-        self.memories = list(map(private.storage_id, lasting))
+        self.memories = list(map(_torch.storage_id, lasting))
         self.wrote = False
         self._written: set[int] = set()
         self._undo: list[Callable[[], Any]] = []
@@ -30,15 +30,15 @@ class Journal:
         return [stack for stack, own in zip(self.lasting, self.memories, strict=True) if own == memory]
 
     def holds_parameter(self, stack: Tensor) -> bool:
-        return any(isinstance(x, torch.nn.Parameter) for x in self._stacks_in(private.storage_id(stack)))
+        return any(isinstance(x, torch.nn.Parameter) for x in self._stacks_in(_torch.storage_id(stack)))
 
     def was_written(self, stack: Tensor) -> bool:
         """Whether one of the lasting stacks has been written to, or given other memory."""
-        memory = private.storage_id(stack)
+        memory = _torch.storage_id(stack)
         return bool(self._written) and (memory in self._written or memory not in self.memories)
 
     def before_write(self, stack: Tensor) -> None:
-        memory, self.wrote = private.storage_id(stack), True
+        memory, self.wrote = _torch.storage_id(stack), True
         if memory in self.memories and memory not in self._written:
             self._written.add(memory)
             self._undo += [_restorer(lasting) for lasting in self._stacks_in(memory)]
@@ -76,7 +76,7 @@ def _restorer(stack: Tensor) -> Callable[[], None]:
             stack.data = memory
             if stack.grad_fn is None:
                 stack.requires_grad_(requires_grad)
-            elif not private.is_view(stack):
+            elif not _torch.is_view(stack):
                 stack.detach_()
 
     return restore

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast._core import private
-from abreast._core.originals import stands_for
+from abreast import _torch
+from abreast._autograd.originals import stands_for
 from abreast._stacked import absence
 from abreast._stacked.rules.embeddings import warn_of_dense_gradient
 
@@ -36,7 +36,7 @@ class _Unbind(torch.autograd.Function):
         given = {index: grad.to_dense() for index, grad in enumerate(grads) if grad is not None}
         if not given:
             return None, None
-        for index, grad in given.items() if ctx.parameters and not private.names_inputs() else ():
+        for index, grad in given.items() if ctx.parameters and not _torch.names_inputs() else ():
             if (row := ctx.parameters[index]()) is not None:
                 row.grad = grad.clone() if row.grad is None else row.grad + grad
         absence.reached(ctx.entrance, given)
@@ -54,7 +54,7 @@ def unbind(stack: Tensor) -> list[Tensor]:
 
 def is_row(tensor: Tensor) -> bool:
     """Whether `tensor` came from `unbind`. Autograd calls its hooks with None if only other rows have gradients."""
-    return private.function_of(Tensor.grad_fn.__get__(tensor)) is _Unbind  # type: ignore[union-attr]
+    return _torch.function_of(Tensor.grad_fn.__get__(tensor)) is _Unbind  # type: ignore[union-attr]
 
 
 def unbind_parameter(stack: Tensor) -> list[Tensor]:
@@ -130,7 +130,7 @@ def _show_gradient(reference: weakref.ref[Tensor], index: int, given: Tensor | N
 
 def standing_for(stack: Tensor, own: Sequence[Tensor]) -> Tensor:
     """Return `stack`, a copy of the members' `own` tensors. Its gradient includes what their other uses add."""
-    if any(tensor.grad_fn is None for tensor in own) or len(set(map(id, own))) < len(own) or private.has_hooks(stack):
+    if any(tensor.grad_fn is None for tensor in own) or len(set(map(id, own))) < len(own) or _torch.has_hooks(stack):
         return stack
     return stands_for(stack, own, _stacked_gradients, _rows)
 

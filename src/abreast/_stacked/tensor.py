@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import gates, private
-from abreast._core.call import current_call
-from abreast._core.devices import send
-from abreast._core.op import Op
-from abreast._core.report import user_line
-from abreast._core.rules import Decline, Rules
-from abreast._core.shell import Shell
-from abreast._core.tree import map_operands
+from abreast import _torch
+from abreast._devices import send
+from abreast._dispatch import gates
+from abreast._dispatch.rules import Decline, Rules
+from abreast._dispatch.shell import Shell
+from abreast._dispatch.transform import current_transform
+from abreast._explain.report import user_line
+from abreast._ops.op import Op
+from abreast._ops.operands import map_operands
 
 RULES = Rules()
 
@@ -31,14 +32,14 @@ class Diverged(BaseException):
     def __init__(self, reason: str, where: tuple[str, int] | None = None) -> None:
         super().__init__(reason)
         self.reason, self.where = reason, where or user_line()
-        call: Any = current_call()
+        call: Any = current_transform()
         if is_attempting() and call.parted is None:  # A bare `except:` does swallow it.
             call.parted = reason, self.where
 
 
 def is_attempting() -> bool:
     """Whether this is a first attempt at a call. Only that can start again, member by member."""
-    return getattr(current_call(), "attempting", False)
+    return getattr(current_transform(), "attempting", False)
 
 
 def diverged(reason: str) -> BaseException:
@@ -63,7 +64,7 @@ class Stacked(Shell):
     def rebuilder(self) -> Callable[[Sequence[Tensor]], Stacked]:
         return lambda parts: wrap(parts[0])
 
-    def whole(self, device: torch.device | None = None) -> Tensor:
+    def full_tensor(self, device: torch.device | None = None) -> Tensor:
         return send(self.stack, device or self.device, copy=True)
 
     def hold(self, stack: Tensor) -> Stacked:
@@ -115,17 +116,17 @@ class Stacked(Shell):
         return opaque(op, owner)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        with private.no_interception():
+        with _torch.no_interception():
             return f"one of {len(self.stack)} members' {self.stack!r}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Stacked:
-        with private.no_interception():
+        with _torch.no_interception():
             copy = wrap(self.stack.detach().clone().requires_grad_(self.stack.requires_grad and self.stack.is_leaf))
         vars(copy).update({key: value for key, value in vars(self).items() if key != "stack"})
         return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if current_call() is not None:
+        if current_transform() is not None:
             raise cannot_save()
         return _restore, (self.stack.detach(),)
 
@@ -170,7 +171,7 @@ def _restore(stack: Tensor) -> Stacked:
 def wrap(stack: Tensor) -> Stacked:
     """The stacked tensor that holds `stack`."""
     shape, dtype = stack.shape[1:], stack.dtype
-    tensor = private.new_shell(Stacked, shape, None, dtype)
+    tensor = _torch.new_shell(Stacked, shape, None, dtype)
     tensor.__dict__ = {"stack": stack, "shape": shape, "ndim": len(shape), "dtype": dtype, "device": stack.device}
     return tensor
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.call import Call
-from abreast._core.op import Op
-from abreast._core.tree import tensors_in
+from abreast import _torch
+from abreast._dispatch.transform import Transform
+from abreast._ops.op import Op
+from abreast._ops.operands import tensors_in
 from abreast._stacked.binding import Binding
 from abreast._stacked.rows import is_row
 
 
-class BoundCall(Call):
+class BoundTransform(Transform):
     """A call that runs on shadows. So must code that it leaves to backward, such as a checkpoint or a hook."""
 
     def __init__(self, binding: Binding) -> None:
@@ -40,7 +40,7 @@ class BoundCall(Call):
         """The function has returned `result`."""
 
 
-class MemberCall(BoundCall):
+class OneMember(BoundTransform):
     """One member's turn in a loop. All its tensors are plain."""
 
     def listening(self) -> AbstractContextManager[Any]:
@@ -61,7 +61,7 @@ class MemberCall(BoundCall):
         result = super().opaque(op, owner)
         if self.binding.is_reached_from((op.args, op.kwargs)):
             for node in {tensor.grad_fn for tensor in tensors_in(result)}:
-                private.wrap_backward(node, owner, self.binding.resumed)
+                _torch.wrap_backward(node, owner, self.binding.resumed)
         return result
 
 

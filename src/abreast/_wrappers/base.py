@@ -12,12 +12,12 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
-from abreast._core.call import current_call
-from abreast._core.interrupts import guarded
-from abreast._core.op import Op
-from abreast._core.proxies import Proxy, target_of
-from abreast._core.report import user_depth
+from abreast import _torch
+from abreast._dispatch.interrupts import guarded
+from abreast._dispatch.transform import current_transform
+from abreast._explain.report import user_depth
+from abreast._ops.op import Op
+from abreast._state.proxies import Proxy, target_of
 
 W = TypeVar("W", bound="Wrapper")
 
@@ -59,18 +59,18 @@ class Wrapper(nn.Module):
         """Run `method` (`__call__` for a plain call) of the module at `path`, in parallel."""
         raise NotImplementedError
 
-    @private.never_compiled
+    @_torch.never_compiled
     @guarded
     def _call(self, path: Path, method: str, /, *args: Any, **kwargs: Any) -> Any:
         def invoke(*args: Any, **kwargs: Any) -> Any:
-            with private.labelled(f"abreast.{type(self).__name__}"):
+            with _torch.labelled(f"abreast.{type(self).__name__}"):
                 return self._invoke(path, method, args, kwargs)
 
-        outer = current_call()
+        outer = current_transform()
         if outer is None:
             result = invoke(*args, **kwargs)
         else:
-            with private.no_modes():
+            with _torch.no_modes():
                 result = outer.nested(Op(invoke, args, kwargs))
         return self if result is self._wrapped else result
 

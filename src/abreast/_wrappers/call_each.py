@@ -10,15 +10,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from abreast._core import private
-from abreast._core.call import current_call
-from abreast._core.gather import gather
-from abreast._core.interrupts import guarded
-from abreast._core.op import Op
-from abreast._core.tree import TreeMap, map_tree
-from abreast._stacked.arguments import Each
-from abreast._stacked.run import run
-from abreast._stacked.weights import Weights, match
+from abreast import _torch
+from abreast._dispatch.gather import gather
+from abreast._dispatch.interrupts import guarded
+from abreast._dispatch.transform import current_transform
+from abreast._members.arguments import Each
+from abreast._members.run import run
+from abreast._members.weights import Weights, match
+from abreast._ops.op import Op
+from abreast._state.tree import TreeMap, map_tree
 from abreast._wrappers.base import unwrap
 
 # The attributes that a call assigns on a module, as an RNN does its weights, must not reach another thread's call.
@@ -26,7 +26,7 @@ _locks: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyD
 _ADVICE = "To skip the attempt, as an Ensemble's fuse=False does, loop over torch.func.functional_call."
 
 
-@private.never_compiled
+@_torch.never_compiled
 @guarded
 def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
     """Call `module` once with each of N sets of weights, as one fused call. Differentiable to any order.
@@ -45,15 +45,15 @@ def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, *
     def invoke(weights: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
         count, stacks = match(module, weights)
         stacks = gather(stacks)
-        with private.labelled("abreast.call_each"), _locks.setdefault(module, threading.RLock()):
+        with _torch.labelled("abreast.call_each"), _locks.setdefault(module, threading.RLock()):
             if count == 0:
                 return _call_none(module, stacks, args, kwargs)
             return run(Weights(module, count, stacks), lambda _: module, args, kwargs, fuse=True, advice=_ADVICE)
 
-    outer = current_call()
+    outer = current_transform()
     if outer is None:
         return invoke(weights, *args, **kwargs)
-    with private.no_modes():
+    with _torch.no_modes():
         return outer.nested(Op(invoke, (dict(weights), *args), kwargs))
 
 

@@ -10,31 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private
-from abreast._core.copies import recording
-from abreast._core.devices import Device, as_device, as_devices
-from abreast._core.encoder import padding_zeroed
-from abreast._core.fingerprints import watch_result
-from abreast._core.gates import for_the_callers_checkpoint
-from abreast._core.originals import sent
-from abreast._core.report import note_fallback, warn_once
-from abreast._core.tree import leaves, map_tree
-from abreast._distributed.call import RankCall
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._autograd.fingerprints import watch_result
+from abreast._autograd.originals import sent
+from abreast._devices import Device, as_device, as_devices
+from abreast._dispatch.encoder import padding_zeroed
+from abreast._dispatch.gates import for_the_callers_checkpoint
 from abreast._distributed.local_rows import own_rows
 from abreast._distributed.ranks import Ranks, check_batch, check_model, group_for
 from abreast._distributed.sharding import refuse
+from abreast._distributed.transform import RankTransform
+from abreast._explain.report import note_fallback, warn_once
 from abreast._split.arguments import Arguments, check_dims
 from abreast._split.buckets import Buckets
-from abreast._split.call import SplitCall
 from abreast._split.group import group_of
 from abreast._split.results import Gathering, kept_results
 from abreast._split.shards import shard_plan
 from abreast._split.tensor import Split
+from abreast._split.transform import SplitTransform
+from abreast._state.tree import leaves, map_tree
 from abreast._wrappers.base import Path, descend, method_of
-from abreast._wrappers.spread import Spread, move
+from abreast._wrappers.multi_device import MultiDeviceWrapper, move
 
 
-class DataParallel(Spread):
+class DataParallel(MultiDeviceWrapper):
     """Runs each call of `module` once, on tensors that are split over several devices, with one device's answer.
 
     The first four parameters are those of `nn.DataParallel`. Any method may be called, with any arguments. The first
@@ -115,7 +115,7 @@ class DataParallel(Spread):
     def extra_repr(self) -> str:
         return f"device_ids={[str(device) for device in self.device_ids]}"
 
-    def _spread_over(self) -> Sequence[torch.device]:
+    def _target_devices(self) -> Sequence[torch.device]:
         return self.device_ids
 
     def _place(self) -> None:
@@ -141,9 +141,9 @@ class DataParallel(Spread):
             name = "".join(f".{name}" for name in (*path, "forward" if method == "__call__" else method))
             return ranks.run(name, arguments, run)
         group = group_of(tuple(self.device_ids) if self._moved_to is None else (self._moved_to,))
-        return run(SplitCall(group, arguments.batch, self.dim, self._shard))
+        return run(SplitTransform(group, arguments.batch, self.dim, self._shard))
 
-    def _run(self, module: nn.Module, function: Callable[..., Any], arguments: Arguments, call: SplitCall) -> Any:
+    def _run(self, module: nn.Module, function: Callable[..., Any], arguments: Arguments, call: SplitTransform) -> Any:
         group, output = call.group, self._moved_to or self.output_device
         modules = list(module.modules()) if group.size > 1 else []
         if reason := _why_not_to_split(modules):
@@ -152,7 +152,7 @@ class DataParallel(Spread):
         if group.size == 1:
             result = function(*args, **kwargs)
         else:
-            call.buckets = Buckets(partial(_travellers, modules), group.devices[: call.batch], lazily=self._shard)
+            call.buckets = Buckets(partial(_bucketed_tensors, modules), group.devices[: call.batch], lazily=self._shard)
             in_turn = for_the_callers_checkpoint() if group.is_local else nullcontext()
             try:
                 with padding_zeroed(modules), in_turn, call.running():
@@ -160,20 +160,20 @@ class DataParallel(Spread):
             finally:
                 _settle_buffers(modules)
 
-        gathers = self._gather or private.in_func_transform()  # A transform unwraps only plain results.
+        gathers = self._gather or _torch.in_func_transform()  # A transform unwraps only plain results.
         gather = _gathering(result if self._gather else None, output, modules, arguments, call)
 
         def deliver(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Split):
                 return gather(tensor) if gathers else gather.without_copying(tensor)
-            with recording() if private.has_history(tensor) else nullcontext():
+            with recording() if _torch.has_history(tensor) else nullcontext():
                 copy = sent(tensor, output) if tensor.device in group.devices else tensor
-            if copy is not tensor and output == group.home and isinstance(private.view_base(tensor), nn.Parameter):
+            if copy is not tensor and output == group.home and isinstance(_torch.view_base(tensor), nn.Parameter):
                 watch_result(copy)
             return copy
 
         def finish(tensor: Tensor) -> Tensor:
-            if isinstance(call, RankCall) and self._batch == "local" and self._gather:
+            if isinstance(call, RankTransform) and self._batch == "local" and self._gather:
                 is_shared_argument = arguments.ready.get(id(tensor)) is tensor
                 tensor = tensor if is_shared_argument else own_rows(call, tensor)
             return deliver(tensor)
@@ -182,10 +182,10 @@ class DataParallel(Spread):
 
 
 def _gathering(
-    result: Any, output: torch.device, modules: Sequence[nn.Module], arguments: Arguments, call: SplitCall
+    result: Any, output: torch.device, modules: Sequence[nn.Module], arguments: Arguments, call: SplitTransform
 ) -> Gathering:
     """Gathers `result`, which goes on sharing memory with the arguments, buffers and attributes that it did."""
-    if (isinstance(call, RankCall) and call.rows is not None) or private.in_func_transform():
+    if (isinstance(call, RankTransform) and call.rows is not None) or _torch.in_func_transform():
         return Gathering([], output, [])
     results = leaves(result)
     kept = kept_results(modules, results) if output == call.group.home else []
@@ -206,14 +206,14 @@ def _gathering(
 
 def _why_not_to_split(modules: Sequence[nn.Module]) -> tuple[str, str] | None:
     """What keeps a call from running on split tensors, and the repair."""
-    if any(map(private.has_old_backward_hooks, modules)):
+    if any(map(_torch.has_old_backward_hooks, modules)):
         return "register_backward_hook", "Use register_full_backward_hook."
-    if modules and private.in_transform_other_than_jvp():
+    if modules and _torch.in_transform_other_than_jvp():
         return "torch.func", "Differentiate with torch.autograd, or use abreast.call_each for a weight per sample."
     return None
 
 
-def _run_whole(call: SplitCall, cause: str, repair: str) -> None:
+def _run_whole(call: SplitTransform, cause: str, repair: str) -> None:
     if not call.group.is_local:
         warn_once(f"{cause} sees only this rank's part of the batch. {repair}", category=UserWarning)
         return
@@ -225,19 +225,19 @@ def _run_whole(call: SplitCall, cause: str, repair: str) -> None:
     )
 
 
-def _travellers(modules: Sequence[nn.Module]) -> list[Tensor]:
+def _bucketed_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
     """The parameters and buffers that go to the other devices in buckets."""
     found: dict[int, Tensor] = {}
     for module in modules:
         if getattr(module, "sparse", False) is True:  # A bucket's gradient is dense.
             continue
-        if isinstance(module, private.BatchNorm) and module.training:  # The home device applies these.
+        if isinstance(module, _torch.BatchNorm) and module.training:  # The home device applies these.
             continue
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
                 continue
             # Backward runs all that lies behind a bucket: hooks would fire with None, and old graphs be run again.
-            if tensor.is_leaf and not private.has_hooks(tensor):
+            if tensor.is_leaf and not _torch.has_hooks(tensor):
                 found[id(tensor)] = tensor
     return list(found.values())
 
@@ -247,4 +247,4 @@ def _settle_buffers(modules: Sequence[nn.Module]) -> None:
     for module in modules:
         for name, buffer in module._buffers.items():
             if isinstance(buffer, Split):
-                module._buffers[name] = buffer.whole()
+                module._buffers[name] = buffer.full_tensor()

@@ -14,23 +14,23 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from abreast._core import gates
-from abreast._core.call import suspended
-from abreast._core.interrupts import guarded
-from abreast._core.objects import ObjectMap
-from abreast._core.overlays import without_overlays
-from abreast._core.report import warn_once
-from abreast._core.shadows import MACHINERY, SLOTS, modules_of
-from abreast._core.tree import ATOMS
-from abreast._stacked import checks, stacking, training
-from abreast._stacked.arguments import Each, spread
+from abreast._dispatch import gates
+from abreast._dispatch.interrupts import guarded
+from abreast._dispatch.transform import suspended
+from abreast._explain.report import warn_once
+from abreast._members import checks, stacking, training
+from abreast._members.arguments import Each, expand_each
+from abreast._members.distributions import with_member_axis
+from abreast._members.members import Members, Stacks
+from abreast._members.objects import Merger, PerMember, runs_later, stacked_in
+from abreast._members.run import apart, run
+from abreast._members.slices import Slices
+from abreast._ops.operands import ATOMS
 from abreast._stacked.binding import Binding
-from abreast._stacked.distributions import with_member_axis
-from abreast._stacked.members import Members, Stacks
-from abreast._stacked.objects import Merger, PerMember, runs_later, stacked_in
-from abreast._stacked.run import apart, run
-from abreast._stacked.slices import Slices
 from abreast._stacked.tensor import Stacked, stack_of, wrap
+from abreast._state.objects import ObjectMap
+from abreast._state.overlays import without_overlays
+from abreast._state.shadows import MACHINERY, SLOTS, modules_of
 from abreast._wrappers.base import Part, Path, Wrapper, descend, rename_versions, unwrap
 
 _PROPERTIES = (property, functools.cached_property)
@@ -320,7 +320,7 @@ class Ensemble(Wrapper):
             return
         old, in_slot = vars(module).get(name), any(name in getattr(module, slot) for slot in SLOTS)
         if isinstance(value, Each):
-            value = spread(value[0], self._total)[0]
+            value = expand_each(value[0], self._total)[0]
             value = value.stack if in_slot and type(value) is Stacked else value
         elif isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
             if module._modules.get(name) is not unwrap(value):

@@ -11,29 +11,30 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from abreast._core import private, report
-from abreast._core.call import current_call
-from abreast._core.devices import CPU, Device, as_device, as_devices
-from abreast._core.gates import for_the_callers_checkpoint
-from abreast._core.op import Op
-from abreast._core.tree import leaves
-from abreast._placement import batches, moving
-from abreast._placement.call import PlacedCall
-from abreast._placement.crossing import Crossing
-from abreast._placement.optimizers import MakeOptimizer
-from abreast._placement.pipeline import Needs
-from abreast._placement.plan import Plan
-from abreast._placement.sandbox import unobserved
-from abreast._placement.seating import Seating, check_names, named_tensors
-from abreast._placement.sizes import Memory, format_size, given_budgets
-from abreast._placement.step import runner_for
-from abreast._placement.turns import turn_of
+from abreast import _torch
+from abreast._devices import CPU, Device, as_device, as_devices
+from abreast._dispatch.gates import for_the_callers_checkpoint
+from abreast._dispatch.transform import current_transform
+from abreast._explain import report
+from abreast._microbatches.exact import ExactCall
+from abreast._microbatches.separate import SeparatePipeline
+from abreast._ops.op import Op
+from abreast._placement.measure.optimizers import MakeOptimizer
+from abreast._placement.measure.sandbox import unobserved
+from abreast._placement.measure.step import runner_for
+from abreast._placement.plan.plan import Plan
+from abreast._placement.plan.sizes import Memory, format_size, given_budgets
+from abreast._placement.run import batches, moving
+from abreast._placement.run.crossing import Crossing
+from abreast._placement.run.pipeline import Needs
+from abreast._placement.run.placement import Placement, check_names, named_tensors
+from abreast._placement.run.transform import PlaceTransform
+from abreast._placement.run.turns import turn_of
 from abreast._split.tensor import Split
+from abreast._state.tree import leaves
 from abreast._wrappers.base import Path, descend, method_of
-from abreast._wrappers.exact_microbatches import ExactCall
-from abreast._wrappers.microbatches import SeparateCall
+from abreast._wrappers.multi_device import MultiDeviceWrapper, move
 from abreast._wrappers.planning import Request, planning
-from abreast._wrappers.spread import Spread, move
 
 _PLAN_AGAIN = (
     "Set model.plan = None to plan again at the next call, or model.plan = abreast.plan(model, args, recompute=True) "
@@ -45,7 +46,7 @@ _ONLY_INFERENCE = (
 )
 
 
-class ModelParallel(Spread):
+class ModelParallel(MultiDeviceWrapper):
     """Runs a model that fits no single device, with its layers spread over several, and no edit to it.
 
     Each operation runs where its weights are, and its operands follow. Arguments may be on any device, and results
@@ -127,11 +128,11 @@ class ModelParallel(Spread):
 
     def extra_repr(self) -> str:
         pipeline = f", microbatches={self._microbatches}" if self._microbatches > 1 else ""
-        return f"devices={[str(device) for device in self._spread_over()]}{pipeline}"
+        return f"devices={[str(device) for device in self._target_devices()]}{pipeline}"
 
     # Placing
 
-    def _spread_over(self) -> Sequence[torch.device]:
+    def _target_devices(self) -> Sequence[torch.device]:
         # A plan's own devices would not do: it may use only the CPU, and `.cuda()` must still leave it alone.
         return list(dict.fromkeys([*(self._plan.devices if self._plan else ()), *self._request.budgets]))
 
@@ -139,30 +140,30 @@ class ModelParallel(Spread):
         if self._plan is not None:
             self._seat(self._plan)
 
-    def _seat(self, plan: Plan) -> Seating:
-        seating = Seating(plan, self._wrapped)
+    def _seat(self, plan: Plan) -> Placement:
+        placement = Placement(plan, self._wrapped)
 
         def where(tensor: Tensor) -> torch.device:
             # A plain tensor in a parameter's place is the caller's own, lent by `functional_call`.
-            is_lent = id(tensor) in seating.parameters and not isinstance(tensor, nn.Parameter)
-            return tensor.device if tensor.is_meta or is_lent else seating.home(tensor)
+            is_lent = id(tensor) in placement.parameters and not isinstance(tensor, nn.Parameter)
+            return tensor.device if tensor.is_meta or is_lent else placement.home(tensor)
 
-        astray = [x for x in seating.tensors.values() if x.device != seating.home(x) and x.device != where(x)]
+        astray = [x for x in placement.tensors.values() if x.device != placement.home(x) and x.device != where(x)]
         if not astray:
-            return seating
-        if private.in_ddp_forward() and any(tensor.requires_grad for tensor in astray):
+            return placement
+        if _torch.in_ddp_forward() and any(tensor.requires_grad for tensor in astray):
             raise RuntimeError(
                 "The plan would move parameters that DistributedDataParallel already tracks, which would then stop "
                 "averaging their gradients. Give ModelParallel a plan, or call it once, before you wrap it."
             )
-        moving.bring_optimizer_state(x for x in astray if id(x) in seating.parameters)
-        with planning, private.no_transforms(), torch.inference_mode(False):
+        moving.bring_optimizer_state(x for x in astray if id(x) in placement.parameters)
+        with planning, _torch.no_transforms(), torch.inference_mode(False):
             move(self._wrapped, where)
-        return Seating(plan, self._wrapped)  # Buffers are new objects now.
+        return Placement(plan, self._wrapped)  # Buffers are new objects now.
 
     def _materialize(self, wanted: Mapping[str, Any] | None, prefix: str = "") -> None:
         """Give memory, where they belong, to the tensors on `meta` that `wanted` has values for; by default to all."""
-        seating = None if self._plan is None or self._moved_to else Seating(self._plan, self._wrapped)
+        placement = None if self._plan is None or self._moved_to else Placement(self._plan, self._wrapped)
         for item in self._wrapped.named_modules(remove_duplicate=False):
             for name, tensor, _ in named_tensors(*item):
                 value = tensor if wanted is None else wanted.get(prefix + name)
@@ -170,7 +171,7 @@ class ModelParallel(Spread):
                     isinstance(value, Tensor) and not value.is_meta and value.shape == tensor.shape
                 )
                 if tensor.is_meta and fills:
-                    moving.materialize(tensor, seating.home(tensor) if seating else self._moved_to or CPU)
+                    moving.materialize(tensor, placement.home(tensor) if placement else self._moved_to or CPU)
 
     def to_empty(self, *, device: Device | None = None, recurse: bool = True) -> ModelParallel:
         """Give each tensor on `meta` uninitialized memory on its own device; on the CPU, while there is no plan."""
@@ -209,7 +210,7 @@ class ModelParallel(Spread):
 
     def _check_copies(self) -> None:
         """The caller is about to read the model's tensors, and may think that it has changed one."""
-        if not torch.compiler.is_compiling() and current_call() is None:
+        if not torch.compiler.is_compiling() and current_transform() is None:
             turn_of(self._wrapped).check_copies()
 
     # Running
@@ -253,13 +254,13 @@ class ModelParallel(Spread):
                 if self._needs_plan(name, is_forward):  # Another thread may have made one meanwhile.
                     self._plan_for(name, is_forward, (args, kwargs))
         assert self._plan is not None
-        seating = self._seat(self._plan)
+        placement = self._seat(self._plan)
         if tensors or is_forward:
-            self._require_data(seating.tensors)
-        home = tensors[0].device if tensors else seating.devices[0]
+            self._require_data(placement.tensors)
+        home = tensors[0].device if tensors else placement.devices[0]
         try:
-            call = self._call_for(seating, (name, self.training), (args, kwargs))
-            turn = turn_of(self._wrapped).taken(seating) if isinstance(call, ExactCall) else nullcontext()
+            call = self._call_for(placement, (name, self.training), (args, kwargs))
+            turn = turn_of(self._wrapped).taken(placement) if isinstance(call, ExactCall) else nullcontext()
             with turn, for_the_callers_checkpoint():
                 result = call.run(op.func, crossing, home)
         except torch.OutOfMemoryError as error:
@@ -268,13 +269,13 @@ class ModelParallel(Spread):
         self._warn_of_backward((args, kwargs), result)
         return result
 
-    def _call_for(self, seating: Seating, key: Hashable, arguments: batches.Arguments) -> PlacedCall:
+    def _call_for(self, placement: Placement, key: Hashable, arguments: batches.Arguments) -> PlaceTransform:
         count = min(self._microbatches, batches.rows_of(arguments) or 0) if self._microbatches > 1 else 1
         # Split tensors cannot hold those of a `torch.func` transform, and the whole batch gives the same answer.
-        if count < 2 or (self._statistics == "batch" and private.in_func_transform()):
-            return PlacedCall(seating)
-        kind = ExactCall if self._statistics == "batch" else SeparateCall
-        return kind(seating, self._needs.setdefault(key, {}), count)
+        if count < 2 or (self._statistics == "batch" and _torch.in_func_transform()):
+            return PlaceTransform(placement)
+        kind = ExactCall if self._statistics == "batch" else SeparatePipeline
+        return kind(placement, self._needs.setdefault(key, {}), count)
 
     @staticmethod
     def _require_data(tensors: Mapping[str, Tensor]) -> None:

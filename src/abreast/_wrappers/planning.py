@@ -12,23 +12,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from abreast._core.call import suspended
-from abreast._core.devices import Device, default_devices
-from abreast._core.interrupts import guarded
-from abreast._core.report import warn_once
-from abreast._core.tree import leaves
-from abreast._placement import batches
-from abreast._placement.advice import does_not_fit
-from abreast._placement.ledger import nbytes_of
-from abreast._placement.measure import measure
-from abreast._placement.optimizers import MakeOptimizer
-from abreast._placement.plan import Plan
-from abreast._placement.planner import Machine, make_plan
-from abreast._placement.profile import Profile
-from abreast._placement.sizes import Memory, free_memory, given_budgets
-from abreast._placement.step import Step
+from abreast._devices import Device, default_devices
+from abreast._dispatch.interrupts import guarded
+from abreast._dispatch.transform import suspended
+from abreast._explain.report import warn_once
+from abreast._placement.measure.advice import does_not_fit
+from abreast._placement.measure.allocations import nbytes_of
+from abreast._placement.measure.measure import measure
+from abreast._placement.measure.optimizers import MakeOptimizer
+from abreast._placement.measure.step import Step
+from abreast._placement.plan.plan import Plan
+from abreast._placement.plan.planner import Machine, make_plan
+from abreast._placement.plan.profile import Profile
+from abreast._placement.plan.sizes import Memory, free_memory, given_budgets
+from abreast._placement.run import batches
+from abreast._state.tree import leaves
 from abreast._wrappers.base import unwrap
-from abreast._wrappers.spread import Spread
+from abreast._wrappers.multi_device import MultiDeviceWrapper
 
 #: Held while a plan is made. Measuring borrows the process's random state and warning filters.
 planning = threading.RLock()
@@ -157,7 +157,7 @@ def plan(
     Raises:
         torch.OutOfMemoryError: Nothing fits. The message says what would.
     """
-    module = module.module if isinstance(module, Spread) else unwrap(module)
+    module = module.module if isinstance(module, MultiDeviceWrapper) else unwrap(module)
     if not isinstance(module, nn.Module):
         raise TypeError(f"abreast.plan measures an nn.Module, but got {module!r}. Pass an instance of your model.")
     if isinstance(args, torch.Tensor):

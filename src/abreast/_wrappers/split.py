@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from abreast._core import gates, private
-from abreast._core.devices import Device, as_devices
+from abreast import _torch
+from abreast._devices import Device, as_devices
+from abreast._dispatch import gates
 from abreast._distributed.ranks import check_batch, group_for, split_over
 from abreast._split.group import group_of
 from abreast._split.partition import even
@@ -32,8 +33,8 @@ def split(tensor: Tensor, devices: Iterable[Device] | None = None, dim: int = 0,
         raise ValueError(f"Cannot split a tensor of shape {tuple(tensor.shape)} on dim {dim}. Pass one of its axes.")
     check_batch(batch or "whole")
     gates.install()
-    with private.no_modes():
-        whole, batch = (tensor.whole(), "whole") if isinstance(tensor, Split) else (tensor, batch)
+    with _torch.no_modes():
+        whole, batch = (tensor.full_tensor(), "whole") if isinstance(tensor, Split) else (tensor, batch)
         if not can_split(whole):
             raise TypeError(
                 f"Cannot split a {type(whole).__name__} of layout {whole.layout}. Pass a dense torch.Tensor."

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from abreast._core import private
+from abreast import _torch
 from abreast._kernels import adam
 from abreast.optim._base import MemberOptimizer, Work, advance, buffer
 from abreast.optim._state import Group
@@ -143,7 +143,7 @@ def _has_kernel(*tensors: Tensor) -> bool:
 def _step_by_kernel(work: list[list[Tensor]], lr: Column, betas: tuple[float, float], eps: float) -> None:
     """Each item of `work` is a parameter, its gradient, its count of steps and its moments."""
     if not isinstance(lr, Tensor):
-        private.fused_adam(*map(list, zip(*work, strict=True)), lr=lr, betas=betas, eps=eps)
+        _torch.fused_adam(*map(list, zip(*work, strict=True)), lr=lr, betas=betas, eps=eps)
         return
     if adam.step(list(zip(*work, strict=True)), lr, betas, eps):
         return
@@ -153,8 +153,8 @@ def _step_by_kernel(work: list[list[Tensor]], lr: Column, betas: tuple[float, fl
     for chunk in _chunks([[shaped[item[0].ndim], *item] for item in work], _CHUNK[lr.device.type]):
         factors, parameters, *rest = map(list, zip(*chunk, strict=True))
         changes = list(map(torch.zeros_like, parameters))
-        private.fused_adam(changes, *rest, lr=1.0, betas=betas, eps=eps)
-        private.addcmul_all(parameters, changes, factors)
+        _torch.fused_adam(changes, *rest, lr=1.0, betas=betas, eps=eps)
+        _torch.addcmul_all(parameters, changes, factors)
 
 
 def _chunks(work: list[list[Tensor]], limit: int) -> Iterator[list[list[Tensor]]]:

@@ -13,8 +13,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.report import user_depth
+from abreast import _torch
+from abreast._explain.report import user_depth
 from abreast._stacked.absence import ABSENT, anyone_absent, present, set_present
 from abreast._stacked.constants import constant, is_capturing
 from abreast.optim._state import Group, check_group_count, check_loaded, check_step, families
@@ -243,7 +243,7 @@ def advance(work: list[Work]) -> list[Tensor]:
         if item.active is not None and item.active.ndim > step.ndim:
             step = item.state["step"] = step.expand(len(item.active)).clone()
         steps.append(step)
-    private.add_all(steps, [one if item.active is None else item.active for item in work])
+    _torch.add_all(steps, [one if item.active is None else item.active for item in work])
     return steps
 
 

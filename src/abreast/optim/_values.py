@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core.report import warn_once
-from abreast._stacked import registry
+from abreast._explain.report import warn_once
+from abreast._members import registry
 from abreast._stacked.constants import constant
 
 #: One number, or one for each member.

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from abreast._core.report import note_fallback
+from abreast._explain.report import note_fallback
 from abreast._kernels.checks import check_problem
 from abreast._kernels.compositions import grouped, summing_dtype
 from abreast._kernels.operands import arrange, extent, geometry, stands_for

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.copies import recording
-from abreast._core.op import Op
-from abreast._core.report import warn_once
-from abreast._core.shell import flatten, stand_in
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._dispatch.shell import flatten, stand_in
+from abreast._explain.report import warn_once
+from abreast._ops.op import Op
 from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
 from abreast._split.neighbours import note_retaining
 from abreast._split.scope import current_scope
@@ -77,7 +77,7 @@ def get_grad(op: Op) -> Any:
 @cache
 def _group_by_reported_device() -> None:
     """Optimizers and clipping sort tensors by device in C++, where a split tensor is on `meta`."""
-    private.reroute_grouping(Split, stand_in)
+    _torch.reroute_grouping(Split, stand_in)
 
 
 class _Rescaled(Memory):
@@ -115,7 +115,7 @@ def set_data(op: Op) -> None:
             x.become(x.with_parts(x.pieces))
             if source is not None:  # It is still the caller's tensor, whose `.grad` the model may go on to read.
                 source.data, x.memory = x.gathered_for("data=", source.device), memory
-                current_scope().arguments.setdefault(private.storage_id(source), []).append(memory)
+                current_scope().arguments.setdefault(_torch.storage_id(source), []).append(memory)
         elif x.requires_grad:
             raise current_scope().refusal(
                 f"Cannot give a split tensor of shape {tuple(x.shape)} that requires a gradient data of shape "
@@ -134,7 +134,7 @@ def _seeds(op: Op, outputs: Sequence[Tensor], given: Any) -> tuple[list[Tensor],
         if not isinstance(output, Split):
             pairs.append((output, None if seed is None else parts_like(op, output, seed)[0]))
         elif seed is None:
-            pairs.append((output.whole(), None))
+            pairs.append((output.full_tensor(), None))
         else:
             parts = list(zip(output.pieces, gradient_parts(op, output, seed), strict=True))
             pairs += [pair for pair in parts if pair[0].requires_grad] or parts
@@ -195,7 +195,7 @@ def grad(op: Op) -> Any:
     for index, x in enumerate(inputs):
         result = gradient_builder(x)([found.get(id(p)) for p in x.pieces]) if isinstance(x, Split) else found[id(x)]
         if result is None and not allow_unused:
-            raise private.unused_input(index)
+            raise _torch.unused_input(index)
         result = torch.zeros_like(x) if result is None and materialize else result
         if result is not None and (given := _listed(op.args[1])[index]) is not x:
             result = given.with_parts(parts_like(op, given, result))

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.op import Op
+from abreast import _torch
+from abreast._ops.op import Op
 from abreast._split.pieces import first_spread, led_by, rowwise
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split
@@ -86,7 +86,7 @@ def batch_norm(op: Op) -> Any:
         raise Decline
     frame, group = led_by(op, x)[0], x.group
     pieces = frame.cut(x, axis)
-    is_eager = private.is_eager()  # Forward mode needs stock operators.
+    is_eager = _torch.is_eager()  # Forward mode needs stock operators.
     counts, means, variances = group.stacked(list(map(_Moments.apply if is_eager else _moments, pieces))).unbind(1)
     total = x.numel() // x.shape[1]
     shares = counts.detach() / total

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from abreast._core import families, private
-from abreast._core.devices import CPU, as_device
-from abreast._core.op import Op
-from abreast._core.shell import DESCRIPTIONS, describe, stand_in
+from abreast import _torch
+from abreast._devices import CPU, as_device
+from abreast._dispatch.shell import DESCRIPTIONS, describe, stand_in
+from abreast._ops import families
+from abreast._ops.op import Op
 from abreast._split.fallback import fallback
 from abreast._split.pieces import first_spread, led_by, rowwise
 from abreast._split.scope import current_scope
@@ -72,7 +73,7 @@ def to(op: Op) -> Any:
         return convert(Op(op.func, (x, *args), kwargs))
     flags = [value for value in args if isinstance(value, bool)]
     copied = kwargs.pop("copy", flags[1:] == [True])
-    device, dtype, memory_format = private.parse_to(*args[: len(args) - len(flags)], **kwargs)
+    device, dtype, memory_format = _torch.parse_to(*args[: len(args) - len(flags)], **kwargs)
     options: dict[str, Any] = {"memory_format": memory_format} if memory_format is not None else {}
     if not _stays(x, device):
         current_scope().waited |= device == CPU
@@ -145,11 +146,11 @@ def to_numpy(op: Op) -> Any:
 def text(op: Op) -> Any:
     x = op.args[0]
     if op.name == "__format__" and (x.ndim == 0 or op.args[1]):
-        return format(x.whole().detach(), op.args[1])
+        return format(x.full_tensor().detach(), op.args[1])
     if x.axis is not None and not x.group.is_local:  # Printing on one rank must not wait for the others.
         return f"split(this rank's rows={x.pieces[0].detach()!r}, dim={x.axis}, of={x.partition.total})"
     how = f"on='{x.pieces[0].device}'" if x.axis is None else f"dim={x.axis}, rows={list(x.partition.rows.values())}"
-    return f"split({x.whole().detach()!r}, {how})"
+    return f"split({x.full_tensor().detach()!r}, {how})"
 
 
 @always("Tensor.__reduce_ex__ Tensor.__deepcopy__")

@@ -10,11 +10,11 @@ from typing import Any
 from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.hooks import RemovableHandle
 
-from abreast._core import private
-from abreast._core.copies import recording
-from abreast._core.op import Op
-from abreast._core.originals import Original
-from abreast._core.passes import TOO_LATE, call_hooks, current_pass
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._autograd.originals import Original
+from abreast._autograd.passes import TOO_LATE, call_hooks, current_pass
+from abreast._ops.op import Op
 from abreast._split.backward import among_shards, returning_plain
 from abreast._split.gradients import Builder, Meeting, cut_like, gradient_builder
 from abreast._split.neighbours import is_needless
@@ -27,7 +27,7 @@ def register_hook(op: Op) -> Any:
     x, hook = op.args
     if not x.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-    if private.is_sharding_hook(hook) and x.argument is None:  # It only needs to know that backward has come this far.
+    if _torch.is_sharding_hook(hook) and x.argument is None:  # It only needs to know that backward has come this far.
         return x.pieces[0].register_hook(hook)
     if (source := x.argument) is not None:
         return source.register_hook(returning_plain(hook))

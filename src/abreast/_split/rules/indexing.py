@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
+from abreast._ops.op import Op
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, dims_of, first_spread, leader, led_by, rowwise
 from abreast._split.rules.joins import take_rows
 from abreast._split.rules.views import row, rows, view_of
 from abreast._split.scope import current_scope
-from abreast._split.tensor import Decline, Split, is_spread, spread
+from abreast._split.tensor import Decline, Split, from_pieces, is_spread
 
 rule = Split.rules.family
 ALL = slice(None)
@@ -158,7 +158,7 @@ class _Advanced:
         (mask, axis), group, partition = self.mask, self.frame.group, self.frame.partition
         if axis == 0 and partition.simple:
             return group.counted(partition, counts or [int(piece.sum()) for piece in self.frame.cut(mask, axis)])
-        chosen = (mask.whole() if isinstance(mask, Split) else mask).nonzero()[:, axis].tolist()
+        chosen = (mask.full_tensor() if isinstance(mask, Split) else mask).nonzero()[:, axis].tolist()
         return Partition.owned_by(partition.owners[index] for index in chosen)
 
 
@@ -181,7 +181,7 @@ def getitem(op: Op) -> Any:
     by_slot = dict(zip(plan.frame.slots, results, strict=True))
     if not all(slot in by_slot for slot in group.slots(partition)):
         raise Decline
-    return spread(group, plan.axis, partition, [by_slot[slot] for slot in group.slots(partition)])
+    return from_pieces(group, plan.axis, partition, [by_slot[slot] for slot in group.slots(partition)])
 
 
 @rule("Tensor.__setitem__")

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.op import Op
+from abreast import _torch
+from abreast._ops.op import Op
 from abreast._split.gradients import Meeting
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, dims_of, first_spread, leader, led_by, rowwise
 from abreast._split.scope import current_scope
-from abreast._split.tensor import Decline, Split, is_spread, spread
+from abreast._split.tensor import Decline, Split, from_pieces, is_spread
 
 rule = Split.rules.family
 
@@ -73,10 +73,10 @@ def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: i
     dtype = _promoted(tensors)
     joined = [torch.cat(parts[slot], dim).to(dtype) for slot in group.slots(partition)]
     is_uneven = len(joined) > 1 and any(len(parts[slot]) < len(tensors) for slot in group.slots(partition))
-    if is_uneven and any(piece.requires_grad for piece in joined) and private.is_eager():
+    if is_uneven and any(piece.requires_grad for piece in joined) and _torch.is_eager():
         # A slice may drop all the pieces that an operand went into. Its gradient is then zero, and not None.
         joined = Meeting.apply(tuple, *joined)
-    return spread(group, dim, partition, joined)
+    return from_pieces(group, dim, partition, joined)
 
 
 @Split.always.family("torch.stack")
@@ -105,7 +105,7 @@ def _relaid(op: Op, x: Split, axis: int, partition: Partition) -> Any:
     frame, own = led_by(op, x)
     if not partition.total:
         raise Decline
-    return spread(x.group, axis, partition, frame.run(op.replace(0, "input", frame.cut(x, own))))
+    return from_pieces(x.group, axis, partition, frame.run(op.replace(0, "input", frame.cut(x, own))))
 
 
 @rule("Tensor.repeat tile")
@@ -149,7 +149,7 @@ def take_rows(op: Op, x: Split, index: Tensor) -> Any:
         raise Decline
     if index.device.type != "cpu" and not scope.waited:
         raise Decline
-    wanted = index.whole().tolist() if isinstance(index, Split) else scope.copies.get(index, "list", index.tolist)
+    wanted = index.full_tensor().tolist() if isinstance(index, Split) else scope.copies.get(index, "list", index.tolist)
     if min(wanted) < (0 if op.name == "index_select" else -total) or max(wanted) >= total:
         raise Decline
     partition, local = x.partition.taken(wanted)
@@ -160,4 +160,4 @@ def take_rows(op: Op, x: Split, index: Tensor) -> Any:
         )
         for slot in x.group.slots(partition)
     ]
-    return spread(x.group, x.axis, partition, chosen)
+    return from_pieces(x.group, x.axis, partition, chosen)

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from abreast import functional
-from abreast._core.op import Op
-from abreast._core.rules import Rule
+from abreast._dispatch.rules import Rule
+from abreast._ops.op import Op
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise, rowwise_if_filled
 from abreast._split.rules.products import cast_once

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
+from abreast._ops.op import Op
 from abreast._split.pieces import Pieces, first_spread, leader, led_by
 from abreast._split.rules.pointwise import pointwise
 from abreast._split.tensor import Decline, Split, is_spread

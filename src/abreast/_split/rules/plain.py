@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import families, private
-from abreast._core.devices import send
-from abreast._core.op import Op
-from abreast._core.rules import Rules
+from abreast import _torch
+from abreast._devices import send
+from abreast._dispatch.rules import Rules
+from abreast._ops import families
+from abreast._ops.op import Op
 from abreast._split.backward import returning_plain
 from abreast._split.mirrors import Mirror, moved
 from abreast._split.rules.autograd import differentiating
@@ -30,7 +31,7 @@ def _arange(op: Op) -> Any:
         and not op.kwargs.keys() & {"start", "step", "out"}
         and (len(op.args) > 1 or "end" not in op.kwargs)
     ):
-        current_scope().aranges[private.storage_id(result)] = result
+        current_scope().aranges[_torch.storage_id(result)] = result
     for tensor in op.written():
         current_scope().wrote(tensor)
     return result
@@ -42,7 +43,7 @@ def _move(op: Op) -> Any:
     if (x.device.type == "cpu") != (result.device.type == "cpu") and not op.kwargs.get("non_blocking"):
         scope.waited = True
     if x.device != result.device and x.dtype == result.dtype == torch.int64 and x.ndim == 1 and scope.is_arange(x):
-        scope.aranges[private.storage_id(result)] = result
+        scope.aranges[_torch.storage_id(result)] = result
     return result
 
 
@@ -90,7 +91,7 @@ def _set_for_the_caller(op: Op) -> Any:
 
 def _mirror_of_a_leaf(x: Tensor) -> Any:
     """The Mirror of an argument that was moved, if the caller's tensor is a leaf."""
-    mirror = current_scope().mirrors.get(private.storage_id(x))
+    mirror = current_scope().mirrors.get(_torch.storage_id(x))
     if mirror is None or mirror.copy is not x or isinstance(mirror.source, Split):
         return None
     return mirror if mirror.source.is_leaf else None

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import families
-from abreast._core.op import Op
+from abreast._ops import families
+from abreast._ops.op import Op
 from abreast._split.pieces import Frame, first_spread, leader, led_by, rowwise
 from abreast._split.tensor import Decline, Split
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._core.op import Op
+from abreast._ops.op import Op
 from abreast._split.pieces import Frame, Pieces, led_by, rowwise
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, is_spread
@@ -59,7 +59,7 @@ def cast_once(op: Op, position: int, name: str) -> Op:
     if x.axis is None or x.group.mixed or not torch.is_autocast_enabled(kind):
         return op
     scope, dtype = current_scope(), torch.get_autocast_dtype(kind)
-    replicas = led_by(op, x)[0].whole(weight)
+    replicas = led_by(op, x)[0].replicate(weight)
     return op.replace(position, name, Pieces([r if r is weight else scope.cast(r, dtype) for r in replicas]))
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.devices import CPU
-from abreast._core.op import Op
-from abreast._core.tree import map_operands, tensors_in
+from abreast._devices import CPU
+from abreast._ops.op import Op
+from abreast._ops.operands import map_operands, tensors_in
 from abreast._split.group import Group
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by
@@ -95,7 +95,7 @@ def sort(op: Op) -> Any:
 
 def on_host(lengths: Tensor) -> Tensor:
     """The wrapper moves all arguments to the devices, but torch wants lengths on the CPU."""
-    return lengths.whole(CPU) if isinstance(lengths, Split) else lengths.cpu()
+    return lengths.full_tensor(CPU) if isinstance(lengths, Split) else lengths.cpu()
 
 
 @Split.always.family("VF._pack_padded_sequence")

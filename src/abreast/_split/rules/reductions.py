@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
-from abreast._core.rules import resolve
+from abreast._dispatch.rules import resolve
+from abreast._ops.op import Op
 from abreast._split.pieces import dims_of, first_spread, led_by, rowwise, rowwise_if_filled
 from abreast._split.rules.pointwise import pointwise
 from abreast._split.tensor import Decline, Split

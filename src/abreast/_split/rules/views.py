@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
-from abreast._core.report import note_fallback
+from abreast._explain.report import note_fallback
+from abreast._ops.op import Op
 from abreast._split.fallback import fallback
 from abreast._split.partition import Partition, reshaped
 from abreast._split.pieces import Frame, dims_of, first_spread, led_by, rowwise
 from abreast._split.scope import current_scope
-from abreast._split.tensor import Decline, Memory, Split, aliased, resident, spread
+from abreast._split.tensor import Decline, Memory, Split, aliased, from_pieces, resident
 
 rule = Split.rules.family
 
@@ -34,7 +34,7 @@ def _tracer(x: Split) -> Tensor:
 
 def view_of(x: Split, pieces: Sequence[Tensor], axis: int, meta: Tensor, partition: Partition | None = None) -> Split:
     x.used = True
-    return spread(x.group, axis, partition or x.partition, pieces).viewing(x, meta)
+    return from_pieces(x.group, axis, partition or x.partition, pieces).viewing(x, meta)
 
 
 def rows(x: Split, start: int, stop: int, meta: Tensor) -> Split:
@@ -96,17 +96,19 @@ def reshape(op: Op) -> Any:
         shared = list(map(aliased, pieces, x.pieces))
         if not is_view:
             x.used = True
-            return spread(x.group, *place, [p.clone() if same else p for p, same in zip(pieces, shared, strict=True)])
+            return from_pieces(
+                x.group, *place, [p.clone() if same else p for p, same in zip(pieces, shared, strict=True)]
+            )
         if all(shared):
             return view_of(x, pieces, place[0], meta, place[1])
         x.used, pieces = True, [piece.clone(memory_format=torch.contiguous_format) for piece in x.pieces]
-        result = spread(x.group, *place, [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)])
+        result = from_pieces(x.group, *place, [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)])
         result.memory, result._meta = Memory.mirroring(x, x.with_parts(pieces)), meta
         return result
     if is_view:
         return Split.fallback(op)
     note_fallback(op.name, f"gathered and run on {x.device}")
-    return x.whole().reshape(meta.shape)
+    return x.full_tensor().reshape(meta.shape)
 
 
 @rule("Tensor.contiguous")

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.rules import decompose
+from abreast import _torch
+from abreast._dispatch.rules import decompose
+from abreast._ops.op import Op
 from abreast._stacked.rules.layers import GRID_LIMIT
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
@@ -43,7 +43,7 @@ def attention(op: Op) -> Any:
     if merged and mask is not None and (type(mask) is Stacked or (mask.ndim == 4 and len(mask) > 1)):
         mask = aligned(mask, 4).expand(count, batch, -1, -1, -1).flatten(0, 1)
     op = op.replace(3, "attn_mask", aligned(mask, ndim))
-    if ndim == 3 and (batch > GRID_LIMIT or private.needs_stock_operators()):
+    if ndim == 3 and (batch > GRID_LIMIT or _torch.needs_stock_operators()):
         # The fast kernels limit the heads too, and have no forward mode. With five axes it gets a lone member's kernel.
         return wrap(op.run(lambda x: x.unsqueeze(1) if x.ndim == 4 else x).squeeze(1))
     result = _in_chunks(op)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.call import current_call, suspended
-from abreast._core.op import Op
-from abreast._core.tree import map_operands, tensors_in
+from abreast import _torch
+from abreast._dispatch.transform import current_transform, suspended
+from abreast._ops.op import Op
+from abreast._ops.operands import map_operands, tensors_in
 from abreast._stacked.fallback import note_false_copy, tell
-from abreast._stacked.lineage import own_copies
+from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import FINAL, RULES, Stacked, cannot_resize, count_of, diverged, stack_of, wrap
 
 
@@ -48,7 +48,7 @@ def gradient(op: Op) -> Any:
         )
     if x.stack.grad is None:
         return None
-    if (journal := getattr(current_call(), "journal", None)) is not None:
+    if (journal := getattr(current_transform(), "journal", None)) is not None:
         journal.before_gradient(x.stack)
     return wrap(x.stack.grad)
 
@@ -56,7 +56,7 @@ def gradient(op: Op) -> Any:
 @_final("Tensor.grad=")
 def set_gradient(op: Op) -> None:
     x, value = op.args
-    if (journal := getattr(current_call(), "journal", None)) is not None:
+    if (journal := getattr(current_transform(), "journal", None)) is not None:
         journal.before_gradient(x.stack)
     x.stack.grad = None if value is None else _own_stack(value, len(x.stack))
 
@@ -128,7 +128,7 @@ def _leaves(outputs: list[Tensor]) -> Iterator[Tensor]:
     seen = set(nodes)
     while nodes:
         node = nodes.pop()
-        if (leaf := private.leaf_of(node)) is not None:
+        if (leaf := _torch.leaf_of(node)) is not None:
             yield leaf
         fresh = {parent for parent, _ in node.next_functions if parent is not None} - seen
         seen |= fresh
@@ -143,7 +143,7 @@ def backward(op: Op) -> None:
     stacks = [stack_of(y, count) for y in outputs]
     if inputs := tensors_in(options.pop("inputs", None)):
         options["inputs"] = [x.stack if type(x) is Stacked else x for x in inputs]
-    call: Any = current_call()
+    call: Any = current_transform()
     if getattr(call, "attempting", False):
         call.check_hooks()
         call.ran_backward = True

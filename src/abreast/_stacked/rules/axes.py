@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
-from abreast._core.rules import Decline
+from abreast._dispatch.rules import Decline
+from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, count_of, rewrap, stack_of, wrap, wrap_all
 
 

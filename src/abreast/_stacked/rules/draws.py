@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
+from abreast._ops.op import Op
 from abreast._stacked.fallback import loop
 from abreast._stacked.rules.axes import listed
 from abreast._stacked.rules.layers import on_batch

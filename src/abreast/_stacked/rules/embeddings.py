@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.report import warn_once
+from abreast import _torch
+from abreast._explain.report import warn_once
+from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, count_of, stack_of, wrap
 
 
@@ -60,13 +60,11 @@ def embedding(op: Op) -> Any:
         return wrap(F.embedding(ids.stack, weight, **op.kwargs))
     _warn_if_sparse(op)
     count, padding = count_of(ids, weight), op.kwargs["padding_idx"]
-    if (
-        padding is not None and private.needs_stock_operators()
-    ):  # Torch drops a padding row's gradient, not its tangent.
+    if padding is not None and _torch.needs_stock_operators():  # Torch drops a padding row's gradient, not its tangent.
         return NotImplemented
     table, rows = _table_and_rows(stack_of(ids, count), weight, count)
     result = F.embedding(rows, table, **options)
-    if padding is not None and (result.requires_grad or private.in_func_transform()):  # vmap hides requires_grad.
+    if padding is not None and (result.requires_grad or _torch.in_func_transform()):  # vmap hides requires_grad.
         padded = stack_of(ids, count) == padding % len(weight)
         result = torch.where(padded.unsqueeze(-1), result.detach(), result)
     return wrap(result)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
+from abreast._ops.op import Op
 from abreast._stacked.fallback import fallback, note_false_copy
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from abreast import _kernels
-from abreast._core.op import Op
-from abreast._core.tree import map_operands
+from abreast._ops.op import Op
+from abreast._ops.operands import map_operands
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, is_folded, stack_of, wrap
 
 #: The most that some CUDA kernels take on one axis, which they lay along y or z of their grid.

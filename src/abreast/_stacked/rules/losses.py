@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.op import Op
-from abreast._core.rules import decompose
+from abreast._dispatch.rules import decompose
+from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, count_of, stack_of, wrap
 
 RULES.family("F.linear_cross_entropy")(decompose)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import private
-from abreast._core.call import suspended
+from abreast import _torch
+from abreast._dispatch.transform import suspended
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.default
 _tanh_backward = torch.ops.aten.tanh_backward.default
@@ -51,7 +51,7 @@ class _Sweep(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         xs, h, c, weight, *saved = ctx.saved_tensors
-        with private.no_autocast():
+        with _torch.no_autocast():
             if not torch.is_grad_enabled():
                 return _gradients(weight, saved, grads[0], grads[1], ctx.needs_input_grad)
             # For a gradient of the gradient, the steps are run again where autograd sees them.
@@ -105,5 +105,5 @@ def sweep(
     )
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
     with suspended():
-        hs, c = (_Sweep.apply if tracked and private.is_eager() else _by_autograd)(*operands)
+        hs, c = (_Sweep.apply if tracked and _torch.is_eager() else _by_autograd)(*operands)
     return (hs.flip(0) if backwards else hs).permute(1, 0, 3, 2), (hs[-1].mT, c.mT)

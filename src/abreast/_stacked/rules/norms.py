@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from abreast._core import private
-from abreast._core.op import Op
-from abreast._core.rules import decompose
+from abreast import _torch
+from abreast._dispatch.rules import decompose
+from abreast._ops.op import Op
 from abreast._stacked.rules.layers import GRID_LIMIT, fold, on_batch, unfold
 from abreast._stacked.tensor import FINAL, RULES, aligned, count_of, is_folded, stack_of, wrap
 
@@ -65,7 +65,7 @@ def by_group(op: Op) -> Any:
     if x.ndim < 2 or x.shape[1] % groups or any(v is not None and v.shape != x.shape[1:2] for v in (weight, bias)):
         return NotImplemented
     stack = stack_of(x, count)
-    if private.needs_stock_operators():  # In torch 2.13, its forward mode fails with channels last.
+    if _torch.needs_stock_operators():  # In torch 2.13, its forward mode fails with channels last.
         stack = stack.contiguous()
     if weight is None and bias is None and not is_folded(stack):
         return on_batch(op)

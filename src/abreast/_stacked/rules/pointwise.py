@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core import families
-from abreast._core.call import current_call
-from abreast._core.op import Op
-from abreast._core.rules import Decline
-from abreast._core.shell import DESCRIPTIONS, describe, stand_in
-from abreast._core.tree import map_operands
+from abreast._dispatch.rules import Decline
+from abreast._dispatch.shell import DESCRIPTIONS, describe, stand_in
+from abreast._dispatch.transform import current_transform
+from abreast._ops import families
+from abreast._ops.op import Op
+from abreast._ops.operands import map_operands
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, diverged, rewrap, stack_of, wrap, wrap_all
 
 RULES.family(DESCRIPTIONS)(describe)
@@ -103,7 +103,7 @@ def _run(op: Op) -> Any:
     """Run an operation whose first argument alone may be stacked."""
     if type(op.args[0]) is Stacked:
         return Stacked.dispatch_op(op)
-    call = current_call()
+    call = current_transform()
     return op.run() if call is None else call.plain(op)
 
 
@@ -152,7 +152,7 @@ def to_python(op: Op) -> Any:
     first = op.func(stack[0])
     if isinstance(first, bool):
         stack = stack.bool()
-    if getattr(current_call(), "parted", None):  # The attempt is lost already. A model that retries must get out.
+    if getattr(current_transform(), "parted", None):  # The attempt is lost already. A model that retries must get out.
         return first
     if not ((stack == stack[0]) | (stack.isnan() & stack[0].isnan())).all():
         raise diverged("members' own values reach Python, and differ")

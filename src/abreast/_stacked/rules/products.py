@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from abreast import _kernels
-from abreast._core.call import suspended
-from abreast._core.op import Op
+from abreast._dispatch.transform import suspended
+from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
 # The kernel's autograd Function saves a transposing copy of the weight's gradient. For a layer with few inputs that

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from abreast._core import private
-from abreast._core.op import Op
+from abreast import _torch
+from abreast._ops.op import Op
 from abreast._stacked.rules import lstm
 from abreast._stacked.rules.products import linear_of
 from abreast._stacked.tensor import RULES, Stacked, count_of, diverged, is_attempting, is_folded, stack_of, wrap
@@ -119,7 +119,7 @@ def recurrent(op: Op) -> Any:
     return wrap(rows), *(wrap(torch.stack(column, 1)) for column in zip(*finals, strict=True))
 
 
-@RULES.family("", *private.PACKING)
+@RULES.family("", *_torch.PACKING)
 def packing(op: Op) -> Any:
     """Members ride along as a feature axis. The lengths and batch sizes stay plain."""
     x, lengths, *rest = op.args
@@ -127,6 +127,6 @@ def packing(op: Op) -> Any:
         if not is_attempting():
             return NotImplemented
         raise diverged("members pack sequences by lengths of their own")
-    before, after = (2, 1) if op.func is private.PACKING[0] else (1, 2)
+    before, after = (2, 1) if op.func is _torch.PACKING[0] else (1, 2)
     result, sizes = op.func(x.stack.movedim(0, before), lengths, *rest, **op.kwargs)
     return wrap(result.movedim(after, 0).contiguous()), sizes

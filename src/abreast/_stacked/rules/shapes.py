@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._core.call import current_call
-from abreast._core.copies import recording
-from abreast._core.op import Op
+from abreast._autograd.copies import recording
+from abreast._dispatch.transform import current_transform
+from abreast._ops.op import Op
 from abreast._stacked.fallback import note_false_copy, tell
 from abreast._stacked.rules.axes import listed, shifted
 from abreast._stacked.tensor import (
@@ -127,7 +127,7 @@ def raw_memory(op: Op) -> Any:
 @RULES.family("Tensor.data_ptr Tensor.untyped_storage Tensor.storage Tensor._typed_storage")
 def address(op: Op) -> Any:
     """How savers reach a tensor's bytes."""
-    journal = getattr(current_call(), "journal", None)
+    journal = getattr(current_transform(), "journal", None)
     if journal is not None and journal.holds_parameter(op.args[0].stack):
         raise cannot_save()
     return raw_memory(op)

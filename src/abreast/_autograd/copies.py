@@ -1,0 +1,168 @@
+"""Copies of tensors on other devices, each made once in a call."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast import _torch
+from abreast._autograd import fingerprints
+from abreast._devices import send
+
+T = TypeVar("T")
+
+# In bytes, for each call. Up to here a snapshot costs less than a fingerprint, which the host has to read.
+_SNAPSHOTS = 2**19
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Have autograd record. A copy that is first wanted under `no_grad` may be used again with gradients on."""
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        yield
+    else:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+
+
+class _Entry:
+    __slots__ = ("made", "source", "storage", "tracked", "version")
+
+    def __init__(self, source: weakref.ref[Tensor], storage: int, version: int, tracked: bool) -> None:
+        self.source, self.storage, self.version, self.tracked = source, storage, version, tracked
+        self.made: dict[Hashable, Any] = {}
+
+    def copies(self) -> list[_Saved]:
+        return [_Saved(each) for where, each in self.made.items() if isinstance(where, torch.device)]
+
+
+class _Saved:
+    """A copy that autograd may have saved, itself or as a view such as `weight.t()`. This does not keep it alive."""
+
+    def __init__(self, copy: Tensor) -> None:
+        self.tensor, self._storage = weakref.ref(copy), None
+        if type(copy) is Tensor and copy.layout == torch.strided and not _torch.in_func_transform():
+            self._storage = weakref.ref(copy.untyped_storage())
+            self._dtype, self._place = copy.dtype, (copy.storage_offset(), copy.shape, copy.stride())
+
+    def memory(self) -> Tensor | None:
+        if self._storage is None or (storage := self._storage()) is None:
+            return self.tensor()
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._place)
+
+
+#: For a tensor that a call has written unseen: its version, and the copies that ended calls may have saved.
+_rewritten = WeakIdKeyDictionary()
+
+
+class Copies:
+    """What has been derived from plain tensors, until the source dies, is written to, or the call ends.
+
+    Versions miss writes through `.data`, BatchNorm and fused optimizers, so the call reports each write to `drop`.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, _Entry] = {}
+        self._by_storage: dict[int, set[int]] = {}
+        self._outdated: list[tuple[Tensor, int, _Saved, bool]] = []
+        self._room = _SNAPSHOTS
+
+    def made_from(self, tensor: Tensor) -> dict[Hashable, Any]:
+        """The things made from `tensor`, by key, to read or add to."""
+        entry, version = self._entries.get(id(tensor)), _torch.version(tensor)
+        # A Function's result gains its gradient in place, after a copy without one may have been made.
+        if entry is None or entry.version != version or entry.tracked != tensor.requires_grad:
+            key = id(tensor)
+            self._forget(key)
+            source = weakref.ref(tensor, partial(_source_died, weakref.ref(self), key))
+            entry = self._entries[key] = _Entry(source, _torch.storage_id(tensor), version, tensor.requires_grad)
+            self._by_storage.setdefault(entry.storage, set()).add(key)
+        return entry.made
+
+    def get(self, tensor: Tensor, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make()` derives from `tensor`, made at most once."""
+        made = self.made_from(tensor)
+        if key not in made:
+            with recording():
+                made[key] = make()
+        return made[key]
+
+    def on(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """`tensor` on `device`, to be read but not written."""
+        return tensor if tensor.device == device else self.get(tensor, device, lambda: send(tensor, device))
+
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        """A copy on the tensor's own device, which keeps its values as the other devices' copies do.
+
+        It shares the tensor's version, so autograd still refuses the writes that it would on one device. A second set
+        of large weights could fill the device, so those are only watched, and backward raises if they have changed.
+        """
+
+        def make() -> Tensor:
+            if tensor.nbytes > self._room and tensor.ndim > 1:
+                alias = fingerprints.watched_alias(tensor)
+            else:
+                self._room -= tensor.nbytes
+                alias = tensor[...]
+                alias.data = tensor.detach().clone()
+            self.made_from(tensor)["source"] = tensor  # `update_saved` needs it, though it be a passing `weight.T`.
+            return alias
+
+        return self.get(tensor, tensor.device, make)
+
+    def drop(self, written: Tensor, *, rebound: bool = False) -> None:
+        """Forget what was made from `written` or shares its memory; `rebound` if `.data =` gives it other memory."""
+        for source, earlier in list(_rewritten.items()) if _rewritten and not rebound else ():
+            if _torch.storage_id(source) == _torch.storage_id(written):
+                self._outdated += [(source, version, each, False) for version, each in earlier]
+                earlier.clear()
+        if not self._entries:
+            return
+        for key in {id(written), *self._by_storage.get(_torch.storage_id(written), ())}:
+            if (entry := self._forget(key)) is not None and (source := entry.source()) is not None:
+                self._outdated += [
+                    (source, entry.version, each, rebound and source is written) for each in entry.copies()
+                ]
+
+    def update_saved(self) -> None:
+        """Autograd misses writes through `.data`, so backward on one device reads the new values. Do so too."""
+        outdated, self._outdated = self._outdated, []
+        for source, version, reference, rebound in outdated:
+            saved = reference.tensor() if rebound else reference.memory()
+            if saved is not None and _torch.version(source) == version:
+                if rebound:
+                    saved.data = self.on(source, saved.device).data
+                elif saved.shape == source.shape:
+                    saved.data.copy_(send(source.data, saved.device))
+                    _rewritten.setdefault(source, []).append((version, reference))
+                fingerprints.accept(reference.tensor())
+
+    def clear(self) -> None:
+        """Forget everything, as the call ends. A model that has written to a weight may do so again next time."""
+        for source, earlier in list(_rewritten.items()):
+            if (entry := self._entries.get(id(source))) is not None:
+                earlier += [(entry.version, each) for each in entry.copies()]
+            earlier[:] = [(version, each) for version, each in earlier if each.memory() is not None]
+        self._entries.clear()
+        self._by_storage.clear()
+
+    def _forget(self, key: int) -> _Entry | None:
+        entry = self._entries.pop(key, None)
+        if entry is not None:
+            sharers = self._by_storage[entry.storage]
+            sharers.discard(key)
+            if not sharers:
+                del self._by_storage[entry.storage]
+        return entry
+
+
+def _source_died(reference: weakref.ref[Copies], key: int, _: object) -> None:
+    if (copies := reference()) is not None:
+        copies._forget(key)

@@ -1,1 +1,0 @@
-"""What every capability shares. Imports nothing else from abreast."""

@@ -1,0 +1,1 @@
+"""The stack of transforms, and how each torch call reaches it."""

@@ -1,0 +1,133 @@
+"""Intercepts what ignores `__torch_function__`: autograd Functions, checkpoints, scripted and compiled code.
+
+The gates are installed on first use, never on import. Outside a wrapped call they let plain tensors straight through.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from abreast import _torch
+from abreast._dispatch.shell import Shell, flatten, has_shell
+from abreast._dispatch.transform import current_transform
+from abreast._ops.op import Op
+from abreast._ops.operands import tensors_in
+
+_installing = threading.Lock()
+_installed = False
+
+# Autograd has a thread per device, and each may ask for the same region. Recomputing also sets the global generators.
+recomputing_alone = threading.RLock()
+
+
+def install() -> None:
+    global _installed
+    if _installed:
+        return
+    with _installing:
+        if not _installed:
+            _torch.reroute_function_apply(_opaque)
+            _torch.reroute_scripts(_opaque)
+            _torch.reroute_variable(_variable)
+            _torch.reroute_checkpoint(_checkpoint)
+            _torch.run_compiled_code_eagerly(when=lambda: current_transform() is not None)
+            _installed = True
+
+
+def _opaque(owner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    op, call = Op(run, args, kwargs), current_transform()
+    kind = has_shell(op.tensors())
+    if owner is CheckpointFunction:  # Its region may return shells though it is given none.
+        return _reentrant_checkpoint(run, *args)
+    if kind is None and call is None:
+        result = run(*args, **kwargs)
+        if has_shell(tensors_in(result)) and torch.is_grad_enabled() and any(x.requires_grad for x in op.tensors()):
+            raise RuntimeError(
+                f"{getattr(owner, '__name__', owner)} returned a split or stacked tensor, whose gradient would be "
+                "lost. Have it return abreast.gather(x)."
+            )
+        return result
+    with _torch.no_modes():
+        if kind is not None:
+            return kind.opaque(op, owner)
+        assert call is not None
+        return call.opaque(op, owner)
+
+
+def _variable(
+    stock: Callable[..., Any], data: Any = None, requires_grad: bool = False, *args: Any, **kwargs: Any
+) -> Any:
+    """Torch would set the flag on the shell, which autograd never sees."""
+    if isinstance(data, Shell):
+        return data.detach().requires_grad_(requires_grad)
+    return stock(data, requires_grad, *args, **kwargs)
+
+
+def _recomputation() -> Callable[[], Any]:
+    call = current_transform()
+    return nullcontext if call is None else call.recomputing()
+
+
+def _reentrant_checkpoint(apply: Callable[..., Any], function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
+    """Checkpoint the parts, so that the region still sees shells and autograd does not."""
+    inputs, rebuild_inputs = flatten(args)
+    again = _recomputation()
+    first_run: list[Any] = []
+
+    def region(*inputs: Any) -> tuple[Any, ...]:
+        with again() if first_run else nullcontext():
+            result = function(*rebuild_inputs(inputs))
+        outputs, rebuild_outputs = flatten(result if isinstance(result, tuple) else [result])
+        first_run[:] = rebuild_outputs, isinstance(result, tuple)
+        return tuple(outputs)
+
+    outputs = apply(region, preserve, *inputs)
+    rebuild_outputs, is_tuple = first_run
+    return tuple(rebuild_outputs(outputs)) if is_tuple else rebuild_outputs(outputs)[0]
+
+
+def _checkpoint(
+    start: Callable[..., Iterator[None]], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[None]:
+    """Have a non-reentrant checkpoint recompute once, and under the call that it first ran under."""
+    if not torch.is_grad_enabled() or (current_transform() is None and not has_shell(tensors_in((args, kwargs)))):
+        yield from start(function, args, kwargs)
+        return
+    inputs, rebuild = flatten(args)
+    again = _recomputation()
+
+    def region(*inputs: Any, **kwargs: Any) -> None:
+        with again():
+            function(*rebuild(inputs), **kwargs)
+
+    with closing(start(region, inputs, kwargs)) as stock:  # type: ignore[type-var]
+        next(stock)
+        with _unpacking_alone():
+            yield
+        next(stock, None)
+
+
+def for_the_callers_checkpoint() -> AbstractContextManager[Any]:
+    """A context for a call on several devices. Without it, a checkpoint around the call would recompute on each
+    device's thread at once. A call in backward is that recomputation, and a transform allows no hooks.
+    """
+    return nullcontext() if _torch.backward_task() != -1 or _torch.in_func_transform() else _unpacking_alone()
+
+
+def _unpacking_alone() -> AbstractContextManager[Any]:
+    """A context in which the present saved-tensor hooks, if there are any, get to unpack on one thread at a time."""
+    if not (hooks := _torch.saved_tensor_hooks()):
+        return nullcontext()
+    pack, unpack = hooks
+
+    def unpack_alone(saved: Any) -> Any:
+        with recomputing_alone:
+            return unpack(saved)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack_alone)

@@ -1,0 +1,60 @@
+"""Puts a thread's state right after Ctrl-C.
+
+`with` and `finally` are not enough: an interrupt can arrive as `__exit__` begins, which then never runs. The thread
+would be left with a torch mode on, or with gradients off.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar
+
+import torch
+
+from abreast import _torch
+from abreast._dispatch.transform import current_transform, set_current_transform
+from abreast._state.overlays import active_overlays, set_active_overlays
+
+C = TypeVar("C", bound=Callable[..., Any])
+
+
+def guarded(function: C) -> C:
+    """Decorator: if `function` raises, the thread's modes and current call are as they were before it began."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call, modes, overlays = current_transform(), _torch.mode_stacks(), active_overlays()
+        grad_enabled, multithreading = torch.is_grad_enabled(), _torch.is_multithreading_enabled()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            _finish_exits(error.__traceback__)
+            set_current_transform(call)
+            set_active_overlays(overlays)
+            _torch.set_mode_stacks(modes)
+            torch.set_grad_enabled(grad_enabled)
+            torch.autograd.set_multithreading_enabled(multithreading)
+            raise
+
+    return run  # type: ignore[return-value]
+
+
+def _finish_exits(traceback: TracebackType | None) -> None:
+    """Leave the context managers that the exception kept from being left.
+
+    A generator among them would otherwise clean up when it is collected, in the middle of later code.
+    """
+    while traceback is not None:
+        frame, code = traceback.tb_frame, traceback.tb_frame.f_code
+        if code.co_name in ("__enter__", "__exit__"):
+            manager: Any = frame.f_locals.get("self")
+            # Outer contexts have been left already, so this may find nothing to pop. The caller then sets all anew.
+            with contextlib.suppress(Exception):
+                if code.co_filename == contextlib.__file__:
+                    manager.close() if isinstance(manager, contextlib.ExitStack) else manager.gen.close()
+                elif code.co_name == "__exit__" and traceback.tb_lineno == code.co_firstlineno:
+                    manager.__exit__(None, None, None)
+        traceback = traceback.tb_next

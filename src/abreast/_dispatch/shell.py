@@ -1,0 +1,177 @@
+"""The base of split and stacked tensors: it reports one shape, and holds plain tensors of another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._dispatch.rules import Rules
+from abreast._dispatch.transform import current_transform
+from abreast._ops.op import Op
+
+S = TypeVar("S", bound="Shell")
+
+
+def _is_on(kind: str) -> Any:
+    return property(lambda self: self.device.type == kind)
+
+
+class Shell(Tensor):
+    """Operations are intercepted above autograd, so the graph holds only the plain parts and backward is torch's own.
+
+    A subclass gives `rules`, `fallback`, `opaque`, `parts`, `with_parts` and `whole`.
+    """
+
+    rules: ClassVar[Rules]
+
+    # Instance attributes. They hide Tensor's own, which would report `meta` and cost a trip through the mode.
+    shape: torch.Size = None  # type: ignore[assignment]
+    dtype: torch.dtype = None  # type: ignore[assignment]
+    device: torch.device = None  # type: ignore[assignment]
+    ndim: int = 0
+
+    @classmethod
+    def make(cls: type[S], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> S:
+        """An instance that reports these. `gates.install()` must have run, as it has inside a wrapped call."""
+        self = _torch.new_shell(cls, shape, None, dtype)
+        self.shape, self.dtype, self.device, self.ndim = shape, dtype, device, len(shape)
+        return self
+
+    def become(self: S, other: S) -> S:
+        """Take `other`'s place in every respect but identity, as `unsqueeze_` or `.data =` need."""
+        if self.shape != other.shape or self.dtype != other.dtype:
+            with _torch.no_interception(), _torch.no_dispatch():  # In inference mode, torch would ask the shell.
+                Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        vars(self).update(vars(other))
+        return self
+
+    def parts(self) -> list[Tensor]:
+        """The plain tensors that this one holds."""
+        raise NotImplementedError
+
+    def with_parts(self: S, parts: Sequence[Tensor]) -> S:
+        """A tensor like this one that holds `parts`."""
+        return self.rebuilder()(parts)
+
+    def rebuilder(self: S) -> Callable[[Sequence[Tensor]], S]:
+        """`with_parts`, as a function that does not keep this tensor's memory alive."""
+        raise NotImplementedError
+
+    def full_tensor(self, device: torch.device | None = None) -> Tensor:
+        """What `abreast.gather` returns for this tensor."""
+        raise NotImplementedError
+
+    @classmethod
+    def fallback(cls, op: Op) -> Any:
+        """Run an operation that has no rule, or whose rule declined. Always right, or raises."""
+        raise NotImplementedError
+
+    @classmethod
+    def opaque(cls, op: Op, owner: Any) -> Any:
+        """Run `owner`, a custom autograd Function or scripted code, which `op.func` calls. It must get no shell."""
+        raise NotImplementedError
+
+    @classmethod
+    def dispatch_op(cls, op: Op) -> Any:
+        rule = cls.rules.get(op.func)
+        if rule is not None and op.kwargs.get("out") is None:
+            result = rule(op.respelled() if op.kwargs else op)
+            if result is not NotImplemented:
+                return result
+        return cls.fallback(op)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, call = Op(func, args, kwargs or {}), current_transform()
+        return cls.dispatch_op(op) if call is None else call.shelled(cls, op)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """The last net, for C++ code that ignores `__torch_function__`. Autograd cannot record from down here."""
+        op = Op(func, args, kwargs or {})
+        detaches = func is torch.ops.aten.detach.default
+        if torch.is_grad_enabled() and not detaches and any(tensor.requires_grad for tensor in op.tensors()):
+            raise RuntimeError(
+                f"{func} received a {cls.__name__.lower()} tensor from code that bypasses __torch_function__, "
+                "where its gradient would be lost. Pass it abreast.gather(x), or x.detach() if no gradient is wanted."
+            )
+        with _torch.below_dispatch(), _torch.no_modes():
+            if detaches:
+                return args[0].detach()
+            if op.kwargs.get("device") == torch.device("meta"):  # C++ took the shell's device for the data's.
+                op.kwargs["device"] = args[0].device
+            return cls.caught(op)
+
+    @classmethod
+    def caught(cls, op: Op) -> Any:
+        """Run an operation that reached the last net."""
+        return cls.fallback(op)
+
+    is_cpu, is_cuda, is_meta, is_mps, is_xpu = map(_is_on, ("cpu", "cuda", "meta", "mps", "xpu"))
+
+    @property
+    def requires_grad(self) -> bool:
+        with _torch.no_interception():
+            return any(part.requires_grad for part in self.parts())
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def get_device(self) -> int:
+        return -1 if self.device.index is None else self.device.index
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d tensor")
+        return self.shape[0]
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+def has_shell(tensors: Sequence[Tensor]) -> type[Shell] | None:
+    """The class of the first shell among `tensors`."""
+    return next((type(tensor) for tensor in tensors if isinstance(tensor, Shell)), None)
+
+
+#: Questions that depend only on shape and dtype. Register `describe` for them.
+DESCRIPTIONS = """
+    is_floating_point is_complex is_signed element_size nelement ndimension torch.numel is_same_size result_type
+    Tensor.itemsize Tensor.nbytes Tensor.layout Tensor.is_sparse Tensor.is_sparse_csr Tensor.is_nested
+    Tensor.is_quantized Tensor.is_mkldnn Tensor.is_xla Tensor.is_mtia
+"""
+
+
+def describe(op: Op) -> Any:
+    """Questions about shape and dtype, which need no data."""
+    return op.run(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Shell) else x)
+
+
+def stand_in(value: Any) -> Any:
+    """For a shell, an empty plain tensor with the dtype and device that it reports. Any other value as it is."""
+    return torch.empty(0, dtype=value.dtype, device=value.device) if isinstance(value, Shell) else value
+
+
+def flatten(values: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
+    """`values` with each shell's parts in its place, and the function that puts such a list together again."""
+    flat: list[Any] = []
+    steps: list[tuple[int, int, Any]] = []
+    for value in values:
+        parts = value.parts() if isinstance(value, Shell) else [value]
+        steps.append((len(flat), len(flat) + len(parts), value.rebuilder() if isinstance(value, Shell) else None))
+        flat += parts
+    return flat, lambda flat: [flat[start] if build is None else build(flat[start:end]) for start, end, build in steps]

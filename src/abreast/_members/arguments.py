@@ -1,0 +1,199 @@
+"""A stacked call's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sized
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from abreast._dispatch.gather import gather
+from abreast._dispatch.shell import Shell
+from abreast._members.distributions import (
+    has_member_axis,
+    without_member_axis,
+)
+from abreast._members.objects import Merger, PerMember, is_consumed, stacked_in
+from abreast._members.slices import Slices
+from abreast._stacked.journal import Journal
+from abreast._stacked.overlaps import cloned_together
+from abreast._stacked.shared import own_copies
+from abreast._stacked.tensor import Diverged, Stacked, wrap
+from abreast._state.objects import has_changed, parts_of, refill
+from abreast._state.tree import TreeMap, leaves, map_tree
+
+
+class Each(list[Any]):
+    """What `abreast.each` returns. As a list of its one value, it is a container that `TreeMap` looks into.
+
+    A tuple would not do: `torch.func.functional_call` takes that for all the arguments, and unpacks it.
+    """
+
+    def __repr__(self) -> str:
+        return f"each({self[0]!r})"
+
+
+def each(values: Any) -> Any:
+    """Mark an argument of an `Ensemble` or of `call_each`, so that member i sees `values[i]`.
+
+    Args:
+        values: A tensor [N, *shape]; a list or tuple of N values of any kind; or a dict or dataclass whose tensors
+            are all [N, *shape]. The result may stand at any depth of lists, dicts and dataclasses.
+    """
+    if isinstance(values, (Tensor, Each)):
+        return values if isinstance(values, Each) else Each([values])
+    if isinstance(values, (str, bytes)) or not (isinstance(values, Sized) or leaves(values)):
+        raise TypeError(f"each takes a tensor or a list with one item for each member, but got {values!r}.")
+    return Each([values])
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return gather(tensor) if isinstance(tensor, Shell) and type(tensor) is not Stacked else tensor
+
+
+def _check_length(length: int | None, count: int, found: str) -> None:
+    if length != count:
+        raise ValueError(
+            f"abreast.each got {found}, but there are {count} members. Give it a leading axis of {count}, or drop "
+            "each if all members are to see the whole value."
+        )
+
+
+def _is_indexed(values: Any) -> bool:
+    return not isinstance(values, (Tensor, Mapping)) and isinstance(values, Sized) and not hasattr(values, "_fields")
+
+
+def _stacked(tensor: Tensor, count: int) -> Stacked:
+    if tensor.shape[:1] != (count,):
+        _check_length(None, count, f"a tensor of shape {list(tensor.shape)}")
+    return wrap(gather(tensor) if isinstance(tensor, Shell) else tensor)
+
+
+def expand_each(values: Any, count: int, *, merge: bool = True) -> tuple[Any, TreeMap | None]:
+    """What stands for `each(values)` in a call, and the map that made it, if one did. A list is merged into a copy."""
+    if _is_indexed(values):
+        _check_length(len(values), count, f"{len(values)} values")
+        items = [map_tree(_plain, value) for value in values]
+        return Merger()(items) if merge else PerMember(items), None
+
+    mapper = _EachMap(lambda tensor: _stacked(tensor, count))
+    return mapper(values), mapper
+
+
+class _EachMap(TreeMap):
+    def _map(self, value: Any) -> Any:
+        return without_member_axis(value, self) if isinstance(value, Distribution) else super()._map(value)
+
+
+def _has_each(value: Any) -> bool:
+    return any(isinstance(item, PerMember) for item in stacked_in(value)[0])
+
+
+class Arguments(TreeMap):
+    """`args` and `kwargs`, with stacked tensors for `each`, and `share(tensor)` for every other tensor.
+
+    Without `share` they are for a loop, in which each member gets the very items that an `each` lists for it.
+    """
+
+    def __init__(self, args: Any, kwargs: Any, count: int, share: Callable[[Tensor], Tensor] | None = None) -> None:
+        super().__init__(share or (lambda tensor: tensor))
+        self.count, self._fused = count, share is not None
+        # The stacks and the mutable things in what was merged from lists. The caller would not see them change.
+        self._merged: list[Tensor] = []
+        self._merged_parts: list[tuple[Any, dict[Any, Any]]] = []
+        #: The caller's stacks, the ids of what `share` gave, and whether any Python value differs between members.
+        self.stacks: list[Tensor] = []
+        self.shared: dict[int, Tensor] = {}
+        self.differ = False
+        #: An argument that gives something new each time that it is used, if there is one.
+        self.consumed: Any = None
+        self._inner: list[TreeMap] = []
+        #: Whether there is nothing but tensors and numbers.
+        self.simple = True
+        self.args = tuple(map(self, args))
+        self.kwargs = {key: self(value) for key, value in kwargs.items()}
+
+    def _map(self, value: Any) -> Any:
+        if has_member_axis(value):  # From an earlier call.
+            return self(Each([value]))
+        if isinstance(value, Each):
+            if type(value[0]) is Tensor:
+                self.stacks.append(value[0])
+                return _stacked(value[0], self.count)
+            result, mapper = expand_each(value[0], self.count, merge=self._fused)
+            self.differ |= isinstance(result, PerMember)
+            self.simple = False
+            found, parts = stacked_in(result)
+            stacks = [x.stack for x in found if type(x) is Stacked]
+            self.stacks += stacks
+            if mapper is None:
+                self._merged += stacks
+                self._merged_parts += parts
+            elif not isinstance(result, (Tensor, Distribution)):
+                self._inner.append(mapper)
+            return result
+        if type(value) is Stacked:  # From an earlier call.
+            _check_length(len(value.stack), self.count, f"a stacked tensor of {len(value.stack)} members")
+            self.stacks.append(value.stack)
+            return value
+        if isinstance(value, Tensor):
+            value = _plain(value)
+            if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
+                value = self.function(value)
+                self.shared[id(value)] = value
+            return value
+        self.simple = False
+        self.consumed = value if is_consumed(value) else self.consumed
+        return super()._map(value)
+
+    def _is_copied(self, original: Any) -> bool:
+        return super()._is_copied(original) and not isinstance(original, Each) and not has_member_axis(original)
+
+    def opened(self) -> list[tuple[Any, dict[Any, Any]]]:
+        """What the mutable arguments hold now, for `objects.undo`. Notes the stacks in them, too."""
+        if self.simple:
+            return self._merged_parts
+        found, opened = stacked_in((self.args, self.kwargs), self._sealed())
+        self.stacks += [x.stack for x in found if type(x) is Stacked]
+        return opened
+
+    def check_lists(self, journal: Journal) -> None:
+        """Diverge if the call has changed something that an `each` listed."""
+        if any(map(journal.was_written, self._merged)) or any(has_changed(*pair) for pair in self._merged_parts):
+            raise Diverged("it changes an item of the list in an abreast.each")
+
+    def _sealed(self) -> list[tuple[Any, Any]]:
+        return [(old, old) for old, _ in self._seen.values() if isinstance(old, nn.Module) or callable(old)]
+
+    def of_member(self, index: int, slices: Slices) -> tuple[Any, Any]:
+        """(args, kwargs) for one turn of a loop."""
+        shared = list(self.shared.values())
+        copies = list(zip(shared, cloned_together(shared), strict=True))
+        for tensor, copy in copies:
+            slices.stand_for(copy, tensor)
+        pick = slices.picker(index, [*self._sealed(), *copies])
+        return tuple(map(pick, self.args)), {key: pick(value) for key, value in self.kwargs.items()}
+
+    def join(self, turns: list[tuple[Any, Any]], slices: Slices) -> None:
+        """Carry what members did to their copies of mutable arguments over to the arguments themselves."""
+        restore, merge = slices.restorer(self._sealed(), copies=True), Merger(by_leaf=True)
+        columns = zip(*([*args, *kwargs.values()] for args, kwargs in turns), strict=True)
+        for value, column in zip([*self.args, *self.kwargs.values()], columns, strict=True):
+            if column[0] is not value and not isinstance(value, (Tensor, tuple)) and parts_of(value) is not None:
+                merged = merge([restore(own) for own in column])
+                if isinstance(merged, PerMember):
+                    raise RuntimeError(
+                        f"Members left different things in their shared {type(value).__name__} argument. Give each "
+                        "its own, with abreast.each([...])."
+                    )
+                parts, before = parts_of(merged) or {}, parts_of(value) or {}
+                refill(value, {key: before[key] if _has_each(before.get(key)) else x for key, x in parts.items()})
+
+    def finish(self) -> None:
+        """Carry what the call did to copied containers over to the caller's own."""
+        for mapper in self._inner:
+            mapper.write_back(lambda x: x.stack if type(x) is Stacked else own_copies(x, self.count))
+        if not self.simple:
+            self.write_back(lambda tensor: tensor)

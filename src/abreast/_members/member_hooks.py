@@ -1,0 +1,41 @@
+"""Hooks that members register on themselves during a call. All members have one table of hooks between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from abreast import _torch
+from abreast._members.objects import PerMember
+from abreast._members.stacking import ignore
+from abreast._state.shadows import State, call_hooks
+
+#: Every table of a module's hooks, with those that say how each hook is to be called.
+HOOK_TABLES = [key for key in _torch.MODULE_STATE if "hooks" in key]
+
+
+def hook_numbers(modules: Sequence[nn.Module]) -> set[int]:
+    """The keys of the hooks that the modules have now."""
+    return {number for module in modules for table in call_hooks(vars(module)) for number in table}
+
+
+def keep_hooks(
+    module: nn.Module, states: Sequence[State], members: Sequence[Sequence[int]], total: int, before: set[int]
+) -> None:
+    """Give `module` the hooks that are new in `states`. `members` says whose state each is."""
+    own = vars(module)
+    for key in _torch.CALL_HOOKS:
+        added = [[number for number in state[key] if number not in before] for state in states]
+        if not any(added):
+            continue
+        # If all have registered as many, those of the first serve for all.
+        alike = sum(map(len, members)) == total and len(set(map(len, added))) == 1
+        for state, numbers, owners in list(zip(states, added, members, strict=True))[: 1 if alike else None]:
+            for number in numbers:
+                hook: Any = state[key][number]
+                own[key][number] = hook if alike else PerMember(hook if i in owners else ignore for i in range(total))
+                for table in set(HOOK_TABLES) - set(_torch.CALL_HOOKS):
+                    if number in state[table]:
+                        own[table][number] = state[table][number]

@@ -1,0 +1,53 @@
+"""Knows which tensors are the stacks of a living Ensemble.
+
+It remembers the modules and not their tensors. So it follows a parameter that is replaced, and leaves no weak
+reference on one, which `torch.utils.swap_tensors` would refuse.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from abreast import _torch
+from abreast._dispatch.shell import Shell
+from abreast._stacked.tensor import Stacked
+from abreast._state.shadows import modules_of
+
+_roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+def register(stacked: nn.Module) -> None:
+    _roots[id(stacked)] = stacked
+
+
+def any_ensemble() -> bool:
+    return bool(_roots)
+
+
+def _modules() -> Iterator[nn.Module]:
+    for reference in reversed(_roots.valuerefs()):  # A copy of the list, since another thread may add to it.
+        if (root := reference()) is not None:
+            yield from modules_of(root)
+
+
+def stacked_parameters() -> Iterator[Tensor]:
+    """The parameters of all ensembles, the newest first."""
+    for module in _modules():
+        for parameter in _torch.own_tensors(module)[0].values():
+            if parameter is not None and not isinstance(parameter, Shell):
+                yield parameter
+
+
+def strangers(tensors: list[Tensor]) -> list[Tensor]:
+    """Those of `tensors` that are no ensemble's parameter, buffer or tensor attribute."""
+    left = {id(tensor): tensor for tensor in tensors}
+    for parameter in stacked_parameters():
+        if left.pop(id(parameter), None) is not None and not left:
+            return []
+    for module in _modules():
+        for value in (*_torch.own_tensors(module)[1].values(), *vars(module).values()):
+            left.pop(id(value.stack if type(value) is Stacked else value), None)
+    return list(left.values())

@@ -1,0 +1,89 @@
+"""A stacked call's result, as the caller gets it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Iterable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from abreast import _torch
+from abreast._autograd.originals import stands_for
+from abreast._members.distributions import drawing_for_each_member, with_member_axis
+from abreast._members.objects import Merger, PerMember
+from abreast._stacked.rows import is_row, standing_for
+from abreast._stacked.shared import own_copies
+from abreast._stacked.tensor import Stacked
+from abreast._state.tree import TreeMap, entries, is_registered
+
+
+def fused_result(result: Any, count: int, lasting: Container[int]) -> Any:
+    """`result`, with plain tensors [N, *shape]. None of them shares the memory whose ids are `lasting`."""
+    return _stack(count, lasting, result) if isinstance(result, Tensor) else _Result(count, lasting)(result)
+
+
+def joined_results(results: Sequence[Any], kept: Iterable[int]) -> Any:
+    """The same from each member's own result. `kept` are the ids of the objects that belong to all members."""
+    merge = Merger(kept, torch.stack if isinstance(results[0], Tensor) else _joined, by_leaf=True)
+    return fused_result(merge(results), len(results), ())
+
+
+class _Result(TreeMap):
+    def __init__(self, count: int, lasting: Container[int]) -> None:
+        super().__init__(partial(_stack, count, lasting, linked=True))
+        self.count = count
+
+    def _map(self, value: Any) -> Any:
+        if isinstance(value, Distribution):
+            return with_member_axis(value, self, self.count)
+        if isinstance(value, PerMember):
+            if all(isinstance(item, Tensor) for item in value):
+                raise ValueError(
+                    f"Members returned tensors of shapes {[list(item.shape) for item in value]}, which cannot be "
+                    "stacked. Pad them to one shape, or call each ensemble.member(i)."
+                )
+            return list(value)
+        if isinstance(value, (Tensor, tuple)) or dataclasses.is_dataclass(value):
+            return super()._map(value)
+        if entries(value) and not is_registered(value):
+            return super()._map(value)
+        # Any other object keeps its stacked tensors, as its own methods expect, and may be passed back in.
+        return drawing_for_each_member(value)
+
+
+def _stack(count: int, lasting: Container[int], tensor: Tensor, *, linked: bool = False) -> Tensor:
+    """If `linked`, another result may have been computed from this one, so a copy must show that gradient too."""
+    if type(tensor) is not Stacked:
+        copy = own_copies(tensor, count).contiguous()
+        return stands_for(copy, [tensor], _refuse, _refuse) if linked and tensor.grad_fn else copy
+    stack = tensor.stack
+    if stack.layout != torch.strided:
+        return stack
+    if _torch.storage_id(stack) in lasting:
+        return stack.clone(memory_format=torch.contiguous_format)
+    copy = stack.contiguous()
+    return stands_for(copy, [stack], _first, _listed) if linked and copy is not stack else copy
+
+
+def _first(grads: Sequence[Tensor]) -> Tensor:
+    return grads[0]
+
+
+def _listed(_: Any, grad: Tensor) -> list[Tensor]:
+    return [grad]
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "This result is the same in all members, so abreast computed it once, and cannot give each member's own "
+        "gradient of it. Pass the input as abreast.each(x.expand(len(ensemble), *x.shape))."
+    )
+
+
+def _joined(own: list[Tensor]) -> Tensor:
+    """An argument or a weight that is returned as it is comes as a plain copy, as from a fused call."""
+    return torch.stack(own) if all(map(is_row, own)) else standing_for(torch.stack(own), own)

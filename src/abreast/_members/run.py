@@ -1,0 +1,124 @@
+"""Runs a function for all members: fused if it can be, and else member by member."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from abreast import _torch
+from abreast._devices import CPU
+from abreast._dispatch import gates
+from abreast._dispatch.encoder import padding_zeroed
+from abreast._explain.report import note_fallback, warn_once
+from abreast._members.arguments import Arguments
+from abreast._members.results import fused_result, joined_results
+from abreast._members.slices import Slices
+from abreast._stacked.binding import Binding
+from abreast._stacked.generators import generators_in_reach
+from abreast._stacked.journal import Journal
+from abreast._stacked.shared import SharedTensors
+from abreast._stacked.tensor import Diverged
+from abreast._stacked.transform import MembersTransform
+from abreast._stacked.turns import BoundTransform, OneMember
+from abreast._state.objects import undo
+
+#: Given a binding that has been entered, the function to call.
+Finder = Callable[[Binding], Callable[..., Any]]
+
+
+class MemberSet(Protocol):
+    """`count` members that share one tree of modules."""
+
+    count: int
+    modules: list[nn.Module]
+
+    def together(self) -> Binding:
+        """The binding for a fused call."""
+
+    def keep(self, binding: Any, call: MembersTransform) -> None:
+        """Keep what a fused call did to it. If this raises `Diverged`, it has kept nothing."""
+
+    def apart(self, slices: Slices) -> Iterator[Binding]:
+        """The binding for each member's turn. After the last, it calls `slices.write_back` and keeps what they did."""
+
+
+def run(team: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice: str) -> Any:
+    """Call the function that `find` gives in every member, and stack the results. `advice` ends any warning."""
+    gates.install()
+    if fuse and team.count > 1:
+        try:
+            return _together(team, find, args, kwargs)
+        except Diverged as error:
+            reason, where = error.reason, error.where
+        note_fallback("the whole call", f"ran member by member, because {reason}", where)
+        warn_once(
+            f"This call runs member by member, because {reason}. The fused attempt's tensor writes and random draws "
+            f"were undone, but Python side effects before this line ran again. {advice}",
+            where,
+        )
+    return apart(team, find, args, kwargs, Slices(team.count))
+
+
+def _called(call: BoundTransform, find: Finder, args: Any, kwargs: Any, simple: bool) -> Any:
+    """The function's result, in terms of the real modules. `simple` arguments hold only tensors and numbers."""
+    binding = call.binding
+    with binding, padding_zeroed(binding.modules, binding.inward):
+        if not simple:
+            args, kwargs = binding.inward((args, kwargs))
+        function = find(binding)
+        with call.active():
+            result = function(*args, **kwargs)
+            call.finish(result)
+    return result if isinstance(result, Tensor) else binding.outward(result)
+
+
+def _together(team: MemberSet, find: Finder, args: Any, kwargs: Any) -> Any:
+    shared = SharedTensors(team.count)
+    arguments = Arguments(args, kwargs, team.count, shared.borrow)
+    if arguments.differ:
+        raise Diverged("the values in an abreast.each differ in more than the numbers in their tensors")
+    if arguments.consumed is not None:
+        raise Diverged(f"an argument is a {type(arguments.consumed).__name__}, which members must draw from in turn")
+    binding = team.together()
+    if binding.code and any(map(_torch.has_old_backward_hooks, team.modules)):  # These hang on the last node.
+        raise Diverged("a module has a backward hook, which must see one member's gradients")
+    opened = arguments.opened() + binding.opened
+    lasting = binding.lasting + arguments.stacks
+    journal = Journal(lasting, lasting[0].device if lasting else CPU, generators_in_reach(binding))
+    call, memories = MembersTransform(binding, shared, journal), journal.memories
+    call.given.update(map(id, lasting if binding.is_given else arguments.stacks))
+    try:
+        try:
+            result = _called(call, find, arguments.args, arguments.kwargs, arguments.simple)
+        except Exception:
+            call.check_together()  # The model may have caught `Diverged`, and raised this instead.
+            raise
+        arguments.check_lists(journal)
+        team.keep(binding, call)
+    except BaseException as error:
+        binding.undo()
+        if isinstance(error, Diverged):
+            journal.undo()
+            undo(opened)
+        raise
+    finally:
+        call.close()
+    arguments.finish()
+    return fused_result(result, team.count, memories)
+
+
+def apart(team: MemberSet, find: Finder, args: Any, kwargs: Any, slices: Slices) -> Any:
+    """The plain loop."""
+    gates.install()
+    arguments = Arguments(args, kwargs, team.count)
+    arguments.opened()
+    slices.expect(arguments.stacks)
+    turns, results = [], []
+    for index, binding in enumerate(team.apart(slices)):
+        turns.append(arguments.of_member(index, slices))
+        results.append(_called(OneMember(binding), find, *turns[-1], arguments.simple))
+    arguments.join(turns, slices)
+    arguments.finish()
+    return joined_results(results, map(id, team.modules))

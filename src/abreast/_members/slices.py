@@ -1,0 +1,217 @@
+"""Each member's own plain tensors, for a call that runs member by member."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._members.objects import MemberMap, Merger, PerMember
+from abreast._stacked import absence
+from abreast._stacked.overlaps import overlap
+from abreast._stacked.rows import stack_kept, standing_for, unbind, unbind_parameter
+from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
+from abreast._state.objects import Missing, ObjectMap
+
+
+class _Handed:
+    """The rows of one stacked tensor, and what each was like when it was handed out."""
+
+    def __init__(self, tensor: Stacked, rows: list[Tensor], *, copied: bool, lasting: bool) -> None:
+        self.tensor, self.rows, self.copied, self.lasting = tensor, rows, copied, lasting
+        self.versions = list(map(_torch.version, rows))
+        self.histories = [row.grad_fn for row in rows]
+        # Assigning to the `.data` of an argument's row, as to that of `stack[i]`, does not reach the stack.
+        self.memories = (
+            [row.data for row in rows] if copied and not lasting and not _torch.in_func_transform() else rows
+        )
+        self.before = [(row.data_ptr(), row.grad) for row in rows] if _is_parameter(tensor) else []
+
+
+class Slices:
+    """Hands out the rows of stacked tensors, and carries what members did to them back to the stacks.
+
+    A row shares its stack's memory, as `stack[i]` does. But a row of a buffer is a copy if it can be, since an
+    operator may resize it, and would then write over its neighbours.
+
+    With `leaves`, parameters are cut off from the graph, and are real `nn.Parameter`s.
+    """
+
+    def __init__(self, count: int, *, leaves: bool = False) -> None:
+        self.count, self.leaves = count, leaves
+        #: The ids of the stacks that members have changed. Known after `write_back`.
+        self.written: set[int] = set()
+        self._handed: dict[tuple[int, bool], _Handed] = {}
+        self._sharers: dict[int, dict[int, Tensor]] = {}
+        # From the id of what a member was handed to that, and what it stands for.
+        self._origins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def expect(self, stacks: Iterable[Tensor]) -> None:
+        """Note the stacks whose rows will be asked for, so that those which share memory go on doing so."""
+        for stack in stacks:
+            self._sharers.setdefault(_torch.storage_id(stack), {})[id(stack)] = stack
+
+    def picker(self, index: int, known: Iterable[tuple[Any, Any]] = (), *, state: bool = False) -> ObjectMap:
+        """Maps a value for all members to member `index`'s. A module's `state` is copied whole."""
+        return MemberMap(index, partial(self._row, index, state), known, copying=state)
+
+    def _row(self, index: int, lasting: bool, value: Any) -> Any:
+        return self._rows_of(value, lasting)[index] if type(value) is Stacked else value
+
+    def stand_for(self, copy: Tensor, shared: Tensor) -> None:
+        """Note that `copy` is one member's own copy of a shared argument."""
+        self._origins[id(copy)] = copy, shared
+
+    def restorer(self, known: Iterable[tuple[Any, Any]] = (), *, copies: bool = False) -> ObjectMap:
+        """Maps the rows that were handed out back to their stacked tensors, and with `copies` those too."""
+
+        def restore(value: Any) -> Any:
+            origin = self._origins.get(id(value), (None, value))[1]
+            return origin if copies or type(origin) is Stacked else value
+
+        return ObjectMap(restore, known)
+
+    def stacked(self, tensors: list[Tensor]) -> Tensor:
+        """`torch.stack` for what members keep in an attribute. A view of a buffer or a weight stays one."""
+        first = tensors[0]
+        for handed in () if first.requires_grad else self._handed.values():
+            stack, rows = handed.tensor.stack, handed.rows
+            if handed.lasting and _torch.storage_id(rows[0]) == _torch.storage_id(first) and stack.is_contiguous():
+                places = {_place(x, row) for x, row in zip(tensors, rows, strict=True)}
+                if len(places) == 1 and (place := places.pop()) is not None and 0 <= place[1] < rows[0].numel():
+                    strides, offset = (stack.stride(0), *place[0]), stack.storage_offset() + place[1]
+                    return stack.detach().as_strided((len(stack), *first.shape), strides, offset)
+        return stack_kept(tensors)
+
+    def _rows_of(self, tensor: Stacked, lasting: bool) -> list[Tensor]:
+        stack, is_parameter = tensor.stack, _is_parameter(tensor)
+        if (key := (id(stack), is_parameter)) not in self._handed:
+            others = [x for x in self._sharers.get(_torch.storage_id(stack), {}).values() if x is not stack]
+            aliased = any(overlap(stack, other) for other in others)
+            copied = not is_parameter and (not _torch.is_eager() or (lasting and not aliased))
+            with recording():
+                if is_parameter:
+                    rows = self._parameters(stack)
+                elif copied:
+                    rows = [row.clone() for row in stack.unbind()]
+                elif aliased and stack.grad_fn:  # Only true views carry the history of a write over to each other.
+                    rows = [stack[index] for index in range(len(stack))]
+                else:
+                    rows = unbind(stack)
+            if not is_parameter and stack.retains_grad and stack.grad is not None:
+                for row, grad in zip(rows, stack.grad, strict=True):
+                    row.grad = grad
+            for row in rows:
+                vars(row).update(marks_of(tensor))
+            self._handed[key] = _Handed(tensor, rows, copied=copied, lasting=lasting)
+            self._origins.update({id(row): (row, tensor) for row in rows})
+        return self._handed[key].rows
+
+    def _parameters(self, stack: Tensor) -> list[Tensor]:
+        rows: list[Tensor]
+        if self.leaves:
+            rows = [nn.Parameter(row.data, stack.requires_grad) for row in stack.unbind()]
+        else:
+            rows = unbind_parameter(stack)
+        if stack.is_leaf and stack.grad is not None:
+            present = absence.present(stack, stack.grad)
+            for row, grad, has in zip(
+                rows, stack.grad, [True] * len(rows) if present is None else present, strict=True
+            ):
+                row.grad = grad if has else None
+        return rows
+
+    def replace(self, parameter: Stacked, index: int, new: Tensor) -> None:
+        """Member `index` has put `new` in the place of its row of `parameter`."""
+        self._handed[id(parameter.stack), _is_parameter(parameter)].rows[index] = new
+        self._origins[id(new)] = new, parameter
+
+    def write_back(self) -> None:
+        for (key, is_parameter), handed in self._handed.items():
+            if (_write_parameter if is_parameter else _write_rows)(handed):
+                self.written.add(key)
+
+
+def _place(view: Tensor, row: Tensor) -> tuple[tuple[int, ...], int] | None:
+    """The strides and the offset of `view` within `row`; None if it is not in there."""
+    if _torch.storage_id(view) != _torch.storage_id(row) or view.dtype != row.dtype or not row.is_contiguous():
+        return None
+    return view.stride(), int(view.storage_offset() - row.storage_offset())
+
+
+def _is_parameter(tensor: Stacked) -> bool:
+    """Under `torch.func`, which refuses `unbind` and lets nothing be written, a parameter is like any tensor."""
+    return not _torch.in_func_transform() and isinstance(tensor, nn.Parameter)
+
+
+def _write_rows(handed: _Handed) -> bool:
+    """Says whether any member has changed its row."""
+    tensor, rows, stack = handed.tensor, handed.rows, handed.tensor.stack
+    if any(row.shape != tensor.shape or row.dtype != tensor.dtype for row in rows):
+        if handed.lasting:
+            tensor.hold(torch.stack(rows))
+        return True
+    counted = handed.versions != list(map(_torch.version, rows))
+    if _torch.view_base(rows[0]) is _torch.view_base(stack):
+        return counted
+    recorded = any(row.grad_fn is not node for row, node in zip(rows, handed.histories, strict=True))
+    if counted and recorded and not (stack.is_leaf and stack.requires_grad):
+        with recording():
+            standing_for(stack.copy_(torch.stack(rows)), rows)
+    elif counted and not handed.copied:
+        torch.autograd.graph.increment_version(stack)
+    elif handed.copied and (counted or not _torch.in_func_transform()):
+        values = torch.stack(handed.memories).detach()
+        if counted or not _known_equal(values, stack):
+            # BatchNorm writes without counting, and its backward must not find that this did count.
+            stack.data.copy_(values)
+            return True
+    return counted
+
+
+def _known_equal(values: Tensor, stack: Tensor) -> bool:
+    return type(values) is Tensor and not values.is_meta and torch.equal(values, stack)
+
+
+def _common(name: str, values: list[Any]) -> Any:
+    value = Merger(stack=None)(values)
+    if isinstance(value, PerMember):
+        raise RuntimeError(f"Members set the attribute {name!r} of a parameter to different values. Use a buffer.")
+    return value
+
+
+def _write_parameter(handed: _Handed) -> bool:
+    """Rows share the stack's memory, so only assignments to `.data`, `.grad` and `.requires_grad` are left to do."""
+    tensor, rows, stack = handed.tensor, handed.rows, handed.tensor.stack
+    for row in rows:
+        if row.shape != stack.shape[1:] or row.dtype != stack.dtype:
+            raise cannot_resize(f"changes one from {list(stack.shape[1:])} to {list(row.shape)}, or its dtype")
+    changed = handed.versions != list(map(_torch.version, rows))
+    if any(row.data_ptr() != address for row, (address, _) in zip(rows, handed.before, strict=True)):
+        stack.data, changed = torch.stack([row.data for row in rows]), True  # The graph may have saved the old memory.
+    if stack.is_leaf:
+        _write_gradients(stack, rows, [grad for _, grad in handed.before])
+        if len(flags := {row.requires_grad for row in rows}) > 1:
+            raise RuntimeError("Members cannot differ in requires_grad. To stop some, use abreast.optim's freeze.")
+        stack.requires_grad_(flags.pop())
+    for name in {name for row in rows for name in marks_of(row)} - {"__reduce_ex__"}:
+        vars(tensor)[name] = _common(name, [vars(row).get(name, Missing) for row in rows])
+    return changed
+
+
+def _write_gradients(stack: Tensor, rows: Sequence[Tensor], before: list[Tensor | None]) -> None:
+    present = [index for index, row in enumerate(rows) if row.grad is not None]
+    if not present:
+        stack.grad = None
+    elif any(row.grad is not grad for row, grad in zip(rows, before, strict=True)):
+        if stack.grad is None:
+            stack.grad = torch.zeros_like(stack)
+        for index, row in enumerate(rows):
+            stack.grad.data[index] = absence.ABSENT if row.grad is None else row.grad.detach()
+        if len(present) < len(rows) or absence.present(stack, stack.grad) is not None:
+            absence.set_present(stack, present)

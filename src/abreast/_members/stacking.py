@@ -1,0 +1,199 @@
+"""From N modules to one that holds their stacks, and back to one member."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from abreast import _torch
+from abreast._explain.report import warn_once
+from abreast._members.objects import DeepMap, MemberMap, Merger, PerMember
+from abreast._ops.operands import ATOMS
+from abreast._stacked.tensor import Stacked, marks_of
+from abreast._state.objects import Missing, ObjectMap
+from abreast._state.shadows import MACHINERY, SLOTS, State, call_hooks, keep_weights_apart, modules_of
+
+
+def _own_state(module: nn.Module) -> State:
+    """A module's attributes, less its tensors and children and what torch derives."""
+    left_out = {*SLOTS, "_modules", *_torch.DERIVED_STATE, *(["forward", "_forward"] * _torch.is_compiled(module))}
+    return {key: value for key, value in vars(module).items() if key not in left_out}
+
+
+def _shared_objects(trees: Sequence[list[nn.Module]]) -> list[Any]:
+    """What the attributes of more than one member lead to. It is not copied, and stays shared."""
+    inside = {id(x): x for tree in trees for m in tree for x in (m, *m._parameters.values(), *m._buffers.values())}
+    seen: dict[int, Any] = {}
+    shared = {id(tree[i].dynamo_ctx): tree[i].dynamo_ctx for tree in trees for i in _compiled(tree)}
+
+    class Walk(ObjectMap):
+        def _map(self, value: Any) -> Any:
+            if id(value) in seen and id(value) not in inside:
+                shared[id(value)] = value
+            return value if id(value) in seen or id(value) in inside else super()._map(value)
+
+    for tree in trees:
+        walk = Walk(lambda value: value)
+        for module in tree:
+            for key, value in _own_state(module).items():
+                if key not in MACHINERY or value:
+                    walk(value)
+        seen.update({id(old): old for old, _ in walk.pairs()})
+    return [value for value in shared.values() if not callable(value) or not hasattr(value, "__name__")]
+
+
+def _compiled(tree: list[nn.Module]) -> list[int]:
+    return [index for index, module in enumerate(tree) if _torch.is_compiled(module)]
+
+
+def _blanks(tree: list[nn.Module], tensor: Callable[[int, str, str], Tensor]) -> list[nn.Module]:
+    """New modules like `tree`, that have only children, and `tensor(module's place, slot, name)` as their tensors."""
+    blanks = {id(module): object.__new__(type(module)) for module in tree}
+    made: dict[int, Tensor | None] = {id(None): None}
+    for place, module in enumerate(tree):
+        state = vars(blanks[id(module)])
+        state["_modules"] = {name: blanks.get(id(child)) for name, child in module._modules.items()}
+        for slot in SLOTS:
+            for name, old in getattr(module, slot).items():
+                if id(old) not in made:
+                    made[id(old)] = tensor(place, slot, name)
+            state[slot] = {name: made[id(old)] for name, old in getattr(module, slot).items()}
+    return list(blanks.values())
+
+
+def _counterparts(old: list[nn.Module], new: list[nn.Module], shared: Iterable[Any]) -> list[tuple[Any, Any]]:
+    pairs: list[tuple[Any, Any]] = [*((value, value) for value in shared), *zip(old, new, strict=True)]
+    for mine, theirs in zip(old, new, strict=True):
+        pairs += [(x, getattr(theirs, slot)[name]) for slot in SLOTS for name, x in getattr(mine, slot).items()]
+    return pairs
+
+
+def _like(values: Tensor, like: Tensor) -> Tensor:
+    """`values`, a fresh tensor, as a parameter or a leaf if `like` is one, and with its attributes."""
+    if isinstance(like, nn.Parameter):
+        values = nn.Parameter(values, like.requires_grad)
+    vars(values).update(marks_of(like))
+    return values.requires_grad_(like.requires_grad and like.is_leaf)
+
+
+def _stack_leaves(tensors: list[Tensor]) -> Tensor:
+    return _like(torch.stack([x.detach() for x in tensors]).contiguous(), tensors[0])
+
+
+def _copy_leaf(tensor: Tensor) -> Tensor:
+    return _like(tensor.detach().clone(), tensor)
+
+
+class StaleHandle:
+    """Takes the place of a member's handle of its own hook. Removing that would change only the original member."""
+
+    def remove(self) -> None:
+        warn_once(
+            "A member removes a hook by a handle from before it was stacked, which does not reach the Ensemble: the "
+            "hook stays. Register the hook after stacking, with ensemble.apply, or switch it off by an attribute.",
+            category=UserWarning,
+        )
+
+
+class _Adopting(ObjectMap):
+    def __init__(self, tree: list[nn.Module], known: list[tuple[Any, Any]], stale: StaleHandle) -> None:
+        super().__init__(lambda x: x, known, copying=True, thorough=True)
+        self._stale, self._tables = stale, {id(table) for module in tree for table in call_hooks(vars(module))}
+
+    def _map(self, value: Any) -> Any:
+        if isinstance(value, RemovableHandle) and id(table := value.hooks_dict_ref()) in self._tables:
+            return self._stale if value.id in (table or ()) else value
+        return super()._map(value)
+
+
+def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
+    """A module of the members' class that holds their stacks, and the objects that all members share."""
+    trees = [modules_of(member) for member in members]
+    shared = _shared_objects(trees)
+    template = _blanks(trees[0], lambda i, slot, name: _stack_leaves([getattr(t[i], slot)[name] for t in trees]))
+    states, stale = [], StaleHandle()
+    for tree in trees:
+        # Closures and bound methods that refer to a member must come to refer to the template.
+        adopt = _Adopting(tree, _counterparts(tree, template, shared), stale)
+        states.append([{key: adopt(value) for key, value in _own_state(module).items()} for module in tree])
+    merge = Merger((id(new) for _, new in _counterparts(trees[0], template, shared)), _stack_leaves)
+    detach = ObjectMap(_copy_leaf, _counterparts(template, template, shared))
+    for module, column in zip(template, zip(*states, strict=True), strict=True):
+        own = {key: column[0][key] for key in column[0].keys() & {*MACHINERY, "dynamo_ctx"}}
+        for key in {key: None for state in column for key in state if key not in own}:
+            value = merge([state.get(key, Missing) for state in column])
+            own[key] = PerMember(map(detach, value)) if isinstance(value, PerMember) else value
+        vars(module).update(own, **_merge_hooks(column, merge))
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = keep_weights_apart
+    for module in template:
+        _torch.rederive(module)
+    return template[0], shared
+
+
+def copied_tensors(members: Sequence[nn.Module], stacked: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The module of `stacked`, and the name, of each parameter or buffer that some of `members` share."""
+    found = []
+    for module, *own in zip(modules_of(stacked), *map(modules_of, members), strict=True):
+        for slot in SLOTS:
+            for name, stack in getattr(module, slot).items():
+                if stack is not None and len({id(getattr(each, slot)[name]) for each in own}) < len(own):
+                    found.append((module, name))
+    return found
+
+
+def ignore(*args: Any) -> None:
+    """The hook of a member that has none where another has."""
+
+
+def _merge_hooks(column: Sequence[State], merge: Merger) -> State:
+    """Hooks are filed under numbers that differ between members, so they are compared by their order."""
+    if not any(state[key] for state in column for key in _torch.CALL_HOOKS):
+        return {}
+    fullest = max(column, key=lambda state: sum(len(state[key]) for key in _torch.CALL_HOOKS))
+    merged = {key: value for key, value in fullest.items() if "ward_" in key and key in MACHINERY}
+    for key in _torch.CALL_HOOKS:
+        hooks = [list(state[key].values()) for state in column]
+        styles = [[number in state.get(f"{key}_with_kwargs", ()) for number in state[key]] for state in column]
+        style = [number in fullest.get(f"{key}_with_kwargs", ()) for number in fullest[key]]
+        if any(own != style[: len(own)] for own in styles):
+            raise ValueError("Members have different kinds of hooks. Remove them, and register them on the Ensemble.")
+        merged[key] = OrderedDict(
+            (number, merge([own[place] if place < len(own) else ignore for own in hooks]))
+            for place, number in enumerate(fullest[key])
+        )
+    return merged
+
+
+def extract(root: nn.Module, shared: list[Any], index: int) -> nn.Module:
+    """An independent copy of member `index`."""
+
+    def row(stack: Tensor) -> Tensor:
+        return _like(stack.detach()[index].clone(), stack)
+
+    def pick(value: Any) -> Any:
+        return row(value.stack) if type(value) is Stacked else _copy_leaf(value)
+
+    template = modules_of(root)
+    tree = _blanks(template, lambda place, slot, name: row(getattr(template[place], slot)[name]))
+    mapper = MemberMap(index, pick, _counterparts(template, tree, shared), copying=True, thorough=True)
+    for old, new in zip(template, tree, strict=True):
+        state = {key: value if type(value) in ATOMS else mapper(value) for key, value in _own_state(old).items()}
+        vars(new).update({key: value for key, value in state.items() if value is not Missing})
+    for module in tree:
+        _torch.rederive(module)
+    return tree[0]
+
+
+def rebind_closures(old: nn.Module, new: nn.Module, shared: list[Any]) -> None:
+    """`deepcopy` leaves functions as they are. Point those of the copy `new` that refer to `old` at `new`."""
+    tree = modules_of(new)
+    known = [*_counterparts(modules_of(old), tree, shared), *((module, module) for module in tree)]
+    mapper = DeepMap(lambda value: value, known, thorough=True)
+    for module in tree:
+        vars(module).update({key: mapper(value) for key, value in _own_state(module).items()})

@@ -1,0 +1,118 @@
+"""Taking some members out of an ensemble's state for a call, and putting them back."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._explain.report import warn_once
+from abreast._members.objects import MemberMap, Merger, PerMember
+from abreast._stacked import absence
+from abreast._stacked.constants import constant
+from abreast._stacked.rows import made_from, stack_kept
+from abreast._stacked.tensor import Stacked
+
+# From each copy of some rows that a graph still holds, to its stack and those rows' indices.
+_taken = WeakIdKeyDictionary()
+
+
+def _index(indices: Sequence[int], device: torch.device) -> Tensor:
+    return constant(tuple(indices), device, torch.int64)
+
+
+class _Take(torch.autograd.Function):
+    """`index_select`, whose gradient says that the other members took no part."""
+
+    @staticmethod
+    def forward(ctx: Any, stack: Tensor, indices: Sequence[int]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.stack, ctx.indices, ctx.members = stack, indices, set()
+        return stack.index_select(0, _index(indices, stack.device))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
+        # A loop says which of these members it has reached. A fused call reaches them all.
+        chosen, ctx.members = ctx.members, set()
+        absence.reached(ctx.stack, [ctx.indices[place] for place in chosen] or ctx.indices)
+        whole = grad.new_full(ctx.stack.shape, absence.ABSENT)
+        rows = grad if chosen else absence.unmarked(grad)
+        return whole.index_copy_(0, _index(ctx.indices, grad.device), rows), None
+
+
+def take(stack: Tensor, indices: Sequence[int]) -> Tensor:
+    with recording():
+        if stack.requires_grad and _torch.is_eager():
+            rows = _Take.apply(absence.entrance(stack), indices)
+            _taken[rows] = weakref.ref(stack), indices
+            return rows
+        return stack.index_select(0, _index(indices, stack.device))
+
+
+def warn_of_views(stacks: Sequence[Tensor | None]) -> None:
+    """A subset works on a copy of each stack, so two that share memory would stop following each other."""
+    memories = [_torch.storage_id(stack) for stack in stacks if stack is not None and stack.numel()]
+    if len(set(memories)) < len(memories):
+        warn_once(
+            "The members keep a view of a buffer or a weight in an attribute. In a subset's call the two are separate "
+            "copies, so a write to one does not reach the other. Take the view where it is used.",
+            category=UserWarning,
+        )
+
+
+def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:
+    """Write `rows` back. An earlier call's backward must see that too, as it would without a copy."""
+    stack.data.index_copy_(0, _index(indices, stack.device), rows.detach())
+    for copy, (source, chosen) in list(_taken.items()):
+        if source() is stack and copy is not rows and (copy.device, copy.dtype) == (stack.device, stack.dtype):
+            copy.data.copy_(stack.data.index_select(0, _index(chosen, stack.device)))
+
+
+def check_fits(name: str, old: Tensor | None, new: Any) -> None:
+    """Raise unless `new`, which some members have for a buffer, can be stacked with the others' rows of `old`."""
+    if isinstance(new, Tensor) and old is not None and (new.shape, new.dtype) != (old.shape[1:], old.dtype):
+        raise _misfit(name)
+
+
+def _misfit(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"A subset gave the buffer {name!r} another shape or dtype than the other members have, so they cannot be "
+        "stacked. Call the whole ensemble first, or keep the value in a plain attribute."
+    )
+
+
+def replaced(name: str, old: Tensor | None, indices: Sequence[int], rows: Tensor | None) -> Tensor | None:
+    """The stack of a buffer that some members have assigned."""
+    if old is None or rows is None:
+        raise _misfit(name)
+    return old.index_copy(0, _index(indices, old.device), rows)
+
+
+def merged(old: Any, new: Any, indices: Sequence[int], total: int, known: list[tuple[Any, Any]], full: set[int]) -> Any:
+    """An attribute that is `new` in the members at `indices`, and `old` in the rest.
+
+    The stacked tensors in `new` hold just those members, unless their id is in `full`.
+    """
+    kept = {*full, *(id(value) for value, _ in known)}
+    if not isinstance(new, PerMember) and not isinstance(Merger(kept, None)([old, new]), PerMember):
+        return old
+
+    def own(value: Any, place: int) -> Any:
+        def pick(item: Any) -> Any:
+            if type(item) is not Stacked or id(item) in full:
+                return item
+            return made_from.get(item.stack, item.stack)[place]
+
+        return MemberMap(place, pick, known, copying=True)(value)
+
+    places = {member: place for place, member in enumerate(indices)}
+    values = [own(new, places[i]) if i in places else own(old, i) for i in range(total)]
+    return Merger(kept, stack_kept)(values)

@@ -1,0 +1,246 @@
+"""One module, bound to N sets of weights. All else that it holds is shared, as in a loop over the sets."""
+
+from __future__ import annotations
+
+import difflib
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import _torch
+from abreast._dispatch.transform import suspended
+from abreast._members.objects import is_consumed
+from abreast._members.slices import Slices
+from abreast._stacked.binding import Binding, is_derived
+from abreast._stacked.generators import is_generator
+from abreast._stacked.shared import own_copies
+from abreast._stacked.tensor import Diverged, Stacked, diverged, wrap
+from abreast._stacked.transform import MembersTransform
+from abreast._state.objects import Missing, ObjectMap, find_in, has_changed, refill
+from abreast._state.overlays import Overlay
+from abreast._state.shadows import SLOTS, assign, call_hooks, differing, keep_weights_apart, loose_names, modules_of
+from abreast._state.tree import leaves
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def match(module: nn.Module, weights: Mapping[str, Tensor]) -> tuple[int, dict[int, Tensor]]:
+    """N, and the weights by the id of the tensor that each replaces. Raises unless they fit `module`."""
+    if not isinstance(weights, Mapping) or not weights:
+        raise ValueError(f"call_each needs a dict from parameter names to tensors [N, *shape], but got {weights!r}.")
+    own = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+    found: dict[int, Tensor] = {}
+    count = None
+    for name, stack in weights.items():
+        if name not in own:
+            close = difflib.get_close_matches(str(name), own, n=1) or list(own)[:5]
+            raise ValueError(f"{type(module).__name__} has no parameter or buffer {name!r}. Did you mean {close}?")
+        if not isinstance(stack, Tensor):
+            raise TypeError(
+                f"The weights for {name!r} must be one tensor, but are a {type(stack).__name__}. Stack them."
+            )
+        count = len(stack) if count is None and stack.ndim > own[name].ndim else count
+        if stack.shape != (count, *own[name].shape):
+            expected = ", ".join(map(str, ["N" if count is None else count, *own[name].shape]))
+            raise ValueError(
+                f"The weights for {name!r} must have shape [{expected}], but have {list(stack.shape)}. Leave out a "
+                "weight that all share: the module's own is then used."
+            )
+        if found.setdefault(id(own[name]), stack) is not stack:
+            raise ValueError(
+                f"{name!r} is tied to another of the weights, but has other values. Give only one of them."
+            )
+    assert count is not None
+    return count, found
+
+
+class _Overlaid(Binding):
+    """call_each's: the real modules run, under an overlay that has `given` for their tensors, by id.
+
+    Other attributes are shared by all sets of weights, so the call assigns them on the real modules.
+    """
+
+    is_given = True
+
+    def __init__(
+        self, modules: list[nn.Module], given: Mapping[int, Tensor], norms: list[nn.Module], count: int
+    ) -> None:
+        super().__init__(modules)
+        self.given, self.norms, self.count = given, norms, count
+        statistics: list[Any] = [module._buffers[name] for module in norms for name in _STATISTICS]
+        #: Each set's own copy of the statistics of `norms`.
+        self.copies = {id(x): wrap(own_copies(x, count)) for x in statistics}
+        self.watched = set(map(id, self.copies.values()))
+        held = {**given, **self.copies}
+        self.before = [{**vars(module), "_modules": module._modules.copy()} for module in modules]
+        self.tables = [
+            {slot: {name: held.get(id(x), x) for name, x in getattr(module, slot).items()} for slot in SLOTS}
+            for module in modules
+        ]
+        self._handed = [{slot: table.copy() for slot, table in tables.items()} for tables in self.tables]
+        self._overlay: Overlay | None = None
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        for module in self.modules:
+            if isinstance(module, nn.RNNBase):
+                vars(module)["flatten_parameters"] = keep_weights_apart
+        self._overlay = Overlay(None, zip(self.modules, self.tables, strict=True))
+        self._overlay.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        overlay, self._overlay = self._overlay, None
+        if overlay is not None:
+            overlay.__exit__()
+            overlay.close()
+        super().__exit__()
+        for module, before in zip(self.modules, self.before, strict=True):
+            for key in _torch.DERIVED_STATE if isinstance(module, nn.RNNBase) else ():
+                assign(vars(module), key, before.get(key, Missing))
+
+    def assigned_tensors(self) -> Iterator[tuple[nn.Module, str, str, Any]]:
+        """The module, table, name and new value of each parameter or buffer that the call has assigned."""
+        for module, tables, handed in zip(self.modules, self.tables, self._handed, strict=True):
+            for slot in SLOTS:
+                yield from (
+                    (module, slot, name, tables[slot].get(name, Missing))
+                    for name in _changed(handed[slot], tables[slot])
+                )
+
+    def assigned_attributes(self) -> Iterator[tuple[nn.Module, str, Any]]:
+        """The module, name and old value of each other attribute that the call has assigned."""
+        for module, before in zip(self.modules, self.before, strict=True):
+            yield from ((module, key, before.get(key, Missing)) for key in differing(before, vars(module)))
+
+    def undo(self) -> None:
+        for module, key, old in list(self.assigned_attributes()):
+            assign(vars(module), key, old)
+        for module, before in zip(self.modules, self.before, strict=True):
+            if module._modules != before["_modules"]:
+                refill(module._modules, before["_modules"])
+
+    def keep(self, order: int = 1) -> None:
+        """Leave the modules as the last set of weights has. With an `order` of -1, that is set 0."""
+        for module in self.norms:
+            stacks = [self.copies[id(module._buffers[name])].stack for name in _STATISTICS]
+            _update_in_turn(module, stacks if order == 1 else [stack.flip(0) for stack in stacks])
+        last = -1 if order == 1 else 0
+        for module, slot, name, new in list(self.assigned_tensors()):
+            if id(getattr(module, slot).get(name)) not in self.given:
+                assign(getattr(module, slot), name, new.stack[last] if type(new) is Stacked else new)
+        for module, key, _ in list(self.assigned_attributes()):
+            if type(new := vars(module).get(key)) is Stacked:
+                vars(module)[key] = new.stack[last]
+
+    def on_watched(self, name: str) -> None:
+        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _torch.BatchNorm.forward.__code__)
+        if not any(frame.f_locals["self"].training for frame in frames):
+            raise diverged(f"{name} uses BatchNorm's statistics, which each set of weights updates in its turn")
+
+    def is_reached_from(self, value: Any) -> bool:
+        own = set(map(id, self.modules))
+        return bool(find_in(value, lambda item: id(item) in own))
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Backward reaches the last set of weights first, so a recomputed BatchNorm counts down."""
+        if (overlay := self._overlay) is not None:  # The call itself has started this backward pass.
+            with overlay:
+                yield
+            return
+        with suspended():
+            again = _Overlaid(self.modules, self.given, self.norms, self.count)
+        try:
+            with again:
+                yield
+        finally:
+            with suspended():
+                again.keep(order=-1)
+
+    def close(self) -> None:
+        super().close()
+        self.before, self.tables, self._handed, self.copies = [], [], [], {}
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [name for name in {**before, **after} if before.get(name, Missing) is not after.get(name, Missing)]
+
+
+class Weights:
+    """`stacks` maps the id of a tensor of `root` to what replaces it. Unless `lasting`, `root` is left as it was."""
+
+    def __init__(self, root: nn.Module, count: int, stacks: dict[int, Tensor], *, lasting: bool = True) -> None:
+        self.count, self.modules, self.lasting = count, modules_of(root), lasting
+        self._stacked = {key: wrap(stack) for key, stack in stacks.items()}
+
+    def together(self) -> Binding:
+        loose = [vars(module)[name] for module in self.modules for name in loose_names(vars(module))]
+        if consumed := [value for value in loose if is_consumed(value) and not is_generator(value)]:
+            raise Diverged(f"the module holds a {type(consumed[0]).__name__}, which each set must read in its turn")
+        # BatchNorm does not read its statistics while it updates them. So each member may update a copy, and the
+        # updates can be put in order afterwards.
+        norms = [
+            module
+            for module in self.modules
+            if type(module).forward is _torch.BatchNorm.forward
+            and module.training
+            and not _torch.in_func_transform()
+            and all(module._buffers.get(name) is not None for name in _STATISTICS)
+            and not any(id(module._buffers[name]) in self._stacked for name in _STATISTICS)
+        ]
+        binding = _Overlaid(self.modules, self._stacked, norms, self.count)
+        binding.lasting = [tensor.stack for tensor in self._stacked.values()]
+        binding.code = loose + [hook for m in self.modules for table in call_hooks(vars(m)) for hook in table.values()]
+        # Only to see what the call does to the module's lists and dicts.
+        walk = ObjectMap(lambda value: value, [(module, module) for module in self.modules])
+        for value in loose:
+            walk(value)
+        binding.opened = walk.opened
+        return binding
+
+    def keep(self, binding: _Overlaid, call: MembersTransform) -> None:
+        for value, parts in binding.opened:
+            if has_changed(value, parts):
+                raise Diverged(f"it changes a {type(value).__name__} of the module, which the next weights would see")
+        names = [(module, name) for module, _, name, _ in binding.assigned_tensors()]
+        for module, key, old in binding.assigned_attributes():
+            carried = isinstance(old, (int, float, Tensor)) and not isinstance(old, bool)
+            if not is_derived(module, key) and (carried or leaves(vars(module).get(key))):
+                names.append((module, key))
+        for module, name in names[:1]:
+            raise Diverged(f"it assigns {type(module).__name__}.{name}, which the next weights would see")
+        binding.keep()
+
+    def apart(self, slices: Slices) -> Iterator[Binding]:
+        slices.expect(tensor.stack for tensor in self._stacked.values())
+        for index in range(self.count):
+            pick = slices.picker(index)
+            given = {key: pick(tensor) for key, tensor in self._stacked.items()}
+            if not self.lasting:
+                given = {id(x): x.clone() for m in self.modules for x in m._buffers.values() if x is not None} | given
+            yield (binding := _Overlaid(self.modules, given, [], 1))
+            binding.keep() if self.lasting else binding.undo()
+            binding.close()
+        slices.write_back()
+
+
+def _update_in_turn(norm: Any, own: list[Tensor]) -> None:
+    """Give BatchNorm the statistics that it would have after one member's updates had followed another's."""
+    *stacks, tracked = own
+    count, before = len(tracked), norm.num_batches_tracked
+    calls = tracked[0] - before
+    total = before + count * calls
+    for name, stack in zip(_STATISTICS, stacks, strict=False):
+        start = getattr(norm, name).data
+        if norm.momentum is None:
+            mean = (before * start + (tracked[0] * stack - before * start).sum(0)) / total.clamp(min=1)
+            start.copy_(torch.where(calls > 0, mean, start))
+        else:
+            decay = (1 - norm.momentum) ** calls.to(stack.dtype)
+            later = torch.arange(count - 1, -1, -1, device=stack.device)
+            start.copy_(decay**count * start + ((decay**later).unsqueeze(1) * (stack - decay * start)).sum(0))
+    before.copy_(total)

@@ -1,0 +1,1 @@
+"""A ModelParallel call as micro-batches: split tensors over placement, or separate batches."""

@@ -1,0 +1,66 @@
+"""An argument of which each micro-batch gets its own rows."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from abreast import _torch
+from abreast._ops.op import Op
+from abreast._placement.run.argument_copies import FLAGS, REBINDS, RESHAPES, link
+from abreast._placement.run.batches import take_rows
+from abreast._placement.run.transform import PlaceTransform
+
+
+def spans(sizes: Sequence[int]) -> list[slice]:
+    """The rows of consecutive parts of these sizes."""
+    return [slice(stop - size, stop) for size, stop in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+class Cut:
+    """The rows are copies. Views would count their writes together, so that one would spoil the others' gradients.
+
+    The call lends them, which carries written values back. What is done to one as a tensor is done to `tensor` here.
+    """
+
+    def __init__(self, call: PlaceTransform, tensor: Tensor, sizes: Sequence[int]) -> None:
+        self._call, self.tensor, self._spans = weakref.proxy(call), tensor, spans(sizes)
+        #: What each micro-batch so far has been given.
+        self.given: list[Any] = []
+        self._reshapes: list[Op] = []
+        self._is_rebound = False
+        self._is_flagged = False  # The model has made it require a gradient, and will again at the same point.
+
+    def take(self, slot: int, wrap: Callable[[Tensor], Tensor] = lambda piece: piece) -> tuple[Tensor, Tensor]:
+        """A micro-batch's rows, and the copy of them that the model gets as `wrap(copy)`."""
+        rows = take_rows(self.tensor, self._spans[slot])
+        self.given.append(wrap(copy := (rows.detach() if self._is_flagged else rows).clone()))
+        return rows, copy
+
+    def is_given(self, value: Any) -> bool:
+        """Whether `value` is what the running micro-batch has been given."""
+        return bool(self.given) and value is self.given[-1]
+
+    def run(self, op: Op, copy: Tensor, run: Callable[[Op], Any]) -> Any:
+        """`run(op)`, where the first operand `is_given`, and holds `copy`."""
+        if op.name in FLAGS:
+            self._is_flagged |= not self.tensor.requires_grad
+            with _torch.no_modes():
+                result = PlaceTransform.plain(self._call, op.replace(0, "", self.tensor))
+                link(copy, take_rows(self.tensor, self._spans[len(self.given) - 1]))
+                self._call.argument_copies.linked(copy)
+            return None if result is None else op.args[0]
+        if op.name in RESHAPES and len(self.given) == 1:
+            self._reshapes.append(op.replace(0, "", self.tensor))
+        self._is_rebound |= op.name in REBINDS or op.name in ("resize_", "resize_as_", "as_strided_")
+        return run(op)
+
+    def finish(self, join: Callable[[Sequence[Any]], Tensor]) -> None:
+        """After the last micro-batch."""
+        rebind = [Op(Tensor.data.__set__, (self.tensor, join(self.given).detach()), {})] if self._is_rebound else []  # type: ignore[attr-defined]
+        for op in rebind or self._reshapes:
+            PlaceTransform.plain(self._call, op)

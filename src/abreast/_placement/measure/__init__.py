@@ -1,0 +1,1 @@
+"""Measure: runs a step without memory, and gives a `Profile` of its allocations."""

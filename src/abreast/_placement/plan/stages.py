@@ -1,0 +1,97 @@
+"""Cuts a row of units into one run for each device. It knows only numbers."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from abreast._devices import CPU
+
+#: Whether a device, by position, can hold the units from `first` up to `stop`. A part of a run that fits also fits.
+Fits = Callable[[int, int, int], bool]
+
+# How much slower than the best the slowest device may get, for the sake of less traffic.
+_SLACK = 1.03
+
+
+def _farthest(fits: Fits, device: int, first: int, limit: int) -> int:
+    if limit == first or fits(device, first, limit):
+        return limit
+    return first + bisect.bisect_left(range(first + 1, limit), True, key=lambda stop: not fits(device, first, stop))
+
+
+def can_fit(count: int, devices: int, fits: Fits) -> bool:
+    """Whether `count` units fit at all."""
+    first = 0
+    for device in range(devices):
+        first = _farthest(fits, device, first, count)
+    return first == count
+
+
+def partition(
+    work: Sequence[float], crossing: Sequence[float], speeds: Sequence[float], fits: Fits
+) -> list[int] | None:
+    """The cuts, from 0 to the number of units, or None if no cuts fit. A device may get nothing.
+
+    The slowest device is as fast as it can be. Within that, the work is even and `crossing[cut]`, which is in the
+    same unit as `work`, is low.
+    """
+    count, done = len(work), [0.0, *itertools.accumulate(work)]
+
+    def in_time(device: int, first: int, time: float) -> int:
+        return bisect.bisect_right(done, done[first] + time * speeds[device]) - 1
+
+    def greedy(time: float) -> list[int]:
+        cuts = [0]
+        for device in range(len(speeds)):
+            cuts.append(_farthest(fits, device, cuts[-1], in_time(device, cuts[-1], time)))
+        return cuts
+
+    low, high = done[-1] / sum(speeds), 1.001 * done[-1] / min(speeds)
+    if greedy(high)[-1] < count:
+        return None
+    while high > low * 1.001:
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if greedy(middle)[-1] == count else (middle, high)
+    time = high * _SLACK
+
+    # No cut can lie after the greedy one, or so early that the devices after it could not finish in time.
+    latest, earliest = greedy(time), [count]
+    for speed in reversed(speeds):
+        earliest.insert(0, bisect.bisect_left(done, done[earliest[0]] - 1.001 * time * speed))
+
+    totals, tolls = (torch.tensor(values, dtype=torch.float64, device=CPU) for values in (done, crossing))
+    costs = torch.full_like(totals, math.inf)
+    costs[0] = 0
+    choices = []
+    for device, speed in enumerate(speeds):
+        after, choice, stop = costs.clone(), torch.arange(count + 1, device=CPU), 0
+        for first in range(earliest[device], latest[device] + 1):
+            if costs[first] == math.inf:
+                continue
+            limit, stop = in_time(device, first, time), max(stop, first)
+            if stop < limit and fits(device, first, stop + 1):
+                stop = _farthest_from(fits, device, first, stop + 1, limit)
+            span = slice(first + 1, stop + 1)
+            cost = costs[first] + tolls[first] + (totals[span] - done[first]) ** 2 / (speed * time * max(speeds))
+            choice[span][cost < after[span]] = first
+            after[span] = torch.minimum(cost, after[span])
+        costs = after
+        choices.append(choice)
+    cuts = [count]
+    for choice in reversed(choices):
+        cuts.insert(0, int(choice[cuts[0]]))
+    return cuts
+
+
+def _farthest_from(fits: Fits, device: int, first: int, known: int, limit: int) -> int:
+    """As `_farthest`, when the answer is `known` or, most often, little more."""
+    stride = 1
+    while known + stride <= limit and fits(device, first, known + stride):
+        known, stride = known + stride, stride * 2
+    untried = range(known + 1, min(known + stride, limit + 1))
+    return known + bisect.bisect_left(untried, True, key=lambda stop: not fits(device, first, stop))

@@ -1,0 +1,98 @@
+"""The user's code that runs in backward: hooks and Functions. Its operands follow, as they do in forward."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._devices import send
+from abreast._dispatch.interrupts import guarded
+from abreast._dispatch.transform import current_transform
+from abreast._ops.op import Op
+from abreast._ops.operands import tensors_in
+
+#: Runs a block as the call would have. It is given the (source, copy) pairs that the block may write to.
+Resume = Callable[[Sequence[tuple[Tensor, Tensor]]], AbstractContextManager[Any]]
+
+
+def _sent(grads: Any, devices: Sequence[torch.device | None]) -> Any:
+    """One gradient or a tuple of them, each on its device if it has one."""
+    if not isinstance(grads, (tuple, list)):
+        return _sent((grads,), devices)[0]
+    pairs = itertools.zip_longest(grads, devices[: len(grads)])
+    return tuple(send(x, device) if isinstance(x, Tensor) and device else x for x, device in pairs)
+
+
+def _devices(values: Sequence[Any]) -> list[torch.device | None]:
+    return [x.device if isinstance(x, Tensor) else None for x in values]
+
+
+def tensor_hook(hook: Callable[[Any], Any], resume: Resume, device: torch.device) -> Callable[[Any], Any]:
+    """`hook`, of a tensor that the user's code saw on `device`. It may use tensors from forward, and run layers."""
+
+    @guarded
+    def placed(grad: Any) -> Any:
+        given = _sent(grad, [device])
+        with resume(()):
+            result = hook(given)
+        return _sent(given if result is None else result, _devices([grad]))
+
+    return placed
+
+
+def pass_hooks_on(source: Tensor, copy: Tensor) -> Tensor:
+    """Make the hooks of `source` the first of `copy`, which stands for it, and return `copy`.
+
+    What the caller asks of the copy, such as a retained gradient, then comes after them, as it does on one device.
+    """
+    table, device = _torch.gradient_hooks(source), source.device
+
+    def passed_on(key: int, hook: Callable[[Any], Any], grad: Any) -> Any:
+        return _sent(hook(_sent(grad, [device])), _devices([grad])) if key in table else None  # It may be removed.
+
+    if not source.is_leaf and copy.grad_fn is not None and not _torch.in_func_transform():
+        for key, hook in list(table.items()):
+            table[key] = lambda _: None
+            copy.register_hook(partial(passed_on, key, hook))
+    return copy
+
+
+def _module_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
+    resuming = getattr(current_transform(), "resuming", None)
+    if resuming is None:
+        return hook
+    resume = resuming()
+
+    @guarded
+    def placed(module: Any, grads: Any, *others: Any) -> Any:
+        with resume(()):
+            result = hook(module, grads, *others)
+        return _sent(result, _devices(grads))
+
+    return placed
+
+
+@cache
+def install() -> None:
+    """Place the backward hooks of modules that run in a placed call from now on."""
+    _torch.wrap_module_backward_hooks(_module_hook)
+
+
+def place_function(op: Op, lent: Sequence[tuple[Tensor, Tensor]], result: Any, resume: Resume) -> None:
+    """`op` has applied a Function. Its backward may run layers again, as checkpoints and reversible networks do."""
+    devices, weak = _devices(op.args), [(weakref.ref(source), weakref.ref(copy)) for source, copy in lent]
+
+    def context() -> AbstractContextManager[Any]:
+        pairs = [(source(), copy()) for source, copy in weak]
+        return resume([(source, copy) for source, copy in pairs if source is not None and copy is not None])
+
+    for node in {tensor.grad_fn for tensor in tensors_in(result)}:
+        _torch.wrap_backward(node, getattr(op.func, "__self__", op), context, lambda grads: _sent(grads, devices))

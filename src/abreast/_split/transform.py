@@ -1,0 +1,154 @@
+"""A DataParallel call: what happens to operations that have no split argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_buffer_registration_hook
+
+from abreast import _torch
+from abreast._explain.report import warn_once
+from abreast._ops.op import Op
+from abreast._split.backward import is_built_in, watched
+from abreast._split.fallback import fallback
+from abreast._split.group import Group
+from abreast._split.mirrors import Mirror, moved, plain_buffer
+from abreast._split.partition import Partition
+from abreast._split.rules import plain
+from abreast._split.rules.layers import CONVOLUTIONS
+from abreast._split.rules.recurrent import CELLS, RECURRENT, packed_partition
+from abreast._split.scope import Scope, current_scope
+from abreast._split.shards import follow
+from abreast._split.tensor import Memory, Split, scattered
+from abreast._state.tree import leaves
+
+
+class SplitTransform(Scope):
+    """`batch` is the batch's size, if known, and `dim` its axis."""
+
+    #: False where split tensors would not do. Everything then runs whole, on the home device.
+    splits = True
+
+    def __init__(self, group: Group, batch: int | None = None, dim: int = 0, sharded: bool = False) -> None:
+        super().__init__()
+        self.group, self.batch, self.dim, self.sharded = group, batch, dim, sharded
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """`active`, and nothing is kept afterwards."""
+        _install()
+        self.shards, self.gathers_buffers = self.group.devices if self.sharded else (), True
+        try:
+            with self.active():
+                yield
+            self.copies.update_saved()
+        finally:
+            for memory in (memory for memories in self.arguments.values() for memory in memories):
+                if not isinstance(memory, Mirror):
+                    memory.leave()
+            self.arguments.clear()
+            self.copies.clear()
+        for message, where in self.refused:
+            caught = "The model caught an error from abreast, so it may have taken another path than on one device"
+            warn_once(f"{caught}: {message}", where, UserWarning)
+
+    def argument(self, tensor: Tensor, axis: int) -> Split:
+        """The caller's tensor, split. For the length of the call, a write to either reaches the other."""
+        x = scattered(self.group, tensor, axis, self.partition(self.group, tensor.shape[axis]))
+        x.memory = Memory.mirroring(tensor, x.with_parts(x.pieces))
+        self.arguments.setdefault(_torch.storage_id(tensor), []).append(x.memory)
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            vars(x).update({name: value for name, value in vars(tensor).items() if not hasattr(x, name)})
+        return x
+
+    def accepts(self, rows: int) -> bool:
+        """Whether to split an axis of `rows` of a batch that the model made itself."""
+        return rows > 1 and self.splits
+
+    def plain(self, op: Op) -> Any:
+        rule = plain.rules.get(op.func)
+        if rule is not None and (result := rule(op)) is not NotImplemented:
+            return result
+        written = op.written()
+        result = follow(op, written, self.group.devices, self.replica) if self.sharded else op.run()
+        for tensor in written:
+            self.wrote(tensor, rebound=op.name == "data=")
+        return result
+
+    def opaque(self, op: Op, owner: Any) -> Any:
+        if self.group.is_local:
+            op = watched(op, owner, self)
+        if self.shards and not is_built_in(owner) and len({x.device for x in op.tensors()} & {*self.shards}) > 1:
+            return super().opaque(Op(self._at_home, (op,), {}), owner)
+        return super().opaque(op, owner)
+
+    def _at_home(self, op: Op) -> Any:
+        """Run opaque code on sharded parameters, and carry over what it writes to their copies."""
+        away = {id(x): x for x in op.tensors() if x.device in self.shards and x.device != self.group.home}
+        copies = {key: moved(x, self.group.home) for key, x in away.items()}
+        mirrors = [Mirror(away[key], copy) for key, copy in copies.items()]
+        with self.noting_writes() as writes:
+            result = op.run(lambda x: copies.get(id(x), x))
+        for mirror, copy in zip(mirrors, copies.values(), strict=True):
+            if mirror.catch_up(written=_torch.storage_id(copy) in writes):
+                self.wrote(mirror.source)  # type: ignore[arg-type]
+        return result
+
+    def nested(self, op: Op) -> Any:
+        if any(isinstance(tensor, Split) for tensor in leaves((op.args, op.kwargs))):
+            return fallback(op, name="a wrapper inside DataParallel", opaque=True)
+        return super().nested(op)
+
+    def maker(self) -> Callable[[], SplitTransform]:
+        """Makes calls with this one's settings, and does not keep this one alive."""
+        return partial(SplitTransform, self.group, self.batch, self.dim, self.sharded)
+
+    def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
+        anew, waited, splits, aranges = self.maker(), self.waited, self.splits, dict(self.aranges)
+
+        def again() -> AbstractContextManager[None]:
+            call = anew()
+            call.waited, call.splits, call.aranges = waited, splits, dict(aranges)
+            return call.running()
+
+        return again
+
+
+@cache
+def _install() -> None:
+    register_module_buffer_registration_hook(plain_buffer)  # type: ignore[arg-type]
+
+
+@plain.rules.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding")
+def _split_at_a_layer(op: Op) -> Any:
+    """A batch that the model made itself, such as noise, is split as it enters a layer."""
+    call, x = current_scope(), op.args[0] if op.args else None
+    if (
+        not isinstance(call, SplitTransform)
+        or type(x) is not Tensor
+        or x.ndim < 2
+        or x.device not in call.group.devices
+    ):
+        return NotImplemented
+    partition: Partition | None = None
+    if op.name.startswith("conv"):
+        axis = 0 if x.ndim == op.arg(1, "weight").ndim else None
+    elif op.name.endswith("_cell"):
+        axis = 0
+    elif op.name in ("linear", "embedding"):
+        batch_axes = range(x.ndim - (op.name == "linear"))
+        axes = [axis for axis in (call.dim, 0) if axis in batch_axes and call.batch in (None, x.shape[axis])]
+        axis = axes[0] if axes else None
+    elif isinstance(op.args[3], bool):
+        axis = 0 if op.args[8] else 1
+    else:
+        axis, partition = 0, packed_partition(op, call.group, op.args[1])
+    if axis is None or not call.accepts(x.shape[axis]) or op.written():
+        return NotImplemented
+    x = scattered(call.group, x, axis, partition or call.partition(call.group, x.shape[axis]))
+    return Split.dispatch_op(op.replace(0, "input", x))

@@ -1,0 +1,48 @@
+"""Tensors that share memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from abreast import _torch
+
+
+def extent(tensor: Tensor) -> tuple[int, int]:
+    """The first byte of `tensor` in its storage, and the byte after its last."""
+    start = int(tensor.storage_offset())
+    end = start + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start * tensor.itemsize, end * tensor.itemsize
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether a write to one may reach the other."""
+    if _torch.storage_id(first) != _torch.storage_id(second) or not (first.numel() and second.numel()):
+        return False
+    (start, end), (other_start, other_end) = extent(first), extent(second)
+    return start < other_end and other_start < end
+
+
+def cloned_together(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A copy of each, differentiably. The copies of tensors that overlap do so too."""
+    groups: list[list[Tensor]] = []
+    for tensor in tensors:
+        met = [group for group in groups if any(overlap(tensor, other) for other in group)]
+        groups = [group for group in groups if not any(group is other for other in met)]
+        groups.append([tensor, *(other for group in met for other in group)])
+    copies = {id(x): copy for group in groups for x, copy in zip(group, _cloned(group), strict=True)}
+    return [copies[id(tensor)] for tensor in tensors]
+
+
+def _cloned(group: list[Tensor]) -> list[Tensor]:
+    tracked = list({id(base): base for x in group if (base := _torch.view_base(x)).requires_grad}.values())
+    if len(group) == 1 or len(tracked) > 1 or len({x.dtype for x in group}) > 1 or not _torch.is_eager():
+        return [tensor.clone() for tensor in group]
+    starts, ends = zip(*map(extent, group), strict=True)
+    start, end = min(starts) // group[0].itemsize, max(ends) // group[0].itemsize
+    memory = (tracked or group)[0].as_strided([end - start], [1], start).clone()
+    return [
+        (memory if x.requires_grad else memory.detach()).as_strided(x.shape, x.stride(), x.storage_offset() - start)
+        for x in group
+    ]

@@ -1,0 +1,123 @@
+"""Plain tensors inside a stacked call. All members share one, until it is written with a member's own values."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._ops.op import Op
+from abreast._ops.operands import tensors_in
+from abreast._stacked.overlaps import overlap
+from abreast._stacked.tensor import Stacked, wrap
+
+
+class _View(NamedTuple):
+    """How a view was made: it is result `index` of `op`, and shares the memory of `parent`."""
+
+    parent: Tensor
+    op: Op
+    index: int  # type: ignore[assignment]
+    grad_enabled: bool
+
+
+class SharedTensors:
+    """Knows which plain tensors belong to the call, and which are views of which."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        # By id. The weak reference tells a living tensor from one that had the same id.
+        self._made: dict[int, tuple[weakref.ref[Tensor], _View | None]] = {}
+        self._borrowed: set[int] = set()
+        self._arguments: list[weakref.ref[Tensor]] = []
+
+    def borrow(self, tensor: Tensor) -> Tensor:
+        """The call's own handle on a shared argument, which it must copy before it writes."""
+        with recording() if tensor.requires_grad else nullcontext():
+            handle = tensor.view_as(tensor)  # Not `detach`, which would drop a forward-mode tangent.
+        self._add(handle, None)
+        self._borrowed.add(id(handle))
+        self._arguments.append(weakref.ref(handle))
+        return handle
+
+    def _add(self, tensor: Tensor, view: _View | None) -> None:
+        key, made, borrowed = id(tensor), self._made, self._borrowed
+
+        def forget(_: Any) -> None:
+            made.pop(key, None)
+            borrowed.discard(key)
+
+        made[key] = weakref.ref(tensor, forget), view
+
+    def note(self, op: Op, result: Any) -> None:
+        """Record the results of an operation on plain tensors."""
+        operands = None
+        for index, tensor in enumerate(tensors_in(result)):
+            if id(tensor) in self._made or type(tensor) is not Tensor:
+                continue
+            operands = op.tensors() if operands is None else operands
+            if op.name in ("grad", "_base", "as_tensor", "asarray") or any(tensor is x for x in operands):
+                continue  # It may have been there before the call.
+            memory = _torch.storage_id(tensor)
+            parent = next((x for x in operands if _torch.storage_id(x) == memory), None)
+            self._add(tensor, None if parent is None else _View(parent, op, index, torch.is_grad_enabled()))
+
+    def root(self, tensor: Tensor) -> Tensor | None:
+        """The tensor that `tensor` is, or is a view of. None if the call neither made it nor was given it."""
+        while (entry := self._made.get(id(tensor))) is not None:
+            if entry[1] is None:
+                return tensor
+            tensor = entry[1].parent
+        return None
+
+    def give_up(self, tensor: Tensor) -> None:
+        """Something that is not a tensor has a view of `tensor`, and could not follow it if it were promoted."""
+        if (root := self.root(tensor)) is not None:
+            del self._made[id(root)]
+
+    def is_borrowed(self, root: Tensor) -> bool:
+        return id(root) in self._borrowed
+
+    def is_aliased(self, root: Tensor) -> bool:
+        """Whether `root` is a shared argument that overlaps another, which would not follow it if it were promoted."""
+        others = [x for reference in self._arguments if type(x := reference()) is Tensor and x is not root]
+        return self.is_borrowed(root) and any(overlap(root, other) for other in others)
+
+    def promote(self, root: Tensor) -> None:
+        """Give each member its own copy. `root` and all its views turn into stacked tensors, wherever they are held."""
+        family = [
+            (tensor, view)
+            for reference, view in list(self._made.values())
+            if view is not None and (tensor := reference()) is not None and self.root(tensor) is root
+        ]
+        with recording():
+            stack = own_copies(root, self.count)
+        self._turn(root, stack.detach().requires_grad_() if root.requires_grad and root.is_leaf else stack)
+        for tensor, view in family:  # In order of birth, so that parents come first.
+            with torch.set_grad_enabled(view.grad_enabled):
+                again: Any = tensors_in(Stacked.dispatch_op(view.op))[view.index]
+            self._turn(tensor, again.stack)
+
+    def _turn(self, tensor: Any, stack: Tensor) -> None:
+        del self._made[id(tensor)]
+        self._borrowed.discard(id(tensor))
+        # C++ code that takes it for a plain tensor must not find the old values.
+        shell = wrap(stack)
+        _torch.swap_contents(tensor, shell)
+        vars(tensor).update(vars(shell))
+        vars(shell).clear()
+        tensor.__class__, shell.__class__ = Stacked, Tensor  # type: ignore[assignment]
+
+
+def own_copies(tensor: Tensor, count: int) -> Tensor:
+    """[N, *shape]: a copy of `tensor` for each member, laid out as a clone of it would be."""
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+    if tensor.is_contiguous() or 0 in tensor.stride():
+        return tensor.expand(count, *tensor.shape).clone(memory_format=torch.contiguous_format)
+    copies = own_copies(tensor.permute(order).contiguous(), count)
+    return copies.permute(0, *(order.index(axis) + 1 for axis in range(tensor.ndim)))

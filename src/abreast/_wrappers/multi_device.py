@@ -1,0 +1,90 @@
+"""What DataParallel and ModelParallel share: the user's own module, spread over several devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from abreast._devices import send
+from abreast._wrappers.base import Wrapper
+
+S = TypeVar("S", bound="MultiDeviceWrapper")
+
+
+class _Forward:
+    """`Wrapper.forward`, with the signature of the model's. Trainers read it to choose which columns to pass."""
+
+    def __get__(self, wrapper: Wrapper | None, owner: type) -> Callable[..., Any]:
+        if wrapper is None:
+            return Wrapper.forward
+        forward: Any = partial(Wrapper.forward, wrapper)
+        forward.__name__, forward.__wrapped__ = "forward", wrapper._wrapped.forward
+        return forward
+
+
+class MultiDeviceWrapper(Wrapper):
+    """A subclass gives `_target_devices` and `_place`, and calls the model directly while `_moved_to` is set."""
+
+    #: Where `to()` has put the whole model, when that is not the kind of device that it is spread over.
+    _moved_to: torch.device | None = None
+
+    forward = _Forward()
+
+    def __init__(self, module: nn.Module) -> None:
+        if isinstance(module, MultiDeviceWrapper):
+            raise TypeError(
+                f"The model is a {type(module).__name__} already, and cannot be spread twice. Wrap its .module instead."
+            )
+        super().__init__(module)
+
+    @property
+    def module(self) -> nn.Module:
+        """The original model, with the same Parameter objects."""
+        return self._wrapped
+
+    def _target_devices(self) -> Sequence[torch.device]:
+        raise NotImplementedError
+
+    def _place(self) -> None:
+        """Move each parameter and buffer to where it belongs, if it is not there."""
+        raise NotImplementedError
+
+    def _apply(self: S, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> S:
+        devices = self._target_devices()
+        main = next((device for device in devices if device.type != "cpu"), devices[0])
+        target = fn(torch.empty(0, device=self._moved_to or main)).device
+        if target.type != main.type:
+            self._own(_moved_to=target)
+            return super()._apply(fn, recurse)
+
+        def staying(tensor: Tensor) -> Tensor:
+            return fn(tensor) if tensor.is_meta else send(fn(tensor), tensor.device)
+
+        super()._apply(staying, recurse)
+        if self._moved_to is not None:
+            self._own(_moved_to=None)
+            self._place()
+        return self
+
+
+def move(module: nn.Module, where: Callable[[Tensor], torch.device]) -> None:
+    """Put each parameter and buffer on `where(tensor)`, with its gradient. Parameters stay the same objects."""
+    moved: dict[int, tuple[Tensor, Tensor]] = {}  # A buffer that two modules share stays shared.
+    owners = {id(p.grad): p for p in module.parameters() if p.grad is not None}
+
+    def relocate(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):
+            return send(tensor, where(tensor))
+        if id(tensor) not in moved:
+            moved[id(tensor)] = tensor, send(tensor, where(owners.get(id(tensor), tensor)))
+        return moved[id(tensor)][1]
+
+    try:
+        module._apply(relocate)
+    except KeyboardInterrupt:  # A model that is half moved cannot run by itself.
+        module._apply(relocate)
+        raise
