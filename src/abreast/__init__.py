@@ -1,6 +1,6 @@
 """Run unedited PyTorch models side by side, with the answer that one device gives."""
 
-from abreast import functional, optim
+from abreast import _released, functional, optim
 from abreast._dispatch.gather import gather
 from abreast._explain.report import SlowPathWarning, explain
 from abreast._members.arguments import each
@@ -29,3 +29,5 @@ __all__ = [
     "plan",
     "split",
 ]
+
+_released.install()
