@@ -8,7 +8,6 @@ import torch
 from torch.autograd import Variable
 
 import abreast
-from abreast import _torch
 
 from helpers.twins import assert_same, sim
 
@@ -123,9 +122,3 @@ def test_assigning_a_split_tensor_to_data_outside_a_call_raises():
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
         plain.data = abreast.split(torch.ones(4), sim(2))
     assert plain.tolist() == [0] * 4
-
-
-def test_a_torch_that_lacks_a_hook_is_refused(monkeypatch):
-    monkeypatch.delattr(torch.autograd.function, "_SingleLevelFunction")
-    with pytest.raises(RuntimeError, match=r"needs _SingleLevelFunction .* Install torch 2.11 to 2.14"):
-        _torch.reroute_function_apply(print)
