@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -21,11 +21,12 @@ from abreast._stacked.journal import Journal
 from abreast._stacked.overlaps import cloned_together
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Diverged, Stacked, wrap
+from abreast._state.batch_axis import MemberAxis, is_listed
 from abreast._state.objects import has_changed, parts_of, refill
 from abreast._state.tree import TreeMap, leaves, map_tree
 
 
-class Each(list[Any]):
+class Each(MemberAxis):
     """What `abreast.each` returns. As a list of its one value, it is a container that `TreeMap` looks into.
 
     A tuple would not do: `torch.func.functional_call` takes that for all the arguments, and unpacks it.
@@ -61,10 +62,6 @@ def _check_length(length: int | None, count: int, found: str) -> None:
         )
 
 
-def _is_indexed(values: Any) -> bool:
-    return not isinstance(values, (Tensor, Mapping)) and isinstance(values, Sized) and not hasattr(values, "_fields")
-
-
 def _stacked(tensor: Tensor, count: int) -> Stacked:
     if tensor.shape[:1] != (count,):
         _check_length(None, count, f"a tensor of shape {list(tensor.shape)}")
@@ -73,7 +70,7 @@ def _stacked(tensor: Tensor, count: int) -> Stacked:
 
 def expand_each(values: Any, count: int, *, merge: bool = True) -> tuple[Any, TreeMap | None]:
     """What stands for `each(values)` in a call, and the map that made it, if one did. A list is merged into a copy."""
-    if _is_indexed(values):
+    if is_listed(values):
         _check_length(len(values), count, f"{len(values)} values")
         items = [map_tree(_plain, value) for value in values]
         return Merger()(items) if merge else PerMember(items), None

@@ -23,6 +23,7 @@ from abreast._placement.run.pipeline import Needs, Pipeline
 from abreast._placement.run.placement import Placement
 from abreast._placement.run.routing import DESCRIPTIONS
 from abreast._split.partition import even
+from abreast._state.batch_axis import row_axes
 from abreast._state.objects import Missing, ResultMap
 from abreast._state.tree import entries, leaves, map_tree, put
 
@@ -153,10 +154,8 @@ class SeparatePipeline(Pipeline):
 
 
 def _row_axis(shapes: Sequence[torch.Size], sizes: list[int]) -> int | None:
-    for axis in range(len(shapes[0])):
-        per_row = shapes[0][0] // sizes[0] if axis == 0 else 1  # Rows are often flattened with what follows.
-        if per_row and [shape[axis] for shape in shapes] == [per_row * size for size in sizes]:
-            return axis
+    if axes := row_axes(shapes, sizes, flattened=True):
+        return axes[0]
     return 0 if len(set(shapes)) > 1 else None  # A selection of rows.
 
 

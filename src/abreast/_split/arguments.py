@@ -20,6 +20,7 @@ from abreast._split.gradients import standing_for
 from abreast._split.mirrors import Mirror, moved
 from abreast._split.tensor import Split, can_split, geometry
 from abreast._split.transform import SplitTransform
+from abreast._state.batch_axis import Batch
 from abreast._state.objects import ResultMap, parts_of, refill
 from abreast._state.tree import TreeMap, entries, leaves
 
@@ -60,35 +61,18 @@ def by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
     return {**dict(zip(names, args, strict=False)), **rest, **kwargs}
 
 
-def named_axes(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dims: Dims) -> dict[int, int | None]:
-    """The axis that `dims` gives each tensor, by its id."""
-    if not dims:
-        return {}
-    values, axes = by_name(function, args, kwargs), {}
-    for name in dims.keys() & values.keys():
-        for tensor in leaves(values[name]):
-            axis = axes[id(tensor)] = dims[name]
-            if axis is not None and not -tensor.ndim <= axis < tensor.ndim:
-                raise ValueError(
-                    f"dims gives axis {axis} for {name!r}, which has shape {tuple(tensor.shape)}. "
-                    "Give its batch axis, or None if it has none."
-                )
-    return axes
-
-
-class Arguments:
+class Arguments(Batch):
     """The arguments of a call: which of them are the batch, what the model gets, and the way back."""
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int, dims: Dims) -> None:
-        self.function, self.args, self.kwargs, self.dim = function, args, kwargs, dim
-        self.tensors, self.dims = leaves((args, kwargs)), dims
-        #: The axis of each tensor that is not left to `dim`, by its id.
-        self.named = named_axes(function, args, kwargs, dims)
+        super().__init__((args, kwargs), dim)
+        self.function, self.args, self.kwargs, self.dims = function, args, kwargs, dims
+        if dims:
+            self._name_axes(by_name(function, args, kwargs))
         for value in (*args, *kwargs.values()):
             if isinstance(value, PackedSequence):  # Its data is split as it enters an RNN.
                 self.named |= dict.fromkeys(map(id, leaves(value)))
-        #: The size of the first tensor that has a batch axis.
-        self.batch = next((x.shape[axis] for x in self.tensors if (axis := self.axis(x)) is not None), None)
+        self.batch = self.size()
         #: What the model gets for each tensor, by its id.
         self.ready: dict[int, Tensor] = {}
         # For each tensor that was moved whole, its Mirror and the copy.
@@ -96,12 +80,15 @@ class Arguments:
         # Each of the caller's tensors that the model gets a copy of, that copy, and its `_layout` at the start.
         self._given: list[tuple[Tensor, Tensor, Any, Any]] = []
 
-    def axis(self, tensor: Tensor) -> int | None:
-        """The axis on which `tensor` would be split."""
-        axis = self.named.get(id(tensor), self.dim)
-        if axis is None or tensor.is_nested or not -tensor.ndim <= axis < tensor.ndim:
-            return None
-        return axis % tensor.ndim
+    def _name_axes(self, values: dict[str, Any]) -> None:
+        for name in self.dims.keys() & values.keys():
+            for tensor in leaves(values[name]):
+                axis = self.named[id(tensor)] = self.dims[name]
+                if axis is not None and self.axis(tensor) is None and not tensor.is_nested:
+                    raise ValueError(
+                        f"dims gives axis {axis} for {name!r}, which has shape {tuple(tensor.shape)}. "
+                        "Give its batch axis, or None if it has none."
+                    )
 
     def placed(self, call: SplitTransform) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What the model gets: the batch split, and other tensors on the home device."""

@@ -12,6 +12,7 @@ from abreast._explain.report import warn_once
 from abreast._split.pieces import Frame
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Split, aliased, from_pieces
+from abreast._state.batch_axis import row_axes
 from abreast._state.objects import ResultMap, map_objects
 
 
@@ -23,8 +24,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _row_axis(pieces: Sequence[Tensor], frame: Frame, lead: Split) -> int | None:
     """The axis on which each of `pieces` has its slot's rows, if that is clear."""
-    shapes = [piece.shape for piece in pieces]
-    axes = [axis for axis in range(min(map(len, shapes))) if [shape[axis] for shape in shapes] == frame.rows()]
+    axes = row_axes([piece.shape for piece in pieces], frame.rows())
     if lead.axis in axes:
         return lead.axis
     # One piece's shape cannot show that the rows have moved to another axis.

@@ -1,0 +1,47 @@
+"""Which axis of an argument or a result is the batch."""
+
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from abreast._state.batch_axis import Batch, row_axes
+
+from helpers.twins import assert_same
+
+
+def axes(arguments, dim=0):
+    return [axis for _, axis in Batch(arguments, dim).with_rows()]
+
+
+def test_the_first_tensor_with_the_axis_sets_the_size():
+    arguments = torch.tensor(1.0), {"x": torch.ones(6, 2), "table": torch.ones(3, 6)}, [torch.ones(6)]
+    assert Batch(arguments).size() == 6 and axes(arguments) == [0, 0]
+    assert Batch(arguments, 1).size() == 2 and Batch((3, "text")).size() is None
+
+
+def test_the_batch_comes_after_the_member_axis():
+    xs, rates, x = torch.ones(3, 6, 2), torch.ones(3), torch.ones(6, 2)
+    assert axes((abreast.each(rates), abreast.each(xs), x)) == [1, 0]
+    assert axes((abreast.each({"x": xs}), abreast.each(xs))) == [1]
+    assert axes(abreast.each(xs), dim=1) == axes(abreast.each(xs), dim=-1) == [2]
+    assert axes(abreast.each(list(xs))) == [0, 0, 0]
+
+
+class Inspecting(nn.Module):
+    def forward(self, marked):
+        self.seen = type(marked), marked[0].axis
+        return marked[0] * 2
+
+
+@pytest.mark.parametrize(("dims", "axis"), [(None, 1), ({"marked": 1}, 2)])
+def test_data_parallel_splits_each_on_the_batch_and_passes_it_on(dims, axis):
+    model, marked = Inspecting(), abreast.each(xs := torch.randn(4, 6, 2))
+    assert_same(abreast.DataParallel(model, ["cpu", "cpu"], dims=dims)(marked), xs * 2)
+    assert model.seen == (type(marked), axis) and marked[0] is xs
+
+
+def test_axes_of_results():
+    assert row_axes([(5, 3), (5, 2)], [3, 2]) == [1]
+    assert row_axes([(6, 4), (4, 4)], [3, 2]) == []
+    assert row_axes([(6, 4), (4, 4)], [3, 2], flattened=True) == [0]
