@@ -47,9 +47,7 @@ class Whole:
     def hooks_of_parts(self) -> dict[int, OrderedDict[int, Any]]:
         """The hooks that parts had before they became a whole, by part. They come before the whole's own."""
         tables = {index: table for index, reference in self._tables.items() if (table := reference())}
-        return {
-            index: table for index, table in tables.items() if not any(map(_torch.is_sharding_hook, table.values()))
-        }
+        return {index: table for index, table in tables.items() if not any(map(_torch.is_fsdp_hook, table.values()))}
 
     def age(self) -> int:
         return self._age

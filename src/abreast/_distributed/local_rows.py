@@ -61,7 +61,7 @@ class _Leaving(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         _Leaving.task = _torch.backward_task()
-        if ctx.uneven and not _torch.names_inputs():
+        if ctx.uneven and not _torch.backward_has_inputs():
             warn_once(
                 "The ranks have unequal numbers of rows, so the mean of their losses, which is what a loss on plain "
                 "rows means, is not the whole batch's loss. For that, pass gather=False and join the labels with "

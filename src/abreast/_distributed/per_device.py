@@ -47,7 +47,7 @@ def _follow(scale: int, unrecorded: set[int], op: Op, run: places.Run) -> Any:
         unrecorded.update(id(x) for x in op.tensors() if isinstance(x, torch.nn.Parameter) and x.requires_grad)
     if op.func is Tensor.retain_grad:
         _warn("retain_grad", scale)
-    if op.func is not Tensor.register_hook or op.args[0].is_leaf or _torch.is_sharding_hook(hook := op.args[1]):
+    if op.func is not Tensor.register_hook or op.args[0].is_leaf or _torch.is_fsdp_hook(hook := op.args[1]):
         return run(op)
 
     def true_hook(grad: Tensor | None) -> Tensor | None:

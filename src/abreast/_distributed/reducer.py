@@ -172,7 +172,7 @@ class _Pass:
             self.world.leading_pass = weakref.ref(self)
         # A pass for named inputs may bring no gradient to send. The last bucket has no turn, as it carries the flags.
         self._turns = (
-            reducer.turns.get(self._kind, []) if leads and reducer.syncing and not _torch.names_inputs() else []
+            reducer.turns.get(self._kind, []) if leads and reducer.syncing and not _torch.backward_has_inputs() else []
         )
 
     def arrived(self, index: int) -> None:

@@ -71,7 +71,7 @@ class _Parameters(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[None, ...]:
-        if _torch.names_inputs():
+        if _torch.backward_has_inputs():
             refuse("parameters as the inputs of backward or autograd.grad. Call backward() alone, and read .grad")
         return (None,) * ctx.count
 
@@ -202,7 +202,7 @@ class Shards:
     def _loses(self, op: Op, written: Tensor) -> bool:
         if is_sharded(written):
             return op.name == "data="
-        return _torch.storage_id(written) in self._lent and not _torch.in_sharding_hook()
+        return _torch.storage_id(written) in self._lent and not _torch.in_fsdp()
 
     def __contains__(self, parameter: object) -> bool:
         return id(parameter) in self._whole

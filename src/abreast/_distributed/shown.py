@@ -33,13 +33,13 @@ class _Latest:
 
 def note_pass() -> None:
     """Told that backward has reached a call's result."""
-    if _torch.names_inputs():
+    if _torch.backward_has_inputs():
         _Latest.named_pass = _torch.backward_task()
 
 
 def is_named_pass() -> bool:
     """`names_inputs`, which by itself is False in the hooks of an input at which `autograd.grad` ends."""
-    return _torch.names_inputs() or _Latest.named_pass == _torch.backward_task()
+    return _torch.backward_has_inputs() or _Latest.named_pass == _torch.backward_task()
 
 
 class _Lookout:
@@ -52,7 +52,7 @@ class _Lookout:
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         tensor, hooks = self.tensor(), self.hooks() or {}
-        is_seen = any(not isinstance(hook, _Lookout) and not _torch.is_sharding_hook(hook) for hook in hooks.values())
+        is_seen = any(not isinstance(hook, _Lookout) and not _torch.is_fsdp_hook(hook) for hook in hooks.values())
         is_seen = is_seen or (tensor is not None and tensor.retains_grad)
         return self.act(grad) if grad is not None and (is_seen or self.is_asked()) else None
 
@@ -88,7 +88,7 @@ def settle_whole(model: nn.Module, results: list[Tensor], call: RankTransform) -
 
 
 def _settle_edges(group: RankGroup, edges: set[int], grads: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:
-    if not _torch.names_inputs():
+    if not _torch.backward_has_inputs():
         return None
     return tuple(group.settled(g) if i in edges and g is not None else g for i, g in enumerate(grads))
 
@@ -113,14 +113,14 @@ def warn_if_seen(rows: Tensor, ranks: int, is_own_pass: Callable[[], bool]) -> N
                 UserWarning,
             )
 
-    _Lookout(rows, warn, lambda: is_named_pass() and not _torch.names_inputs())
+    _Lookout(rows, warn, lambda: is_named_pass() and not _torch.backward_has_inputs())
 
 
 def warn_of_functions(nodes: Iterable[Any], ranks: int) -> None:
     """Warn of autograd Functions among the nodes between two calls."""
     for function in filter(None, map(_torch.function_of, nodes)):
         is_linear = function is CheckpointFunction or function.__module__.startswith(("abreast.", "torch._functorch."))
-        if not is_linear and not _torch.is_sharding_hook(function):
+        if not is_linear and not _torch.is_fsdp_hook(function):
             warn_once(
                 f"With batch='local', the backward of {function.__name__}, which is between two calls, gets {ranks} "
                 f"times the whole batch's gradient. That is wrong unless it is linear in that gradient. {_REPAIR}",

@@ -73,7 +73,7 @@ class RankTransform(SplitTransform):
         return super().accepts(rows) and (self.rows is None or rows == self.batch)
 
     def plain(self, op: Op) -> Any:
-        if op.func in _SHOWING_GRADIENTS and not _torch.is_sharding_hook(op.arg(1, "")):
+        if op.func in _SHOWING_GRADIENTS and not _torch.is_fsdp_hook(op.arg(1, "")):
             self.group.settle(op.args[0])
         return self._run(op, partial(indices.follow, run=super().plain) if indices.may_meet(op) else super().plain)
 

@@ -130,7 +130,7 @@ def returning_plain(hook: Callable[..., Any], shards: Shards | None = None) -> C
         devices = [None if grad is None else grad.device for grad in (given if isinstance(given, tuple) else [given])]
         return _plain_on(devices, shards, _run_hook(hook, shards, given, *rest))
 
-    return hook if _torch.is_sharding_hook(hook) else plain
+    return hook if _torch.is_fsdp_hook(hook) else plain
 
 
 def _with_module_hooks(apply: Callable[..., Any], shards: Shards, /, *args: Any) -> Any:

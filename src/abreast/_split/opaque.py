@@ -91,7 +91,7 @@ def is_per_device(owner: Any) -> bool:
 
 def run_opaque(op: Op, owner: Any) -> Any:
     name = getattr(owner, "__name__", None) or getattr(owner, "name", "script")
-    if _torch.is_sharding_hook(owner):  # It returns all arguments but the first, and only needs their gradients.
+    if _torch.is_fsdp_hook(owner):  # It returns all arguments but the first, and only needs their gradients.
         parts, rebuild = flatten(op.args[1:])
         results = rebuild(op.func(op.args[0], *parts))
         pairs = zip(results, op.args[1:], strict=True)

@@ -36,7 +36,7 @@ class _Unbind(torch.autograd.Function):
         given = {index: grad.to_dense() for index, grad in enumerate(grads) if grad is not None}
         if not given:
             return None, None
-        for index, grad in given.items() if ctx.parameters and not _torch.names_inputs() else ():
+        for index, grad in given.items() if ctx.parameters and not _torch.backward_has_inputs() else ():
             if (row := ctx.parameters[index]()) is not None:
                 row.grad = grad.clone() if row.grad is None else row.grad + grad
         absence.reached(ctx.entrance, given)

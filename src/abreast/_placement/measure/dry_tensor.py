@@ -110,7 +110,7 @@ class Phantoms:
         """A phantom with the shape, strides and dtype of `tensor`."""
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NeedsData("a dry run holds dense tensors only")
-        return _torch.new_hollow(Phantom, tensor.shape, tensor.stride(), tensor.dtype, device)
+        return _torch.new_without_memory(Phantom, tensor.shape, tensor.stride(), tensor.dtype, device)
 
     def of(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A phantom for `tensor`, which keeps the values if they are of the kind that may steer the model."""

@@ -147,7 +147,7 @@ class Router(ModuleTransform):
             )
         if op.name in _TO_NUMPY:
             return op.replace(0, "", op.args[0].cpu()) if _torch.storage_id(op.args[0]) in self._from_host else op
-        if op.name == "register_hook" and not _torch.is_sharding_hook(hook := op.arg(1, "hook")):
+        if op.name == "register_hook" and not _torch.is_fsdp_hook(hook := op.arg(1, "hook")):
             op = op.replace(1, "hook", backward.tensor_hook(hook, self.resuming(), op.args[0].device))
             return op.replace(
                 0, "", self.argument_copies.original_of(op.args[0])

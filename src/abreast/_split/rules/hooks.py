@@ -27,7 +27,7 @@ def register_hook(op: Op) -> Any:
     x, hook = op.args
     if not x.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-    if _torch.is_sharding_hook(hook) and x.argument is None:  # It only needs to know that backward has come this far.
+    if _torch.is_fsdp_hook(hook) and x.argument is None:  # It only needs to know that backward has come this far.
         return x.pieces[0].register_hook(hook)
     if (source := x.argument) is not None:
         return source.register_hook(returning_plain(hook))
