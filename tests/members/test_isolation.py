@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from abreast import Ensemble, call_each, each, optim
 
+from helpers.garbage import collect_everything
 from helpers.interrupts import interrupted_everywhere
 from helpers.members import Model, check, loop, mlp, watched
 from helpers.twins import assert_same
@@ -230,7 +231,7 @@ def test_steps_leave_nothing_to_the_collector(way, forward):
 
     watched(step)
     step()
-    gc.collect()
+    collect_everything()
     gc.disable()
     try:
         for _ in range(4):
@@ -254,7 +255,7 @@ def test_other_calls_and_abreasts_optimizers_leave_nothing_to_the_collector():
         optimizer = optim.Adam(ensemble.parameters(), [0.1, 0.2, 0.3])
         for turn in range(3):
             if turn == 1:
-                gc.collect()
+                collect_everything()
                 gc.disable()
             for model in (ensemble, ensemble.subset([0, 2])):
                 optimizer.zero_grad()

@@ -73,6 +73,7 @@ class Copies:
         self._by_storage: dict[int, set[int]] = {}
         self._outdated: list[tuple[Tensor, int, _Saved, bool]] = []
         self._room = _SNAPSHOTS
+        self._aliases: list[weakref.ref[Tensor]] = []
 
     def made_from(self, tensor: Tensor) -> dict[Hashable, Any]:
         """The things made from `tensor`, by key, to read or add to."""
@@ -108,6 +109,7 @@ class Copies:
         def make() -> Tensor:
             if tensor.nbytes > self._room and tensor.ndim > 1:
                 alias = fingerprints.watched_alias(tensor)
+                self._aliases.append(weakref.ref(alias))
             else:
                 self._room -= tensor.nbytes
                 alias = tensor[...]
@@ -150,6 +152,8 @@ class Copies:
             if (entry := self._entries.get(id(source))) is not None:
                 earlier += [(entry.version, each) for each in entry.copies()]
             earlier[:] = [(version, each) for version, each in earlier if each.memory() is not None]
+        while self._aliases:
+            fingerprints.end_call(self._aliases.pop()())
         self._entries.clear()
         self._by_storage.clear()
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from abreast import _torch
+from abreast._autograd.fingerprints import Fingerprint, changed, is_readable
 from abreast._devices import CPU
 from abreast._dispatch.gates import recomputing_alone
 from abreast._dispatch.transform import suspended
@@ -24,7 +25,6 @@ from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._placement.run import ambient, routing
 from abreast._placement.run.placement import Placement
-from abreast._placement.run.saved import Fingerprint, changed, is_readable
 from abreast._state import seeds
 
 # Stands in a recorded operation for each tensor, so that the record keeps none alive.

@@ -10,9 +10,9 @@ from functools import partial
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from abreast._autograd.fingerprints import Fingerprint, changed, is_readable
 from abreast._explain.report import warn_once
 from abreast._placement.run.placement import Placement
-from abreast._placement.run.saved import Fingerprint, changed, is_readable
 from abreast._placement.run.scopes import ending_with
 
 _WRITTEN = (
