@@ -36,7 +36,7 @@ def install() -> None:
             _torch.reroute_scripts(_opaque)
             _torch.reroute_variable(_variable)
             _torch.reroute_checkpoint(_checkpoint)
-            _torch.run_compiled_code_eagerly(when=lambda: current_transform() is not None)
+            _torch.run_compiled_code_eagerly(lambda: current_transform() is not None)
             _installed = True
 
 
