@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import _torch
 
@@ -96,3 +96,22 @@ def send(tensor: Tensor, device: torch.device, *, copy: bool = False) -> Tensor:
     if source.type == device.type and not link_works(source, device):
         tensor = tensor.cpu()
     return tensor.to(device)
+
+
+def move(module: nn.Module, where: Callable[[Tensor], torch.device]) -> None:
+    """Put each parameter and buffer on `where(tensor)`, with its gradient. Parameters stay the same objects."""
+    moved: dict[int, tuple[Tensor, Tensor]] = {}  # A buffer that two modules share stays shared.
+    owners = {id(p.grad): p for p in module.parameters() if p.grad is not None}
+
+    def relocate(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):
+            return send(tensor, where(tensor))
+        if id(tensor) not in moved:
+            moved[id(tensor)] = tensor, send(tensor, where(owners.get(id(tensor), tensor)))
+        return moved[id(tensor)][1]
+
+    try:
+        module._apply(relocate)
+    except KeyboardInterrupt:  # A model that is half moved cannot run by itself.
+        module._apply(relocate)
+        raise

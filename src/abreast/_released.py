@@ -24,7 +24,7 @@ NAMES = {
     "_wrappers.ensemble.Ensemble": "Ensemble",
     "_wrappers.ensemble._Lock": "_wrappers.ensemble._Lock",
     "_wrappers.model_parallel.ModelParallel": "ModelParallel",
-    "_wrappers.planning.Request": "_wrappers.planning.Request",
+    "_wrappers.planning.Request": "_placement.planning.PlanOptions",
     # What abreast puts in the attributes of a user's module
     "_split.opaque._Forward": "_split.opaque._Forward",
     "_stacked.binding.keep_weights_apart": "_state.shadows.keep_weights_apart",

@@ -14,7 +14,7 @@ from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._autograd.fingerprints import watch_result
 from abreast._autograd.originals import sent
-from abreast._devices import Device, as_device, as_devices
+from abreast._devices import Device, as_device, as_devices, move
 from abreast._dispatch.encoder import padding_zeroed
 from abreast._dispatch.gates import for_the_callers_checkpoint
 from abreast._distributed.local_rows import own_rows
@@ -31,7 +31,7 @@ from abreast._split.tensor import Split
 from abreast._split.transform import SplitTransform
 from abreast._state.tree import leaves, map_tree
 from abreast._wrappers.base import Path, descend, method_of
-from abreast._wrappers.multi_device import MultiDeviceWrapper, move
+from abreast._wrappers.multi_device import MultiDeviceWrapper
 
 
 class DataParallel(MultiDeviceWrapper):

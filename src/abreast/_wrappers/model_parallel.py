@@ -2,44 +2,38 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from abreast import _torch
 from abreast._devices import CPU, Device, as_device, as_devices
 from abreast._dispatch.gates import for_the_callers_checkpoint
 from abreast._dispatch.transform import current_transform
-from abreast._explain import report
 from abreast._microbatches.exact import ExactCall
 from abreast._microbatches.separate import SeparatePipeline
 from abreast._ops.op import Op
+from abreast._placement import advice
 from abreast._placement.measure.optimizers import MakeOptimizer
 from abreast._placement.measure.sandbox import unobserved
 from abreast._placement.measure.step import runner_for
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.sizes import Memory, format_size, given_budgets
+from abreast._placement.plan.sizes import Memory, given_budgets
+from abreast._placement.planning import PlanOptions, plan_call
 from abreast._placement.run import batches, moving
 from abreast._placement.run.crossing import Crossing
+from abreast._placement.run.moving import planning_lock
 from abreast._placement.run.pipeline import Needs
-from abreast._placement.run.placement import Placement, check_names, named_tensors
+from abreast._placement.run.placement import Placement, check_names
 from abreast._placement.run.transform import PlaceTransform
 from abreast._placement.run.turns import turn_of
 from abreast._split.tensor import Split
-from abreast._state.tree import leaves
 from abreast._wrappers.base import Path, descend, method_of
-from abreast._wrappers.multi_device import MultiDeviceWrapper, move
-from abreast._wrappers.planning import Request, planning
+from abreast._wrappers.multi_device import MultiDeviceWrapper
 
-_PLAN_AGAIN = (
-    "Set model.plan = None to plan again at the next call, or model.plan = abreast.plan(model, args, recompute=True) "
-    "with your largest batch."
-)
 _ONLY_INFERENCE = (
     "This call records gradients, but the plan in force has room only for inference, and stays. If you do not mean to "
     "train, call the model under torch.no_grad()."
@@ -64,7 +58,7 @@ class ModelParallel(MultiDeviceWrapper):
 
     _reserved = ("module", "plan", "microbatches")
     _plan: Plan | None
-    _request: Request
+    _request: PlanOptions
     _microbatches: int
     _statistics: str
     _needs: dict[Hashable, Needs]
@@ -96,7 +90,7 @@ class ModelParallel(MultiDeviceWrapper):
             raise ValueError(f"The plan uses {others}, which devices={devices!r} leaves out. Pass only the plan.")
         if plan is not None and chosen is None and not isinstance(memory, Mapping):
             chosen = _present(plan)
-        request = Request(given_budgets(chosen, memory, present=True), optimizer, recompute, headroom)
+        request = PlanOptions(given_budgets(chosen, memory, present=True), optimizer, recompute, headroom)
         self._own(_plan=None, _request=request, _statistics=statistics)
         self.plan = plan
 
@@ -138,40 +132,10 @@ class ModelParallel(MultiDeviceWrapper):
 
     def _place(self) -> None:
         if self._plan is not None:
-            self._seat(self._plan)
+            moving.move_weights(self._wrapped, self._plan)
 
-    def _seat(self, plan: Plan) -> Placement:
-        placement = Placement(plan, self._wrapped)
-
-        def where(tensor: Tensor) -> torch.device:
-            # A plain tensor in a parameter's place is the caller's own, lent by `functional_call`.
-            is_lent = id(tensor) in placement.parameters and not isinstance(tensor, nn.Parameter)
-            return tensor.device if tensor.is_meta or is_lent else placement.home(tensor)
-
-        astray = [x for x in placement.tensors.values() if x.device != placement.home(x) and x.device != where(x)]
-        if not astray:
-            return placement
-        if _torch.in_ddp_forward() and any(tensor.requires_grad for tensor in astray):
-            raise RuntimeError(
-                "The plan would move parameters that DistributedDataParallel already tracks, which would then stop "
-                "averaging their gradients. Give ModelParallel a plan, or call it once, before you wrap it."
-            )
-        moving.bring_optimizer_state(x for x in astray if id(x) in placement.parameters)
-        with planning, _torch.no_transforms(), torch.inference_mode(False):
-            move(self._wrapped, where)
-        return Placement(plan, self._wrapped)  # Buffers are new objects now.
-
-    def _materialize(self, wanted: Mapping[str, Any] | None, prefix: str = "") -> None:
-        """Give memory, where they belong, to the tensors on `meta` that `wanted` has values for; by default to all."""
-        placement = None if self._plan is None or self._moved_to else Placement(self._plan, self._wrapped)
-        for item in self._wrapped.named_modules(remove_duplicate=False):
-            for name, tensor, _ in named_tensors(*item):
-                value = tensor if wanted is None else wanted.get(prefix + name)
-                fills = wanted is None or (
-                    isinstance(value, Tensor) and not value.is_meta and value.shape == tensor.shape
-                )
-                if tensor.is_meta and fills:
-                    moving.materialize(tensor, placement.home(tensor) if placement else self._moved_to or CPU)
+    def _materialize(self, state: Mapping[str, Any] | None, prefix: str = "") -> None:
+        moving.materialize(self._wrapped, self._moved_to or self._plan or CPU, state, prefix)
 
     def to_empty(self, *, device: Device | None = None, recurse: bool = True) -> ModelParallel:
         """Give each tensor on `meta` uninitialized memory on its own device; on the CPU, while there is no plan."""
@@ -221,20 +185,17 @@ class ModelParallel(MultiDeviceWrapper):
         return method not in self._inference if self._inference is not None else self._provisional and is_forward
 
     def _plan_for(self, method: str, is_forward: bool, arguments: batches.Arguments) -> None:
-        self._require_data({name: x for item in self._wrapped.named_modules() for name, x, _ in named_tensors(*item)})
+        moving.require_data(dict([*self._wrapped.named_parameters(), *self._wrapped.named_buffers()]))
         try:
-            plan, has_backward, is_inference = self._request.plan(self._wrapped, method, arguments)
+            plan, options, has_backward, is_inference = plan_call(self._wrapped, method, arguments, self._request)
         except torch.OutOfMemoryError as error:
             if self._inference is None:
                 raise
             raise torch.OutOfMemoryError(f"{_ONLY_INFERENCE}\n{error}") from None
-        assert plan._estimate is not None
-        # What is free later would leave out the optimizer's state, which a new plan counts again.
-        budgets = {device: plan._estimate.loads[str(device)].budget_bytes for device in self._request.budgets}
         known = (self._inference or frozenset()) | ({method} if torch.is_grad_enabled() else set())
         self._own(
             _plan=plan,
-            _request=replace(self._request, budgets=budgets),
+            _request=options,
             _provisional=not has_backward and not is_forward,
             _inference=known if is_inference else None,
         )
@@ -250,13 +211,14 @@ class ModelParallel(MultiDeviceWrapper):
         if self._moved_to is not None or (self._plan is None and not tensors and not is_forward):
             return op.run()
         if (tensors or is_forward) and self._needs_plan(name, is_forward):
-            with planning:
+            with planning_lock:
                 if self._needs_plan(name, is_forward):  # Another thread may have made one meanwhile.
                     self._plan_for(name, is_forward, (args, kwargs))
-        assert self._plan is not None
-        placement = self._seat(self._plan)
+        plan = self._plan
+        assert plan is not None
+        placement = moving.move_weights(self._wrapped, plan)
         if tensors or is_forward:
-            self._require_data(placement.tensors)
+            moving.require_data(placement.tensors)
         home = tensors[0].device if tensors else placement.devices[0]
         try:
             call = self._call_for(placement, (name, self.training), (args, kwargs))
@@ -264,9 +226,9 @@ class ModelParallel(MultiDeviceWrapper):
             with turn, for_the_callers_checkpoint():
                 result = call.run(op.func, crossing, home)
         except torch.OutOfMemoryError as error:
-            raise torch.OutOfMemoryError(f"{error}\n{self._about_memory((args, kwargs))} {_PLAN_AGAIN}") from error
+            raise torch.OutOfMemoryError(f"{error}\n{advice.plan_again(plan, (args, kwargs))}") from error
         turn_of(self._wrapped).note_copies(call.copied_state)
-        self._warn_of_backward((args, kwargs), result)
+        advice.warn_if_backward_may_not_fit(plan, self._wrapped, (args, kwargs), result)
         return result
 
     def _call_for(self, placement: Placement, key: Hashable, arguments: batches.Arguments) -> PlaceTransform:
@@ -276,42 +238,6 @@ class ModelParallel(MultiDeviceWrapper):
             return PlaceTransform(placement)
         kind = ExactCall if self._statistics == "batch" else SeparatePipeline
         return kind(placement, self._needs.setdefault(key, {}), count)
-
-    @staticmethod
-    def _require_data(tensors: Mapping[str, Tensor]) -> None:
-        if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
-            raise RuntimeError(
-                f"{len(empty)} of the model's tensors, such as {empty[:3]}, are still on 'meta'. Load them with "
-                "load_state_dict. A buffer that is not in the state dict must be assigned, or built on the CPU."
-            )
-
-    def _about_memory(self, arguments: batches.Arguments) -> str:
-        estimate = self._plan and self._plan._estimate
-        origin = f"made for {estimate.made_for}" if estimate else "written by hand"
-        return f"The plan was {origin}, and this call has ({batches.describe(arguments)})."
-
-    def _warn_of_backward(self, arguments: batches.Arguments, result: Any) -> None:
-        """Running out of memory in backward is beyond the wrapper's reach, so say beforehand why it might."""
-        estimate = self._plan and self._plan._estimate
-        growth = batches.elements_of(arguments) / max(estimate.input_elements, 1) if estimate else 1
-        if not estimate or not any(tensor.requires_grad for tensor in leaves(result)):
-            return
-        loads = estimate.loads.values()
-        if all(x.fixed_bytes == x.weight_bytes for x in loads) and any(p.requires_grad for p in self.parameters()):
-            message = f"This call records gradients, for which its plan has no room. {self._about_memory(arguments)}"
-            report.warn_once(f"{message} {_PLAN_AGAIN}", category=RuntimeWarning)
-        for device, load in estimate.loads.items():
-            peak = load.peak_bytes + max(load.peak_bytes - load.fixed_bytes, 0) * (growth - 1)
-            if growth > 1 and peak > load.budget_bytes:
-                message = (
-                    f"This step may need about {format_size(peak)} on {device}, whose budget is "
-                    f"{format_size(load.budget_bytes)}. {self._about_memory(arguments)} {_PLAN_AGAIN}"
-                )
-                warnings.warn_explicit(message, RuntimeWarning, *report.user_line(), registry=_warned)
-                return
-
-
-_warned: dict[Any, Any] = {}
 
 
 def _as_plan(plan: Plan | Mapping[str, Device]) -> Plan:

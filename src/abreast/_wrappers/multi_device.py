@@ -69,22 +69,3 @@ class MultiDeviceWrapper(Wrapper):
             self._own(_moved_to=None)
             self._place()
         return self
-
-
-def move(module: nn.Module, where: Callable[[Tensor], torch.device]) -> None:
-    """Put each parameter and buffer on `where(tensor)`, with its gradient. Parameters stay the same objects."""
-    moved: dict[int, tuple[Tensor, Tensor]] = {}  # A buffer that two modules share stays shared.
-    owners = {id(p.grad): p for p in module.parameters() if p.grad is not None}
-
-    def relocate(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, nn.Parameter):
-            return send(tensor, where(tensor))
-        if id(tensor) not in moved:
-            moved[id(tensor)] = tensor, send(tensor, where(owners.get(id(tensor), tensor)))
-        return moved[id(tensor)][1]
-
-    try:
-        module._apply(relocate)
-    except KeyboardInterrupt:  # A model that is half moved cannot run by itself.
-        module._apply(relocate)
-        raise

@@ -1,8 +1,7 @@
-"""Records each allocation of a step, the unit that it belongs to, and who else uses it and for how long."""
+"""Records each allocation of a step, the layer that it belongs to, and which other layers use it and for how long."""
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._ops.op import Op
-from abreast._ops.operands import map_operands, tensors_in
-from abreast._placement.measure.dry_tensor import Phantom, Phantoms, is_view
-from abreast._placement.plan.profile import CALLER, NEVER, Block, Kind, Loan, Profile
+from abreast._ops.operands import tensors_in
+from abreast._placement.measure.dry_tensor import DryRun, is_view
+from abreast._placement.plan.profile import CALLER, NEVER, Allocation, Kind, Profile, Use
 
 
 def nbytes_of(tensor: Tensor) -> int:
@@ -31,53 +30,64 @@ def _storage_of(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
-class Ledger(_torch.TorchDispatchMode):
-    """Sees every kernel. With `phantoms` they take no memory on the device; without, they really run, on stand-ins."""
+class Recorder(_torch.TorchDispatchMode):
+    """Sees every kernel, and fills in `profile`. With a `dry_run` the kernels take no memory on the device."""
 
-    def __init__(self, device: torch.device, phantoms: Phantoms | None) -> None:
+    def __init__(self, device: torch.device, dry_run: DryRun | None) -> None:
         super().__init__()
-        self.device, self.phantoms = device, phantoms
+        self.device, self.dry_run, self.profile = device, dry_run, Profile()
         #: Says whose work the running kernel is.
-        self.unit_now: Callable[[], int] = lambda: CALLER
-        self.profile = Profile()
-        self.now = 0
-        #: Blocks from this index on were made in backward.
-        self.first_gradient: int | None = None
-        self._blocks: dict[int, int] = {}  # By storage.
+        self.current_layer: Callable[[], int] = lambda: CALLER
+        #: The number of kernels so far, and that number as backward began.
+        self.now, self.backward_start = 0, NEVER
+        self._allocations: dict[int, Allocation] = {}  # By storage.
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
-        self._watches: list[weakref.ref[Any]] = []
-        self._gradient_loans: dict[int, dict[int, Loan]] = {}
-        self._sums: list[tuple[Block, Block]] = []
-        self._tensor_numbers = itertools.count()
+        self._references: list[weakref.ref[Any]] = []
+        self._gradient_uses: dict[Allocation, dict[int, Use]] = {}  # Then by layer.
+        self._sums: list[tuple[Allocation, Allocation]] = []
         self._recording = True
 
-    # Tensors
+    # Allocations and their uses
 
-    def block_of(self, tensor: Tensor) -> int | None:
-        """The index of the block that holds `tensor`, unless it is from outside the measured step."""
-        return self._blocks.get(_torch.storage_id(tensor))
+    def allocation_of(self, tensor: Tensor) -> Allocation | None:
+        """The allocation that holds `tensor`, unless that is from outside the measured step."""
+        return self._allocations.get(_torch.storage_id(tensor))
 
-    def when_gone(self, value: Any, then: Callable[[], object]) -> None:
-        """Call `then` when `value` is freed, if that happens during the step."""
-        self._watches.append(weakref.ref(value, lambda _: then()))
+    def end_with(self, value: Any, span: Allocation | Use) -> None:
+        """End `span` when `value` is freed, if that happens during the step."""
+        self._references.append(weakref.ref(value, lambda _: setattr(span, "end", min(span.end, self.now + 1))))
 
-    def new_tensor_number(self) -> int:
-        """A number for `Loan.tensor`."""
-        return next(self._tensor_numbers)
-
-    def add(self, tensor: Tensor, unit: int, kind: Kind = "activation", origin: str = "") -> int:
-        """Enter the memory of a new tensor."""
-        storage, key = _storage_of(tensor), _torch.storage_id(tensor)
+    def add(self, tensor: Tensor, layer: int, kind: Kind = "activation", origin: str = "") -> Allocation:
+        """Record the memory of a new tensor."""
+        storage = _storage_of(tensor)
         size = nbytes_of(tensor) if storage is tensor else storage.nbytes()
-        index = self._blocks[key] = len(self.profile.blocks)
-        self.profile.blocks.append(block := Block(unit, size, self.now, kind=kind, origin=origin))
+        self.profile.allocations.append(allocation := Allocation(layer, size, self.now, kind=kind, origin=origin))
+        self.count_as(tensor, allocation)
+        self.end_with(storage, allocation)
+        return allocation
 
-        def free() -> None:
-            self._blocks.pop(key, None)
-            block.end = self.now + 1
+    def count_as(self, tensor: Tensor, allocation: Allocation) -> Tensor:
+        """Take the memory of `tensor` for `allocation`, though it may be a copy. Returns `tensor`."""
+        self._allocations[key := _torch.storage_id(tensor)] = allocation
+        self._references.append(weakref.ref(_storage_of(tensor), lambda _: self._allocations.pop(key, None)))
+        return tensor
 
-        self.when_gone(storage, free)
-        return index
+    def use(self, tensor: Tensor, layer: int, **fields: Any) -> Use | None:
+        """Record that `layer` uses `tensor` from now on, unless that is from outside the measured step."""
+        if (allocation := self.allocation_of(tensor)) is None:
+            return None
+        self.profile.uses.append(use := Use(allocation, layer, nbytes_of(tensor), self.now, **fields))
+        return use
+
+    def use_gradient(self, tensor: Tensor, layer: int) -> None:
+        """Record that `layer` uses `tensor` now, if backward made it. Autograd sends it over as soon as it is made."""
+        if (allocation := self.allocation_of(tensor)) is not None and allocation.start > self.backward_start:
+            uses = self._gradient_uses.setdefault(allocation, {})
+            if layer not in uses:
+                uses[layer] = Use(allocation, layer, nbytes_of(tensor), allocation.start, keeps_alive=True)
+            uses[layer].end = self.now + 1
+
+    # Copies that are not part of the step
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -89,22 +99,20 @@ class Ledger(_torch.TorchDispatchMode):
         finally:
             self._recording = before
 
-    def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
-        if self.phantoms is not None:
-            return self.phantoms.of(tensor, device)
-        return tensor.detach().to(device, copy=True)
+    def copy(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """A copy with no history, which is a dry tensor in a dry run. Call it under `unrecorded`."""
+        return self.dry_run.copy(tensor, device) if self.dry_run else tensor.detach().to(device, copy=True)
 
     def stand_in(self, tensor: Tensor, device: torch.device) -> Tensor:
         """What takes the place of one of the user's tensors, so that the tensor and its gradient are never touched."""
         if id(tensor) not in self._stand_ins:
             with self.unrecorded():
-                plain = _torch.untransformed(tensor)
+                plain, dry_run = _torch.untransformed(tensor), self.dry_run
                 if isinstance(tensor, nn.Parameter):
-                    is_hollow = self.phantoms is not None and not self.phantoms.all_values
-                    data = self.phantoms.like(plain, device) if is_hollow else self._copy(plain, device)  # type: ignore[union-attr]
-                    made: Tensor = nn.Parameter(data, tensor.requires_grad)
+                    copy = dry_run.like if dry_run and not dry_run.all_values else self.copy
+                    made: Tensor = nn.Parameter(copy(plain, device), tensor.requires_grad)
                 else:
-                    made = self._copy(plain, device)
+                    made = self.copy(plain, device)
                     if type(made) is Tensor and type(tensor) is not Tensor:
                         made = made.as_subclass(type(tensor))
                     made.requires_grad_(tensor.requires_grad)
@@ -116,85 +124,46 @@ class Ledger(_torch.TorchDispatchMode):
         """The stand-in that `tensor` has been given, or else itself."""
         return self._stand_ins.get(id(tensor), (None, tensor))[1]
 
-    def double(self, tensor: Tensor) -> Tensor:
-        """An equal tensor that counts as the same block, but does not keep that block alive."""
-        with self.unrecorded():
-            return self.same_block(self._copy(tensor, tensor.device), tensor)
-
-    def same_block(self, double: Tensor, tensor: Tensor) -> Tensor:
-        """Count `double` as the block of `tensor`, and return it."""
-        if (block := self.block_of(tensor)) is not None:
-            key = _torch.storage_id(double)
-            self._blocks[key] = block
-            self.when_gone(_storage_of(double), lambda: self._blocks.pop(key, None))
-        return double
-
     # Kernels
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_interception():
             op = Op(func, args, kwargs or {})
-            operands = op.tensors()
-            if self.phantoms is None:
-                result = op.run()
-            else:
-                if not all(isinstance(tensor, Phantom) for tensor in operands):
-                    op = Op(func, *map_operands(self._phantom, (op.args, op.kwargs)))
-                    operands = op.tensors()
-                result = self.phantoms.run(op, operands, [] if _torch.makes_new_tensors(func) else op.written())
+            result = self.dry_run.run(op) if self.dry_run else op.run()
             if self._recording and (not is_view(func) or func is torch.ops.aten.lift_fresh.default):
-                self._record(op, operands, result)
+                self._record(op, result)
             return result
 
-    def _phantom(self, tensor: Tensor) -> Tensor:
-        assert self.phantoms is not None
-        return tensor if isinstance(tensor, Phantom) else self.phantoms.of(tensor, tensor.device)
-
-    def _record(self, op: Op, operands: list[Tensor], result: Any) -> None:
+    def _record(self, op: Op, result: Any) -> None:
         self.now += 1
-        unit, written = self.unit_now(), 0
-        for tensor in tensors_in(result):
-            if self.block_of(tensor) is None:
-                written += self.profile.blocks[self.add(tensor, unit, origin=op.name)].nbytes
-        if unit >= 0:
-            self.profile.units[unit].flops += _torch.flops_of(op.func, op.args, op.kwargs, result)
-            self.profile.units[unit].bytes_written += written
-        if self.first_gradient is not None:
-            for tensor in operands:
-                self.pass_gradient(tensor, unit, self.now + 1)
-            if op.func is torch.ops.aten.add.Tensor and (total := self.block_of(operands[0])) is not None:
-                self._sums.append((self.profile.blocks[total], self.profile.blocks[-1]))
+        layer = self.current_layer()
+        made = [self.add(x, layer, origin=op.name) for x in tensors_in(result) if self.allocation_of(x) is None]
+        if layer != CALLER:
+            self.profile.layers[layer].flops += _torch.flops_of(op.func, op.args, op.kwargs, result)
+            self.profile.layers[layer].bytes_written += sum(each.nbytes for each in made)
+        if self.now > self.backward_start:
+            for tensor in (operands := op.tensors()):
+                self.use_gradient(tensor, layer)
+            if op.func is torch.ops.aten.add.Tensor and (total := self.allocation_of(operands[0])) is not None:
+                self._sums += [(total, each) for each in made]
 
-    def pass_gradient(self, tensor: Tensor, unit: int, until: int) -> None:
-        """Note that `unit` uses something that backward made. Autograd sends it over as soon as it is made."""
-        index = self.block_of(tensor)
-        if index is None or self.first_gradient is None or index < self.first_gradient:
-            return
-        loans = self._gradient_loans.setdefault(index, {})
-        if unit not in loans:
-            start = self.profile.blocks[index].start
-            loans[unit] = Loan(index, unit, self.new_tensor_number(), nbytes_of(tensor), start, keeps=True)
-        loans[unit].end = until
-
-    def close(self) -> Profile:
+    def finish(self) -> Profile:
         """Stop recording. Whatever is alive now outlasts the step."""
-        self._watches.clear()
-        for before, after in self._sums:  # Autograd adds up gradients in place, but not while a mode is watching.
+        self._references.clear()
+        for before, after in self._sums:  # Autograd adds up gradients in place, but not under a dispatch mode.
             if before.end == after.start + 1 and before.nbytes == after.nbytes:
                 before.end = after.start
-        for index, loans in self._gradient_loans.items():
-            block = self.profile.blocks[index]
-            if loans.keys() - {block.unit}:  # Its own unit lets go of it once it has been sent.
-                last = max(loans.values(), key=lambda loan: loan.end)
-                last.end, block.end = NEVER if last.end == NEVER else block.end, block.start + 1
-                shared = self.new_tensor_number()
-                self.profile.loans += loans.values()
-                for loan in loans.values():
-                    loan.tensor = shared
+        for gradient, uses in self._gradient_uses.items():
+            if uses.keys() - {gradient.layer}:  # The layer that made it frees it once it has been sent.
+                last = max(uses.values(), key=lambda use: use.end)
+                last.end, gradient.end = gradient.end, gradient.start + 1
+                for use in uses.values():
+                    use.tensor = last.tensor
+                self.profile.uses += uses.values()
         return self.profile
 
     def forget(self) -> None:
         """Let go of every tensor, and of the cycles that would keep them until the collector runs."""
-        self._watches.clear()
+        self._references.clear()
         self._stand_ins.clear()
-        self.unit_now, self.phantoms = lambda: CALLER, None
+        self.current_layer, self.dry_run = lambda: CALLER, None

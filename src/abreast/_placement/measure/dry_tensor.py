@@ -21,7 +21,7 @@ from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 
 _META = torch.device("meta")
-# Values are followed for tensors that steer control flow: masks, indices and lengths, and a few scalars.
+# The host computes the values that control flow may read: masks, indices and lengths, and a few scalars.
 _MOST_INTEGERS = 1 << 20
 _MOST_FLOATS = 16
 
@@ -30,8 +30,8 @@ class NeedsData(RuntimeError):
     """The model's path depends on values that a dry run does not have."""
 
 
-class Phantom(Tensor):
-    """Only `Phantoms.run` can compute with it."""
+class DryTensor(Tensor):
+    """Only `DryRun.run` can compute with it."""
 
     __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
 
@@ -63,12 +63,12 @@ def _signature(value: Any) -> Any:
     return (value, type(value)) if isinstance(value, (int, float)) else value  # 1, 1.0 and True promote differently.
 
 
-def _on(device: torch.device, op: Op, operand: Callable[[Tensor], Tensor]) -> Any:
-    kwargs = {**op.kwargs, "device": device, "pin_memory": None} if "device" in op.kwargs else op.kwargs
-    return Op(op.func, op.args, {key: item for key, item in kwargs.items() if key in op.kwargs}).run(operand)
+def _run_on(device: torch.device, op: Op, operand: Callable[[Tensor], Tensor]) -> Any:
+    changes = {"device": device, "pin_memory": None} if "device" in op.kwargs else {}
+    return Op(op.func, op.args, {key: changes.get(key, item) for key, item in op.kwargs.items()}).run(operand)
 
 
-def _meta(tensor: Tensor) -> Tensor:
+def _meta_like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
@@ -91,51 +91,51 @@ _SHAPES: dict[str, Callable[..., Any]] = {
 }
 
 
-class Phantoms:
-    """Makes phantoms and runs kernels on them. Call it below autograd, from a dispatch mode.
+class DryRun:
+    """Makes dry tensors and runs kernels on them. Call it below autograd, from a dispatch mode.
 
-    With `all_values`, the host computes every value, and not only those that are likely to steer the model.
+    With `all_values`, the host computes every value, and not only those that control flow is likely to read.
     """
 
     def __init__(self, all_values: bool = False) -> None:
         self.all_values = all_values
         self._shapes: dict[Hashable, Any] = {}
-        self._values: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By the phantom's storage.
+        self._values: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By the dry tensor's storage.
 
-    def _is_followed(self, tensor: Tensor) -> bool:
+    def _keeps_values(self, tensor: Tensor) -> bool:
         is_float = tensor.is_floating_point() or tensor.is_complex()
         return self.all_values or tensor.numel() <= (_MOST_FLOATS if is_float else _MOST_INTEGERS)
 
     def like(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """A phantom with the shape, strides and dtype of `tensor`."""
+        """A dry tensor with the shape, strides and dtype of `tensor`."""
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NeedsData("a dry run holds dense tensors only")
-        return _torch.new_without_memory(Phantom, tensor.shape, tensor.stride(), tensor.dtype, device)
+        return _torch.new_without_memory(DryTensor, tensor.shape, tensor.stride(), tensor.dtype, device)
 
-    def of(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """A phantom for `tensor`, which keeps the values if they are of the kind that may steer the model."""
-        phantom = self.like(tensor, device)
-        if self._is_followed(tensor) and (value := self.value(tensor)) is not None:
+    def copy(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """A dry tensor for `tensor`. It keeps the values if the model's control flow is likely to read them."""
+        dry = self.like(tensor, device)
+        if self._keeps_values(tensor) and (value := self.value(tensor)) is not None:
             with _torch.no_dispatch():
-                span = phantom.untyped_storage().nbytes() // tensor.element_size()
+                span = dry.untyped_storage().nbytes() // tensor.element_size()
                 memory = value.detach().as_strided([span], [1]).to(CPU, copy=True)
-            self._values[phantom.untyped_storage()] = memory.untyped_storage()
-        return phantom
+            self._values[dry.untyped_storage()] = memory.untyped_storage()
+        return dry
 
-    def make_up(self, op: Op, result: Any) -> None:
+    def fill_in(self, op: Op, result: Any) -> None:
         """If the device's kernels for the torch function `op` left `result` without values, have the host find them."""
-        missing = [x for x in tensors_in(result) if isinstance(x, Phantom) and self.value(x) is None]
+        missing = [x for x in tensors_in(result) if isinstance(x, DryTensor) and self.value(x) is None]
         if not missing or any(self.value(x) is None for x in op.tensors()):
             return
         with _torch.no_dispatch(), torch.no_grad():
-            for phantom, value in zip(tensors_in(result), tensors_in(_on(CPU, op, self.value)), strict=True):  # type: ignore[arg-type]
-                if any(phantom is x for x in missing):
-                    self._values[phantom.untyped_storage()] = torch.UntypedStorage(phantom.untyped_storage().nbytes())
-                    self.value(phantom).copy_(value)  # type: ignore[union-attr]
+            for dry, value in zip(tensors_in(result), tensors_in(_run_on(CPU, op, self.value)), strict=True):  # type: ignore[arg-type]
+                if any(dry is x for x in missing):
+                    self._values[dry.untyped_storage()] = torch.UntypedStorage(dry.untyped_storage().nbytes())
+                    self.value(dry).copy_(value)  # type: ignore[union-attr]
 
     def value(self, tensor: Tensor) -> Tensor | None:
         """The real tensor behind `tensor`, if it is known."""
-        if not isinstance(tensor, Phantom):
+        if not isinstance(tensor, DryTensor):
             return None if tensor.is_meta or _torch.has_own_kernels(tensor) else tensor
         memory = self._values.get(tensor.untyped_storage())
         if memory is None:
@@ -144,38 +144,44 @@ class Phantoms:
             empty = torch.empty(0, dtype=tensor.dtype, device=CPU)
             return empty.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def run(self, op: Op, operands: list[Tensor], written: list[Tensor]) -> Any:
-        """Run a dispatcher operator, all of whose `operands` are phantoms."""
+    def run(self, op: Op) -> Any:
+        """Run a dispatcher operator. Its results are dry tensors."""
+        operands = op.tensors()
+        if not all(isinstance(x, DryTensor) for x in operands):
+            return self.run(Op(op.func, *map_operands(self._as_dry, (op.args, op.kwargs))))
         if is_view(op.func):
             return self._view(op)
+        written = [] if _torch.makes_new_tensors(op.func) else op.written()
         device = op.kwargs.get("device") or next((x.device for x in operands if x.device != CPU), CPU)
-        known = all(x.untyped_storage() in self._values for x in operands)
         is_arbitrary = torch.Tag.nondeterministic_seeded in op.func.tags or "empty" in op.name  # type: ignore[attr-defined]
-        known = known and (self.all_values or not is_arbitrary)
+        known = (self.all_values or not is_arbitrary) and all(x.untyped_storage() in self._values for x in operands)
         try:
             shapes = self._shapes_of(op)
         except Exception as error:
             if known:
                 return self._computed(op, device, written)
             shapes = self._with_known_indices(op, error)
-        if known and all(map(self._is_followed, tensors_in(shapes))):
+        if known and all(map(self._keeps_values, tensors_in(shapes))):
             with contextlib.suppress(NotImplementedError):  # The CPU lacks this kernel.
                 return self._computed(op, device, written)
         for tensor in written:
             self._values.pop(tensor.untyped_storage(), None)
         return self._wrapped(op, shapes, written, lambda x: self.like(x, device))
 
+    def _as_dry(self, tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, DryTensor) else self.copy(tensor, tensor.device)
+
     def _view(self, op: Op) -> Any:
         if op.name.startswith(("resize", "set_")):
             raise NeedsData(f"{op.name} needs real memory")
         with _torch.no_dispatch():
-            return map_operands(lambda x: x if x is op.args[0] else _torch.as_instance(Phantom, x), op.run())
+            return map_operands(lambda x: x if x is op.args[0] else _torch.as_instance(DryTensor, x), op.run())
 
     def _shapes_of(self, op: Op) -> Any:
         key = op.func, _signature(op.args), *[(name, _signature(item)) for name, item in op.kwargs.items()]
         if key not in self._shapes:
             func = _SHAPES.get(_torch.kernel_name(op.func), op.func)
-            self._shapes[key] = _on(_META, Op(func, op.args, op.kwargs), _meta)
+            self._shapes[key] = _run_on(_META, Op(func, op.args, op.kwargs), _meta_like)
         return self._shapes[key]
 
     def _with_known_indices(self, op: Op, error: Exception) -> Any:
@@ -183,11 +189,11 @@ class Phantoms:
         if op.func is torch.ops.aten.index.Tensor:
             indices = [None if index is None else self.value(index) for index in op.args[1]]
             if len(tensors_in(indices)) == len(tensors_in(op.args[1])):
-                return op.func(_meta(op.args[0]), indices)
+                return op.func(_meta_like(op.args[0]), indices)
         raise NeedsData(f"{op.func} needs real values") from error
 
     def _computed(self, op: Op, device: torch.device, written: list[Tensor]) -> Any:
-        return self._wrapped(op, _on(CPU, op, self.value), written, lambda x: self.of(x, device))  # type: ignore[arg-type]
+        return self._wrapped(op, _run_on(CPU, op, self.value), written, lambda x: self.copy(x, device))  # type: ignore[arg-type]
 
     @staticmethod
     def _wrapped(op: Op, result: Any, written: list[Tensor], wrap: Callable[[Tensor], Tensor]) -> Any:

@@ -1,4 +1,4 @@
-"""Steers the draws by which a model skips layers, as LayerDrop does, so that a measured step can skip none."""
+"""Forces the draws by which a model skips layers, as in `if torch.rand([]) < p`, so that a measured step skips none."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from torch import Tensor
 from abreast._ops.op import Op
 
 #: Whether such draws come out near 1 or near 0. Which of the two keeps a layer is the model's choice.
-Luck = Literal["high", "low"]
+Extreme = Literal["high", "low"]
 
 _DRAWS = frozenset({"rand", "rand_like", "uniform_", "bernoulli", "bernoulli_"})
 # One draw may decide for all the layers. A larger one is noise or a mask.
 _MOST_ELEMENTS = 256
 # Words that the Mersenne Twister tempers into the largest and into a small number. Its next 312 floats come from them.
 _WORDS = {"high": 0x12DD9BB3, "low": 1}
-#: After so many steered draws, the model is taken to be drawing until it gets another.
+#: After so many forced draws, the model is taken to be drawing until it gets another.
 MOST_DRAWS = 2000
 
 
@@ -29,11 +29,11 @@ def may_decide(op: Op, result: Any) -> bool:
     return op.name != "uniform_" or (op.arg(1, "from", 0), op.arg(2, "to", 1)) == (0, 1)
 
 
-def value_for(op: Op, luck: Luck) -> float:
+def value_for(op: Op, extreme: Extreme) -> float:
     """What such a draw gives."""
     if op.name.startswith("bernoulli"):
-        return float(luck == "high")
-    return 1 - 2**-8 if luck == "high" else 2**-8
+        return float(extreme == "high")
+    return 1 - 2**-8 if extreme == "high" else 2**-8
 
 
 def host_state() -> Any:
@@ -42,9 +42,9 @@ def host_state() -> Any:
     return random.getstate(), numpy and repr(numpy.get_state(legacy=False))
 
 
-def steer_host(luck: Luck) -> None:
-    """Steer those generators. Call it in a sandbox, which restores them."""
-    words = [_WORDS[luck]] * 624
+def force_host_draws(extreme: Extreme) -> None:
+    """Force the next draws of those generators. Call it in a sandbox, which restores them."""
+    words = [_WORDS[extreme]] * 624
     random.setstate((random.Random.VERSION, (*words, 0), None))
     if (numpy := sys.modules.get("numpy.random")) and numpy.get_state(legacy=False)["bit_generator"] == "MT19937":
         numpy.set_state(("MT19937", words, 0))

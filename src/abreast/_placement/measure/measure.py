@@ -4,114 +4,91 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import partial
-
-import torch
 
 from abreast import _torch
 from abreast._devices import CPU, default_devices
 from abreast._explain.report import is_library
-from abreast._placement.measure.dry_tensor import NeedsData, Phantoms
+from abreast._placement.measure.dry_tensor import NeedsData
 from abreast._placement.measure.sandbox import has_user_hooks
-from abreast._placement.measure.step import Step, Way, trace
+from abreast._placement.measure.step import Attempt, Step, trace
 from abreast._placement.plan.profile import Profile, rescaled
-from abreast._placement.run.batches import rows_of
+from abreast._placement.run.batches import describe, elements_of, rows_of
 
-# Two, because BatchNorm refuses one.
-_SMALL_BATCHES = 2, 4
+# The batch sizes of real runs. BatchNorm refuses a single row.
+_FEW, _MORE = 2, 4
 
 
-def _ways(step: Step, device: torch.device, hooks: bool, is_live: bool = False) -> Iterator[Way]:
-    """The cheapest first. Values on the host, under tensors that report the device, keep its choice of kernels."""
-    yield Way(device, Phantoms, hooks, is_live)
+def _attempts(step: Step, failed_lines: Collection[object]) -> Iterator[Attempt]:
+    """Ways to measure, the cheapest and least intrusive first. The caller adds to `failed_lines` after each."""
+    device = step.device if step.device in default_devices() else CPU
+    kinds = [Attempt(device, "dry")]
     if step.has_data():
-        if device != CPU:
-            yield Way(device, None, hooks, is_live)
-            yield Way(device, partial(Phantoms, all_values=True), hooks, is_live)
-        yield Way(CPU, None, hooks, is_live)
-
-
-def _attempts(step: Step, device: torch.device) -> Iterator[tuple[Step, Way]]:
-    """Ways to measure, the least intrusive first."""
-    as_it_is = replace(step, switch_to_training=False)
-    for each in (step, as_it_is) if step.switch_to_training else (step,):
+        kinds += [Attempt(device, "real"), Attempt(device, "host")] if device != CPU else []
+        kinds.append(Attempt(CPU, "real"))
+    for training in (True, False) if step.is_validation else (False,):
         for hooks in (False, True) if has_user_hooks(step.model) else (False,):
-            yield from ((each, way) for way in _ways(each, device, hooks))
+            yield from (replace(kind, switch_to_training=training, hooks=hooks) for kind in kinds)
+    # If one line failed on the whole batch and on a small one too, the batch size was not the cause.
+    needs_whole_batch = len(failed_lines) > 1 and step.has_data() and (rows_of(step.arguments) or 0) > _MORE
+    yield from (replace(kind, hooks=True, shadows=False) for kind in kinds)
+    for shadows in (True, False) if needs_whole_batch else ():
+        yield Attempt(CPU, "real", hooks=True, shadows=shadows, whole_batch=True)
 
 
-def _longest(step: Step, way: Way) -> tuple[Profile, Way]:
+def _longest(step: Step, attempt: Attempt) -> tuple[Profile, Attempt]:
     """One run of the step. If chance may have left layers out, the run that leaves out the fewest."""
-    best = trace(step, way), way
-    for luck in ("high", "low"):
+    best = trace(step, attempt), attempt
+    for extreme in ("high", "low"):
         if best[0].unused and best[0].is_random:
             with contextlib.suppress(Exception):
-                steered = replace(way, luck=luck)
-                best = min(best, (trace(step, steered), steered), key=lambda each: each[0].unused)
+                forced = replace(attempt, forced_draws=extreme)
+                best = min(best, (trace(step, forced), forced), key=lambda each: each[0].unused)
     return best
 
 
-def _scaled(step: Step, way: Way) -> Profile:
-    rows, (few, more) = rows_of(step.arguments), _SMALL_BATCHES
-    if way.phantoms is Phantoms or rows is None or rows <= more:
-        return _longest(step, way)[0]
-    large, way = _longest(step.with_rows(more), way)
-    return rescaled((few, trace(step.with_rows(few), way)), (more, large), rows)
-
-
-class _Failures:
-    """Context manager: notes an attempt's error and goes on. It keeps no frame's variables, which hold memory."""
-
-    def __init__(self) -> None:
-        self.lines: set[tuple[str, int | None] | None] = set()
-        self.errors: list[Exception] = []
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        self.lines.add(None if isinstance(error, NeedsData) else _line_of(error))
-        self.errors[:], cause = [error], error
-        while cause is not None:
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__  # type: ignore[assignment]
-        return True
+def _profile(step: Step, attempt: Attempt) -> Profile:
+    rows = rows_of(step.arguments) or 0
+    if attempt.kind == "dry" or attempt.whole_batch or rows <= _MORE:
+        profile, _ = _longest(step, attempt)
+    else:
+        large, attempt = _longest(step.with_rows(_MORE), attempt)
+        profile = rescaled(trace(step.with_rows(_FEW), attempt), _FEW, large, _MORE, rows)
+    called = type(step.model).__name__ + f".{step.method}".removesuffix(".__call__")
+    made_for = f"{'training' if profile.has_backward else 'running'} {called}({describe(step.arguments)})"
+    return replace(profile, made_for=made_for, input_elements=elements_of(step.arguments))
 
 
 def measure(step: Step) -> Profile:
     """The profile of `step`. The model, the arguments and all random state are left as they were."""
-    device = step.device if step.device in default_devices() else CPU
-    as_it_is, failures, last_resorts = replace(step, switch_to_training=False), _Failures(), _Failures()
+    failed_lines: set[object] = set()
     with _torch.no_modes(), _torch.no_transforms(), _torch.no_saved_tensor_hooks():
         try:
-            for each, way in _attempts(step, device):
-                with failures:
-                    return _scaled(each, way)
-            # A line that fails on the whole batch, and on a small one too, is not about the batch's size.
-            is_rigid = (
-                len(failures.lines) > 1 and step.has_data() and (rows_of(step.arguments) or 0) > _SMALL_BATCHES[1]
-            )
-            for way in _ways(step, device, hooks=True, is_live=True):
-                with last_resorts:
-                    return _scaled(as_it_is, way)
-            for is_live in (False, True) if is_rigid else ():
-                with last_resorts:
-                    return _longest(as_it_is, Way(CPU, None, hooks=True, is_live=is_live))[0]
-            if isinstance(last_resorts.errors[0], NeedsData):
+            for attempt in _attempts(step, failed_lines):
+                try:
+                    return _profile(step, attempt)
+                except Exception as error:
+                    failed_lines.add(None if isinstance(error, NeedsData) else _users_line(error))
+                    _free_frames(last_error := error)
+            if isinstance(last_error, NeedsData):
                 raise ValueError(
-                    f"The model cannot be measured while it or its arguments are on 'meta': {last_resorts.errors[0]}. "
+                    f"The model cannot be measured while it or its arguments are on 'meta': {last_error}. "
                     "Load its weights on the CPU and pass real arguments, or write the plan by hand."
-                ) from last_resorts.errors[0]
-            raise last_resorts.errors[0]
+                ) from last_error
+            raise last_error
         finally:
-            failures.errors.clear()  # Their tracebacks lead back to this frame.
-            last_resorts.errors.clear()
+            last_error = None  # type: ignore[assignment]  # Its traceback leads back to this frame.
 
 
-def _line_of(error: Exception) -> tuple[str, int | None]:
+def _free_frames(error: BaseException | None) -> None:
+    """The variables in a failed attempt's frames hold memory that the next attempt needs."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def _users_line(error: Exception) -> tuple[str, int | None]:
     frames = traceback.extract_tb(error.__traceback__)
     last = next((frame for frame in reversed(frames) if not is_library(frame.filename)), frames[0])
     return last.filename, last.lineno

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,12 @@ from abreast import _torch
 from abreast._devices import CPU
 from abreast._ops.op import Op
 from abreast._placement.measure import layer_drop
-from abreast._placement.measure.allocations import Ledger, nbytes_of
-from abreast._placement.measure.dry_tensor import Phantom, Phantoms
+from abreast._placement.measure.allocations import Recorder, nbytes_of
+from abreast._placement.measure.dry_tensor import DryRun, DryTensor
 from abreast._placement.measure.optimizers import MakeOptimizer, add_optimizer
 from abreast._placement.measure.sandbox import sandbox, standing_in
 from abreast._placement.measure.tracer import Tracer
-from abreast._placement.plan.profile import CALLER, NEVER, Block, Loan, Profile
+from abreast._placement.plan.profile import CALLER, Allocation, Profile
 from abreast._placement.run import ambient
 from abreast._placement.run.batches import Arguments, first_rows
 from abreast._placement.run.crossing import Crossing
@@ -40,12 +40,12 @@ class Step:
     arguments: Arguments
     device: torch.device
     optimizer: MakeOptimizer | None
-    #: Measure in training mode, although the model is in evaluation mode now.
-    switch_to_training: bool = False
+    #: The model is in evaluation mode now, but will be trained. So measure in training mode, if that works.
+    is_validation: bool = False
     #: Measure without gradients, and budget for no training.
     is_inference: bool = False
     #: Collects the names of what runs of the step have changed for good, such as a global.
-    marks: set[str] = field(default_factory=set)
+    not_restored: set[str] = field(default_factory=set)
 
     def with_rows(self, rows: int) -> Step:
         """The same step on the first rows of the batch."""
@@ -57,16 +57,20 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Way:
-    """How to run a step."""
+class Attempt:
+    """One way to run a step."""
 
     device: torch.device
-    #: Makes tensors that take no memory on the device. Without it, the step really runs there.
-    phantoms: Callable[[], Phantoms] | None
-    hooks: bool
-    #: Run the model's own modules, for code that tells them from their shadows. Operations still get stand-ins.
-    is_live: bool = False
-    luck: layer_drop.Luck | None = None
+    #: "dry" runs on dry tensors. "host" does too, for the device's choice of kernels, but the CPU computes all values.
+    kind: Literal["dry", "host", "real"]
+    switch_to_training: bool = False
+    #: Whether the user's module hooks run.
+    hooks: bool = False
+    #: False for a model that tells its modules from their shadows. Its operations still get stand-ins.
+    shadows: bool = True
+    #: Unless this is set, a run that computes all values takes only a few rows.
+    whole_batch: bool = False
+    forced_draws: layer_drop.Extreme | None = None
 
 
 class _Thread(threading.local):
@@ -82,32 +86,33 @@ def runner_for(model: nn.Module) -> Callable[[Op], Any] | None:
     return next((run for measured, run in _thread.runners if measured is model), None)
 
 
-def trace(step: Step, way: Way) -> Profile:
+def trace(step: Step, attempt: Attempt) -> Profile:
     """Run the step once."""
-    device, on_accelerator, outer = way.device, step.device != CPU, _thread.runners
-    ledger = Ledger(device, way.phantoms and way.phantoms())
+    device, on_accelerator, outer = attempt.device, step.device != CPU, _thread.runners
+    recorder = Recorder(device, None if attempt.kind == "real" else DryRun(all_values=attempt.kind == "host"))
 
     def is_leftover(tensor: Tensor) -> bool:
-        return isinstance(tensor, Phantom) or ledger.block_of(tensor) is not None
+        return isinstance(tensor, DryTensor) or recorder.allocation_of(tensor) is not None
 
     snapshot = Snapshot([step.model, step.arguments], step.method.rpartition(".")[2], is_leftover)
     with ExitStack() as stack:
-        stack.callback(ledger.forget)
-        stack.callback(lambda: step.marks.update(snapshot.missed(logs=True)))
+        stack.callback(recorder.forget)
+        stack.callback(lambda: step.not_restored.update(snapshot.missed(logs=True)))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(not step.is_inference))
         stack.callback(torch.clear_autocast_cache)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(sandbox(snapshot, device))
         stack.enter_context(ending_with(partial(setattr, _thread, "runners", outer)))
-        with ledger, standing_in(step.model, partial(ledger.stand_in, device=device), hooks=way.hooks) as shadows:
-            model, inward = (step.model, lambda x: x) if way.is_live else (shadows.root, shadows.inward)
-            for module in shadows.root.modules() if step.switch_to_training else ():
+        with (
+            recorder,
+            standing_in(step.model, partial(recorder.stand_in, device=device), hooks=attempt.hooks) as shadows,
+        ):
+            model, inward = (shadows.root, shadows.inward) if attempt.shadows else (step.model, lambda x: x)
+            for module in shadows.root.modules() if attempt.switch_to_training else ():
                 module.training = True
-            tracer = Tracer(
-                step.model, ledger, shadows, for_accelerator=on_accelerator and device == CPU, luck=way.luck
-            )
-            tracer.doubts_errors = way.phantoms is not None and step.has_data()
+            tracer = Tracer(step.model, recorder, shadows, on_accelerator and device == CPU, attempt.forced_draws)
+            tracer.real_run_may_follow = attempt.kind != "real" and step.has_data()
             stack.callback(tracer.forget)
 
             def run(op: Op) -> Any:
@@ -116,101 +121,75 @@ def trace(step: Step, way: Way) -> Profile:
 
             _thread.runners = ((step.model, run), *outer)
             with watching(model.modules()):
-                trainable = _run(step, way, tracer, operator.attrgetter(step.method)(model), inward)
+                trainable = _run(step, tracer, operator.attrgetter(step.method)(model), inward)
         if step.optimizer is not None:
-            add_optimizer(ledger.profile, trainable, step.optimizer, ledger.now + 1, device, on_accelerator)
-    return ledger.profile
+            add_optimizer(recorder, trainable, step.optimizer, on_accelerator)
+    return recorder.profile
 
 
-def _run(step: Step, way: Way, tracer: Tracer, function: Any, inward: Callable[[Any], Any]) -> dict[int, Tensor]:
-    """Forward and backward. Returns the parameters that are trained, by block."""
-    ledger, profile, device = tracer.ledger, tracer.profile, way.device
-    tracer.groups.enter_weights()
-    parameters = {} if step.is_inference else tracer.groups.parameters
-    trainable = {block: parameter for block, parameter in parameters.items() if parameter.requires_grad}
-    gradients = _Gradients(ledger, trainable)
+def _run(step: Step, tracer: Tracer, function: Any, inward: Callable[[Any], Any]) -> dict[Allocation, Tensor]:
+    """Forward and backward. Returns the parameters that are trained."""
+    recorder, profile = tracer.recorder, tracer.profile
+    trainable = {key: p for key, p in tracer.order.parameters.items() if p.requires_grad and not step.is_inference}
+    for weight, parameter in trainable.items():
+        parameter.register_post_accumulate_grad_hook(partial(_accumulate, recorder, weight))
     crossing = Crossing(step.model, step.arguments, step.method.endswith("__call__"))
-    args, kwargs = inward(crossing.enter(partial(_enter, ledger)))
-    if way.luck is not None:
-        layer_drop.steer_host(way.luck)
+    args, kwargs = inward(crossing.enter(partial(_argument, recorder)))
+    if tracer.forced_draws is not None:
+        layer_drop.force_host_draws(tracer.forced_draws)
     generators = layer_drop.host_state()
-    with ambient.cpu_casting_as(step.device.type) if device == CPU else nullcontext(), tracer.active():
+    with ambient.cpu_casting_as(step.device.type) if recorder.device == CPU else nullcontext(), tracer.active():
         result = function(*args, **kwargs)
     torch.clear_autocast_cache()  # As when the user's own block ends, before backward.
     profile.is_random |= layer_drop.host_state() != generators
     tracer.end_call()
     results = crossing.results_in(result)
-    trained = [y for y in results if y.requires_grad and not step.is_inference]
-    trained = [y for y in trained if y.ndim == 0] or trained  # If the model gives its own loss, use that.
-    _return_results(ledger, results, trained)
-    ledger.first_gradient = len(profile.blocks)
-    if trained:
-        profile.has_backward = True
-        with ambient.casting_as(tuple((k, False, t) for k, _, t in ambient.autocast_of({device.type, "cpu"}))):
-            # Through a mean, so that the gradients of the results are freed as a loss's would be.
-            values = (y if y.layout == torch.strided else y.to_dense() for y in trained)
-            loss: Any = sum(y.real.mean() if y.is_complex() else y.mean() for y in values)
-            try:
-                loss.backward()
-            except RuntimeError:
-                if not tracer.freed_a_graph:  # Else the call was a whole step, and returned its loss only to be read.
-                    raise
-    profile.unused = tracer.groups.seat_the_unused()
-    gradients.keep()
-    ledger.close()
+    for y in results:
+        recorder.use(y, CALLER, keeps_alive=True)
+    recorder.backward_start = recorder.now = recorder.now + 1
+    if trained := [y for y in results if y.requires_grad and not step.is_inference]:
+        _backward(tracer, [y for y in trained if y.ndim == 0] or trained)  # If the model gives its own loss, use that.
+    profile.unused = tracer.order.add_unused()
+    # Gradients may accumulate, so each `.grad` is there from the start. Other data may train one that got none here.
+    for weight, parameter in trainable.items():
+        size = nbytes_of(parameter if parameter.grad is None else parameter.grad)
+        profile.allocations.append(Allocation(weight.layer, size, 0, kind="state"))
+    recorder.finish()
     return trainable
 
 
-def _enter(ledger: Ledger, tensor: Tensor) -> Tensor:
-    stand_in = ledger.stand_in(tensor, ledger.device)
-    if ledger.block_of(stand_in) is None:
-        block = ledger.add(stand_in, CALLER, origin="input")
-        ledger.profile.loans.append(Loan(block, 0, ledger.new_tensor_number(), nbytes_of(stand_in), 0, keeps=True))
+def _argument(recorder: Recorder, tensor: Tensor) -> Tensor:
+    """What the model gets for one of the caller's tensors."""
+    stand_in = recorder.stand_in(tensor, recorder.device)
+    if (allocation := recorder.allocation_of(stand_in)) is None:
+        allocation = recorder.add(stand_in, CALLER, origin="input")
+        recorder.use(stand_in, 0, keeps_alive=True)
     if tensor.is_leaf or not stand_in.requires_grad:
         return stand_in
-    with ledger.unrecorded():
-        return ledger.same_block(stand_in.clone(), stand_in)  # The model may write to it, as to no leaf.
+    with recorder.unrecorded():
+        return recorder.count_as(stand_in.clone(), allocation)  # The model may write to it, which a leaf would refuse.
 
 
-def _return_results(ledger: Ledger, results: list[Tensor], trained: list[Tensor]) -> None:
-    """Charge the caller for copies of the results, and for a loss."""
-    profile = ledger.profile
-    for result in results:
-        if (block := ledger.block_of(result)) is not None:
-            profile.loans.append(
-                Loan(block, CALLER, ledger.new_tensor_number(), nbytes_of(result), ledger.now, keeps=True)
-            )
-    ledger.now += 1
+def _backward(tracer: Tracer, results: list[Tensor]) -> None:
+    profile, now = tracer.profile, tracer.recorder.now
+    profile.has_backward = True
     # The user's loss is not known. Cross entropy holds three tensors of the result's size as backward starts.
-    profile.blocks += [Block(CALLER, 3 * nbytes_of(y), ledger.now, ledger.now + 1, origin="loss") for y in trained]
+    profile.allocations += [Allocation(CALLER, 3 * nbytes_of(y), now, now + 1, origin="loss") for y in results]
+    settings = ambient.autocast_of({tracer.recorder.device.type, "cpu"})
+    with ambient.casting_as(tuple((kind, False, dtype) for kind, _, dtype in settings)):
+        # Through a mean, so that the gradients of the results are freed as a loss's would be.
+        values = (y if y.layout == torch.strided else y.to_dense() for y in results)
+        loss: Any = sum(y.real.mean() if y.is_complex() else y.mean() for y in values)
+        try:
+            loss.backward()
+        except RuntimeError:
+            if not tracer.freed_a_graph:  # Else the call was a whole step, and returned its loss only to be read.
+                raise
 
 
-class _Gradients:
-    """Budgets a step as one that accumulates: every `.grad` is there from the start, and a new one is added to it."""
-
-    def __init__(self, ledger: Ledger, trainable: dict[int, Tensor]) -> None:
-        self._ledger, self._trainable = ledger, trainable
-        self._arrivals: dict[int, tuple[int, int]] = {}  # By the parameter's block: the gradient's block, and the time.
-        for block, parameter in trainable.items():
-            parameter.register_post_accumulate_grad_hook(partial(_arrived, ledger, self._arrivals, block))
-
-    def keep(self) -> None:
-        blocks = self._ledger.profile.blocks
-        for block, parameter in self._trainable.items():
-            if block in self._arrivals:
-                gradient, time = self._arrivals[block]
-                blocks[gradient].kind, blocks[gradient].end = "state", min(blocks[gradient].end, time)
-            # Other data, or another method, may well train one that got no gradient.
-            size = nbytes_of(parameter if parameter.grad is None else parameter.grad)
-            blocks.append(Block(blocks[block].unit, size, 0, NEVER, kind="state"))
-
-
-def _arrived(ledger: Ledger, arrivals: dict[int, tuple[int, int]], block: int, parameter: Tensor) -> None:
+def _accumulate(recorder: Recorder, weight: Allocation, parameter: Tensor) -> None:
+    """Count a new gradient as freed now, as it would be after it was added to an earlier `.grad`."""
     with _torch.no_interception():
-        if (
-            block not in arrivals
-            and parameter.grad is not None
-            and (new := ledger.block_of(parameter.grad)) is not None
-        ):
-            arrivals[block] = new, ledger.now + 1
-            ledger.pass_gradient(parameter.grad, ledger.profile.blocks[block].unit, ledger.now + 1)
+        if parameter.grad is not None and (gradient := recorder.allocation_of(parameter.grad)) is not None:
+            gradient.kind, gradient.end = "state", min(gradient.end, recorder.now + 1)
+            recorder.use_gradient(parameter.grad, weight.layer)

@@ -1,9 +1,8 @@
-"""The call under which a step is measured. It gives each operation to the unit whose device would run it."""
+"""The transform under which a step is measured. It gives each operation to the layer whose device would run it."""
 
 from __future__ import annotations
 
 import bisect
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -11,17 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._devices import CPU
 from abreast._dispatch.transform import suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
-from abreast._placement.measure.allocations import Ledger, nbytes_of
-from abreast._placement.measure.dry_tensor import NeedsData, Phantom
-from abreast._placement.measure.groups import Groups
-from abreast._placement.measure.layer_drop import MOST_DRAWS, Luck, may_decide, value_for
-from abreast._placement.plan.profile import CALLER, Loan, Region
+from abreast._placement.measure.allocations import Recorder
+from abreast._placement.measure.dry_tensor import DryTensor, NeedsData
+from abreast._placement.measure.layer_drop import MOST_DRAWS, Extreme, may_decide, value_for
+from abreast._placement.measure.layers import LayerOrder
+from abreast._placement.plan.profile import CALLER, NEVER, Allocation, ModuleCall, Use
 from abreast._placement.run import routing
 from abreast._placement.run.placement import is_sealed
 from abreast._placement.run.scopes import ModuleTransform
@@ -32,105 +32,86 @@ _READS_MEMORY = frozenset({"data_ptr", "numpy", "__array__", "__dlpack__", "__cu
 
 @dataclass
 class _Running:
-    """The operation under way. It gets a unit only when it runs a kernel, so that a look at a shape orders nothing."""
+    """The running operation. It gets a layer only when it runs a kernel, so `weight.shape` is not a first use."""
 
     op: Op
     operands: list[Tensor]
     replayable: bool
-    unit: int | None = None
-    loans: dict[int, Loan] = field(default_factory=dict)  # By block.
+    layer: int | None = None
+    uses: dict[Allocation, Use] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
 class _Saved:
-    """Holds a double of a saved tensor. The original's life then shows how long all but autograd needs it."""
+    """Holds a copy of a saved tensor. The original is then freed as soon as nothing but autograd needs it."""
 
-    def __init__(self, tensor: Tensor, loan: Loan | None) -> None:
-        self.tensor, self.loan = tensor, loan
+    tensor: Tensor
+    use: Use | None
 
 
 class Tracer(ModuleTransform):
     """`for_accelerator` says that the CPU stands in for one, and should choose kernels as that would."""
 
     def __init__(
-        self, model: nn.Module, ledger: Ledger, shadows: Shadows, *, for_accelerator: bool, luck: Luck | None
+        self, model: nn.Module, recorder: Recorder, shadows: Shadows, for_accelerator: bool, draws: Extreme | None
     ) -> None:
-        self.ledger, self.device, self.for_accelerator = ledger, ledger.device, for_accelerator
-        self.profile, ledger.unit_now = ledger.profile, self._unit_now
+        self.recorder, self.profile, self.order = recorder, recorder.profile, LayerOrder(model, recorder)
+        self.device, self.for_accelerator = recorder.device, for_accelerator
+        self.forced_draws, self._forced = draws, 0
         #: Whether the model has itself run a backward pass that cannot be run again.
         self.freed_a_graph = False
-        #: Whether any error may be the dry run's fault, and a real run could tell.
-        self.doubts_errors = False
-        self._shadows, self._luck, self._steered = shadows, luck, 0
+        #: If so, any error that the model catches is put down to the dry run.
+        self.real_run_may_follow = False
         self._caught: str | None = None  # An error that the model's real run would not meet.
-        self.groups = Groups(model, self.ledger)
-        self.names = {module: name for name, module in model.named_modules()}
-        self._real = {shadow: module for module, shadow in shadows.pairs()}
+        self._names = {module: name for name, module in model.named_modules()}
+        self._shadows, self._real = shadows, {shadow: module for module, shadow in shadows.pairs()}
         self._modules: list[nn.Module] = []
         self._running: _Running | None = None
-        self._latest = 0  # The unit that a new tensor would most likely be made beside.
-        self._nodes: list[int] = [0]  # Autograd nodes from this number on belong to...
-        self._node_units: list[int] = [0]  # ...this unit.
-        self._numbers: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-        self._open_loans: list[Loan] = []
+        self._latest = 0  # The layer that a new tensor would most likely be made beside.
+        self._nodes = [(0, 0)]  # Pairs of a number and a layer, which has the autograd nodes from that number on.
+        self._first_uses = WeakIdKeyDictionary()  # By tensor.
+        recorder.current_layer = self._current_layer
 
     def forget(self) -> None:
-        """Let go of the stand-ins. Whatever the graph has saved refers to this call."""
-        for parameter in self.groups.parameters.values():
+        """Let go of the stand-ins. The graph's saved tensors refer to this object."""
+        for parameter in self.order.parameters.values():
             parameter.grad = None
-        self.groups.parameters.clear()
+        self.order.parameters.clear()
         del self._shadows, self._real, self._running
 
-    # Who does the work
+    # Which layer does the work
 
-    def _rank(self, tensor: Tensor) -> int:
-        block = self.ledger.block_of(tensor)
-        return 0 if block is None else max(self.groups.unit_of(block), 0)
-
-    def _unit_now(self) -> int:
-        running = self._running
+    def _current_layer(self) -> int:
+        running, order = self._running, self.order
         if running is None:
             node = _torch.running_node_number()
-            return self._latest if node is None else self._node_units[bisect.bisect_right(self._nodes, node) - 1]
-        if running.unit is None:
+            return self._latest if node is None else self._nodes[bisect.bisect(self._nodes, (node, NEVER)) - 1][1]
+        if running.layer is None:
             op, operands = running.op, running.operands
             module = self._modules[-1] if self._modules else None
-            self.groups.reach(operands, module, together=op.name not in routing.ARITHMETIC)
+            order.note_use(operands, module, together=op.name not in routing.ARITHMETIC)
             if operands:
-                self._latest = self._rank(
-                    routing.leader(op, operands, op.written(), self._rank, self.groups.is_parameter)
-                )
-            running.unit = self._latest
+                leader = routing.leader(op, operands, op.written(), order.layer_of, order.is_parameter)
+                self._latest = order.layer_of(leader)
+            running.layer = self._latest
             for tensor in operands:
-                self._lend(tensor, running)
-        return running.unit
-
-    def _lend(self, tensor: Tensor, running: _Running) -> None:
-        """A copy would stay until the tensor is dropped or the call ends."""
-        block = self.ledger.block_of(tensor)
-        if block is None:
-            return
-        known = self._numbers.get(id(tensor))
-        if known is None or known[0]() is not tensor:
-            known = self._numbers[id(tensor)] = weakref.ref(tensor), self.ledger.new_tensor_number()
-        assert running.unit is not None
-        loan = Loan(block, running.unit, known[1], nbytes_of(tensor), self.ledger.now, replayable=running.replayable)
-        running.loans[block] = loan
-        self.profile.loans.append(loan)
-        self._open_loans.append(loan)
-        self.ledger.when_gone(tensor, lambda: setattr(loan, "end", min(loan.end, self.ledger.now + 1)))
+                if use := self.recorder.use(tensor, running.layer, replayable=running.replayable):
+                    use.tensor = self._first_uses.setdefault(tensor, use).tensor
+                    running.uses[use.allocation] = use
+                    self.recorder.end_with(tensor, use)  # A copy lasts until the tensor is freed or the call ends.
+        return running.layer
 
     def end_call(self) -> None:
         """The user's function has returned, and what follows is the caller's own work."""
         if self._caught is not None:
             raise NeedsData(f"the model caught an error, and may have taken another path: {self._caught}")
-        if self.ledger.phantoms is not None:
-            self.ledger.phantoms.all_values = False  # Backward rarely looks at them.
-        for loan in self._open_loans:
-            loan.end = min(loan.end, self.ledger.now + 1)
-        self._open_loans.clear()
+        if self.recorder.dry_run is not None:
+            self.recorder.dry_run.all_values = False  # Backward rarely looks at them.
+        for use in self.profile.uses:
+            if not use.keeps_alive:
+                use.end = min(use.end, self.recorder.now + 1)
         self._latest = CALLER
-        self._nodes.append(_torch.next_node_number())
-        self._node_units.append(CALLER)
+        self._nodes.append((_torch.next_node_number(), CALLER))
 
     # Saved tensors
 
@@ -141,41 +122,39 @@ class Tracer(ModuleTransform):
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
 
     def _pack(self, tensor: Tensor) -> _Saved:
-        ledger, running = self.ledger, self._running
-        with ledger.unrecorded():
-            block = ledger.block_of(tensor)
-            if block is None:
+        recorder, running = self.recorder, self._running
+        with recorder.unrecorded():
+            if (allocation := recorder.allocation_of(tensor)) is None:
                 return _Saved(tensor.detach(), None)
-            unit = max(self._rank(tensor), 0) if running is None else self._unit_now()
-            operand = None if running is None else running.loans.get(block)
-            number, size = (
-                (operand.tensor, operand.nbytes) if operand else (ledger.new_tensor_number(), nbytes_of(tensor))
-            )
-            replayable = running is not None and running.replayable
-            loan = Loan(block, unit, number, size, ledger.now, keeps=True, replayable=replayable)
-            self.profile.loans.append(loan)
-            lasts = self.profile.blocks[block].kind == "weight"
-            saved = _Saved(tensor.detach() if lasts else ledger.double(tensor), loan)
-        ledger.when_gone(saved, lambda: setattr(loan, "end", ledger.now + 1))
+            layer = self.order.layer_of(tensor) if running is None else self._current_layer()
+            use = recorder.use(tensor, layer, keeps_alive=True, replayable=running is not None and running.replayable)
+            assert use is not None
+            if running is not None and (operand := running.uses.get(allocation)):
+                use.tensor, use.nbytes = operand.tensor, operand.nbytes
+            if allocation.kind == "weight":
+                saved = _Saved(tensor.detach(), use)
+            else:
+                saved = _Saved(recorder.count_as(recorder.copy(tensor, tensor.device), allocation), use)
+        recorder.end_with(saved, use)
         return saved
 
     def _unpack(self, saved: _Saved) -> Tensor:
-        if saved.loan is not None and saved.loan.needed is None:
-            saved.loan.needed = self.ledger.now
+        if saved.use is not None and saved.use.unpacked is None:
+            saved.use.unpacked = self.recorder.now
         return saved.tensor
 
     # Operations
 
-    def _own(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, Phantom) or self.ledger.block_of(tensor) is not None:
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, DryTensor) or self.recorder.allocation_of(tensor) is not None:
             return tensor
         if _torch.in_func_transform():  # It would take a new stand-in for one of its own tensors.
-            return self.ledger.known_stand_in(tensor)
-        return self.ledger.stand_in(tensor, CPU if tensor.device == CPU else self.device)
+            return self.recorder.known_stand_in(tensor)
+        return self.recorder.stand_in(tensor, CPU if tensor.device == CPU else self.device)
 
     def _prepared(self, op: Op) -> Op:
         """`op` on stand-ins that are on one device. A real mismatch is for the real call to report."""
-        op = Op(op.func, *map_operands(self._own, (op.args, op.kwargs)))
+        op = Op(op.func, *map_operands(self._stand_in, (op.args, op.kwargs)))
         lengths = routing.lengths_of(op)
         if lengths is not None and lengths.device != CPU:
             op = op.replace(1, "", lengths := lengths.cpu())
@@ -185,14 +164,14 @@ class Tracer(ModuleTransform):
         return Op(op.func, *map_operands(lambda x: x if x is lengths else x.to(self.device), (op.args, op.kwargs)))
 
     def _execute(self, op: Op) -> Any:
-        name, phantoms = op.name, self.ledger.phantoms
-        if phantoms is not None and (name in _READS_MEMORY or name == "tolist"):
-            if name != "tolist" or (value := phantoms.value(op.args[0])) is None:
+        name, dry_run = op.name, self.recorder.dry_run
+        if dry_run is not None and (name in _READS_MEMORY or name == "tolist"):
+            if name != "tolist" or (value := dry_run.value(op.args[0])) is None:
                 raise NeedsData(f"{name} needs real values")
             with _torch.no_dispatch():
                 return value.tolist()
         if name in routing.RNNS:
-            if phantoms is not None and routing.lengths_of(op) is not None:
+            if dry_run is not None and routing.lengths_of(op) is not None:
                 raise NeedsData("a packed sequence needs real values")
             with _torch.unfused_rnns():
                 return op.run()
@@ -205,8 +184,9 @@ class Tracer(ModuleTransform):
         return op.run()
 
     @contextmanager
-    def _as_one(self, op: Op, operands: list[Tensor], replayable: bool) -> Iterator[None]:
-        outer, first_node, first_block = self._running, _torch.next_node_number(), len(self.profile.blocks)
+    def _operation(self, op: Op, operands: list[Tensor], replayable: bool) -> Iterator[None]:
+        """Count the kernels of a block as those of `op`, unless the block is inside another operation."""
+        outer, first_node, first_new = self._running, _torch.next_node_number(), len(self.profile.allocations)
         running = self._running = outer or _Running(op, operands, replayable)
         try:
             with self._saving():
@@ -214,13 +194,11 @@ class Tracer(ModuleTransform):
         finally:
             self._running = outer
         if outer is None:
-            for block in self.profile.blocks[first_block:]:
-                block.replayable = replayable
+            for allocation in self.profile.allocations[first_new:]:
+                allocation.replayable = replayable
             if _torch.next_node_number() > first_node:
-                self._nodes.append(first_node)
-                self._node_units.append(
-                    max(map(self._rank, operands), default=0) if running.unit is None else running.unit
-                )
+                layer = max(map(self.order.layer_of, operands), default=0) if running.layer is None else running.layer
+                self._nodes.append((first_node, layer))
 
     @contextmanager
     def _noting_errors(self) -> Iterator[None]:
@@ -228,7 +206,7 @@ class Tracer(ModuleTransform):
         try:
             yield
         except Exception as error:
-            if self.doubts_errors or isinstance(error, (NeedsData, torch.OutOfMemoryError)):
+            if self.real_run_may_follow or isinstance(error, (NeedsData, torch.OutOfMemoryError)):
                 self._caught = self._caught or str(error)
             raise
 
@@ -244,46 +222,45 @@ class Tracer(ModuleTransform):
                 return op.run()
         operands = op.tensors()
         if op.name == "device" and operands:  # Most likely for a tensor that is about to be made there.
-            self._latest = self._rank(operands[0])
-        with self._as_one(op, operands, routing.can_replay(op)):
+            self._latest = self.order.layer_of(operands[0])
+        with self._operation(op, operands, routing.can_replay(op)):
             result = self._execute(op)
-        with self.ledger.unrecorded():
-            if (phantoms := self.ledger.phantoms) is not None and phantoms.all_values:
-                phantoms.make_up(op, result)
-            return self._steer(op, result) if may_decide(op, result) else result
+        with self.recorder.unrecorded():
+            if (dry_run := self.recorder.dry_run) is not None and dry_run.all_values:
+                dry_run.fill_in(op, result)
+            return self._force(op, result) if may_decide(op, result) else result
 
-    def _steer(self, op: Op, draw: Tensor) -> Tensor:
+    def _force(self, op: Op, draw: Tensor) -> Tensor:
         self.profile.is_random = True
-        if self._luck is not None:
-            self._steered += 1
-            if self._steered > MOST_DRAWS:
+        if self.forced_draws is not None:
+            self._forced += 1
+            if self._forced > MOST_DRAWS:
                 raise NeedsData("the model draws until it gets another number")
-            draw.detach().fill_(value_for(op, self._luck))
+            draw.detach().fill_(value_for(op, self.forced_draws))
         return draw
 
-    def _as_a_whole(self, op: Op, weights: Sequence[Tensor], context: Callable[[], Any]) -> Any:
+    def _run_opaque(self, op: Op, weights: Sequence[Tensor], context: Callable[[], Any]) -> Any:
         op = self._prepared(op)
-        with self._as_one(op, [*op.tensors(), *weights], replayable=False), self._noting_errors(), context():
+        with self._operation(op, [*op.tensors(), *weights], replayable=False), self._noting_errors(), context():
             return op.run()
 
     def opaque(self, op: Op, owner: Any) -> Any:
-        return op.run() if _torch.is_backward_hook(owner) else self._as_a_whole(op, (), self.listening)
+        return op.run() if _torch.is_backward_hook(owner) else self._run_opaque(op, (), self.listening)
 
     def module(self, running: nn.Module, op: Op) -> Any:
-        module, blocks, loans = self._real.get(running, running), len(self.profile.blocks), len(self.profile.loans)
+        module, start, first_use = self._real.get(running, running), self.recorder.now, len(self.profile.uses)
         self._modules.append(module)
         try:
             if is_sealed(module):
                 shadow = self._shadows.of(module)  # Its operations cannot be given stand-ins one by one.
                 with _torch.no_modes():
-                    weights = list(map(self.ledger.known_stand_in, (*module.parameters(), *module.buffers())))
-                    return self._as_a_whole(
-                        op if shadow is running else Op(shadow, op.args, op.kwargs), weights, nullcontext
-                    )
+                    weights = list(map(self.recorder.known_stand_in, (*module.parameters(), *module.buffers())))
+                    op = op if shadow is running else Op(shadow, op.args, op.kwargs)
+                    return self._run_opaque(op, weights, nullcontext)
             result = op.run()
         finally:
             self._modules.pop()
-        if self.ledger.first_gradient is None and tensors_in(result) and module in self.names:
-            made = range(blocks, len(self.profile.blocks)), range(loans, len(self.profile.loans))
-            self.profile.regions.append(Region(self.names[module], *made))
+        if self.recorder.backward_start == NEVER and tensors_in(result) and module in self._names:
+            times, uses = range(start + 1, self.recorder.now + 1), range(first_use, len(self.profile.uses))
+            self.profile.calls.append(ModuleCall(self._names[module], times, uses))
         return result

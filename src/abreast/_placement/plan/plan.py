@@ -12,7 +12,7 @@ import torch
 
 from abreast._devices import Device, as_device
 from abreast._placement.plan import planfile
-from abreast._placement.plan.planfile import Contents, Estimate, Load
+from abreast._placement.plan.planfile import Estimate, Load
 from abreast._placement.plan.sizes import format_size
 
 _BAR = 20
@@ -66,12 +66,10 @@ class Plan:
         self._estimate: Estimate | None = None
 
     @classmethod
-    def _of(cls, contents: Contents) -> Plan:
-        plan = cls(contents.placement, recompute=contents.recompute)
-        plan._devices = [
-            device for device in dict.fromkeys([*contents.order, *plan._devices]) if device in plan._devices
-        ]
-        plan._estimate = contents.estimate
+    def _of(cls, placement: Mapping[str, Device], recompute: list[str], order: list[Any], estimate: Any) -> Plan:
+        plan = cls(placement, recompute=recompute)
+        plan._devices.sort(key=[*order, *plan._devices].index)
+        plan._estimate = estimate
         return plan
 
     @property
@@ -97,12 +95,12 @@ class Plan:
 
     def to_json(self) -> str:
         """The plan as JSON text, which every later version of abreast reads."""
-        return planfile.write(Contents(self._placement, self._recompute, self._devices, self._estimate))
+        return planfile.write(self._placement, self._recompute, self._devices, self._estimate)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Plan:
         """Read what `to_json` wrote. Raises ValueError, naming the field at fault, if the text is damaged."""
-        return cls._of(planfile.read(text))
+        return cls._of(*planfile.read(text))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan.from_json, (self.to_json(),)  # So that pickles, too, outlive changes to this class.

@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -38,24 +38,14 @@ class Estimate:
     loads: dict[str, Load]
 
 
-class Contents(NamedTuple):
-    """`order` lists devices as the model reaches them. Tools that sort a file's keys cannot disturb it."""
-
-    placement: Mapping[str, Any]
-    recompute: Sequence[str]
-    order: Sequence[Any]
-    estimate: Estimate | None
-
-
 def _checksum(placement: Mapping[str, Any], recompute: Sequence[str]) -> int:
-    """Ties an estimate to what it was made for."""
+    """Shows whether the plan has been edited since its estimate was made."""
     entries = sorted((name, str(device)) for name, device in placement.items())
     return zlib.crc32(json.dumps([entries, sorted(recompute)]).encode())
 
 
-def write(contents: Contents) -> str:
-    """The text that `read` reads."""
-    placement, recompute, order, estimate = contents
+def write(placement: Mapping[str, Any], recompute: Sequence[str], order: list[Any], estimate: Estimate | None) -> str:
+    """The text that `read` reads. `order` lists devices as the model reaches them, since tools may sort the keys."""
     record = {
         "format": FORMAT,
         "version": VERSION,
@@ -121,8 +111,8 @@ def _estimate(value: Any) -> Estimate:
     return Estimate(made_for, _typed(value["input_elements"], int, "estimate.input_elements"), loads)
 
 
-def read(text: str | bytes) -> Contents:
-    """What `text` holds. The estimate is dropped if the plan has been edited since it was made."""
+def read(text: str | bytes) -> tuple[dict[str, torch.device], list[str], list[torch.device], Estimate | None]:
+    """The arguments of `write`. The estimate is dropped if the plan has been edited since it was made."""
     if not isinstance(text, (str, bytes, bytearray)):
         raise TypeError(f"Expected a plan's JSON text, but got {text!r}. For a file, pass Path(name).read_bytes().")
     if isinstance(text, str):
@@ -159,4 +149,4 @@ def read(text: str | bytes) -> Contents:
     estimate = None if content.get("estimate") is None else _estimate(content["estimate"])
     if estimate and content["estimate"]["checksum"] != _checksum(placement, recompute):
         estimate = None
-    return Contents(placement, recompute, [_device(device, "order") for device in order], estimate)
+    return placement, recompute, [_device(device, "order") for device in order], estimate

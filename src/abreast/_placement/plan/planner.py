@@ -11,9 +11,9 @@ import torch
 
 from abreast._placement.plan.peaks import Peaks, traffic
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.planfile import Contents, Estimate, Load
-from abreast._placement.plan.profile import NEVER, Profile
-from abreast._placement.plan.recompute import shortlists, with_recomputation
+from abreast._placement.plan.planfile import Estimate, Load
+from abreast._placement.plan.profile import Profile
+from abreast._placement.plan.recompute import candidate_lists, parents, with_recomputation
 from abreast._placement.plan.stages import Fits, can_fit, partition
 
 # Orders of magnitude, which only break ties: a GPU does 10 TFLOP/s, a link 10 GB/s, and a CPU is far slower.
@@ -34,7 +34,7 @@ class Machine:
 
 
 def _orders(machine: Machine) -> Iterator[tuple[torch.device, ...]]:
-    """Lines of devices to try. The CPU comes in only if the accelerators cannot do without it."""
+    """Orders of the devices to try. The CPU comes in only if the accelerators cannot do without it."""
     given = tuple(machine.budgets)
     for devices in dict.fromkeys([tuple(device for device in given if device.type != "cpu") or given, given]):
         by_size = (tuple(sorted(devices, key=machine.budgets.__getitem__, reverse=down)) for down in (True, False))
@@ -60,14 +60,14 @@ def fits_as_it_is(profile: Profile, machine: Machine) -> bool:
 def to_recompute(profile: Profile, machine: Machine) -> list[str] | None:
     """The modules whose recomputation makes the step fit for the least extra work, if any do."""
     options = []
-    for names in shortlists(profile):
+    for names in candidate_lists(profile):
 
         def enough(count: int, names: list[str] = names) -> bool:
             return fits_as_it_is(with_recomputation(profile, set(names[:count])), machine)
 
         if enough(len(names)):
             options.append(names[: bisect.bisect_left(range(len(names)), True, key=enough)])
-    return min(options, key=lambda names: sum(u.flops for u in with_recomputation(profile, names).units), default=None)
+    return min(options, key=lambda names: sum(x.flops for x in with_recomputation(profile, names).layers), default=None)
 
 
 def least_scale(profile: Profile, machine: Machine) -> float:
@@ -84,51 +84,45 @@ def least_scale(profile: Profile, machine: Machine) -> float:
 
 def _shortest_names(devices: Mapping[str, torch.device]) -> dict[str, torch.device]:
     """Name each largest subtree whose weights are all on one device."""
-
-    def prefixes(name: str) -> list[str]:
-        return [*(name[:end] for end, letter in enumerate(name) if letter == "."), name]
-
     below = defaultdict(set)
     for name, device in devices.items():
-        for prefix in prefixes(name):
+        for prefix in parents(name):
             below[prefix].add(device)
-    return {next(p for p in prefixes(name) if len(below[p]) == 1): device for name, device in devices.items()}
+    return {next((p for p in parents(x) if len(below[p]) == 1), x): device for x, device in devices.items()}
 
 
-def make_plan(
-    profile: Profile, machine: Machine, *, recompute: bool, made_for: str = "", input_elements: int = 0
-) -> Plan | None:
+def make_plan(profile: Profile, machine: Machine, recompute: bool) -> Plan | None:
     """The best plan, or None if none fits. Modules are recomputed only if `recompute` and nothing fits otherwise."""
     names: list[str] = []
     peaks = Peaks(profile)
     found = _fitting_order(peaks, machine)
     if found is None and recompute and (names := to_recompute(profile, machine) or []):
-        names = [name for name in dict.fromkeys(region.name for region in profile.regions) if name in names]
+        names = [name for name in dict.fromkeys(call.name for call in profile.calls) if name in names]
         profile = with_recomputation(profile, set(names))
         peaks = Peaks(profile)
         found = _fitting_order(peaks, machine)
     if found is None:
         return None
     order, fits = found
-    work = [unit.flops + unit.bytes_written + 1 for unit in profile.units]
+    work = [layer.flops + layer.bytes_written + 1 for layer in profile.layers]
     speeds = [_CPU_SPEED if device.type == "cpu" else 1.0 for device in order]
     cuts = partition(work, [_FLOPS_PER_BYTE_SENT * nbytes for nbytes in traffic(profile)], speeds, fits)
     assert cuts is not None
 
     placement: dict[str, torch.device] = {}
     loads = {}
-    runs = {device: range(cuts[i], cuts[i + 1]) for i, device in enumerate(order)}
+    stages = {device: range(cuts[i], cuts[i + 1]) for i, device in enumerate(order)}
     for device in dict.fromkeys([*order, *machine.budgets]):
-        run = runs.get(device, range(0))
-        placement |= {name: device for unit in run for name in profile.units[unit].names}
-        lasting = [b for b in profile.blocks if b.unit in run and b.kind != "activation" and b.end == NEVER]
+        stage = stages.get(device, range(0))
+        placement |= {name: device for layer in stage for name in profile.layers[layer].names}
+        fixed = [each for each in profile.allocations if each.layer in stage and each.is_fixed]
         loads[str(device)] = Load(
-            peak_bytes=peaks.of(run.start, run.stop, device == machine.caller),
+            peak_bytes=peaks.of(stage.start, stage.stop, device == machine.caller),
             budget_bytes=machine.budgets[device],
-            weight_bytes=sum(block.nbytes for block in lasting if block.kind == "weight"),
-            fixed_bytes=sum(block.nbytes for block in lasting),
-            flops=sum(profile.units[unit].flops for unit in run),
+            weight_bytes=sum(each.nbytes for each in fixed if each.kind == "weight"),
+            fixed_bytes=sum(each.nbytes for each in fixed),
+            flops=sum(profile.layers[layer].flops for layer in stage),
         )
-    used = [device for device, run in runs.items() if run]
+    used = [device for device, stage in stages.items() if stage]
     placement = {"": used[0]} if len(used) == 1 else _shortest_names(placement)
-    return Plan._of(Contents(placement, names, used, Estimate(made_for, input_elements, loads)))
+    return Plan._of(placement, names, used, Estimate(profile.made_for, profile.input_elements, loads))

@@ -1,16 +1,17 @@
-"""What a training step asks of memory and compute, as plain numbers. Measuring makes it, and planning reads it.
+"""What a training step needs of memory and compute, as plain numbers. Measuring makes it, and planning reads it.
 
-Time is counted in kernels, and every span includes its start and not its end.
+Time is counted in kernels. A span includes its start and not its end.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-#: Stands for a unit where memory belongs to the user's own code: the inputs, the results and the loss.
+#: The layer number for memory that belongs to the user's own code: the inputs, the results and the loss.
 CALLER = -1
 #: The end of a span that outlasts the step.
 NEVER = 2**40
@@ -19,102 +20,102 @@ Kind = Literal["weight", "state", "activation"]
 
 
 @dataclass(slots=True)
-class Unit:
-    """Weights that stay together, and the work that follows them. Units are numbered in order of first use."""
+class Layer:
+    """Weights that stay on one device, and the work that follows them. Layers are numbered in order of first use."""
 
     names: list[str]
     flops: int = 0
     bytes_written: int = 0
 
 
-@dataclass(slots=True)
-class Block:
-    """One allocation, on its unit's device. Its span leaves out the time for which only loans keep it."""
+@dataclass(slots=True, eq=False)
+class Allocation:
+    """One storage, on its layer's device. It may last beyond `end`, if a `Use` keeps it alive."""
 
-    unit: int
+    layer: int
     nbytes: int
     start: int
     end: int = NEVER
     kind: Kind = "activation"  # Gradients of weights and all of the optimizer's memory are "state".
     origin: str = ""  # The kernel that made it.
-    replayable: bool = False
+    replayable: bool = False  # Whether recomputation could make it again.
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is there between steps: a weight, its gradient or the optimizer's state."""
+        return self.kind != "activation" and self.end == NEVER
 
 
 @dataclass(slots=True)
-class Loan:
-    """A unit's use of a block. On another device that takes a copy, which loans with the same `tensor` share."""
+class Use:
+    """A layer reads a tensor, or saves it for backward. If the layer is on another device, it needs a copy there."""
 
-    block: int
-    unit: int
-    tensor: int
+    allocation: Allocation
+    layer: int
     nbytes: int
     start: int
     end: int = NEVER
-    keeps: bool = False  # On the block's own device, whether the block must last until `end`.
-    needed: int | None = None  # For a tensor saved for backward: when backward first reads it.
+    tensor: int = field(default_factory=itertools.count().__next__)  # Uses of one tensor share a copy.
+    keeps_alive: bool = False  # On the allocation's own device, whether it must last until `end`.
+    unpacked: int | None = None  # For a tensor saved for backward: when backward first reads it.
     replayable: bool = False
 
 
 @dataclass(slots=True)
-class Region:
-    """One call of a module: the blocks and loans that it made."""
+class ModuleCall:
+    """One call of a module: the times of its kernels, and the positions of its uses in `Profile.uses`."""
 
     name: str
-    blocks: range
-    loans: range
+    times: range
+    uses: range
 
 
 @dataclass
 class Profile:
     """One step of one model on one batch."""
 
-    units: list[Unit] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
-    loans: list[Loan] = field(default_factory=list)
-    regions: list[Region] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)
     #: Whether a result had a gradient, so that backward was measured.
     has_backward: bool = False
-    #: How many groups of weights the step left untouched, and whether it drew numbers that may have decided that.
+    #: How many groups of weights the step did not use, and whether it drew numbers that may have decided that.
     unused: int = 0
     is_random: bool = False
+    #: The call as text, such as "training Net([32, 128])", and the number of elements in its arguments.
+    made_for: str = ""
+    input_elements: int = 0
 
 
-def _at(rows: float, first: tuple[int, int], second: tuple[int, int]) -> int:
-    """A size for `rows`, from its (rows, size) in two runs: constant or square if it was, or else in proportion.
+def rescaled(small: Profile, few: int, large: Profile, many: int, rows: int) -> Profile:
+    """The profile for a batch of `rows`, from `small`, which had `few` rows, and `large`, which had `many`."""
 
-    A line through the two points would magnify noise, where sizes depend on the data.
-    """
-    is_square = first[1] * second[0] ** 2 == second[1] * first[0] ** 2  # As where each row meets every other.
-    return second[1] if first[1] == second[1] else round(second[1] * (rows / second[0]) ** (1 + is_square))
-
-
-def rescaled(small: tuple[int, Profile], large: tuple[int, Profile], rows: int) -> Profile:
-    """The profile for a batch of `rows`, from those of two other batches, each given as (rows, profile)."""
-
-    def grouped(profile: Profile) -> dict[Hashable, list[Block]]:
-        groups: dict[Hashable, list[Block]] = defaultdict(list)
-        for block in profile.blocks:
-            owner = None if block.unit == CALLER else tuple(profile.units[block.unit].names[:1])
-            groups[owner, block.kind, block.origin].append(block)
+    def grouped(profile: Profile) -> dict[Hashable, list[Allocation]]:
+        groups = defaultdict[Hashable, list[Allocation]](list)
+        for each in profile.allocations:
+            owner = None if each.layer == CALLER else tuple(profile.layers[each.layer].names[:1])
+            groups[owner, each.kind, each.origin].append(each)
         return groups
 
-    (few, before), (many, profile) = small, large
-    earlier, sizes = grouped(before), {}
-    weights = {(block.unit, block.nbytes) for block in profile.blocks if block.kind == "weight"}
-    for key, blocks in grouped(profile).items():
-        twins: Sequence[Block] = earlier.get(key, ())
-        for index, block in enumerate(blocks):
-            if len(twins) == len(blocks):
-                size = twins[index].nbytes
-            else:  # A loop over samples, or a path that the data chose. All but the weights' gradients grow.
-                size = block.nbytes if (block.unit, block.nbytes) in weights else 0
-            sizes[id(block)] = (
-                _at(rows, (few, size), (many, block.nbytes)) if block.kind == "activation" else block.nbytes
-            )
-    blocks = [replace(block, nbytes=sizes[id(block)]) for block in profile.blocks]
-    loans = [
-        replace(loan, nbytes=loan.nbytes * blocks[loan.block].nbytes // max(profile.blocks[loan.block].nbytes, 1))
-        for loan in profile.loans
-    ]
-    units = [Unit(u.names, u.flops * rows // many, u.bytes_written * rows // many) for u in profile.units]
-    return replace(profile, units=units, blocks=blocks, loans=loans)
+    def scaled(allocation: Allocation, smaller: int) -> Allocation:
+        # A size is constant, square or proportional. A line through the two points would magnify noise in the data.
+        if allocation.kind != "activation" or smaller == allocation.nbytes:
+            return allocation
+        is_square = smaller * many**2 == allocation.nbytes * few**2  # As where each row meets every other.
+        return replace(allocation, nbytes=round(allocation.nbytes * (rows / many) ** (1 + is_square)))
+
+    earlier, new = grouped(small), dict[Allocation, Allocation]()
+    weights = {(each.layer, each.nbytes) for each in large.allocations if each.kind == "weight"}
+    for key, group in grouped(large).items():
+        sizes = [each.nbytes for each in earlier[key]]
+        if len(sizes) != len(group):  # A loop over rows, or a path that the data chose. Only gradients do not grow.
+            sizes = [each.nbytes if (each.layer, each.nbytes) in weights else 0 for each in group]
+        new.update(zip(group, map(scaled, group, sizes), strict=True))
+
+    def scaled_use(use: Use) -> Use:
+        old = use.allocation
+        return replace(use, allocation=new[old], nbytes=use.nbytes * new[old].nbytes // max(old.nbytes, 1))
+
+    layers = [Layer(x.names, x.flops * rows // many, x.bytes_written * rows // many) for x in large.layers]
+    return replace(large, layers=layers, allocations=list(new.values()), uses=list(map(scaled_use, large.uses)))

@@ -1,4 +1,4 @@
-"""What recomputing modules would do to a profile, and which are worth it."""
+"""What recomputing modules would do to a profile, and which modules are worth it."""
 
 from __future__ import annotations
 
@@ -6,69 +6,68 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from abreast._placement.plan.profile import Block, Loan, Profile, Region
+from abreast._placement.plan.profile import Allocation, ModuleCall, Profile, Use
 
 
-def _dropped(profile: Profile, region: Region) -> list[Loan]:
-    """The saved tensors that a replay of `region` would bring back."""
-    loans = profile.loans[region.loans.start : region.loans.stop]
-    return [loan for loan in loans if loan.keeps and loan.replayable and loan.needed is not None]
+def parents(name: str) -> list[str]:
+    """The names of the modules above `name`: ["a", "a.b"] for "a.b.c"."""
+    return [name[:end] for end, letter in enumerate(name) if letter == "."]
 
 
-def _is_remade(profile: Profile, region: Region, block: int) -> bool:
-    return block in region.blocks and profile.blocks[block].replayable
+def _dropped(profile: Profile, call: ModuleCall) -> list[Use]:
+    """The saved tensors that `call` would not keep, as a replay brings them back."""
+    uses = profile.uses[call.uses.start : call.uses.stop]
+    return [use for use in uses if use.keeps_alive and use.replayable and use.unpacked is not None]
+
+
+def _is_remade(use: Use, call: ModuleCall) -> bool:
+    return use.allocation.replayable and use.allocation.start in call.times
 
 
 def with_recomputation(profile: Profile, names: Collection[str]) -> Profile:
     """The profile if the modules `names`, of which none holds another, kept only their inputs for backward."""
-    blocks, loans, units = list(profile.blocks), list(profile.loans), [replace(unit) for unit in profile.units]
+    allocations, uses, layers = list(profile.allocations), list(profile.uses), list(profile.layers)
     slowed: set[int] = set()
-    for region in profile.regions:
-        dropped = _dropped(profile, region) if region.name in names else []
-        if not dropped:
+    for call in profile.calls:
+        if call.name not in names or not (dropped := _dropped(profile, call)):
             continue
-        replay, release = min(loan.needed or 0 for loan in dropped), max(loan.end for loan in dropped)
-        remade: dict[int, int] = {}
-        for index in region.loans:
-            loan = loans[index]
-            if not loan.replayable:
+        replay, release = min(use.unpacked or 0 for use in dropped), max(use.end for use in dropped)
+        remade: dict[Allocation, Allocation] = {}
+        for index in call.uses:
+            if not (use := uses[index]).replayable:
                 continue
-            slowed.add(loan.unit)
-            if not _is_remade(profile, region, loan.block):
-                loans[index] = replace(loan, end=release, keeps=True)
-            elif not loan.keeps:  # The tape holds a copy from another device, and not the original.
-                loans[index] = replace(loan, end=release)
-            elif loan.needed is None:
-                loans[index] = replace(loan, keeps=False, end=loan.start + 1)
+            slowed.add(use.layer)
+            if not _is_remade(use, call):  # The tape holds the module's inputs.
+                uses[index] = replace(use, end=release, keeps_alive=True)
+            elif not use.keeps_alive:  # The tape holds a copy from another device, and not the original.
+                uses[index] = replace(use, end=release)
+            elif use.unpacked is None:
+                uses[index] = replace(use, keeps_alive=False, end=use.start + 1)
             else:
-                if loan.block not in remade:
-                    remade[loan.block] = len(blocks)
-                    blocks.append(Block(blocks[loan.block].unit, blocks[loan.block].nbytes, replay, replay + 1))
-                loans[index] = replace(loan, block=remade[loan.block], start=replay)
-    for unit in slowed:  # Forward is about a third of a step.
-        units[unit].flops += units[unit].flops // 3
-    return replace(profile, units=units, blocks=blocks, loans=loans)
+                old = use.allocation
+                new = remade.setdefault(old, Allocation(old.layer, old.nbytes, replay, replay + 1))
+                uses[index] = replace(use, allocation=new, start=replay)
+        allocations += remade.values()
+    for layer in slowed:  # Forward is about a third of a step.
+        layers[layer] = replace(layers[layer], flops=layers[layer].flops * 4 // 3)
+    return replace(profile, layers=layers, allocations=allocations, uses=uses)
 
 
-def shortlists(profile: Profile) -> Iterator[list[str]]:
+def candidate_lists(profile: Profile) -> Iterator[list[str]]:
     """Lists of modules to recompute, each with the greatest saving first. They go from large modules to small.
 
-    A large module saves more in all, but needs it all back at once.
+    A large module saves more in all, but its replay needs all of that memory at once.
     """
-    last_saver = {loan.block: index for index, loan in enumerate(profile.loans) if loan.keeps}
+    last_saver = {use.allocation: index for index, use in enumerate(profile.uses) if use.keeps_alive}
     savings, largest = Counter[str](), Counter[str]()
-    for region in profile.regions:
-        blocks = {loan.block for loan in _dropped(profile, region) if _is_remade(profile, region, loan.block)}
-        savings[region.name] += sum(profile.blocks[b].nbytes for b in blocks if last_saver[b] in region.loans)
-        largest[region.name] = max(largest[region.name], sum(profile.blocks[b].nbytes for b in blocks))
+    for call in profile.calls:
+        remade = {use.allocation for use in _dropped(profile, call) if _is_remade(use, call)}
+        savings[call.name] += sum(each.nbytes for each in remade if last_saver[each] in call.uses)
+        largest[call.name] = max(largest[call.name], sum(each.nbytes for each in remade))
     candidates = [name for name, saving in savings.most_common() if name and saving > 0]
     limit, before = max((largest[name] for name in candidates), default=0), None
     while small := {name for name in candidates if largest[name] <= limit}:
-        outermost = [
-            name
-            for name in candidates
-            if name in small and not any(name[:end] in small for end, letter in enumerate(name) if letter == ".")
-        ]
+        outermost = [name for name in candidates if name in small and small.isdisjoint(parents(name))]
         if outermost != before:
             yield (before := outermost)
         if sum(savings[name] for name in outermost) < savings[candidates[0]] / 2:

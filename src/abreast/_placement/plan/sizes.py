@@ -21,24 +21,25 @@ Memory = Size | Mapping[Device, Size]
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _POWERS |= {"kilo": 1, "mega": 2, "giga": 3, "tera": 4, "kibi": 1, "mebi": 2, "gibi": 3, "tebi": 4}
+# Release 0.1.0 accepts all of these spellings, such as '11,5 GiB' and '12 000 megabytes'.
 _SIZE = re.compile(
     r"\+?(?P<number>[\d.,][\d.,_' ]*?)(?P<exponent>e[+-]?\d{1,2})?\s*"
     r"(?:(?P<word>kilo|mega|giga|tera|kibi|mebi|gibi|tebi)|(?P<letter>[kmgt])(?P<binary>i)?)?(?:b|bytes?)?"
 )
-_EXAMPLES = "Give bytes, or a size such as '12GB', '11.5 GiB' or '800mb'."
+_NOT_A_SIZE = "{!r} is not a memory size. Give bytes, or a size such as '12GB', '11.5 GiB' or '800mb'."
 
 
-def _number(text: str, size: str, whole: bool) -> Decimal:
-    """`text` as a number. `whole` says that it counts bytes, so that a lone comma can only group thousands."""
+def _number(text: str, size: str, in_bytes: bool) -> Decimal:
+    """`text` as a number. A count of bytes has no fraction, so there a lone comma can only group thousands."""
     text = text.strip()
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) and not whole:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) and not in_bytes:
         readings = " or ".join(repr(size.replace(",", mark)) for mark in ("", "."))
         raise ValueError(f"The comma in the memory size {size!r} can be read in two ways. Write {readings}.")
     if grouped := re.fullmatch(r"[1-9]\d{0,2}([,_' ])\d{3}(?:\1\d{3})*(?:\.\d+)?", text):
         return Decimal(text.replace(grouped[1], ""))
     if re.fullmatch(r"\d+[.,]?\d*|[.,]\d+", text):
         return Decimal(text.replace(",", "."))
-    raise ValueError(f"{size!r} is not a memory size. {_EXAMPLES}")
+    raise ValueError(_NOT_A_SIZE.format(size))
 
 
 def parse_size(size: Size) -> int:
@@ -47,17 +48,17 @@ def parse_size(size: Size) -> int:
     if isinstance(size, str):
         match = _SIZE.fullmatch(unicodedata.normalize("NFKC", size).strip().lower())
         if match is None:
-            raise ValueError(f"{size!r} is not a memory size. {_EXAMPLES}")
+            raise ValueError(_NOT_A_SIZE.format(size))
         prefix = match["word"] or match["letter"] or ""
         base = 1024 if match["binary"] or prefix.endswith("bi") else 1000
-        amount = _number(match["number"], size, whole=not prefix) * base ** _POWERS[prefix]
+        amount = _number(match["number"], size, in_bytes=not prefix) * base ** _POWERS[prefix]
         amount *= Decimal(f"1{match['exponent'] or ''}")
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         amount = size
     else:
-        raise TypeError(f"{size!r} is not a memory size. {_EXAMPLES}")
+        raise TypeError(_NOT_A_SIZE.format(size))
     if not math.isfinite(amount) or amount < 0 or 0 < amount < 1:
-        raise ValueError(f"{size!r} is not a memory size. {_EXAMPLES}")
+        raise ValueError(_NOT_A_SIZE.format(size))
     return int(amount)
 
 

@@ -1,4 +1,4 @@
-"""Cuts a row of units into one run for each device. It knows only numbers."""
+"""Cuts a row of layers into one stage for each device. It knows only numbers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from abreast._devices import CPU
 
-#: Whether a device, by position, can hold the units from `first` up to `stop`. A part of a run that fits also fits.
+#: Whether a device, by position, can hold the layers from `first` up to `stop`. A part of what fits also fits.
 Fits = Callable[[int, int, int], bool]
 
 # How much slower than the best the slowest device may get, for the sake of less traffic.
@@ -19,13 +19,14 @@ _SLACK = 1.03
 
 
 def _farthest(fits: Fits, device: int, first: int, limit: int) -> int:
+    """The last `stop`, up to `limit`, at which a stage that starts at `first` fits."""
     if limit == first or fits(device, first, limit):
         return limit
     return first + bisect.bisect_left(range(first + 1, limit), True, key=lambda stop: not fits(device, first, stop))
 
 
 def can_fit(count: int, devices: int, fits: Fits) -> bool:
-    """Whether `count` units fit at all."""
+    """Whether `count` layers fit at all."""
     first = 0
     for device in range(devices):
         first = _farthest(fits, device, first, count)
@@ -35,7 +36,7 @@ def can_fit(count: int, devices: int, fits: Fits) -> bool:
 def partition(
     work: Sequence[float], crossing: Sequence[float], speeds: Sequence[float], fits: Fits
 ) -> list[int] | None:
-    """The cuts, from 0 to the number of units, or None if no cuts fit. A device may get nothing.
+    """The cuts, from 0 to the number of layers, or None if no cuts fit. A device may get nothing.
 
     The slowest device is as fast as it can be. Within that, the work is even and `crossing[cut]`, which is in the
     same unit as `work`, is low.
@@ -64,20 +65,22 @@ def partition(
     for speed in reversed(speeds):
         earliest.insert(0, bisect.bisect_left(done, done[earliest[0]] - 1.001 * time * speed))
 
-    totals, tolls = (torch.tensor(values, dtype=torch.float64, device=CPU) for values in (done, crossing))
+    # costs[cut] is the least cost of the layers before `cut` on the devices so far: traffic, plus squared work.
+    totals, traffic = (torch.tensor(values, dtype=torch.float64, device=CPU) for values in (done, crossing))
     costs = torch.full_like(totals, math.inf)
     costs[0] = 0
     choices = []
     for device, speed in enumerate(speeds):
-        after, choice, stop = costs.clone(), torch.arange(count + 1, device=CPU), 0
+        after, choice = costs.clone(), torch.arange(count + 1, device=CPU)
+        stop = _farthest(fits, device, earliest[device], in_time(device, earliest[device], time))
         for first in range(earliest[device], latest[device] + 1):
             if costs[first] == math.inf:
                 continue
             limit, stop = in_time(device, first, time), max(stop, first)
-            if stop < limit and fits(device, first, stop + 1):
-                stop = _farthest_from(fits, device, first, stop + 1, limit)
+            while stop < limit and fits(device, first, stop + 1):  # A later start never means an earlier stop.
+                stop += 1
             span = slice(first + 1, stop + 1)
-            cost = costs[first] + tolls[first] + (totals[span] - done[first]) ** 2 / (speed * time * max(speeds))
+            cost = costs[first] + traffic[first] + (totals[span] - done[first]) ** 2 / (speed * time * max(speeds))
             choice[span][cost < after[span]] = first
             after[span] = torch.minimum(cost, after[span])
         costs = after
@@ -86,12 +89,3 @@ def partition(
     for choice in reversed(choices):
         cuts.insert(0, int(choice[cuts[0]]))
     return cuts
-
-
-def _farthest_from(fits: Fits, device: int, first: int, known: int, limit: int) -> int:
-    """As `_farthest`, when the answer is `known` or, most often, little more."""
-    stride = 1
-    while known + stride <= limit and fits(device, first, known + stride):
-        known, stride = known + stride, stride * 2
-    untried = range(known + 1, min(known + stride, limit + 1))
-    return known + bisect.bisect_left(untried, True, key=lambda stop: not fits(device, first, stop))

@@ -1,9 +1,10 @@
-"""What follows a weight to its device: memory for one that was built on `meta`, and an optimizer's state."""
+"""Puts a model's weights where its plan says. Those on `meta` get memory there, and an optimizer's state follows."""
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -13,15 +14,65 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
-from abreast._devices import send
+from abreast._devices import move, send
 from abreast._ops.operands import map_operands
+from abreast._placement.plan.plan import Plan
+from abreast._placement.run.placement import Placement, named_tensors
+
+#: Held while a plan is made, which changes the process's random state for a time, and while weights move.
+planning_lock = threading.RLock()
 
 _moved = WeakIdKeyDictionary()
-_settled: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+_up_to_date: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
-def materialize(tensor: Tensor, device: torch.device) -> None:
-    """Give a tensor on `meta` uninitialized memory. It stays the same object, so ties and optimizers hold."""
+def move_weights(model: nn.Module, plan: Plan) -> Placement:
+    """Move each parameter and buffer that is not on its device."""
+    placement = Placement(plan, model)
+
+    def where(tensor: Tensor) -> torch.device:
+        # A plain tensor in a parameter's place is the caller's own, which `functional_call` has put there.
+        is_callers = id(tensor) in placement.parameters and not isinstance(tensor, nn.Parameter)
+        return tensor.device if tensor.is_meta or is_callers else placement.home(tensor)
+
+    misplaced = [x for x in placement.tensors.values() if x.device != placement.home(x) and x.device != where(x)]
+    if not misplaced:
+        return placement
+    if _torch.in_ddp_forward() and any(tensor.requires_grad for tensor in misplaced):
+        raise RuntimeError(
+            "The plan would move parameters that DistributedDataParallel already tracks, which would then stop "
+            "averaging their gradients. Give ModelParallel a plan, or call it once, before you wrap it."
+        )
+    _note_moved(x for x in misplaced if id(x) in placement.parameters)
+    with planning_lock, _torch.no_transforms(), torch.inference_mode(False):
+        move(model, where)
+    return Placement(plan, model)  # Buffers are new objects now.
+
+
+def require_data(tensors: Mapping[str, Tensor]) -> None:
+    """Raise if any of a model's `tensors` is on `meta`."""
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise RuntimeError(
+            f"{len(empty)} of the model's tensors, such as {empty[:3]}, are still on 'meta'. Load them with "
+            "load_state_dict. A buffer that is not in the state dict must be assigned, or built on the CPU."
+        )
+
+
+def materialize(model: nn.Module, where: Plan | torch.device, state: Mapping[str, Any] | None, prefix: str) -> None:
+    """Give uninitialized memory to the tensors on `meta` that `state` has values for; without `state`, to all."""
+    home = Placement(where, model).home if isinstance(where, Plan) else lambda _: where
+    for item in model.named_modules(remove_duplicate=False):
+        for name, tensor, _ in named_tensors(*item):
+            if tensor.is_meta and (state is None or _can_fill(tensor, state.get(prefix + name))):
+                _allocate(tensor, home(tensor))
+
+
+def _can_fill(tensor: Tensor, value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_meta and value.shape == tensor.shape
+
+
+def _allocate(tensor: Tensor, device: torch.device) -> None:
+    """The tensor stays the same object, so that tied weights and optimizers still refer to it."""
     with torch.inference_mode(False):
         real = torch.empty_like(tensor, device=device)
         if isinstance(tensor, nn.Parameter):
@@ -29,7 +80,7 @@ def materialize(tensor: Tensor, device: torch.device) -> None:
     vars(real).update(vars(tensor))
     real.__class__ = type(tensor)
     torch.utils.swap_tensors(tensor, real)
-    bring_optimizer_state([tensor])
+    _note_moved([tensor])
 
 
 @_torch.run_while_tracing
@@ -37,13 +88,13 @@ def _has_moved(*ids: int) -> bool:
     return not set(ids).isdisjoint(map(id, _moved))
 
 
-def _settle(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _move_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     # Every optimizer of the process comes here, and what follows would break a compiled step's graph.
     if torch.compiler.is_compiling() and not _has_moved(*[id(p) for g in optimizer.param_groups for p in g["params"]]):
         return
-    if optimizer in _settled:
+    if optimizer in _up_to_date:
         return
-    _settled.add(optimizer)
+    _up_to_date.add(optimizer)
     for group in optimizer.param_groups:
         keeps_step_on_host = not (group.get("fused") or group.get("capturable"))
         for parameter in group["params"]:
@@ -55,14 +106,14 @@ def _settle(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 @cache
 def _install() -> None:
-    register_optimizer_step_pre_hook(_settle)
+    register_optimizer_step_pre_hook(_move_state)
 
 
-def bring_optimizer_state(parameters: Iterable[Tensor]) -> None:
+def _note_moved(parameters: Iterable[Tensor]) -> None:
     """These have changed device. Have any optimizer that already has state for them move it, at its next step.
 
     That is Adagrad from the start, and any optimizer that was resumed before the model's first call.
     """
     _install()
     _moved.update((parameter, None) for parameter in parameters)
-    _settled.clear()
+    _up_to_date.clear()
