@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -22,43 +23,44 @@ T = TypeVar("T")
 _SNAPSHOTS = 2**19
 
 
-@contextmanager
-def recording() -> Iterator[None]:
+def recording(enabled: bool = True) -> AbstractContextManager[Any]:
     """Have autograd record. A copy that is first wanted under `no_grad` may be used again with gradients on."""
-    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        yield
-    else:
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
+    if not enabled or (torch.is_grad_enabled() and not torch.is_inference_mode_enabled()):
+        return nullcontext()
+    return torch.inference_mode(False)  # It turns gradients on too.
 
 
+@dataclass(slots=True)
 class _Entry:
-    __slots__ = ("made", "source", "storage", "tracked", "version")
+    """What has been `made` from `source`, and the state of that tensor at the time."""
 
-    def __init__(self, source: weakref.ref[Tensor], storage: int, version: int, tracked: bool) -> None:
-        self.source, self.storage, self.version, self.tracked = source, storage, version, tracked
-        self.made: dict[Hashable, Any] = {}
+    source: weakref.ref[Tensor]
+    storage: int
+    version: int
+    requires_grad: bool
+    made: dict[Hashable, Any]
 
-    def copies(self) -> list[_Saved]:
-        return [_Saved(each) for where, each in self.made.items() if isinstance(where, torch.device)]
+    def copies(self) -> list[_SavedCopy]:
+        return [_SavedCopy(copy, self.version) for key, copy in self.made.items() if isinstance(key, torch.device)]
 
 
-class _Saved:
-    """A copy that autograd may have saved, itself or as a view such as `weight.t()`. This does not keep it alive."""
+class _SavedCopy:
+    """A weak reference to a copy that autograd may have saved, itself or as a view such as `weight.t()`."""
 
-    def __init__(self, copy: Tensor) -> None:
-        self.tensor, self._storage = weakref.ref(copy), None
+    def __init__(self, copy: Tensor, version: int) -> None:
+        self.tensor, self.source_version, self._storage = weakref.ref(copy), version, None
         if type(copy) is Tensor and copy.layout == torch.strided and not _torch.in_func_transform():
             self._storage = weakref.ref(copy.untyped_storage())
-            self._dtype, self._place = copy.dtype, (copy.storage_offset(), copy.shape, copy.stride())
+            self._dtype, self._layout = copy.dtype, (copy.storage_offset(), copy.shape, copy.stride())
 
     def memory(self) -> Tensor | None:
+        """A tensor on the copy's memory, if that is still in use."""
         if self._storage is None or (storage := self._storage()) is None:
             return self.tensor()
-        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._place)
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._layout)
 
 
-#: For a tensor that a call has written unseen: its version, and the copies that ended calls may have saved.
+#: For each tensor that a call has written to through `.data`: the copies that graphs of earlier calls may have saved.
 _rewritten = WeakIdKeyDictionary()
 
 
@@ -71,19 +73,20 @@ class Copies:
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self._by_storage: dict[int, set[int]] = {}
-        self._outdated: list[tuple[Tensor, int, _Saved, bool]] = []
-        self._room = _SNAPSHOTS
+        # Dropped copies, each with its source and whether that was rebound.
+        self._outdated: list[tuple[Tensor, _SavedCopy, bool]] = []
+        self._snapshot_budget = _SNAPSHOTS
         self._aliases: list[weakref.ref[Tensor]] = []
 
     def made_from(self, tensor: Tensor) -> dict[Hashable, Any]:
         """The things made from `tensor`, by key, to read or add to."""
         entry, version = self._entries.get(id(tensor)), _torch.version(tensor)
         # A Function's result gains its gradient in place, after a copy without one may have been made.
-        if entry is None or entry.version != version or entry.tracked != tensor.requires_grad:
+        if entry is None or entry.version != version or entry.requires_grad != tensor.requires_grad:
             key = id(tensor)
             self._forget(key)
             source = weakref.ref(tensor, partial(_source_died, weakref.ref(self), key))
-            entry = self._entries[key] = _Entry(source, _torch.storage_id(tensor), version, tensor.requires_grad)
+            entry = self._entries[key] = _Entry(source, _torch.storage_id(tensor), version, tensor.requires_grad, {})
             self._by_storage.setdefault(entry.storage, set()).add(key)
         return entry.made
 
@@ -107,14 +110,14 @@ class Copies:
         """
 
         def make() -> Tensor:
-            if tensor.nbytes > self._room and tensor.ndim > 1:
+            if tensor.nbytes > self._snapshot_budget and tensor.ndim > 1:
                 alias = fingerprints.watched_alias(tensor)
                 self._aliases.append(weakref.ref(alias))
             else:
-                self._room -= tensor.nbytes
+                self._snapshot_budget -= tensor.nbytes
                 alias = tensor[...]
                 alias.data = tensor.detach().clone()
-            self.made_from(tensor)["source"] = tensor  # `update_saved` needs it, though it be a passing `weight.T`.
+            self.made_from(tensor)["source"] = tensor  # `update_saved` needs it, even a temporary like `weight.T`.
             return alias
 
         return self.get(tensor, tensor.device, make)
@@ -123,35 +126,33 @@ class Copies:
         """Forget what was made from `written` or shares its memory; `rebound` if `.data =` gives it other memory."""
         for source, earlier in list(_rewritten.items()) if _rewritten and not rebound else ():
             if _torch.storage_id(source) == _torch.storage_id(written):
-                self._outdated += [(source, version, each, False) for version, each in earlier]
+                self._outdated += [(source, copy, False) for copy in earlier]
                 earlier.clear()
         if not self._entries:
             return
         for key in {id(written), *self._by_storage.get(_torch.storage_id(written), ())}:
             if (entry := self._forget(key)) is not None and (source := entry.source()) is not None:
-                self._outdated += [
-                    (source, entry.version, each, rebound and source is written) for each in entry.copies()
-                ]
+                self._outdated += [(source, copy, rebound and source is written) for copy in entry.copies()]
 
     def update_saved(self) -> None:
-        """Autograd misses writes through `.data`, so backward on one device reads the new values. Do so too."""
+        """Write the new values to the dropped copies, as backward on one device reads them after a `.data` write."""
         outdated, self._outdated = self._outdated, []
-        for source, version, reference, rebound in outdated:
-            saved = reference.tensor() if rebound else reference.memory()
-            if saved is not None and _torch.version(source) == version:
+        for source, copy, rebound in outdated:
+            saved = copy.tensor() if rebound else copy.memory()
+            if saved is not None and _torch.version(source) == copy.source_version:
                 if rebound:
                     saved.data = self.on(source, saved.device).data
                 elif saved.shape == source.shape:
                     saved.data.copy_(send(source.data, saved.device))
-                    _rewritten.setdefault(source, []).append((version, reference))
-                fingerprints.accept(reference.tensor())
+                    _rewritten.setdefault(source, []).append(copy)
+                fingerprints.accept(copy.tensor())
 
     def clear(self) -> None:
         """Forget everything, as the call ends. A model that has written to a weight may do so again next time."""
         for source, earlier in list(_rewritten.items()):
             if (entry := self._entries.get(id(source))) is not None:
-                earlier += [(entry.version, each) for each in entry.copies()]
-            earlier[:] = [(version, each) for version, each in earlier if each.memory() is not None]
+                earlier += entry.copies()
+            earlier[:] = [copy for copy in earlier if copy.memory() is not None]
         while self._aliases:
             fingerprints.end_call(self._aliases.pop()())
         self._entries.clear()

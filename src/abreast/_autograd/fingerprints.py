@@ -12,7 +12,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,7 +93,7 @@ class Watch:
     acts_first = False
 
     def __init__(self, tensor: Tensor, values: Fingerprint) -> None:
-        _install()
+        _torch.reroute_backward(_backward)
         self.tensor = weakref.ref(tensor, partial(_watches.pop, id(tensor)))
         self.values, self.version = values, _torch.version(values.tensor)
         #: The call's nodes have lower numbers than this.
@@ -218,7 +218,7 @@ def _in_running_pass(watches: Sequence[Watch], request: _torch.Backward, *, is_n
     # which is usually near the loss.
     oldest, first_end = math.inf, min(watch.end for watch in unknown)
     for node in graph.walk(graph.nodes_of(request.roots)):
-        if (number := _torch.node_number(node)) < oldest and node.next_functions:  # A leaf's node has no real number.
+        if (number := _torch.node_number(node)) < oldest and graph.parents(node):  # A leaf's node has no real number.
             oldest = number
             if oldest < first_end:
                 break
@@ -256,8 +256,3 @@ def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
         for values in finish():
             due[values].on_change(request)
     return grads
-
-
-@cache
-def _install() -> None:
-    _torch.reroute_backward(_backward)

@@ -26,6 +26,11 @@ def nodes_of(tensors: Iterable[Tensor | GradientEdge]) -> list[Node]:
     return [node for node, _ in edges_of(tensors)]
 
 
+def inputs(node: Node) -> dict[int, Edge]:
+    """Where each input that requires a gradient comes from, by its position among the node's gradients."""
+    return {position: edge for position, edge in enumerate(node.next_functions) if edge[0] is not None}
+
+
 def parents(node: Node) -> list[Node]:
     return [parent for parent, _ in node.next_functions if parent is not None]
 
@@ -49,27 +54,21 @@ def walk(starts: Iterable[Node | None], stop: Callable[[Node], bool] | None = No
 
 def users(starts: Iterable[Node | None], stop: Callable[[Node], bool] | None = None) -> dict[Node, list[Edge]]:
     """For each node of `walk`: the nodes that use it, each with the number of the output that it uses."""
-    found: dict[Node, list[Edge]] = {}
-
-    def step(node: Node) -> Iterator[Node]:
-        found.setdefault(node, [])
-        for parent, output in () if stop is not None and stop(node) else node.next_functions:
-            if parent is not None:
-                found.setdefault(parent, []).append((node, output))
-                yield parent
-
-    deque(reachable(starts, step), maxlen=0)
+    found: dict[Node, list[Edge]] = {node: [] for node in walk(starts, stop)}
+    for node in found:
+        for parent, output in () if stop is not None and stop(node) else inputs(node).values():
+            found[parent].append((node, output))
     return found
 
 
 def dependents(nodes: Iterable[Node], users: dict[Node, list[Edge]]) -> set[Node]:
-    """`nodes`, and all that use them directly or through others."""
-    return set(reachable(nodes, lambda node: (user for user, _ in users[node])))
+    """Those of `nodes` that are in `users`, and all that use them directly or through others."""
+    return set(reachable(users.keys() & nodes, lambda node: (user for user, _ in users[node])))
 
 
 def first_parents(node: Node) -> Iterator[Node]:
     """`node`, its first parent, and so on. From a view, that is the way to its base."""
-    return reachable([node], lambda node: parents(node)[:1])
+    return reachable([node], lambda node: [edge[0] for edge in node.next_functions[:1] if edge[0] is not None])
 
 
 def leaves(starts: Iterable[Node | None]) -> Iterator[Tensor]:

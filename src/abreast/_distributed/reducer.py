@@ -28,25 +28,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from abreast import _torch
 from abreast._distributed.collectives import average
 from abreast._distributed.world import World
+from abreast._split.buckets import fill_buckets
 
 # In bytes, as in DDP. The model's first parameters get their gradients last, when no work is left to hide a long wait.
 BUCKET, FIRST_BUCKET = 25 * 2**20, 2**20
 # The bits in which a turn travels among the flags, and how many kinds of step a reducer keeps the turns of.
 _BITS, _KINDS_OF_STEP = 24, 64
-
-
-def _fill(parameters: Sequence[Tensor]) -> list[list[int]]:
-    """Positions among `parameters`, in buckets of one dtype, in the order in which gradients usually come."""
-    buckets: list[list[int]] = []
-    filling: dict[torch.dtype, tuple[list[int], int]] = {}
-    for index, parameter in enumerate(parameters):
-        bucket, room = filling.get(parameter.dtype, ([], 0))
-        if room <= 0:
-            bucket, room = [], BUCKET if buckets else FIRST_BUCKET
-            buckets.append(bucket)
-        bucket.append(index)
-        filling[parameter.dtype] = bucket, room - parameter.nbytes
-    return buckets[::-1]
 
 
 def _remove(handles: Iterable[RemovableHandle]) -> None:
@@ -102,9 +89,10 @@ class Reducer:
             return
         owing = {id(self.parameters[index]) for index in self.owing}
         self.owing = {index for index, p in enumerate(parameters) if id(p) in owing}
-        self.parameters, self.buckets, self._kinds = parameters, _fill(parameters), kinds
-        self.turns = {}
+        self.parameters, self._kinds, self.turns = parameters, kinds, {}
         self.positions = {key: index for index, key in enumerate(kinds)}
+        buckets = fill_buckets(parameters, lambda p: p.dtype, BUCKET, FIRST_BUCKET)
+        self.buckets = [[self.positions[id(p)] for p in bucket] for bucket in reversed(buckets)]  # As gradients come.
         for p in parameters:
             _remove(self._handles.get(p, ()))
             before, after = (partial(_relay, weakref.ref(self), name, id(p)) for name in ("_coming", "_arrived"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -72,7 +72,9 @@ class Buckets:
 
     def send_ahead(self, tensor: Tensor, copies: Copies) -> None:
         if self._waiting is None:
-            self._waiting = {id(member): bucket for bucket in _fill(list(self._tensors())) for member in bucket}
+            tensors = list(self._tensors())
+            capacity = max(sum(each.nbytes for each in tensors) // _SHARE, _SMALLEST)
+            self._waiting = {id(each): bucket for bucket in fill_buckets(tensors, _kind, capacity) for each in bucket}
         if id(tensor) in self._waiting and _torch.is_eager():  # Plain copies serve forward mode and `torch.func`.
             self._send(self._waiting[id(tensor)], copies)
             while self._waiting and not self._lazily:
@@ -98,15 +100,17 @@ def _kind(tensor: Tensor) -> tuple[torch.device, torch.dtype, bool, int]:
     return tensor.device, tensor.dtype, tensor.requires_grad, company_of(tensor)
 
 
-def _fill(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    capacity = max(sum(tensor.nbytes for tensor in tensors) // _SHARE, _SMALLEST)
+def fill_buckets(
+    tensors: Iterable[Tensor], kind: Callable[[Tensor], Hashable], capacity: int, first: int | None = None
+) -> list[list[Tensor]]:
+    """`tensors`, in order, in buckets of one `kind`. Each is full at `capacity` bytes, but the first at `first`."""
     buckets: list[list[Tensor]] = []
-    filling: dict[Any, tuple[list[Tensor], int]] = {}
+    filling: dict[Hashable, tuple[list[Tensor], int]] = {}
     for tensor in tensors:
-        bucket, size = filling.get(_kind(tensor), ([], capacity))
-        if size >= capacity:
-            bucket, size = [], 0
+        bucket, free = filling.get(key := kind(tensor), ([], 0))
+        if free <= 0:
+            bucket, free = [], capacity if buckets or first is None else first
             buckets.append(bucket)
         bucket.append(tensor)
-        filling[_kind(tensor)] = bucket, size + tensor.nbytes
+        filling[key] = bucket, free - tensor.nbytes
     return buckets

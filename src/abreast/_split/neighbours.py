@@ -11,7 +11,6 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +18,8 @@ from torch.autograd.graph import GradientEdge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
+from abreast._autograd import graph
+from abreast._autograd.graph import Node
 from abreast._autograd.passes import current_pass
 
 _BUCKET = "abreast.bucket"  # A key of `node.metadata`.
@@ -45,7 +46,7 @@ def company_of(tensor: Tensor) -> int:
 
 def note_bucket(node: Any, members: Sequence[Tensor]) -> None:
     """Output i of `node` is a copy of `members[i % len(members)]`."""
-    _install()
+    _torch.reroute_backward(_backward, innermost=True)
     bucket = node.metadata[_BUCKET] = _Bucket(members)
     _buckets[id(bucket)] = bucket
 
@@ -71,11 +72,11 @@ def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
         number = next(_numbers)
         for leaf in (asked[key] for key in asked.keys() & bucket.members):
             _companies[leaf] = number
-    needless = _needless(request, set(asked))
+    asked_nodes = set(graph.nodes_of(request.inputs))
+    needless = _needless(graph.nodes_of(request.roots), asked_nodes, set(asked))
     if (now := current_pass()) is not None:
         now.needless = needless
     with ExitStack() as stack:
-        asked_nodes = {_torch.edge_of(x)[0] for x in request.inputs if isinstance(x, GradientEdge) or x.requires_grad}
         _passes[id(needless)] = needless, asked_nodes
         stack.callback(_passes.pop, id(needless))
         ends = set(map(id, request.inputs))
@@ -87,32 +88,15 @@ def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
         return run(request._replace(retain_graph=request.retain_graph or bool(needless)))
 
 
-def _needless(request: _torch.Backward, asked: set[int]) -> set[Any]:
-    """The nodes that lead to what is asked for only because of a bucket."""
-    ends = {_torch.edge_of(x)[0] for x in request.inputs if isinstance(x, GradientEdge) or x.requires_grad}
-    waiting = [_torch.edge_of(x)[0] for x in request.roots if isinstance(x, GradientEdge) or x.requires_grad]
-    users: dict[Any, list[tuple[Any, int]]] = {node: [] for node in waiting}
-    while waiting:
-        node = waiting.pop()
-        for parent, output in node.next_functions:
-            if parent is not None:
-                waiting += [] if parent in users else [parent]
-                users.setdefault(parent, []).append((node, output))
+def _needless(roots: list[Node], ends: set[Node], asked: set[int]) -> set[Node]:
+    """The nodes that lead to `ends`, the nodes of the leaves that are `asked` for, only because of a bucket."""
+    users = graph.users(roots)
 
-    def leading_to_ends(by_member: bool) -> set[Any]:
-        found: set[Any] = set()
-        waiting = list(ends & users.keys())
-        while waiting:
-            node = waiting.pop()
-            members = by_member and (bucket := node.metadata.get(_BUCKET)) and bucket.members
-            new = {user for user, i in users[node] if not members or members[i % len(members)] in asked} - found
-            found |= new
-            waiting += new
-        return found
+    def users_of_asked(node: Node) -> list[Node]:
+        members = (bucket := node.metadata.get(_BUCKET)) and bucket.members
+        return [user for user, i in users[node] if not members or members[i % len(members)] in asked]
 
-    return leading_to_ends(by_member=False) - leading_to_ends(by_member=True)
+    def leading_to_ends(step: Callable[[Node], list[Node]]) -> set[Node]:
+        return set(graph.reachable([user for end in ends & users.keys() for user in step(end)], step))
 
-
-@cache
-def _install() -> None:
-    _torch.reroute_backward(_backward, innermost=True)
+    return leading_to_ends(lambda node: [user for user, _ in users[node]]) - leading_to_ends(users_of_asked)

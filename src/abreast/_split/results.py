@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._autograd.fingerprints import watch_result
+from abreast._autograd.views import reads_as, shows_its_gradient, view_like
 from abreast._split.gradients import standing_for
 from abreast._split.tensor import Split, aliased, geometry
 
@@ -33,7 +33,7 @@ class Gathering:
 
     def __call__(self, x: Split) -> Tensor:
         if id(x) not in self._copies:
-            with recording() if any(map(_torch.has_history, x.pieces)) else nullcontext():
+            with recording(any(map(_torch.has_history, x.pieces))):
                 self._copies[id(x)] = x, self._gathered(x)
         return self._copies[id(x)][1]
 
@@ -47,7 +47,7 @@ class Gathering:
             if x.group.is_local and (x.is_parted_view or (is_view and x.hooks)):  # A write to a view unhooks it.
                 watch_result(copy)
             return copy
-        return _view_like(x, copy)
+        return _view_like(x, x.meta, copy)
 
     def without_copying(self, x: Split) -> Tensor:
         """The plain twin of `x` or a view of one, so that writes go on reaching both. Failing that, `x` itself."""
@@ -56,8 +56,7 @@ class Gathering:
         for base, twin in self._known:
             shares = x.memory is not None and x.memory is base.memory and _fills_its_memory(base)
             if shares and _is_plain_view(x, base) and twin.stride() == base.meta.stride():
-                with recording() if _torch.has_history(x.pieces[0]) else nullcontext():
-                    return self._copies.setdefault(id(x), (x, _view_like(x, twin)))[1]
+                return self._copies.setdefault(id(x), (x, _view_like(x, x.meta, twin)))[1]
         return x if (view := self._mirrored(x)) is None else self._copies.setdefault(id(x), (x, view))[1]
 
     def _mirrored(self, x: Split) -> Tensor | None:
@@ -70,21 +69,15 @@ class Gathering:
         has_history = _torch.has_history(piece)
         if has_history and (_is_watched(x) or x.is_parted_view or _torch.view_base(piece) is not memory.copy):
             return None
-        if (
-            geometry(memory.copy) != (twin.shape, twin.stride(), 0)
-            or x.dtype != twin.dtype
-            or piece.is_conj()
-            or piece.is_neg()
-        ):
+        if geometry(memory.copy) != (twin.shape, twin.stride(), 0) or not reads_as(piece, twin):
             return None
-        with recording() if has_history else nullcontext():
-            twin = twin if has_history else twin.detach()
-            return twin.as_strided(x.shape, piece.stride(), twin.storage_offset() + piece.storage_offset())
+        return _view_like(x, piece, twin)
 
 
-def _view_like(x: Split, base: Tensor) -> Tensor:
-    base = base if _torch.has_history(x.pieces[0]) else base.detach()
-    return base.as_strided(x.shape, x.meta.stride(), base.storage_offset() + x.meta.storage_offset())
+def _view_like(x: Split, layout: Tensor, base: Tensor) -> Tensor:
+    has_history = _torch.has_history(x.pieces[0])
+    with recording(has_history):
+        return view_like(layout, base, detached=not has_history)
 
 
 def kept_results(modules: Sequence[nn.Module], results: Sequence[Tensor]) -> list[tuple[dict[str, Any], str, Split]]:
@@ -106,7 +99,7 @@ def _fills_its_memory(x: Split) -> bool:
 def _is_plain_view(x: Split, base: Split) -> bool:
     """Whether `x` is a view of `base` whose gradient may pass by its own pieces, as no one has used or hooked them."""
     piece, root = x.pieces[0], _torch.view_base(x.pieces[0])
-    if not aliased(x.meta, base.meta) or x.dtype != base.dtype or piece.is_conj() or piece.is_neg():
+    if not aliased(x.meta, base.meta) or not reads_as(piece, base):
         return False
     if not _torch.has_history(piece):
         return True
@@ -114,5 +107,4 @@ def _is_plain_view(x: Split, base: Split) -> bool:
 
 
 def _is_watched(x: Split) -> bool:
-    piece = x.pieces[0]
-    return x.used or x.hooks is not None or piece.is_leaf or piece.retains_grad or _torch.has_hooks(piece)
+    return x.used or x.hooks is not None or shows_its_gradient(x.pieces[0])

@@ -166,7 +166,7 @@ class DataParallel(MultiDeviceWrapper):
         def deliver(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Split):
                 return gather(tensor) if gathers else gather.without_copying(tensor)
-            with recording() if _torch.has_history(tensor) else nullcontext():
+            with recording(_torch.has_history(tensor)):
                 copy = sent(tensor, output) if tensor.device in group.devices else tensor
             if copy is not tensor and output == group.home and isinstance(_torch.view_base(tensor), nn.Parameter):
                 watch_result(copy)

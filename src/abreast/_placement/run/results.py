@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._autograd import graph
+from abreast._autograd.views import reads_as, shows_its_gradient, view_like
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -21,28 +24,19 @@ def _is_dense(tensor: Tensor) -> bool:
 def _lies_in(tensor: Tensor, base: Tensor) -> bool:
     start = int(tensor.storage_offset() - base.storage_offset())
     last = start + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    is_plain = tensor.dtype == base.dtype and not tensor.is_conj() and not tensor.is_neg() and type(tensor) is Tensor
-    return is_plain and start >= 0 and last < base.numel() and _is_dense(base)
+    return type(tensor) is Tensor and reads_as(tensor, base) and start >= 0 and last < base.numel() and _is_dense(base)
 
 
 def _is_read(view: Tensor, results: Sequence[Tensor]) -> bool:
     """Whether `view` has a gradient of its own to speak of: a hook or a Function sees it, or a result comes from it."""
-    if view.grad_fn is None or view.retains_grad or _torch.has_hooks(view):
+    if shows_its_gradient(view):
         return True
-    step: Any = view.grad_fn
-    while step is not None and step is not _torch.view_base(view).grad_fn and step.next_functions:
-        if _torch.function_of(step) is not None:
-            return True
-        step = step.next_functions[0][0]
-    first, seen = _torch.node_number(view.grad_fn), set()
-    waiting = [result.grad_fn for result in results if result is not view]
-    while waiting:
-        if (node := waiting.pop()) is view.grad_fn:
-            return True
-        if node is not None and node not in seen and _torch.node_number(node) > first:
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    return False
+    node: graph.Node = view.grad_fn
+    base = _torch.view_base(view).grad_fn
+    if any(map(_torch.function_of, takewhile(lambda step: step is not base, graph.first_parents(node)))):
+        return True
+    others, first = [result.grad_fn for result in results if result is not view], _torch.node_number(node)
+    return node in graph.walk(others, stop=lambda each: _torch.node_number(each) <= first)
 
 
 def handed_out(
@@ -68,16 +62,10 @@ def handed_out(
         for result in group:
             if result is base or not _lies_in(result, base):
                 continue
-            place = (
-                result.shape,
-                result.stride(),
-                outer.storage_offset() + result.storage_offset() - base.storage_offset(),
-            )
-            if not result.requires_grad:
-                given[id(result)] = outer.detach().as_strided(*place)
-            elif _torch.view_base(result) is base and not _is_read(result, results):
-                given[id(result)] = outer.as_strided(*place)
+            same_values = partial(view_like, result, outer, start=int(base.storage_offset()))
+            if not result.requires_grad or (_torch.view_base(result) is base and not _is_read(result, results)):
+                given[id(result)] = same_values(detached=not result.requires_grad)
             else:  # It keeps its own place in the graph, and shares only the values.
                 given[id(result)] = send(result)
-                given[id(result)].data = outer.detach().as_strided(*place)
+                given[id(result)].data = same_values(detached=True)
     return {id(result): given[id(result)] if id(result) in given else send(result) for result in results}

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch
 from abreast._autograd.copies import recording
-from abreast._autograd.originals import Original
+from abreast._autograd.originals import hook_parts
 from abreast._autograd.passes import TOO_LATE, call_hooks, current_pass
 from abreast._ops.op import Op
 from abreast._split.backward import among_shards, returning_plain
@@ -47,9 +47,7 @@ def register_hook(op: Op) -> Any:
         if is_early:
             with recording():
                 x.pieces = list(Meeting.apply(partial(_meet, x.hooks, gradient), *x.pieces))
-        original = Original(x.pieces, gradient, partial(cut_like, gradient))
-        original.hooks, original.has_a_node = x.hooks, is_early
-        original.outlive([piece.grad_fn for piece in x.pieces if piece.requires_grad])
+        hook_parts(x.pieces, gradient, partial(cut_like, gradient), x.hooks).has_a_node = is_early
     handle = RemovableHandle(x.hooks)
     x.hooks[handle.id] = hook
     return handle

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abreast import _torch
+from abreast._autograd import graph
 from abreast._dispatch.transform import current_transform, suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
@@ -123,18 +123,6 @@ def grad(op: Op) -> Any:
     return map_operands(lambda g: wrap(g.contiguous() if g.stride(0) == 0 else g), grads)
 
 
-def _leaves(outputs: list[Tensor]) -> Iterator[Tensor]:
-    nodes = [y.grad_fn for y in outputs if y.grad_fn is not None]
-    seen = set(nodes)
-    while nodes:
-        node = nodes.pop()
-        if (leaf := _torch.leaf_of(node)) is not None:
-            yield leaf
-        fresh = {parent for parent, _ in node.next_functions if parent is not None} - seen
-        seen |= fresh
-        nodes += fresh
-
-
 @_final("Tensor.backward autograd.backward")
 def backward(op: Op) -> None:
     outputs, count = tensors_in(op.args[0]), count_of(*op.tensors())
@@ -147,7 +135,7 @@ def backward(op: Op) -> None:
     if getattr(call, "attempting", False):
         call.check_hooks()
         call.ran_backward = True
-        for leaf in _leaves(stacks):
+        for leaf in graph.leaves(y.grad_fn for y in stacks):
             call.journal.before_gradient(leaf)
     with suspended():
         torch.autograd.backward(stacks, seeds, **options)
