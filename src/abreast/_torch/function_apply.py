@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from abreast._torch.modes import no_interception
-from abreast._torch.transforms import in_func_transform, no_transforms
+from abreast._torch.transforms import in_func_transform, no_transforms, skip_compiling
 
 _module: Any = torch.autograd.function
 
@@ -63,7 +63,7 @@ def _reroute_native(stock: Any, gate: Callable[..., Any]) -> None:
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return run(cls, *args, **kwargs) if in_func_transform() else gate(cls, MethodType(run, cls), args, kwargs)
 
-    _hide_from_compiler(run)
+    skip_compiling(run, recursive=False)  # The compiler must not run while `is_gated` is set.
     _module._SingleLevelFunction.apply, _module.Function.apply = classmethod(base_apply), classmethod(apply)
     _divert_aliases(stock, base_apply)
 
@@ -77,12 +77,11 @@ def _divert_aliases(stock: Any, apply: Callable[..., Any]) -> None:
         2. If they differ, it calls the Python function `_bind_default_args`.
         3. If a `torch.func` transform is active, it returns what the Python `_call_custom_function_call` returns.
 
-    So step 1 is shown a copy of the default, step 2 sets the flag that says that a transform is active, and step 3
+    So step 1 is shown another object, step 2 sets the flag that says that a transform is active, and step 3
     clears the flag and calls `apply`. C++ never gets as far as making a node, so the graph is that of `Fn.apply(x)`.
     """
     default, bind = _module._SingleLevelFunction.setup_context, _module._bind_default_args
     call = _module._call_custom_function_call
-    copy_of_default = wraps(default)(lambda *args: default(*args))
     flag_type, key = torch._C._IncludeDispatchKeyGuard, torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
 
     class SetupContext:
@@ -90,7 +89,9 @@ def _divert_aliases(stock: Any, apply: Callable[..., Any]) -> None:
             if _thread.is_gated or in_func_transform():
                 _thread.is_gated = False
                 return default
-            return copy_of_default
+            return self
+
+        __call__ = staticmethod(default)
 
     def bind_default_args(forward: Any, args: Any, kwargs: Any) -> Any:
         if _thread.is_gated or in_func_transform():
@@ -106,18 +107,13 @@ def _divert_aliases(stock: Any, apply: Callable[..., Any]) -> None:
         args[0].__exit__(None, None, None)
         return apply(cls, *args[1:], **(kwargs or {}))
 
-    with no_transforms():  # C++ caches the default at its first call, which must come before the copy.
+    with no_transforms():  # C++ caches the default at its first call, which must find the real one.
         stock(_Nothing)
-    _hide_from_compiler(SetupContext.__get__, bind_default_args, call_custom_function_call)
+    for step in (SetupContext.__get__, bind_default_args, call_custom_function_call):
+        skip_compiling(step, recursive=False)  # The compiler must not run while the flag is set.
     _module._call_custom_function_call, _module._bind_default_args = call_custom_function_call, bind_default_args
     _module._SingleLevelFunction.setup_context = SetupContext()
 
 
 class _Nothing(torch.autograd.Function):
     forward = staticmethod(lambda ctx: None)
-
-
-def _hide_from_compiler(*functions: Callable[..., Any]) -> None:
-    """`torch.compile` must not start to compile these, as it would run while a flag above is set."""
-    for function in functions:
-        importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)

@@ -6,69 +6,85 @@ same callback does nothing and is cheap. The row's `install` function says what 
 
 from __future__ import annotations
 
+import re
+import sys
 import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from abreast._torch import function_apply, reroutes, self_tests
 
-#: On any other version of torch, each patch runs its self-test as it is installed.
-TESTED_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
+#: On any other release, and on any nightly build, a patch runs its self-test as it is installed.
+TESTED_VERSIONS = {"torch": ("2.11", "2.13", "2.14"), "torchmetrics": ("1.9",)}
 
 
 @dataclass(eq=False)
 class Patch:
-    """A change to torch that lasts for the life of the process."""
+    """A change to `library` that lasts for the life of the process. If it fails, it raises or else it warns."""
 
     target: str
     purpose: str
     install: Callable[..., Any]
-    self_test: Callable[..., Any]
+    self_test: Callable[..., bool]
+    raises: bool = True
+    library: str = "torch"
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self._ready: set[Any] = set()
-        self._probes: dict[Any, threading.local] = {}
+        self._callbacks: set[Any] = set()
+        self._failure: Exception | None = None
 
     def __call__(self, *args: Any, **options: Any) -> None:
         """Install the patch with the callback `args[-1]`, unless that has been done."""
-        if args[-1] in self._ready:
-            return
-        with self._lock:
-            if args[-1] in self._ready:
-                return
+        if args[-1] not in self._callbacks:
+            with self._lock:
+                if args[-1] not in self._callbacks:
+                    self._add(args, options)
+                    self._callbacks.add(args[-1])
+
+    def _add(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        version, tested = sys.modules[self.library].__version__, TESTED_VERSIONS[self.library]
+        release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", version)
+        if self._failure is None:
             try:
-                if ".".join(torch.__version__.split(".")[:2]) in TESTED_VERSIONS:
+                if self._callbacks or (release and release[1] in tested):
                     self.install(*args, **options)
                 else:
                     self._install_and_test(args[:-1], args[-1], options)
+                return
             except Exception as error:
-                raise RuntimeError(
-                    f"abreast patches {self.target} so that {self.purpose}. That does not work in torch "
-                    f"{torch.__version__} ({error}), so results could be wrong. Install torch {TESTED_VERSIONS[0]} to "
-                    f"{TESTED_VERSIONS[-1]}, or a later abreast."
-                ) from error
-            self._ready.add(args[-1])
+                self._failure = error
+        message = (
+            f"abreast patches {self.target} so that {self.purpose}. That does not work in {self.library} {version} "
+            f"({self._failure}), so results could be wrong. Install {self.library} {tested[-1]}, or a later abreast."
+        )
+        if self.raises:
+            raise RuntimeError(message) from self._failure
+        warnings.warn(message, stacklevel=3)
 
     def _install_and_test(self, args: tuple[Any, ...], callback: Any, options: dict[str, Any]) -> None:
         """The test has a thread of its own, away from the caller's modes. Only there does its probe get the calls."""
-        if callback not in self._probes:  # After a test that failed, the patch is in place already.
-            local = threading.local()
-            self.install(*args, lambda *a, **k: getattr(local, "probe", callback)(*a, **k), **options)
-            self._probes[callback] = local
-        use = partial(setattr, self._probes[callback], "probe")
-        with warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
-            warnings.simplefilter("ignore")
-            if not thread.submit(self.self_test, use, *args, **options).result():
-                raise RuntimeError("a self-test finds that the patch has no effect")
+        probes: dict[int, Any] = {}
+
+        def probe_or_callback(*args: Any, **kwargs: Any) -> Any:
+            # `torch.compile` traces this in an optimizer's step, and cannot trace `get_ident`.
+            return (probes.get(threading.get_ident(), callback) if probes else callback)(*args, **kwargs)
+
+        self.install(*args, probe_or_callback, **options)
+        try:
+            with warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
+                warnings.simplefilter("ignore")  # Torch has deprecated some of what is patched.
+                test = thread.submit(self.self_test, lambda probe: probes.update({threading.get_ident(): probe}), *args)
+                if not test.result():
+                    raise RuntimeError("a self-test finds that the patch has no effect")
+        finally:
+            probes.clear()
 
 
 reroute_function_apply = Patch(
@@ -136,6 +152,7 @@ watch_norm_clipping = Patch(
     "clipping all members of an ensemble by one norm gives a warning",
     reroutes.norm_clipping,
     self_tests.norm_clipping,
+    raises=False,
 )
 reroute_collectives = Patch(
     "the collectives of `torch.distributed.ProcessGroup`",
@@ -148,10 +165,14 @@ watch_metric_updates = Patch(
     "abreast knows which metrics were updated inside a call, with all ranks' rows",
     reroutes.metric_updates,
     self_tests.metric_updates,
+    raises=False,
+    library="torchmetrics",
 )
 reroute_metric_sync = Patch(
     "`torchmetrics.Metric.sync`",
     "a metric that has seen all ranks' rows is not summed over the ranks again",
     reroutes.metric_sync,
     self_tests.metric_sync,
+    raises=False,
+    library="torchmetrics",
 )

@@ -1,7 +1,8 @@
-"""The code of each patch but that of `Function.apply`. Only the table in `patches.py` calls it."""
+"""The code that installs each patch, except that of `Function.apply`. Only the table in `patches.py` calls it."""
 
 from __future__ import annotations
 
+import copy
 import importlib
 import inspect
 import sys
@@ -58,12 +59,36 @@ def checkpoint(gate: _Gate) -> None:
 
 def compiled_code(when: Callable[[], bool]) -> None:
     """Make compiled functions run their Python source `when()`. Unlike `set_stance`, this can depend on the thread."""
-    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
-    stock = frames._callback_from_stance
-    frames._callback_from_stance = lambda callback: None if when() else stock(callback)
-    # In torch 2.13, fullgraph=True raises if nothing was compiled, unless it finds a count already under way.
-    if count := getattr(frames, "set_fullgraph_compiled_frame_count", None):
-        frames.set_fullgraph_compiled_frame_count = lambda value: 0 if when() else count(value)
+
+    def patch(frames: Any) -> None:
+        stock = frames._callback_from_stance
+        frames._callback_from_stance = lambda callback: None if when() else stock(callback)
+        # In torch 2.13, fullgraph=True raises if nothing was compiled, unless it finds a count already under way.
+        if count := getattr(frames, "set_fullgraph_compiled_frame_count", None):
+            frames.set_fullgraph_compiled_frame_count = lambda value: 0 if when() else count(value)
+
+    # Dynamo takes seconds to import, which a program that compiles nothing should not pay.
+    if "torch._dynamo" in sys.modules:
+        patch(importlib.import_module("torch._dynamo.eval_frame"))
+    else:
+        sys.meta_path.insert(0, _AfterImport("torch._dynamo.eval_frame", patch))
+
+
+class _AfterImport:
+    """An entry of `sys.meta_path` that calls `then(module)` once the module `name` has been imported."""
+
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+        self._name, self._then = name, then
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)))
+        spec.loader = copy.copy(spec.loader)  # Other modules may share it.
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), self._then(module))
+        return spec
 
 
 class Backward(NamedTuple):

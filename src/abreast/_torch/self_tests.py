@@ -59,7 +59,7 @@ def compiled_code(use: _Use) -> bool:
     return compiled(_one()).item() == 1
 
 
-def backward(use: _Use, innermost: bool = False) -> bool:
+def backward(use: _Use) -> bool:
     x, y = _one(), _one()
     use(lambda run, request: run(request._replace(inputs=(y,))))
     (x + 2 * y).backward()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any, TypeVar
 
 import torch
@@ -52,7 +53,6 @@ def needs_stock_operators() -> bool:
         return True
     if not in_func_transform():
         return False
-
     return torch.compiler.is_compiling() or any(
         level.key() == _functorch.TransformType.Functionalize for level in _functorch.get_interpreter_stack()
     )
@@ -74,9 +74,24 @@ def vmap_without_loops() -> Iterator[None]:
         _functorch._set_vmap_fallback_enabled(before)
 
 
+def skip_compiling(function: Callable[..., Any], *, recursive: bool) -> None:
+    """Have `torch.compile` run `function` as Python and, if `recursive`, all that it calls. It imports no Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    action = frames._FrameAction
+    strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if recursive else action.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
 def never_compiled(function: _C) -> _C:
-    """Decorator: `torch.compile` leaves the function, and all that it calls, alone."""
-    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+    """Decorator: `torch.compiler.disable`, without its slow import."""
+
+    @wraps(function)
+    def disabled(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    skip_compiling(disabled, recursive=True)
+    disabled._torchdynamo_disable = True  # type: ignore[attr-defined]  # A compiled caller then does not inline it.
+    return disabled  # type: ignore[return-value]
 
 
 def run_while_tracing(function: _C) -> _C:
