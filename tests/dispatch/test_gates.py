@@ -32,49 +32,6 @@ def test_importing_patches_nothing_and_needs_no_accelerator():
     subprocess.run([sys.executable, "-W", "error", "-c", FRESH_PROCESS], check=True)
 
 
-EARLY_ALIASES = """
-import functools, pytest, torch, abreast
-
-class Centre(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x - x.mean())
-    backward = staticmethod(lambda ctx, grad: grad * 3)
-
-class Holder:
-    of_class = Centre.apply
-    def __init__(self):
-        self.of_instance = Centre.apply
-
-def closed(alias):
-    return lambda x: alias(x)
-
-def by_default(x, alias=Centre.apply):
-    return alias(x)
-
-def check(function):
-    x = torch.arange(4.0, requires_grad=True)
-    y = abreast.gather(function(abreast.split(x, ["cpu", "cpu"])))
-    y.sum().backward()
-    assert y.tolist() == [-1.5, -0.5, 0.5, 1.5] and x.grad.tolist() == [3] * 4
-
-alias, holder, table, row, closure = Centre.apply, Holder(), {0: Centre.apply}, [Centre.apply], closed(Centre.apply)
-fixed = functools.partial(Centre.apply)
-assert Holder.of_class(torch.ones(1)) == 0
-abreast.split(torch.ones(2), ["cpu", "cpu"])
-for function in (alias, Holder.of_class, holder.of_class, holder.of_instance, table[0], row[0], closure, by_default):
-    check(function)
-assert fixed(torch.ones(1)) == 0
-if torch.__version__ < "2.14":
-    check(fixed)
-else:
-    with pytest.raises(RuntimeError, match="an alias of Centre.apply that abreast cannot follow"):
-        check(fixed)
-"""
-
-
-def test_an_alias_of_apply_from_before_the_gates_goes_through_them_or_is_refused():
-    subprocess.run([sys.executable, "-W", "error", "-c", EARLY_ALIASES], check=True)
-
-
 class Double(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -7,9 +7,11 @@ nothing would notice the sum. One that is updated outside calls has the rank's o
 from __future__ import annotations
 
 import sys
-from functools import cache, partial, wraps
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from abreast import _torch
 from abreast._dispatch.shell import Shell
 from abreast._distributed import places
 from abreast._distributed.digests import fingerprint
@@ -23,37 +25,28 @@ _MARK = "_updated_in_abreast_call"
 
 def watch_metrics() -> None:
     """Does nothing unless the program has imported torchmetrics."""
-    if (kind := getattr(sys.modules.get("torchmetrics"), "Metric", None)) is not None:
-        _install(kind)
+    if hasattr(sys.modules.get("torchmetrics"), "Metric"):
+        _torch.watch_metric_updates(_mark)
+        _torch.reroute_metric_sync(_sync)
 
 
-@cache
-def _install(kind: Any) -> None:
-    """Goes through the class, as a model may update a metric that is none of its submodules."""
-    stock_setattr, stock_sync = kind.__setattr__, kind.sync
+def _mark(metric: Any) -> None:
+    if places.innermost() not in (None, places.UNCHECKED):
+        vars(metric)[_MARK] = True
 
-    @wraps(stock_setattr)
-    def __setattr__(metric: Any, name: str, value: Any) -> None:
-        if name == "_update_count" and value and places.innermost() not in (None, places.UNCHECKED):
-            vars(metric)[_MARK] = True
-        stock_setattr(metric, name, value)
 
-    @wraps(stock_sync)
-    def sync(
-        metric: Any,
-        dist_sync_fn: Any = None,
-        process_group: Any = None,
-        should_sync: bool = True,
-        *args: Any,
-        **kw: Any,
-    ) -> None:
-        if should_sync and (process_group or metric.process_group) is None:
-            should_sync = not _is_whole(metric, kw.get("distributed_available") or metric.distributed_available_fn)
-        places.within(
-            places.UNCHECKED, partial(stock_sync, metric, dist_sync_fn, process_group, should_sync, *args, **kw)
-        )
-
-    kind.__setattr__, kind.sync = __setattr__, sync
+def _sync(
+    stock: Callable[..., None],
+    metric: Any,
+    dist_sync_fn: Any = None,
+    process_group: Any = None,
+    should_sync: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    if should_sync and (process_group or metric.process_group) is None:
+        should_sync = not _is_whole(metric, kwargs.get("distributed_available") or metric.distributed_available_fn)
+    places.within(places.UNCHECKED, partial(stock, metric, dist_sync_fn, process_group, should_sync, *args, **kwargs))
 
 
 def _is_whole(metric: Any, is_distributed: Any) -> bool:

@@ -38,7 +38,7 @@ def note_pass() -> None:
 
 
 def is_named_pass() -> bool:
-    """`names_inputs`, which by itself is False in the hooks of an input at which `autograd.grad` ends."""
+    """`_torch.backward_has_inputs`, which by itself is False in the hooks of an input at which `autograd.grad` ends."""
     return _torch.backward_has_inputs() or _Latest.named_pass == _torch.backward_task()
 
 

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from abreast import _torch
 from abreast._dispatch.transform import current_transform
@@ -35,16 +34,11 @@ _WARNED = "_abreast_warned"
 
 def watch(stacked: nn.Module, members: Sequence[nn.Module] = ()) -> None:
     """Watch the training of an ensemble's module. `members` are the originals, if it has just been made from them."""
-    _install()
+    _torch.before_optimizer_step(_before_step)
+    _torch.watch_norm_clipping(_before_clipping)
     registry.register(stacked)
     if members:
         _untrained[stacked] = [weakref.ref(parameter) for member in members for parameter in member.parameters()]
-
-
-@functools.cache
-def _install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    _torch.watch_norm_clipping(_before_clipping)
 
 
 @_torch.run_while_tracing

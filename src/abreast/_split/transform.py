@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from abreast import _torch
 from abreast._explain.report import warn_once
@@ -121,7 +120,7 @@ class SplitTransform(Scope):
 
 @cache
 def _install() -> None:
-    register_module_buffer_registration_hook(plain_buffer)  # type: ignore[arg-type]
+    _torch.on_buffer_registration(plain_buffer)
 
 
 @plain.rules.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding")

@@ -83,7 +83,7 @@ class _AfterImport:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != self._name:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)))
         spec.loader = copy.copy(spec.loader)  # Other modules may share it.
         execute = spec.loader.exec_module
@@ -198,7 +198,7 @@ def collectives(names: Sequence[str], gate: _Gate) -> None:
 
 
 def metric_updates(look: _Gate) -> None:
-    """Call `look(metric)` as the `update` of any torchmetrics Metric begins."""
+    """Call `look(metric)` as any Metric's `update` begins. A model may update one that is none of its submodules."""
     kind = sys.modules["torchmetrics"].Metric
     stock = kind.__setattr__
 

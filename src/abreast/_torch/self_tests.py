@@ -38,7 +38,7 @@ def function_apply(use: _Use) -> bool:
 
 def scripts(use: _Use) -> bool:
     use(_plus_one)
-    function, module = torch.jit.CompilationUnit("def f(x):\n  return x").f, torch.jit.script(torch.nn.Identity())
+    function, module = torch.jit.CompilationUnit("def f(x):\n  return x\n").f, torch.jit.script(torch.nn.Identity())
     return function(_one()).item() == module(_one()).item() == 2
 
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
@@ -104,16 +102,11 @@ def _move_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                     state[key] = map_operands(lambda x, to=parameter.device: send(x, to), value)  # type: ignore[misc]
 
 
-@cache
-def _install() -> None:
-    register_optimizer_step_pre_hook(_move_state)
-
-
 def _note_moved(parameters: Iterable[Tensor]) -> None:
     """These have changed device. Have any optimizer that already has state for them move it, at its next step.
 
     That is Adagrad from the start, and any optimizer that was resumed before the model's first call.
     """
-    _install()
+    _torch.before_optimizer_step(_move_state)
     _moved.update((parameter, None) for parameter in parameters)
     _up_to_date.clear()
