@@ -28,7 +28,7 @@ NAMES = {
     # What abreast puts in the attributes of a user's module
     "_split.opaque._Forward": "_split.opaque._Forward",
     "_stacked.binding.keep_weights_apart": "_state.shadows.keep_weights_apart",
-    "_stacked.objects.Missing": "_state.objects.Missing",
+    "_stacked.objects.Missing": "_state.variables.Missing",
     "_stacked.objects.PerMember": "_members.objects.PerMember",
     "_stacked.stacking.ignore": "_members.stacking.ignore",
     "_stacked.tensor._restore": "_stacked.tensor._restore",

@@ -134,7 +134,7 @@ def test_mixing_rows_is_refused_by_name_and_changes_nothing(message, function):
     plain = net(function)
     twin, model = copy.deepcopy(plain), abreast.ModelParallel(plain, APART, microbatches=3)
     x = torch.randn(7, 4)
-    with pytest.raises(RuntimeError, match=f"{message}.*test_model_parallel_pipeline.py.*statistics='microbatch'"):
+    with pytest.raises(RuntimeError, match=f"{message}.*test_pipeline.py.*statistics='microbatch'"):
         model(x)
     assert_same_state(model, twin)
     model.microbatches = 1

@@ -6,18 +6,15 @@ import enum
 import hashlib
 from collections.abc import Callable, Iterable
 from functools import cache
-from itertools import islice
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from abreast import _torch
 from abreast._distributed.collectives import as_bytes
 from abreast._ops.operands import ATOMS
-from abreast._state.tree import entries
+from abreast._state.contents import container_parts, first_items, parts_of
 
 # A prime, so that moving rows, columns or pixels almost always moves elements to other columns of a checksum.
 _COLUMNS = 1021
@@ -72,11 +69,7 @@ def _held(value: Any, depth: int = _DEPTH) -> list[Tensor]:
     """The tensors near the top of an object that is passed on as it is, such as a batch of the user's own class."""
     if isinstance(value, (Tensor, torch.Generator)):
         return [value if isinstance(value, Tensor) else value.get_state()]
-    if not depth or type(value) in ATOMS or isinstance(value, (type, ModuleType, torch.nn.Module, Optimizer)):
-        return []
-    if not isinstance(value, (tuple, list)):
-        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-    return [tensor for item in islice(value, _WIDTH) for tensor in _held(item, depth - 1)]
+    return [tensor for item in first_items(value, _WIDTH if depth else 0) for tensor in _held(item, depth - 1)]
 
 
 def outline(value: Any, tensor: Callable[[Tensor], str], seen: tuple[int, ...] = ()) -> str:
@@ -91,11 +84,11 @@ def outline(value: Any, tensor: Callable[[Tensor], str], seen: tuple[int, ...] =
         return f"array({digest(value.tobytes()) if value.dtype != object else value.shape})"
     if isinstance(value, (set, frozenset)):
         return f"set({', '.join(sorted(outline(item, tensor, seen) for item in value))})"
-    items = enumerate(value) if isinstance(value, tuple) else entries(value) or enumerate(_held(value))
     if id(value) in seen:
         return "..."
+    parts = parts_of(value) if isinstance(value, tuple) else container_parts(value)
     inside = (
         f"{'' if type(key) is int else f'{outline(key, tensor)}: '}{outline(item, tensor, (*seen, id(value)))}"
-        for key, item in items
+        for key, item in (parts.items() if parts else enumerate(_held(value)))
     )
     return f"{type(value).__name__}({', '.join(inside)})"

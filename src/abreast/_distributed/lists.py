@@ -21,7 +21,8 @@ from abreast._ops.operands import ATOMS
 from abreast._split.arguments import Arguments, by_name
 from abreast._split.partition import Partition
 from abreast._split.tensor import Split
-from abreast._state.tree import entries, leaves
+from abreast._state.contents import container_parts
+from abreast._state.tree import leaves
 
 REPAIR = (
     "Stack or pad a list that has an entry for each sample into tensors with a row for each, or pass every rank the "
@@ -81,7 +82,7 @@ def _lists(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if _is_list(value):
         yield path, value
     if path.count("[") < 3:  # A container may hold itself.
-        for key, item in enumerate(value) if isinstance(value, tuple) else entries(value):
+        for key, item in (container_parts(value) or {}).items():
             if type(item) not in ATOMS and not isinstance(item, Tensor):
                 yield from _lists(item, f"{path}[{key!r}]")
 

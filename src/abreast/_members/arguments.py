@@ -22,7 +22,7 @@ from abreast._stacked.overlaps import cloned_together
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 from abreast._state.batch_axis import MemberAxis, is_listed
-from abreast._state.objects import has_changed, parts_of, refill
+from abreast._state.contents import has_changed, parts_of, refill
 from abreast._state.tree import TreeMap, leaves, map_tree
 
 

@@ -15,7 +15,7 @@ from abreast._explain.report import user_depth
 from abreast._stacked.binding import is_derived
 from abreast._stacked.overlaps import extent
 from abreast._stacked.tensor import marks_of
-from abreast._state.objects import is_constant
+from abreast._state.contents import is_constant
 from abreast._state.shadows import SLOTS
 
 

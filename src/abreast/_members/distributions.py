@@ -16,7 +16,8 @@ from torch.distributions import Distribution, constraints
 from abreast._dispatch.transform import current_transform
 from abreast._stacked.tensor import Stacked
 from abreast._stacked.transform import drawing_for_each
-from abreast._state.objects import ResultMap, find_in, with_parts
+from abreast._state.contents import with_parts
+from abreast._state.objects import ResultMap, find_in
 
 _MARK = "_has_member_axis"
 # torch's own attributes that no constraint describes, and how many event axes each has.

@@ -22,9 +22,10 @@ from abreast._stacked.rows import made_from
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, has_marks, marks_of, wrap
 from abreast._stacked.transform import MembersTransform
-from abreast._state.objects import Missing, ObjectMap
+from abreast._state.objects import ObjectMap
 from abreast._state.overlays import without_overlays
 from abreast._state.shadows import MACHINERY, SLOTS, Shadows, State, call_hooks, loose_names, modules_of
+from abreast._state.variables import Missing
 
 #: By the id of what the module holds: that, and what a call is handed for it.
 Handed = dict[int, tuple[Any, Any]]

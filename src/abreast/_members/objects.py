@@ -5,18 +5,22 @@ from __future__ import annotations
 import operator
 import random
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from abreast._ops.operands import ATOMS
 from abreast._stacked.tensor import Stacked, diverged, wrap
-from abreast._state.objects import CODE, Leaf, ObjectMap, find_in, is_flat, parts_of, with_parts
-from abreast._state.objects import Missing as Missing  # Released pickles name it here.
-from abreast._state.tree import entries
+from abreast._state.contents import CODE, Parts, is_flat, parts_of
+from abreast._state.join import Column, Join
+from abreast._state.objects import Leaf, ObjectMap, find_in
+from abreast._state.tree import Found, Pair
+
+Stack = Callable[[list[Tensor]], Tensor]
 
 
 class PerMember(Leaf):
@@ -52,7 +56,7 @@ def is_consumed(value: Any) -> bool:
     return isinstance(value, (Iterator, random.Random)) or type(value).__module__.startswith("numpy.random")
 
 
-def runs_later(result: Any, modules: Sequence[torch.nn.Module]) -> str | None:
+def runs_later(result: Any, modules: Sequence[nn.Module]) -> str | None:
     """Describes what in `result` could run one of `modules` or use its parameters, if anything could."""
     own = {id(x) for module in modules for x in (module, *module._parameters.values()) if x is not None}
 
@@ -66,89 +70,60 @@ def runs_later(result: Any, modules: Sequence[torch.nn.Module]) -> str | None:
     return next(map(describe, find_in(result, lambda value: describe(value) is not None)), None)
 
 
-def stacked_in(value: Any, known: Iterable[tuple[Any, Any]] = ()) -> tuple[list[Any], list[tuple[Any, dict[Any, Any]]]]:
+def stacked_in(value: Any, known: Iterable[Pair] = ()) -> tuple[list[Any], list[tuple[Any, Parts]]]:
     """The stacked tensors and `PerMember`s at any depth of `value`, and what `ObjectMap.opened` lists of it."""
-    found: list[Any] = []
-
-    def note(item: Any) -> Any:
-        found.extend([item] * isinstance(item, (Stacked, PerMember)))
-        return item
-
-    walk = ObjectMap(note, known)
+    walk = ObjectMap(found := Found(), known)
     walk(value)
-    return found, walk.opened
+    return [item for item in found if isinstance(item, (Stacked, PerMember))], walk.opened
 
 
-class Merger:
+class Merger(Join):
     """Makes one value from each member's. Tensors are stacked, and what else differs gives a `PerMember`.
 
     That replaces the whole value, or with `by_leaf` only the part that differs. `kept` are the ids of objects that
     belong to all members, and `stack` joins tensors; without it, tensors that are not the same object differ.
     """
 
-    def __init__(
-        self,
-        kept: Iterable[int] = (),
-        stack: Callable[[list[Tensor]], Tensor] | None = torch.stack,
-        *,
-        by_leaf: bool = False,
-    ) -> None:
-        self.kept, self.stack, self.by_leaf = set(kept), stack, by_leaf
-        self._seen: dict[tuple[int, ...], tuple[Any, Any]] = {}
+    def __init__(self, kept: Iterable[int] = (), stack: Stack | None = torch.stack, *, by_leaf: bool = False) -> None:
+        self.kept, self.by_leaf = set(kept), by_leaf
+        super().__init__(partial(_merge_leaves, self.kept, stack, by_leaf), mismatch=PerMember)
 
-    def __call__(self, values: Sequence[Any]) -> Any:
-        first = values[0]
-        if type(first) in ATOMS:
-            same = all(value is first or (type(value) is type(first) and value == first) for value in values)
-            return first if same else PerMember(values)
-        if all(value is first for value in values) and (len(values) > 1 or id(first) in self.kept):
-            return first
-        key = tuple(map(id, values))
-        if key not in self._seen:
-            self._seen[key] = values, first  # Ends the walk at a cycle.
-            self._seen[key] = values, self._merge(values)
-        return self._seen[key][1]
+    def _parts(self, value: Any) -> Parts | None:
+        return None if id(value) in self.kept or isinstance(value, CODE) or is_flat(value) else parts_of(value)
 
-    def _merge(self, values: Sequence[Any]) -> Any:
-        first = values[0]
-        if all(isinstance(value, Tensor) for value in values):
-            return self._merge_tensors(values)
-        if any(type(value) is not type(first) or id(value) in self.kept for value in values):
+    def _build(self, values: Column, changed: Parts, start: Any) -> Any:
+        if isinstance(start, PackedSequence) and changed.pop(1, None) is not None:  # `batch_sizes` is never stacked.
+            sizes = [value.batch_sizes for value in values]
+            changed |= {} if all(torch.equal(own, sizes[0]) for own in sizes) else {1: PerMember(sizes)}
+        is_reordered = isinstance(start, Mapping) and any(list(value) != list(start) for value in values)
+        if is_reordered or (not self.by_leaf and any(isinstance(item, PerMember) for item in changed.values())):
             return PerMember(values)
-        if isinstance(first, CODE):
-            return first if all(_same_code(value, first) for value in values) else PerMember(values)
-        every = [None if is_flat(value) else parts_of(value) for value in values]
-        if every[0] is None:
-            return first if all(_equal(value, first) for value in values) else PerMember(values)
-        if any(parts is None or list(parts) != list(every[0]) for parts in every):
-            return PerMember(values)
-        merged = {key: self([parts[key] for parts in every]) for key in every[0]}  # type: ignore[index]
-        if isinstance(first, PackedSequence):
-            same = all(torch.equal(value.batch_sizes, first.batch_sizes) for value in values)
-            merged[1] = first.batch_sizes if same else PerMember(value.batch_sizes for value in values)
-        if not self.by_leaf and any(isinstance(item, PerMember) for item in merged.values()):
-            return PerMember(values)
-        changed = {key: item for key, item in merged.items() if item is not every[0][key]}
-        return with_parts(first, changed) if changed else first
+        return super()._build(values, changed, start)
 
-    def _merge_tensors(self, values: Sequence[Tensor]) -> Any:
-        if len(values) == 1 and type(values[0]) is Stacked:
-            return values[0]
-        if self.stack is None:
-            return PerMember(values)
-        own = [x.stack[index] if type(x) is Stacked else x for index, x in enumerate(values)]
-        first = own[0]
-        alike = all(x.shape == first.shape and x.device == first.device for x in own)
-        if alike and (self.by_leaf or all(x.dtype == first.dtype and x.layout == torch.strided for x in own)):
-            return wrap(self.stack(own))
-        return PerMember(own)
+
+def _merge_leaves(kept: set[int], stack: Stack | None, by_leaf: bool, values: Column) -> Any:
+    first = values[0]
+    if len(values) == 1 and (id(first) in kept or type(first) is Stacked):
+        return first
+    if not all(isinstance(value, Tensor) for value in values):
+        same = _same_code if isinstance(first, CODE) else _equal
+        alike = all(type(value) is type(first) and id(value) not in kept and same(value, first) for value in values)
+        return first if alike else PerMember(values)
+    if stack is None:
+        return PerMember(values)
+    own = [x.stack[index] if type(x) is Stacked else x for index, x in enumerate(values)]
+    alike = all(x.shape == own[0].shape and x.device == own[0].device for x in own)
+    if alike and (by_leaf or all(x.dtype == own[0].dtype and x.layout == torch.strided for x in own)):
+        return wrap(stack(own))
+    return PerMember(own)
 
 
 def _same_code(a: Any, b: Any) -> bool:
     """Whether two functions do the same. What they refer to must be the same objects, not merely equal ones."""
     if a is b or (type(a) in ATOMS and type(a) is type(b) and a == b):
         return True
-    layers = isinstance(a, (list, dict)) and any(isinstance(x, (Tensor, torch.nn.Module)) for _, x in entries(a))
+    items = a.values() if isinstance(a, dict) else a if isinstance(a, list) else ()
+    layers = any(isinstance(item, (Tensor, nn.Module)) for item in items)
     if type(a) is not type(b) or not (layers or isinstance(a, (tuple, *CODE))):
         return False
     if getattr(a, "__code__", None) is not getattr(b, "__code__", None):

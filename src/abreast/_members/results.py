@@ -18,7 +18,8 @@ from abreast._members.objects import Merger, PerMember
 from abreast._stacked.rows import is_row, standing_for
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Stacked
-from abreast._state.tree import TreeMap, entries, is_registered
+from abreast._state.contents import is_object, is_registered
+from abreast._state.tree import TreeMap
 
 
 def fused_result(result: Any, count: int, lasting: Container[int]) -> Any:
@@ -47,9 +48,7 @@ class _Result(TreeMap):
                     "stacked. Pad them to one shape, or call each ensemble.member(i)."
                 )
             return list(value)
-        if isinstance(value, (Tensor, tuple)) or dataclasses.is_dataclass(value):
-            return super()._map(value)
-        if entries(value) and not is_registered(value):
+        if dataclasses.is_dataclass(value) or not (is_object(value) or is_registered(value)):
             return super()._map(value)
         # Any other object keeps its stacked tensors, as its own methods expect, and may be passed back in.
         return drawing_for_each_member(value)

@@ -16,13 +16,13 @@ from abreast._members.arguments import Arguments
 from abreast._members.results import fused_result, joined_results
 from abreast._members.slices import Slices
 from abreast._stacked.binding import Binding
-from abreast._stacked.generators import generators_in_reach
 from abreast._stacked.journal import Journal
 from abreast._stacked.shared import SharedTensors
 from abreast._stacked.tensor import Diverged
 from abreast._stacked.transform import MembersTransform
 from abreast._stacked.turns import BoundTransform, OneMember
-from abreast._state.objects import undo
+from abreast._state.contents import undo
+from abreast._state.generators import generators_in_reach
 
 #: Given a binding that has been entered, the function to call.
 Finder = Callable[[Binding], Callable[..., Any]]
@@ -86,7 +86,8 @@ def _together(team: MemberSet, find: Finder, args: Any, kwargs: Any) -> Any:
         raise Diverged("a module has a backward hook, which must see one member's gradients")
     opened = arguments.opened() + binding.opened
     lasting = binding.lasting + arguments.stacks
-    journal = Journal(lasting, lasting[0].device if lasting else CPU, generators_in_reach(binding))
+    generators = generators_in_reach(binding.modules, binding.code)
+    journal = Journal(lasting, lasting[0].device if lasting else CPU, generators)
     call, memories = MembersTransform(binding, shared, journal), journal.memories
     call.given.update(map(id, lasting if binding.is_given else arguments.stacks))
     try:

@@ -16,7 +16,8 @@ from abreast._stacked import absence
 from abreast._stacked.overlaps import overlap
 from abreast._stacked.rows import stack_kept, standing_for, unbind, unbind_parameter
 from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
-from abreast._state.objects import Missing, ObjectMap
+from abreast._state.objects import ObjectMap
+from abreast._state.variables import Missing
 
 
 class _Handed:

@@ -15,8 +15,9 @@ from abreast._explain.report import warn_once
 from abreast._members.objects import DeepMap, MemberMap, Merger, PerMember
 from abreast._ops.operands import ATOMS
 from abreast._stacked.tensor import Stacked, marks_of
-from abreast._state.objects import Missing, ObjectMap
+from abreast._state.objects import ObjectMap
 from abreast._state.shadows import MACHINERY, SLOTS, State, call_hooks, keep_weights_apart, modules_of
+from abreast._state.variables import Missing
 
 
 def _own_state(module: nn.Module) -> State:

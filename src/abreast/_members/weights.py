@@ -16,14 +16,16 @@ from abreast._dispatch.transform import suspended
 from abreast._members.objects import is_consumed
 from abreast._members.slices import Slices
 from abreast._stacked.binding import Binding, is_derived
-from abreast._stacked.generators import is_generator
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Diverged, Stacked, diverged, wrap
 from abreast._stacked.transform import MembersTransform
-from abreast._state.objects import Missing, ObjectMap, find_in, has_changed, refill
+from abreast._state.contents import has_changed, refill
+from abreast._state.generators import is_generator
+from abreast._state.objects import ObjectMap, find_in
 from abreast._state.overlays import Overlay
 from abreast._state.shadows import SLOTS, assign, call_hooks, differing, keep_weights_apart, loose_names, modules_of
 from abreast._state.tree import leaves
+from abreast._state.variables import Missing
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 

@@ -36,7 +36,8 @@ from abreast._split.partition import even
 from abreast._split.tensor import Split, from_pieces
 from abreast._split.transform import SplitTransform
 from abreast._state import seeds
-from abreast._state.snapshot import Snapshot, content_of, refill
+from abreast._state.contents import parts_of, refill
+from abreast._state.snapshot import Snapshot
 from abreast._state.tree import TreeMap, leaves
 
 _ASKS_THE_SPLIT_CALL = routing.AUTOGRAD | {"arange", "data=", "grad="}
@@ -90,7 +91,7 @@ class ExactCall(Pipeline, SplitTransform):
                     snapshot.restore()
                     missed.update(snapshot.missed(logs=False))
                 results.append(self._run_one(op, slot))
-                changes.append({id(each): (each, content_of(each)) for each in snapshot.changed()})
+                changes.append({id(each): (each, _keys_and_items(each)) for each, _ in snapshot.changed()})
                 contents = [content for _, content in changes[-1].values()]
                 self._refuse_new_weights(contents)
                 self._hold_back([results[-1], contents])
@@ -104,7 +105,7 @@ class ExactCall(Pipeline, SplitTransform):
                 if self._cut is not None:
                     self._cut.finish(self._join)
             for key, content in zip(keys, contents, strict=True):
-                refill(changes[-1][key][0], content)
+                refill(changes[-1][key][0], dict(zip(*content, strict=True)))
             is_done = True
         if missed:
             warn_once(_REPEATED.format(", ".join(sorted(missed))), category=RuntimeWarning)
@@ -147,7 +148,7 @@ class ExactCall(Pipeline, SplitTransform):
         return column[-1]  # It was computed whole.
 
     def _refuse_new_weights(self, contents: list[list[Any]]) -> None:
-        layers = [x for content in contents for x in content if isinstance(x, nn.Module)]
+        layers = [x for _, items in contents for x in items if isinstance(x, nn.Module)]
         weights = [*(p for x in layers if x not in self.placement.modules for p in x.parameters()), *leaves(contents)]
         if any(isinstance(x, nn.Parameter) and not self.is_parameter(x) for x in weights):
             self.group.refuse("The model makes new parameters in each micro-batch", "Let it make them beforehand")
@@ -322,6 +323,12 @@ class ExactCall(Pipeline, SplitTransform):
             return call
 
         return make
+
+
+def _keys_and_items(value: Any) -> list[list[Any]]:
+    """Lists are joined by position, so the keys may differ between micro-batches, as those of a cache do."""
+    parts = parts_of(value) or {}
+    return [list(parts), list(parts.values())]
 
 
 def _has_rows(tensor: Tensor, rows: int, multiple: bool = False) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import send
@@ -17,15 +16,16 @@ from abreast._explain.report import warn_once
 from abreast._microbatches.cuts import Cut, spans
 from abreast._microbatches.means import Means
 from abreast._ops.op import Op
-from abreast._ops.operands import rebuild
 from abreast._placement.run.batches import batch_tensors, part_of, rows_of
 from abreast._placement.run.pipeline import Needs, Pipeline
 from abreast._placement.run.placement import Placement
 from abreast._placement.run.routing import DESCRIPTIONS
 from abreast._split.partition import even
 from abreast._state.batch_axis import row_axes
-from abreast._state.objects import Missing, ResultMap
-from abreast._state.tree import entries, leaves, map_tree, put
+from abreast._state.contents import changes, parts_of, put
+from abreast._state.join import Column, Join
+from abreast._state.objects import ResultMap
+from abreast._state.tree import leaves, map_tree
 
 _NO_MEAN = (
     "With statistics='microbatch', a result with no batch axis is the mean of the micro-batches'. This one is not a "
@@ -38,37 +38,25 @@ _HOOKED = (
 )
 
 
-def joined(results: Sequence[Any], join: Callable[[Sequence[Any]], Any], seen: dict[int, Any] | None = None) -> Any:
+def joined(results: Column, join: Callable[[Column], Any]) -> Any:
     """One result from the micro-batches', with `join` applied to each set of tensors or numbers that correspond.
 
     It also looks inside objects, such as a cache or a distribution, which would otherwise hold one micro-batch.
     """
-    first, seen = results[0], {} if seen is None else seen
-    if all(other is first for other in results) or isinstance(first, nn.Module) or callable(first):
-        return first
-    if isinstance(first, torch.Size):
-        return join(results)
-    if id(first) in seen:
-        return seen[id(first)]
-    if isinstance(first, (int, float)):
-        return first if len(set(results)) == 1 else join(results)
-    if isinstance(first, Tensor):
-        seen[id(first)] = join(results)
-    elif isinstance(first, (tuple, list)):
-        if len(set(map(len, results))) > 1:
-            raise RuntimeError(
-                f"The micro-batches returned lists of {[len(each) for each in results]} items, which cannot be joined. "
-                "Return a tensor with a row for each sample, or set model.microbatches = 1."
-            )
-        seen[id(first)] = rebuild(first, [joined(column, join, seen) for column in zip(*results, strict=True)])
-    elif isinstance(first, dict):
-        whole = seen[id(first)] = copy.copy(first)
-        for key in first:
-            whole[key] = joined([each[key] for each in results], join, seen)
-    elif hasattr(first, "__dict__"):
-        whole = seen[id(first)] = copy.copy(first)
-        vars(whole).update(joined([vars(each) for each in results], join, seen))
-    return seen.get(id(first), first)
+
+    def leaf(column: Column) -> Any:
+        differs = isinstance(column[0], (int, float)) and len(set(column)) > 1
+        return join(column) if differs or isinstance(column[0], (Tensor, torch.Size)) else column[0]
+
+    return Join(leaf, _refuse_mismatch)(results)
+
+
+def _refuse_mismatch(column: Column) -> NoReturn:
+    found = [f"{type(value).__name__} of {len(parts_of(value) or ())}" for value in column]
+    raise RuntimeError(
+        f"The micro-batches returned values with different items ({', '.join(found)}), which cannot be joined. "
+        "Return a tensor with a row for each sample, or set model.microbatches = 1."
+    )
 
 
 class SeparatePipeline(Pipeline):
@@ -79,6 +67,7 @@ class SeparatePipeline(Pipeline):
         self.count = count
         self._means = Means(placement.tensors.values())
         self._cuts: list[Cut] = []
+        self._containers: dict[int, Any] = {}  # By id, those among the arguments that the model gets a copy of.
 
     def run_function(self, op: Op) -> Any:
         arguments = op.args, op.kwargs
@@ -89,29 +78,25 @@ class SeparatePipeline(Pipeline):
         runs = [self._run_one(op, slot, rows) for slot, rows in enumerate(spans(sizes))]
         with _torch.no_modes(), suspended():
             result, stored = joined(runs, lambda column: self._join(column, sizes))
-            for container, key, item in stored:
-                put(container(), key, item)
+            for key, changed in stored.items():
+                put(self._containers[key], changed)
             for cut in self._cuts:
                 cut.finish(lambda parts: torch.cat(list(parts)))
         return result
 
     def _run_one(self, op: Op, slot: int, rows: slice) -> Any:
-        """The result, and what the model has put in the containers among its arguments."""
+        """The result, and what the model has put in each of `_containers`."""
         with _torch.no_modes():
             pairs = [cut.take(slot) for cut in self._cuts]
             pieces = {id(cut.tensor): piece for cut, (_, piece) in zip(self._cuts, pairs, strict=True)}
             inward = ResultMap(lambda x: pieces.get(id(x), x))
             args, kwargs = part_of((op.args, op.kwargs), inward, rows)
-        copied = [(old, new, dict(entries(new))) for old, new in inward.pairs() if new is not old]
+        before = [(old, parts) for old, parts in inward.copies() if not isinstance(old, list)]
+        self._containers |= {id(old): old for old, _ in before}
         self._means.rows = rows.stop - rows.start
         with self.argument_copies.block(pairs, self.announce), self.microbatch((args, kwargs)):
             result = op.func(*args, **kwargs)
-        stored = [
-            (lambda old=old: old, key, item)  # As a function, it is not looked into.
-            for old, new, before in copied
-            for key, item in entries(new)
-            if not isinstance(old, list) and before.get(key, Missing) is not item
-        ]
+        stored = {id(old): changes(parts, parts_of(inward(old)) or {}) for old, parts in before}
         with _torch.no_modes():
             given = {id(cut.given[-1]): cut.tensor for cut in self._cuts}
             tensors = [tensor for tensor in leaves((result, stored)) if id(tensor) not in given]

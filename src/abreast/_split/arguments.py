@@ -21,8 +21,9 @@ from abreast._split.mirrors import Mirror, moved
 from abreast._split.tensor import Split, can_split, geometry
 from abreast._split.transform import SplitTransform
 from abreast._state.batch_axis import Batch
-from abreast._state.objects import ResultMap, parts_of, refill
-from abreast._state.tree import TreeMap, entries, leaves
+from abreast._state.contents import is_object
+from abreast._state.objects import ResultMap
+from abreast._state.tree import TreeMap, leaves
 
 Dims = dict[str, int | None]
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -148,19 +149,15 @@ class _Outward(ResultMap):
     """Maps a call's result by `back`, also inside objects. One that the caller passed in stays the same object."""
 
     def __init__(self, back: TreeMap, inward: TreeMap, gathers: bool) -> None:
-        super().__init__(back, back._seen.values())
-        self._passed_in, self._gathers, self._in_place = inward._seen, gathers, False
+        super().__init__(back, back.pairs())
+        self._passed_in, self._gathers = {id(old) for old, _ in inward.pairs()}, gathers
 
     def _map(self, value: Any) -> Any:
         if isinstance(value, Tensor):  # The model may get such an object again, so its plain tensors are not moved.
             stays = self._in_place and not (self._gathers and isinstance(value, Split))
             return value if stays else self.function(value)
-        outer = self._in_place
-        self._in_place = outer or (id(value) in self._passed_in and not entries(value) and not isinstance(value, tuple))
-        new = super()._map(value)
-        if self._in_place and new is not value and (parts := parts_of(new)) and not isinstance(value, tuple):
-            refill(new := value, parts)
-        self._in_place = outer
+        outer, self._in_place = self._in_place, self._in_place or (id(value) in self._passed_in and is_object(value))
+        new, self._in_place = super()._map(value), outer
         return new
 
 

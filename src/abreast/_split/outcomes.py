@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -13,13 +13,9 @@ from abreast._split.pieces import Frame
 from abreast._split.scope import current_scope
 from abreast._split.tensor import Split, aliased, from_pieces
 from abreast._state.batch_axis import row_axes
-from abreast._state.objects import ResultMap, map_objects
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_objects(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
-    return found
+from abreast._state.join import Column, Join
+from abreast._state.objects import ResultMap
+from abreast._state.tree import leaves
 
 
 def _row_axis(pieces: Sequence[Tensor], frame: Frame, lead: Split) -> int | None:
@@ -32,16 +28,16 @@ def _row_axis(pieces: Sequence[Tensor], frame: Frame, lead: Split) -> int | None
 
 
 def join_results(results: list[Any], frame: Frame, lead: Split, splits: list[Split], name: str) -> Any:
-    for numbers in zip(*(each if isinstance(each, (tuple, list)) else [each] for each in results), strict=False):
-        if isinstance(numbers[0], (int, float)) and len(set(map(repr, numbers))) > 1:
-            raise current_scope().refusal(
-                f"{name} is marked per_device, but returned a number that differs between devices: {list(numbers)}. "
-                "Work it out outside the marked code."
-            )
-    columns = iter(zip(*map(_tensors, results), strict=True))
+    def refuse(what: str) -> NoReturn:
+        raise current_scope().refusal(
+            f"{name} is marked per_device, but returned {what}. Work it out outside the marked code."
+        )
 
-    def join(first: Tensor) -> Tensor:
-        pieces = next(columns)
+    def join(pieces: Column) -> Any:
+        if not isinstance(first := pieces[0], Tensor):
+            if isinstance(first, (int, float)) and len(set(map(repr, pieces))) > 1:
+                refuse(f"a number that differs between devices: {list(pieces)}")
+            return first
         if (axis := _row_axis(pieces, frame, lead)) is None:
             raise current_scope().refusal(
                 f"{name} is marked per_device, but from {frame.rows()} rows it returned shapes "
@@ -54,12 +50,12 @@ def join_results(results: list[Any], frame: Frame, lead: Split, splits: list[Spl
         result = from_pieces(lead.group, axis, lead.partition, pieces)
         return result if base is None else result.viewing(base)
 
-    return ResultMap(join)(results[0])
+    return Join(join, lambda values: refuse(f"a {type(values[0]).__name__} with other items on each device"))(results)
 
 
 def join_attribute(frame: Frame, lead: Split, splits: list[Split], name: str, key: str, values: list[Any]) -> Any:
     """An attribute with a row for each row is joined as a result is. Any other must be the same on all devices."""
-    columns = list(map(_tensors, values))
+    columns = [leaves(value, ResultMap) for value in values]
     is_regular = len(values) == len(frame.slots) and len(set(map(len, columns))) == 1 and columns[0]
     has_rows = is_regular and all(_row_axis(each, frame, lead) is not None for each in zip(*columns, strict=True))
     if has_rows and not (len(values) > 1 and _are_same(columns)):

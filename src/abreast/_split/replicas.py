@@ -14,8 +14,9 @@ from abreast import _torch
 from abreast._dispatch.shell import Shell
 from abreast._split.group import Group
 from abreast._split.scope import current_scope
-from abreast._state.objects import Missing
-from abreast._state.shadows import MACHINERY, Shadows
+from abreast._state.contents import changes
+from abreast._state.shadows import MACHINERY, Shadows, assign
+from abreast._state.variables import Missing
 
 #: The attributes that a run has assigned, by module and name.
 Assigned = dict[tuple[nn.Module, str], Any]
@@ -53,21 +54,15 @@ def replica_of(
                     f"{name} is marked per_device but changed its {key}, which each device would do from its own rows. "
                     "Mark only the parts of it that keep no state."
                 )
-        keys = [
-            [key for key in (own.keys() | old.keys()) - MACHINERY if own.get(key, Missing) is not old.get(key, Missing)]
-            for (_, own), old in zip(pairs, before, strict=True)
-        ]
+        changed = [changes(old, own) for (_, own), old in zip(pairs, before, strict=True)]
     finally:
         shadows.release()
-    for (real, own), changed in zip(pairs, keys, strict=True):
-        assigned.update({(real, key): shadows.outward(own.get(key, Missing)) for key in changed})
+    for (real, own), names in zip(pairs, changed, strict=True):
+        assigned.update({(real, key): shadows.outward(own.get(key, Missing)) for key in names.keys() - MACHINERY})
 
 
 def assign_all(runs: Sequence[Assigned], join: Callable[[str, list[Any]], Any]) -> None:
     """Give the modules what the runs on the devices have assigned, made one by `join(name, values)`."""
     for module, key in dict.fromkeys(chain.from_iterable(runs)):
         values = [run[module, key] for run in runs if (module, key) in run]
-        if values[0] is Missing:
-            vars(module).pop(key, None)
-        else:
-            vars(module)[key] = join(key, values)
+        assign(vars(module), key, Missing if values[0] is Missing else join(key, values))

@@ -134,8 +134,8 @@ class ShadowBinding(Binding):
     def on_watched(self, name: str) -> None:
         warn_once(
             f"{name} uses a parameter of one of the original members, which an Ensemble does not train. If that is "
-            "not meant, the member reaches it through something that could not be copied, such as a cache, an array "
-            "or an object with __slots__. Reach the layer through self, or keep it in a list.",
+            "not meant, the member reaches it through something that could not be copied, such as a cache or an "
+            "array. Reach the layer through self, or keep it in a list.",
             category=UserWarning,
         )
 

@@ -9,8 +9,15 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._stacked.generators import PythonStates, torch_states
-from abreast._state.seeds import set_generators
+from abreast._devices import CPU
+from abreast._stacked.constants import is_capturing
+from abreast._state.generators import PythonStates
+from abreast._state.seeds import Generators, generators_of, set_generators
+
+
+def torch_states(device: torch.device) -> Generators:
+    """The state of the CPU's generator, and of `device`'s. A graph that is being captured cannot be rerun anyway."""
+    return generators_of([CPU] if device.type in ("cpu", "meta") or is_capturing(device) else [CPU, device])
 
 
 class Journal:
@@ -58,8 +65,7 @@ class Journal:
         while self._undo:
             self._undo.pop()()
         set_generators(self.generators)
-        if self.python.moved():
-            self.python.restore()
+        self.python.restore()
 
 
 def _restorer(stack: Tensor) -> Callable[[], None]:

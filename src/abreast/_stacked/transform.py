@@ -20,8 +20,7 @@ from abreast._ops.op import Op
 from abreast._ops.operands import ATOMS, tensors_in
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
-from abreast._stacked.generators import torch_states
-from abreast._stacked.journal import Journal
+from abreast._stacked.journal import Journal, torch_states
 from abreast._stacked.rules.draws import draw
 from abreast._stacked.shared import SharedTensors
 from abreast._stacked.tensor import REFUSALS, Diverged, Stacked, diverged

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._state.contents import blank_like, is_constant, parts_of, refill
 from abreast._state.hooks import Hook, HookTable, proxy_of
-from abreast._state.objects import Missing, ObjectMap, blank_like, find_in, has_changed, is_constant, parts_of, refill
+from abreast._state.objects import ObjectMap, find_in
 from abreast._state.overlays import SLOTS as SLOTS
 from abreast._state.overlays import Overlay
 from abreast._state.proxies import is_proxy
+from abreast._state.variables import Missing
 
 #: A module's `__dict__`.
 State = dict[str, Any]
@@ -219,9 +221,7 @@ class Shadows:
         for mapper in self._maps.values():
             for original, _ in mapper.opened:
                 if (copy := mapper(original)) is not original:
-                    parts = {self.outward(key): self.outward(x) for key, x in (parts_of(copy) or {}).items()}
-                    if has_changed(original, parts):
-                        refill(original, parts)
+                    refill(original, {self.outward(key): self.outward(x) for key, x in (parts_of(copy) or {}).items()})
         for module, state, loose in zip(self.modules, self._states, self._loose, strict=True):
             if isinstance(module, torch.jit.ScriptModule):
                 continue

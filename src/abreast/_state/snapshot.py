@@ -1,23 +1,24 @@
-"""The Python state that a model and its arguments hold, so that a run of its code can be undone."""
+"""The Python state that a model and its arguments lead to, so that a run of its code can be undone."""
 
 from __future__ import annotations
 
 import io
 import itertools
 import operator
-import random
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast._ops.operands import ATOMS, tensors_in
-from abreast._state.variables import Reach, Variable, is_users_class, names_in
+from abreast._state.contents import Parts, has_changed, is_mutable, is_standard, package_of, parts_of, refill
+from abreast._state.generators import PythonStates, is_generator
+from abreast._state.modules import is_wrapper
+from abreast._state.variables import CodeSearch, Variable, is_users_class, names_in
 
 # How far to follow attributes of objects that are not modules: far enough for a cache and its layers. Beyond lies the
 # rest of the program, such as a trainer and its data.
@@ -27,52 +28,108 @@ _MOST_ITEMS = 10_000
 _REWINDABLE: tuple[type, ...] = type(iter([])), type(iter(()))
 
 
-def content_of(container: Any) -> list[Any]:
-    """A container's items. For a dict, its keys and then its values."""
-    if isinstance(container, dict):
-        return [*container.keys(), *container.values()]
-    return container.content() if isinstance(container, Variable) else list(container)
+class Snapshot:
+    """Saves the containers, attributes and iterators that `roots` lead to, and Python's and NumPy's generators.
 
+    Some values are reached only through the code of `method`, as a global is. A change to one of those often goes with
+    an effect that cannot be undone, such as a started thread. So it is restored only if it has come to hold a tensor
+    that `is_leftover`.
+    """
 
-def refill(container: Any, content: list[Any]) -> None:
-    """The inverse of `content_of`. A dict is never empty on the way, as it may be a module that others are reading."""
-    if isinstance(container, dict):
-        items = dict(zip(content[: len(content) // 2], content[len(content) // 2 :], strict=True))
-        for key in container.keys() - items.keys():
-            del container[key]
-        for key, item in items.items():
-            container[key] = item
-        for key in items if list(container) != list(items) else ():
-            container[key] = container.pop(key)
-    elif isinstance(container, Variable):
-        container.fill(content)
-    else:
-        container.clear()
-        container.update(content) if isinstance(container, set) else container.extend(content)
+    def __init__(self, roots: Iterable[Any], method: str, is_leftover: Callable[[Tensor], bool]) -> None:
+        self._is_leftover = is_leftover
+        # Each mutable value with its parts: those that `roots` hold, and by name those that only code reaches.
+        self._held: list[tuple[Any, Parts]] = []
+        self._in_code: list[tuple[str, Any, Parts]] = []
+        self._iterators: list[tuple[str, Any, Any]] = []
+        self._rewinders: list[Callable[[], object]] = []
+        self._generators: list[Any] = []
+        #: Those that were found. They are not restored.
+        self.torch_generators: list[torch.Generator] = []
+        self._seen: dict[int, Any] = {}
+        # What is yet to be visited: a value, the name that led to it, and the hops so far.
+        held_queue = self._held_queue = deque((root, "an argument", 0) for root in roots)
+        code_queue = self._code_queue = deque[tuple[Any, str, int]]()
+        self._code = CodeSearch({method, "forward", "__call__"}, lambda name, x: code_queue.append((x, name, 0)))
+        while queue := held_queue or code_queue:
+            self._visit(*queue.popleft(), is_held=queue is held_queue)
+        self._rewinders.append(PythonStates(self._generators).restore)
 
+    def _visit(self, value: Any, name: str, hops: int, is_held: bool) -> None:
+        if id(value) in self._seen or type(value) in ATOMS:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, (dict, list, set, deque, tuple, Variable)):
+            parts = self._save(value, name, is_held)
+            if 0 < len(parts) <= _MOST_ITEMS:
+                items = (*parts, *parts.values()) if isinstance(value, dict) else parts.values()
+                queue = self._held_queue if is_held else self._code_queue
+                queue.extend((item, name, hops) for item in items if type(item) not in ATOMS)
+        elif isinstance(value, nn.Module):
+            if is_held or not is_wrapper(value):
+                self._open(value, hops, is_held=True)
+        elif isinstance(value, (FunctionType, MethodType, partial)):
+            self._code.add_code(value)
+        elif isinstance(value, type):
+            self._code.add_class(value)
+        elif isinstance(value, torch.Generator):
+            self.torch_generators.append(value)
+        elif is_generator(value):
+            self._generators.append(value)
+        elif isinstance(value, Iterator) and not is_users_class(type(value)) and not isinstance(value, io.IOBase):
+            self._add_iterator(name, value)
+        elif hops < _HOPS and not isinstance(value, (Tensor, ModuleType)) and not is_standard(value):
+            # Torch's own objects, such as an optimizer, have no effect beyond their attributes.
+            self._open(value, hops + 1, is_held or package_of(value) == "torch")
 
-def _differs(container: Any, content: list[Any]) -> bool:
-    if not container:
-        return bool(content)
-    now = content_of(container)
-    return len(now) != len(content) or any(map(operator.is_not, now, content))
+    def _save(self, value: Any, name: str, is_held: bool) -> Parts:
+        parts = dict(value) if isinstance(value, dict) else parts_of(value) or {}
+        if isinstance(value, dict) or is_mutable(value):
+            self._held.append((value, parts)) if is_held else self._in_code.append((name, value, parts))
+        return parts
 
+    def _open(self, value: Any, hops: int, is_held: bool) -> None:
+        state = getattr(value, "__dict__", value)  # Without one, it may have `__slots__`.
+        self._seen[id(state)], parts = state, self._save(state, type(value).__name__, is_held)
+        queue = self._held_queue if is_held else self._code_queue
+        queue.extend((item, key, hops) for key, item in parts.items() if type(item) not in ATOMS)
+        self._code.add_class(type(value))
 
-def _has_state(value: Any) -> bool:
-    if isinstance(value, (Tensor, ModuleType)) or not hasattr(value, "__dict__"):
-        return False
-    return isinstance(value, SimpleNamespace) or type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+    def _add_iterator(self, name: str, iterator: Any) -> None:
+        if isinstance(iterator, _REWINDABLE) and len(state := iterator.__reduce__()) == 3:
+            self._rewinders.append(partial(iterator.__setstate__, state[2]))  # type: ignore[attr-defined]
+        self._iterators.append((name, iterator, _position(iterator)))
 
+    def _has_leftover(self, value: Any, parts: Parts) -> bool:
+        if not has_changed(value, parts):
+            return False
+        old, now = set(map(id, (*parts, *parts.values()))), parts_of(value) or {}
+        return any(map(self._is_leftover, tensors_in([x for x in (*now, *now.values()) if id(x) not in old])))
 
-def _rewinder(value: Any, numpy: Any) -> Callable[[], object] | None:
-    """If `value` is one of Python's or NumPy's generators, the way back to its present state."""
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return partial(value.setstate, value.getstate())
-    if numpy and isinstance(value, numpy.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if numpy and (value is numpy or isinstance(value, numpy.RandomState)):
-        return partial(value.set_state, value.get_state(legacy=False))
-    return None
+    def changed(self) -> list[tuple[Any, Parts]]:
+        """The values that `restore` would refill, with their saved parts. For an object, that is its `__dict__`."""
+        held = [(value, parts) for value, parts in self._held if has_changed(value, parts)]
+        return held + [(value, parts) for _, value, parts in self._in_code if self._has_leftover(value, parts)]
+
+    def restore(self) -> None:
+        for value, parts in self.changed():
+            refill(value, parts)
+        for rewind in self._rewinders:
+            rewind()
+
+    def missed(self, *, logs: bool) -> list[str]:
+        """After `restore`: the names of what is not as it was. Unless `logs`, a list that only grew is left out."""
+        names = [
+            name
+            for name, value, parts in self._in_code
+            if has_changed(value[: len(parts)] if isinstance(value, list) and not logs else value, parts)
+        ]
+        mentions = [names_in(function.__code__) for function in self._code.functions]
+        for name, iterator, position in self._iterators:
+            is_read = any(name in each and not each.isdisjoint(("next", "__next__")) for each in mentions)
+            if _position(iterator) != position or (position is None and is_read):
+                names.append(name)
+        return sorted(set(names))
 
 
 def _position(iterator: Any) -> Any:
@@ -82,104 +139,3 @@ def _position(iterator: Any) -> Any:
     if isinstance(iterator, GeneratorType):
         return None if iterator.gi_frame is not None else "finished"
     return operator.length_hint(iterator) if hasattr(iterator, "__length_hint__") else None
-
-
-class Snapshot:
-    """Of the containers and attributes that `roots` lead to, and of Python's and NumPy's generators.
-
-    What only the code of `method` leads to, such as a global, is the program's. It often goes with an effect that has
-    no way back, such as a started thread. So it is put back only if it has come to hold a tensor that `is_leftover`.
-    """
-
-    def __init__(self, roots: Iterable[Any], method: str, is_leftover: Callable[[Tensor], bool]) -> None:
-        self._numpy, self._is_leftover = sys.modules.get("numpy.random"), is_leftover
-        self._containers: list[tuple[Any, list[Any]]] = []
-        self._outer: list[tuple[str, Any, list[Any]]] = []
-        self._iterators: list[tuple[str, Any, Any]] = []
-        self._rewinders: list[Callable[[], object]] = [partial(random.setstate, random.getstate())]
-        #: Those that were found. They are not restored.
-        self.torch_generators: list[torch.Generator] = []
-        self._seen: dict[int, Any] = {}
-        # Each is a value, the name that led to it, and the hops so far.
-        self._own_queue = deque((root, "an argument", 0) for root in (*roots, self._numpy))
-        outer_queue = self._outer_queue = deque[tuple[Any, str, int]]()
-        self._reach = Reach({method, "forward", "__call__"}, lambda name, x: outer_queue.append((x, name, 0)))
-        while self._own_queue or outer_queue:
-            is_own = bool(self._own_queue)
-            self._visit(*(self._own_queue if is_own else outer_queue).popleft(), is_own)
-
-    def _visit(self, value: Any, name: str, hops: int, is_own: bool) -> None:
-        if id(value) in self._seen or type(value) in ATOMS:
-            return
-        self._seen[id(value)], queue = value, self._own_queue if is_own else self._outer_queue
-        if isinstance(value, (dict, list, set, deque, tuple, Variable)):
-            content = content_of(value)
-            if not isinstance(value, tuple):
-                self._containers.append((value, content)) if is_own else self._outer.append((name, value, content))
-            if 0 < len(content) <= _MOST_ITEMS:
-                queue.extend((item, name, hops) for item in content if type(item) not in ATOMS)
-        elif isinstance(value, nn.Module):
-            if is_own or "_wrapped" not in vars(value):
-                self._open(value, hops, True)
-        elif isinstance(value, (FunctionType, MethodType, partial)):
-            self._reach.add_code(value)
-        elif isinstance(value, type):
-            self._reach.add_class(value)
-        elif isinstance(value, torch.Generator):
-            self.torch_generators.append(value)
-        elif rewind := _rewinder(value, self._numpy):
-            self._rewinders.append(rewind)
-        elif isinstance(value, Iterator) and not is_users_class(type(value)) and not isinstance(value, io.IOBase):
-            self._add_iterator(name, value)
-        elif hops < _HOPS and _has_state(value):
-            # Torch's own objects, such as an optimizer, have no effect beyond their attributes.
-            self._open(value, hops + 1, is_own or type(value).__module__.startswith("torch."))
-
-    def _open(self, value: Any, hops: int, is_own: bool) -> None:
-        state, queue = vars(value), self._own_queue if is_own else self._outer_queue
-        self._seen[id(state)], content = state, content_of(state)
-        self._containers.append((state, content)) if is_own else self._outer.append(
-            (type(value).__name__, state, content)
-        )
-        queue.extend((item, key, hops) for key, item in list(state.items()) if type(item) not in ATOMS)
-        self._reach.add_class(type(value))
-
-    def _add_iterator(self, name: str, iterator: Any) -> None:
-        if isinstance(iterator, _REWINDABLE) and len(state := iterator.__reduce__()) == 3:
-            self._rewinders.append(partial(iterator.__setstate__, state[2]))  # type: ignore[attr-defined]
-        self._iterators.append((name, iterator, _position(iterator)))
-
-    def _stale(self) -> list[tuple[Any, list[Any]]]:
-        outer = [
-            (container, content) for _, container, content in self._outer if self._has_leftover(container, content)
-        ]
-        return [*(each for each in self._containers if _differs(*each)), *outer]
-
-    def _has_leftover(self, container: Any, content: list[Any]) -> bool:
-        old = set(map(id, content))
-        return any(map(self._is_leftover, tensors_in([x for x in content_of(container) if id(x) not in old])))
-
-    def changed(self) -> list[Any]:
-        """The containers that `restore` would refill. An object's is its `__dict__`."""
-        return [container for container, _ in self._stale()]
-
-    def restore(self) -> None:
-        for container, content in self._stale():
-            refill(container, content)
-        for rewind in self._rewinders:
-            rewind()
-
-    def missed(self, *, logs: bool) -> list[str]:
-        """After `restore`: the names of what is not as it was. Unless `logs`, a list that only grew is left out."""
-        names = [
-            name
-            for name, container, content in self._outer
-            if _differs(container, content)
-            and (logs or not isinstance(container, list) or _differs(container[: len(content)], content))
-        ]
-        mentions = [names_in(function.__code__) for function in self._reach.functions]
-        for name, iterator, position in self._iterators:
-            is_read = any(name in each and not each.isdisjoint(("next", "__next__")) for each in mentions)
-            if _position(iterator) != position or (position is None and is_read):
-                names.append(name)
-        return sorted(set(names))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sysconfig
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -14,24 +15,30 @@ from abreast._explain.report import is_library
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
+class Missing:
+    """Stands for an attribute, an item or a variable that is not there."""
+
+
 class Variable:
-    """One name. Like a list, it has `content`: its value, or nothing while it is unbound."""
+    """One name of `owner`, which is a dict of globals, a class or a cell. While it is unbound, `value` is `Missing`."""
 
     def __init__(self, owner: Any, name: str) -> None:
-        self.owner, self.name = owner, name  # The owner is a dict of globals, a class or a cell.
+        self.owner, self.name = owner, name
 
-    def content(self) -> list[Any]:
+    @property
+    def value(self) -> Any:
         try:
-            return [self.owner[self.name] if isinstance(self.owner, dict) else getattr(self.owner, self.name)]
+            return self.owner[self.name] if isinstance(self.owner, dict) else getattr(self.owner, self.name)
         except (KeyError, ValueError, AttributeError):
-            return []
+            return Missing
 
-    def fill(self, content: list[Any]) -> None:
-        is_dict = isinstance(self.owner, dict)
-        if content:
-            self.owner.update({self.name: content[0]}) if is_dict else setattr(self.owner, self.name, content[0])
-        elif self.content():
-            self.owner.pop(self.name) if is_dict else delattr(self.owner, self.name)
+    @value.setter
+    def value(self, value: Any) -> None:
+        (operator.setitem if isinstance(self.owner, dict) else setattr)(self.owner, self.name, value)
+
+    @value.deleter
+    def value(self) -> None:
+        (operator.delitem if isinstance(self.owner, dict) else delattr)(self.owner, self.name)
 
 
 def _is_the_users(function: Any) -> bool:
@@ -74,8 +81,12 @@ def variables_of(function: FunctionType) -> Iterator[tuple[str, Variable]]:
         yield name, Variable(function.__globals__, name)
 
 
-class Reach:
-    """Follows the user's code from some methods, by the names that it mentions, and hands each variable to `found`."""
+class CodeSearch:
+    """Follows the user's code by the names that it mentions, and hands each variable to `found`.
+
+    It starts from the `methods` of each class that is added. If one of them mentions `self.helper`, then `helper` of
+    every added class is followed too.
+    """
 
     def __init__(self, methods: set[str], found: Callable[[str, Variable], None]) -> None:
         self._names, self._found = set(methods), found
