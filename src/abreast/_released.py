@@ -27,7 +27,7 @@ NAMES = {
     "_wrappers.planning.Request": "_placement.planning.PlanOptions",
     # What abreast puts in the attributes of a user's module
     "_split.opaque._Forward": "_split.opaque._Forward",
-    "_stacked.binding.keep_weights_apart": "_state.shadows.keep_weights_apart",
+    "_stacked.binding.keep_weights_apart": "_state.modules.skip_flatten_parameters",
     "_stacked.objects.Missing": "_state.variables.Missing",
     "_stacked.objects.PerMember": "_members.objects.PerMember",
     "_stacked.stacking.ignore": "_members.stacking.ignore",

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
+import abreast
+from abreast._state.modules import is_wrapper
 from abreast._state.shadows import Shadows
 
 from helpers.members import Model, mlp
@@ -127,3 +129,9 @@ def test_a_shadow_does_not_run_the_modules_finalizer_and_needs_no_collector():
         assert weight() is None and not closed
     finally:
         gc.enable()
+
+
+def test_a_users_module_may_have_an_attribute_named_as_a_wrappers_is():
+    model = nn.Linear(4, 4)
+    model._wrapped = True
+    assert not is_wrapper(model) and is_wrapper(abreast.DataParallel(model, ["cpu"]))

@@ -17,7 +17,7 @@ from abreast._distributed.reducer import is_relay
 from abreast._distributed.world import World
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands
-from abreast._state.shadows import keep_weights_apart
+from abreast._state.modules import skip_flatten_parameters
 from abreast._state.tree import leaves, map_tree
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
@@ -151,7 +151,7 @@ class Shards:
         originals = list(model.parameters())
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # cuDNN would move the weights out of the buffer that FSDP fills.
-                vars(module)["flatten_parameters"] = keep_weights_apart
+                vars(module)["flatten_parameters"] = skip_flatten_parameters
         for block in blocks:
             block.register_forward_hook(lambda _, __, result: self._lasting(result))
         for unit in (*blocks, self._root):

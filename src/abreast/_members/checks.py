@@ -15,8 +15,7 @@ from abreast._explain.report import user_depth
 from abreast._stacked.binding import is_derived
 from abreast._stacked.overlaps import extent
 from abreast._stacked.tensor import marks_of
-from abreast._state.contents import is_constant
-from abreast._state.shadows import SLOTS
+from abreast._state.modules import TENSOR_TABLES, is_constant
 
 
 def _describe(member: nn.Module) -> dict[str, str]:
@@ -25,7 +24,9 @@ def _describe(member: nn.Module) -> dict[str, str]:
     first_names: dict[int, str] = {}
     for path, module in member.named_modules(remove_duplicate=False):
         kind = parametrize.type_before_parametrizations(module)
-        tensors = [(f"{path}.{name}".lstrip("."), x) for slot in SLOTS for name, x in getattr(module, slot).items()]
+        tensors = [
+            (f"{path}.{name}".lstrip("."), x) for slot in TENSOR_TABLES for name, x in getattr(module, slot).items()
+        ]
         for name, value in [(path, module), *tensors]:
             if value is None:
                 found[name] = "None"
@@ -89,7 +90,7 @@ def _check_module(module: nn.Module, where: str) -> None:
                 f"{where.capitalize()} owns an optimizer, {name!r}, which would go on updating weights that the "
                 "Ensemble does not use. Remove it, and make one optimizer from ensemble.parameters()."
             )
-    if any(nn.parameter.is_lazy(x) for slot in SLOTS for x in getattr(module, slot).values()):
+    if any(nn.parameter.is_lazy(x) for slot in TENSOR_TABLES for x in getattr(module, slot).values()):
         raise ValueError(f"{where.capitalize()} is lazy and has no weights yet. Call each member once, then stack.")
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from abreast import _torch
 from abreast._members.objects import PerMember
 from abreast._members.stacking import ignore
-from abreast._state.shadows import State, call_hooks
+from abreast._state.modules import State, call_hooks
 
 #: Every table of a module's hooks, with those that say how each hook is to be called.
 HOOK_TABLES = [key for key in _torch.MODULE_STATE if "hooks" in key]

@@ -22,9 +22,10 @@ from abreast._stacked.rows import made_from
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, has_marks, marks_of, wrap
 from abreast._stacked.transform import MembersTransform
+from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, call_hooks, modules_of, object_names
 from abreast._state.objects import ObjectMap
 from abreast._state.overlays import without_overlays
-from abreast._state.shadows import MACHINERY, SLOTS, Shadows, State, call_hooks, loose_names, modules_of
+from abreast._state.shadows import Shadows
 from abreast._state.variables import Missing
 
 #: By the id of what the module holds: that, and what a call is handed for it.
@@ -73,10 +74,10 @@ class Members:
         self._copied = [(module, name, getattr(module, name, None)) for module, name in self.stacks.copied]
         states = [vars(module).copy() for module in self.modules]
         for state in states:
-            for slot in SLOTS:
+            for slot in TENSOR_TABLES:
                 state[slot] = {name: self._hand(stack, name) for name, stack in state[slot].items()}
         self._parameters: Handed = {key: pair for key, pair in self._handed.items() if type(pair[0]) is nn.Parameter}
-        self._loose = list(map(loose_names, states))
+        self._loose = list(map(object_names, states))
         self._code: list[Any] = []
         mapper = None
         for state, loose in zip(states, self._loose, strict=True):
@@ -172,7 +173,7 @@ class Members:
             column = [own.states[place] for own in turns]
             keep_hooks(self.modules[place], column, owners, self.total, old_hooks)
             for merged, rows in [(state, column), (state["_buffers"], [own["_buffers"] for own in column])]:
-                for key in {key: None for row in (merged, *rows) for key in row if key not in MACHINERY}:
+                for key in {key: None for row in (merged, *rows) for key in row if key not in MODULE_INTERNALS}:
                     merged[key] = merge([restore(row.get(key, Missing)) for row in rows])
                     if merged[key] is Missing:
                         del merged[key]
@@ -187,7 +188,7 @@ class Members:
         own = []
         for shared, loose in zip(states, self._loose, strict=True):
             state = shared.copy()
-            for key in (*SLOTS, *loose):
+            for key in (*TENSOR_TABLES, *loose):
                 state[key] = pick(shared[key])
                 if state[key] is Missing:
                     del state[key]
@@ -281,7 +282,7 @@ class Members:
                 del own[name]
 
     def _keep_attributes(self, own: State, state: State, back: ObjectMap) -> None:
-        for key in (own.keys() | state.keys()) - MACHINERY:
+        for key in (own.keys() | state.keys()) - MODULE_INTERNALS:
             old, new = own.get(key, Missing), back(state.get(key, Missing))
             if self.indices is not None and new is not old:
                 full = {id(original) for original, _ in self._handed.values()}

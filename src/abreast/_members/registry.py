@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._dispatch.shell import Shell
 from abreast._stacked.tensor import Stacked
-from abreast._state.shadows import modules_of
+from abreast._state.modules import modules_of
 
 _roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 

@@ -15,14 +15,22 @@ from abreast._explain.report import warn_once
 from abreast._members.objects import DeepMap, MemberMap, Merger, PerMember
 from abreast._ops.operands import ATOMS
 from abreast._stacked.tensor import Stacked, marks_of
+from abreast._state.modules import (
+    MODULE_INTERNALS,
+    TENSOR_TABLES,
+    State,
+    call_hooks,
+    modules_of,
+    skip_flatten_parameters,
+)
 from abreast._state.objects import ObjectMap
-from abreast._state.shadows import MACHINERY, SLOTS, State, call_hooks, keep_weights_apart, modules_of
 from abreast._state.variables import Missing
 
 
 def _own_state(module: nn.Module) -> State:
     """A module's attributes, less its tensors and children and what torch derives."""
-    left_out = {*SLOTS, "_modules", *_torch.DERIVED_STATE, *(["forward", "_forward"] * _torch.is_compiled(module))}
+    compiled = ["forward", "_forward"] if _torch.is_compiled(module) else []
+    left_out = {*TENSOR_TABLES, "_modules", *_torch.DERIVED_STATE, *compiled}
     return {key: value for key, value in vars(module).items() if key not in left_out}
 
 
@@ -42,7 +50,7 @@ def _shared_objects(trees: Sequence[list[nn.Module]]) -> list[Any]:
         walk = Walk(lambda value: value)
         for module in tree:
             for key, value in _own_state(module).items():
-                if key not in MACHINERY or value:
+                if key not in MODULE_INTERNALS or value:
                     walk(value)
         seen.update({id(old): old for old, _ in walk.pairs()})
     return [value for value in shared.values() if not callable(value) or not hasattr(value, "__name__")]
@@ -59,7 +67,7 @@ def _blanks(tree: list[nn.Module], tensor: Callable[[int, str, str], Tensor]) ->
     for place, module in enumerate(tree):
         state = vars(blanks[id(module)])
         state["_modules"] = {name: blanks.get(id(child)) for name, child in module._modules.items()}
-        for slot in SLOTS:
+        for slot in TENSOR_TABLES:
             for name, old in getattr(module, slot).items():
                 if id(old) not in made:
                     made[id(old)] = tensor(place, slot, name)
@@ -70,7 +78,7 @@ def _blanks(tree: list[nn.Module], tensor: Callable[[int, str, str], Tensor]) ->
 def _counterparts(old: list[nn.Module], new: list[nn.Module], shared: Iterable[Any]) -> list[tuple[Any, Any]]:
     pairs: list[tuple[Any, Any]] = [*((value, value) for value in shared), *zip(old, new, strict=True)]
     for mine, theirs in zip(old, new, strict=True):
-        pairs += [(x, getattr(theirs, slot)[name]) for slot in SLOTS for name, x in getattr(mine, slot).items()]
+        pairs += [(x, getattr(theirs, slot)[name]) for slot in TENSOR_TABLES for name, x in getattr(mine, slot).items()]
     return pairs
 
 
@@ -125,13 +133,13 @@ def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
     merge = Merger((id(new) for _, new in _counterparts(trees[0], template, shared)), _stack_leaves)
     detach = ObjectMap(_copy_leaf, _counterparts(template, template, shared))
     for module, column in zip(template, zip(*states, strict=True), strict=True):
-        own = {key: column[0][key] for key in column[0].keys() & {*MACHINERY, "dynamo_ctx"}}
+        own = {key: column[0][key] for key in column[0].keys() & {*MODULE_INTERNALS, "dynamo_ctx"}}
         for key in {key: None for state in column for key in state if key not in own}:
             value = merge([state.get(key, Missing) for state in column])
             own[key] = PerMember(map(detach, value)) if isinstance(value, PerMember) else value
         vars(module).update(own, **_merge_hooks(column, merge))
         if isinstance(module, nn.RNNBase):
-            vars(module)["flatten_parameters"] = keep_weights_apart
+            vars(module)["flatten_parameters"] = skip_flatten_parameters
     for module in template:
         _torch.rederive(module)
     return template[0], shared
@@ -141,7 +149,7 @@ def copied_tensors(members: Sequence[nn.Module], stacked: nn.Module) -> list[tup
     """The module of `stacked`, and the name, of each parameter or buffer that some of `members` share."""
     found = []
     for module, *own in zip(modules_of(stacked), *map(modules_of, members), strict=True):
-        for slot in SLOTS:
+        for slot in TENSOR_TABLES:
             for name, stack in getattr(module, slot).items():
                 if stack is not None and len({id(getattr(each, slot)[name]) for each in own}) < len(own):
                     found.append((module, name))
@@ -157,7 +165,7 @@ def _merge_hooks(column: Sequence[State], merge: Merger) -> State:
     if not any(state[key] for state in column for key in _torch.CALL_HOOKS):
         return {}
     fullest = max(column, key=lambda state: sum(len(state[key]) for key in _torch.CALL_HOOKS))
-    merged = {key: value for key, value in fullest.items() if "ward_" in key and key in MACHINERY}
+    merged = {key: value for key, value in fullest.items() if "ward_" in key and key in MODULE_INTERNALS}
     for key in _torch.CALL_HOOKS:
         hooks = [list(state[key].values()) for state in column]
         styles = [[number in state.get(f"{key}_with_kwargs", ()) for number in state[key]] for state in column]

@@ -21,9 +21,17 @@ from abreast._stacked.tensor import Diverged, Stacked, diverged, wrap
 from abreast._stacked.transform import MembersTransform
 from abreast._state.contents import has_changed, refill
 from abreast._state.generators import is_generator
+from abreast._state.modules import (
+    TENSOR_TABLES,
+    assign,
+    call_hooks,
+    differing,
+    modules_of,
+    object_names,
+    skip_flatten_parameters,
+)
 from abreast._state.objects import ObjectMap, find_in
 from abreast._state.overlays import Overlay
-from abreast._state.shadows import SLOTS, assign, call_hooks, differing, keep_weights_apart, loose_names, modules_of
 from abreast._state.tree import leaves
 from abreast._state.variables import Missing
 
@@ -80,7 +88,7 @@ class _Overlaid(Binding):
         held = {**given, **self.copies}
         self.before = [{**vars(module), "_modules": module._modules.copy()} for module in modules]
         self.tables = [
-            {slot: {name: held.get(id(x), x) for name, x in getattr(module, slot).items()} for slot in SLOTS}
+            {slot: {name: held.get(id(x), x) for name, x in getattr(module, slot).items()} for slot in TENSOR_TABLES}
             for module in modules
         ]
         self._handed = [{slot: table.copy() for slot, table in tables.items()} for tables in self.tables]
@@ -90,7 +98,7 @@ class _Overlaid(Binding):
         super().__enter__()
         for module in self.modules:
             if isinstance(module, nn.RNNBase):
-                vars(module)["flatten_parameters"] = keep_weights_apart
+                vars(module)["flatten_parameters"] = skip_flatten_parameters
         self._overlay = Overlay(None, zip(self.modules, self.tables, strict=True))
         self._overlay.__enter__()
 
@@ -107,7 +115,7 @@ class _Overlaid(Binding):
     def assigned_tensors(self) -> Iterator[tuple[nn.Module, str, str, Any]]:
         """The module, table, name and new value of each parameter or buffer that the call has assigned."""
         for module, tables, handed in zip(self.modules, self.tables, self._handed, strict=True):
-            for slot in SLOTS:
+            for slot in TENSOR_TABLES:
                 yield from (
                     (module, slot, name, tables[slot].get(name, Missing))
                     for name in _changed(handed[slot], tables[slot])
@@ -180,7 +188,7 @@ class Weights:
         self._stacked = {key: wrap(stack) for key, stack in stacks.items()}
 
     def together(self) -> Binding:
-        loose = [vars(module)[name] for module in self.modules for name in loose_names(vars(module))]
+        loose = [vars(module)[name] for module in self.modules for name in object_names(vars(module))]
         if consumed := [value for value in loose if is_consumed(value) and not is_generator(value)]:
             raise Diverged(f"the module holds a {type(consumed[0]).__name__}, which each set must read in its turn")
         # BatchNorm does not read its statistics while it updates them. So each member may update a copy, and the

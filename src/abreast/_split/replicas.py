@@ -14,8 +14,8 @@ from abreast import _torch
 from abreast._dispatch.shell import Shell
 from abreast._split.group import Group
 from abreast._split.scope import current_scope
-from abreast._state.contents import changes
-from abreast._state.shadows import MACHINERY, Shadows, assign
+from abreast._state.modules import assign, differing
+from abreast._state.shadows import Shadows
 from abreast._state.variables import Missing
 
 #: The attributes that a run has assigned, by module and name.
@@ -54,11 +54,11 @@ def replica_of(
                     f"{name} is marked per_device but changed its {key}, which each device would do from its own rows. "
                     "Mark only the parts of it that keep no state."
                 )
-        changed = [changes(old, own) for (_, own), old in zip(pairs, before, strict=True)]
+        changed = [differing(old, own) for (_, own), old in zip(pairs, before, strict=True)]
     finally:
         shadows.release()
     for (real, own), names in zip(pairs, changed, strict=True):
-        assigned.update({(real, key): shadows.outward(own.get(key, Missing)) for key in names.keys() - MACHINERY})
+        assigned.update({(real, key): shadows.outward(own.get(key, Missing)) for key in names})
 
 
 def assign_all(runs: Sequence[Assigned], join: Callable[[str, list[Any]], Any]) -> None:

@@ -15,8 +15,8 @@ from abreast._dispatch.transform import suspended
 from abreast._explain.report import warn_once
 from abreast._stacked.tensor import diverged
 from abreast._state.hooks import Hook
-from abreast._state.shadows import Shadows, State
-from abreast._state.shadows import keep_weights_apart as keep_weights_apart  # Released pickles name it here.
+from abreast._state.modules import State
+from abreast._state.shadows import Shadows
 
 
 def is_derived(module: nn.Module, name: str) -> bool:

@@ -49,11 +49,6 @@ def package_of(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
 
 
-def is_constant(value: Any) -> bool:
-    """Whether `value` is a number or the like, or a tuple of such, as `kernel_size` is."""
-    return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
-
-
 def is_flat(value: Any) -> bool:
     """Whether `value` is copied and compared in one piece: a set, an array or a random generator."""
     return isinstance(value, (set, bytearray, torch.Generator)) or package_of(value) in ("numpy", "random")

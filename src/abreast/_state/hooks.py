@@ -1,7 +1,12 @@
 """A module's hooks, as its shadow runs them.
 
-A hook must see the shadow's tensors and attributes, yet many look their module up, as in `names[module]`. Where the
-real module will not do, a hook is given a proxy of the shadow that equals the real module.
+A hook must see the shadow's tensors and attributes. Yet many look their module up, as in `names[module]`, or ask
+`module is layer`. So `Shadows.adapted` calls a hook in one of three ways:
+
+- One of torch's, or one that belongs to the model as `self.remember` does, gets the shadow.
+- One that refers to none of the modules gets the real module, under an overlay that shows the shadow's tensors.
+- Any other, and any whose shadow has other attributes than the module, gets a proxy of the shadow. That equals the real
+  module, also as a key.
 """
 
 from __future__ import annotations
@@ -43,7 +48,7 @@ def proxy_of(shadow: nn.Module, module: nn.Module) -> Proxy:
     return _proxy_class(kind)(shadow, module)
 
 
-# A handle refers weakly to the table that it was registered in, so that must last as long as the module's own.
+# A handle refers weakly to the `HookTable` that gave it. This keeps that alive for as long as the module's own table.
 _with_handles = WeakIdKeyDictionary()
 
 
@@ -55,7 +60,7 @@ class HookTable(MutableMapping[int, Hook]):
         self._adapt: Callable[[Hook], Hook] | None = adapt
 
     def close(self) -> None:
-        """Let go of the call. Handles go on working."""
+        """Drop `adapt`, which keeps the call's tensors alive. Handles go on working."""
         self._adapt = None
 
     def __getitem__(self, key: int) -> Hook:

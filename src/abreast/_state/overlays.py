@@ -1,8 +1,8 @@
 """Overlays: other parameters and buffers for the real modules, which only the thread inside a call sees.
 
-They serve code that must have the very module, as a hook that asks `module is layer` does. A module's tables are
-replaced by `_Table`s, which pass everything on to the module's own unless an overlay is on. So one that Ctrl-C leaves
-behind does no harm, and other threads and signal handlers find the module's own tensors.
+They serve code that must have the real module, such as a hook that asks `module is layer`. The module's `_parameters`
+and `_buffers` are replaced by `_Table`s. A `_Table` shows the overlay's tensors to a thread that is inside the overlay,
+and the module's own to all other threads and to signal handlers. So one that Ctrl-C leaves behind does no harm.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from typing import Any
 from torch import nn
 
 from abreast._explain.report import is_library, warn_once
+from abreast._state.modules import TENSOR_TABLES
 
-SLOTS = ("_parameters", "_buffers")
-# Every call is entered through this file.
+# Every call of a wrapper has a frame in this file.
 _GUARD = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_dispatch", "interrupts.py")
 
 
@@ -55,7 +55,8 @@ def without_overlays(root: nn.Module) -> Iterator[None]:
 class Overlay:
     """Context manager, for any number of threads: inside it, each module has the tables of the state beside it.
 
-    `root` is the module whose shadows the call runs on. Without one it runs on the real modules, the first outermost.
+    `root` is the model whose shadows the call runs on. It is None if the call runs on the real modules, as `call_each`
+    does, and the first of `pairs` is then the module that is called.
     """
 
     def __init__(self, root: nn.Module | None, pairs: Iterable[tuple[nn.Module, dict[str, Any]]]) -> None:
@@ -70,12 +71,12 @@ class Overlay:
             while self._pairs:
                 module, state = self._pairs.pop()
                 attributes = vars(module)
-                for slot in SLOTS:
-                    if type(table := attributes[slot]) is not _Table:
+                for key in TENSOR_TABLES:
+                    if type(table := attributes[key]) is not _Table:
                         table = _Table(table)
                     table.users.add(self)
-                    self._installed.append((attributes, slot, table))
-                    attributes[slot], self.tables[id(table)] = table, state[slot]
+                    self._installed.append((attributes, key, table))
+                    attributes[key], self.tables[id(table)] = table, state[key]
         _thread.overlays += (self,)
 
     def __exit__(self, *exception: object) -> None:
@@ -84,14 +85,16 @@ class Overlay:
     def close(self) -> None:
         """Give the modules their plain tables back, unless another overlay needs them."""
         with _installing:
-            for attributes, slot, table in self._installed:
+            for attributes, key, table in self._installed:
                 table.users.discard(self)
-                if not table.users and attributes.get(slot) is table:
-                    attributes[slot] = table.own
+                if not table.users and attributes.get(key) is table:
+                    attributes[key] = table.own
             self._pairs, self._installed, self.tables = [], [], {}
 
 
 class _Table(MutableMapping[str, Any]):
+    """Takes the place of the dict `own` in a module. `users` are the overlays that have not been closed."""
+
     def __init__(self, own: Any) -> None:
         self.own, self.users = own, weakref.WeakSet[Overlay]()
 
@@ -102,7 +105,7 @@ class _Table(MutableMapping[str, Any]):
         return self.own
 
     def _listed(self) -> Any:
-        """A signal handler runs on the thread of the call, and lists the tensors if it saves a checkpoint."""
+        """The table to loop over. A signal handler that saves a checkpoint must get the module's own tensors."""
         table = self._shown()
         return self.own if table is not self.own and _in_signal_handler() else table
 
@@ -113,7 +116,7 @@ class _Table(MutableMapping[str, Any]):
         return table[name]
 
     def _warn_of_worker(self, name: str) -> None:
-        """A thread that runs the whole model makes a call of its own. One that runs a part may be a worker."""
+        """Warn if this thread runs a part of a model that is inside `call_each`: forward may have started it."""
         for overlay in list(self.users):
             if overlay.running is not None and overlay.tables.get(id(self), self.own).get(name) is not self.own[name]:
                 selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -153,7 +156,7 @@ class _Table(MutableMapping[str, Any]):
 
 
 def _in_signal_handler() -> bool:
-    """Whether one has begun since the innermost call did. Python passes a handler the frame that it interrupts."""
+    """Whether a handler has begun since the innermost call did. A handler has its caller's frame for an argument."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_filename == _GUARD:
             break

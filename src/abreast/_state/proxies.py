@@ -1,4 +1,4 @@
-"""Objects that pass for a module."""
+"""Proxies: objects that behave as a module does, and that `isinstance` takes for one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import nn
 
 
 class Proxy:
-    """Does to `target` whatever is done to it, and equals `identity`, also as a key of a dict."""
+    """Forwards calls, attributes and items to `target`. It equals `identity`, also as the key of a dict."""
 
     __slots__ = ("__weakref__", "_identity", "_target")
 

@@ -17,7 +17,8 @@ from abreast._devices import CPU
 
 Generators = dict[torch.device, Tensor]
 
-borrowing = threading.RLock()
+#: Held while a device's generator is seeded for one block, since all threads share that generator.
+lock = threading.RLock()
 
 
 def generators_of(devices: Iterable[torch.device]) -> Generators:
@@ -45,6 +46,7 @@ def drawing_from(states: Generators) -> Iterator[None]:
 
 
 def draw_seed() -> int:
+    """A seed from the CPU's generator."""
     return int(torch.randint(2**62, (), device=CPU))
 
 
@@ -73,7 +75,7 @@ def own_draws(device: torch.device, *, perhaps: bool = False) -> Iterator[None]:
     if device == CPU:
         yield
         return
-    with borrowing:
+    with lock:
         host = generators_of([CPU] if perhaps else [])
         with seeded([device], draw_seed()):
             start = generators_of([CPU, device] if perhaps else [])

@@ -1,7 +1,7 @@
 """Shadows: shallow copies of a model's modules, on which a call runs with other tensors than the model's own.
 
-The model itself is never changed for the length of a call. So another thread, a signal handler or the code after
-Ctrl-C always finds it whole.
+The model itself is not changed during the call. So another thread, a signal handler or the code after Ctrl-C always
+finds it with its own tensors.
 """
 
 from __future__ import annotations
@@ -11,74 +11,57 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from abreast import _torch
-from abreast._state.contents import blank_like, is_constant, parts_of, refill
+from abreast._state.contents import blank_like, package_of, parts_of, refill
 from abreast._state.hooks import Hook, HookTable, proxy_of
+from abreast._state.modules import (
+    TENSOR_TABLES,
+    State,
+    assign,
+    call_hooks,
+    differing,
+    modules_of,
+    object_names,
+    skip_flatten_parameters,
+)
 from abreast._state.objects import ObjectMap, find_in
-from abreast._state.overlays import SLOTS as SLOTS
 from abreast._state.overlays import Overlay
 from abreast._state.proxies import is_proxy
 from abreast._state.variables import Missing
 
-#: A module's `__dict__`.
-State = dict[str, Any]
-
-#: Attributes that are nn.Module's machinery, and not the model's own values.
-MACHINERY = _torch.MODULE_STATE | _torch.DERIVED_STATE
-call_hooks = operator.itemgetter(*_torch.CALL_HOOKS)
-
-
-def modules_of(root: nn.Module, wrappers: list[nn.Module] | None = None) -> list[nn.Module]:
-    """Each module of the tree once, with abreast's wrappers replaced by what they wrap, and added to `wrappers`."""
-    found, seen = [root], {id(root)}
-    for index, module in enumerate(found):
-        while "_wrapped" in vars(module) and "_modules" not in vars(module):
-            if wrappers is not None:
-                wrappers.append(module)
-            module = found[index] = vars(module)["_wrapped"]
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
-
-
-def loose_names(state: State) -> list[str]:
-    """The names of a module's own attributes that may lead to tensors or modules."""
-    return [key for key in state.keys() - MACHINERY if not is_constant(state[key])]
-
-
-def keep_weights_apart() -> None:
-    """Takes the place of an RNN's `flatten_parameters`, which would hand cuDNN weights that it cannot own."""
-
-
-def _same(value: Any) -> Any:
-    return value
+# nn.Module's own `__setattr__` would register the value, and a user's class may override it.
+_set = object.__setattr__
 
 
 class Shadows:
-    """A shadow for each module of `root`. It is of the module's class, and between `hold` and `release` it has other
-    attributes. At other times it shares the module's, so one that the user's code has kept does no harm.
+    """A shadow for each module of `root`, of that module's class.
 
-    Closures, bound methods, lists and objects that lead to a module lead to its shadow instead.
+    Between `hold` and `release` a shadow has its own attributes, in which closures, bound methods, lists and objects
+    lead to shadows where they led to modules. At other times it shares the module's `__dict__`, so one that the user's
+    code has kept behaves as the module does.
     """
 
     def __init__(self, root: nn.Module) -> None:
-        self._wrappers: list[nn.Module] = []
+        self._root, self._wrappers = root, list[nn.Module]()
         #: The real modules, in the order in which their states are given.
         self.modules = modules_of(root, self._wrappers)
-        self._root = root
-        self._pairs = {id(module): (module, _blank(module)) for module in (*self.modules, *self._wrappers)}
-        self._real = {id(shadow): module for module, shadow in self._pairs.values()}
+        self._pairs = [(module, _blank(module)) for module in (*self.modules, *self._wrappers)]
+        self._shadows = {id(module): shadow for module, shadow in self._pairs}
+        self._real = {id(shadow): module for module, shadow in self._pairs}
+        # The place, module and shadow of those that keep their state in `__dict__`. A scripted one keeps it in C++.
+        eager = enumerate(self._pairs[: len(self.modules)])
+        self._eager = [(place, *pair) for place, pair in eager if not isinstance(pair[0], ScriptModule)]
+        self._rnns = [place for place, module, _ in self._eager if isinstance(module, nn.RNNBase)]
         self._states: Sequence[State] = ()
+        self.forget()
 
     def __del__(self) -> None:
-        for module, shadow in getattr(self, "_pairs", {}).values():
+        for module, shadow in getattr(self, "_pairs", ()):
             if hasattr(type(module), "__del__"):  # It would close what the real module still uses.
-                object.__setattr__(shadow, "__class__", nn.Module)
+                _set(shadow, "__class__", nn.Module)
 
     @property
     def root(self) -> nn.Module:
@@ -86,11 +69,11 @@ class Shadows:
 
     def of(self, module: Any) -> Any:
         """The shadow of `module`; any other value as it is."""
-        return self._pairs.get(id(module), (None, module))[1]
+        return self._shadows.get(id(module), module)
 
     def pairs(self) -> list[tuple[Any, Any]]:
         """Each module and its shadow."""
-        return list(self._pairs.values())
+        return self._pairs
 
     @classmethod
     def holding(cls, root: nn.Module, substitute: Callable[[Tensor], Tensor]) -> Shadows:
@@ -99,10 +82,10 @@ class Shadows:
         states = []
         for module in self.modules:
             tables = {
-                slot: {name: x if x is None else substitute(x) for name, x in getattr(module, slot).items()}
-                for slot in SLOTS
+                key: {name: x if x is None else substitute(x) for name, x in getattr(module, key).items()}
+                for key in TENSOR_TABLES
             }
-            if isinstance(module, torch.jit.ScriptModule):  # Its tables are in C++.
+            if isinstance(module, ScriptModule):
                 children = {name: self.of(child) for name, child in module._modules.items()}
                 for name, value in chain(*(table.items() for table in (*tables.values(), children))):
                     setattr(self.of(module), name, value)
@@ -113,95 +96,48 @@ class Shadows:
     def hold(
         self,
         states: Sequence[State],
-        loose: Iterable[list[str]] | None = None,
-        sealed: Iterable[Any] = (),
+        names: Iterable[list[str]] | None = None,
+        shared: Iterable[Any] = (),
         in_backward: Callable[[Hook], Hook] | None = None,
     ) -> None:
         """Make `states` the shadows' attributes. Whatever the call assigns lands in them.
 
         Args:
             states: A new dict for each of `modules`, with new tables of parameters and buffers.
-            loose: The `loose_names` of each, if they are known.
-            sealed: Objects that must not be copied.
+            names: The `object_names` of each, if they are known.
+            shared: Objects that must not be copied.
             in_backward: Takes the place of `adapted` for backward hooks, which run after `release`.
         """
-        self._states, self._sealed = states, [(value, value) for value in sealed]
-        self._maps: dict[bool, ObjectMap] = {}
+        self.forget()
+        self._states, self._shared = states, list(shared)
+        self._names = list(map(object_names, states) if names is None else names)
         self._overlay: Overlay | None = None
         self._hooks: list[tuple[State, str, Any]] = []
         self._tables: list[State] = []
-        self._loose = list(map(loose_names, states) if loose is None else loose)
-        pairs = self._pairs
-        for module, shadow in pairs.values():
-            if type(shadow) is not type(module):
-                object.__setattr__(shadow, "__class__", type(module))
-        for module, state, names in zip(self.modules, states, self._loose, strict=True):
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
-            state["_modules"] = {name: x if x is None else pairs[id(x)][1] for name, x in state["_modules"].items()}
-            for key in (*names, _torch.COMPILED_CALL) if _torch.COMPILED_CALL in state else names:
-                if key in state:
-                    state[key] = self.inward(state[key])
+        shadows = self._shadows
+        for place, module, shadow in self._eager:
+            state = states[place]
+            if type(shadow) is not type(module):  # As `parametrize` may have done since the last call.
+                _set(shadow, "__class__", type(module))
+            children = state["_modules"]
+            state["_modules"] = {name: shadows.get(id(x), x) for name, x in children.items()} if children else {}
+            if self._names[place] or _torch.COMPILED_CALL in state:
+                own = state.keys() & {*self._names[place], _torch.COMPILED_CALL}
+                state.update({name: self.inward(state[name]) for name in own})
             if any(call_hooks(state)):
                 self._hooks += [(state, key, state[key]) for key in _torch.CALL_HOOKS if state[key]]
-            if isinstance(module, nn.RNNBase):
-                state["flatten_parameters"] = keep_weights_apart
             self._tables += (state, state["_parameters"], state["_buffers"], state["_modules"])
-            object.__setattr__(pairs[id(module)][1], "__dict__", state)
+            _set(shadow, "__dict__", state)
+        for place in self._rnns:
+            states[place]["flatten_parameters"] = skip_flatten_parameters
         for state, key, table in self._hooks:
             state[key] = HookTable(table, in_backward if in_backward and key in _torch.BACKWARD_HOOKS else self.adapted)
         for wrapper in self._wrappers:
-            own = {**vars(wrapper), "_wrapped": self.of(vars(wrapper)["_wrapped"])}
-            object.__setattr__(self.of(wrapper), "__dict__", own)
+            _set(self.of(wrapper), "__dict__", {**vars(wrapper), "_wrapped": self.of(wrapper._wrapped)})
         self._before = self._contents()
+        met = self._maps["shadows"].met() if "shadows" in self._maps else ()
         #: Whether the model has hooks, functions, or objects that lead to its modules.
-        self.has_code = bool(self._hooks) or any(
-            new is not old or callable(old) for mapper in self._maps.values() for old, new in mapper.met()
-        )
-
-    def overlay(self) -> Overlay:
-        """While the shadows are held: a context in which the real modules show the shadows' tensors."""
-        if self._overlay is None:
-            pairs = zip(self.modules, self._states, strict=True)
-            self._overlay = Overlay(self._root, (x for x in pairs if not isinstance(x[0], torch.jit.ScriptModule)))
-        return self._overlay
-
-    def _contents(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._tables)))
-
-    def _map(self, proxies: bool) -> ObjectMap:
-        if proxies not in self._maps:
-            pairs = [(module, proxy_of(shadow, module) if proxies else shadow) for module, shadow in self.pairs()]
-            self._maps[proxies] = (_Inward if proxies else _InwardByKeys)(_same, [*self._sealed, *pairs])
-        return self._maps[proxies]
-
-    def inward(self, value: Any) -> Any:
-        """`value`, leading to the shadows where it led to the modules."""
-        return self._map(proxies=False)(value)
-
-    def adapted(self, hook: Hook) -> Hook:
-        """`hook`, which takes a module first, ready to be called on a shadow."""
-        to_proxies = self._map(proxies=True)
-        outside = to_proxies(hook)
-        # A hook of torch's, or one that belongs to the model as `self.remember` does, works on the shadows alone.
-        is_own = outside is not hook and bool(find_in(hook, lambda value: value is self._root))
-        if is_own or type(hook).__module__.startswith("torch."):
-            return self.inward(hook)
-
-        def run(shadow: nn.Module, *rest: Any) -> Any:
-            module = self._real.get(id(shadow), shadow)
-            if outside is not hook or not self._states or differing(vars(module), vars(shadow)):
-                return outside(to_proxies(module), *rest)
-            before = vars(module).copy()
-            try:
-                with self.overlay():
-                    return hook(module, *rest)
-            finally:  # What the hook has assigned belongs to the call.
-                for key in differing(before, vars(module)):
-                    assign(vars(shadow), key, vars(module).get(key, Missing))
-                    assign(vars(module), key, before.get(key, Missing))
-
-        return run
+        self.has_code = bool(self._hooks) or any(new is not old or callable(old) for old, new in met)
 
     def release(self) -> bool:
         """End `hold`, and make the states lead to the real modules again. Says if the call assigned anything.
@@ -210,7 +146,6 @@ class Shadows:
         """
         now = self._contents()
         assigned = len(now) != len(self._before) or not all(map(operator.is_, now, self._before))
-        self._outward: ObjectMap | None = None
         if self._overlay is not None:
             self._overlay.close()
         for state, key, table in self._hooks:
@@ -218,75 +153,103 @@ class Shadows:
             state[key] = table
         for wrapper in self._wrappers:
             vars(wrapper).update({key: x for key, x in vars(self.of(wrapper)).items() if key != "_wrapped"})
-        for mapper in self._maps.values():
-            for original, _ in mapper.opened:
-                if (copy := mapper(original)) is not original:
+        for inward in self._maps.values():
+            for original, _ in inward.opened:
+                if (copy := inward(original)) is not original:
                     refill(original, {self.outward(key): self.outward(x) for key, x in (parts_of(copy) or {}).items()})
-        for module, state, loose in zip(self.modules, self._states, self._loose, strict=True):
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
-            object.__setattr__(shadow := self.of(module), "__dict__", vars(module))
+        for place, module, shadow in self._eager:
+            state = self._states[place]
+            _set(shadow, "__dict__", module.__dict__)
             if type(shadow) is not type(module):  # The call has changed it, as an `apply` that swaps layers may.
                 module.__class__ = type(shadow)
             if not assigned:
                 state["_modules"] = module._modules
-            for key in [*loose_names(state), "_modules"] if assigned else loose:
-                if (value := state.get(key, Missing)) is not Missing:
-                    state[key] = self.outward(value)
-            for table in call_hooks(state) if any(call_hooks(state)) else ():  # The call may have registered some.
-                table.update({key: self.outward(hook) for key, hook in table.items()})
+            for name in [*object_names(state), "_modules"] if assigned else self._names[place]:
+                if name in state:
+                    state[name] = self.outward(state[name])
+            if any(tables := call_hooks(state)):  # The call may have registered some.
+                for table in tables:
+                    table.update({key: self.outward(hook) for key, hook in table.items()})
         self._states, self._tables, self._before, self._hooks = [], [], [], []
         return assigned
 
     def forget(self) -> None:
         """Let go of all that the last call used, but for the shadows themselves."""
-        self._maps, self._outward = {}, None
+        self._maps: dict[str, ObjectMap] = {}  # From the modules to their "shadows" and their "proxies".
+        self._outward: ObjectMap | None = None
+
+    def _contents(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._tables)))
+
+    def overlay(self) -> Overlay:
+        """While the shadows are held: a context in which the real modules show the shadows' tensors."""
+        if self._overlay is None:
+            self._overlay = Overlay(self._root, [(module, self._states[place]) for place, module, _ in self._eager])
+        return self._overlay
+
+    def _map(self, pairs: list[tuple[Any, Any]], kind: type[ObjectMap] = ObjectMap) -> ObjectMap:
+        return kind(lambda value: value, [*((value, value) for value in self._shared), *pairs])
+
+    def inward(self, value: Any) -> Any:
+        """`value`, leading to the shadows where it led to the modules."""
+        if "shadows" not in self._maps:
+            self._maps["shadows"] = self._map(self._pairs, _ToShadows)
+        return self._maps["shadows"](value)
+
+    def _to_proxies(self, value: Any) -> Any:
+        if "proxies" not in self._maps:
+            self._maps["proxies"] = self._map([(x, proxy_of(shadow, x)) for x, shadow in self._pairs], _ToProxies)
+        return self._maps["proxies"](value)
+
+    def outward(self, value: Any) -> Any:
+        """After `release`: `value`, leading to the modules where it led to the shadows."""
+        if self._outward is None:
+            # Changes to the copy of a set are not carried over, so that copy stays.
+            copies = [x for inward in self._maps.values() for x in inward.inverse() if not isinstance(x[0], set)]
+            modules = [(key, module) for module, shadow in self._pairs for key in (module, shadow)]
+            self._outward = self._map([*modules, *copies])
+        return self._outward(value)
 
     def is_reached_from(self, value: Any) -> bool:
         """Whether code such as `value` can get at a shadow, through its closure or the objects that it holds."""
         return bool(find_in(value, lambda item: is_proxy(item) or id(item) in self._real))
 
-    def outward(self, value: Any) -> Any:
-        """After `release`: `value`, leading to the modules where it led to the shadows."""
-        if self._outward is None:
-            copies = [(new, old) for mapper in self._maps.values() for old, new in mapper.pairs() if new is not old]
-            copies = [pair for pair in copies if not isinstance(pair[0], set)]  # Nothing has carried changes back.
-            shadows = [(shadow, module) for module, shadow in self.pairs()]
-            real = [(module, module) for module, _ in self.pairs()]
-            self._outward = ObjectMap(_same, [*self._sealed, *real, *shadows, *copies])
-        return self._outward(value)
+    def adapted(self, hook: Hook) -> Hook:
+        """`hook`, which takes a module first, ready to be called on a shadow. See `hooks`."""
+        on_proxies = self._to_proxies(hook)
+        belongs_to_model = on_proxies is not hook and bool(find_in(hook, lambda value: value is self._root))
+        if belongs_to_model or package_of(hook) == "torch":
+            return self.inward(hook)
+
+        def run(shadow: nn.Module, *rest: Any) -> Any:
+            module = self._real.get(id(shadow), shadow)
+            if on_proxies is not hook or not self._states or differing(vars(module), vars(shadow)):
+                return on_proxies(self._to_proxies(module), *rest)
+            before = vars(module).copy()
+            try:
+                with self.overlay():
+                    return hook(module, *rest)
+            finally:  # What the hook has assigned belongs to the call.
+                for name in differing(before, vars(module)):
+                    assign(vars(shadow), name, vars(module).get(name, Missing))
+                    assign(vars(module), name, before.get(name, Missing))
+
+        return run
 
 
-class _Inward(ObjectMap):
+class _ToProxies(ObjectMap):
     def _map(self, value: Any) -> Any:
         # A copy of an object with a finalizer would close what the original still uses.
         return value if hasattr(type(value), "__del__") else super()._map(value)
 
 
-class _InwardByKeys(_Inward):
-    """Also copies a table that a closure looks modules up in. A proxy would be found in the original."""
+class _ToShadows(_ToProxies):
+    """Also copies a closure's table whose keys are modules. A proxy equals its module, but a shadow does not."""
 
     def _holds_layers(self, value: Any, depth: int = 2) -> bool:
         keys = list(value) if isinstance(value, (dict, set)) else []
         return super()._holds_layers(value, depth) or super()._holds_layers(keys, 0)
 
 
-def differing(first: State, second: State) -> list[str]:
-    """The names of the model's own attributes in which two states differ."""
-    if odd := [key for key in second if type(key) is not str]:  # Comparing these names has an effect.
-        return odd
-    names = (first.keys() | second.keys()) - MACHINERY
-    return [key for key in names if first.get(key, Missing) is not second.get(key, Missing)]
-
-
-def assign(state: State, key: str, value: Any) -> None:
-    if value is Missing:
-        state.pop(key, None)
-    else:
-        state[key] = value
-
-
 def _blank(module: nn.Module) -> nn.Module:
-    if isinstance(module, torch.jit.ScriptModule):
-        return _torch.blank_scripted(module)
-    return blank_like(module)
+    return _torch.blank_scripted(module) if isinstance(module, ScriptModule) else blank_like(module)

@@ -17,6 +17,7 @@ from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.transform import current_transform
 from abreast._explain.report import user_depth
 from abreast._ops.op import Op
+from abreast._state.modules import WrapperBase
 from abreast._state.proxies import Proxy, target_of
 
 W = TypeVar("W", bound="Wrapper")
@@ -28,12 +29,11 @@ Path = tuple[str, ...]
 _READ_THROUGH = ("training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
-class Wrapper(nn.Module):
+class Wrapper(WrapperBase):
     """Holds `_wrapped` outside the module tree. A subclass gives `_invoke`, and keeps its state by `_own`."""
 
     #: Public names that belong to the wrapper, and hide any of the model's.
     _reserved: ClassVar[tuple[str, ...]] = ()
-    _wrapped: nn.Module
 
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):

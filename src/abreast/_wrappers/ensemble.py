@@ -28,9 +28,9 @@ from abreast._members.slices import Slices
 from abreast._ops.operands import ATOMS
 from abreast._stacked.binding import Binding
 from abreast._stacked.tensor import Stacked, stack_of, wrap
+from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, modules_of
 from abreast._state.objects import ObjectMap
 from abreast._state.overlays import without_overlays
-from abreast._state.shadows import MACHINERY, SLOTS, modules_of
 from abreast._wrappers.base import Part, Path, Wrapper, descend, rename_versions, unwrap
 
 _PROPERTIES = (property, functools.cached_property)
@@ -307,7 +307,7 @@ class Ensemble(Wrapper):
         if _is_property(module, name):  # Its code expects one member's shapes.
             return self._call(path, "__getattribute__", name)
         value = super()._read(path, module, name)
-        if name in MACHINERY or name not in vars(module) or any(value is shared for shared in self._shared):
+        if name in MODULE_INTERNALS or name not in vars(module) or any(value is shared for shared in self._shared):
             return value
         known = [(other, other) for other in (*self._shared, *modules_of(self._wrapped))]
         return _Unstacked(self._total, known)(value)
@@ -318,7 +318,7 @@ class Ensemble(Wrapper):
         if _is_property(module, name):
             self._call(path, "__setattr__", name, value)
             return
-        old, in_slot = vars(module).get(name), any(name in getattr(module, slot) for slot in SLOTS)
+        old, in_slot = vars(module).get(name), any(name in getattr(module, slot) for slot in TENSOR_TABLES)
         if isinstance(value, Each):
             value = expand_each(value[0], self._total)[0]
             value = value.stack if in_slot and type(value) is Stacked else value

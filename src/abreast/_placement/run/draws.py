@@ -30,7 +30,7 @@ def _digest(state: Tensor) -> int:
 def note_draw(model: nn.Module, devices: Iterable[torch.device]) -> None:
     """`model` is about to draw. Move these devices' generators on, so that only a restored state comes again."""
     seen = _seen.setdefault(model, {})
-    with seeds.borrowing, _torch.no_interception(), _torch.no_transforms():
+    with seeds.lock, _torch.no_interception(), _torch.no_transforms():
         states = {d: _digest(x) for d, x in seeds.generators_of({CPU, *devices}).items()}
         host = states.pop(CPU)
         for device, state in states.items():

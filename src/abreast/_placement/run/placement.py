@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._placement.plan.plan import Plan
+from abreast._state.modules import is_wrapper
 
 
 def is_sealed(module: nn.Module) -> bool:
     """Whether the module's operations are hidden from a call, as scripted code's and another wrapper's are."""
-    return isinstance(module, torch.jit.ScriptModule) or "_wrapped" in vars(module)
+    return isinstance(module, torch.jit.ScriptModule) or is_wrapper(module)
 
 
 def named_tensors(prefix: str, module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
