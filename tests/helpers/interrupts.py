@@ -7,7 +7,7 @@ import sys
 import torch
 
 from abreast import _torch
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import current_transform
 from abreast._explain.report import is_library
 
 

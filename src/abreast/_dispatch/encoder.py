@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import current_transform
 from abreast._ops.op import Op
 
 

@@ -5,17 +5,18 @@ The gates are installed on first use, never on import. Outside a wrapped call th
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from abreast import _torch
-from abreast._dispatch.shell import Shell, flatten, has_shell
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.shell import Shell, flatten, shell_among
+from abreast._dispatch.stack import listening_below, no_modes, thread
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 
@@ -32,32 +33,34 @@ def install() -> None:
         return
     with _installing:
         if not _installed:
-            _torch.reroute_function_apply(_opaque)
-            _torch.reroute_scripts(_opaque)
+            _torch.reroute_function_apply(opaque)
+            _torch.reroute_scripts(opaque)
             _torch.reroute_variable(_variable)
             _torch.reroute_checkpoint(_checkpoint)
-            _torch.run_compiled_code_eagerly(lambda: current_transform() is not None)
+            _torch.run_compiled_code_eagerly(lambda: bool(thread.stack))
             _installed = True
 
 
-def _opaque(owner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    op, call = Op(run, args, kwargs), current_transform()
-    kind = has_shell(op.tensors())
+def opaque(
+    owner: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], below: float = math.inf
+) -> Any:
+    """Give a call of `owner`, a Function or scripted code, to the highest transform under the level `below`."""
     if owner is CheckpointFunction:  # Its region may return shells though it is given none.
         return _reentrant_checkpoint(run, *args)
-    if kind is None and call is None:
-        result = run(*args, **kwargs)
-        if has_shell(tensors_in(result)) and torch.is_grad_enabled() and any(x.requires_grad for x in op.tensors()):
-            raise RuntimeError(
-                f"{getattr(owner, '__name__', owner)} returned a split or stacked tensor, whose gradient would be "
-                "lost. Have it return abreast.gather(x)."
-            )
-        return result
-    with _torch.no_modes():
-        if kind is not None:
-            return kind.opaque(op, owner)
-        assert call is not None
-        return call.opaque(op, owner)
+    op = Op(run, args, kwargs, listening_below(below))
+    if (kind := shell_among(op.tensors())) is not None and (op.transform is None or op.transform.level < kind.level):
+        op.transform = kind.transform()
+    if op.transform is not None:
+        with no_modes(op.transform.level):
+            return op.transform.opaque(op, owner)
+    result = run(*args, **kwargs)
+    is_outside = below == math.inf and torch.is_grad_enabled()  # Otherwise the transform above looks at the result.
+    if is_outside and shell_among(tensors_in(result)) and any(x.requires_grad for x in op.tensors()):
+        raise RuntimeError(
+            f"{getattr(owner, '__name__', owner)} returned a split or stacked tensor, whose gradient would be "
+            "lost. Have it return abreast.gather(x)."
+        )
+    return result
 
 
 def _variable(
@@ -70,8 +73,17 @@ def _variable(
 
 
 def _recomputation() -> Callable[[], Any]:
-    call = current_transform()
-    return nullcontext if call is None else call.recomputing()
+    """The context that pushes the present transforms again, when backward recomputes a checkpointed region."""
+    contexts = [transform.recomputing() for transform in thread.stack]
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context())
+            yield
+
+    return again
 
 
 def _reentrant_checkpoint(apply: Callable[..., Any], function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
@@ -96,7 +108,7 @@ def _checkpoint(
     start: Callable[..., Iterator[None]], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[None]:
     """Have a non-reentrant checkpoint recompute once, and under the call that it first ran under."""
-    if not torch.is_grad_enabled() or (current_transform() is None and not has_shell(tensors_in((args, kwargs)))):
+    if not torch.is_grad_enabled() or (not thread.stack and not shell_among(tensors_in((args, kwargs)))):
         yield from start(function, args, kwargs)
         return
     inputs, rebuild = flatten(args)

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast import _torch
 from abreast._devices import Device, as_device, send
 from abreast._dispatch.shell import Shell
+from abreast._dispatch.stack import no_modes
 from abreast._state.objects import map_objects
 
 
@@ -22,9 +22,9 @@ def gather(tree: Any, device: Device | None = None) -> Any:
     target = None if device is None else as_device(device)
 
     def plain(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, Shell):
-            return tensor.full_tensor(target)
+        while isinstance(tensor, Shell):  # A stacked tensor may hold a split one.
+            tensor = tensor.full_tensor(target)
         return tensor if target is None else send(tensor, target)
 
-    with _torch.no_modes():
+    with no_modes():
         return map_objects(plain, tree)

@@ -15,24 +15,24 @@ from typing import Any, TypeVar
 import torch
 
 from abreast import _torch
-from abreast._dispatch.transform import current_transform, set_current_transform
+from abreast._dispatch.stack import thread
 from abreast._state.overlays import active_overlays, set_active_overlays
 
 C = TypeVar("C", bound=Callable[..., Any])
 
 
 def guarded(function: C) -> C:
-    """Decorator: if `function` raises, the thread's modes and current call are as they were before it began."""
+    """Decorator: if `function` raises, the thread's modes and transforms are as they were before it began."""
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        call, modes, overlays = current_transform(), _torch.mode_stacks(), active_overlays()
+        transforms, modes, overlays = thread.stack, _torch.mode_stacks(), active_overlays()
         grad_enabled, multithreading = torch.is_grad_enabled(), _torch.is_multithreading_enabled()
         try:
             return function(*args, **kwargs)
         except BaseException as error:
             _finish_exits(error.__traceback__)
-            set_current_transform(call)
+            thread.stack = transforms
             set_active_overlays(overlays)
             _torch.set_mode_stacks(modes)
             torch.set_grad_enabled(grad_enabled)

@@ -9,7 +9,6 @@ from types import FunctionType
 from typing import Any
 
 from abreast import _torch
-from abreast._dispatch.transform import current_transform
 from abreast._ops.op import Op
 
 #: Computes `op`, or declines it, before it has had any effect: it returns NotImplemented, or a helper raises `Decline`.
@@ -78,8 +77,5 @@ def decompose(op: Op) -> Any:
     body = python_body(op.func)
     if body is None:
         return NotImplemented
-    call = current_transform()
-    if call is None:
-        return body(*op.args, **op.kwargs)
-    with call.listening():
+    with op.transform.listening():
         return body(*op.args, **op.kwargs)

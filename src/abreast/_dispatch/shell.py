@@ -10,10 +10,14 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._dispatch.rules import Rules
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import no_modes, thread
 from abreast._ops.op import Op
 
 S = TypeVar("S", bound="Shell")
+
+
+#: The level of each subclass of Shell. A look-up here is the quickest way to tell them from other classes.
+LEVELS: dict[type, int] = {}
 
 
 def _is_on(kind: str) -> Any:
@@ -23,9 +27,13 @@ def _is_on(kind: str) -> Any:
 class Shell(Tensor):
     """Operations are intercepted above autograd, so the graph holds only the plain parts and backward is torch's own.
 
-    A subclass gives `rules`, `fallback`, `opaque`, `parts`, `with_parts` and `whole`.
+    A subclass gives `level`, `idle`, `rules`, `parts`, `rebuilder` and `full_tensor`.
     """
 
+    #: The level of the transform that runs operations on this tensor.
+    level: ClassVar[int]
+    #: Makes such a transform for a single operation, as the tensor may outlive the call that made it.
+    idle: ClassVar[Callable[[], Any]]
     rules: ClassVar[Rules]
 
     # Instance attributes. They hide Tensor's own, which would report `meta` and cost a trip through the mode.
@@ -33,6 +41,17 @@ class Shell(Tensor):
     dtype: torch.dtype = None  # type: ignore[assignment]
     device: torch.device = None  # type: ignore[assignment]
     ndim: int = 0
+
+    def __init_subclass__(cls) -> None:
+        LEVELS[cls] = cls.level
+
+    @classmethod
+    def transform(cls) -> Any:
+        """The transform that operations on this tensor go to: the one that is running at its level, or an idle one."""
+        for transform in thread.stack:
+            if transform.level == cls.level:
+                return transform
+        return cls.idle()
 
     @classmethod
     def make(cls: type[S], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> S:
@@ -50,7 +69,7 @@ class Shell(Tensor):
         return self
 
     def parts(self) -> list[Tensor]:
-        """The plain tensors that this one holds."""
+        """The tensors that this one holds. They are plain, or shells of a lower level."""
         raise NotImplementedError
 
     def with_parts(self: S, parts: Sequence[Tensor]) -> S:
@@ -66,50 +85,33 @@ class Shell(Tensor):
         raise NotImplementedError
 
     @classmethod
-    def fallback(cls, op: Op) -> Any:
-        """Run an operation that has no rule, or whose rule declined. Always right, or raises."""
-        raise NotImplementedError
-
-    @classmethod
-    def opaque(cls, op: Op, owner: Any) -> Any:
-        """Run `owner`, a custom autograd Function or scripted code, which `op.func` calls. It must get no shell."""
-        raise NotImplementedError
-
-    @classmethod
     def dispatch_op(cls, op: Op) -> Any:
-        rule = cls.rules.get(op.func)
-        if rule is not None and op.kwargs.get("out") is None:
-            result = rule(op.respelled() if op.kwargs else op)
-            if result is not NotImplemented:
-                return result
-        return cls.fallback(op)
+        op.transform = cls.transform()
+        return op.transform.shelled(op)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, call = Op(func, args, kwargs or {}), current_transform()
-        return cls.dispatch_op(op) if call is None else call.shelled(cls, op)
+        """Torch comes here when no mode is on: outside a call, or inside a rule of the lowest transform."""
+        if len(types) > 1 and any(LEVELS.get(kind, -1) > cls.level for kind in types):
+            return NotImplemented
+        return cls.dispatch_op(Op(func, args, kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """The last net, for C++ code that ignores `__torch_function__`. Autograd cannot record from down here."""
-        op = Op(func, args, kwargs or {})
+        op = Op(func, args, kwargs or {}, cls.transform())
         detaches = func is torch.ops.aten.detach.default
         if torch.is_grad_enabled() and not detaches and any(tensor.requires_grad for tensor in op.tensors()):
             raise RuntimeError(
                 f"{func} received a {cls.__name__.lower()} tensor from code that bypasses __torch_function__, "
                 "where its gradient would be lost. Pass it abreast.gather(x), or x.detach() if no gradient is wanted."
             )
-        with _torch.below_dispatch(), _torch.no_modes():
+        with _torch.below_dispatch(), no_modes():
             if detaches:
                 return args[0].detach()
             if op.kwargs.get("device") == torch.device("meta"):  # C++ took the shell's device for the data's.
                 op.kwargs["device"] = args[0].device
-            return cls.caught(op)
-
-    @classmethod
-    def caught(cls, op: Op) -> Any:
-        """Run an operation that reached the last net."""
-        return cls.fallback(op)
+            return op.transform.caught(op)
 
     is_cpu, is_cuda, is_meta, is_mps, is_xpu = map(_is_on, ("cpu", "cuda", "meta", "mps", "xpu"))
 
@@ -143,9 +145,10 @@ class Shell(Tensor):
         return id(self)
 
 
-def has_shell(tensors: Sequence[Tensor]) -> type[Shell] | None:
-    """The class of the first shell among `tensors`."""
-    return next((type(tensor) for tensor in tensors if isinstance(tensor, Shell)), None)
+def shell_among(tensors: Sequence[Tensor]) -> type[Shell] | None:
+    """The class of the shell of the highest level among `tensors`."""
+    kinds = [type(tensor) for tensor in tensors if isinstance(tensor, Shell)]
+    return max(kinds, key=LEVELS.__getitem__) if kinds else None
 
 
 #: Questions that depend only on shape and dtype. Register `describe` for them.
@@ -167,11 +170,18 @@ def stand_in(value: Any) -> Any:
 
 
 def flatten(values: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
-    """`values` with each shell's parts in its place, and the function that puts such a list together again."""
+    """`values` with each shell's plain tensors in its place, and the function that puts such a list together again."""
     flat: list[Any] = []
     steps: list[tuple[int, int, Any]] = []
     for value in values:
         parts = value.parts() if isinstance(value, Shell) else [value]
         steps.append((len(flat), len(flat) + len(parts), value.rebuilder() if isinstance(value, Shell) else None))
         flat += parts
-    return flat, lambda flat: [flat[start] if build is None else build(flat[start:end]) for start, end, build in steps]
+
+    def rebuild(flat: Sequence[Any]) -> list[Any]:
+        return [flat[start] if build is None else build(flat[start:end]) for start, end, build in steps]
+
+    if not any(isinstance(part, Shell) for part in flat):
+        return flat, rebuild
+    plain, rebuild_parts = flatten(flat)
+    return plain, lambda plain: rebuild(rebuild_parts(plain))

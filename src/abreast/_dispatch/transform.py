@@ -1,112 +1,70 @@
-"""A wrapped call: the mode under which the user's Python runs once."""
+"""`Transform`: the base of everything that changes how the torch calls of the user's code run."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from abreast import _torch
+from abreast._dispatch import gates
+from abreast._dispatch.shell import LEVELS
+from abreast._dispatch.stack import Mode, current_transform, no_modes, suspended, thread
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 
 
-class _Thread(threading.local):
-    call: Transform | None = None
+class Transform(Mode):
+    """Sees every operation inside `active()`, and holds what is cached for that one call of a wrapper.
 
-
-_thread = _Thread()
-
-
-def current_transform() -> Transform | None:
-    """The innermost wrapped call on this thread."""
-    return _thread.call
-
-
-def set_current_transform(call: Transform | None) -> None:
-    _thread.call = call
-
-
-class suspended:
-    """Context manager: run a block as if there were no wrapped call. A class, since a generator is slower."""
-
-    def __enter__(self) -> None:
-        self._call, _thread.call = _thread.call, None
-
-    def __exit__(self, *exception: object) -> None:
-        _thread.call = self._call
-
-
-class _Mode(TorchFunctionMode):
-    def __init__(self, call: Transform) -> None:
-        self.call = call
-
-    def __exit__(self, *exception: Any) -> None:
-        if exception[0] is None or _torch.mode_stacks()[0]:  # An interrupt inside `no_modes` leaves none to pop.
-            super().__exit__(*exception)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _thread.call is not self.call:
-            return func(*args, **(kwargs or {}))
-        op = Op(func, args, kwargs or {})
-        for kind in types:
-            if hasattr(kind, "dispatch_op"):
-                return self.call.shelled(kind, op)
-        return self.call.plain(op)
-
-
-class Transform:
-    """Sees every operation of one top-level call, and holds all that is cached for it. Each capability has a subclass.
-
-    Its methods run with the mode off, so the torch functions that they call do not come back to it.
+    A subclass sets `level`, and overrides the methods that it needs: by default, each hands on to the transform below.
+    They run with this transform's mode off, so the torch functions that they call go to that one too.
     """
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Make this the thread's current call. It may be entered again later, on any thread."""
-        from abreast._dispatch.gates import install
-
-        install()
-        outer, _thread.call = _thread.call, self
-        try:
+        """Push this transform, hiding any at or above its level. It may be pushed again later, on any thread."""
+        gates.install()
+        with suspended(self.level):
+            thread.stack += (self,)
             with self.listening():
                 yield
-        finally:
-            _thread.call = outer
 
     def listening(self) -> AbstractContextManager[Any]:
-        """Turn the mode on again inside a rule, which otherwise runs with it off."""
-        return _Mode(self)
+        """Turn the mode on again inside one of the methods below."""
+        return self
 
     def plain(self, op: Op) -> Any:
-        """Run an operation that has no split or stacked argument."""
+        """Run an operation that has none of this transform's own tensors among its arguments."""
         return op.run()
 
-    def shelled(self, kind: Any, op: Op) -> Any:
-        """Run an operation with an argument of the Shell subclass `kind`."""
-        return kind.dispatch_op(op)
+    def shelled(self, op: Op) -> Any:
+        """Run an operation that has one. Only a transform with a `Shell` class of its own gets these."""
+        raise NotImplementedError
 
     def opaque(self, op: Op, owner: Any) -> Any:
-        """Run code that must not meet a shell inside, and has no shell among its arguments.
+        """Run code that ignores `__torch_function__`: `owner` is an autograd Function, or is scripted.
 
-        `owner` is a custom autograd Function, or a scripted function or method.
+        That code must not be given this transform's own tensors, as their gradients would be lost.
         """
-        with suspended():
-            result = op.run()
-        if torch.is_grad_enabled() and any(hasattr(tensor, "dispatch_op") for tensor in tensors_in(result)):
+        with suspended(self.level):
+            result = self.handed_down(op, owner).run()
+        if torch.is_grad_enabled() and any(LEVELS.get(type(x)) == self.level for x in tensors_in(result)):
             raise RuntimeError(
                 f"{getattr(owner, '__name__', owner)} used a split or stacked tensor that is not among its arguments, "
                 "so its gradient would be lost. Pass that tensor as an argument."
             )
         return result
 
+    def handed_down(self, op: Op, owner: Any) -> Op:
+        """An `op` that `opaque` was given, changed so that running it calls `opaque` of the transform below."""
+        return op.like(partial(_opaque_below, self.level, owner, op.func))
+
     def nested(self, op: Op) -> Any:
-        """Run another wrapper's call, made from inside this one. `op.func` must get no shell of this call."""
-        with suspended():
+        """Run a call of another wrapper that cannot run on top of this transform, and must get none of its tensors."""
+        with suspended(self.level):
             return op.run()
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
@@ -115,3 +73,39 @@ class Transform:
         The second run must save the same tensors in the same order, though the call has ended and its caches are gone.
         """
         return self.active
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self not in thread.stack:
+            return func(*args, **(kwargs or {}))
+        handle = self.plain
+        for kind in types:
+            level = LEVELS.get(kind, -1)
+            if level == self.level:
+                handle = self.shelled
+            elif level > self.level:
+                return self._for_a_higher_rule(kind, Op(func, args, kwargs or {}))
+        return handle(Op(func, args, kwargs or {}, self))
+
+    def _for_a_higher_rule(self, kind: Any, op: Op) -> Any:
+        """A rule further up has used one of its own tensors. Its transform goes first, and this one must come next."""
+        if (owner := kind.transform()) not in thread.stack:  # The tensor is left over from an earlier call.
+            return kind.dispatch_op(op)
+        op.transform = owner
+        with self:
+            return owner.shelled(op)
+
+
+def call_at(level: int, op: Op) -> Any:
+    """Run `op`, a call of a wrapper, once each transform at or above `level` has made way for it."""
+    if (top := current_transform()) is None or top.level < level:
+        return op.run()
+    with no_modes(top.level):
+        return top.nested(Op(partial(_call_again, level, op.func), op.args, op.kwargs, top))
+
+
+def _call_again(level: int, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return call_at(level, Op(func, args, kwargs))
+
+
+def _opaque_below(level: int, owner: Any, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return gates.opaque(owner, func, args, kwargs, level)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast import _torch
+from abreast._dispatch.stack import no_modes
 from abreast._distributed.collectives import as_bytes
 from abreast._ops.operands import ATOMS
 from abreast._state.contents import container_parts, first_items, parts_of
@@ -61,7 +61,7 @@ def _checksum(tensor: Tensor) -> Tensor:
 
 def fingerprint(value: Any) -> int:
     """A number for `value`, with the shapes and values of its tensors."""
-    with _torch.no_modes():
+    with no_modes():
         return digest(outline(value, lambda x: f"{x.shape}{checksums([x])}"))
 
 

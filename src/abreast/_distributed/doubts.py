@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast import _torch
+from abreast._dispatch.stack import no_modes
 from abreast._distributed.lookups import lookups, picked_rows
 from abreast._distributed.places import verb
 from abreast._explain.report import user_line
@@ -46,7 +46,7 @@ class Doubt:
             raise self.error
         for lookup in lookups(op, name):
             if lookup.size == self.rows.total and lookup.indices.ndim and lookup.indices.numel():
-                with _torch.no_modes():
+                with no_modes():
                     if lookup.indices.max() < max(self.rows.rows.values()):
                         raise self.error
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import current_transform
 from abreast._distributed.lookups import Lookup
 from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once

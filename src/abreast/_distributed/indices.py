@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast import _torch
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import no_modes
 from abreast._distributed.doubts import Doubt
 from abreast._distributed.index_checks import Origin, doubt_of, judge, judge_masks
 from abreast._distributed.lookups import lookups
 from abreast._distributed.places import MOVES, Run, verb
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
+from abreast._split.backward import Unsplit
 from abreast._split.tensor import Split, is_spread
 
 _ARITHMETIC = frozenset("add sub mul div truediv floordiv floor_divide mod remainder fmod floor round abs".split())
@@ -39,14 +39,16 @@ _FIRST_ONLY = frozenset(
 )
 
 
+class _Following(Unsplit):
+    def shelled(self, op: Op) -> Any:
+        return follow(op, self.run_rule)
+
+
 class Followed(Split):
     """A split tensor that has an origin. Being of a subclass, it is asked first, also outside a call."""
 
+    idle = _Following
     origin: Origin | None = None
-
-    @classmethod
-    def dispatch_op(cls, op: Op) -> Any:
-        return follow(op, Split.dispatch_op)
 
     def rebuilder(self) -> Callable[[Sequence[Tensor]], Any]:
         build, origin = super().rebuilder(), self.origin
@@ -87,7 +89,7 @@ def follow(op: Op, run: Run) -> Any:
     operands, name = op.tensors(), verb(op)
     if not any(map(origin_of, operands)):
         return run(op)
-    with _torch.no_modes():
+    with no_modes():
         for lookup in lookups(op.respelled() if op.kwargs else op, name):
             if (origin := origin_of(lookup.indices)) is not None:
                 judge(op.name, lookup, origin)
@@ -100,7 +102,7 @@ def follow(op: Op, run: Run) -> Any:
         if takes_one or name in ("max", "amax") or name in _ORDERING:
             first.counted.append(op.name)
         if takes_one or name in _READING or name in _LOSING:
-            _lose(op.name, first, None if name in _LOSING else getattr(current_transform(), "doubt", None))
+            _lose(op.name, first, None if name in _LOSING else getattr(op.transform, "doubt", None))
     for y in tensors_in(result)[: 1 if name in _ORDERING else None]:
         if origin is not None and y.dtype != torch.bool:
             mark(y, origin)

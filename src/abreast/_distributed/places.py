@@ -8,8 +8,8 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
-from torch.overrides import TorchFunctionMode
 
+from abreast._dispatch.stack import SPLIT, Mode
 from abreast._ops.op import Op
 
 T = TypeVar("T")
@@ -34,8 +34,10 @@ def innermost() -> Any:
     return None if frame is None else frame.f_locals["place"]
 
 
-class Watching(TorchFunctionMode):
+class Watching(Mode):
     """Shows `follow` the operations of code that runs while the call is suspended."""
+
+    level = SPLIT
 
     def __init__(self, follow: Callable[[Op, Run], Any]) -> None:
         self.follow = follow

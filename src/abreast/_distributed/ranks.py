@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from abreast._devices import CPU, Device, send
 from abreast._dispatch.shell import flatten
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import current_transform
 from abreast._distributed import indices, lists, places
 from abreast._distributed.agreement import agree, names_of
 from abreast._distributed.collectives import broadcast

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._dispatch.stack import no_modes
 from abreast._distributed import indices, own_collectives, places
 from abreast._distributed.doubts import Doubt
 from abreast._distributed.group import RankGroup
@@ -62,7 +63,7 @@ class RankTransform(SplitTransform):
         return partial(RankTransform, self.group, self.batch, self.dim, self.rows, self.fsdp)
 
     def argument(self, tensor: Tensor, axis: int) -> Split:
-        with self.active(), _torch.no_modes():  # So that the group sees that the tensor is older than the call.
+        with self.active(), no_modes():  # So that the group sees that the tensor is older than the call.
             return super().argument(tensor, axis)
 
     def partition(self, group: Group, rows: int) -> Partition:
@@ -77,15 +78,17 @@ class RankTransform(SplitTransform):
             self.group.settle(op.args[0])
         return self._run(op, partial(indices.follow, run=super().plain) if indices.may_meet(op) else super().plain)
 
-    def shelled(self, kind: Any, op: Op) -> Any:
-        is_unseen = kind is not indices.Followed and indices.may_meet(op)
-        return self._run(op, partial(indices.follow, run=kind.dispatch_op) if is_unseen else kind.dispatch_op)
+    def shelled(self, op: Op) -> Any:
+        is_followed = indices.may_meet(op) or indices.Followed in map(type, op.tensors())
+        return self._run(op, partial(indices.follow, run=self.run_rule) if is_followed else self.run_rule)
 
     def opaque(self, op: Op, owner: Any) -> Any:
         """The backward of the model's own Function need not be linear, so it must get true gradients.
 
         One that runs inside an operation, or belongs to abreast or FSDP, may have been given pieces.
         """
+        if any(isinstance(x, Split) for x in op.tensors()):
+            return super().opaque(op, owner)
         if self._operations or getattr(owner, "__module__", "").startswith(("abreast.", "torch.distributed.")):
             return super().opaque(op, owner)
         with places.Watching(partial(own_collectives.follow, self.repeats)):

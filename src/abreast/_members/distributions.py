@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import current_transform
 from abreast._stacked.tensor import Stacked
 from abreast._stacked.transform import drawing_for_each
 from abreast._state.contents import with_parts

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast import _torch
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import current_transform
 from abreast._explain.report import warn_once
 from abreast._members import registry
 from abreast._stacked.absence import anyone_absent, present

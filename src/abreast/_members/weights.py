@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._members.objects import is_consumed
 from abreast._members.slices import Slices
 from abreast._stacked.binding import Binding, is_derived
@@ -162,13 +162,13 @@ class _Overlaid(Binding):
             with overlay:
                 yield
             return
-        with suspended():
+        with suspended(MEMBERS):
             again = _Overlaid(self.modules, self.given, self.norms, self.count)
         try:
             with again:
                 yield
         finally:
-            with suspended():
+            with suspended(MEMBERS):
                 again.keep(order=-1)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast import _torch
+from abreast._dispatch.stack import no_modes
 from abreast._ops.op import Op
 from abreast._placement.run.argument_copies import FLAGS, REBINDS, RESHAPES, link
 from abreast._placement.run.batches import take_rows
@@ -49,13 +49,13 @@ class Cut:
         """`run(op)`, where the first operand `is_given`, and holds `copy`."""
         if op.name in FLAGS:
             self._is_flagged |= not self.tensor.requires_grad
-            with _torch.no_modes():
+            with no_modes():
                 result = PlaceTransform.plain(self._call, op.replace(0, "", self.tensor))
                 link(copy, take_rows(self.tensor, self._spans[len(self.given) - 1]))
                 self._call.argument_copies.linked(copy)
             return None if result is None else op.args[0]
         if op.name in RESHAPES and len(self.given) == 1:
-            self._reshapes.append(op.replace(0, "", self.tensor))
+            self._reshapes.append(Op(op.func, (self.tensor, *op.args[1:]), op.kwargs))
         self._is_rebound |= op.name in REBINDS or op.name in ("resize_", "resize_as_", "as_strided_")
         return run(op)
 

@@ -23,12 +23,18 @@ class OnePiece(Group):
         self.refusal: str | None = None
 
     def before_mixing(self, name: str) -> NoReturn:
-        if "norm" in name:
-            self.refuse(f"{name} takes statistics over the rows of the batch", "Use GroupNorm or the layer's eval()")
+        if name in ("batch_norm", "instance_norm"):
+            self.refuse_statistics(name)
         self.refuse(
             f"{name} mixes the rows of the batch, or leaves a result with no batch axis",
             "Move it, such as the loss, out of the model; mark it with abreast.per_device if its rows do not interact",
         )
+
+    def refuse_statistics(self, name: str) -> NoReturn:
+        self.refuse(f"{name} takes statistics over the rows of the batch", "Use GroupNorm or the layer's eval()")
+
+    def refuse_repeat(self, effect: str) -> NoReturn:
+        self.refuse(f"{effect}, once for each micro-batch", "Do that outside the call")
 
     def refuse(self, problem: str, repair: str) -> NoReturn:
         file, line = user_line()

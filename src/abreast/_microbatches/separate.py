@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import send
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import no_modes, suspended
 from abreast._explain.report import warn_once
 from abreast._microbatches.cuts import Cut, spans
 from abreast._microbatches.means import Means
@@ -71,12 +71,12 @@ class SeparatePipeline(Pipeline):
 
     def run_function(self, op: Op) -> Any:
         arguments = op.args, op.kwargs
-        with _torch.no_modes():
+        with no_modes():
             sizes = list(even(rows_of(arguments) or 0, self.count).rows.values())
             self._cuts = [Cut(self, tensor, sizes) for tensor in batch_tensors(arguments)]
             self.start(arguments)
         runs = [self._run_one(op, slot, rows) for slot, rows in enumerate(spans(sizes))]
-        with _torch.no_modes(), suspended():
+        with no_modes(), suspended():
             result, stored = joined(runs, lambda column: self._join(column, sizes))
             for key, changed in stored.items():
                 put(self._containers[key], changed)
@@ -86,7 +86,7 @@ class SeparatePipeline(Pipeline):
 
     def _run_one(self, op: Op, slot: int, rows: slice) -> Any:
         """The result, and what the model has put in each of `_containers`."""
-        with _torch.no_modes():
+        with no_modes():
             pairs = [cut.take(slot) for cut in self._cuts]
             pieces = {id(cut.tensor): piece for cut, (_, piece) in zip(self._cuts, pairs, strict=True)}
             inward = ResultMap(lambda x: pieces.get(id(x), x))
@@ -97,7 +97,7 @@ class SeparatePipeline(Pipeline):
         with self.argument_copies.block(pairs, self.announce), self.microbatch((args, kwargs)):
             result = op.func(*args, **kwargs)
         stored = {id(old): changes(parts, parts_of(inward(old)) or {}) for old, parts in before}
-        with _torch.no_modes():
+        with no_modes():
             given = {id(cut.given[-1]): cut.tensor for cut in self._cuts}
             tensors = [tensor for tensor in leaves((result, stored)) if id(tensor) not in given]
             held = dict(zip(map(id, tensors), self.held_back(tensors), strict=True))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from abreast import _torch
 from abreast._ops.operands import map_operands, tensors_in
+
+T = TypeVar("T")
 
 _IN_PLACE = """
     __setitem__ __set__ __delete__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
@@ -43,7 +45,19 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
 
-@lru_cache(maxsize=4096)
+def _by_function(compute: Callable[[Any], T]) -> Callable[[Any], T]:
+    """A cache for facts about a function. It leaves out partials, which are made for one call and hold its tensors."""
+
+    class Cache(dict[Any, Any]):
+        def __missing__(self, func: Any) -> T:
+            if len(self) >= 4096:
+                self.clear()
+            return compute(func) if type(func) is partial else self.setdefault(func, compute(func))
+
+    return Cache().__getitem__
+
+
+@_by_function
 def name_of(func: Any) -> str:
     """`add_` for `Tensor.add_`, `T` for the getter of `Tensor.T`, and `data=` for the setter of `Tensor.data`."""
     name = getattr(func, "__name__", type(func).__name__)
@@ -54,12 +68,23 @@ def name_of(func: Any) -> str:
 
 
 class Op:
-    """A function with its arguments: what every rule receives."""
+    """A function with its arguments, and the transform that is running it: what every rule receives."""
 
-    __slots__ = ("args", "func", "kwargs")
+    __slots__ = ("args", "func", "kwargs", "transform")
 
-    def __init__(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.func, self.args, self.kwargs = func, args, kwargs
+    def __init__(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], transform: Any = None
+    ) -> None:
+        self.func, self.args, self.kwargs, self.transform = func, args, kwargs, transform
+
+    def like(self, func: Any = None, args: tuple[Any, ...] | None = None, kwargs: dict[str, Any] | None = None) -> Op:
+        """Another operation for the same transform. What is not given stays as it is."""
+        args, kwargs = self.args if args is None else args, self.kwargs if kwargs is None else kwargs
+        return Op(self.func if func is None else func, args, kwargs, self.transform)
+
+    def mapped(self, function: Callable[[Any], Any]) -> Op:
+        """The same call, with `function` applied to each tensor among its arguments."""
+        return Op(self.func, map_operands(function, self.args), map_operands(function, self.kwargs), self.transform)
 
     @property
     def name(self) -> str:
@@ -72,8 +97,10 @@ class Op:
     def replace(self, position: int, name: str, value: Any) -> Op:
         """The same call with one argument changed."""
         if position < len(self.args):
-            return Op(self.func, (*self.args[:position], value, *self.args[position + 1 :]), self.kwargs)
-        return Op(self.func, self.args, {**self.kwargs, name: value})
+            return Op(
+                self.func, (*self.args[:position], value, *self.args[position + 1 :]), self.kwargs, self.transform
+            )
+        return Op(self.func, self.args, {**self.kwargs, name: value}, self.transform)
 
     def respelled(self) -> Op:
         """The same call with its first operand by position, and torch's keywords in place of NumPy's."""
@@ -87,8 +114,8 @@ class Op:
             kwargs = {key if key in native else _NUMPY_NAMES.get(key, key): item for key, item in kwargs.items()}
         first = next((key for key in ("input", "tensors", "tensor") if key in kwargs), None)
         if self.args or first is None or self.name == "where":
-            return Op(self.func, self.args, kwargs)
-        return Op(self.func, (kwargs[first],), {key: item for key, item in kwargs.items() if key != first})
+            return Op(self.func, self.args, kwargs, self.transform)
+        return self.like(args=(kwargs[first],), kwargs={key: item for key, item in kwargs.items() if key != first})
 
     def tensors(self) -> list[Tensor]:
         """Every tensor among the arguments, in order."""
@@ -134,7 +161,7 @@ class Op:
         return True
 
 
-@lru_cache(maxsize=4096)
+@_by_function
 def _random_name(func: Any) -> str | None:
     """The name of `func`'s out-of-place form; None if it never draws."""
     name = name_of(func).partition(".")[0].removesuffix("_")
@@ -147,7 +174,7 @@ def updates_statistics(func: Any) -> bool:
     return getattr(func, "__name__", "").partition(".")[0] in _STATISTICS
 
 
-@lru_cache(maxsize=4096)
+@_by_function
 def _writer(func: Any) -> Callable[[Op], Any] | None:
     """How to find what `func` writes to; None if only `out=` or `inplace=` make it write."""
     name = getattr(func, "__name__", "")

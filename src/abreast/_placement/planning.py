@@ -12,7 +12,7 @@ from torch import nn
 
 from abreast._devices import CPU, default_devices
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import suspended
 from abreast._explain.report import warn_once
 from abreast._placement.advice import does_not_fit
 from abreast._placement.measure.allocations import nbytes_of

@@ -18,8 +18,10 @@ from abreast._devices import send
 from abreast._explain.report import note_fallback
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
+from abreast._split.dispatch import SplitRules
 from abreast._split.neighbours import is_needless
-from abreast._split.scope import Scope, current_scope
+from abreast._split.opaque import run_opaque
+from abreast._split.scope import Scope
 from abreast._split.shards import follow
 from abreast._split.tensor import Split, is_spread
 
@@ -29,23 +31,26 @@ Shards = Sequence[torch.device]
 _UNSEEN = ("backward", "grad", "data=", "grad=")  # Torch looks for overrides among only some of their arguments.
 
 
-class _Whole(Scope):
-    """Splits nothing. If it `gathers`, so that a Function sees plain tensors alone, no new tensor stays split."""
+class Unsplit(SplitRules):
+    """Splits nothing. It is the idle split transform, and the one for hooks and for both halves of a Function.
 
-    def __init__(self, shards: Shards, gathers: bool, outer: Scope | None = None) -> None:
+    If it `gathers`, no new tensor stays split, so that a Function sees plain tensors alone. Writes are told to `outer`.
+    """
+
+    def __init__(self, shards: Shards = (), gathers: bool = False, outer: Scope | None = None) -> None:
         super().__init__()
         self.shards, self.sharded, self._gathers, self._outer = shards, bool(shards), gathers, outer
 
     def plain(self, op: Op) -> Any:
         if op.name in _UNSEEN and any(isinstance(tensor, Split) for tensor in op.tensors()):
-            return self.shelled(Split, op)
+            return self.shelled(op)
         written = op.written()
         result = follow(op, written, self.shards, self.replica) if self.shards else op.run()
         for tensor in written:
             self.wrote(tensor, rebound=op.name == "data=")
         return result
 
-    def shelled(self, kind: Any, op: Op) -> Any:
+    def shelled(self, op: Op) -> Any:
         def gathered(x: Tensor) -> Tensor:
             if not isinstance(x, Split) or x.memory is not None or any(x is operand for operand in op.tensors()):
                 return x  # Writes to a view must reach its base.
@@ -53,7 +58,7 @@ class _Whole(Scope):
                 note_fallback(op.name, "its result was gathered, inside an autograd Function")
             return x.full_tensor()
 
-        result = kind.dispatch_op(op)
+        result = self.run_rule(op)
         return map_operands(gathered, result) if self._gathers and op.func != Tensor.grad.__get__ else result  # type: ignore[union-attr]
 
     def wrote(self, tensor: Tensor, origin: Any = None, rebound: bool = False) -> None:
@@ -62,15 +67,20 @@ class _Whole(Scope):
             self._outer.wrote(tensor, origin, rebound)
 
     def opaque(self, op: Op, owner: Any) -> Any:
-        return super().opaque(watched(op, owner, self), owner)
+        if any(isinstance(x, Split) for x in op.tensors()):
+            return opaque_on_splits(op, owner)
+        return super().opaque(watched(op, owner), owner)
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
-        return partial(_as_a_whole, self.shards, self._gathers)
+        return partial(_unsplit, self.shards, self._gathers)
+
+
+Split.idle = Unsplit
 
 
 @contextmanager
-def _as_a_whole(shards: Shards, gathers: bool, outer: Scope | None = None) -> Iterator[None]:
-    with _Whole(shards, gathers, outer).active():
+def _unsplit(shards: Shards, gathers: bool, outer: Scope | None = None) -> Iterator[None]:
+    with Unsplit(shards, gathers, outer).active():
         yield
 
 
@@ -79,21 +89,28 @@ def is_built_in(owner: Any) -> bool:
     return isinstance(owner, type) and owner.__module__.partition(".")[0] in ("abreast", "torch")
 
 
-def watched(op: Op, owner: Any, scope: Scope) -> Op:
+def opaque_on_splits(op: Op, owner: Any) -> Any:
+    """Run a Function or scripted code that has a split argument."""
+    is_local = next(x for x in op.tensors() if isinstance(x, Split)).group.is_local
+    below = op.transform.handed_down
+    return run_opaque(below(op, owner), owner, below(watched(op, owner) if is_local else op, owner))
+
+
+def watched(op: Op, owner: Any) -> Op:
     """`op`, which applies `owner`, with abreast looking on if that is an autograd Function of the user's."""
     if _torch.is_backward_hook(owner):
-        return Op(partial(_with_module_hooks, op.func, scope.shards), op.args, op.kwargs)
+        return op.like(partial(_with_module_hooks, op.func, op.transform.shards))
     if not isinstance(owner, type) or is_built_in(owner):
         return op
-    return Op(partial(_apply, op.func, owner, scope), op.args, op.kwargs)
+    return op.like(partial(_apply, op.func, owner, op.transform))
 
 
 def _apply(apply: Callable[..., Any], function: Any, scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
-    with _as_a_whole(scope.shards, True, scope):
+    with _unsplit(scope.shards, True, scope):
         result = apply(*args, **kwargs)
     devices = [x.device if isinstance(x, Tensor) else None for x in args]
     for node in {tensor.grad_fn for tensor in tensors_in(result) if not isinstance(tensor, Split)}:
-        again = partial(_as_a_whole, scope.shards, True)
+        again = partial(_unsplit, scope.shards, True)
         _torch.wrap_backward(node, function, again, partial(_plain_on, devices, scope.shards))
     return result
 
@@ -111,18 +128,17 @@ def _plain_on(devices: Sequence[torch.device | None], shards: Shards, grads: Any
 def _run_hook(hook: Callable[..., Any], shards: Shards, *args: Any) -> Any:
     if not shards:
         return hook(*args)
-    with _as_a_whole(shards, False):
+    with _unsplit(shards, False):
         return hook(*args)
 
 
-def among_shards(hook: Callable[..., Any]) -> Callable[..., Any]:
+def among_shards(hook: Callable[..., Any], shards: Shards) -> Callable[..., Any]:
     """`hook`, able to use the model's weights together after the call has ended."""
-    return partial(_run_hook, hook, current_scope().shards)
+    return partial(_run_hook, hook, shards)
 
 
-def returning_plain(hook: Callable[..., Any], shards: Shards | None = None) -> Callable[..., Any]:
+def returning_plain(hook: Callable[..., Any], shards: Shards) -> Callable[..., Any]:
     """Likewise, for the hook of a plain tensor or of a node. It may compute its result from split tensors."""
-    shards = current_scope().shards if shards is None else shards
 
     def plain(given: Any, *rest: Any) -> Any:
         if is_needless(of_node=isinstance(given, tuple)):

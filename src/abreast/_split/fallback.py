@@ -15,13 +15,13 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd.originals import sent
 from abreast._devices import send
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import SPLIT, suspended
 from abreast._explain.report import note_fallback, warn_once
 from abreast._ops.op import Op
-from abreast._split.backward import watched
 from abreast._split.gradients import DenseGradient, standing_for
-from abreast._split.scope import current_scope
-from abreast._split.tensor import Memory, Split, aliased, assign, geometry, is_spread, resident, scattered, wrote
+from abreast._split.memory import MirroredMemory, assign, wrote
+from abreast._split.scope import Scope
+from abreast._split.tensor import Memory, Split, aliased, geometry, is_spread, resident, scattered
 from abreast._state.seeds import own_draws
 from abreast._state.tree import TreeMap, leaves
 
@@ -29,7 +29,7 @@ from abreast._state.tree import TreeMap, leaves
 WORTH_A_WARNING = 2**16
 
 
-class _Whole:
+class _Operand:
     """One operand, and the plain tensor that stands in for it."""
 
     def __init__(self, operand: Tensor, plain: Tensor) -> None:
@@ -38,14 +38,14 @@ class _Whole:
         self.version, self.storage, self.geometry = _torch.version(plain), _torch.storage_id(plain), geometry(plain)
         self._memory: Memory | None = None
 
-    def memory(self) -> Memory:
+    def memory(self, scope: Scope) -> Memory:
         """What a view of the stand-in belongs to."""
         if isinstance(self.operand, Split) and not self.is_copy:
             return self.operand.shared_memory()
         if self._memory is None:
-            self._memory = Memory.mirroring(self.operand, self.plain)
+            self._memory = MirroredMemory(self.operand, self.plain)
             if not isinstance(self.operand, Split):
-                current_scope().arguments.setdefault(_torch.storage_id(self.operand), []).append(self._memory)
+                scope.arguments.setdefault(_torch.storage_id(self.operand), []).append(self._memory)
         return self._memory
 
 
@@ -58,8 +58,8 @@ def _gathered(x: Split) -> Tensor:
         return whole if whole.stride() == dense else whole.new_empty_strided(x.shape, dense).copy_(whole)
 
 
-def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: bool = False, owner: Any = None) -> Any:
-    """Run `op`. It is `opaque` if it runs code that abreast cannot see, such as the Function `owner`."""
+def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: bool = False) -> Any:
+    """Run `op`. It is `opaque` if it runs code that abreast cannot see, such as an autograd Function."""
     operands, written = leaves((op.args, op.kwargs)), op.written()
     splits = [tensor for tensor in operands if isinstance(tensor, Split)]
     lead = max(filter(is_spread, splits), key=Split.numel, default=None)
@@ -73,9 +73,9 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     if lead is not None and not quietly:
         _report(name or op.name, [tensor for tensor in splits if is_spread(tensor)], device)
 
-    scope = current_scope()
+    scope = op.transform
     meets_sparse = any(operand.layout != torch.strided for operand in operands if not isinstance(operand, Split))
-    wholes: dict[int, _Whole] = {}
+    stand_ins: dict[int, _Operand] = {}
     for operand in operands:
         if is_spread(operand):
             plain = send(_gathered(operand), device)  # type: ignore[arg-type]
@@ -90,51 +90,52 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
             plain = scope.replica(operand, device)
         if opaque and isinstance(operand, Split) and group.is_local:
             standing_for(operand, plain)
-        wholes[id(operand)] = _Whole(operand, plain)
+        stand_ins[id(operand)] = _Operand(operand, plain)
 
-    func = watched(op, owner, scope).func if owner is not None and group.is_local else op.func
-    args, kwargs = TreeMap(lambda tensor: wholes[id(tensor)].plain)((op.args, op.kwargs))
+    args, kwargs = TreeMap(lambda tensor: stand_ins[id(tensor)].plain)((op.args, op.kwargs))
     draws = device != group.home and (opaque or op.is_random())
     noting: AbstractContextManager[list[int]] = scope.noting_writes() if opaque else nullcontext([])
     with (
         own_draws(device, perhaps=opaque) if draws else nullcontext(),
         noting as writes,
-        suspended() if opaque else nullcontext(),
+        suspended(SPLIT) if opaque else nullcontext(),
     ):
-        result = group.run_whole(op, Op(func, args, kwargs), opaque)
+        result = group.run_whole(op, op.like(args=args, kwargs=kwargs), opaque)
     if opaque:  # Its backward need not be linear.
         group.settle(result)
 
-    for whole in wholes.values():
-        changed = _torch.version(whole.plain) != whole.version or any(whole.operand is tensor for tensor in written)
+    for stand_in in stand_ins.values():
+        changed = _torch.version(stand_in.plain) != stand_in.version or any(
+            stand_in.operand is tensor for tensor in written
+        )
         if changed:
-            _write_back(whole, slot)
-        elif whole.storage in writes or _torch.storage_id(whole.plain) != whole.storage:  # Through `.data`.
+            _write_back(stand_in, slot)
+        elif stand_in.storage in writes or _torch.storage_id(stand_in.plain) != stand_in.storage:  # Through `.data`.
             with torch.no_grad():
-                if whole.is_copy:
-                    assign(whole.operand, whole.plain, unseen=True)
-                wrote(whole.operand)
+                if stand_in.is_copy:
+                    assign(stand_in.operand, stand_in.plain, unseen=True)
+                wrote(stand_in.operand)
 
     # What the fallback left on one device is spread again by the next layer, as a plain tensor would be.
-    stranded = lead is None and slot == 0 and getattr(anchor.memory, "source", None) is not None
-    stranded = stranded and is_spread(anchor.shared_memory().source)
+    is_left_over = lead is None and slot == 0 and getattr(anchor.memory, "source", None) is not None
+    is_left_over = is_left_over and is_spread(anchor.shared_memory().source)
     outputs = leaves(result)
 
     def wrap(output: Tensor) -> Tensor:
-        for whole in wholes.values():
-            if output is whole.plain:
-                return whole.operand
-        source = next((whole for whole in wholes.values() if aliased(output, whole.plain)), None)
+        for stand_in in stand_ins.values():
+            if output is stand_in.plain:
+                return stand_in.operand
+        source = next((stand_in for stand_in in stand_ins.values() if aliased(output, stand_in.plain)), None)
         if source is not None and not (opaque and output.requires_grad):  # Torch forbids writing to those views.
             if not source.is_copy and not isinstance(source.operand, Split):
                 return output
             view = resident(group, slot, output)
-            view.memory = source.memory()
+            view.memory = source.memory(scope)
             return view
         if output.device != device or output.layout != torch.strided or output.is_nested or output.is_quantized:
             return output
         if lead is None:
-            return output if stranded or writes_plain else resident(group, slot, output)
+            return output if is_left_over or writes_plain else resident(group, slot, output)
         if source is None and sum(aliased(output, other) for other in outputs) > 1:
             return output
         again = split_again(output, lead)
@@ -161,20 +162,23 @@ def split_again(whole: Tensor, like: Split) -> Tensor:
     return result
 
 
-def _write_back(whole: _Whole, slot: int) -> None:
-    operand, plain = whole.operand, whole.plain
-    if isinstance(operand, Split) and (geometry(plain), _torch.storage_id(plain)) != (whole.geometry, whole.storage):
+def _write_back(stand_in: _Operand, slot: int) -> None:
+    operand, plain = stand_in.operand, stand_in.plain
+    if isinstance(operand, Split) and (geometry(plain), _torch.storage_id(plain)) != (
+        stand_in.geometry,
+        stand_in.storage,
+    ):
         # resize_, set_, out= and their kin have made it another tensor, perhaps still a view of the old.
         view = resident(operand.group, slot, plain)
-        if _torch.storage_id(plain) == whole.storage:
-            if whole.is_copy:
-                shape, strides, offset = whole.geometry
+        if _torch.storage_id(plain) == stand_in.storage:
+            if stand_in.is_copy:
+                shape, strides, offset = stand_in.geometry
                 before = operand.with_parts(operand.pieces).viewing(operand)
-                view.memory = Memory.mirroring(before, plain.as_strided(shape, strides, offset))
+                view.memory = MirroredMemory(before, plain.as_strided(shape, strides, offset))
             else:
                 view.memory = operand.memory
         operand.become(view)
-    elif whole.is_copy:
+    elif stand_in.is_copy:
         assign(operand, plain)
     wrote(operand)
 

@@ -61,7 +61,7 @@ def cut_like(builder: Builder, grads: Sequence[Tensor | None], changed: Tensor) 
     """The pieces' gradients, once a hook has changed that of the whole."""
     like = builder(grads)
     assert like is not None
-    return gradient_parts(Op(Tensor.register_hook, (), {}), like, changed)
+    return gradient_parts(Op(Tensor.register_hook, (), {}, like.transform()), like, changed)
 
 
 def standing_for(x: Split, copy: Tensor) -> Tensor:

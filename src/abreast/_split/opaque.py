@@ -13,14 +13,15 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._dispatch.shell import flatten
+from abreast._dispatch.stack import SPLIT, no_modes
 from abreast._ops.op import Op
 from abreast._split import fallback
 from abreast._split.group import Group
+from abreast._split.memory import wrote
 from abreast._split.outcomes import join_attribute, join_results
 from abreast._split.pieces import Frame
 from abreast._split.replicas import Assigned, assign_all, replica_of
-from abreast._split.scope import current_scope
-from abreast._split.tensor import Split, is_spread, wrote
+from abreast._split.tensor import Split, is_spread
 from abreast._state.tree import TreeMap, leaves
 
 T = TypeVar("T")
@@ -81,7 +82,8 @@ def _unmarked(module: nn.Module, mark: _Forward | None = None) -> Callable[..., 
 def _run_marked(op: Op, name: str, module: nn.Module | None) -> Any:
     if torch.compiler.is_compiling() or not any(isinstance(x, Split) for x in leaves((op.args, op.kwargs))):
         return op.run()
-    with _torch.no_modes():
+    op.transform = Split.transform()
+    with no_modes(SPLIT):
         return _on_pieces(op, name, module)
 
 
@@ -89,7 +91,8 @@ def is_per_device(owner: Any) -> bool:
     return getattr(owner, _MARK, False)
 
 
-def run_opaque(op: Op, owner: Any) -> Any:
+def run_opaque(op: Op, owner: Any, watched: Op) -> Any:
+    """Run `owner`, a Function or scripted code, on split arguments. `watched` is `op` as it runs on gathered ones."""
     name = getattr(owner, "__name__", None) or getattr(owner, "name", "script")
     if _torch.is_fsdp_hook(owner):  # It returns all arguments but the first, and only needs their gradients.
         parts, rebuild = flatten(op.args[1:])
@@ -99,9 +102,8 @@ def run_opaque(op: Op, owner: Any) -> Any:
     if is_per_device(owner):
         return _on_pieces(op, name, None)
     if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):
-        op = Op(op.func, *TreeMap(lambda x: x.full_tensor() if isinstance(x, Split) else x)((op.args, op.kwargs)))
-        return op.run()  # Its module's weights are on the home device.
-    return fallback.fallback(op, name=name, opaque=True, owner=owner)
+        return op.run(lambda x: x.full_tensor() if isinstance(x, Split) else x)  # Its weights are on the home device.
+    return fallback.fallback(watched, name=name, opaque=True)
 
 
 def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
@@ -110,7 +112,7 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
     if module is not None:
         for path, child in module.named_modules():
             if isinstance(child, _torch.BatchNorm) and (child.training or child.running_mean is None):
-                raise current_scope().refusal(
+                raise op.transform.refusal(
                     f"{name} is marked per_device, but its BatchNorm {path!r} mixes the rows of the batch. "
                     "Mark only the parts of it before and after that layer."
                 )
@@ -123,8 +125,8 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
     if lead is None or unclear or lead.group.has_empty_piece(lead.partition):
         group = next(x.group for x in operands if isinstance(x, Split))
         whole = functools.partial(_on_whole, op.func, module, name, group)
-        return fallback.fallback(Op(whole, op.args, op.kwargs), name=name, opaque=True)
-    frame = Frame(Op(op.func, (), {}), lead.group, lead.partition)
+        return fallback.fallback(op.like(whole), name=name, opaque=True)
+    frame = Frame(op.like(op.func, (), {}), lead.group, lead.partition)
     columns = {id(x): frame.cut(x, x.axis) if is_spread(x) else frame.replicate(x, opaque=True) for x in operands}  # type: ignore[attr-defined]
     versions = {key: list(map(_torch.version, column)) for key, column in columns.items()}
     results: list[Any] = []
@@ -135,11 +137,11 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
         state = module is not None and replica_of(module, device, name, lead.group, assigned[index], for_pieces=True)
         with state or nullcontext() as shadow, _current(device), lead.group.draws(slot, perhaps=True):
             func = op.func if shadow is None else _unmarked(shadow)
-            results.append(_run_there(Op(func, args, kwargs), name, device, lead.group))
+            results.append(_run_there(op.like(func, args, kwargs), name, device, lead.group))
     for x in operands:
         if versions[id(x)] != list(map(_torch.version, columns[id(x)])):
             if not isinstance(x, Split) or columns[id(x)][0] is not x.pieces[0]:
-                raise current_scope().refusal(
+                raise op.transform.refusal(
                     f"{name} is marked per_device but wrote to an argument of shape {tuple(x.shape)} that each device "
                     "has a copy of. Return the new value instead."
                 )
@@ -152,14 +154,14 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
 
 def _run_there(op: Op, name: str, device: torch.device, group: Group) -> Any:
     try:
-        return group.run_piece(op, current_scope().on_pieces)
+        return group.run_piece(op, op.transform.on_pieces)
     except RuntimeError as error:
         strays = {
             str(x.device) for x in _closed_over(error) if x.device in group.devices and x.device != device and x.numel()
         }
         if not strays or type(error) is not RuntimeError:
             raise
-        raise current_scope().refusal(
+        raise op.transform.refusal(
             f"{name} is marked per_device, and failed on {device} with a tensor from {min(strays)} at hand. abreast "
             "copies its arguments to each device, but not the weights that it closes over. Pass those as arguments, "
             f"or mark the module that holds them. The error was: {error}"

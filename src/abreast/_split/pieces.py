@@ -16,7 +16,6 @@ from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, rebuild
 from abreast._split.group import Group
 from abreast._split.partition import Partition
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, aliased, from_pieces, is_spread
 
 
@@ -56,12 +55,14 @@ class Frame:
         if isinstance(tensor, Split):
             return Pieces(self.group.scatter(self._plain(tensor, "split anew"), axis, self.partition))
         key = self.group, axis, self.partition
-        return current_scope().copies.get(tensor, key, lambda: Pieces(self.group.scatter(tensor, axis, self.partition)))
+        return self.op.transform.copies.get(
+            tensor, key, lambda: Pieces(self.group.scatter(tensor, axis, self.partition))
+        )
 
     def cut_all(self, op: Op, axis: int) -> Op:
         """`op`, with every tensor among its arguments cut along `axis`."""
         args, kwargs = map_operands(lambda tensor: self.cut(tensor, axis), (op.args, op.kwargs))
-        return Op(op.func, args, kwargs)
+        return op.like(op.func, args, kwargs)
 
     def broadcast(self, tensor: Any, from_end: int) -> Any:
         """`cut` along the axis that is `from_end` from the end, unless the tensor is broadcast along it."""
@@ -76,7 +77,7 @@ class Frame:
         """All of `tensor`, on each slot. `opaque` code may write through `.data`, so it needs the tensor itself."""
         if isinstance(tensor, Split):
             tensor = self._plain(tensor, "sent whole to each device")
-        tensor, scope = self.group.shared(tensor), current_scope()
+        tensor, scope = self.group.shared(tensor), self.op.transform
         devices = [self.group.devices[slot] for slot in self.slots]
         if opaque:
             return Pieces([scope.replica(tensor, device) for device in devices])
@@ -155,7 +156,7 @@ def leader(op: Op, candidates: Iterable[Any]) -> Split:
 def rowwise(op: Op, axis: int | None = None, *, random: bool = False) -> Any:
     """Run `op` on each piece of its first argument. The results are split along `axis`, by default the same one."""
     frame, own = led_by(op, op.args[0])
-    op = Op(op.func, (frame.cut(op.args[0], own), *op.args[1:]), op.kwargs)
+    op = op.like(args=(frame.cut(op.args[0], own), *op.args[1:]))
     return frame.result(op, own if axis is None else axis, random=random)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._dispatch.shell import Shell
 from abreast._split.group import Group
-from abreast._split.scope import current_scope
+from abreast._split.tensor import Split
 from abreast._state.modules import assign, differing
 from abreast._state.shadows import Shadows
 from abreast._state.variables import Missing
@@ -31,7 +31,7 @@ def replica_of(
     module: nn.Module, device: torch.device, name: str, group: Group, assigned: Assigned, *, for_pieces: bool
 ) -> Iterator[nn.Module]:
     """Yields the shadow. The attributes that the block assigns are put in `assigned`, and not in the module."""
-    scope = current_scope()
+    scope = Split.transform()
 
     def replica(tensor: Tensor) -> Tensor:
         return scope.replica(group.shared(tensor) if for_pieces else tensor, device)

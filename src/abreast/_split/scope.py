@@ -12,7 +12,8 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd.copies import Copies
 from abreast._devices import send
-from abreast._dispatch.transform import Transform, current_transform, suspended
+from abreast._dispatch.stack import SPLIT, running, suspended
+from abreast._dispatch.transform import Transform
 from abreast._explain.report import user_line
 from abreast._ops.op import Op
 from abreast._split.buckets import Buckets
@@ -26,6 +27,7 @@ _LARGEST_FROZEN = 2**20
 class Scope(Transform):
     """Outside a wrapped call, each operation has a new one, so that nothing is cached."""
 
+    level = SPLIT
     #: Whether the model's parameters are on several devices.
     sharded = False
     #: If they are, and abreast is to bring them together where they meet, those devices, home first.
@@ -86,7 +88,7 @@ class Scope(Transform):
 
     def on_pieces(self, op: Op) -> Any:
         """Run code that `per_device` vouches for, on one slot's plain tensors."""
-        with suspended():
+        with suspended(SPLIT):
             return op.run()
 
     def cast(self, replica: Tensor, dtype: torch.dtype) -> Tensor:
@@ -135,5 +137,4 @@ def _may_change_unseen(tensor: Tensor) -> bool:
 
 
 def current_scope() -> Scope:
-    call = current_transform()
-    return call if isinstance(call, Scope) else Scope()
+    return running(Scope) or Scope()

@@ -13,21 +13,21 @@ from torch import Tensor
 from abreast import _torch
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
-from abreast._split.backward import is_built_in, watched
+from abreast._split.backward import is_built_in, opaque_on_splits, watched
+from abreast._split.dispatch import SplitRules
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
-from abreast._split.mirrors import Mirror, moved, plain_buffer
+from abreast._split.memory import Mirror, MirroredMemory, moved, plain_buffer
 from abreast._split.partition import Partition
 from abreast._split.rules import plain
 from abreast._split.rules.layers import CONVOLUTIONS
 from abreast._split.rules.recurrent import CELLS, RECURRENT, packed_partition
-from abreast._split.scope import Scope, current_scope
 from abreast._split.shards import follow
-from abreast._split.tensor import Memory, Split, scattered
+from abreast._split.tensor import Split, scattered
 from abreast._state.tree import leaves
 
 
-class SplitTransform(Scope):
+class SplitTransform(SplitRules):
     """`batch` is the batch's size, if known, and `dim` its axis."""
 
     #: False where split tensors would not do. Everything then runs whole, on the home device.
@@ -59,7 +59,7 @@ class SplitTransform(Scope):
     def argument(self, tensor: Tensor, axis: int) -> Split:
         """The caller's tensor, split. For the length of the call, a write to either reaches the other."""
         x = scattered(self.group, tensor, axis, self.partition(self.group, tensor.shape[axis]))
-        x.memory = Memory.mirroring(tensor, x.with_parts(x.pieces))
+        x.memory = MirroredMemory(tensor, x.with_parts(x.pieces))
         self.arguments.setdefault(_torch.storage_id(tensor), []).append(x.memory)
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             vars(x).update({name: value for name, value in vars(tensor).items() if not hasattr(x, name)})
@@ -80,10 +80,12 @@ class SplitTransform(Scope):
         return result
 
     def opaque(self, op: Op, owner: Any) -> Any:
+        if any(isinstance(x, Split) for x in op.tensors()):
+            return opaque_on_splits(op, owner)
         if self.group.is_local:
-            op = watched(op, owner, self)
+            op = watched(op, owner)
         if self.shards and not is_built_in(owner) and len({x.device for x in op.tensors()} & {*self.shards}) > 1:
-            return super().opaque(Op(self._at_home, (op,), {}), owner)
+            return super().opaque(op.like(self._at_home, (op,), {}), owner)
         return super().opaque(op, owner)
 
     def _at_home(self, op: Op) -> Any:
@@ -126,13 +128,8 @@ def _install() -> None:
 @plain.rules.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding")
 def _split_at_a_layer(op: Op) -> Any:
     """A batch that the model made itself, such as noise, is split as it enters a layer."""
-    call, x = current_scope(), op.args[0] if op.args else None
-    if (
-        not isinstance(call, SplitTransform)
-        or type(x) is not Tensor
-        or x.ndim < 2
-        or x.device not in call.group.devices
-    ):
+    call, x = op.transform, op.args[0] if op.args else None
+    if type(x) is not Tensor or x.ndim < 2 or x.device not in call.group.devices:
         return NotImplemented
     partition: Partition | None = None
     if op.name.startswith("conv"):
@@ -150,4 +147,4 @@ def _split_at_a_layer(op: Op) -> Any:
     if axis is None or not call.accepts(x.shape[axis]) or op.written():
         return NotImplemented
     x = scattered(call.group, x, axis, partition or call.partition(call.group, x.shape[axis]))
-    return Split.dispatch_op(op.replace(0, "input", x))
+    return call.run_rule(op.replace(0, "input", x))

@@ -5,4 +5,5 @@
 member's own, and `run` makes the call.
 """
 
+from abreast._stacked import dispatch as dispatch
 from abreast._stacked import rules as rules

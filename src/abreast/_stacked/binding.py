@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._explain.report import warn_once
 from abreast._stacked.tensor import diverged
 from abreast._state.hooks import Hook
@@ -147,14 +147,14 @@ class ShadowBinding(Binding):
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """Autograd's threads may be inside it together."""
-        with self._counting, suspended():
+        with self._counting, suspended(MEMBERS):
             if not self._users:
                 self._resumed.enter_context(self._again())
             self._users += 1
         try:
             yield
         finally:
-            with self._counting, suspended():
+            with self._counting, suspended(MEMBERS):
                 self._users -= 1
                 if not self._users:
                     self._resumed.close()

@@ -9,9 +9,8 @@ from torch import Tensor
 from abreast import _torch
 from abreast._explain.report import note_fallback, warn_once
 from abreast._ops.op import Op
-from abreast._ops.operands import map_operands
 from abreast._stacked.fallback import assign, check_writable, fallback, is_dense, loop
-from abreast._stacked.tensor import Stacked, count_of, diverged, wrap
+from abreast._stacked.tensor import Stacked, count_of, wrap
 
 
 def after_failure(op: Op, error: str) -> Any:
@@ -30,7 +29,7 @@ def after_failure(op: Op, error: str) -> Any:
         category=RuntimeWarning,
     )
     if written:
-        raise diverged(f"the fused rule for {op.name} failed, perhaps after it had written")
+        raise op.transform.diverged(f"the fused rule for {op.name} failed, perhaps after it had written")
     return result
 
 
@@ -42,8 +41,8 @@ def _on_copies(op: Op, written: list[Any], error: str) -> Op:
         assign(op, x, copies[id(x)].stack)
     read = {_memory(x) for x in op.tensors() if id(x) not in copies}
     if not read.isdisjoint(map(_memory, written)):  # Torch may refuse an overlap, which copies do not have.
-        raise diverged(f"{op.name} writes to memory that it also reads, and raised {error}")
-    return Op(op.func, *map_operands(lambda x: copies.get(id(x), x), (op.args, op.kwargs)))
+        raise op.transform.diverged(f"{op.name} writes to memory that it also reads, and raised {error}")
+    return op.mapped(lambda x: copies.get(id(x), x))
 
 
 def _memory(tensor: Tensor) -> int:

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._dispatch.shell import has_shell
-from abreast._dispatch.transform import current_transform, suspended
+from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._explain.report import note_fallback
 from abreast._ops.op import Op, updates_statistics
 from abreast._ops.operands import map_operands, rebuild, tensors_in
-from abreast._stacked.tensor import REFUSALS, Stacked, count_of, diverged, is_folded, wrap, wrap_all
+from abreast._stacked.tensor import REFUSALS, Stacked, count_of, is_folded, wrap, wrap_all
 
 # In torch 2.13, vmap lets an id that is out of range read another member's table, and mistakes `padding_idx`. For the
 # others, PyTorch's own samples show wrong values or gradients.
@@ -25,9 +24,11 @@ def fallback(op: Op) -> Any:
     tensors = op.tensors()
     stacked = list({id(tensor): tensor for tensor in tensors if type(tensor) is Stacked}.values())
     if not stacked:
-        raise diverged(f"{op.name} found a member's tensor inside an object that it cannot be taken out of")
+        raise op.transform.diverged(
+            f"{op.name} found a member's tensor inside an object that it cannot be taken out of"
+        )
     if _torch.is_higher_order(op.func):
-        raise diverged(f"{op.name} runs functions of its own")
+        raise op.transform.diverged(f"{op.name} runs functions of its own")
     result = _try_vmap(op, stacked) if _suits_vmap(op, stacked, tensors) else NotImplemented
     return loop(op, count_of(*stacked)) if result is NotImplemented else result
 
@@ -39,7 +40,7 @@ def is_dense(tensor: Tensor) -> bool:
 def check_writable(op: Op) -> None:
     """A call makes a plain tensor stacked before a member writes to it. Outside a call, nothing does."""
     if any(type(x) is not Stacked for x in op.written()):
-        raise diverged(f"{op.name} writes it to a plain tensor, which has room for just one")
+        raise op.transform.diverged(f"{op.name} writes it to a plain tensor, which has room for just one")
 
 
 def _suits_vmap(op: Op, stacked: list[Stacked], tensors: list[Tensor]) -> bool:
@@ -71,7 +72,7 @@ def _try_vmap(op: Op, stacked: list[Stacked]) -> Any:
         return () if returned else result
 
     mapped, stacks = torch.vmap(one, randomness="different"), [x.stack for x in stacked]
-    with suspended(), _torch.vmap_without_loops():
+    with suspended(MEMBERS), _torch.vmap_without_loops():
         try:
             result = mapped(*stacks)
         except torch.OutOfMemoryError:
@@ -101,12 +102,12 @@ def loop(op: Op, count: int) -> Any:
         taken.append(mine)
         return op.run(lambda x: mine[id(x)])
 
-    results = _in_turn(op.name, turn, count)
+    results = _in_turn(op, op.name, turn, count)
     for key in written:
         _write_back(op, operands[key], [mine[key] for mine in taken])
     same = {id(member): operands[key] for key, member in taken[0].items()}
     shared = {_torch.storage_id(member) for member in taken[0].values()}
-    return _combine(op.name, results, same, shared)
+    return _combine(op, op.name, results, same, shared)
 
 
 def _rows(x: Stacked) -> Sequence[Tensor]:
@@ -114,10 +115,10 @@ def _rows(x: Stacked) -> Sequence[Tensor]:
     return (x.stack.contiguous() if is_folded(x.stack) else x.stack).unbind()
 
 
-def _in_turn(name: str, turn: Callable[[int], Any], count: int) -> list[Any]:
+def _in_turn(op: Op, name: str, turn: Callable[[int], Any], count: int) -> list[Any]:
     """Each member's result. An error is passed on only if all have one, since the model may catch it and go on."""
     results, errors = [], []
-    with suspended():
+    with suspended(MEMBERS):
         for index in range(count):
             try:
                 results.append(turn(index))
@@ -128,7 +129,7 @@ def _in_turn(name: str, turn: Callable[[int], Any], count: int) -> list[Any]:
             if errors and results:
                 break
     if errors and results:
-        raise diverged(f"{name} raises {type(errors[0]).__name__} in some members and not in others")
+        raise op.transform.diverged(f"{name} raises {type(errors[0]).__name__} in some members and not in others")
     if errors:
         raise errors[0]
     return results
@@ -136,7 +137,7 @@ def _in_turn(name: str, turn: Callable[[int], Any], count: int) -> list[Any]:
 
 def _write_back(op: Op, target: Any, members: list[Tensor]) -> None:
     if any(member.shape != target.shape for member in members):
-        raise diverged(f"{op.name} changes the shape of a tensor in place")
+        raise op.transform.diverged(f"{op.name} changes the shape of a tensor in place")
     assign(op, target, torch.stack(members))
 
 
@@ -151,73 +152,62 @@ def assign(op: Op, target: Any, values: Tensor) -> None:
         target.stack.copy_(values)
 
 
-def _combine(name: str, results: Sequence[Any], same: dict[int, Tensor], shared: set[int]) -> Any:
+def _combine(op: Op, name: str, results: Sequence[Any], same: dict[int, Tensor], shared: set[int]) -> Any:
     """One result from each member's. `same` maps member 0's operands to the call's; `shared` is their memory."""
     first = results[0]
     if isinstance(first, Tensor):
         if not is_dense(first):
-            raise diverged(f"{name} gives a kind of tensor that cannot be stacked")
+            raise op.transform.diverged(f"{name} gives a kind of tensor that cannot be stacked")
         if any(not isinstance(x, Tensor) or x.shape != first.shape or x.dtype != first.dtype for x in results):
-            raise diverged(f"the shape of the result of {name} depends on a member's own data")
+            raise op.transform.diverged(f"the shape of the result of {name} depends on a member's own data")
         if id(first) in same:
             return same[id(first)]
         result = wrap(torch.stack(list(results)))
         if _torch.storage_id(first) in shared:
             for operand in same.values():
-                note_false_copy(result.stack, operand)
+                op.transform.note_false_copy(result.stack, operand)
         return result
     if isinstance(first, (tuple, list)) and tensors_in(first):
         if any(len(result) != len(first) for result in results):
-            raise diverged(f"the number of results of {name} depends on a member's own data")
-        return rebuild(first, [_combine(name, column, same, shared) for column in zip(*results, strict=True)])
+            raise op.transform.diverged(f"the number of results of {name} depends on a member's own data")
+        return rebuild(first, [_combine(op, name, column, same, shared) for column in zip(*results, strict=True)])
     plain_value = first is None or isinstance(first, (int, float, complex, str, tuple, list, torch.dtype))
     if not plain_value or any(result != first for result in results):
-        raise diverged(f"{name} takes a member's own data to Python")
+        raise op.transform.diverged(f"{name} takes a member's own data to Python")
     return first
-
-
-def note_false_copy(copy: Tensor, source: Tensor) -> None:
-    """Tell the call that `copy` stands where a lone member might have had a view of `source`."""
-    tell("note_false_copy", copy, source.stack if type(source) is Stacked else source)
-
-
-def tell(method: str, *args: Any) -> None:
-    """Call a method of the stacked call under way. A stacked tensor may outlive its call, and then there is none."""
-    if (note := getattr(current_transform(), method, None)) is not None:
-        note(*args)
 
 
 def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
     """Run a custom autograd Function or scripted code for each member, since it may mix whatever it is given."""
     name = getattr(owner, "__name__", None) or getattr(owner, "name", "scripted code")
-    if name == "BackwardHookFunction":
-        raise diverged("a module has a backward hook, which must see one member's gradients")
-    tell("before_opaque", op, name)
+    if _torch.is_backward_hook(owner):
+        raise op.transform.diverged("a module has a backward hook, which must see one member's gradients")
+    op.transform.before_opaque(op, name)
     operands = {id(x): x for x in op.tensors()}
     count = count or count_of(*operands.values())
     rows: dict[int, Sequence[Tensor]] = {}
     for key, x in operands.items():
         if type(x) is Stacked:
-            tell("protect", x)
+            op.transform.protect(x)
             rows[key] = _rows(x)
         else:
             with torch.inference_mode(False):  # So that the copy counts writes.
                 rows[key] = [x.clone()] * count
     before = [_torch.version(row[0]) for row in rows.values()]
     try:
-        results = _in_turn(name, lambda index: op.run(lambda x: rows[id(x)][index]), count)
+        results = _in_turn(op, name, lambda index: op.run(lambda x: rows[id(x)][index]), count)
     except RuntimeError as error:
         if "inplace" not in str(error):
             raise
         before = []
     if before != [_torch.version(row[0]) for row in rows.values()]:
-        raise diverged(f"{name} writes to its arguments")
-    if has_shell(tensors_in(results)):
-        raise diverged(f"{name} uses a member's tensor that is not among its arguments")
-    tell("note_draws")
+        raise op.transform.diverged(f"{name} writes to its arguments")
+    if Stacked in map(type, tensors_in(results)):
+        raise op.transform.diverged(f"{name} uses a member's tensor that is not among its arguments")
+    op.transform.note_draws()
     if count > 1:
         note_fallback(name, "ran member by member")
-    return _combine(name, results, {}, set())
+    return _combine(op, name, results, {}, set())
 
 
 def only_member(result: Any) -> Any:

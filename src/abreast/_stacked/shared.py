@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -65,7 +66,8 @@ class SharedTensors:
                 continue  # It may have been there before the call.
             memory = _torch.storage_id(tensor)
             parent = next((x for x in operands if _torch.storage_id(x) == memory), None)
-            self._add(tensor, None if parent is None else _View(parent, op, index, torch.is_grad_enabled()))
+            made_by = Op(op.func, op.args, op.kwargs)  # Without its transform, which would make a cycle.
+            self._add(tensor, None if parent is None else _View(parent, made_by, index, torch.is_grad_enabled()))
 
     def root(self, tensor: Tensor) -> Tensor | None:
         """The tensor that `tensor` is, or is a view of. None if the call neither made it nor was given it."""
@@ -88,7 +90,7 @@ class SharedTensors:
         others = [x for reference in self._arguments if type(x := reference()) is Tensor and x is not root]
         return self.is_borrowed(root) and any(overlap(root, other) for other in others)
 
-    def promote(self, root: Tensor) -> None:
+    def promote(self, root: Tensor, run_rule: Callable[[Op], Any]) -> None:
         """Give each member its own copy. `root` and all its views turn into stacked tensors, wherever they are held."""
         family = [
             (tensor, view)
@@ -100,7 +102,7 @@ class SharedTensors:
         self._turn(root, stack.detach().requires_grad_() if root.requires_grad and root.is_leaf else stack)
         for tensor, view in family:  # In order of birth, so that parents come first.
             with torch.set_grad_enabled(view.grad_enabled):
-                again: Any = tensors_in(Stacked.dispatch_op(view.op))[view.index]
+                again: Any = tensors_in(run_rule(view.op))[view.index]
             self._turn(tensor, again.stack)
 
     def _turn(self, tensor: Any, stack: Tensor) -> None:

@@ -11,9 +11,9 @@ from torch import Tensor
 from abreast import _torch
 from abreast._devices import send
 from abreast._dispatch import gates
-from abreast._dispatch.rules import Decline, Rules
+from abreast._dispatch.rules import Rules
 from abreast._dispatch.shell import Shell
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import MEMBERS, current_transform
 from abreast._explain.report import user_line
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands
@@ -22,8 +22,6 @@ RULES = Rules()
 
 #: What torch raises for arguments that it does not take.
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
-# What a mistake in a rule raises. Anything else, such as a signal handler's error or a warning, is not the rule's.
-_FAULTS = (*REFUSALS, AttributeError, LookupError, ArithmeticError, NameError)
 
 
 class Diverged(BaseException):
@@ -32,30 +30,12 @@ class Diverged(BaseException):
     def __init__(self, reason: str, where: tuple[str, int] | None = None) -> None:
         super().__init__(reason)
         self.reason, self.where = reason, where or user_line()
-        call: Any = current_transform()
-        if is_attempting() and call.parted is None:  # A bare `except:` does swallow it.
-            call.parted = reason, self.where
-
-
-def is_attempting() -> bool:
-    """Whether this is a first attempt at a call. Only that can start again, member by member."""
-    return getattr(current_transform(), "attempting", False)
-
-
-def diverged(reason: str) -> BaseException:
-    """What to raise where members part ways."""
-    if is_attempting():
-        return Diverged(reason)
-    return RuntimeError(
-        f"This tensor stands for one value in each member, and {reason}. "
-        "Use abreast.gather(x), which has a leading member axis."
-    )
 
 
 class Stacked(Shell):
     """`stack[i]` is this tensor's value in member i."""
 
-    rules = RULES
+    level, rules = MEMBERS, RULES
     stack: Tensor
 
     def parts(self) -> list[Tensor]:
@@ -74,46 +54,13 @@ class Stacked(Shell):
         return self
 
     @classmethod
-    def dispatch_op(cls, op: Op) -> Any:
-        rule = RULES.get(op.func)
-        if rule is None:
-            return cls.fallback(op)
-        if op.kwargs and "inplace" not in op.kwargs:  # Only Python functions have it, and they spell alike.
-            op = op.respelled()
-        try:
-            result = rule(op) if op.kwargs.get("out") is None else _into(rule, op)
-        except Decline:
-            result = NotImplemented
-        except _FAULTS as error:
-            if rule in FINAL or isinstance(error, torch.OutOfMemoryError):
-                raise
-            result = _Failure(f"{type(error).__name__}: {error}")
-        if type(result) is _Failure:  # Outside the handler, so that the user's traceback shows no stack's shape.
-            from abreast._stacked.failures import after_failure
-
-            return after_failure(op, result)
-        return cls.fallback(op) if result is NotImplemented else result
-
-    @classmethod
-    def fallback(cls, op: Op) -> Any:
-        from abreast._stacked.fallback import fallback
-
-        return fallback(op)
-
-    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         try:
             return super().__torch_dispatch__(func, types, args, kwargs)
         except RuntimeError:
-            if not is_attempting():
+            if not cls.transform().attempting:
                 raise
-        raise Diverged(f"{func} is given a member's tensor by code that bypasses __torch_function__")
-
-    @classmethod
-    def opaque(cls, op: Op, owner: Any) -> Any:
-        from abreast._stacked.fallback import opaque
-
-        return opaque(op, owner)
+        raise diverged(f"{func} is given a member's tensor by code that bypasses __torch_function__")
 
     def __repr__(self) -> str:  # type: ignore[override]
         with _torch.no_interception():
@@ -131,22 +78,13 @@ class Stacked(Shell):
         return _restore, (self.stack.detach(),)
 
 
-class _Failure(str):
-    """What a rule raised."""
-
-
-def _into(rule: Callable[[Op], Any], op: Op) -> Any:
-    """A rule's result, written to the `out` argument if it fits as it is."""
-    out, rest = op.kwargs["out"], Op(op.func, op.args, {key: x for key, x in op.kwargs.items() if key != "out"})
-    result = rule(rest) if type(out) is Stacked and any(type(x) is Stacked for x in rest.tensors()) else None
-    if type(result) is not Stacked or (result.shape, result.dtype) != (out.shape, out.dtype) or result.requires_grad:
-        return NotImplemented
-    out.stack.copy_(result.stack)
-    return out
-
-
 #: Rules whose errors go to the user as they are: they are meant, or follow an effect that no fallback may repeat.
 FINAL: set[Callable[[Op], Any]] = set()
+
+
+def diverged(reason: str) -> BaseException:
+    """What to raise where members cannot go on as one, for code that is no rule and so has no `op.transform`."""
+    return Stacked.transform().diverged(reason)
 
 
 def cannot_save() -> RuntimeError:

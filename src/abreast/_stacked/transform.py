@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
+from abreast._autograd import graph
 from abreast._devices import CPU
-from abreast._dispatch.shell import has_shell
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.shell import flatten
+from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._explain.report import user_line
 from abreast._ops.op import Op
 from abreast._ops.operands import ATOMS, tensors_in
@@ -23,7 +24,7 @@ from abreast._stacked.binding import Binding
 from abreast._stacked.journal import Journal, torch_states
 from abreast._stacked.rules.draws import draw
 from abreast._stacked.shared import SharedTensors
-from abreast._stacked.tensor import REFUSALS, Diverged, Stacked, diverged
+from abreast._stacked.tensor import REFUSALS, Diverged, Stacked
 from abreast._stacked.turns import BoundTransform
 from abreast._state.objects import find_in
 from abreast._state.seeds import set_generators
@@ -41,23 +42,24 @@ _HARMLESS_OWNERS = ("abreast.", "torch.utils.checkpoint")
 class MembersTransform(BoundTransform):
     """While `attempting`, whatever cannot be done for all members at once raises `Diverged`, before its effect."""
 
+    journal: Journal
+
     def __init__(self, binding: Binding, shared: SharedTensors, journal: Journal) -> None:
         super().__init__(binding)
         self.count, self.journal, self.shared = shared.count, journal, shared
         self.attempting = True
-        #: Why and where the members first parted ways. The model's own `except:` may have swallowed the exception.
-        self.parted: tuple[str, tuple[str, int]] | None = None
         #: The ids of the memory that operations have written to.
         self.written: set[int] = set()
         #: The ids of the stacks that the caller has passed.
         self.given: set[int] = set()
         self.ran_backward = False
-        self._level = _torch.transform_level()
-        self._doubles: WeakIdKeyDictionary | None = None
+        self._func_level = _torch.transform_level()
+        self._needless_copies: WeakIdKeyDictionary | None = None
         self._drawn_to = journal.generators[CPU]
         self._hooks: list[tuple[Any, tuple[str, int]]] = []
-        # Memory that a lone member might have shared with other memory, and memory that missed a write because of it.
-        self._twins: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] | None = None
+        # A rule may copy where a lone member has a view, as for `conv(x).flatten()`. These are the storages that are
+        # linked in that way, and those that have missed a write because of it. Reading one of the latter diverges.
+        self._false_copies: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] | None = None
         self._stale: weakref.WeakSet[Any] | None = None
 
     def close(self) -> None:
@@ -66,10 +68,17 @@ class MembersTransform(BoundTransform):
         self.journal.close()
         self.binding.close()
 
+    def diverged(self, reason: str, where: tuple[str, int] | None = None) -> BaseException:
+        if not self.attempting:
+            return super().diverged(reason)
+        error = Diverged(reason, where)
+        self.divergence = self.divergence or (reason, error.where)
+        return error
+
     def check_together(self) -> None:
         """Diverge if the members have parted ways already."""
-        if self.parted is not None:
-            raise Diverged(*self.parted)
+        if self.divergence is not None:
+            raise Diverged(*self.divergence)
 
     def note_hook(self, hook: Any) -> None:
         if self.attempting:
@@ -80,7 +89,16 @@ class MembersTransform(BoundTransform):
         """A tensor's hook runs once for each member, on plain tensors. Its closure may be filled after it is set."""
         for hook, where in self._hooks:
             if self._reaches_members(hook):
-                raise Diverged("a gradient hook uses the member, or tensors from its forward", where)
+                raise self.diverged("a gradient hook uses the member, or tensors from its forward", where)
+
+    def before_backward(self, roots: list[Tensor], inputs: list[Any] | None = None) -> None:
+        self.check_hooks()
+        for x in inputs or ():
+            self.before_watching(x)
+        if inputs is None and self.attempting:
+            self.ran_backward = True
+            for leaf in graph.leaves(y.grad_fn for y in flatten(roots)[0]):
+                self.journal.before_gradient(leaf)
 
     def before_opaque(self, op: Op, name: str) -> None:
         """A Function gets copies of its tensors, and its backward runs after the call."""
@@ -89,36 +107,36 @@ class MembersTransform(BoundTransform):
             value for value in (*op.args, *op.kwargs.values()) if type(value) not in ATOMS and not tensors_in(value)
         ]
         if code and (self._reaches_members(code) or find_in(code, lambda x: isinstance(x, Tensor) and x.requires_grad)):
-            raise diverged(f"{name} is given the member, or a closure over its tensors")
+            raise self.diverged(f"{name} is given the member, or a closure over its tensors")
 
     def _reaches_members(self, value: Any) -> bool:
         return self.binding.is_reached_from(value) or bool(find_in(value, lambda x: type(x) is Stacked))
 
     def plain(self, op: Op) -> Any:
-        if _torch.transform_level() != self._level:
+        if _torch.transform_level() != self._func_level:
             return self._transformed(op)
         if op.args and type(op.args[0]) is Stacked and op.func in Stacked.rules:
-            return self.shelled(Stacked, op)  # `torch.as_tensor` and its kin do not report their argument's type.
+            return self.shelled(op)  # `torch.as_tensor` and its kin do not report their argument's type.
         if self.binding.watched:
             self.check_watched(op)
         if op.name in _EXPORTS:
             self.shared.give_up(op.args[0])
         if op.name == "backward" or (op.name == "grad" and (self.ran_backward or hasattr(op.func, "__code__"))):
-            raise diverged("a gradient is taken of a tensor that all members share")
+            raise self.diverged("a gradient is taken of a tensor that all members share")
         if self._stale:
             self.check_fresh(op.tensors())
         random, written = op.is_random(), op.written()
         if written or op.name in _WATCHES_GRADIENT:
             if self._before_plain_write(op, written or [op.args[0]], random):
-                return self.shelled(Stacked, op)
+                return self.shelled(op)
         elif random:
             with self.drawing(op):
                 return draw(op, self.count)
         try:
             result = op.run()
         except REFUSALS:
-            if has_shell(op.tensors()):
-                raise diverged(f"{op.name} takes a member's tensor in a way that cannot be intercepted") from None
+            if Stacked in map(type, op.tensors()):
+                raise self.diverged(f"{op.name} takes a member's tensor in a way that cannot be intercepted") from None
             raise
         if isinstance(result, (Tensor, tuple, list)):
             self.shared.note(op, result)
@@ -129,7 +147,7 @@ class MembersTransform(BoundTransform):
     def _transformed(self, op: Op) -> Any:
         """A `torch.func` transform hides the tensors that it is given, so only one on shared tensors can go ahead."""
         if op.is_random() or any(type(torch.func.debug_unwrap(x)) is Stacked for x in op.tensors()):
-            raise diverged("a member uses a torch.func transform")
+            raise self.diverged("a member uses a torch.func transform")
         return op.run()
 
     def _before_plain_write(self, op: Op, targets: list[Tensor], random: bool) -> bool:
@@ -139,12 +157,14 @@ class MembersTransform(BoundTransform):
             roots = [self.shared.root(target) for target in targets]
             if all(root is not None and not self.shared.is_borrowed(root) for root in roots):
                 for target in targets:
-                    self._spoil_twins(target)
+                    self._mark_stale(target)
                 return False
         for target in targets:
             watched = name in _WATCHES_GRADIENT or name.startswith("requires_grad")
             if watched and target.requires_grad and not _torch.is_newest(target):
-                raise diverged(f"{name} asks for each member's gradient of a tensor that they may have shared by now")
+                raise self.diverged(
+                    f"{name} asks for each member's gradient of a tensor that they may have shared by now"
+                )
             self._own(target, op)
         return True
 
@@ -153,24 +173,28 @@ class MembersTransform(BoundTransform):
         if type(tensor) is not Stacked:
             root = self.shared.root(tensor)
             if root is None:
-                raise diverged(f"{op.name} changes a tensor that all members share, which each must do in its turn")
+                raise self.diverged(
+                    f"{op.name} changes a tensor that all members share, which each must do in its turn"
+                )
             if self.shared.is_aliased(root):
-                raise diverged(f"{op.name} writes to an argument that shares its memory with another")
-            self._spoil_twins(root)
-            self.shared.promote(root)
+                raise self.diverged(f"{op.name} writes to an argument that shares its memory with another")
+            self._mark_stale(root)
+            self.shared.promote(root, lambda view: self.run_rule(op.like(view.func, view.args, view.kwargs)))
 
     @contextmanager
     def drawing(self, op: Op) -> Iterator[None]:
         """Members' draws are independent only while they all come from the global generator, left to itself."""
         if op.kwargs.get("generator") is not None:
-            raise diverged(f"{op.name} draws from a generator of its own, which members must do in turn")
+            raise self.diverged(f"{op.name} draws from a generator of its own, which members must do in turn")
         self._check_generator()
         yield
         self.note_draws()
 
     def _check_generator(self) -> None:
         if self.attempting and not torch.equal(torch.get_rng_state(), self._drawn_to):
-            raise diverged("the generator is seeded or drawn from out of sight, which each member must do for itself")
+            raise self.diverged(
+                "the generator is seeded or drawn from out of sight, which each member must do for itself"
+            )
 
     def finish(self, result: Any) -> None:
         """Diverge if anything has happened that shows only now."""
@@ -180,12 +204,10 @@ class MembersTransform(BoundTransform):
             self.check_fresh([result, self.journal.lasting])
             self._check_generator()
         if self.journal.python.moved():
-            raise diverged("it draws from the generator of Python or NumPy, which each member must do for itself")
+            raise self.diverged("it draws from the generator of Python or NumPy, which each member must do for itself")
 
-    def shelled(self, kind: Any, op: Op) -> Any:
-        if kind is not Stacked:
-            return kind.dispatch_op(op)
-        if _torch.transform_level() != self._level:
+    def shelled(self, op: Op) -> Any:
+        if _torch.transform_level() != self._func_level:
             return self._transformed(op)
         if self.binding.watched:
             self.check_watched(op)
@@ -197,42 +219,45 @@ class MembersTransform(BoundTransform):
             # C++ helpers, such as that of gradient clipping, take a shell's device for `meta`. A write from there is
             # silently dropped.
             if not target.is_meta and any(tensor.is_meta for tensor in op.tensors()):
-                raise diverged(f"{op.name} is given a tensor that a helper of torch has sent to the wrong device")
+                raise self.diverged(f"{op.name} is given a tensor that a helper of torch has sent to the wrong device")
             self._own(target, op)
             self.protect(target)
             self.written.add(_torch.storage_id(target.stack))  # type: ignore[attr-defined]
-            self._spoil_twins(target.stack)  # type: ignore[attr-defined]
+            self._mark_stale(target.stack)  # type: ignore[attr-defined]
         if not op.is_random():
-            return Stacked.dispatch_op(op)
+            return self.run_rule(op)
         with self.drawing(op):
-            return Stacked.dispatch_op(op)
+            return self.run_rule(op)
 
     def _before_marking(self, op: Op) -> None:
         """A member has a row of the caller's tensor, as in `xs[i]`. What it does to that object is its own affair."""
         x = op.args[0]
         if type(x) is Stacked and id(x.stack) in self.given:
-            raise diverged(f"{op.name.rstrip('=')} would apply to the caller's whole tensor, and not to a member's row")
+            raise self.diverged(
+                f"{op.name.rstrip('=')} would apply to the caller's whole tensor, and not to a member's row"
+            )
         if op.name == "retain_grad" and self.binding.is_subset:
-            raise diverged("a member of a subset retains a gradient")
+            raise self.diverged("a member of a subset retains a gradient")
         if op.name in _WATCHES_GRADIENT:
             self.before_watching(x)
 
     def protect(self, tensor: Any) -> None:
-        """Get ready for a write to a stacked tensor."""
         if tensor.stack.stride(0) == 0 and tensor.stack.numel():
-            raise diverged("members write to memory that they share")
+            raise self.diverged("members write to memory that they share")
         if self.attempting:
             self.journal.before_write(tensor.stack)
 
     def note_draws(self) -> None:
-        """Code that is not looked into may have drawn."""
         self._drawn_to = torch.get_rng_state()
 
     def opaque(self, op: Op, owner: Any) -> Any:
-        if _torch.transform_level() != self._level:
-            raise diverged("a member uses a torch.func transform")
+        if Stacked in map(type, op.tensors()):
+            return super().opaque(op, owner)
+        if _torch.transform_level() != self._func_level:
+            raise self.diverged("a member uses a torch.func transform")
+        op = self.handed_down(op, owner)
         if getattr(owner, "__module__", "").startswith(_HARMLESS_OWNERS):
-            with suspended():
+            with suspended(MEMBERS):
                 return op.run()
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op.tensors()):
             return fallback.opaque(op, owner, self.count)  # Its backward need not be linear.
@@ -247,43 +272,43 @@ class MembersTransform(BoundTransform):
         return fallback.opaque(op, owner, self.count)
 
     def nested(self, op: Op) -> Any:
-        raise diverged("a member calls another abreast wrapper")
+        raise self.diverged("a member calls another abreast wrapper")
 
     # Copies that stand for views
 
     def note_false_copy(self, copy: Tensor, source: Tensor) -> None:
-        if self._twins is None:
-            self._twins, self._stale = weakref.WeakKeyDictionary(), weakref.WeakSet()
-        group = self._twins.setdefault(source.untyped_storage(), weakref.WeakSet([source.untyped_storage()]))
-        other = self._twins.get(copy.untyped_storage(), [copy.untyped_storage()])
+        source = source.stack if type(source) is Stacked else source
+        if self._false_copies is None:
+            self._false_copies, self._stale = weakref.WeakKeyDictionary(), weakref.WeakSet()
+        group = self._false_copies.setdefault(source.untyped_storage(), weakref.WeakSet([source.untyped_storage()]))
+        other = self._false_copies.get(copy.untyped_storage(), [copy.untyped_storage()])
         for memory in list(other):
             group.add(memory)
-            self._twins[memory] = group
+            self._false_copies[memory] = group
 
-    def note_false_twin(self, copy: Stacked) -> None:
-        """A lone member might have had the very tensor that `copy` was made from, and so all of its gradient."""
-        self._doubles = WeakIdKeyDictionary() if self._doubles is None else self._doubles
-        self._doubles[copy] = True
+    def note_needless_copy(self, copy: Stacked) -> None:
+        self._needless_copies = WeakIdKeyDictionary() if self._needless_copies is None else self._needless_copies
+        self._needless_copies[copy] = True
 
     def before_watching(self, tensor: Tensor) -> None:
-        if self._doubles and tensor in self._doubles:
-            raise diverged("the gradient is asked of a tensor that had to be a copy")
+        if self._needless_copies and tensor in self._needless_copies:
+            raise self.diverged("the gradient is asked of a tensor that had to be a copy")
 
-    def _spoil_twins(self, written: Tensor) -> None:
-        if self._twins and self._stale is not None and written.layout == torch.strided:
+    def _mark_stale(self, written: Tensor) -> None:
+        if self._false_copies and self._stale is not None and written.layout == torch.strided:
             memory = written.untyped_storage()
-            for twin in self._twins.get(memory, ()):
-                if twin is not memory:
-                    self._stale.add(twin)
-                    if _torch.storage_id_of(twin) in self.journal.memories:
-                        raise diverged("a write goes through a view that had to be a copy")
+            for other in self._false_copies.get(memory, ()):
+                if other is not memory:
+                    self._stale.add(other)
+                    if _torch.storage_id_of(other) in self.journal.memories:
+                        raise self.diverged("a write goes through a view that had to be a copy")
 
     def check_fresh(self, tensors: Any) -> None:
         """Diverge if any of `tensors` has missed a write."""
         for tensor in leaves(tensors) if self._stale else ():
             part = tensor.stack if type(tensor) is Stacked else tensor
             if part.layout == torch.strided and part.untyped_storage() in self._stale:  # type: ignore[operator]
-                raise diverged("a tensor was written through a view that had to be a copy")
+                raise self.diverged("a tensor was written through a view that had to be a copy")
 
 
 def drawing_for_each(count: int) -> AbstractContextManager[None]:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._dispatch.transform import Transform
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._stacked.binding import Binding
+from abreast._stacked.dispatch import StackedRules
 from abreast._stacked.rows import is_row
 
 
-class BoundTransform(Transform):
+class BoundTransform(StackedRules):
     """A call that runs on shadows. So must code that it leaves to backward, such as a checkpoint or a hook."""
 
     def __init__(self, binding: Binding) -> None:

@@ -23,22 +23,6 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 labelled = torch._C._profiler._RecordFunctionFast
 
 
-@contextmanager
-def no_modes() -> Iterator[None]:
-    """Take abreast's function mode off the stack, as torch does while a mode handles a call."""
-    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-    others = [mode for mode in modes if not type(mode).__module__.startswith("abreast.")]
-    for mode in reversed(others):
-        torch.overrides._push_mode(mode)
-    try:
-        yield
-    finally:
-        for _ in others:
-            torch.overrides._pop_mode()
-        for mode in reversed(modes):
-            torch.overrides._push_mode(mode)
-
-
 def mode_stacks() -> tuple[list[Any], list[Any]]:
     """This thread's function modes and dispatch modes, outermost first."""
     return (

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import PLACE
+from abreast._dispatch.transform import call_at
 from abreast._explain.report import user_depth
 from abreast._ops.op import Op
 from abreast._state.modules import WrapperBase
@@ -34,6 +35,8 @@ class Wrapper(WrapperBase):
 
     #: Public names that belong to the wrapper, and hide any of the model's.
     _reserved: ClassVar[tuple[str, ...]] = ()
+    #: Transforms under this level go on running during a call. The others make way for it.
+    _level: ClassVar[int] = PLACE
 
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
@@ -66,12 +69,7 @@ class Wrapper(WrapperBase):
             with _torch.labelled(f"abreast.{type(self).__name__}"):
                 return self._invoke(path, method, args, kwargs)
 
-        outer = current_transform()
-        if outer is None:
-            result = invoke(*args, **kwargs)
-        else:
-            with _torch.no_modes():
-                result = outer.nested(Op(invoke, args, kwargs))
+        result = call_at(self._level, Op(invoke, args, kwargs))
         return self if result is self._wrapped else result
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:

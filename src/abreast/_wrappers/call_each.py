@@ -13,7 +13,8 @@ from torch.jit import ScriptModule
 from abreast import _torch
 from abreast._dispatch.gather import gather
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import PLACE
+from abreast._dispatch.transform import call_at
 from abreast._members.arguments import Each
 from abreast._members.run import run
 from abreast._members.weights import Weights, match
@@ -50,11 +51,7 @@ def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, *
                 return _call_none(module, stacks, args, kwargs)
             return run(Weights(module, count, stacks), lambda _: module, args, kwargs, fuse=True, advice=_ADVICE)
 
-    outer = current_transform()
-    if outer is None:
-        return invoke(weights, *args, **kwargs)
-    with _torch.no_modes():
-        return outer.nested(Op(invoke, (dict(weights), *args), kwargs))
+    return call_at(PLACE, Op(invoke, (weights, *args), kwargs))
 
 
 def _one_row(empty: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch.distributions import Distribution
 
 from abreast._dispatch import gates
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import suspended
 from abreast._explain.report import warn_once
 from abreast._members import checks, stacking, training
 from abreast._members.arguments import Each, expand_each

@@ -12,8 +12,8 @@ from torch import nn
 from abreast import _torch
 from abreast._devices import CPU, Device, as_device, as_devices
 from abreast._dispatch.gates import for_the_callers_checkpoint
-from abreast._dispatch.transform import current_transform
-from abreast._microbatches.exact import ExactCall
+from abreast._dispatch.stack import current_transform
+from abreast._microbatches.exact import ExactPipeline
 from abreast._microbatches.separate import SeparatePipeline
 from abreast._ops.op import Op
 from abreast._placement import advice
@@ -222,7 +222,7 @@ class ModelParallel(MultiDeviceWrapper):
         home = tensors[0].device if tensors else placement.devices[0]
         try:
             call = self._call_for(placement, (name, self.training), (args, kwargs))
-            turn = turn_of(self._wrapped).taken(placement) if isinstance(call, ExactCall) else nullcontext()
+            turn = turn_of(self._wrapped).taken(placement) if isinstance(call, ExactPipeline) else nullcontext()
             with turn, for_the_callers_checkpoint():
                 result = call.run(op.func, crossing, home)
         except torch.OutOfMemoryError as error:
@@ -236,7 +236,7 @@ class ModelParallel(MultiDeviceWrapper):
         # Split tensors cannot hold those of a `torch.func` transform, and the whole batch gives the same answer.
         if count < 2 or (self._statistics == "batch" and _torch.in_func_transform()):
             return PlaceTransform(placement)
-        kind = ExactCall if self._statistics == "batch" else SeparatePipeline
+        kind = ExactPipeline if self._statistics == "batch" else SeparatePipeline
         return kind(placement, self._needs.setdefault(key, {}), count)
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from abreast import _torch
 from abreast._devices import Device, as_devices
 from abreast._dispatch import gates
+from abreast._dispatch.stack import no_modes
 from abreast._distributed.ranks import check_batch, group_for, split_over
 from abreast._split.group import group_of
 from abreast._split.partition import even
@@ -33,7 +33,7 @@ def split(tensor: Tensor, devices: Iterable[Device] | None = None, dim: int = 0,
         raise ValueError(f"Cannot split a tensor of shape {tuple(tensor.shape)} on dim {dim}. Pass one of its axes.")
     check_batch(batch or "whole")
     gates.install()
-    with _torch.no_modes():
+    with no_modes():
         whole, batch = (tensor.full_tensor(), "whole") if isinstance(tensor, Split) else (tensor, batch)
         if not can_split(whole):
             raise TypeError(

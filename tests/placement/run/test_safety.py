@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast import _torch
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import current_transform
 from abreast._explain import report
 
 import simdevices

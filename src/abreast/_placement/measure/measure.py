@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from abreast import _torch
 from abreast._devices import CPU, default_devices
+from abreast._dispatch.stack import no_modes
 from abreast._explain.report import is_library
 from abreast._placement.measure.dry_tensor import NeedsData
 from abreast._placement.measure.sandbox import has_user_hooks
@@ -63,7 +64,7 @@ def _profile(step: Step, attempt: Attempt) -> Profile:
 def measure(step: Step) -> Profile:
     """The profile of `step`. The model, the arguments and all random state are left as they were."""
     failed_lines: set[object] = set()
-    with _torch.no_modes(), _torch.no_transforms(), _torch.no_saved_tensor_hooks():
+    with no_modes(), _torch.no_transforms(), _torch.no_saved_tensor_hooks():
         try:
             for attempt in _attempts(step, failed_lines):
                 try:

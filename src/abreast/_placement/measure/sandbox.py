@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._devices import CPU
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import suspended
 from abreast._placement.run.scopes import ending_with, ungated
 from abreast._state import seeds
 from abreast._state.shadows import Shadows

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._devices import CPU
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import no_modes, suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._placement.measure.allocations import Recorder
@@ -253,7 +253,7 @@ class Tracer(ModuleTransform):
         try:
             if is_sealed(module):
                 shadow = self._shadows.of(module)  # Its operations cannot be given stand-ins one by one.
-                with _torch.no_modes():
+                with no_modes():
                     weights = list(map(self.recorder.known_stand_in, (*module.parameters(), *module.buffers())))
                     op = op if shadow is running else Op(shadow, op.args, op.kwargs)
                     return self._run_opaque(op, weights, nullcontext)

@@ -15,6 +15,7 @@ from abreast import _torch
 from abreast._autograd import originals
 from abreast._autograd.copies import recording
 from abreast._devices import send
+from abreast._dispatch.stack import no_modes
 from abreast._ops.op import Op
 
 #: These change how a tensor sees its memory, and not what is there.
@@ -118,7 +119,7 @@ class ArgumentCopies:
             self._pairs = [*self._pairs, *own]
             yield
             ending = self._pairs if is_call else own
-            with _torch.no_modes() if ending else nullcontext():
+            with no_modes() if ending else nullcontext():
                 for source, copy in reversed(ending):
                     if copy.is_written or copy.mark.is_behind(copy.tensor):  # Scripts and Functions write unseen.
                         self._carry(copy, source, announce)

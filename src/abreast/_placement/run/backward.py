@@ -15,9 +15,10 @@ from torch import Tensor
 from abreast import _torch
 from abreast._devices import send
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.transform import current_transform
+from abreast._dispatch.stack import running
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
+from abreast._placement.run.scopes import ModuleTransform
 
 #: Runs a block as the call would have. It is given the (source, copy) pairs that the block may write to.
 Resume = Callable[[Sequence[tuple[Tensor, Tensor]]], AbstractContextManager[Any]]
@@ -66,7 +67,7 @@ def pass_hooks_on(source: Tensor, copy: Tensor) -> Tensor:
 
 
 def _module_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
-    resuming = getattr(current_transform(), "resuming", None)
+    resuming = getattr(running(ModuleTransform), "resuming", None)
     if resuming is None:
         return hook
     resume = resuming()
@@ -86,8 +87,8 @@ def install() -> None:
     _torch.wrap_module_backward_hooks(_module_hook)
 
 
-def place_function(op: Op, lent: Sequence[tuple[Tensor, Tensor]], result: Any, resume: Resume) -> None:
-    """`op` has applied a Function. Its backward may run layers again, as checkpoints and reversible networks do."""
+def place_function(op: Op, lent: Sequence[tuple[Tensor, Tensor]], result: Any, resume: Resume, owner: Any) -> None:
+    """`op` has applied the Function `owner`. Its backward may run layers again, as that of a checkpoint does."""
     devices, weak = _devices(op.args), [(weakref.ref(source), weakref.ref(copy)) for source, copy in lent]
 
     def context() -> AbstractContextManager[Any]:
@@ -95,4 +96,4 @@ def place_function(op: Op, lent: Sequence[tuple[Tensor, Tensor]], result: Any, r
         return resume([(source, copy) for source, copy in pairs if source is not None and copy is not None])
 
     for node in {tensor.grad_fn for tensor in tensors_in(result)}:
-        _torch.wrap_backward(node, getattr(op.func, "__self__", op), context, lambda grads: _sent(grads, devices))
+        _torch.wrap_backward(node, owner, context, lambda grads: _sent(grads, devices))

@@ -24,7 +24,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd import originals
 from abreast._devices import CPU, send
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import suspended
 from abreast._explain.report import note_fallback
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
@@ -99,7 +99,7 @@ class Pipeline(PlaceTransform):
         if self.ran_autograd or not torch.is_grad_enabled() or not _torch.is_eager():
             return held
         for index, tensor in enumerate(results):
-            if tensor.requires_grad and not self.is_parameter(tensor):
+            if tensor.requires_grad and not self.placement.is_parameter(tensor):
                 with suspended():
                     token, held[index] = _Fork.apply(tensor)
                 self._tokens.append(token)
@@ -177,7 +177,7 @@ class Pipeline(PlaceTransform):
     def _joined(self, op: Op) -> Op:
         """The first use of a trainable weight is the last thing that this micro-batch's backward reaches."""
         operands = op.tensors()
-        weight = next((x for x in operands if x.requires_grad and self.is_parameter(x)), None)
+        weight = next((x for x in operands if x.requires_grad and self.placement.is_parameter(x)), None)
         if weight is None or len(operands) < 2 or op.name.endswith("=") or not _torch.is_eager():
             return op
         tokens, self._tokens = self._tokens, []

@@ -140,6 +140,10 @@ class Placement:
         """Whether `tensor` is in the memory of a parameter or a buffer."""
         return _torch.storage_id(tensor) in self._storages
 
+    def is_parameter(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is one of the model's parameters, or a view of one."""
+        return id(_torch.view_base(tensor)) in self.parameters or id(tensor) in self.parameters
+
     def home(self, tensor: Tensor) -> torch.device:
         """Where a parameter or buffer lives. A buffer that the plan leaves out is on the first device."""
         return self._homes.get(id(tensor), self.devices[0])

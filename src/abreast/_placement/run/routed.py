@@ -13,7 +13,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd.copies import Copies
 from abreast._devices import CPU, as_device, send
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._placement.run import ambient, backward, conversions, routing
@@ -174,10 +174,6 @@ class Router(ModuleTransform):
         # Every kernel takes a scalar from the CPU as it is.
         return tensor.device in self.ranks and not (tensor.ndim == 0 and tensor.device == CPU)
 
-    def is_parameter(self, tensor: Tensor) -> bool:
-        """Whether `tensor` is one of the model's parameters, or a view of one."""
-        return id(_torch.view_base(tensor)) in self.placement.parameters or id(tensor) in self.placement.parameters
-
     def _location(self, tensor: Tensor) -> torch.device:
         borrowed = self.room.borrowed
         if not borrowed:
@@ -192,7 +188,7 @@ class Router(ModuleTransform):
         if len(movable) == 1:
             return movable[0].device
         return self._location(
-            routing.leader(op, movable, (), lambda x: self.ranks[self._location(x)], self.is_parameter)
+            routing.leader(op, movable, (), lambda x: self.ranks[self._location(x)], self.placement.is_parameter)
         )
 
     def follow(self, tensor: Tensor, device: torch.device) -> Tensor:

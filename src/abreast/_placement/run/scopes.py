@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from abreast import _torch
-from abreast._dispatch.transform import Transform, current_transform
+from abreast._dispatch.stack import PLACE, running
+from abreast._dispatch.transform import Transform
 from abreast._ops.op import Op
 
 _lock = threading.RLock()
@@ -18,6 +19,8 @@ _lock = threading.RLock()
 
 class ModuleTransform(Transform):
     """A call that is told of the modules given to `watching`."""
+
+    level = PLACE
 
     def module(self, module: nn.Module, op: Op, /) -> Any:
         """Run `op`, which is a call of `module`. The mode is on."""
@@ -50,8 +53,8 @@ class _Gate:
         self.watchers: set[object] = set()  # Calls on several threads may watch one module.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call, op = current_transform(), Op(self.compiled or _torch.uncompiled_call(self.module), args, kwargs)
-        return call.module(self.module, op) if isinstance(call, ModuleTransform) else op.run()
+        call, op = running(ModuleTransform), Op(self.compiled or _torch.uncompiled_call(self.module), args, kwargs)
+        return call.module(self.module, op) if call is not None else op.run()
 
 
 @contextmanager

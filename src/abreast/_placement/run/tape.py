@@ -20,7 +20,7 @@ from abreast import _torch
 from abreast._autograd.fingerprints import Fingerprint, changed, is_readable
 from abreast._devices import CPU
 from abreast._dispatch.gates import recomputing_alone
-from abreast._dispatch.transform import suspended
+from abreast._dispatch.stack import no_modes, suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._placement.run import ambient, routing
@@ -87,7 +87,7 @@ class _Tape:
     def unpack(self, index: int) -> Tensor:
         with recomputing_alone:
             if index not in self._recomputed:
-                with suspended(), _torch.no_modes(), torch.inference_mode(False):
+                with suspended(), no_modes(), torch.inference_mode(False):
                     self._recomputed = dict(enumerate(self._replay()))
             tensor, version = self._recomputed.pop(index)
         if _torch.version(tensor) != version:

@@ -15,6 +15,7 @@ from abreast._autograd import originals
 from abreast._autograd.copies import recording
 from abreast._devices import CPU
 from abreast._dispatch.encoder import padding_zeroed
+from abreast._dispatch.stack import no_modes
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._placement.run import ambient, backward, saved
@@ -92,9 +93,9 @@ class PlaceTransform(Router):
         if _torch.is_backward_hook(owner):
             return op.run()
         movable = list({id(tensor): tensor for tensor in op.tensors() if self._moves(tensor)}.values())
-        return self._opaque_on(self._device_for(op, movable, ()) if movable else None, op)
+        return self._opaque_on(self._device_for(op, movable, ()) if movable else None, op, owner)
 
-    def _opaque_on(self, device: torch.device | None, op: Op) -> Any:
+    def _opaque_on(self, device: torch.device | None, op: Op, owner: Any) -> Any:
         operands = {id(tensor): tensor for tensor in op.tensors()}.values()
         moving = [] if device is None else [x for x in operands if self._moves(x) and x.device != device]
         away = [(x, self._lent(x, device or CPU)) for x in moving]
@@ -112,7 +113,7 @@ class PlaceTransform(Router):
         self.argument_copies.catch_up(self.announce)
         for pair in escaped:
             self.argument_copies.keep(*pair)
-        backward.place_function(op, away, result, self.resuming())
+        backward.place_function(op, away, result, self.resuming(), owner)
         sources = {id(copy): source for (source, copy), mark in zip(away, marks, strict=True) if mark.is_behind(copy)}
         return map_operands(lambda x: sources.get(id(x), x), result) if sources else result
 
@@ -137,8 +138,8 @@ class PlaceTransform(Router):
             self.room = room
         try:
             if is_sealed(module):
-                with _torch.no_modes(), self._draws_on(room.device, perhaps=True):
-                    return self._opaque_on(room.device, op)
+                with no_modes(), self._draws_on(room.device, perhaps=True):
+                    return self._opaque_on(room.device, op, module)
             with self.tapes.recording() if room.recompute and self.tapes is not None else nullcontext():
                 return op.run()
         finally:
@@ -162,7 +163,7 @@ class PlaceTransform(Router):
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
         # Checkpoint restores the generators and autocast of only the devices that its arguments are on.
-        with _torch.no_modes():
+        with no_modes():
             generators = seeds.generators_of({CPU, *self.ranks})
         autocast, resume = ambient.autocast_of({d.type for d in self.ranks}), self.resuming()
 

@@ -17,7 +17,6 @@ from abreast._explain.report import warn_once
 from abreast._ops.op import Op
 from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
 from abreast._split.neighbours import note_retaining
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Memory, Split, resident
 
 always = Split.always.family
@@ -107,7 +106,7 @@ def set_data(op: Op) -> None:
     with torch.no_grad():
         if not isinstance(x, Split):
             x.data = value.gathered_for("data=", x.device if x.device in value.group.devices else None)
-            current_scope().wrote(x, rebound=True)
+            op.transform.wrote(x, rebound=True)
         elif x.shape == value.shape:
             source, memory = x.argument, x.memory
             for piece, data in zip(x.pieces, parts_like(op, x, value), strict=True):
@@ -115,9 +114,9 @@ def set_data(op: Op) -> None:
             x.become(x.with_parts(x.pieces))
             if source is not None:  # It is still the caller's tensor, whose `.grad` the model may go on to read.
                 source.data, x.memory = x.gathered_for("data=", source.device), memory
-                current_scope().arguments.setdefault(_torch.storage_id(source), []).append(memory)
+                op.transform.arguments.setdefault(_torch.storage_id(source), []).append(memory)
         elif x.requires_grad:
-            raise current_scope().refusal(
+            raise op.transform.refusal(
                 f"Cannot give a split tensor of shape {tuple(x.shape)} that requires a gradient data of shape "
                 f"{tuple(value.shape)}. Make a new tensor instead of assigning to .data."
             )
@@ -145,9 +144,9 @@ def _listed(value: Any) -> list[Any]:
     return [value] if isinstance(value, Tensor) else list(value or ())
 
 
-def differentiating(names_inputs: bool) -> AbstractContextManager[None]:
+def differentiating(op: Op, names_inputs: bool) -> AbstractContextManager[None]:
     """The context for a backward pass that abreast sees begin."""
-    current_scope().copies.update_saved()
+    op.transform.copies.update_saved()
     # In torch 2.13, a pass for named inputs edits its table of nodes, with no lock, at each write to a view. With a
     # thread per device, about one in a few thousand then fails.
     return torch.autograd.set_multithreading_enabled(False) if names_inputs else nullcontext()
@@ -160,7 +159,7 @@ def backward(op: Op) -> None:
     with recording():
         outputs, seeds = _seeds(op, _listed(op.args[0]), given)
     inputs = [_or_argument(x) for x in _listed(kwargs.pop("inputs", None))]
-    with differentiating(bool(inputs)):
+    with differentiating(op, bool(inputs)):
         torch.autograd.backward(outputs, seeds, inputs=flatten(inputs)[0] or None, **kwargs)
 
 
@@ -172,10 +171,10 @@ def _or_argument(x: Any) -> Any:
 @always("autograd.grad")
 def grad(op: Op) -> Any:
     kwargs, inputs = dict(op.kwargs), _listed(op.args[1])
-    if current_scope().has_related_arguments:  # Only the caller's tensor leads to the other arguments.
+    if op.transform.has_related_arguments:  # Only the caller's tensor leads to the other arguments.
         inputs = [_or_argument(x) for x in inputs]
     if kwargs.get("is_grads_batched"):
-        raise current_scope().refusal("is_grads_batched cannot serve split tensors. Use abreast.gather on them first.")
+        raise op.transform.refusal("is_grads_batched cannot serve split tensors. Use abreast.gather on them first.")
     with recording():
         outputs, seeds = _seeds(op, _listed(op.args[0]), kwargs.pop("grad_outputs", None))
     allow_unused, materialize = kwargs.pop("allow_unused", False), kwargs.pop("materialize_grads", False)
@@ -188,7 +187,7 @@ def grad(op: Op) -> Any:
             "Call retain_grad() on the split tensor before it is used.",
             category=UserWarning,
         )
-    with differentiating(True):
+    with differentiating(op, True):
         grads = torch.autograd.grad(outputs, parts, seeds, allow_unused=True, **kwargs)
     found = dict(zip(map(id, parts), grads, strict=True))
     results = []

@@ -14,7 +14,6 @@ from torch import Tensor
 from abreast import _torch
 from abreast._ops.op import Op
 from abreast._split.pieces import first_spread, led_by, rowwise
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split
 
 
@@ -95,11 +94,11 @@ def batch_norm(op: Op) -> Any:
     for running, value in ((running_mean, mean), (running_var, variance * (total / max(total - 1, 1)))):
         if running is not None:
             running.data.lerp_(value.detach().to(running), momentum)  # Like the stock kernel, with no new version.
-    scope = current_scope()
+    scope = op.transform
     scale = (variance + eps).rsqrt()
     # A copy, or after a write through `.data`, backward would mix the new weight with the old one that `scale` holds.
     scale = scale if weight is None else scale * scope.replica(weight, x.device).clone()
     shift = torch.zeros_like(mean) if bias is None else scope.replica(bias, x.device).to(mean.dtype)
     return frame.result(
-        Op(_Normalise.apply if is_eager else _normalised, (pieces, torch.stack([mean, scale, shift])), {}), axis
+        op.like(_Normalise.apply if is_eager else _normalised, (pieces, torch.stack([mean, scale, shift])), {}), axis
     )

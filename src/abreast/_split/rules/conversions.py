@@ -13,7 +13,6 @@ from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
 from abreast._split.pieces import first_spread, led_by, rowwise
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split
 
 always = Split.always.family
@@ -38,13 +37,13 @@ def ask_a_piece(op: Op) -> Any:
 
 @Split.rules.family("Tensor.data_ptr Tensor.untyped_storage Tensor.storage Tensor.__dlpack__")
 def no_address(op: Op) -> Any:
-    raise current_scope().refusal(
+    raise op.transform.refusal(
         f"A split tensor is on several devices, so it has no {op.name}. Mark the function or module that needs one "
         "with abreast.per_device, which gives it plain pieces, or pass it abreast.gather(x)."
     )
 
 
-def _stays(x: Split, device: Any) -> bool:
+def _stays(op: Op, x: Split, device: Any) -> bool:
     """Whether a move to `device` leaves `x` split. A sharded model's weights report other devices than the home."""
     if device is None:
         return True
@@ -52,12 +51,12 @@ def _stays(x: Split, device: Any) -> bool:
     if device.type == "meta":
         return False
     device = as_device(device)
-    return device == x.device or (device in x.group.devices and current_scope().sharded)
+    return device == x.device or (device in x.group.devices and op.transform.sharded)
 
 
 def convert(op: Op) -> Any:
     """`to` or one of its kin, for a plain tensor. Between the devices of a sharded model it stays the same tensor."""
-    x, result, shards = op.args[0], op.run(), current_scope().shards
+    x, result, shards = op.args[0], op.run(), op.transform.shards
     if result is x or not {x.device, result.device} <= set(shards) or result.dtype != x.dtype:
         return result
     flags = [value for value in op.args if isinstance(value, bool)]
@@ -70,13 +69,13 @@ def to(op: Op) -> Any:
     x, args = op.args[0], [stand_in(value) for value in op.args[1:]]
     kwargs = {name: stand_in(value) for name, value in op.kwargs.items()}
     if not isinstance(x, Split):
-        return convert(Op(op.func, (x, *args), kwargs))
+        return convert(op.like(op.func, (x, *args), kwargs))
     flags = [value for value in args if isinstance(value, bool)]
     copied = kwargs.pop("copy", flags[1:] == [True])
     device, dtype, memory_format = _torch.parse_to(*args[: len(args) - len(flags)], **kwargs)
     options: dict[str, Any] = {"memory_format": memory_format} if memory_format is not None else {}
-    if not _stays(x, device):
-        current_scope().waited |= device == CPU
+    if not _stays(op, x, device):
+        op.transform.waited |= device == CPU
         return x.gathered_for("to", device).to(dtype or x.dtype, **options)
     if not copied and dtype in (None, x.dtype):
         return x if memory_format in (None, torch.preserve_format) else x.contiguous(**options)
@@ -106,10 +105,10 @@ def type_(op: Op) -> Any:
 @Split.rules.family("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
 def like(op: Op) -> Any:
     x, _ = first_spread(op)
-    if not _stays(x, op.kwargs.get("device")):
+    if not _stays(op, x, op.kwargs.get("device")):
         raise Decline
     kwargs = {name: value for name, value in op.kwargs.items() if name != "device"}
-    return rowwise(Op(op.func, op.args, kwargs), random=op.is_random())
+    return rowwise(op.like(kwargs=kwargs), random=op.is_random())
 
 
 @Split.rules.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full Tensor.new_tensor Tensor.new")
@@ -120,16 +119,16 @@ def new(op: Op) -> Any:
     spelled_out = op.name != "new_full" and len(op.args) > 1 and all(type(size) is int for size in op.args[1:])
     shape = op.args[1:] if spelled_out else op.arg(1, "size")
     takes_shape = op.name not in ("new", "new_tensor") and isinstance(shape, (tuple, list))
-    if not takes_shape or x.partition.total not in shape or not _stays(x, op.kwargs.get("device")):
+    if not takes_shape or x.partition.total not in shape or not _stays(op, x, op.kwargs.get("device")):
         return op.replace(0, "input", stand_in(x)).run()
     axis = axis if tuple(shape[axis : axis + 1]) == (x.partition.total,) else list(shape).index(x.partition.total)
-    op = Op(op.func, (x, shape) if spelled_out else op.args, {k: v for k, v in op.kwargs.items() if k != "device"})
+    op = op.like(op.func, (x, shape) if spelled_out else op.args, {k: v for k, v in op.kwargs.items() if k != "device"})
     return rowwise(op.replace(1, "size", led_by(op, x)[0].shapes(shape, axis)), axis)
 
 
 @always(families.TO_PYTHON)
 def to_python(op: Op) -> Any:
-    current_scope().waited = True
+    op.transform.waited = True
     return fallback(op, quietly=op.name != "tolist" or not op.args[0].dtype.is_floating_point)
 
 

@@ -30,9 +30,9 @@ def register_hook(op: Op) -> Any:
     if _torch.is_fsdp_hook(hook) and x.argument is None:  # It only needs to know that backward has come this far.
         return x.pieces[0].register_hook(hook)
     if (source := x.argument) is not None:
-        return source.register_hook(returning_plain(hook))
+        return source.register_hook(returning_plain(hook, op.transform.shards))
     x.track_evenly()
-    gradient, hook = gradient_builder(x), among_shards(hook)
+    gradient, hook = gradient_builder(x), among_shards(hook, op.transform.shards)
     if x.axis is None:
         return x.pieces[0].register_hook(
             lambda grad: None if is_needless(of_node=False) else _visit([hook], gradient, [grad])[0]

@@ -15,7 +15,6 @@ from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, dims_of, first_spread, leader, led_by, rowwise
 from abreast._split.rules.joins import take_rows
 from abreast._split.rules.views import row, rows, view_of
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, from_pieces, is_spread
 
 rule = Split.rules.family
@@ -138,7 +137,7 @@ class _Advanced:
         index, total = self.index[place], self.frame.partition.total
         if isinstance(index, Split) or index.numel() != total or total not in index.shape:
             raise Decline
-        if not current_scope().is_arange(index):
+        if not self.frame.op.transform.is_arange(index):
             raise Decline
         axis, self.index[place] = index.shape.index(total), None
         self._cut_indices(index.ndim - axis)
@@ -176,7 +175,7 @@ def getitem(op: Op) -> Any:
         if isinstance(x, Split) and [i for i, entry in enumerate(index) if isinstance(entry, Tensor)] == [x.axis]:
             return take_rows(op, x, tensors[0])
         raise
-    results = plan.frame.run(Op(operator.getitem, (plan.target, tuple(plan.index)), {}))
+    results = plan.frame.run(op.like(operator.getitem, (plan.target, tuple(plan.index)), {}))
     partition, group = plan.partition([result.shape[plan.axis] for result in results]), plan.frame.group
     by_slot = dict(zip(plan.frame.slots, results, strict=True))
     if not all(slot in by_slot for slot in group.slots(partition)):
@@ -206,7 +205,7 @@ def setitem(op: Op) -> Any:
         if frame.slots != plan.frame.slots:
             raise Decline
         value = frame.broadcast(value, from_end)
-    plan.frame.run(Op(operator.setitem, (plan.target, tuple(plan.index), value), {}))
+    plan.frame.run(op.like(operator.setitem, (plan.target, tuple(plan.index), value), {}))
     return None
 
 

@@ -14,7 +14,6 @@ from abreast._ops.op import Op
 from abreast._split.gradients import Meeting
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, dims_of, first_spread, leader, led_by, rowwise
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, from_pieces, is_spread
 
 rule = Split.rules.family
@@ -32,7 +31,7 @@ def cat(op: Op) -> Any:
     (dim,) = dims_of(op.arg(1, "dim", 0), splits[0].ndim)
     if any(tensor.axis not in (None, dim) for tensor in splits):
         frame, axis = led_by(op, leader(op, (tensor for tensor in splits if tensor.axis != dim)))
-        result = frame.result(Op(torch.cat, ([frame.cut(tensor, axis) for tensor in tensors], dim), {}), axis)
+        result = frame.result(op.like(torch.cat, ([frame.cut(tensor, axis) for tensor in tensors], dim), {}), axis)
     elif _on_one_slot(splits):
         raise Decline
     else:
@@ -62,7 +61,7 @@ def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: i
             runs += [(slots[0], size)] if tensor.axis is None else tensor.partition.runs
         else:
             alike = (other.partition for other in splits if other.axis == dim and other.shape[dim] == size)
-            frame = Frame(op, group, next(alike, None) or current_scope().partition(group, size))
+            frame = Frame(op, group, next(alike, None) or op.transform.partition(group, size))
             slots, pieces = frame.slots, frame.cut(tensor, dim)
             runs += frame.partition.runs
         for slot, piece in zip(slots, pieces, strict=True):
@@ -90,7 +89,7 @@ def stack(op: Op) -> Any:
             raise Decline
         return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
     frame, axis = led_by(op, leader(op, tensors))
-    return frame.result(Op(torch.stack, ([frame.cut(t, axis) for t in tensors], dim), {}), axis + (dim <= axis))
+    return frame.result(op.like(torch.stack, ([frame.cut(t, axis) for t in tensors], dim), {}), axis + (dim <= axis))
 
 
 @Split.always.family("torch.hstack torch.vstack")
@@ -144,7 +143,7 @@ def flip(op: Op) -> Any:
 def take_rows(op: Op, x: Split, index: Tensor) -> Any:
     """`x` at a vector of indices along its split axis, each row staying on its slot. Declines if that would wait."""
     assert x.axis is not None
-    scope, total = current_scope(), x.partition.total
+    scope, total = op.transform, x.partition.total
     if index.ndim != 1 or index.dtype not in (torch.int64, torch.int32) or not len(index):
         raise Decline
     if index.device.type != "cpu" and not scope.waited:

@@ -12,7 +12,6 @@ from abreast._ops.op import Op
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise, rowwise_if_filled
 from abreast._split.rules.products import cast_once
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, is_spread
 
 rule = Split.rules.family
@@ -30,7 +29,7 @@ def convolution(op: Op) -> Any:
         return rowwise(cast_once(op, 1, "weight"))
     groups = op.arg(6, "groups", 1)
     if groups == 1 and is_spread(x) and len(x) > 1:  # Split along channels or space, after a wrong guess.
-        frame = Frame(op, x.group, current_scope().partition(x.group, len(x)))
+        frame = Frame(op, x.group, op.transform.partition(x.group, len(x)))
         return frame.result(op.replace(0, "input", frame.cut(x, 0)), 0)
     # Each slot takes whole groups: their input channels, their weights and their output channels.
     lead, axis = (x, 1) if is_spread(x) else (weight, 0)
@@ -59,7 +58,7 @@ def per_sample(op: Op) -> Any:
     x, weight, bias = op.args[:3]
     frame, _ = led_by(op, leader(op, (each for each in (x, weight, bias) if is_spread(each) and each.axis == 0)))
     cut = frame.cut(x, 0), frame.cut(weight, 0), bias if bias is None or bias.ndim < 2 else frame.cut(bias, 0)
-    return frame.result(Op(op.func, (*cut, *op.args[3:]), op.kwargs), 0)
+    return frame.result(op.like(args=(*cut, *op.args[3:])), 0)
 
 
 def _pools(rank: int) -> str:

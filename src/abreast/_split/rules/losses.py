@@ -22,7 +22,7 @@ def _unreduced(op: Op) -> tuple[Op, str]:
         raise Decline
     if reduction not in ("none", "sum", "mean") and (reduction, op.name) != ("batchmean", "kl_div"):
         raise Decline
-    return Op(op.func, op.args, {**op.kwargs, "reduction": "none"}), reduction
+    return op.like(kwargs={**op.kwargs, "reduction": "none"}), reduction
 
 
 def _reduce(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:
@@ -67,7 +67,7 @@ def by_row(op: Op) -> Any:
         raise Decline
     if op.name == "triplet_margin_loss" and any(tensor.ndim != 2 for tensor in op.args):
         raise Decline
-    return _reduce(frame.result(Op(op.func, frame.cut_all(Op(op.func, op.args, {}), 0).args, op.kwargs), 0), reduction)
+    return _reduce(frame.result(op.like(args=frame.cut_all(op.like(kwargs={}), 0).args), 0), reduction)
 
 
 @rule("F.cross_entropy F.nll_loss")
@@ -82,7 +82,7 @@ def classification(op: Op) -> Any:
         raise Decline
     outer = axis - (axis > 1)
     targets = frame.cut(target, outer if is_index else axis)
-    losses = frame.result(Op(op.func, (frame.cut(scores, axis), targets), op.kwargs), outer)
+    losses = frame.result(op.like(args=(frame.cut(scores, axis), targets)), outer)
     if reduction != "mean" or not is_index:
         return _reduce(losses, reduction)
     target, weight = frame.join(targets, outer), op.kwargs.get("weight")
@@ -101,5 +101,5 @@ def ctc(op: Op) -> Any:
         raise Decline
     lengths = [torch.as_tensor(each) if not isinstance(each, Tensor) else each for each in op.args[2:]]
     cut: list[Pieces] = [frame.cut(scores, 1), *(frame.cut(each, 0) for each in (op.args[1], *lengths))]
-    losses = frame.result(Op(op.func, tuple(cut), op.kwargs), 0)
+    losses = frame.result(op.like(args=tuple(cut)), 0)
     return _reduce(losses / lengths[1].clamp(min=1) if reduction == "mean" else losses, reduction)

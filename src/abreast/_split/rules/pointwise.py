@@ -23,7 +23,7 @@ def broadcast_all(op: Op) -> tuple[Frame, Op, int]:
     from_end = lead.ndim - axis
     args = tuple([frame.broadcast(value, from_end) for value in op.args])
     kwargs = op.kwargs and {name: frame.broadcast(value, from_end) for name, value in op.kwargs.items()}
-    return frame, Op(op.func, args, kwargs), max([tensor.ndim for tensor in tensors]) - from_end
+    return frame, op.like(op.func, args, kwargs), max([tensor.ndim for tensor in tensors]) - from_end
 
 
 @rule(families.POINTWISE + "Tensor.fill_ Tensor.zero_ torch.fill Tensor.copy_ positive resolve_conj resolve_neg")

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from abreast._ops.op import Op
 from abreast._split.pieces import Frame, Pieces, led_by, rowwise
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, is_spread
 
 rule = Split.rules.family
@@ -58,7 +57,7 @@ def cast_once(op: Op, position: int, name: str) -> Op:
     kind = x.device.type
     if x.axis is None or x.group.mixed or not torch.is_autocast_enabled(kind):
         return op
-    scope, dtype = current_scope(), torch.get_autocast_dtype(kind)
+    scope, dtype = op.transform, torch.get_autocast_dtype(kind)
     replicas = led_by(op, x)[0].replicate(weight)
     return op.replace(position, name, Pieces([r if r is weight else scope.cast(r, dtype) for r in replicas]))
 
@@ -70,7 +69,7 @@ def linear(op: Op) -> Any:
         return rowwise(cast_once(op, 1, "weight"))
     operands = [(x, _batch(x.ndim, "i")), (weight, "oi"), (bias, "o")]
     frame, cut, axis = labelled(op, operands, _batch(x.ndim, "o"), sums=bias is None)
-    return _finish(frame, Op(op.func, tuple(cut), {}), axis)
+    return _finish(frame, op.like(op.func, tuple(cut), {}), axis)
 
 
 @rule("F.bilinear")
@@ -94,7 +93,7 @@ def matmul(op: Op) -> Any:
     a, b = op.args
     left, right, result = _matmul_labels(a, b)
     frame, cut, axis = labelled(op, [(a, left), (b, right)], result, sums=True)
-    return _finish(frame, Op(op.func, tuple(cut), op.kwargs), axis)
+    return _finish(frame, op.like(args=tuple(cut)), axis)
 
 
 @rule("torch.addmm Tensor.addmm torch.baddbmm Tensor.baddbmm")
@@ -104,13 +103,13 @@ def add_product(op: Op) -> Any:
     added, a, b = op.args
     left, right, result = _matmul_labels(a, b)
     frame, cut, axis = labelled(op, [(added, result[len(result) - added.ndim :]), (a, left), (b, right)], result)
-    return frame.result(Op(op.func, tuple(cut), op.kwargs), axis)
+    return frame.result(op.like(args=tuple(cut)), axis)
 
 
 @rule("outer")
 def outer(op: Op) -> Any:
     frame, cut, axis = labelled(op, [(op.args[0], "m"), (op.arg(1, "vec2"), "n")], "mn")
-    return frame.result(Op(op.func, tuple(cut), {}), axis)
+    return frame.result(op.like(op.func, tuple(cut), {}), axis)
 
 
 def _term(term: str, ndim: int) -> Labels:
@@ -132,7 +131,7 @@ def einsum(op: Op) -> Any:
         right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
     dotted = max(sum(isinstance(label, int) for label in labels) for _, labels in operands)
     frame, cut, axis = labelled(op, operands, _term(right, dotted + sum(map(str.isalpha, right))), sums=True)
-    return _finish(frame, Op(op.func, (equation, *cut), {}), axis)
+    return _finish(frame, op.like(op.func, (equation, *cut), {}), axis)
 
 
 @rule("torch.cdist")

@@ -12,11 +12,11 @@ from torch import Tensor
 from abreast._devices import CPU
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
+from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by
 from abreast._split.rules.reductions import along
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Decline, Split, is_spread
 
 rule = Split.rules.family
@@ -77,8 +77,8 @@ def cell(op: Op) -> Any:
     frame, axis = led_by(op, leader(op, tensors_in(op.args[:2])))
     if axis != 0:
         raise Decline
-    cut = frame.cut_all(Op(op.func, op.args[:2], {}), 0).args
-    return frame.result(Op(op.func, (*cut, *op.args[2:]), op.kwargs), 0)
+    cut = frame.cut_all(op.like(op.func, op.args[:2], {}), 0).args
+    return frame.result(op.like(args=(*cut, *op.args[2:])), 0)
 
 
 @rule("sort")
@@ -89,7 +89,7 @@ def sort(op: Op) -> Any:
     if lengths is None or lengths.device != CPU or x.ndim > 1 or x.is_floating_point():
         return along(op)
     # Lengths from the CPU are sorted there, as they would be without the wrapper, and uploading the order waits.
-    current_scope().waited = True
+    op.transform.waited = True
     return map_operands(lambda result: result.to(x.device), op.replace(0, "input", lengths).run())
 
 
@@ -101,12 +101,12 @@ def on_host(lengths: Tensor) -> Tensor:
 @Split.always.family("VF._pack_padded_sequence")
 def pack(op: Op) -> Any:
     x, lengths, batch_first = op.args[0], on_host(op.args[1]), op.args[2]
-    op = Op(op.func, (x, lengths, batch_first), {})
+    op = op.like(op.func, (x, lengths, batch_first), {})
     if not isinstance(x, Split):
         return op.run()
     sound = lengths.shape == (x.shape[not batch_first],) and len(lengths) and lengths[-1] > 0
     if x.axis != (0 if batch_first else 1) or not sound or (lengths[1:] > lengths[:-1]).any():
-        return Split.fallback(op)
+        return fallback(op)
     batch_sizes = (lengths > torch.arange(int(lengths[0]), device=CPU)[:, None]).sum(1)
     packing, owners = (
         _Packing(op, x.group, x.partition.owners, batch_sizes),

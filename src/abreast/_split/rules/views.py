@@ -11,10 +11,10 @@ from torch import Tensor
 from abreast._explain.report import note_fallback
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
+from abreast._split.memory import MirroredMemory
 from abreast._split.partition import Partition, reshaped
 from abreast._split.pieces import Frame, dims_of, first_spread, led_by, rowwise
-from abreast._split.scope import current_scope
-from abreast._split.tensor import Decline, Memory, Split, aliased, from_pieces, resident
+from abreast._split.tensor import Decline, Split, aliased, from_pieces, resident
 
 rule = Split.rules.family
 
@@ -55,7 +55,7 @@ def row(x: Split, index: int, meta: Tensor) -> Split:
     x.group.before_mixing("taking one row")
     if not x.group.is_local:  # With no axis left to be empty along, every rank needs the row.
         one = rows(x, index, index + 1, x.meta.narrow(x.axis, index, 1))
-        result = fallback(Op(Tensor.select, (one, x.axis, 0), {}), name="taking one row")
+        result = fallback(Op(Tensor.select, (one, x.axis, 0), {}, x.transform()), name="taking one row")
         one.used = False  # Only `result` leads to it, so a gradient may pass it by.
         return result
     x.used, slot = True, x.partition.owners[index]
@@ -85,7 +85,7 @@ def reshape(op: Op) -> Any:
     if op.name == "view" and isinstance(op.arg(1, "dtype"), torch.dtype):
         return rowwise(op) if axis < x.ndim - 1 else NotImplemented
     if op.name == "view":  # Reshape, since the strides of an operator's result are inferred, and could be wrong.
-        op = Op(Tensor.reshape, (x, *op.args[1:], *op.kwargs.values()), {})
+        op = op.like(Tensor.reshape, (x, *op.args[1:], *op.kwargs.values()), {})
     meta = on_meta(op, x.meta)
     if meta is x.meta:
         return x
@@ -103,10 +103,10 @@ def reshape(op: Op) -> Any:
             return view_of(x, pieces, place[0], meta, place[1])
         x.used, pieces = True, [piece.clone(memory_format=torch.contiguous_format) for piece in x.pieces]
         result = from_pieces(x.group, *place, [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)])
-        result.memory, result._meta = Memory.mirroring(x, x.with_parts(pieces)), meta
+        result.memory, result._meta = MirroredMemory(x, x.with_parts(pieces)), meta
         return result
     if is_view:
-        return Split.fallback(op)
+        return fallback(op)
     note_fallback(op.name, f"gathered and run on {x.device}")
     return x.full_tensor().reshape(meta.shape)
 
@@ -141,7 +141,7 @@ _SLICERS = {"narrow": 1, "select": 1, "unbind": 1, "split": 2, "split_with_sizes
 def slices(op: Op) -> Any:
     x, axis = first_spread(op)
     if op.name == "narrow":
-        op = Op(op.func, (x, *(int(value) for value in op.args[1:])), op.kwargs)
+        op = op.like(args=(x, *(int(value) for value in op.args[1:])))
     (dim,) = dims_of(op.arg(_SLICERS[op.name], "dim", 0), x.ndim)
     result = on_meta(op, x.meta)
     metas = [result] if isinstance(result, Tensor) else result
@@ -194,7 +194,7 @@ def strided(op: Op) -> Any:
     """These address storage, of which a gathered view has only its own part."""
     x = op.args[0]
     if isinstance(x, Split) and x.meta.untyped_storage().nbytes() != x.meta.nbytes:
-        raise current_scope().refusal(
+        raise op.transform.refusal(
             f"{op.name} cannot address the storage behind a view of a split tensor, of shape {tuple(x.shape)}. "
             "Call it on x.clone(), with that tensor's strides."
         )

@@ -25,7 +25,7 @@ def multi_head(op: Op) -> Any:
         operands = {key: wrap(x.stack.contiguous()) for key, x in operands.items()}
         weights = dict(zip(("q_proj_weight", "k_proj_weight", "v_proj_weight"), packed.chunk(3), strict=True))
         args = (*(operands.get(id(x), x) for x in op.args[:3]), *op.args[3:])
-        op = Op(op.func, args, {**op.kwargs, **weights, "use_separate_proj_weight": True})
+        op = op.like(op.func, args, {**op.kwargs, **weights, "use_separate_proj_weight": True})
     return decompose(op)
 
 

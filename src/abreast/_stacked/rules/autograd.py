@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._autograd import graph
-from abreast._dispatch.transform import current_transform, suspended
+from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
-from abreast._stacked.fallback import note_false_copy, tell
 from abreast._stacked.shared import own_copies
-from abreast._stacked.tensor import FINAL, RULES, Stacked, cannot_resize, count_of, diverged, stack_of, wrap
+from abreast._stacked.tensor import FINAL, RULES, Stacked, cannot_resize, count_of, stack_of, wrap
 
 
 def _final(names: str) -> Callable[[Callable[[Op], Any]], Callable[[Op], Any]]:
@@ -48,7 +46,7 @@ def gradient(op: Op) -> Any:
         )
     if x.stack.grad is None:
         return None
-    if (journal := getattr(current_transform(), "journal", None)) is not None:
+    if (journal := op.transform.journal) is not None:
         journal.before_gradient(x.stack)
     return wrap(x.stack.grad)
 
@@ -56,7 +54,7 @@ def gradient(op: Op) -> Any:
 @_final("Tensor.grad=")
 def set_gradient(op: Op) -> None:
     x, value = op.args
-    if (journal := getattr(current_transform(), "journal", None)) is not None:
+    if (journal := op.transform.journal) is not None:
         journal.before_gradient(x.stack)
     x.stack.grad = None if value is None else _own_stack(value, len(x.stack))
 
@@ -74,7 +72,7 @@ def set_data(op: Op) -> None:
     x.stack.data = stack.detach()
     x.hold(x.stack)
     if type(value) is not Stacked or stack is not value.stack:
-        note_false_copy(stack, value)
+        op.transform.note_false_copy(stack, value)
 
 
 @_final("Tensor.register_hook")
@@ -84,12 +82,12 @@ def register_hook(op: Op) -> Any:
     def for_each_member(grads: Tensor | None) -> Tensor | None:
         if grads is None:
             return None
-        with suspended():
+        with suspended(MEMBERS):
             results = [grad if (new := hook(grad)) is None else new for grad in grads.unbind()]
             # A hook that was set outside the call may have used stacked tensors.
             return torch.stack([y.stack[index] if type(y) is Stacked else y for index, y in enumerate(results)])
 
-    tell("note_hook", hook)
+    op.transform.note_hook(hook)
     return x.stack.register_hook(for_each_member)
 
 
@@ -107,15 +105,13 @@ def _seeds(outputs: list[Any], given: Any, count: int) -> list[Tensor]:
 def grad(op: Op) -> Any:
     outputs, inputs = (tensors_in(each) for each in op.args[:2])
     if any(type(x) is not Stacked for x in inputs) or op.kwargs.get("is_grads_batched"):
-        raise diverged(
+        raise op.transform.diverged(
             "a gradient is taken with respect to a tensor that all members share, unless abreast.each gives it"
         )
-    tell("check_hooks")
-    for x in inputs:
-        tell("before_watching", x)
+    op.transform.before_backward(outputs, inputs)
     count = count_of(*inputs)
     options = {**op.kwargs, "grad_outputs": _seeds(outputs, op.kwargs.get("grad_outputs"), count)}
-    with suspended():
+    with suspended(MEMBERS):
         grads = torch.autograd.grad(
             [stack_of(y, count) for y in outputs], [stack_of(x, count) for x in inputs], **options
         )
@@ -131,11 +127,6 @@ def backward(op: Op) -> None:
     stacks = [stack_of(y, count) for y in outputs]
     if inputs := tensors_in(options.pop("inputs", None)):
         options["inputs"] = [x.stack if type(x) is Stacked else x for x in inputs]
-    call: Any = current_transform()
-    if getattr(call, "attempting", False):
-        call.check_hooks()
-        call.ran_backward = True
-        for leaf in graph.leaves(y.grad_fn for y in stacks):
-            call.journal.before_gradient(leaf)
-    with suspended():
+    op.transform.before_backward(stacks)
+    with suspended(MEMBERS):
         torch.autograd.backward(stacks, seeds, **options)

@@ -62,7 +62,7 @@ _along("unsqueeze", (1, "dim", None), extra=1)
 
 @RULES.family("Tensor.unflatten")
 def unflatten(op: Op) -> Any:
-    return Stacked.dispatch_op(Op(torch.unflatten, op.args, op.kwargs))
+    return op.transform.run_rule(op.like(torch.unflatten))
 
 
 def listed(op: Op, keyword: str) -> Sequence[int]:
@@ -108,7 +108,7 @@ def reduction(op: Op) -> Any:
 @RULES.family("torch._is_all_true")
 def all_true(op: Op) -> Any:
     """How `torch.distributions` validates."""
-    return reduction(Op(torch.all, op.args, {})) if op.args[0].ndim else op.args[0]
+    return reduction(op.like(torch.all, op.args, {})) if op.args[0].ndim else op.args[0]
 
 
 @RULES.family("linalg.vector_norm")
@@ -127,7 +127,7 @@ def _reduce(op: Op, position: int) -> Any:
 def reduction_of_one_axis(op: Op) -> Any:
     x, dim = op.args[0], op.arg(1, "dim")
     if isinstance(dim, Tensor):
-        return Stacked.dispatch_op(Op(getattr(torch, f"{op.name}imum"), op.args, op.kwargs))
+        return op.transform.run_rule(op.like(getattr(torch, f"{op.name}imum")))
     if dim is not None:
         return _on_stack(op.replace(1, "dim", shifted(dim, x.ndim)))
     if op.kwargs or len(op.args) > 1 or op.name == "median":

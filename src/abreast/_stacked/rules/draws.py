@@ -12,19 +12,19 @@ from abreast._stacked.fallback import loop
 from abreast._stacked.rules.axes import listed
 from abreast._stacked.rules.layers import on_batch
 from abreast._stacked.rules.pointwise import CHANNELS_LAST
-from abreast._stacked.tensor import RULES, Stacked, rewrap, stack_of, wrap
+from abreast._stacked.tensor import RULES, rewrap, stack_of, wrap
 
 
 def draw(op: Op, count: int) -> Any:
     """Run a random operation that has no stacked argument."""
     if op.func in (torch.rand, torch.randn) and not op.kwargs.get("requires_grad"):
         kwargs = {key: value for key, value in op.kwargs.items() if key != "size"}
-        return wrap(op.func((count, *listed(Op(op.func, (None, *op.args), op.kwargs), "size")), **kwargs))
+        return wrap(op.func((count, *listed(op.like(args=(None, *op.args)), "size")), **kwargs))
     op = op.respelled()
     if op.args and isinstance(op.args[0], Tensor):
         shared, own = op.args[0], wrap(stack_of(op.args[0], count))
         # Attention asks whether its query is its key.
-        return Stacked.dispatch_op(Op(op.func, tuple(own if x is shared else x for x in op.args), op.kwargs))
+        return op.transform.run_rule(op.like(args=tuple(own if x is shared else x for x in op.args)))
     result = loop(op, count)
     if op.kwargs.get("requires_grad"):
         result.hold(result.stack.detach().requires_grad_())

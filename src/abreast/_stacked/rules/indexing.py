@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast._ops.op import Op
-from abreast._stacked.fallback import fallback, note_false_copy
+from abreast._stacked.fallback import fallback
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
 
@@ -35,9 +35,9 @@ def getitem(op: Op) -> Any:
     if not tensors or any(item.ndim or item.dtype == torch.bool for item in tensors):
         return NotImplemented
     if type(x) is Stacked and all(type(item) is not Stacked for item in tensors):
-        return getitem(Op(op.func, (x, tuple(int(i) if isinstance(i, Tensor) else i for i in items)), {}))
+        return getitem(op.like(op.func, (x, tuple(int(i) if isinstance(i, Tensor) else i for i in items)), {}))
     result = fallback(op)  # An index with no axis is an int to a lone member, and gives a view.
-    note_false_copy(result.stack, x)
+    op.transform.note_false_copy(result.stack, x)
     return result
 
 

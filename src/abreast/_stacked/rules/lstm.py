@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._dispatch.transform import suspended
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.default
 _tanh_backward = torch.ops.aten.tanh_backward.default
@@ -104,6 +103,5 @@ def sweep(
         torch.cat([w_hh, w_ih, bias.unsqueeze(2)], 2),
     )
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-    with suspended():
-        hs, c = (_Sweep.apply if tracked and _torch.is_eager() else _by_autograd)(*operands)
+    hs, c = (_Sweep.apply if tracked and _torch.is_eager() else _by_autograd)(*operands)
     return (hs.flip(0) if backwards else hs).permute(1, 0, 3, 2), (hs[-1].mT, c.mT)

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from abreast._dispatch.rules import Decline
 from abreast._dispatch.shell import DESCRIPTIONS, describe, stand_in
-from abreast._dispatch.transform import current_transform
 from abreast._ops import families
 from abreast._ops.op import Op
-from abreast._ops.operands import map_operands
-from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, diverged, rewrap, stack_of, wrap, wrap_all
+from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, rewrap, stack_of, wrap, wrap_all
 
 RULES.family(DESCRIPTIONS)(describe)
 
@@ -85,13 +83,13 @@ def _settle_scalars(op: Op, tensors: list[Tensor]) -> Op:
     if len(devices := {x.device for x in tensors}) > 1:  # A scalar on the CPU goes with operands on any device.
         written, device = op.written(), next(device for device in devices if device.type != "cpu")
         moved = {id(x): x.to(device) for x in tensors if x.is_cpu and not x.ndim and not any(x is y for y in written)}
-        op = Op(op.func, *map_operands(lambda x: moved.get(id(x), x), (op.args, op.kwargs)))
+        op = op.mapped(lambda x: moved.get(id(x), x))
     if len({x.dtype for x in tensors} - {torch.bool}) < 2:
         return op
     if len(op.args) != 2 or len(tensors) != 2 or not all(isinstance(x, Tensor) for x in op.args) or op.written():
         raise Decline
-    dtype = describe(Op(torch.result_type, op.args, {}))
-    return Op(op.func, tuple(x.to(dtype) if x.ndim == 0 else x for x in op.args), op.kwargs)
+    dtype = describe(op.like(torch.result_type, op.args, {}))
+    return op.like(args=tuple(x.to(dtype) if x.ndim == 0 else x for x in op.args))
 
 
 @RULES.family("where")
@@ -101,23 +99,20 @@ def where(op: Op) -> Any:
 
 def _run(op: Op) -> Any:
     """Run an operation whose first argument alone may be stacked."""
-    if type(op.args[0]) is Stacked:
-        return Stacked.dispatch_op(op)
-    call = current_transform()
-    return op.run() if call is None else call.plain(op)
+    return op.transform.run_rule(op) if type(op.args[0]) is Stacked else op.transform.plain(op)
 
 
 @RULES.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full Tensor.new_tensor Tensor.new")
 def fresh(op: Op) -> Any:
     """The result is the same for all members, so it stays plain."""
-    op = Op(op.func, (stand_in(op.args[0]), *op.args[1:]), op.kwargs)
+    op = op.like(args=(stand_in(op.args[0]), *op.args[1:]))
     return NotImplemented if any(type(x) is Stacked for x in op.tensors()) else _run(op)
 
 
 @RULES.family("Tensor.to Tensor.type Tensor.type_as")
 def convert(op: Op) -> Any:
     x, *rest = op.args
-    op = Op(op.func, (x, *map(stand_in, rest)), {key: stand_in(value) for key, value in op.kwargs.items()})
+    op = op.like(op.func, (x, *map(stand_in, rest)), {key: stand_in(value) for key, value in op.kwargs.items()})
     if type(x) is not Stacked:
         return _run(op)
     if op.kwargs.get("memory_format") in CHANNELS_LAST:
@@ -128,13 +123,13 @@ def convert(op: Op) -> Any:
 
 @RULES.family("Tensor.view_as Tensor.reshape_as Tensor.expand_as")
 def shaped_as(op: Op) -> Any:
-    return _run(Op(getattr(Tensor, op.name.removesuffix("_as")), (op.args[0], op.arg(1, "other").shape), {}))
+    return _run(op.like(getattr(Tensor, op.name.removesuffix("_as")), (op.args[0], op.arg(1, "other").shape), {}))
 
 
 @RULES.family("torch.broadcast_tensors")
 def broadcast(op: Op) -> Any:
     shape = torch.broadcast_shapes(*(x.shape for x in op.args))
-    return tuple(x if x.shape == shape else _run(Op(Tensor.expand, (x, shape), {})) for x in op.args)
+    return tuple(x if x.shape == shape else _run(op.like(Tensor.expand, (x, shape), {})) for x in op.args)
 
 
 @RULES.family("torch.as_tensor torch.asarray torch.tensor")
@@ -152,14 +147,14 @@ def to_python(op: Op) -> Any:
     first = op.func(stack[0])
     if isinstance(first, bool):
         stack = stack.bool()
-    if getattr(current_transform(), "parted", None):  # The attempt is lost already. A model that retries must get out.
+    if op.transform.divergence:  # The attempt is lost already. A model that retries must get out.
         return first
     if not ((stack == stack[0]) | (stack.isnan() & stack[0].isnan())).all():
-        raise diverged("members' own values reach Python, and differ")
+        raise op.transform.diverged("members' own values reach Python, and differ")
     return first
 
 
 @RULES.family("Tensor.__format__")
 def formatted(op: Op) -> Any:
     x, spec = op.args
-    return format(to_python(Op(Tensor.item, (x,), {})), spec) if x.ndim == 0 else format(repr(x), spec)
+    return format(to_python(op.like(Tensor.item, (x,), {})), spec) if x.ndim == 0 else format(repr(x), spec)

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from abreast import _kernels
-from abreast._dispatch.transform import suspended
 from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
@@ -48,8 +47,7 @@ def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
                 stack,
                 weight.mT if min(out, features) > 1 else weight.reshape(shape[0], features, out),
             )
-    with suspended():  # Spares the kernel's autograd Function the way through the gates.
-        return _kernels.linear(stack, weight, bias)
+    return _kernels.linear(stack, weight, bias)
 
 
 @RULES.family("matmul linalg.matmul")

@@ -13,7 +13,7 @@ from abreast import _torch
 from abreast._ops.op import Op
 from abreast._stacked.rules import lstm
 from abreast._stacked.rules.products import linear_of
-from abreast._stacked.tensor import RULES, Stacked, count_of, diverged, is_attempting, is_folded, stack_of, wrap
+from abreast._stacked.tensor import RULES, Stacked, count_of, is_folded, stack_of, wrap
 
 State = tuple[Tensor, ...]
 #: From the input's share of the gates [N, B, G], the state, and the hidden weight and bias, to the next state.
@@ -124,9 +124,9 @@ def packing(op: Op) -> Any:
     """Members ride along as a feature axis. The lengths and batch sizes stay plain."""
     x, lengths, *rest = op.args
     if type(lengths) is Stacked:
-        if not is_attempting():
+        if not op.transform.attempting:
             return NotImplemented
-        raise diverged("members pack sequences by lengths of their own")
+        raise op.transform.diverged("members pack sequences by lengths of their own")
     before, after = (2, 1) if op.func is _torch.PACKING[0] else (1, 2)
     result, sizes = op.func(x.stack.movedim(0, before), lengths, *rest, **op.kwargs)
     return wrap(result.movedim(after, 0).contiguous()), sizes

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast._autograd.copies import recording
-from abreast._dispatch.transform import current_transform
 from abreast._ops.op import Op
-from abreast._stacked.fallback import note_false_copy, tell
 from abreast._stacked.rules.axes import listed, shifted
 from abreast._stacked.tensor import (
     FINAL,
@@ -20,21 +18,20 @@ from abreast._stacked.tensor import (
     aligned,
     cannot_resize,
     cannot_save,
-    diverged,
     is_folded,
     wrap,
 )
 
 
-def _unfolded(x: Stacked) -> Tensor:
+def _unfolded(op: Op, x: Stacked) -> Tensor:
     """A contiguous copy, where a lone member would have made either a view or a copy: its layout is not known."""
     copy = x.stack.contiguous()
-    note_false_copy(copy, x)
+    op.transform.note_false_copy(copy, x)
     return copy
 
 
-def _reshape(x: Stacked, shape: Any, *, view: bool = False) -> Stacked:
-    stack = _unfolded(x) if is_folded(x.stack) else x.stack
+def _reshape(op: Op, x: Stacked, shape: Any, *, view: bool = False) -> Stacked:
+    stack = _unfolded(op, x) if is_folded(x.stack) else x.stack
     shape = (stack.shape[0], *map(operator.index, shape))
     return wrap(stack.view(shape) if view else stack.reshape(shape))
 
@@ -44,23 +41,23 @@ def reshape(op: Op) -> Any:
     shape = listed(op, "size" if op.name == "view" else "shape")
     if any(isinstance(size, torch.dtype) for size in shape):
         return NotImplemented
-    return _reshape(op.args[0], shape, view=op.name == "view")
+    return _reshape(op, op.args[0], shape, view=op.name == "view")
 
 
 @RULES.family("ravel")
 def ravel(op: Op) -> Any:
-    return _reshape(contiguous(op), [op.args[0].numel()])
+    return _reshape(op, contiguous(op), [op.args[0].numel()])
 
 
 @RULES.family("flatten")
 def flatten(op: Op) -> Any:
     x = op.args[0]
     if x.ndim == 0:
-        return _reshape(x, [1])
+        return _reshape(op, x, [1])
     start, end = shifted([op.arg(1, "start_dim", 0), op.arg(2, "end_dim", -1)], x.ndim)
     if start == end:
         return x
-    return wrap((_unfolded(x) if is_folded(x.stack) else x.stack).flatten(start, end))
+    return wrap((_unfolded(op, x) if is_folded(x.stack) else x.stack).flatten(start, end))
 
 
 @RULES.family("Tensor.contiguous")
@@ -68,8 +65,8 @@ def contiguous(op: Op) -> Any:
     x = op.args[0]
     layout = op.kwargs.get("memory_format", torch.contiguous_format)
     if layout == torch.contiguous_format and is_folded(x.stack):
-        copy = wrap(_unfolded(x))
-        tell("note_false_twin", copy)
+        copy = wrap(_unfolded(op, x))
+        op.transform.note_needless_copy(copy)
         return copy
     if x.stack[0].is_contiguous(memory_format=layout):
         return x
@@ -106,7 +103,7 @@ def reshape_in_place(op: Op) -> Any:
     if isinstance(x, torch.nn.Parameter):
         raise cannot_resize(f"calls {op.name} on a parameter")
     with recording():  # Under `no_grad` too, the tensor keeps its history.
-        return x.hold(Stacked.dispatch_op(Op(getattr(Tensor, op.name[:-1]), op.args, op.kwargs)).stack)
+        return x.hold(op.transform.run_rule(op.like(getattr(Tensor, op.name[:-1]))).stack)
 
 
 @RULES.family("Tensor.resize_")
@@ -121,13 +118,13 @@ def resize(op: Op) -> Any:
 @RULES.family("Tensor.numpy Tensor.__array__ Tensor.__dlpack__ Tensor._base Tensor.share_memory_ as_strided_scatter")
 @RULES.family("as_strided_copy")
 def raw_memory(op: Op) -> Any:
-    raise diverged(f"{op.name} needs a member's own memory")
+    raise op.transform.diverged(f"{op.name} needs a member's own memory")
 
 
 @RULES.family("Tensor.data_ptr Tensor.untyped_storage Tensor.storage Tensor._typed_storage")
 def address(op: Op) -> Any:
     """How savers reach a tensor's bytes."""
-    journal = getattr(current_transform(), "journal", None)
+    journal = op.transform.journal
     if journal is not None and journal.holds_parameter(op.args[0].stack):
         raise cannot_save()
     return raw_memory(op)

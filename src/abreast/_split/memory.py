@@ -1,0 +1,219 @@
+"""Writes to split tensors, and to the copies that the model takes for another tensor, reach all that they should."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._autograd.originals import sent
+from abreast._devices import send
+from abreast._dispatch.stack import no_modes
+from abreast._explain.report import warn_once
+from abreast._split.gradients import rewritten_from, standing_for
+from abreast._split.scope import Scope
+from abreast._split.tensor import Memory, Split, geometry
+
+_HOOKED_VIEW = (
+    "The model writes to an argument that is a view and has a gradient hook. On one device, the gradient of the "
+    "written values would pass that hook by, and here the hook gets it. Pass a clone() of the view, and hook that."
+)
+_ARGUMENT_LEFT = (
+    "This tensor shared its memory with an argument of a call that has ended, and this write does not reach that "
+    "argument. Write to the argument itself, or clone() the tensor first."
+)
+
+
+def _data(x: Tensor) -> Tensor:
+    return x.with_parts([piece.data for piece in x.pieces]) if isinstance(x, Split) else x.data
+
+
+def _version(x: Tensor) -> int:
+    return sum(map(_torch.version, x.pieces)) if isinstance(x, Split) else _torch.version(x)
+
+
+def assign(target: Tensor, source: Tensor, *, unseen: bool = False) -> None:
+    """`target.copy_(source)` for any mix of split and plain tensors, with no word to their aliases.
+
+    If `unseen`, it goes through `.data`, so that autograd neither records it nor refuses a tensor that it has saved.
+    """
+    if any(map(_torch.overlaps_itself, target.pieces if isinstance(target, Split) else [target])):
+        raise Split.transform().refusal(
+            f"Cannot write to an expanded tensor of shape {tuple(target.shape)} across devices, as several of its "
+            "elements are one place in memory. Call clone() on it first."
+        )
+    if unseen:
+        target, source = _data(target), _data(source)
+    if isinstance(target, Split) and isinstance(source, Split) and target.lines_up_with(source):
+        for piece, rows in zip(target.pieces, source.pieces, strict=True):
+            piece.copy_(rows)
+        return
+    whole = source.gathered_for("a write to an alias") if isinstance(source, Split) else source
+    if not isinstance(target, Split):
+        target.copy_(send(whole, target.device))
+    elif target.axis is None:
+        target.pieces[0].copy_(send(whole, target.pieces[0].device))
+    else:
+        for piece, rows in zip(target.pieces, target.group.scatter(whole, target.axis, target.partition), strict=True):
+            piece.copy_(rows)
+
+
+class MirroredMemory(Memory):
+    """The memory of a copy that stands for a view of `source`. A write to either side is carried over at once.
+
+    That is so for the arguments of a call, and for views from the fallback. `copy` must not refer to this object, or
+    only the garbage collector could free them.
+    """
+
+    #: Of the source and the copy, when they last agreed. A write that leaves its version alone went through `.data`.
+    versions: tuple[int, int]
+    #: The base of the argument that this mirrored, once its call has ended.
+    left: weakref.ref[Tensor] | None = None
+
+    def __init__(self, source: Tensor, copy: Tensor) -> None:
+        self.copy = copy
+        self.link(source)
+
+    def link(self, source: Tensor) -> None:
+        self.source = source
+        self.note_versions()
+        if isinstance(source, Split):
+            parent = source.shared_memory()
+            parent.mirrors = [*(mirror for mirror in parent.mirrors if mirror()), weakref.ref(self)]
+
+    def leave(self) -> None:
+        """Stop mirroring an argument, which must not outlive its call for the sake of a copy."""
+        if self.source is not None and not isinstance(self.source, Split):
+            self.left = weakref.ref(_torch.view_base(self.source))
+        self.source = self.copy = None
+
+    def note_versions(self) -> None:
+        assert self.source is not None
+        self.versions = _version(self.source), _version(self.copy)
+
+    def _carry(self, *, to_source: bool) -> None:
+        assert self.source is not None
+        target, written = (self.source, self.copy) if to_source else (self.copy, self.source)
+        unseen = _version(written) == self.versions[to_source] and not torch.is_inference_mode_enabled()
+        is_recorded = torch.is_grad_enabled() and not isinstance(target, Split) and not unseen
+        is_view = is_recorded and written.requires_grad and _torch.is_view(target)
+        if is_view and _torch.has_hooks(target):
+            warn_once(_HOOKED_VIEW, category=UserWarning)
+        assign(target, written, unseen=unseen)
+        if is_recorded and written.requires_grad:
+            rewritten_from(written, target)
+        if is_view and to_source and isinstance(written, Split) and written.group.is_local:
+            with _torch.uncounted_writes(tuple(written.pieces)):  # Later uses then lead to the base of the view.
+                assign(written, target)
+        self.note_versions()
+
+    def changed(self, origin: Memory | None = None) -> None:
+        """Carry a write to every mirror but `origin`, where it came from."""
+        if self.left is not None and self.left() is not None:
+            warn_once(_ARGUMENT_LEFT, category=UserWarning)
+        if isinstance(self.source, Split):
+            if self.source.memory is not origin:
+                self._carry(to_source=True)
+                self.source.shared_memory().changed(origin=self)
+        elif self.source is not None and origin is not self:
+            self._carry(to_source=True)
+            Split.transform().wrote(self.source, origin=self)
+        super().changed(origin)
+
+    def refresh(self, origin: Memory | None = None) -> None:
+        """Follow a write to the source."""
+        self._carry(to_source=False)
+        self.changed(origin or self)
+
+
+def wrote(tensor: Tensor) -> None:
+    """Must follow every write, so that all copies that stand for the tensor's memory follow it."""
+    if isinstance(tensor, Split):
+        if torch.is_grad_enabled():  # Its history starts anew.
+            tensor.used, tensor.node, tensor.hooks = tensor.memory is not None, None, None
+        if tensor.memory is None:
+            return
+        if torch.is_grad_enabled() and tensor.memory.base is not None and (base := tensor.memory.base()) is not None:
+            base.track_evenly()
+            base.follow_write(tensor)
+        elif torch.is_grad_enabled() and isinstance(argument := getattr(tensor.memory, "copy", None), Split):
+            argument.follow_write(tensor)
+    # A write through `.data` or `detach()` must not enter the history of the aliases either.
+    with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
+        if isinstance(tensor, Split):
+            tensor.shared_memory().changed()
+        else:
+            Split.transform().wrote(tensor)
+
+
+class Mirror(MirroredMemory):
+    """Carries writes between `source` and a plain `copy`, for as long as someone else keeps the copy."""
+
+    def __init__(self, source: Tensor, copy: Tensor) -> None:
+        self._copy, self._geometry, self._storage = weakref.ref(copy), geometry(copy), _torch.storage_id(copy)
+        self.link(source)
+
+    @property
+    def copy(self) -> Any:
+        """The copy in the shape that it had, or None if it no longer has that memory."""
+        copy = self._copy()
+        if copy is None or _torch.storage_id(copy) != self._storage:
+            return None
+        return copy if geometry(copy) == self._geometry else copy.as_strided(*self._geometry)
+
+    def watch(self, scope: Scope) -> None:
+        """Have `scope` report each write to either side."""
+        assert self.source is not None
+        scope.mirrors[self._storage] = self
+        if not isinstance(self.source, Split):
+            scope.arguments.setdefault(_torch.storage_id(self.source), []).append(self)
+
+    def changed(self, origin: Memory | None = None) -> None:
+        if self.copy is not None:
+            super().changed(origin)
+
+    def refresh(self, origin: Memory | None = None) -> None:
+        if self.copy is not None:
+            super().refresh(origin)
+            Split.transform().wrote(self.copy, origin=self)
+
+    def catch_up(self, written: bool = False) -> bool:
+        """Carry over a write that the version shows, or that the caller knows of. Says whether there was one."""
+        source, copy = self.source, self.copy
+        if source is None or copy is None or (_torch.version(copy) == self.versions[1] and not written):
+            return False
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not (source.is_leaf and source.requires_grad)):
+            self.changed()
+        return True
+
+    def track(self) -> None:
+        """The model has made the copy require a gradient. The flag is the caller's to see, and so is the gradient."""
+        source, copy = self.source, self._copy()
+        if source is not None and copy is not None and copy.is_leaf and copy.requires_grad and source.is_leaf:
+            with recording():
+                copy.requires_grad_(False)
+                copy.copy_(send(source.requires_grad_(), copy.device))
+            self.note_versions()
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`. A copy counts its writes, even in inference mode."""
+    recorded = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(recorded):
+        return sent(tensor, device)
+
+
+def plain_buffer(module: nn.Module, name: str, value: Any) -> Tensor | None:
+    """A hook for the registration of buffers. A split tensor never gets in, so no checkpoint can meet one."""
+    scope = Split.transform()
+    if not isinstance(value, Split) or not scope.gathers_buffers:
+        return None
+    with no_modes():
+        buffer = standing_for(value, value.full_tensor())
+        scope.mirrors = {key: mirror for key, mirror in scope.mirrors.items() if mirror.copy is not None}
+        Mirror(value, buffer).watch(scope)
+    return buffer
