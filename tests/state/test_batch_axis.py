@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import abreast
+from abreast._placement.run.batches import first_rows
 from abreast._state.batch_axis import Batch, row_axes
 
 from helpers.twins import assert_same
@@ -39,6 +40,23 @@ def test_data_parallel_splits_each_on_the_batch_and_passes_it_on(dims, axis):
     model, marked = Inspecting(), abreast.each(xs := torch.randn(4, 6, 2))
     assert_same(abreast.DataParallel(model, ["cpu", "cpu"], dims=dims)(marked), xs * 2)
     assert model.seen == (type(marked), axis) and marked[0] is xs
+
+
+def test_a_smaller_batch_keeps_all_members():
+    xs, y = torch.randn(3, 6, 2), torch.randn(6)
+    (marked,), kwargs = first_rows(((abreast.each(xs),), {"y": y}), 2)
+    assert_same((marked[0], kwargs["y"]), (xs[:, :2], y[:2]))
+
+
+class Summing(nn.Linear):
+    def forward(self, marked):
+        return super().forward(marked[0].sum(0))
+
+
+def test_separate_micro_batches_keep_all_members():
+    layer, marked = Summing(2, 5), abreast.each(torch.randn(4, 6, 2))
+    model = abreast.ModelParallel(layer, {"": "cpu"}, microbatches=2, statistics="microbatch")
+    assert_same(model(marked), layer(marked))
 
 
 def test_axes_of_results():

@@ -12,6 +12,7 @@ from torch.utils._pytree import register_pytree_node
 
 import abreast
 from abreast._state.contents import has_changed, parts_of, undo
+from abreast._state.join import Join
 from abreast._state.objects import ObjectMap, map_objects
 from abreast._state.tree import TreeMap, leaves, map_tree
 
@@ -98,6 +99,13 @@ def test_a_registered_argument_is_split_and_gets_the_models_assignment(kind):
     assert_same(model(boxes[0]).x, twin(boxes[1]).x)
     assert model.given is not torch.Tensor and type(boxes[0].x) is torch.Tensor
     assert_same(boxes[0].x, boxes[1].x)
+
+
+@pytest.mark.parametrize("kind", REGISTERED)
+def test_a_registered_result_is_gathered_and_joined(kind):
+    x = torch.randn(6, 4)
+    assert type(abreast.gather(kind(abreast.split(x, sim(2)))).x) is torch.Tensor
+    assert_same(Join(torch.cat, tuple)([kind(part) for part in x.chunk(2)]).x, x)
 
 
 def test_what_a_callee_does_to_the_copies_reaches_the_originals():

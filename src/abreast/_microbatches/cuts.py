@@ -27,8 +27,8 @@ class Cut:
     The call lends them, which carries written values back. What is done to one as a tensor is done to `tensor` here.
     """
 
-    def __init__(self, call: PlaceTransform, tensor: Tensor, sizes: Sequence[int]) -> None:
-        self._call, self.tensor, self._spans = weakref.proxy(call), tensor, spans(sizes)
+    def __init__(self, call: PlaceTransform, tensor: Tensor, sizes: Sequence[int], axis: int = 0) -> None:
+        self._call, self.tensor, self.axis, self._spans = weakref.proxy(call), tensor, axis, spans(sizes)
         #: What each micro-batch so far has been given.
         self.given: list[Any] = []
         self._reshapes: list[Op] = []
@@ -37,7 +37,7 @@ class Cut:
 
     def take(self, slot: int, wrap: Callable[[Tensor], Tensor] = lambda piece: piece) -> tuple[Tensor, Tensor]:
         """A micro-batch's rows, and the copy of them that the model gets as `wrap(copy)`."""
-        rows = take_rows(self.tensor, self._spans[slot])
+        rows = take_rows(self.tensor, self._spans[slot], self.axis)
         self.given.append(wrap(copy := (rows.detach() if self._is_flagged else rows).clone()))
         return rows, copy
 
@@ -51,7 +51,7 @@ class Cut:
             self._is_flagged |= not self.tensor.requires_grad
             with no_modes():
                 result = PlaceTransform.plain(self._call, op.replace(0, "", self.tensor))
-                link(copy, take_rows(self.tensor, self._spans[len(self.given) - 1]))
+                link(copy, take_rows(self.tensor, self._spans[len(self.given) - 1], self.axis))
                 self._call.argument_copies.linked(copy)
             return None if result is None else op.args[0]
         if op.name in RESHAPES and len(self.given) == 1:
@@ -59,7 +59,7 @@ class Cut:
         self._is_rebound |= op.name in REBINDS or op.name in ("resize_", "resize_as_", "as_strided_")
         return run(op)
 
-    def finish(self, join: Callable[[Sequence[Any]], Tensor]) -> None:
+    def finish(self, join: Callable[[list[Any]], Tensor]) -> None:
         """After the last micro-batch."""
         rebind = [Op(Tensor.data.__set__, (self.tensor, join(self.given).detach()), {})] if self._is_rebound else []  # type: ignore[attr-defined]
         for op in rebind or self._reshapes:

@@ -16,12 +16,12 @@ from abreast._explain.report import warn_once
 from abreast._microbatches.cuts import Cut, spans
 from abreast._microbatches.means import Means
 from abreast._ops.op import Op
-from abreast._placement.run.batches import batch_tensors, part_of, rows_of
+from abreast._placement.run.batches import part_of
 from abreast._placement.run.pipeline import Needs, Pipeline
 from abreast._placement.run.placement import Placement
 from abreast._placement.run.routing import DESCRIPTIONS
 from abreast._split.partition import even
-from abreast._state.batch_axis import row_axes
+from abreast._state.batch_axis import Batch, row_axes
 from abreast._state.contents import changes, parts_of, put
 from abreast._state.join import Column, Join
 from abreast._state.objects import ResultMap
@@ -72,8 +72,9 @@ class SeparatePipeline(Pipeline):
     def run_function(self, op: Op) -> Any:
         arguments = op.args, op.kwargs
         with no_modes():
-            sizes = list(even(rows_of(arguments) or 0, self.count).rows.values())
-            self._cuts = [Cut(self, tensor, sizes) for tensor in batch_tensors(arguments)]
+            batch = Batch(arguments)
+            sizes = list(even(batch.size() or 0, self.count).rows.values())
+            self._cuts = [Cut(self, tensor, sizes, axis) for tensor, axis in batch.with_rows()]
             self.start(arguments)
         runs = [self._run_one(op, slot, rows) for slot, rows in enumerate(spans(sizes))]
         with no_modes(), suspended():
@@ -81,7 +82,7 @@ class SeparatePipeline(Pipeline):
             for key, changed in stored.items():
                 put(self._containers[key], changed)
             for cut in self._cuts:
-                cut.finish(lambda parts: torch.cat(list(parts)))
+                cut.finish(partial(torch.cat, dim=cut.axis))
         return result
 
     def _run_one(self, op: Op, slot: int, rows: slice) -> Any:

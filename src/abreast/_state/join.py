@@ -6,7 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from abreast._ops.operands import ATOMS
-from abreast._state.contents import Parts, changes, is_mutable, object_parts, put, with_parts
+from abreast._state.contents import (
+    CODE,
+    Parts,
+    changes,
+    hides_children,
+    is_mutable,
+    object_parts,
+    parts_of,
+    put,
+    with_parts,
+)
 
 #: What each of the N values has in one place.
 Column = Sequence[Any]
@@ -26,6 +36,7 @@ class Join:
         # By the ids of a column: the column, which keeps those ids in use, and its result.
         self._seen: dict[tuple[int, ...], tuple[Column, Any]] = {}
         self._started: set[tuple[int, ...]] = set()
+        self._is_hidden = False  # Whether the column is inside values that hide their children, perhaps in a closure.
 
     def __call__(self, column: Column) -> Any:
         first = column[0]
@@ -47,11 +58,13 @@ class Join:
         others = [self._parts(value) if type(value) is type(column[0]) else None for value in column[1:]]
         if any(parts is None or parts.keys() != first.keys() for parts in others):
             return self._mismatch(column)
+        outer, self._is_hidden = self._is_hidden, self._is_hidden or hides_children(column[0])
         joined = {name: self([item, *(parts[name] for parts in others)]) for name, item in first.items()}  # type: ignore[index]
+        self._is_hidden = outer
         return self._build(column, changes(first, joined), self._seen.get(key, (column, column[0]))[1])
 
     def _parts(self, value: Any) -> Parts | None:
-        return object_parts(value)
+        return parts_of(value) if self._is_hidden and isinstance(value, CODE) else object_parts(value)
 
     def _build(self, column: Column, changed: Parts, start: Any) -> Any:
         """The first value with `changed` parts. `start` is that value, or the copy of it that a cycle leads to."""

@@ -15,6 +15,7 @@ from abreast._state.contents import (
     CODE,
     Parts,
     first_items,
+    hides_children,
     is_flat,
     is_mutable,
     is_object,
@@ -109,9 +110,9 @@ class ResultMap(ObjectMap):
     in_object = False
 
     def _map(self, value: Any) -> Any:
-        if isinstance(value, (Tensor, PackedSequence)):
+        if isinstance(value, (Tensor, PackedSequence)) or hides_children(value):
             return TreeMap._map(self, value)
-        if isinstance(value, (nn.Module, *CODE)):
+        if isinstance(value, nn.Module) or (isinstance(value, CODE) and not self._is_hidden):
             return value
         outer, self.in_object = self.in_object, self.in_object or is_object(value)
         new, self.in_object = super()._map(value), outer

@@ -36,14 +36,8 @@ def value_for(op: Op, extreme: Extreme) -> float:
     return 1 - 2**-8 if extreme == "high" else 2**-8
 
 
-def host_state() -> Any:
-    """Changes with each draw from Python's or NumPy's default generator."""
-    numpy = sys.modules.get("numpy.random")
-    return random.getstate(), numpy and repr(numpy.get_state(legacy=False))
-
-
 def force_host_draws(extreme: Extreme) -> None:
-    """Force the next draws of those generators. Call it in a sandbox, which restores them."""
+    """Force the next draws of Python's and NumPy's default generators. Call it in a sandbox, which restores them."""
     words = [_WORDS[extreme]] * 624
     random.setstate((random.Random.VERSION, (*words, 0), None))
     if (numpy := sys.modules.get("numpy.random")) and numpy.get_state(legacy=False)["bit_generator"] == "MT19937":

@@ -27,6 +27,7 @@ from abreast._placement.run import ambient
 from abreast._placement.run.batches import Arguments, first_rows
 from abreast._placement.run.crossing import Crossing
 from abreast._placement.run.scopes import ending_with, watching
+from abreast._state.generators import PythonStates
 from abreast._state.snapshot import Snapshot
 from abreast._state.tree import leaves
 
@@ -137,11 +138,11 @@ def _run(step: Step, tracer: Tracer, function: Any, inward: Callable[[Any], Any]
     args, kwargs = inward(crossing.enter(partial(_argument, recorder)))
     if tracer.forced_draws is not None:
         layer_drop.force_host_draws(tracer.forced_draws)
-    generators = layer_drop.host_state()
+    generators = PythonStates()
     with ambient.cpu_casting_as(step.device.type) if recorder.device == CPU else nullcontext(), tracer.active():
         result = function(*args, **kwargs)
     torch.clear_autocast_cache()  # As when the user's own block ends, before backward.
-    profile.is_random |= layer_drop.host_state() != generators
+    profile.is_random |= bool(generators.moved())
     tracer.end_call()
     results = crossing.results_in(result)
     for y in results:
