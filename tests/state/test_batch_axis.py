@@ -53,9 +53,10 @@ class Summing(nn.Linear):
         return super().forward(marked[0].sum(0))
 
 
-def test_separate_micro_batches_keep_all_members():
+@pytest.mark.parametrize("statistics", ["batch", "microbatch"])
+def test_micro_batches_keep_all_members(statistics):
     layer, marked = Summing(2, 5), abreast.each(torch.randn(4, 6, 2))
-    model = abreast.ModelParallel(layer, {"": "cpu"}, microbatches=2, statistics="microbatch")
+    model = abreast.ModelParallel(layer, {"": "cpu"}, microbatches=2, statistics=statistics)
     assert_same(model(marked), layer(marked))
 
 

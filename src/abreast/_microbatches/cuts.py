@@ -27,7 +27,7 @@ class Cut:
     The call lends them, which carries written values back. What is done to one as a tensor is done to `tensor` here.
     """
 
-    def __init__(self, call: PlaceTransform, tensor: Tensor, sizes: Sequence[int], axis: int = 0) -> None:
+    def __init__(self, call: PlaceTransform, tensor: Tensor, sizes: Sequence[int], axis: int) -> None:
         self._call, self.tensor, self.axis, self._spans = weakref.proxy(call), tensor, axis, spans(sizes)
         #: What each micro-batch so far has been given.
         self.given: list[Any] = []

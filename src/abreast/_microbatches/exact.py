@@ -25,6 +25,7 @@ from abreast._placement.run.scopes import ending_with
 from abreast._split.group import cut_up, put_together
 from abreast._split.partition import even
 from abreast._split.tensor import Split, from_pieces
+from abreast._state.batch_axis import Batch
 from abreast._state.contents import parts_of, refill
 from abreast._state.snapshot import Snapshot
 from abreast._state.tree import TreeMap, leaves
@@ -78,15 +79,16 @@ class ExactPipeline(Pipeline):
         return super().module(module, op)
 
     def _prepare(self, arguments: Any) -> None:
-        split, tensors = self.split, leaves(arguments)
-        first = next(tensor for tensor in tensors if tensor.ndim)
-        split.rows = even(len(first), split.group.size)
+        split, batch = self.split, Batch(arguments)
+        with_rows = batch.with_rows()
+        first, axis = with_rows[0]
+        split.rows = even(first.shape[axis], split.group.size)
         # Integers stay whole until they enter a layer, so that the model may still look at masks and lengths.
         is_cut = first.is_floating_point() and first.layout == torch.strided
-        split.cut = Cut(self, first, list(split.rows.rows.values())) if is_cut else None
-        others = [tensor for tensor in tensors if tensor is not first or not is_cut]
-        with_rows = [x for x in others if x.layout == torch.strided and x.shape[:1] == first.shape[:1]]
-        split.from_batch.update(x.untyped_storage() for x in with_rows)
+        split.cut = Cut(self, first, list(split.rows.rows.values()), axis) if is_cut else None
+        others = [tensor for tensor in batch.tensors if tensor is not first or not is_cut]
+        whole = with_rows[1:] if is_cut else with_rows
+        split.from_batch.update(x.untyped_storage() for x, _ in whole if x.layout == torch.strided)
         self._state = {_torch.storage_id(x): name for name, x in self._lasting_tensors(others)}
         norms = [module for module in self.placement.modules if isinstance(module, _torch.NormWithStatistics)]
         self._statistics = {_torch.storage_id(x) for norm in norms for x in norm.buffers(recurse=False)}
@@ -131,7 +133,7 @@ class ExactPipeline(Pipeline):
         with no_modes():
             cut, pairs = self.split.cut, []
             if cut is not None:
-                pairs.append(cut.take(slot, lambda piece: from_pieces(group, 0, self.split.rows, [piece])))
+                pairs.append(cut.take(slot, lambda piece: from_pieces(group, cut.axis, self.split.rows, [piece])))
                 if name := self._state.get(_torch.storage_id(cut.tensor)):
                     self._state[_torch.storage_id(pairs[0][1])] = name
             inward = TreeMap(lambda x: cut.given[-1] if cut is not None and x is cut.tensor else x)

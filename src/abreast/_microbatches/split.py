@@ -30,6 +30,7 @@ from abreast._split.partition import even
 from abreast._split.tensor import Split, from_pieces
 from abreast._split.transform import SplitTransform
 from abreast._state import seeds
+from abreast._state.batch_axis import axis_of_derived
 from abreast._state.tree import leaves
 
 _HAS_A_SPLIT_RULE = routing.AUTOGRAD | {"arange", "data=", "grad="}
@@ -128,9 +129,8 @@ class MicrobatchSplit(SplitTransform):
     def _split(self, tensor: Tensor) -> Split | None:
         """This micro-batch's rows of a whole tensor that is about to enter a layer."""
         total = self.rows.total
-        axes = [axis for axis, size in enumerate(tensor.shape) if size == total]
-        if axes:  # The batch axis was outermost in memory when it arrived.
-            axis, partition = max(axes, key=tensor.stride), self.rows
+        if (axis := axis_of_derived(tensor, total)) is not None:
+            partition = self.rows
         elif tensor.ndim and len(tensor) and len(tensor) % total == 0:
             axis, partition = 0, self.rows.stretched(len(tensor) // total)
         else:

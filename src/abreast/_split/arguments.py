@@ -17,7 +17,7 @@ from abreast._devices import send
 from abreast._dispatch.shell import Shell
 from abreast._explain.report import note_fallback
 from abreast._split.gradients import standing_for
-from abreast._split.mirrors import Mirror, moved
+from abreast._split.memory import Mirror, moved
 from abreast._split.tensor import Split, can_split, geometry
 from abreast._split.transform import SplitTransform
 from abreast._state.batch_axis import Batch

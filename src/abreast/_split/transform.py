@@ -24,6 +24,7 @@ from abreast._split.rules.layers import CONVOLUTIONS
 from abreast._split.rules.recurrent import CELLS, RECURRENT, packed_partition
 from abreast._split.shards import follow
 from abreast._split.tensor import Split, scattered
+from abreast._state.batch_axis import axis_of_made
 from abreast._state.tree import leaves
 
 
@@ -137,9 +138,7 @@ def _split_at_a_layer(op: Op) -> Any:
     elif op.name.endswith("_cell"):
         axis = 0
     elif op.name in ("linear", "embedding"):
-        batch_axes = range(x.ndim - (op.name == "linear"))
-        axes = [axis for axis in (call.dim, 0) if axis in batch_axes and call.batch in (None, x.shape[axis])]
-        axis = axes[0] if axes else None
+        axis = axis_of_made(x.shape[:-1] if op.name == "linear" else x.shape, call.batch, call.dim)
     elif isinstance(op.args[3], bool):
         axis = 0 if op.args[8] else 1
     else:

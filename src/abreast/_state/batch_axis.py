@@ -1,4 +1,4 @@
-"""Which axis of a tensor is the batch, among a call's arguments and among its results."""
+"""Which axis of a tensor is the batch, among a call's arguments, on the way into a layer, and among its results."""
 
 from __future__ import annotations
 
@@ -67,6 +67,16 @@ class Batch:
         """Each tensor that has a row for each sample, and its batch axis."""
         size = self.size()
         return [(x, axis) for x in self.tensors if (axis := self.axis(x)) is not None and x.shape[axis] == size]
+
+
+def axis_of_made(shape: Sequence[int], size: int | None, dim: int) -> int | None:
+    """The batch axis of a tensor that the model made, such as noise: `dim` or 0, if it has the batch's `size`."""
+    return next((axis for axis in (dim, 0) if 0 <= axis < len(shape) and size in (None, shape[axis])), None)
+
+
+def axis_of_derived(tensor: Tensor, size: int) -> int | None:
+    """The batch axis of a tensor that was computed from the batch. It was outermost in memory when that arrived."""
+    return max((axis for axis, length in enumerate(tensor.shape) if length == size), key=tensor.stride, default=None)
 
 
 def row_axes(shapes: Sequence[Sequence[int]], rows: Sequence[int], *, flattened: bool = False) -> list[int]:
