@@ -21,7 +21,7 @@ from abreast._kernels import availability
 
 Devices = list[torch.device]
 #: What abreast gave, and what plain PyTorch did.
-Twins = tuple[list[Tensor], list[Tensor]]
+Results = tuple[list[Tensor], list[Tensor]]
 
 
 def _dtype(devices: Devices) -> torch.dtype:
@@ -37,39 +37,39 @@ def _randn(devices: Devices, *shape: int) -> Tensor:
     return torch.randn(shape, dtype=_dtype(devices), device=devices[0])
 
 
-def _outcome(result: Tensor, parameters: Iterable[Tensor], buffers: Iterable[Tensor] = ()) -> list[Tensor]:
+def _with_gradients(result: Tensor, parameters: Iterable[Tensor], buffers: Iterable[Tensor] = ()) -> list[Tensor]:
     return [result, *torch.autograd.grad(result.sin().sum(), list(parameters)), *buffers]
 
 
-def _wrapped(devices: Devices, wrap: Callable[[nn.Module], nn.Module]) -> Twins:
+def _wrapped(devices: Devices, wrap: Callable[[nn.Module], nn.Module]) -> Results:
     plain, x = _network(devices), _randn(devices, 2 * len(devices) + 3, 3, 6, 6)
     ours, theirs = (
-        _outcome(each(x), each.parameters(), each.buffers()) for each in (wrap(copy.deepcopy(plain)), plain)
+        _with_gradients(each(x), each.parameters(), each.buffers()) for each in (wrap(copy.deepcopy(plain)), plain)
     )
     return ours, theirs
 
 
-def _data_parallel(devices: Devices) -> Twins:
+def _data_parallel(devices: Devices) -> Results:
     return _wrapped(devices, lambda model: abreast.DataParallel(model, devices if len(devices) > 1 else devices * 2))
 
 
-def _model_parallel(devices: Devices) -> Twins:
+def _model_parallel(devices: Devices) -> Results:
     places = itertools.cycle(devices if len(devices) > 1 or devices[0].type == "mps" else [*devices, CPU])
     return _wrapped(devices, lambda model: abreast.ModelParallel(model, dict(zip("0145", places, strict=False))))
 
 
-def _ensemble(devices: Devices) -> Twins:
+def _ensemble(devices: Devices) -> Results:
     members, xs = [_network(devices) for _ in range(3)], _randn(devices, 3, 5, 3, 6, 6)
     ensemble = abreast.Ensemble(copy.deepcopy(members))
-    alone = [_outcome(each(x), each.parameters(), each.buffers()) for each, x in zip(members, xs, strict=True)]
-    fused = _outcome(ensemble(abreast.each(xs)), ensemble.parameters(), ensemble.buffers())
+    alone = [_with_gradients(each(x), each.parameters(), each.buffers()) for each, x in zip(members, xs, strict=True)]
+    fused = _with_gradients(ensemble(abreast.each(xs)), ensemble.parameters(), ensemble.buffers())
     return fused, [torch.stack(column) for column in zip(*alone, strict=True)]
 
 
-def _per_sample(devices: Devices) -> Twins:
+def _per_sample(devices: Devices) -> Results:
     x, weight = operands = [_randn(devices, *shape).requires_grad_() for shape in ((5, 4, 6, 6), (5, 8, 4, 3, 3))]
     loop = torch.stack([F.conv2d(*pair, padding=1) for pair in zip(x, weight, strict=True)])
-    return _outcome(abreast.functional.conv2d(x, weight, padding=1), operands), _outcome(loop, operands)
+    return _with_gradients(abreast.functional.conv2d(x, weight, padding=1), operands), _with_gradients(loop, operands)
 
 
 _CHECKS = {

@@ -66,7 +66,7 @@ _link_tests = itertools.count()
 
 
 def _arrives_intact(source: torch.device, target: torch.device) -> bool:
-    # Each test has its own pattern. The allocator hands out the block of the last, which a dropped copy would leave.
+    # Each test has its own pattern, since the target may reuse memory that still holds the previous test's.
     pattern = torch.arange(1, 4097, dtype=torch.int32, device=CPU) + 4096 * next(_link_tests)
     return torch.equal(pattern.to(source).to(target).cpu(), pattern)
 
@@ -81,7 +81,7 @@ def link_works(first: torch.device, second: torch.device) -> bool:
     if not works:
         warnings.warn(
             f"Direct copies between {first} and {second} arrive damaged, so abreast sends them through the host, which "
-            "is slower. Turning off PCIe ACS or the IOMMU usually mends the link.",
+            "is slower. Turning off PCIe ACS or the IOMMU usually fixes the link.",
             RuntimeWarning,
             stacklevel=2,
         )

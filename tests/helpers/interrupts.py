@@ -12,7 +12,7 @@ from abreast._explain.report import is_library
 
 
 def _thread_state():
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _torch.is_multithreading_enabled()
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.autograd.is_multithreading_enabled()
     return current_transform(), _torch.mode_stacks(), modes
 
 

@@ -1,6 +1,8 @@
 """The CPU's Adam kernel against torch's Adam on each member."""
 
+import contextlib
 import copy
+from itertools import chain
 
 import pytest
 import torch
@@ -81,12 +83,35 @@ UNFIT = {
 
 
 @pytest.mark.parametrize("how", UNFIT)
-@pytest.mark.parametrize("place", range(6), ids=["parameter", "grad", "step", "mean", "square", "rates"])
-def test_a_tensor_that_does_not_fit_never_reaches_the_kernel(place, how):
-    def step(tensors):
-        return adam.step([[tensor] for tensor in tensors[:5]], tensors[5], (0.9, 0.99), 1e-8)
+@pytest.mark.parametrize("place", ["parameter", "grad", "step", "exp_avg", "exp_avg_sq"])
+def test_a_tensor_that_does_not_fit_never_reaches_the_kernel(place, how, monkeypatch):
+    given, stock = [], adam.step
+    monkeypatch.setattr(adam, "step", lambda columns, *rest: given.extend(chain(*columns)) or stock(columns, *rest))
+    stack = torch.ones(3, 4)
+    stack.grad = torch.ones(3, 4)
+    optimizer = abreast.optim.Adam([stack], RATES)
+    optimizer.step()
+    assert len(given) == 5
+    given.clear()
+    state = optimizer.state[stack]
+    if place == "parameter":
+        unfit = UNFIT[how](stack.detach())
+        optimizer.param_groups[0]["params"], optimizer.state[unfit] = [unfit], state
+        unfit.grad = unfit.clone() if unfit.is_sparse else torch.ones_like(unfit)
+    elif place == "grad":  # Assigning such a gradient raises.
+        unfit = UNFIT[how](stack.grad)
+        monkeypatch.setattr(torch.Tensor, "grad", unfit, raising=False)
+    else:
+        unfit = state[place] = UNFIT[how](state[place])
+    with contextlib.suppress(RuntimeError):  # The step is refused, or runs without the kernel, or converts the tensor.
+        optimizer.step()
+    assert not any(tensor is unfit for tensor in given)
 
-    tensors = [*(torch.ones(() if index == 2 else (3, 4)) for index in range(5)), torch.ones(3, dtype=torch.float64)]
-    assert step(tensors)
-    tensors[place] = UNFIT[how](tensors[place])
-    assert not step(tensors)
+
+def test_rates_for_fewer_members_never_reach_the_kernel():
+    stack = torch.ones(3, 4)
+    stack.grad = torch.ones(3, 4)
+    optimizer = abreast.optim.Adam([stack], RATES)
+    optimizer.param_groups.pop()
+    with pytest.raises(RuntimeError, match="groups are for 2 members"):
+        optimizer.step()

@@ -33,7 +33,9 @@ class Model(torch.nn.Module):
         return self.function(x + self.weight)
 
 centre, with_setup, failing = Centre.apply, WithSetup.apply, Failing.apply
-aliases = centre, with_setup, Nested.apply, functools.partial(Centre.apply), functools.partial(with_setup, scale=1)
+aliases = centre, with_setup, Nested.apply, functools.partial(Centre.apply)
+if torch.__version__ >= "2.13":  # In torch 2.11, `apply` takes no keywords.
+    aliases += (functools.partial(with_setup, scale=1),)
 if USED_BEFORE:
     centre(torch.ones(1))
 gc.freeze()

@@ -27,7 +27,7 @@ def guarded(function: C) -> C:
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         transforms, modes, overlays = thread.stack, _torch.mode_stacks(), active_overlays()
-        grad_enabled, multithreading = torch.is_grad_enabled(), _torch.is_multithreading_enabled()
+        grad_enabled, multithreading = torch.is_grad_enabled(), torch.autograd.is_multithreading_enabled()
         try:
             return function(*args, **kwargs)
         except BaseException as error:

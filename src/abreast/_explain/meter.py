@@ -23,7 +23,7 @@ class Meter(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "dispatch_op") for kind in types):
-            return NotImplemented  # For the shell's last net, which knows that autograd cannot record down here.
+            return NotImplemented  # The shell's own `__torch_dispatch__` checks that no gradient is lost.
         kwargs = kwargs or {}
         with _torch.as_without_modes(func, bool(types)):
             result = func(*args, **kwargs)

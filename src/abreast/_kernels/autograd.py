@@ -66,7 +66,7 @@ def _untracked(problem: Problem, request: str) -> Tensor:
 
 
 def _run(problem: Problem, request: str) -> Tensor:
-    # Backward may run inside autocast, or under a function mode. Neither has any business with a method's own steps.
+    # Backward may run inside autocast, or under a function mode. Neither must change a method's own steps.
     with _torch.no_autocast(), _torch.no_interception():
         check_memory(problem)
         first, second = problem.operands
@@ -77,11 +77,11 @@ def _run(problem: Problem, request: str) -> Tensor:
         note_kernel(problem.name, name)
         result = methods.run(name, problem)
         if problem.input is None and methods.METHODS[name].device == "cpu":
-            _mend_borders(problem, result)
+            _redo_nonfinite(problem, result)
         return result
 
 
-def _mend_borders(problem: Problem, result: Tensor) -> None:
+def _redo_nonfinite(problem: Problem, result: Tensor) -> None:
     """Redo by the loop each transposed convolution whose weight is not finite.
 
     The CPU kernels multiply the weight by zeros beyond the border, where torch's multiply nothing. They use every tap
@@ -101,7 +101,7 @@ def _mend_borders(problem: Problem, result: Tensor) -> None:
 def _save(ctx: Any, problem: Problem, request: str) -> None:
     tensors = problem[:3]
     wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
-    # An operand serves only the other one's gradient.
+    # An operand is needed only for the other one's gradient.
     ctx.save_for_backward(*(each if sum(wanted) > own else None for each, own in zip(tensors, wanted, strict=True)))
     ctx.role, ctx.shapes, ctx.geometry, ctx.request = ROLES.index(problem.role), problem.shapes, problem[6:], request
     # A gradient is laid out as its tensor is. The weight's is contiguous, as parameters are.

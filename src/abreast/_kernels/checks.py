@@ -152,7 +152,7 @@ def check_problem(problem: Problem) -> None:
 
 
 def check_memory(problem: Problem) -> None:
-    """The operands' elements are where their shapes and strides say. Unlike their form, this can change at any time."""
+    """The operands' elements are where their shapes and strides say. This cannot be cached by metadata."""
     for tensor in problem[:4]:
         if tensor is None:
             continue

@@ -13,7 +13,7 @@ from abreast._explain.report import note_fallback
 from abreast._kernels import methods
 from abreast._kernels.checks import check_problem
 from abreast._kernels.operands import extent
-from abreast._kernels.problem import Problem, is_channels_last, once_per_form, precisions
+from abreast._kernels.problem import Problem, cached_by_metadata, is_channels_last, precisions
 from abreast._kernels.trial import Trial
 
 #: What a caller may ask for, besides a method's name: the fastest by the clock, or the first by `methods.by_rule`.
@@ -41,7 +41,7 @@ def check_method(name: str, role: str, method: str, device: str) -> None:
         raise ValueError(f"{name}: on {device}, {role} must be one of {', '.join(offered)}, but is {method!r}")
 
 
-@once_per_form
+@cached_by_metadata
 def _kind(problem: Problem) -> tuple[str, Hashable]:
     """Checks a problem, and gives its type of device and what it shares with those that may take the same method.
 

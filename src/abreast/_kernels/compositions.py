@@ -74,7 +74,7 @@ def grouped(problem: Problem, share_input: bool = True) -> Tensor:
 
 
 def differentiable(problem: Problem) -> Tensor:
-    """The grouped method, for torch itself to differentiate. torch refuses zero groups, so N = 0 borrows a weight."""
+    """The grouped method, for torch itself to differentiate. torch refuses zero groups, so N = 0 runs as N = 1."""
     if problem.shape[0] == 0:
         return differentiable(problem.map(lambda tensor: tensor.sum(0, keepdim=True), 1))[:0]
     result = grouped(problem, share_input=False)  # Each row of an expanded input has a gradient of its own.

@@ -1,13 +1,19 @@
-"""Whether the memory that a tensor's shape speaks of is there. No kernel, ours or torch's, looks before it reads."""
+"""Checks that a tensor's storage is large enough for its shape. No kernel, ours or torch's, checks before it reads."""
 
 from __future__ import annotations
 
+from operator import attrgetter
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from abreast import _torch
 
 #: The types whose elements certainly lie in their storage.
 PLAIN = frozenset({Tensor, nn.Parameter})
+_DENSE_ON_CPU_OR_CUDA = {(torch.strided, True, False), (torch.strided, False, True)}
+_kind, _nbytes = attrgetter("layout", "is_cpu", "is_cuda"), attrgetter("nbytes")
 
 
 def span(tensor: Tensor) -> int:
@@ -23,3 +29,14 @@ def lacks_memory(tensor: Tensor) -> bool:
         return False
     needed = span(tensor)
     return needed > 0 and (tensor.storage_offset() + needed) * tensor.itemsize > tensor.untyped_storage().nbytes()
+
+
+def fill_their_memory(tensors: list[Any]) -> bool:
+    """Whether all are plain and contiguous, and each takes up its whole storage. Quicker than `lacks_memory`."""
+    return (
+        PLAIN.issuperset(map(type, tensors))
+        and _DENSE_ON_CPU_OR_CUDA.issuperset(map(_kind, tensors))
+        and all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.storage_offset, tensors))
+        and list(map(_nbytes, tensors)) == list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+    )

@@ -14,7 +14,7 @@ from abreast._kernels.problem import Problem, precisions, strides_of
 
 
 class Method(NamedTuple):
-    """`run` is right for every problem on `device` (any, if None). `suits` spares hopeless cases the timing."""
+    """`run` is right for every problem on `device` (any, if None). It is timed only where `suits` holds."""
 
     run: Callable[[Problem], Tensor]
     device: str | None = None

@@ -15,7 +15,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._kernels.checks import check_problem
 from abreast._kernels.operands import arrange, geometry, source_and_factor
-from abreast._kernels.problem import Problem, once_per_form, strides_of
+from abreast._kernels.problem import Problem, cached_by_metadata, strides_of
 from abreast._kernels.sources import digest
 
 # `Call` of csrc/call.h: four operands, each an address and 12 words; three points and 4 words; 3 more words.
@@ -85,7 +85,7 @@ def _words(*words: int) -> bytes:
     return struct.pack(f"{len(words)}q", *words)
 
 
-@once_per_form
+@cached_by_metadata
 def _describe(problem: Problem) -> tuple[list[int], list[bytes], bytes]:
     """The result's strides, then the parts of a `Call` that stay the same: four operands, and the geometry."""
     check_problem(problem)

@@ -19,8 +19,8 @@ from torch import Tensor
 from abreast._kernels.memory import span
 from abreast._kernels.problem import Problem, Shape
 
-#: The `extent` of the problem that a trial's small one stands for, so that both get the same variant of a kernel.
-stands_for = ContextVar("stands_for", default=0)
+#: In a `Trial`, the `extent` of the user's problem, so that the trial's smaller one gets the same variant of a kernel.
+real_extent = ContextVar("real_extent", default=0)
 
 
 class Operand(NamedTuple):

@@ -74,14 +74,14 @@ class Problem(NamedTuple):
         return Problem(input, weight, output, bias, shape, *self[5:])
 
     def empty(self) -> Tensor:
-        """ModulePlacement for the result."""
+        """An uninitialized result."""
         strides = strides_of(self.shape, self.layout)
         like = self.operands[0]
         return torch.empty_strided(self.shape, strides, dtype=like.dtype, device=like.device)
 
 
-def once_per_form(function: Callable[[Problem], T]) -> Callable[[Problem], T]:
-    """Remember a function of all but the tensors' values. Working it out can take longer than a small convolution."""
+def cached_by_metadata(function: Callable[[Problem], T]) -> Callable[[Problem], T]:
+    """Cache a function that reads no tensor's values. Working it out can take longer than a small convolution."""
     known: dict[Hashable, T] = {}
 
     @functools.wraps(function)

@@ -10,27 +10,27 @@ import torch
 from torch import Tensor
 
 from abreast._kernels import compositions, methods
-from abreast._kernels.operands import extent, stands_for
+from abreast._kernels.operands import extent, real_extent
 from abreast._kernels.problem import ROLES, Problem, is_channels_last, precisions, strides_of
 
 # The weight that is fed NaNs. Some library kernels pad groups with their neighbours' channels times zero.
-_POISONED = 1
+_NAN_WEIGHT = 1
 # The epsilon of each coarser format in which torch may be allowed to multiply float32.
 _COARSE = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
-def _stand_in(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+def _small_integers_like(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """Small integers, laid out as `tensor` is. Their sums are exact in any order, and in TF32 too."""
     shared = tensor.stride(0) == 0
     layout = "contiguous"
     if tensor.ndim > 2 and is_channels_last(tensor):
         layout = "folded" if tensor.stride(0) < tensor.stride(-1) else "channels_last"
     own = (1 if shared else shape[0], *shape[1:])
-    # Drawing is slower than the kernels, so a draw repeats. Its length is a prime, which no axis keeps step with.
+    # Drawing is slower than the kernels, so a draw repeats. Its length is a prime, so that no two rows are alike.
     drawn = torch.randint(-2, 3, (65521,), generator=generator, device="cpu").to(tensor.device, tensor.dtype)
     values = drawn.repeat(math.prod(own) // len(drawn) + 1)
     values = values.as_strided(own, strides_of(own, layout) if tensor.ndim > 2 else (own[1], 1))
-    values[_POISONED : _POISONED + 1] = math.nan
+    values[_NAN_WEIGHT : _NAN_WEIGHT + 1] = math.nan
     return values.expand(shape)
 
 
@@ -47,14 +47,14 @@ def _sample(problem: Problem) -> Problem:
     shape = shapes[ROLES.index(problem.role)]
     generator = torch.Generator().manual_seed(0)
     a, b, c, bias = (
-        None if tensor is None else _stand_in(tensor, size, generator)
+        None if tensor is None else _small_integers_like(tensor, size, generator)
         for tensor, size in zip(problem[:4], [*shapes, (count, shape[2])], strict=True)
     )
     return Problem(a, b, c, bias, shape, *problem[5:])
 
 
-def _without_poison(tensor: Tensor) -> Tensor:
-    tensor[_POISONED : _POISONED + 1] = 0
+def _without_nans(tensor: Tensor) -> Tensor:
+    tensor[_NAN_WEIGHT : _NAN_WEIGHT + 1] = 0
     return tensor
 
 
@@ -77,8 +77,8 @@ class Trial:
         self.device, self.extent = like.device, extent(problem)
         coarse = _COARSE.get(precisions(like.device.type)[0], 0.0) if like.is_cpu or like.is_cuda else 0.0
         # In TF32, cuDNN may pick an inexact algorithm. Turning that off would reach every thread, so float64 serves.
-        self.expected = _without_poison(_reference(self.problem, torch.float64 if coarse else torch.float32))
-        # ModulePlacement for rounding the result, and for Winograd's and Fourier's algorithms, which are not exact.
+        self.expected = _without_nans(_reference(self.problem, torch.float64 if coarse else torch.float32))
+        # Allows for rounding the result, and for Winograd's and Fourier's algorithms, which are not exact.
         relative = 1e-10 if like.dtype == torch.float64 else max(1e-4, 2 * torch.finfo(like.dtype).eps)
         largest = max(1.0, torch.linalg.vector_norm(self.expected, math.inf).item())
         self.tolerance = relative * largest
@@ -86,17 +86,17 @@ class Trial:
         self.stock_tolerance = max(relative, 2 * coarse * (like.dtype == torch.float32)) * largest
 
     def _run(self, name: str) -> Tensor:
-        token = stands_for.set(self.extent)
+        token = real_extent.set(self.extent)
         try:
             return methods.run(name, self.problem)
         finally:
-            stands_for.reset(token)
+            real_extent.reset(token)
 
     def fault(self, name: str) -> str | None:
         """Why a method must not be used, or None if it gives the answer."""
         try:
             result = self._run(name)
-            error = _without_poison(result).to(self.expected.dtype).sub_(self.expected).abs_().max().item()
+            error = _without_nans(result).to(self.expected.dtype).sub_(self.expected).abs_().max().item()
         except torch.OutOfMemoryError:
             raise  # No fault of the method's.
         except Exception as failure:  # Compilers and drivers raise all kinds.
@@ -120,10 +120,10 @@ class Trial:
             torch.accelerator.synchronize(self.device)
 
     def fastest(self, names: Sequence[str]) -> str:
-        """The quickest of methods that `fault` has passed, and so warmed up. Later rounds keep only close rivals."""
+        """The quickest of `names`, which `fault` has warmed up. Each round drops those that are clearly slower."""
         for tensor in self.problem[:4]:
             if tensor is not None:
-                _without_poison(tensor)  # NaNs slow some methods down.
+                _without_nans(tensor)  # NaNs slow some methods down.
         best = dict.fromkeys(names, math.inf)
         for margin in (4, 2, 1.5, 1.3, 1.2, 1):
             if len(best) == 1:

@@ -15,8 +15,6 @@ next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
 #: A number for the backward pass that is running, or -1 outside backward.
 backward_task = torch._C._current_graph_task_id
-#: Whether autograd may use a thread for each device.
-is_multithreading_enabled = torch._C._is_multithreading_enabled
 _AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 

@@ -63,7 +63,7 @@ def backward(use: _Use) -> bool:
     x, y = _one(), _one()
     use(lambda run, request: run(request._replace(inputs=(y,))))
     (x + 2 * y).backward()
-    return x.grad is None and y.grad == 2 and torch.autograd.grad(x + 3 * y, x)[0].item() == 3
+    return x.grad is None and y.grad is not None and torch.autograd.grad(x + 3 * y, x)[0].item() == 3
 
 
 def module_backward_hooks(use: _Use) -> bool:

@@ -12,9 +12,9 @@ from torch.optim.optimizer import ParamsT
 
 from abreast import _torch
 from abreast._kernels import adam
-from abreast.optim._base import MemberOptimizer, Work, advance, buffer
+from abreast.optim._base import MemberOptimizer, Update, buffer, count_step
 from abreast.optim._state import Group
-from abreast.optim._values import Column, Values, add_scaled, masked, parse, precise, rows, where_active
+from abreast.optim._values import Operand, Values, add_scaled, broadcast, masked, parse, precise_dtype, where_active
 
 Betas = tuple[Values, Values] | Sequence[tuple[float, float]]
 
@@ -56,17 +56,17 @@ class Adam(MemberOptimizer):
         numbers: Group = {name: parse(name, group[name]) for name in ("lr", "eps", "weight_decay")}
         return {**numbers, "betas": _parse_betas(group["betas"])}
 
-    def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
+    def _update(self, work: list[Update], flags: Group, value: Callable[..., Operand]) -> None:
         lr, eps, decay, betas = map(value, self._numbers)
         names = list(self._buffers[: 2 + flags["amsgrad"]])  # torch.compile in 2.13 fails on the tuple.
         alike = not any(isinstance(each, Tensor) for each in (eps, *betas))
         decays = isinstance(decay, Tensor) or decay != 0
         fusable = []
-        for item, step in zip(work, advance(work), strict=True):
+        for item, step in zip(work, count_step(work), strict=True):
             parameter, grad, active = item.parameter, -item.grad if flags["maximize"] else item.grad, item.active
             moments = [buffer(item, name) for name in names]
             if decays and flags["decoupled_weight_decay"]:
-                parameter.mul_(rows(where_active(active, 1 - lr * decay, 1), parameter))
+                parameter.mul_(broadcast(where_active(active, 1 - lr * decay, 1), parameter))
             elif decays:
                 grad = add_scaled(grad, parameter, decay)
             if alike and active is None and not step.ndim and _has_kernel(parameter, grad, *moments):
@@ -115,32 +115,33 @@ def _step_by_formula(
     moments: list[Tensor],
     step: Tensor,
     active: Tensor | None,
-    lr: Column,
-    betas: tuple[Column, Column],
-    eps: Column,
+    lr: Operand,
+    betas: tuple[Operand, Operand],
+    eps: Operand,
 ) -> None:
-    mean, square, *peak = moments
-    mean.lerp_(grad, rows(where_active(active, 1 - betas[0], 0), mean))
-    square.mul_(rows(where_active(active, betas[1], 1), square)).addcmul_(grad, grad * rows(1 - betas[1], grad))
-    if peak:
-        square = torch.maximum(peak[0], square, out=peak[0])
-    first, second = (1 - beta ** step.to(precise(step.device)) for beta in betas)
-    change = square.sqrt().div_(rows(second.sqrt(), square)).add_(rows(eps, square))
-    change = torch.div(mean, change, out=change).mul_(rows(lr / first, change))
+    mean, square, *maximum = moments
+    mean.lerp_(grad, broadcast(where_active(active, 1 - betas[0], 0), mean))
+    square.mul_(broadcast(where_active(active, betas[1], 1), square))
+    square.addcmul_(grad, grad * broadcast(1 - betas[1], grad))
+    if maximum:
+        square = torch.maximum(maximum[0], square, out=maximum[0])
+    first, second = (1 - beta ** step.to(precise_dtype(step.device)) for beta in betas)
+    change = square.sqrt().div_(broadcast(second.sqrt(), square)).add_(broadcast(eps, square))
+    change = torch.div(mean, change, out=change).mul_(broadcast(lr / first, change))
     parameter.sub_(masked(active, change))
 
 
 def _has_kernel(*tensors: Tensor) -> bool:
     """torch's kernel walks memory, and is silently wrong unless all tensors have one layout.
 
-    `check_step` has seen to their shapes, devices and memory.
+    `check_step` has checked their shapes, devices and memory.
     """
     first = tensors[0]
     plain = (first.is_cpu or first.is_cuda) and first.dtype in (torch.float32, torch.float64) and first.ndim > 0
     return plain and all(map(Tensor.is_contiguous, tensors)) and len(set(map(_dtype, tensors))) == 1
 
 
-def _step_by_kernel(work: list[list[Tensor]], lr: Column, betas: tuple[float, float], eps: float) -> None:
+def _step_by_kernel(work: list[list[Tensor]], lr: Operand, betas: tuple[float, float], eps: float) -> None:
     """Each item of `work` is a parameter, its gradient, its count of steps and its moments."""
     if not isinstance(lr, Tensor):
         _torch.fused_adam(*map(list, zip(*work, strict=True)), lr=lr, betas=betas, eps=eps)

@@ -7,24 +7,25 @@ import itertools
 import operator
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._devices import send
 from abreast._explain.report import user_depth
 from abreast._stacked.absence import ABSENT, anyone_absent, present, set_present
 from abreast._stacked.constants import constant, is_capturing
-from abreast.optim._state import Group, check_group_count, check_loaded, check_step, families
-from abreast.optim._values import Column, check_count, column, member_count, rows, warn_if_plain
+from abreast.optim._state import Group, check_group_count, check_loaded, check_step, member_groups
+from abreast.optim._values import Operand, as_operand, broadcast, check_count, member_count, warn_if_plain
 
-# Under GradScaler, once in this many steps the host looks for members that no scale helps.
-_PATIENCE = 8
+# Under GradScaler, a member is reported if its gradient has overflowed in this many steps in a row.
+_MOST_SKIPS = 8
 
 
-class Work(NamedTuple):
+class Update(NamedTuple):
     """One parameter's step. `active` is [N], which members take it, or None if all do."""
 
     parameter: Tensor
@@ -54,7 +55,7 @@ class MemberOptimizer(torch.optim.Optimizer):
         """The numeric hyperparameters of `group`, checked. One that is a list has a value for each member."""
         raise NotImplementedError
 
-    def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
+    def _update(self, work: list[Update], flags: Group, value: Callable[..., Operand]) -> None:
         """Step parameters of one device and dtype. `value(name)` gives a hyperparameter, or a pair for betas."""
         raise NotImplementedError
 
@@ -80,29 +81,26 @@ class MemberOptimizer(torch.optim.Optimizer):
         """
         values = self._parse({**self.defaults, **param_group})
         super().add_param_group({**param_group, **values})
-        lead = self.param_groups.pop()
+        first = self.param_groups.pop()
         lists = {name: value for name, value in values.items() if isinstance(value, list)}
         for name, value in lists.items():
-            check_count(name, len(value), lead["params"])
-        first = self.param_groups[0] if self.param_groups else {}
-        if first.get("frozen") and member_count([*first["params"], *lead["params"]]):
-            lead["frozen"] = first["frozen"]
-        if lists or lead.get("frozen"):
-            _warn_if_plain(f"A list for {next(iter(lists))}" if lists else "freeze", [lead])
+            check_count(name, len(value), first["params"])
+        oldest = self.param_groups[0] if self.param_groups else {}
+        if oldest.get("frozen") and member_count([*oldest["params"], *first["params"]]):
+            first["frozen"] = oldest["frozen"]
+        if lists or first.get("frozen"):
+            _warn_if_plain(f"A list for {next(iter(lists))}" if lists else "freeze", [first])
         if not lists:
-            self.param_groups.append(lead)
+            self.param_groups.append(first)
             return
-        empty: Group = {key: [] for key in ("params", "param_names") if key in lead}
+        empty: Group = {key: [] for key in ("params", "param_names") if key in first}
         members = list(zip(*lists.values(), strict=True))
         for member, own in enumerate(members):
-            group = {**lead, **dict(zip(lists, own, strict=True)), "member": member, "members": len(members)}
+            group = {**first, **dict(zip(lists, own, strict=True)), "member": member, "members": len(members)}
             self.param_groups.append({**group, **{key: [] for key in empty}} if member else group)
 
-    def _families(self) -> Iterator[list[Group]]:
-        return families(self.param_groups)
-
     def _parameters(self) -> list[Tensor]:
-        return [parameter for family in self._families() for parameter in family[0]["params"]]
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def freeze(self, indices: Iterable[int] | Tensor) -> None:
         """Stop these members for good: their weights and optimizer state stay as they are. `state_dict` records it.
@@ -124,8 +122,8 @@ class MemberOptimizer(torch.optim.Optimizer):
                 raise IndexError(f"There is no member {index}: this optimizer has members 0 to {count - 1}.")
         if chosen:
             _warn_if_plain("freeze", self.param_groups)
-        for lead, *_ in self._families():
-            lead["frozen"] = sorted({*lead.get("frozen", ()), *(operator.index(index) % count for index in chosen)})
+        for first, *_ in member_groups(self.param_groups):
+            first["frozen"] = sorted({*first.get("frozen", ()), *(operator.index(index) % count for index in chosen)})
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch. Either way, a member that then takes no part in a backward pass is left alone."""
@@ -140,65 +138,65 @@ class MemberOptimizer(torch.optim.Optimizer):
         check_step(self.param_groups, self.state, self._buffers, self._needs_one_dtype)
         with torch.no_grad():
             finite = self._unscale() if hasattr(self, "found_inf") else None
-            for family in self._families():
-                self._step_family(family, finite)
+            for groups in member_groups(self.param_groups):
+                self._step_groups(groups, finite)
         return loss
 
-    def _step_family(self, family: list[Group], finite: Tensor | None) -> None:
-        lead = family[0]
-        masked = finite is not None or lead.get("frozen") or anyone_absent()
-        batches: dict[tuple[torch.device, torch.dtype], list[Work]] = {}
-        for parameter in lead["params"]:
+    def _step_groups(self, groups: list[Group], finite: Tensor | None) -> None:
+        first = groups[0]
+        needs_mask = finite is not None or first.get("frozen") or anyone_absent()
+        batches: dict[tuple[torch.device, torch.dtype], list[Update]] = {}
+        for parameter in first["params"]:
             if (grad := parameter.grad) is None:
                 continue
             state, grad = self.state[parameter], grad.to_dense() if grad.is_sparse else grad
             data, active = parameter, None
             if grad.is_complex():
                 data, grad = torch.view_as_real(parameter), torch.view_as_real(grad.resolve_conj())
-            for mask in (present(parameter, grad), _thawed(lead, parameter), finite) if masked else ():
+            for mask in (present(parameter, grad), _unfrozen(first, parameter), finite) if needs_mask else ():
                 if mask is not None:
-                    active = mask.to(grad.device) if active is None else active & mask.to(grad.device)
-            batches.setdefault((grad.device, grad.dtype), []).append(Work(data, grad, state, active))
+                    active = send(mask, grad.device) if active is None else active & send(mask, grad.device)
+            batches.setdefault((grad.device, grad.dtype), []).append(Update(data, grad, state, active))
         for (device, _), work in batches.items():
-            self._update(work, lead, functools.partial(_value, family, device))
+            self._update(work, first, functools.partial(_value, groups, device))
 
     def _unscale(self) -> Tensor | None:
         """Under GradScaler: take its scale out of the gradients, and return which members' are finite."""
-        self._hide_frozen_gradients()
+        self._zero_frozen_gradients()
         grads = [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
         if (scale := getattr(self, "grad_scale", None)) is not None:
             for grad in grads:
-                grad.div_(scale.to(grad.device))
+                grad.div_(send(scale, grad.device))
         count = member_count(grads)
-        checks = [grad.isfinite().reshape(count or 1, -1).all(1).to(grads[0].device) for grad in grads]
+        checks = [send(grad.isfinite().reshape(count or 1, -1).all(1), grads[0].device) for grad in grads]
         finite = torch.stack(checks).all(0) if checks else None
         if count and finite is not None:
             _warn_if_plain("Under GradScaler, this optimizer", self.param_groups)
-            self._watch_overflows(finite)
+            self._warn_of_overflows(finite)
         return finite if count or finite is None else finite[0]
 
-    def _watch_overflows(self, finite: Tensor) -> None:
-        """A member that has diverged halves the scale of all at every step, until their gradients vanish."""
+    def _warn_of_overflows(self, finite: Tensor) -> None:
+        """Warn of a member that has diverged. It halves the shared scale at every step, until all gradients vanish."""
         steps, ever_finite = vars(self).get("_overflows", (0, finite))
         ever_finite = ever_finite | finite
-        if steps + 1 < _PATIENCE or is_capturing(finite.device):
+        if steps + 1 < _MOST_SKIPS or is_capturing(finite.device):
             vars(self)["_overflows"] = steps + 1, ever_finite
             return
         del vars(self)["_overflows"]
         if 0 < len(stuck := (~ever_finite).nonzero().flatten().tolist()) < len(finite):
             warnings.warn(
-                f"The gradients of members {stuck} have not been finite for {_PATIENCE} steps. GradScaler lowers the "
+                f"The gradients of members {stuck} have not been finite for {_MOST_SKIPS} steps. GradScaler lowers the "
                 f"scale that all members share at each such step, which will harm the others. Call freeze({stuck}).",
                 stacklevel=user_depth(),
             )
 
-    def _hide_frozen_gradients(self) -> None:
-        """A frozen member's NaN must not go on lowering the scale that all members share."""
-        if not vars(self).get("_hiding") and self.param_groups[0].get("frozen"):
-            vars(self)["_hiding"] = True
+    def _zero_frozen_gradients(self) -> None:
+        """Zero the frozen members' gradients from now on, so that their NaNs stop lowering the shared scale."""
+        if not vars(self).get("_zeroes_frozen") and self.param_groups[0].get("frozen"):
+            vars(self)["_zeroes_frozen"] = True
             for parameter in self._parameters():
                 if parameter.requires_grad:
-                    handle = parameter.register_hook(functools.partial(_hide, weakref.ref(self)))
+                    handle = parameter.register_hook(functools.partial(_zero_frozen, weakref.ref(self)))
                     weakref.finalize(self, handle.remove)
 
 
@@ -207,28 +205,28 @@ def _warn_if_plain(name: str, groups: list[Group]) -> None:
     warn_if_plain(name, parameters, 'add "stacked": True to its parameter group')
 
 
-def _value(family: list[Group], device: torch.device, name: str) -> Column:
-    values = tuple(map(operator.itemgetter(name), family))
+def _value(groups: list[Group], device: torch.device, name: str) -> Operand:
+    values = tuple(map(operator.itemgetter(name), groups))
     if name != "betas":
-        return column(values, device)
+        return as_operand(values, device)
     alike = values.count(values[0]) == len(values)
-    return tuple(column(betas, device) for betas in zip(*(values[:1] if alike else values), strict=True))
+    return tuple(as_operand(betas, device) for betas in zip(*(values[:1] if alike else values), strict=True))
 
 
-def _thawed(lead: Group, like: Tensor) -> Tensor | None:
+def _unfrozen(first: Group, like: Tensor) -> Tensor | None:
     """[N]: which members are not frozen. None if none is."""
-    if not lead.get("frozen"):
+    if not first.get("frozen"):
         return None
-    frozen = set(lead["frozen"])
+    frozen = set(first["frozen"])
     return constant(tuple(index not in frozen for index in range(len(like))), like.device, torch.bool)
 
 
-def _hide(reference: weakref.ref[MemberOptimizer], grad: Tensor) -> Tensor:
-    thawed = None if (optimizer := reference()) is None else _thawed(optimizer.param_groups[0], grad)
-    return grad if thawed is None else torch.where(rows(thawed, grad), grad, ABSENT)
+def _zero_frozen(reference: weakref.ref[MemberOptimizer], grad: Tensor) -> Tensor:
+    unfrozen = None if (optimizer := reference()) is None else _unfrozen(optimizer.param_groups[0], grad)
+    return grad if unfrozen is None else torch.where(broadcast(unfrozen, grad), grad, ABSENT)
 
 
-def advance(work: list[Work]) -> list[Tensor]:
+def count_step(work: list[Update]) -> list[Tensor]:
     """Count this step for each item. A count is one number while all members have the same, and [N] from then on."""
     device = work[0].grad.device
     one = constant((1.0,), device, torch.float32)[0]
@@ -239,7 +237,7 @@ def advance(work: list[Work]) -> list[Tensor]:
         if not isinstance(step, Tensor):
             step = item.state["step"] = torch.full_like(one, step or 0)
         elif step.device != device or step.dtype is not torch.float32:
-            step = item.state["step"] = step.to(device, torch.float32)
+            step = item.state["step"] = send(step, device).float()
         if item.active is not None and item.active.ndim > step.ndim:
             step = item.state["step"] = step.expand(len(item.active)).clone()
         steps.append(step)
@@ -247,8 +245,8 @@ def advance(work: list[Work]) -> list[Tensor]:
     return steps
 
 
-def buffer(work: Work, name: str) -> Tensor:
+def buffer(item: Update, name: str) -> Tensor:
     """A tensor of the state with the parameter's shape, which starts as zeros."""
-    if (found := work.state.get(name)) is None:
-        found = work.state[name] = torch.zeros_like(work.parameter)
+    if (found := item.state.get(name)) is None:
+        found = item.state[name] = torch.zeros_like(item.parameter)
     return torch.view_as_real(found) if found.is_complex() else found

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from abreast.optim._values import Values, check_count, column, parse, rows, warn_if_plain
+from abreast._devices import send
+from abreast.optim._values import Values, as_operand, broadcast, check_count, parse, warn_if_plain
 
 
 @torch.no_grad()
@@ -45,14 +46,15 @@ def clip_grad_norm_(
     if not grads:
         return tensors[0].new_zeros(count)
     order, device = float(norm_type), grads[0].device
-    each = [torch.linalg.vector_norm(grad.reshape(count, -1), order, dim=1).to(device) for grad in grads]
+    each = [send(torch.linalg.vector_norm(grad.reshape(count, -1), order, dim=1), device) for grad in grads]
     norms = torch.linalg.vector_norm(torch.stack(each), order, dim=0)
     if error_if_nonfinite and (bad := (~norms.isfinite()).nonzero().flatten().tolist()):
         raise RuntimeError(
             f"The gradients of members {bad} have a norm that is not finite, so they cannot be clipped. Freeze those "
             "members, or pass error_if_nonfinite=False."
         )
-    factors = ((column(tuple(limits), device) if isinstance(limits, list) else limits) / (norms + 1e-6)).clamp(max=1.0)
+    limit = as_operand(tuple(limits), device) if isinstance(limits, list) else limits
+    factors = (limit / (norms + 1e-6)).clamp(max=1.0)
     for grad in grads:
-        grad.mul_(rows(factors.to(grad.device), grad))
+        grad.mul_(broadcast(send(factors, grad.device), grad))
     return norms

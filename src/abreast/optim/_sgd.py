@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from abreast.optim._base import MemberOptimizer, Work, advance, buffer
+from abreast.optim._base import MemberOptimizer, Update, buffer, count_step
 from abreast.optim._state import Group
-from abreast.optim._values import Column, Values, add_scaled, masked, parse, rows, where_active
+from abreast.optim._values import Operand, Values, add_scaled, broadcast, masked, parse, where_active
 
 
 class SGD(MemberOptimizer):
@@ -45,25 +45,25 @@ class SGD(MemberOptimizer):
             raise ValueError(f"Nesterov momentum needs a dampening of 0, but got {numbers['dampening']}.")
         return numbers
 
-    def _update(self, work: list[Work], flags: Group, value: Callable[..., Column]) -> None:
+    def _update(self, work: list[Update], flags: Group, value: Callable[..., Operand]) -> None:
         lr, momentum, dampening, decay = map(value, self._numbers)
         for item in work:
             grad = add_scaled(-item.grad if flags["maximize"] else item.grad, item.parameter, decay)
             grad = masked(item.active, grad)
             if isinstance(momentum, Tensor) or momentum:
-                velocity = _accelerate(item, grad, momentum, dampening)
+                velocity = _update_momentum(item, grad, momentum, dampening)
                 grad = masked(item.active, add_scaled(grad, velocity, momentum) if flags["nesterov"] else velocity)
             if isinstance(lr, Tensor):
-                item.parameter.addcmul_(grad, rows(lr, grad), value=-1)
+                item.parameter.addcmul_(grad, broadcast(lr, grad), value=-1)
             else:
                 item.parameter.add_(grad, alpha=-lr)
 
 
-def _accelerate(work: Work, grad: Tensor, momentum: Column, dampening: Column) -> Tensor:
-    if "step" not in work.state and work.state.get("momentum_buffer") is not None:  # From torch.optim.SGD.
-        work.state["step"] = torch.ones((), dtype=torch.float32)
-    (step,), velocity = advance([work]), buffer(work, "momentum_buffer")
-    velocity.mul_(rows(where_active(work.active, momentum, 1), velocity))
-    if isinstance(dampening, Tensor) or dampening:  # It spares a member's first step, and a member with no momentum.
-        grad = grad * rows(where_active((step > 1) & (momentum != 0), 1 - dampening, 1), grad)
+def _update_momentum(item: Update, grad: Tensor, momentum: Operand, dampening: Operand) -> Tensor:
+    if "step" not in item.state and item.state.get("momentum_buffer") is not None:  # From torch.optim.SGD.
+        item.state["step"] = torch.ones((), dtype=torch.float32)
+    (step,), velocity = count_step([item]), buffer(item, "momentum_buffer")
+    velocity.mul_(broadcast(where_active(item.active, momentum, 1), velocity))
+    if isinstance(dampening, Tensor) or dampening:  # As in torch, not in a first step, nor without momentum.
+        grad = grad * broadcast(where_active((step > 1) & (momentum != 0), 1 - dampening, 1), grad)
     return velocity.add_(grad)

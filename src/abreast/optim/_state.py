@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._kernels.memory import lacks_memory
+from abreast._kernels.memory import fill_their_memory, lacks_memory
 
 Group = dict[str, Any]
 States = Mapping[Tensor, dict[str, Any]]
+_grad, _form = operator.attrgetter("grad"), operator.attrgetter("shape", "dtype", "device")
 
 
-def families(groups: list[Group]) -> Iterator[list[Group]]:
-    """The groups that each of the user's groups became."""
+def member_groups(param_groups: list[Group]) -> Iterator[list[Group]]:
+    """For each of the user's groups, what it became: one group, or a group for each member if it has a list."""
     start = 0
-    while start < len(groups):
-        size = max(1, groups[start].get("members", 1))
-        yield groups[start : start + size]
+    while start < len(param_groups):
+        size = max(1, param_groups[start].get("members", 1))
+        yield param_groups[start : start + size]
         start += size
 
 
@@ -37,9 +38,9 @@ def check_group_count(saved: list[Group], own: list[Group], cause: Exception) ->
         ) from cause
 
 
-def check_loaded(groups: list[Group], states: States, keys: Sequence[str], names: Sequence[str]) -> None:
+def check_loaded(param_groups: list[Group], states: States, keys: Sequence[str], names: Sequence[str]) -> None:
     """Raise unless loaded groups have the hyperparameters `keys`, and they and the state's tensors `names` fit."""
-    if fault := next(filter(None, _faults_on_load(groups, states, keys, names)), None):
+    if fault := next(filter(None, _faults_on_load(param_groups, states, keys, names)), None):
         raise ValueError(
             f"The optimizer's state cannot be loaded: {fault}. Load it into an optimizer of the same kind, for the "
             "same model and number of members, or start with a new optimizer."
@@ -47,27 +48,27 @@ def check_loaded(groups: list[Group], states: States, keys: Sequence[str], names
 
 
 def _faults_on_load(
-    groups: list[Group], states: States, keys: Sequence[str], names: Sequence[str]
+    param_groups: list[Group], states: States, keys: Sequence[str], names: Sequence[str]
 ) -> Iterator[str | None]:
-    for group in groups:
+    for group in param_groups:
         yield from (f"a group has no {key!r}" for key in keys if key not in group)
-    for family in families(groups):
-        yield _group_fault(family)
-        for parameter in family[0]["params"]:
+    for groups in member_groups(param_groups):
+        yield _group_fault(groups)
+        for parameter in groups[0]["params"]:
             if state := states.get(parameter):
                 yield _shape_fault(parameter, state, names)
                 if any(name in state for name in names):  # AMSGrad's third moment may start later.
                     yield from (f"a parameter has no {name!r}" for name in names[:2] if name not in state)
 
 
-def check_step(groups: list[Group], states: States, names: Sequence[str], one_dtype: bool) -> None:
+def check_step(param_groups: list[Group], states: States, names: Sequence[str], one_dtype: bool) -> None:
     """Raise unless all that a step will touch still fits. Parameters and state can be edited at any time."""
-    for family in families(groups):
-        fault = _group_fault(family)
-        for parameter in family[0]["params"]:
-            if not fault and (grad := parameter.grad) is not None:
-                state = states.get(parameter, {})
-                fault = _shape_fault(parameter, state, names) or _step_fault(parameter, grad, state, names, one_dtype)
+    for groups in member_groups(param_groups):
+        fault = _group_fault(groups)
+        stepped = [parameter for parameter in groups[0]["params"] if parameter.grad is not None]
+        own = [states.get(parameter, {}) for parameter in stepped]
+        for parameter, state in () if _plainly_fit(stepped, own, names) else zip(stepped, own, strict=True):
+            fault = fault or _shape_fault(parameter, state, names) or _step_fault(parameter, state, names, one_dtype)
         if fault:
             raise RuntimeError(
                 f"The optimizer cannot step: {fault}. After a change to the parameters' shape, dtype or device, make "
@@ -75,18 +76,34 @@ def check_step(groups: list[Group], states: States, names: Sequence[str], one_dt
             )
 
 
-def _group_fault(family: list[Group]) -> str | None:
+def _plainly_fit(parameters: list[Tensor], states: list[dict[str, Any]], names: Sequence[str]) -> bool:
+    """A quick test for the usual case, with no fault. A small ensemble's step is mostly checks, so it loops in C."""
+    if torch.compiler.is_compiling():
+        return False
+    held = set().union(*states)
+    buffers = [state.get(name) for name in names if name in held for state in states]
+    steps: list[Any] = [state.get("step") for state in states if "step" in held]
+    others: list[Any] = [*map(_grad, parameters), *buffers]
+    if not fill_their_memory(parameters + others + steps):
+        return False
+    forms = list(map(_form, parameters))
+    if any(map(Tensor.dim, steps)) and [step.shape for step in steps] != [shape[:1] for shape, _, _ in forms]:
+        return False
+    return list(map(_form, others)) == forms * (1 + len(held.intersection(names)))
+
+
+def _group_fault(groups: list[Group]) -> str | None:
     """Why the values for each member, or the list of frozen members, do not fit the parameters."""
-    lead = family[0]
-    each, frozen = "members" in lead, lead.get("frozen")
+    first = groups[0]
+    each, frozen = "members" in first, first.get("frozen")
     if not each and not frozen:
         return None
-    if any(map(operator.itemgetter("params"), family[1:])):
-        return f"a group says that it is the first of {len(family)} members' groups, but the next hold parameters too"
-    for parameter in lead["params"]:
+    if any(map(operator.itemgetter("params"), groups[1:])):
+        return f"a group says that it is the first of {len(groups)} members' groups, but the next hold parameters too"
+    for parameter in first["params"]:
         count = parameter.shape[0] if parameter.ndim else 0
-        if each and count != len(family):
-            return f"the groups are for {len(family)} members, but a parameter has shape {list(parameter.shape)}"
+        if each and count != len(groups):
+            return f"the groups are for {len(groups)} members, but a parameter has shape {list(parameter.shape)}"
         if frozen and not 0 <= min(frozen) <= max(frozen) < count:
             return f"members {frozen} are frozen, but a parameter has shape {list(parameter.shape)}"
     return None
@@ -112,10 +129,9 @@ def _shape_fault(parameter: Tensor, state: Mapping[str, Any], names: Sequence[st
     return None
 
 
-def _step_fault(
-    parameter: Tensor, grad: Tensor, state: Mapping[str, Any], names: Sequence[str], one_dtype: bool
-) -> str | None:
-    """What may still be put right between loading and a step: devices, dtypes and memory."""
+def _step_fault(parameter: Tensor, state: Mapping[str, Any], names: Sequence[str], one_dtype: bool) -> str | None:
+    """Checks devices, dtypes and memory. Loading does not, since the user may still move or convert the model."""
+    grad: Any = parameter.grad
     if grad.shape != parameter.shape:
         return f"a gradient has shape {list(grad.shape)}, but its parameter has shape {list(parameter.shape)}"
     device, eager = parameter.device, not torch.compiler.is_compiling()

@@ -15,7 +15,7 @@ from abreast._stacked.constants import constant
 #: One number, or one for each member.
 Values = float | Sequence[float] | Tensor
 #: The same, ready for arithmetic: a number, or a tensor [N].
-Column = Any
+Operand = Any
 
 
 def parse(name: str, values: Any, below: float = float("inf")) -> float | list[float]:
@@ -66,12 +66,13 @@ def warn_if_plain(name: str, tensors: list[Tensor], repair: str) -> None:
             return
 
 
-def precise(device: torch.device) -> torch.dtype:
-    """The dtype for sums on hyperparameters, which torch's own optimizers do in Python."""
+def precise_dtype(device: torch.device) -> torch.dtype:
+    """The dtype for arithmetic on hyperparameters, which torch's own optimizers do in Python."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def column(values: tuple[float, ...], device: torch.device) -> Column:
+def as_operand(values: tuple[float, ...], device: torch.device) -> Operand:
+    """The members' `values`, as one number if they are all the same."""
     if isinstance(values[0], (list, tuple)):
         raise TypeError(
             f"A parameter group holds one value, but was given {values[0]!r}. Pass a list when you make the optimizer: "
@@ -79,10 +80,10 @@ def column(values: tuple[float, ...], device: torch.device) -> Column:
         )
     if values[0] == values[-1] and values.count(values[0]) == len(values):
         return float(values[0])
-    return constant(values, device, precise(device))
+    return constant(values, device, precise_dtype(device))
 
 
-def rows(value: Column, like: Tensor) -> Any:
+def broadcast(value: Operand, like: Tensor) -> Any:
     """`value`, to broadcast over `like` [N, *shape] in its dtype."""
     if not isinstance(value, Tensor):
         return value
@@ -90,22 +91,22 @@ def rows(value: Column, like: Tensor) -> Any:
     return value.view(-1, *[1] * (like.ndim - 1)) if value.ndim else value
 
 
-def add_scaled(tensor: Tensor, other: Tensor, factor: Column) -> Tensor:
+def add_scaled(tensor: Tensor, other: Tensor, factor: Operand) -> Tensor:
     """`tensor + factor * other`."""
     if isinstance(factor, Tensor):
-        return torch.addcmul(tensor, other, rows(factor, other))
+        return torch.addcmul(tensor, other, broadcast(factor, other))
     return tensor.add(other, alpha=factor) if factor else tensor
 
 
 def where_active(active: Tensor | None, value: Any, otherwise: float) -> Any:
-    """A column that is `value` for the members that take this step."""
+    """`value` for the members that take this step, and `otherwise` for the rest."""
     if active is None:
         return value
     if not isinstance(value, Tensor):
-        value = torch.full((), value, dtype=precise(active.device), device=active.device)
+        value = torch.full((), value, dtype=precise_dtype(active.device), device=active.device)
     return torch.where(active, value, otherwise)
 
 
 def masked(active: Tensor | None, tensor: Tensor) -> Tensor:
     """`tensor` with zeros for the members that sit this step out, whatever they held."""
-    return tensor if active is None else torch.where(rows(active, tensor), tensor, 0)
+    return tensor if active is None else torch.where(broadcast(active, tensor), tensor, 0)

@@ -87,7 +87,7 @@ def traced(call, stop=None):
 
 
 def surroundings():
-    flags = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _torch.is_multithreading_enabled()
+    flags = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.autograd.is_multithreading_enabled()
     hooks, filters = _torch.saved_tensor_hooks(), list(warnings.filters)
     return _torch.mode_stacks(), current_transform(), flags, simdevices.current_device(), hooks, filters
 

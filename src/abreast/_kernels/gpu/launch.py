@@ -13,8 +13,8 @@ from torch import Tensor
 from abreast._explain.report import note_fallback
 from abreast._kernels.checks import check_problem
 from abreast._kernels.compositions import grouped, summing_dtype
-from abreast._kernels.operands import arrange, extent, geometry, stands_for
-from abreast._kernels.problem import Problem, once_per_form
+from abreast._kernels.operands import arrange, extent, geometry, real_extent
+from abreast._kernels.problem import Problem, cached_by_metadata
 
 # Offsets are 32-bit, which is quicker, while they fit with room for a block that overhangs the end.
 _NARROW_OFFSETS = 2**30
@@ -39,7 +39,7 @@ def block(size: int, least: int, most: int) -> int:
     return max(least, min(most, triton.next_power_of_2(size)))
 
 
-@once_per_form
+@cached_by_metadata
 def _checked_extent(problem: Problem) -> int:
     check_problem(problem)
     return extent(problem)
@@ -54,7 +54,7 @@ class Launch:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.dtype = problem, problem.operands[0].dtype
-        self.extent = max(_checked_extent(problem), stands_for.get())
+        self.extent = max(_checked_extent(problem), real_extent.get())
         self.problems = problem.shape[0] * problem.groups
         back = problem.role == "input"
         self.axes = [
