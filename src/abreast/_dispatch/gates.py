@@ -20,7 +20,6 @@ from abreast._dispatch.stack import listening_below, no_modes, thread
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 
-_installing = threading.Lock()
 _installed = False
 
 # Autograd has a thread per device, and each may ask for the same region. Recomputing also sets the global generators.
@@ -29,16 +28,17 @@ recomputing_alone = threading.RLock()
 
 def install() -> None:
     global _installed
-    if _installed:
-        return
-    with _installing:
-        if not _installed:
-            _torch.reroute_function_apply(opaque)
-            _torch.reroute_scripts(opaque)
-            _torch.reroute_variable(_variable)
-            _torch.reroute_checkpoint(_checkpoint)
-            _torch.run_compiled_code_eagerly(lambda: bool(thread.stack))
-            _installed = True
+    if not _installed:
+        _torch.reroute_function_apply(opaque)
+        _torch.reroute_scripts(opaque)
+        _torch.reroute_variable(_variable)
+        _torch.reroute_checkpoint(_checkpoint)
+        _torch.reroute_compiled_code(_is_in_call)
+        _installed = True
+
+
+def _is_in_call() -> bool:
+    return bool(thread.stack)
 
 
 def opaque(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from types import TracebackType
+from types import GeneratorType, TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -53,8 +53,10 @@ def _finish_exits(traceback: TracebackType | None) -> None:
             manager: Any = frame.f_locals.get("self")
             # Outer contexts have been left already, so this may find nothing to pop. The caller then sets all anew.
             with contextlib.suppress(Exception):
-                if code.co_filename == contextlib.__file__:
-                    manager.close() if isinstance(manager, contextlib.ExitStack) else manager.gen.close()
+                if isinstance(manager, contextlib.ExitStack):
+                    manager.close()
+                elif isinstance(getattr(manager, "gen", None), GeneratorType):  # From `contextmanager`.
+                    manager.gen.close()
                 elif code.co_name == "__exit__" and traceback.tb_lineno == code.co_firstlineno:
                     manager.__exit__(None, None, None)
         traceback = traceback.tb_next

@@ -136,6 +136,5 @@ def _gate(method: str, run: Callable[[], Any], group: Any, arguments: tuple[Any,
     return run()
 
 
-@cache
 def install() -> None:
-    _torch.reroute_collectives(list(_NAMES), _gate)
+    _torch.reroute_collectives(_NAMES, _gate)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class SplitTransform(SplitRules):
     @contextmanager
     def running(self) -> Iterator[None]:
         """`active`, and nothing is kept afterwards."""
-        _install()
+        _torch.on_buffer_registration(plain_buffer)
         self.shards, self.gathers_buffers = self.group.devices if self.sharded else (), True
         try:
             with self.active():
@@ -119,11 +119,6 @@ class SplitTransform(SplitRules):
             return call.running()
 
         return again
-
-
-@cache
-def _install() -> None:
-    _torch.on_buffer_registration(plain_buffer)
 
 
 @plain.rules.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding")

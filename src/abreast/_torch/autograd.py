@@ -138,10 +138,6 @@ def hook_table(tensor: torch.Tensor) -> Any:
     return tensor._backward_hooks
 
 
-def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
-    return hook_table(tensor) or {}
-
-
 def hooks_of(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     """The hooks from `register_hook` and from `register_post_accumulate_grad_hook`."""
     return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]

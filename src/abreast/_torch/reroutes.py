@@ -6,7 +6,7 @@ import copy
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial, reduce, wraps
 from typing import Any, NamedTuple
 
@@ -180,7 +180,7 @@ def norm_clipping(look: Callable[[list[torch.Tensor]], None]) -> None:
         _rewrap(decorated, watched)
 
 
-def collectives(names: Sequence[str], gate: _Gate) -> None:
+def collectives(names: Collection[str], gate: _Gate) -> None:
     """Send those of these methods that ProcessGroup has to `gate(name, run, group, arguments)`.
 
     Every collective of `torch.distributed` ends in one, also where no mode sees it, as inside an autograd Function.

@@ -6,7 +6,7 @@ Each first calls `use(probe)`, which puts `probe` in place of the patch's callba
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -55,8 +55,8 @@ def checkpoint(use: _Use) -> bool:
 
 def compiled_code(use: _Use) -> bool:
     use(lambda: True)
-    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager", fullgraph=True)
-    return compiled(_one()).item() == 1
+    # No tensors: in torch 2.11, compiling some on a thread that then ends can crash the next backward pass.
+    return not torch.compile(lambda: torch.compiler.is_compiling(), backend="eager", fullgraph=True)()
 
 
 def backward(use: _Use) -> bool:
@@ -101,7 +101,7 @@ def norm_clipping(use: _Use) -> bool:
     return list(map(id, seen)) == [id(x.grad), id(x)]
 
 
-def collectives(use: _Use, names: Sequence[str]) -> bool:
+def collectives(use: _Use, names: Collection[str]) -> bool:
     use(lambda name, run, group, arguments: name)
     unconnected = torch.distributed.ProcessGroup(torch._C._distributed_c10d.HashStore(), 0, 1)
     return torch.distributed.all_reduce(torch.ones(1), group=unconnected, async_op=True) in names

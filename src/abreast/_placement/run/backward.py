@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ def pass_hooks_on(source: Tensor, copy: Tensor) -> Tensor:
 
     What the caller asks of the copy, such as a retained gradient, then comes after them, as it does on one device.
     """
-    table, device = _torch.gradient_hooks(source), source.device
+    table, device = _torch.hook_table(source) or {}, source.device
 
     def passed_on(key: int, hook: Callable[[Any], Any], grad: Any) -> Any:
         return _sent(hook(_sent(grad, [device])), _devices([grad])) if key in table else None  # It may be removed.
@@ -81,7 +81,6 @@ def _module_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
     return placed
 
 
-@cache
 def install() -> None:
     """Place the backward hooks of modules that run in a placed call from now on."""
     _torch.wrap_module_backward_hooks(_module_hook)

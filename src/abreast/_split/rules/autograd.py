@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -65,18 +64,12 @@ def get_grad(op: Op) -> Any:
     source, x = x.argument, x if x.retaining is None else x.retaining
     if source is not None and source.is_leaf:
         return source.grad
-    _group_by_reported_device()
+    _torch.reroute_grouping(Split, stand_in)  # Torch groups by device in C++, where a split tensor is on `meta`.
     grads = [piece.grad for piece in x.pieces]
     grad = gradient_builder(x)(grads)
     if grad is not None and not x.group.is_local:
         grad.memory = _Rescaled(grad.pieces[0], grads[0], scale_of(x))
     return grad
-
-
-@cache
-def _group_by_reported_device() -> None:
-    """Optimizers and clipping sort tensors by device in C++, where a split tensor is on `meta`."""
-    _torch.reroute_grouping(Split, stand_in)
 
 
 class _Rescaled(Memory):
