@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast._dispatch.stack import no_modes
 from abreast._ops.op import Op
-from abreast._placement.run.argument_copies import FLAGS, REBINDS, RESHAPES, link
+from abreast._placement.run.argument_copies import REBINDS, RESHAPES, SETS_REQUIRES_GRAD
 from abreast._placement.run.batches import take_rows
 from abreast._placement.run.transform import PlaceTransform
 
@@ -22,9 +22,9 @@ def spans(sizes: Sequence[int]) -> list[slice]:
 
 
 class Cut:
-    """The rows are copies. Views would count their writes together, so that one would spoil the others' gradients.
+    """The rows are copies. Views share a version, so a write to one would make the others' backward raise.
 
-    The call lends them, which carries written values back. What is done to one as a tensor is done to `tensor` here.
+    `ArgumentCopies` carries written values back. This class repeats the likes of `unsqueeze_` on the whole tensor.
     """
 
     def __init__(self, call: PlaceTransform, tensor: Tensor, sizes: Sequence[int], axis: int) -> None:
@@ -33,12 +33,12 @@ class Cut:
         self.given: list[Any] = []
         self._reshapes: list[Op] = []
         self._is_rebound = False
-        self._is_flagged = False  # The model has made it require a gradient, and will again at the same point.
+        self._made_trainable = False  # The model has made it require a gradient, and will again at the same point.
 
     def take(self, slot: int, wrap: Callable[[Tensor], Tensor] = lambda piece: piece) -> tuple[Tensor, Tensor]:
         """A micro-batch's rows, and the copy of them that the model gets as `wrap(copy)`."""
         rows = take_rows(self.tensor, self._spans[slot], self.axis)
-        self.given.append(wrap(copy := (rows.detach() if self._is_flagged else rows).clone()))
+        self.given.append(wrap(copy := (rows.detach() if self._made_trainable else rows).clone()))
         return rows, copy
 
     def is_given(self, value: Any) -> bool:
@@ -47,12 +47,12 @@ class Cut:
 
     def run(self, op: Op, copy: Tensor, run: Callable[[Op], Any]) -> Any:
         """`run(op)`, where the first operand `is_given`, and holds `copy`."""
-        if op.name in FLAGS:
-            self._is_flagged |= not self.tensor.requires_grad
+        if op.name in SETS_REQUIRES_GRAD:
+            self._made_trainable |= not self.tensor.requires_grad
             with no_modes():
                 result = PlaceTransform.plain(self._call, op.replace(0, "", self.tensor))
-                link(copy, take_rows(self.tensor, self._spans[len(self.given) - 1], self.axis))
-                self._call.argument_copies.linked(copy)
+                rows = take_rows(self.tensor, self._spans[len(self.given) - 1], self.axis)
+                self._call.argument_copies.match_requires_grad(copy, rows)
             return None if result is None else op.args[0]
         if op.name in RESHAPES and len(self.given) == 1:
             self._reshapes.append(Op(op.func, (self.tensor, *op.args[1:]), op.kwargs))

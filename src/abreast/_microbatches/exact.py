@@ -138,7 +138,7 @@ class ExactPipeline(Pipeline):
                     self._state[_torch.storage_id(pairs[0][1])] = name
             inward = TreeMap(lambda x: cut.given[-1] if cut is not None and x is cut.tensor else x)
             args, kwargs = inward((op.args, op.kwargs))
-        with self.argument_copies.block(pairs, self.announce), self.microbatch([piece for _, piece in pairs]):
+        with self.argument_copies.tracking(pairs), self.microbatch([piece for _, piece in pairs]):
             result = op.func(*args, **kwargs)
         if group.refusal is not None:  # The model caught it, and took a path that the whole batch would not have.
             raise RuntimeError(group.refusal)

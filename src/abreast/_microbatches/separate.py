@@ -95,7 +95,7 @@ class SeparatePipeline(Pipeline):
         before = [(old, parts) for old, parts in inward.copies() if not isinstance(old, list)]
         self._containers |= {id(old): old for old, _ in before}
         self._means.rows = rows.stop - rows.start
-        with self.argument_copies.block(pairs, self.announce), self.microbatch((args, kwargs)):
+        with self.argument_copies.tracking(pairs), self.microbatch((args, kwargs)):
             result = op.func(*args, **kwargs)
         stored = {id(old): changes(parts, parts_of(inward(old)) or {}) for old, parts in before}
         with no_modes():

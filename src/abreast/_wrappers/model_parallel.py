@@ -28,8 +28,8 @@ from abreast._placement.run.crossing import Crossing
 from abreast._placement.run.moving import planning_lock
 from abreast._placement.run.pipeline import Needs
 from abreast._placement.run.placement import Placement, check_names
+from abreast._placement.run.shared import shared_by_calls
 from abreast._placement.run.transform import PlaceTransform
-from abreast._placement.run.turns import turn_of
 from abreast._split.tensor import Split
 from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.multi_device import MultiDeviceWrapper
@@ -158,7 +158,7 @@ class ModelParallel(MultiDeviceWrapper):
             self._check_copies()
             state = super().state_dict(*args, **kwargs)
         # In the middle of a call, a buffer may hold one micro-batch's rows.
-        prefix, before = kwargs.get("prefix", ""), turn_of(self._wrapped).tensors
+        prefix, before = kwargs.get("prefix", ""), shared_by_calls(self._wrapped).tensors
         state.update(
             {prefix + name: x.detach() for name, x in before.items() if isinstance(state.get(prefix + name), Split)}
         )
@@ -175,7 +175,7 @@ class ModelParallel(MultiDeviceWrapper):
     def _check_copies(self) -> None:
         """The caller is about to read the model's tensors, and may think that it has changed one."""
         if not torch.compiler.is_compiling() and current_transform() is None:
-            turn_of(self._wrapped).check_copies()
+            shared_by_calls(self._wrapped).check_copies()
 
     # Running
 
@@ -222,12 +222,12 @@ class ModelParallel(MultiDeviceWrapper):
         home = tensors[0].device if tensors else placement.devices[0]
         try:
             call = self._call_for(placement, (name, self.training), (args, kwargs))
-            turn = turn_of(self._wrapped).taken(placement) if isinstance(call, ExactPipeline) else nullcontext()
+            turn = shared_by_calls(self._wrapped).alone(placement) if isinstance(call, ExactPipeline) else nullcontext()
             with turn, for_the_callers_checkpoint():
                 result = call.run(op.func, crossing, home)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{error}\n{advice.plan_again(plan, (args, kwargs))}") from error
-        turn_of(self._wrapped).note_copies(call.copied_state)
+        shared_by_calls(self._wrapped).note_copies(call.copied_state)
         advice.warn_if_backward_may_not_fit(plan, self._wrapped, (args, kwargs), result)
         return result
 

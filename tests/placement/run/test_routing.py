@@ -182,6 +182,14 @@ def test_seeding_twice_draws_the_same_on_any_two_devices():
     assert_same(*abreast.ModelParallel(Net(forward), APART)(torch.randn(5, 4)))
 
 
+def test_a_draw_on_a_device_given_by_index_is_seeded_like_any_other():
+    def forward(m, x):
+        return [(torch.manual_seed(1), torch.randn(4, device=device))[1] for device in (0, "sim:0", 2)]
+
+    first, *others = abreast.ModelParallel(Net(forward), APART)(torch.randn(5, 4))
+    assert_same(others, [first, first])
+
+
 def test_devices_draw_different_masks_that_repeat_under_a_seed():
     model = abreast.ModelParallel(Net(lambda m, x: [F.dropout(f(x)) == 0 for f in (m.a, m.b, m.c)]), APART)
     x = torch.randn(64, 4)

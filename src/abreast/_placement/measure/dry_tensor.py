@@ -148,7 +148,7 @@ class DryRun:
         """Run a dispatcher operator. Its results are dry tensors."""
         operands = op.tensors()
         if not all(isinstance(x, DryTensor) for x in operands):
-            return self.run(Op(op.func, *map_operands(self._as_dry, (op.args, op.kwargs))))
+            return self.run(op.mapped(self._as_dry))
         if is_view(op.func):
             return self._view(op)
         written = [] if _torch.makes_new_tensors(op.func) else op.written()

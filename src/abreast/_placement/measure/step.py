@@ -23,7 +23,7 @@ from abreast._placement.measure.optimizers import MakeOptimizer, add_optimizer
 from abreast._placement.measure.sandbox import sandbox, standing_in
 from abreast._placement.measure.tracer import Tracer
 from abreast._placement.plan.profile import CALLER, Allocation, Profile
-from abreast._placement.run import ambient
+from abreast._placement.run import autocast
 from abreast._placement.run.batches import Arguments, first_rows
 from abreast._placement.run.crossing import Crossing
 from abreast._placement.run.scopes import ending_with, watching
@@ -139,7 +139,7 @@ def _run(step: Step, tracer: Tracer, function: Any, inward: Callable[[Any], Any]
     if tracer.forced_draws is not None:
         layer_drop.force_host_draws(tracer.forced_draws)
     generators = PythonStates()
-    with ambient.cpu_casting_as(step.device.type) if recorder.device == CPU else nullcontext(), tracer.active():
+    with autocast.cpu_following(step.device.type) if recorder.device == CPU else nullcontext(), tracer.active():
         result = function(*args, **kwargs)
     torch.clear_autocast_cache()  # As when the user's own block ends, before backward.
     profile.is_random |= bool(generators.moved())
@@ -176,8 +176,8 @@ def _backward(tracer: Tracer, results: list[Tensor]) -> None:
     profile.has_backward = True
     # The user's loss is not known. Cross entropy holds three tensors of the result's size as backward starts.
     profile.allocations += [Allocation(CALLER, 3 * nbytes_of(y), now, now + 1, origin="loss") for y in results]
-    settings = ambient.autocast_of({tracer.recorder.device.type, "cpu"})
-    with ambient.casting_as(tuple((kind, False, dtype) for kind, _, dtype in settings)):
+    settings = autocast.settings_of({tracer.recorder.device.type, "cpu"})
+    with autocast.using(tuple((kind, False, dtype) for kind, _, dtype in settings)):
         # Through a mean, so that the gradients of the results are freed as a loss's would be.
         values = (y if y.layout == torch.strided else y.to_dense() for y in results)
         loss: Any = sum(y.real.mean() if y.is_complex() else y.mean() for y in values)

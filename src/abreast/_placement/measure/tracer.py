@@ -16,7 +16,7 @@ from abreast import _torch
 from abreast._devices import CPU
 from abreast._dispatch.stack import no_modes, suspended
 from abreast._ops.op import Op
-from abreast._ops.operands import map_operands, tensors_in
+from abreast._ops.operands import tensors_in
 from abreast._placement.measure.allocations import Recorder
 from abreast._placement.measure.dry_tensor import DryTensor, NeedsData
 from abreast._placement.measure.layer_drop import MOST_DRAWS, Extreme, may_decide, value_for
@@ -154,14 +154,14 @@ class Tracer(ModuleTransform):
 
     def _prepared(self, op: Op) -> Op:
         """`op` on stand-ins that are on one device. A real mismatch is for the real call to report."""
-        op = Op(op.func, *map_operands(self._stand_in, (op.args, op.kwargs)))
+        op = op.mapped(self._stand_in)
         lengths = routing.lengths_of(op)
         if lengths is not None and lengths.device != CPU:
             op = op.replace(1, "", lengths := lengths.cpu())
         devices = {tensor.device for tensor in op.tensors() if tensor is not lengths and tensor.ndim}
-        if len(devices) < 2 or op.name in routing.IN_PLACE_OF_OPERANDS:
+        if len(devices) < 2 or op.name in routing.NO_MOVES:
             return op
-        return Op(op.func, *map_operands(lambda x: x if x is lengths else x.to(self.device), (op.args, op.kwargs)))
+        return op.mapped(lambda x: x if x is lengths else x.to(self.device))
 
     def _execute(self, op: Op) -> Any:
         name, dry_run = op.name, self.recorder.dry_run

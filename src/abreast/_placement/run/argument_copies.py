@@ -1,4 +1,7 @@
-"""Copies that the user's code gets in place of its arguments, and may write to. Their sources follow."""
+"""The user's code gets a copy in place of an argument from another device. A write to either reaches the other.
+
+After `def forward(self, x): x.mul_(2)`, the caller's x is doubled, and autograd knows of it, as on one device.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +21,11 @@ from abreast._devices import send
 from abreast._dispatch.stack import no_modes
 from abreast._ops.op import Op
 
-#: These change how a tensor sees its memory, and not what is there.
+#: These change a tensor's shape and strides, and not its values.
 RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_".split())
+#: These give a tensor other memory.
 REBINDS = frozenset({"data=", "set_"})
-#: These say whether a tensor requires a gradient.
-FLAGS = frozenset({"requires_grad_", "requires_grad="})
-
-#: Is told of a tensor that is about to be written, and whether it gets other memory.
-Announce = Callable[[Tensor, bool], None]
+SETS_REQUIRES_GRAD = frozenset({"requires_grad_", "requires_grad="})
 
 
 def _node_of(tensor: Tensor) -> Any:
@@ -33,19 +33,14 @@ def _node_of(tensor: Tensor) -> Any:
     return tensor.grad_fn if _torch.has_history(tensor) else None
 
 
-class Mark:
-    """How far a tensor has got, in autograd's eyes."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.version, self.node = _torch.version(tensor), _node_of(tensor)
-
-    def is_behind(self, tensor: Tensor) -> bool:
-        return _torch.version(tensor) != self.version or _node_of(tensor) is not self.node
+def write_state(tensor: Tensor) -> tuple[int, Any]:
+    """A tensor's version and `grad_fn`. One of them changes with each write that autograd sees."""
+    return _torch.version(tensor), _node_of(tensor)
 
 
-def overwrite(target: Tensor, value: Tensor, *, tracked: bool, counted: bool) -> None:
-    """Give `target` these values, as a write that autograd has `tracked`, or only `counted`, or else not seen."""
-    if tracked and not (target.is_leaf and target.requires_grad):
+def overwrite(target: Tensor, value: Tensor, *, differentiable: bool, bump_version: bool) -> None:
+    """Give `target` these values. With neither flag, autograd does not see the write, as for one through `.data`."""
+    if differentiable and not (target.is_leaf and target.requires_grad):
         with recording():
             target.copy_(send(value, target.device))
         return
@@ -55,65 +50,53 @@ def overwrite(target: Tensor, value: Tensor, *, tracked: bool, counted: bool) ->
             target.resize_(value.shape)
         elif target.layout == torch.strided and torch.equal(target, value):
             return
-        (target if counted else target.data).copy_(value)
+        (target if bump_version else target.data).copy_(value)
+
+
+def _connect(copy: Tensor, source: Tensor) -> None:
+    """Send the gradient of `copy` to `source`. Their values are equal, so this does not count as a write."""
+    with recording(), _torch.uncounted_writes(copy):
+        copy.copy_(send(source, copy.device))
 
 
 class _Side:
-    def __init__(self, tensor: Tensor, when_gone: Callable[[Any], object] | None = None) -> None:
-        """With `when_gone`, this does not keep `tensor` alive."""
-        self._get: Any = (lambda: tensor) if when_gone is None else weakref.ref(tensor, when_gone)
-        self.is_weak = when_gone is not None
-        self.link = _node_of(tensor)  # While both sides keep this node, the copy's gradient goes to the source.
+    """A source or its copy, and its state when the two were last equal."""
+
+    def __init__(self, tensor: Tensor, when_freed: Callable[[Any], object] | None = None) -> None:
+        """With `when_freed`, this does not keep `tensor` alive."""
+        self._get: Any = (lambda: tensor) if when_freed is None else weakref.ref(tensor, when_freed)
+        self.is_weak = when_freed is not None
         self.reset()
+        self.connected_node = self.node  # While both sides have theirs, the copy's gradient goes to the source.
 
     @property
     def tensor(self) -> Tensor:
         return self._get()
 
     def reset(self) -> None:
-        self.storage, self.mark = _torch.storage_id(self.tensor), Mark(self.tensor)
+        self.storage = _torch.storage_id(self.tensor)
+        self.version, self.node = write_state(self.tensor)
         self.is_written = self.is_rebound = False
 
 
 class ArgumentCopies:
     """A write to a source reaches its copy at once. One to a copy waits until the source is needed, as that is slow."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_write: Callable[[Tensor, bool], None]) -> None:
+        """The method `before_write` is told of each tensor that is about to be updated, and if it gets other memory."""
+        self._before_write: Any = weakref.WeakMethod(before_write)
         self._pairs: list[tuple[_Side, _Side]] = []
         #: Whether a source may be behind its copy.
         self.is_pending = False
 
-    def source_of(self, copy: Tensor) -> Tensor | None:
-        """The tensor in whose place the user's code has `copy`, if any."""
-        return next((source.tensor for source, lent in self._pairs if lent.tensor is copy), None)
-
-    def original_of(self, tensor: Tensor) -> Tensor:
-        """The tensor that `tensor` stands for in autograd's graph, or else itself."""
-        for source, copy in self._pairs:
-            if copy.tensor is tensor and _node_of(tensor) is copy.link is not None and source.mark.node is source.link:
-                return self.original_of(source.tensor)
-        return tensor
-
-    def linked(self, copy: Tensor) -> None:
-        """`link` has changed `copy`, which is no write."""
-        for _, lent in self._pairs:
-            if lent.tensor is copy:
-                lent.mark.node = lent.link = copy.grad_fn
-
-    def add(self, source: Tensor, copy: Tensor) -> None:
-        """Lend one more copy, for the rest of the call."""
-        self._pairs = [*self._pairs, (_Side(source), _Side(copy))]
-
-    def keep(self, source: Tensor, copy: Tensor) -> None:
-        """Go on carrying writes between these two, for as long as both are in use."""
-        gone = partial(_drop_dead, weakref.ref(self))
-        self._pairs = [*self._pairs, (_Side(source, gone), _Side(copy, gone))]
+    def add(self, source: Tensor, copy: Tensor, *, weak: bool = False) -> None:
+        """Keep these two equal for the rest of the call; if `weak`, only until one of them is freed."""
+        when_freed = partial(_drop_freed, weakref.ref(self)) if weak else None
+        self._pairs = [*self._pairs, (_Side(source, when_freed), _Side(copy, when_freed))]
 
     @contextmanager
-    def block(
-        self, pairs: Iterable[tuple[Tensor, Tensor]], announce: Announce, *, is_call: bool = False
-    ) -> Iterator[None]:
-        """Lend the copies in these (source, copy) pairs to a block. If it `is_call`, all lending ends with it."""
+    def tracking(self, pairs: Iterable[tuple[Tensor, Tensor]], *, is_call: bool = False) -> Iterator[None]:
+        """Keep these (source, copy) pairs equal for a block. If it `is_call`, all other pairs end with it too."""
         own = [(_Side(source), _Side(copy)) for source, copy in pairs]
         try:
             self._pairs = [*self._pairs, *own]
@@ -121,38 +104,67 @@ class ArgumentCopies:
             ending = self._pairs if is_call else own
             with no_modes() if ending else nullcontext():
                 for source, copy in reversed(ending):
-                    if copy.is_written or copy.mark.is_behind(copy.tensor):  # Scripts and Functions write unseen.
-                        self._carry(copy, source, announce)
+                    # Scripts and Functions write without `note_writes`.
+                    if copy.is_written or write_state(copy.tensor) != (copy.version, copy.node):
+                        self._update(source, copy)
         finally:
             ended = set(own)
             self._pairs = [] if is_call else [pair for pair in self._pairs if pair not in ended]
 
-    def before(self, operands: Sequence[Tensor], announce: Announce) -> None:
+    # Gradients
+
+    def source_of(self, tensor: Tensor) -> Tensor | None:
+        """The tensor in whose place the user's code has `tensor`, if any."""
+        return next((source.tensor for source, copy in self._pairs if copy.tensor is tensor), None)
+
+    def original_of(self, tensor: Tensor) -> Tensor:
+        """The tensor that `tensor` stands for in autograd's graph, or else itself."""
+        for source, copy in self._pairs:
+            is_connected = copy.tensor is tensor and _node_of(tensor) is copy.connected_node is not None
+            if is_connected and source.node is source.connected_node:
+                return self.original_of(source.tensor)
+        return tensor
+
+    def match_requires_grad(self, tensor: Tensor, source: Tensor) -> None:
+        """Have the copy `tensor` require a gradient if `source` now does, and pass that gradient on."""
+        if source.requires_grad != tensor.requires_grad and not tensor.is_inference():
+            tensor.detach_() if tensor.requires_grad else _connect(tensor, source)
+        for _, copy in self._pairs:
+            if copy.tensor is tensor:
+                copy.node = copy.connected_node = tensor.grad_fn
+
+    def skip_view_hooks(self, written: Tensor) -> None:
+        """The gradient of a write to a view goes straight to the base, past the view's hooks. So must its copy's."""
+        for source, copy in self._pairs if torch.is_grad_enabled() else ():
+            view = source.tensor
+            if copy.storage == _torch.storage_id(written) and _torch.is_view(view) and _torch.has_hooks(view):
+                base = _torch.view_base(view)
+                if base.dtype == view.dtype and not copy.is_written:
+                    _connect(copy.tensor, base.as_strided(view.shape, view.stride(), view.storage_offset()))
+                    copy.node = copy.tensor.grad_fn
+
+    # Writes
+
+    def update_sources(self, operands: Sequence[Tensor]) -> None:
         """Bring the sources among `operands` up to date."""
         storages = set(map(_torch.storage_id, operands))
         for source, copy in reversed(self._pairs):
             if copy.is_written and source.storage in storages:
-                self._carry(copy, source, announce)
+                self._update(source, copy)
 
-    def before_writing(self, tensor: Tensor) -> None:
-        """The gradient of a write to a view goes straight to the base, past the view's hooks. So must its copy's."""
-        for source, copy in self._pairs if torch.is_grad_enabled() else ():
-            view = source.tensor
-            if copy.storage == _torch.storage_id(tensor) and _torch.is_view(view) and _torch.has_hooks(view):
-                base = _torch.view_base(view)
-                if base.dtype == view.dtype and not copy.is_written:
-                    with _torch.uncounted_writes(copy.tensor):
-                        fresh = base.as_strided(view.shape, view.stride(), view.storage_offset())
-                        copy.tensor.copy_(send(fresh, copy.tensor.device))
-                    copy.mark.node = copy.tensor.grad_fn
-
-    def after(self, op: Op, written: Sequence[Tensor], announce: Announce) -> None:
-        """Note what `op` has written to."""
+    def note_writes(self, op: Op, written: Sequence[Tensor]) -> None:
+        """`op` has written to these tensors."""
         for tensor in written if self._pairs else ():
             if op.name in RESHAPES:
                 self._reshape(op, tensor, None)
-            elif op.name not in FLAGS:
-                self._spread(tensor, op.name in REBINDS, None, announce)
+            elif op.name not in SETS_REQUIRES_GRAD:
+                self._propagate(tensor, op.name in REBINDS, None)
+
+    def note_dirty(self) -> None:
+        """A Function has returned. Autograd records only now the writes that it has declared with `mark_dirty`."""
+        for source, copy in self._pairs:
+            if _node_of(copy.tensor) is not copy.node and self._cannot_wait(source, copy):
+                self._update(source, copy)
 
     def _reshape(self, op: Op, tensor: Tensor, came_from: _Side | None) -> None:
         for pair in self._pairs:
@@ -161,28 +173,19 @@ class ArgumentCopies:
                     op.replace(0, "input", other.tensor).run()
                     self._reshape(op, other.tensor, other)
 
-    def _spread(self, tensor: Tensor, rebound: bool, came_from: _Side | None, announce: Announce) -> None:
+    def _propagate(self, tensor: Tensor, rebound: bool, came_from: _Side | None) -> None:
         storage = _torch.storage_id(tensor)
         for source, copy in self._pairs:
-            for side in (source, copy):
-                if side is came_from or not (side.tensor is tensor if rebound else side.storage == storage):
-                    continue
-                side.is_written, side.is_rebound = True, side.is_rebound or rebound
-                if side is source:
-                    self._carry(source, copy, announce)
-                elif rebound or self._is_urgent(source, copy):
-                    self._carry(copy, source, announce)
-                else:
-                    self.is_pending = True
+            for side, other in ((source, copy), (copy, source)):
+                if side is not came_from and (side.tensor is tensor if rebound else side.storage == storage):
+                    side.is_written, side.is_rebound = True, side.is_rebound or rebound
+                    if side is source or rebound or self._cannot_wait(source, copy):
+                        self._update(other, side)
+                    else:
+                        self.is_pending = True
 
-    def catch_up(self, announce: Announce) -> None:
-        """Note the writes that a Function has declared. Autograd records those only as it returns."""
-        for source, copy in self._pairs:
-            if _node_of(copy.tensor) is not copy.mark.node and self._is_urgent(source, copy):
-                self._carry(copy, source, announce)
-
-    def _is_urgent(self, source: _Side, copy: _Side) -> bool:
-        """Whether a write to the copy shows in more tensors than the source, so that it cannot wait."""
+    def _cannot_wait(self, source: _Side, copy: _Side) -> bool:
+        """Whether a write to the copy shows in more tensors than the source, such as in the base of a view."""
         is_tracked_view = _torch.is_view(source.tensor) and source.tensor.requires_grad and copy.tensor.requires_grad
         return copy.is_weak or is_tracked_view or self._is_shared(source)
 
@@ -194,42 +197,32 @@ class ArgumentCopies:
             for other, copy in self._pairs
         )
 
-    def _carry(self, side: _Side, other: _Side, announce: Announce) -> None:
-        value, target, rebound = side.tensor, other.tensor, side.is_rebound
-        announce(target, rebound)
+    def _update(self, stale: _Side, written: _Side) -> None:
+        """Repeat on one side the write that the other has had, so that autograd sees as much of it."""
+        value, target, rebound = written.tensor, stale.tensor, written.is_rebound
+        self._before_write()(target, rebound)
         if rebound:
             target.data = send(value.data, target.device)
         else:
-            counted = value.is_inference() or _torch.version(value) != side.mark.version
-            tracked = (node := _node_of(value)) is not None and node is not side.mark.node
-            overwrite(target, value, tracked=tracked, counted=counted)
-            if tracked and (other, side) in self._pairs and not target.is_leaf:
-                self._rejoin(other, side)
-        side.reset()
-        other.reset()
-        self._spread(target, rebound, other, announce)
+            version, node = write_state(value)
+            differentiable = node is not None and node is not written.node
+            is_seen = value.is_inference() or version != written.version
+            overwrite(target, value, differentiable=differentiable, bump_version=is_seen)
+            if differentiable and (stale, written) in self._pairs and not target.is_leaf:
+                self._reconnect(stale, written)
+        written.reset()
+        stale.reset()
+        self._propagate(target, rebound, stale)
 
-    def _rejoin(self, source: _Side, copy: _Side) -> None:
-        """After a write that autograd has tracked, the source's gradient must still count what reads the copy."""
-        if self._is_urgent(source, copy):  # Nothing has read it yet.
-            with recording(), _torch.uncounted_writes(copy.tensor):
-                copy.tensor.copy_(send(source.tensor, copy.tensor.device))
-            source.link, copy.link = source.tensor.grad_fn, copy.tensor.grad_fn
+    def _reconnect(self, source: _Side, copy: _Side) -> None:
+        """The source is now computed from the copy, but its gradient must still include the copy's later uses."""
+        if self._cannot_wait(source, copy):  # So the write has only just happened, and there are no such uses yet.
+            _connect(copy.tensor, source.tensor)
+            source.connected_node, copy.connected_node = source.tensor.grad_fn, copy.tensor.grad_fn
         elif not _torch.is_view(source.tensor):
             originals.taken_for(source.tensor, copy.tensor)
 
 
-def _drop_dead(reference: weakref.ref[ArgumentCopies], _: object) -> None:
-    if (lending := reference()) is not None:
-        lending._pairs = [pair for pair in lending._pairs if all(side.tensor is not None for side in pair)]
-
-
-def link(copy: Tensor, source: Tensor) -> None:
-    """Have `copy` require a gradient if `source` now does, and pass that gradient on."""
-    if source.requires_grad == copy.requires_grad or copy.is_inference():
-        return
-    if copy.requires_grad:
-        copy.detach_()
-    else:
-        with recording(), _torch.uncounted_writes(copy):
-            copy.copy_(send(source, copy.device))
+def _drop_freed(reference: weakref.ref[ArgumentCopies], _: object) -> None:
+    if (copies := reference()) is not None:
+        copies._pairs = [pair for pair in copies._pairs if all(side.tensor is not None for side in pair)]

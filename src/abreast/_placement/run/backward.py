@@ -20,7 +20,7 @@ from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._placement.run.scopes import ModuleTransform
 
-#: Runs a block as the call would have. It is given the (source, copy) pairs that the block may write to.
+#: Gives a context in which operands follow as they did in the call. It takes (source, copy) pairs to keep equal.
 Resume = Callable[[Sequence[tuple[Tensor, Tensor]]], AbstractContextManager[Any]]
 
 
@@ -86,9 +86,9 @@ def install() -> None:
     _torch.wrap_module_backward_hooks(_module_hook)
 
 
-def place_function(op: Op, lent: Sequence[tuple[Tensor, Tensor]], result: Any, resume: Resume, owner: Any) -> None:
+def place_function(op: Op, copies: Sequence[tuple[Tensor, Tensor]], result: Any, resume: Resume, owner: Any) -> None:
     """`op` has applied the Function `owner`. Its backward may run layers again, as that of a checkpoint does."""
-    devices, weak = _devices(op.args), [(weakref.ref(source), weakref.ref(copy)) for source, copy in lent]
+    devices, weak = _devices(op.args), [(weakref.ref(source), weakref.ref(copy)) for source, copy in copies]
 
     def context() -> AbstractContextManager[Any]:
         pairs = [(source(), copy()) for source, copy in weak]

@@ -1,4 +1,4 @@
-"""On one device, `x.to(y.device)` is x itself. So it is within a plan: x follows when it meets an operand."""
+"""On one device, `x.to(y.device)` is x itself. That holds between a plan's devices too: x moves when it is used."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ def _is_among(target: Any, devices: Collection[torch.device]) -> bool:
     return device in devices or (device.index is None and any(device.type == each.type for each in devices))
 
 
-def _is_borrowed(tensor: Tensor) -> bool:
+def _has_foreign_memory(tensor: Tensor) -> bool:
     """Whether the memory is shared with code that writes unseen, as NumPy's is."""
     return tensor.device == CPU and tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
 
 
-def staying(op: Op, devices: Collection[torch.device]) -> Op:
+def without_move(op: Op, devices: Collection[torch.device]) -> Op:
     """`op`, which is one of `NAMES`, less any move from one of `devices` to another."""
     tensor = op.args[0] if op.args else None
-    if not isinstance(tensor, Tensor) or tensor.device not in devices or _is_borrowed(tensor):
+    if not isinstance(tensor, Tensor) or tensor.device not in devices or _has_foreign_memory(tensor):
         return op
     if op.kwargs.get("copy") or op.arg(4, "copy") is True:
         return op

@@ -1,4 +1,4 @@
-"""Notices when only a GPU's generator has been set back. On one GPU draws would repeat, but here the CPU's leads."""
+"""Warns if only a GPU's generator was restored. On one GPU the draws would repeat, but here the CPU's seeds them."""
 
 from __future__ import annotations
 

@@ -6,9 +6,10 @@ The host issues each micro-batch through all stages before the next, and the dev
     stage 1   . 0 1 2 3 . . 3 2 1 0 .
               forward       backward
 
-A copy makes both devices wait for each other, so one at the wrong moment undoes the overlap. Hence, everything
-crosses a cut together with the activation; new tensors are made on the current stage; results return after the last
-micro-batch; and backward takes the micro-batches strictly in turn.
+A copy makes both devices wait for each other, so one at the wrong moment undoes the overlap. Therefore:
+- everything crosses to the next stage together with the activation, and new tensors are made on the current stage;
+- results return after the last micro-batch;
+- backward takes the micro-batches strictly in turn.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,12 +29,13 @@ from abreast._devices import CPU, send
 from abreast._dispatch.stack import suspended
 from abreast._explain.report import note_fallback
 from abreast._ops.op import Op
-from abreast._ops.operands import map_operands, tensors_in
+from abreast._ops.operands import tensors_in
 from abreast._placement.run.placement import Placement
 from abreast._placement.run.transform import PlaceTransform
 from abreast._state.tree import leaves
 
-#: The devices that needed each tensor of a micro-batch, by its number in order of making. If stale, it only costs time.
+#: The devices that needed each tensor of the last micro-batch, by the order in which the tensors were made.
+#: It is the forecast for the next one. A wrong forecast only costs time.
 Needs = dict[int, set[torch.device]]
 
 
@@ -63,9 +66,10 @@ class _Join(torch.autograd.Function):
 class Pipeline(PlaceTransform):
     """A subclass's `run_function` cuts the batch, runs each part inside `microbatch`, and joins the results."""
 
-    def __init__(self, placement: Placement, needs: Needs) -> None:
-        PlaceTransform.__init__(self, placement)
-        self.stage = placement.devices[0]
+    def __init__(self, placement: Placement, needs: Needs, stage: torch.device | None = None) -> None:
+        super().__init__(placement)
+        #: The device that the running micro-batch has reached.
+        self.stage = stage or placement.devices[0]
         self._expected, self._needed = needs, Needs()
         self._made: list[weakref.ref[Tensor]] = []
         self._numbers: dict[int, int] = {}
@@ -85,7 +89,7 @@ class Pipeline(PlaceTransform):
 
     @contextmanager
     def microbatch(self, arguments: Any) -> Iterator[None]:
-        """Run one micro-batch. What it turns out to need where is taken as the forecast for the next."""
+        """Run one micro-batch, and make its needs the forecast for the next."""
         self.stage, self._needed = self.placement.devices[0], {}
         del self._made[self._lasting :]
         self._number(leaves(arguments))
@@ -94,7 +98,7 @@ class Pipeline(PlaceTransform):
         self._expected.update(self._needed)
 
     def held_back(self, results: Sequence[Tensor]) -> list[Tensor]:
-        """A micro-batch's results, whose backward waits for the next one's. Autograd's threads would mix them."""
+        """A micro-batch's results, with a backward that waits for the next one's. Autograd would interleave them."""
         self._tokens, held = [], list(results)
         if self.ran_autograd or not torch.is_grad_enabled() or not _torch.is_eager():
             return held
@@ -140,14 +144,7 @@ class Pipeline(PlaceTransform):
         return originals.stands_for(send(result, home), sources, gradient, shares, by_way_of=forks)
 
     def successor(self) -> Callable[[], Pipeline]:
-        placement, stage = self.placement, self.stage
-
-        def make() -> Pipeline:
-            call = Pipeline(placement, {})
-            call.stage = stage
-            return call
-
-        return make
+        return partial(Pipeline, self.placement, {}, self.stage)
 
     def _number(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
@@ -162,20 +159,16 @@ class Pipeline(PlaceTransform):
     def execute(self, op: Op, written: Sequence[Tensor]) -> Any:
         if self._tokens and not written and torch.is_grad_enabled():
             op = self._joined(op)
-        first = self.placement.devices[0]
-        if (
-            op.kwargs
-            and op.kwargs.get("device") == first != CPU
-            and op.kwargs.get("generator") is None
-            and op.name != "to"
-        ):
-            op = Op(op.func, op.args, {**op.kwargs, "device": self.stage})
+        # A new tensor for the arguments' device, as in `torch.zeros(n, device=x.device)`, is made on the current stage.
+        is_for_first = op.kwargs and op.kwargs.get("device") == self.placement.devices[0] != CPU
+        if is_for_first and op.kwargs.get("generator") is None and op.name != "to":
+            op = op.like(kwargs={**op.kwargs, "device": self.stage})
         result = super().execute(op, written)
         self._number(tensors_in(result))
         return result
 
     def _joined(self, op: Op) -> Op:
-        """The first use of a trainable weight is the last thing that this micro-batch's backward reaches."""
+        """Join the last micro-batch's tokens to this one's first trainable weight, which its backward reaches last."""
         operands = op.tensors()
         weight = next((x for x in operands if x.requires_grad and self.placement.is_parameter(x)), None)
         if weight is None or len(operands) < 2 or op.name.endswith("=") or not _torch.is_eager():
@@ -183,7 +176,7 @@ class Pipeline(PlaceTransform):
         tokens, self._tokens = self._tokens, []
         with suspended():
             joined = _Join.apply(weight, *tokens)
-        return Op(op.func, *map_operands(lambda x: joined if x is weight else x, (op.args, op.kwargs)))
+        return op.mapped(lambda x: joined if x is weight else x)
 
     def follow(self, tensor: Tensor, device: torch.device) -> Tensor:
         if (number := self._number_of(tensor)) is not None:

@@ -28,7 +28,7 @@ def _lies_in(tensor: Tensor, base: Tensor) -> bool:
 
 
 def _is_read(view: Tensor, results: Sequence[Tensor]) -> bool:
-    """Whether `view` has a gradient of its own to speak of: a hook or a Function sees it, or a result comes from it."""
+    """Whether anything sees the gradient of `view` itself: a hook, a Function, or a result that comes from it."""
     if shows_its_gradient(view):
         return True
     node: graph.Node = view.grad_fn
@@ -39,7 +39,7 @@ def _is_read(view: Tensor, results: Sequence[Tensor]) -> bool:
     return node in graph.walk(others, stop=lambda each: _torch.node_number(each) <= first)
 
 
-def handed_out(
+def for_the_caller(
     results: Sequence[Tensor], arrivals: Sequence[tuple[Tensor, Tensor]], send: Callable[[Tensor], Tensor]
 ) -> dict[int, Tensor]:
     """What the caller gets for each result, by id. `arrivals` are the caller's arguments and the copies of them."""

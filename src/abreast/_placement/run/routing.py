@@ -1,4 +1,4 @@
-"""Where an operation runs when its operands lie apart. The run applies this rule, and the measurement predicts by it.
+"""Where an operation runs when its operands are on different devices. Running and measuring share this rule.
 
 1. One that writes runs where the written tensor is.
 2. One with a parameter runs where the parameter is.
@@ -15,7 +15,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._ops.op import Op
 
-#: These draw nothing towards a parameter: a bias table that every layer adds would pull every layer's work to it.
+#: Rule 2 skips these. Otherwise a bias table that every layer adds would pull every layer's work to its device.
 ARITHMETIC = frozenset(
     """
     add sub mul div addcmul lerp where masked_fill cat concat stack
@@ -26,8 +26,8 @@ ARITHMETIC = frozenset(
 #: These run autograd, which finds its own way between devices.
 AUTOGRAD = frozenset({"backward", "grad"})
 
-#: These read only shapes, or are about a tensor's identity, so a copy would be wasted or wrong.
-IN_PLACE_OF_OPERANDS = AUTOGRAD | frozenset(
+#: Their operands are not moved. They read only shapes, or are about the very tensor, so a copy is wasted or wrong.
+NO_MOVES = AUTOGRAD | frozenset(
     """
     view_as expand_as reshape_as resize_as_ is_same_size is_set_to result_type broadcast_tensors
     atleast_1d atleast_2d atleast_3d register_hook retain_grad data_ptr untyped_storage get_device
@@ -75,7 +75,7 @@ def with_gradients_at_outputs(op: Op, move: Callable[[Tensor, Tensor], Tensor]) 
         move(gradient, output) if isinstance(gradient, Tensor) and isinstance(output, Tensor) else gradient
         for gradient, output in itertools.zip_longest(gradients, outputs[: len(gradients)])
     ]
-    return Op(op.func, op.args, {**op.kwargs, key: moved if gradients is given else moved[0]})
+    return op.like(kwargs={**op.kwargs, key: moved if gradients is given else moved[0]})
 
 
 def can_replay(op: Op) -> bool:

@@ -23,7 +23,7 @@ from abreast._dispatch.gates import recomputing_alone
 from abreast._dispatch.stack import no_modes, suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
-from abreast._placement.run import ambient, routing
+from abreast._placement.run import autocast, routing
 from abreast._placement.run.placement import Placement
 from abreast._state import seeds
 
@@ -39,8 +39,8 @@ _CHANGED = (
 )
 
 
-class _Held:
-    """An operand from outside the tape, as it was when it was read."""
+class _Input:
+    """An operand that no operation of the tape made, as it was when it was read."""
 
     __slots__ = ("__weakref__", "fingerprint", "requires_grad", "tensor", "version")
 
@@ -48,7 +48,7 @@ class _Held:
         self.fingerprint = fingerprint
         self.tensor, self.version, self.requires_grad = tensor.detach(), _torch.version(tensor), tensor.requires_grad
 
-    def preserve(self) -> None:
+    def clone(self) -> None:
         with torch.inference_mode(False):
             self.tensor = self.tensor.clone()
         self.version, self.fingerprint = _torch.version(self.tensor), None
@@ -64,12 +64,21 @@ class _Held:
 @dataclass
 class _Step:
     op: Op
-    operands: list[_Held | int]  # An int is the slot of an earlier result.
+    operands: list[_Input | int]  # An int is the number of an earlier result.
     written: set[int]  # Positions in `operands`.
     results: list[int | None]
     grad_enabled: bool
-    autocast: ambient.Autocast
+    casts: autocast.Settings
     generators: seeds.Generators
+
+    def replay(self, results: dict[int, Tensor]) -> None:
+        """Run the operation on the earlier `results`, and add its own."""
+        # One object stays one object: attention takes another path if its query, key and value are the same.
+        fetched = {x: x.fetch(i in self.written) for i, x in enumerate(self.operands) if isinstance(x, _Input)}
+        values = (results[x] if isinstance(x, int) else fetched[x] for x in self.operands)
+        with torch.set_grad_enabled(self.grad_enabled), autocast.using(self.casts), seeds.drawing_from(self.generators):
+            made = tensors_in(self.op.run(lambda _: next(values)))
+        results.update((number, x) for number, x in zip(self.results, made, strict=True) if number is not None)
 
 
 class _Tape:
@@ -95,18 +104,18 @@ class _Tape:
         return tensor
 
     def _replay(self) -> list[tuple[Tensor, int]]:
-        held = (x for step in self.steps for x in step.operands if isinstance(x, _Held))
-        if changed(list({x.fingerprint for x in held if x.fingerprint is not None})):
+        inputs = (x for step in self.steps for x in step.operands if isinstance(x, _Input))
+        if changed(list({x.fingerprint for x in inputs if x.fingerprint is not None})):
             raise RuntimeError(_CHANGED)
         saved: list[tuple[Tensor, int]] = []
-        slots: dict[int, Tensor] = {}
+        results: dict[int, Tensor] = {}
         last_use = {x: n for n, step in enumerate(self.steps) for x in step.operands if isinstance(x, int)}
         with saved_tensors_hooks(lambda x: saved.append((x.detach(), _torch.version(x))), lambda _: _BLANK):
-            for number, step in enumerate(self.steps):
-                self._replay_step(step, slots)
-                for slot in (*step.operands, *step.results):
-                    if isinstance(slot, int) and last_use.get(slot, number) <= number:
-                        slots.pop(slot, None)
+            for position, step in enumerate(self.steps):
+                step.replay(results)
+                for number in (*step.operands, *step.results):
+                    if isinstance(number, int) and last_use.get(number, position) <= position:
+                        results.pop(number, None)
         found, saved[:] = list(saved), []  # The replay's own graph holds the hook, and so this list.
         if [(tensor.shape, tensor.dtype) for tensor, _ in found] != self.saved:
             raise RuntimeError(
@@ -115,32 +124,19 @@ class _Tape:
             )
         return found
 
-    @staticmethod
-    def _replay_step(step: _Step, slots: dict[int, Tensor]) -> None:
-        # One object stays one object: attention takes another path if its query, key and value are the same.
-        fetched = {x: x.fetch(i in step.written) for i, x in enumerate(step.operands) if isinstance(x, _Held)}
-        values = (slots[x] if isinstance(x, int) else fetched[x] for x in step.operands)
-        with (
-            torch.set_grad_enabled(step.grad_enabled),
-            ambient.casting_as(step.autocast),
-            seeds.drawing_from(step.generators),
-        ):
-            result = step.op.run(lambda _: next(values))
-        slots.update((slot, x) for slot, x in zip(step.results, tensors_in(result), strict=True) if slot is not None)
-
 
 class Tapes:
     """Records the modules that one call recomputes."""
 
     def __init__(self, placement: Placement) -> None:
-        self._seating, self._devices = placement, list(dict.fromkeys([CPU, *placement.devices]))
+        self._placement, self._devices = placement, list(dict.fromkeys([CPU, *placement.devices]))
         self._kinds = {device.type for device in self._devices}
         self._tape: _Tape | None = None
         self._paused = False
-        # The open tape's results: by storage, then by id, the tensor, its slot and whether it required a gradient.
+        # The open tape's results: by storage, then by id, the tensor, its number and whether it required a gradient.
         self._results: dict[int, dict[int, tuple[weakref.ref[Tensor], int, bool]]] = {}
-        self._slots = 0
-        self._held: dict[int, weakref.WeakSet[_Held]] = {}
+        self._count = 0
+        self._inputs: dict[int, weakref.WeakSet[_Input]] = {}
         self._fingerprints: dict[int, Fingerprint] = {}  # Of weights, by storage.
 
     @contextmanager
@@ -159,34 +155,34 @@ class Tapes:
     @contextmanager
     def paused(self, operands: Sequence[Tensor]) -> Iterator[None]:
         """Run a block that will not be replayed. What it saves and returns is kept, as without recomputation."""
-        self.keep(operands)
+        self.treat_as_inputs(operands)
         before, self._paused = self._paused, True
         try:
             yield
         finally:
             self._paused = before
 
-    def keep(self, tensors: Sequence[Tensor]) -> None:
-        """Treat these as from outside from now on, because a replay would miss what is done to them."""
+    def treat_as_inputs(self, tensors: Sequence[Tensor]) -> None:
+        """Keep these instead of computing them again, because a replay would miss what is done to them."""
         for tensor in tensors:
             self._results.pop(_torch.storage_id(tensor), None)
 
     def before_writing(self, tensor: Tensor) -> None:
         """Give each tape that has read this memory a copy of what it read."""
         self._fingerprints.pop(_torch.storage_id(tensor), None)
-        for held in self._held.pop(_torch.storage_id(tensor), ()):
-            held.preserve()
+        for each in self._inputs.pop(_torch.storage_id(tensor), ()):
+            each.clone()
 
-    def _slot(self, tensor: Tensor) -> int | None:
+    def _number_of(self, tensor: Tensor) -> int | None:
         known = self._results.get(_torch.storage_id(tensor), {}).get(id(tensor))
         return known[1] if known and known[0]() is tensor and known[2] == tensor.requires_grad else None
 
-    def _hold(self, tensor: Tensor) -> _Held:
+    def _input(self, tensor: Tensor) -> _Input:
         storage = _torch.storage_id(tensor)
-        if storage not in self._fingerprints and self._seating.holds(tensor) and is_readable(tensor):
+        if storage not in self._fingerprints and self._placement.holds(tensor) and is_readable(tensor):
             self._fingerprints[storage] = Fingerprint(_torch.view_base(tensor))
-        held = _Held(tensor, self._fingerprints.get(storage))
-        self._held.setdefault(storage, weakref.WeakSet()).add(held)
+        held = _Input(tensor, self._fingerprints.get(storage))
+        self._inputs.setdefault(storage, weakref.WeakSet()).add(held)
         return held
 
     def run(self, op: Op, written: Sequence[Tensor]) -> Any:
@@ -195,31 +191,32 @@ class Tapes:
         if tape is None:
             return op.run()
         if self._paused or not routing.can_replay(op):
-            self.keep(written)
+            self.treat_as_inputs(written)
             return op.run()
         tensors = op.tensors()
-        slots = {id(tensor): self._slot(tensor) for tensor in tensors}
-        sources = {id(x): self._hold(x) if (slot := slots[id(x)]) is None else slot for x in tensors}
-        outside = {_torch.storage_id(tensor) for tensor in tensors if slots[id(tensor)] is None}
+        numbers = {id(tensor): self._number_of(tensor) for tensor in tensors}
+        sources = {id(x): self._input(x) if (number := numbers[id(x)]) is None else number for x in tensors}
+        outside = {_torch.storage_id(tensor) for tensor in tensors if numbers[id(tensor)] is None}
         for tensor in written:
             self.before_writing(tensor)
-        self.keep([tensor for tensor in written if slots[id(tensor)] is None])
+        self.treat_as_inputs([tensor for tensor in written if numbers[id(tensor)] is None])
         generators = seeds.generators_of(self._devices) if op.is_random() else {}
+        # It has no transform, which would keep the call alive.
         blank = Op(op.func, *map_operands(lambda _: _BLANK, (op.args, op.kwargs)))
         saved_before = len(tape.saved)
         with saved_tensors_hooks(tape.pack, tape.unpack):
             result = op.run()
 
         results = [None if _torch.storage_id(x) in outside else self._note(x) for x in tensors_in(result)]
-        if written or len(tape.saved) > saved_before or any(slot is not None for slot in results):
+        if written or len(tape.saved) > saved_before or any(number is not None for number in results):
             positions = {i for i, tensor in enumerate(tensors) if any(tensor is x for x in written)}
             operands = [sources[id(tensor)] for tensor in tensors]
-            autocast = ambient.autocast_of(self._kinds)
-            tape.steps.append(_Step(blank, operands, positions, results, torch.is_grad_enabled(), autocast, generators))
+            casts = autocast.settings_of(self._kinds)
+            tape.steps.append(_Step(blank, operands, positions, results, torch.is_grad_enabled(), casts, generators))
         return result
 
     def _note(self, tensor: Tensor) -> int:
-        self._slots += 1
-        entry = weakref.ref(tensor), self._slots, tensor.requires_grad
+        self._count += 1
+        entry = weakref.ref(tensor), self._count, tensor.requires_grad
         self._results.setdefault(_torch.storage_id(tensor), {})[id(tensor)] = entry
-        return self._slots
+        return self._count

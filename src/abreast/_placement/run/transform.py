@@ -18,12 +18,12 @@ from abreast._dispatch.encoder import padding_zeroed
 from abreast._dispatch.stack import no_modes
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
-from abreast._placement.run import ambient, backward, saved
-from abreast._placement.run.argument_copies import Mark
+from abreast._placement.run import autocast, backward, saved
+from abreast._placement.run.argument_copies import write_state
 from abreast._placement.run.crossing import Crossing
 from abreast._placement.run.placement import is_sealed
-from abreast._placement.run.results import handed_out
-from abreast._placement.run.routed import Router
+from abreast._placement.run.results import for_the_caller
+from abreast._placement.run.router import Router
 from abreast._placement.run.scopes import watching
 from abreast._state import seeds
 
@@ -60,7 +60,7 @@ class PlaceTransform(Router):
             return copy
 
         args, kwargs = crossing.enter(arrive)
-        with self.argument_copies.block(arrivals, self.announce, is_call=True), self.active():
+        with self.argument_copies.tracking(arrivals, is_call=True), self.active():
             result = self.run_function(Op(func, args, kwargs))
             if self._refusal is not None:  # The model caught it, and took a path that one device would not have.
                 raise RuntimeError(self._refusal)
@@ -68,7 +68,7 @@ class PlaceTransform(Router):
             if (copy := reference()) is not None:  # Autograd has saved it.
                 saved.watch(source, copy)
         away = [x for x in crossing.results_in(result) if x.device in self.ranks and self.must_hand_out(x, home)]
-        given = handed_out(
+        given = for_the_caller(
             away, [pair for pair in arrivals if pair[0].device == home], partial(self.hand_out, home=home)
         )
         self.copied_state = [given[id(x)].detach() for x in away if self.placement.holds(x)]
@@ -99,22 +99,24 @@ class PlaceTransform(Router):
         operands = {id(tensor): tensor for tensor in op.tensors()}.values()
         moving = [] if device is None else [x for x in operands if self._moves(x) and x.device != device]
         away = [(x, self._lent(x, device or CPU)) for x in moving]
-        copies, marks = {id(source): copy for source, copy in away}, [Mark(copy) for _, copy in away]
+        copies, marks = {id(source): copy for source, copy in away}, [write_state(copy) for _, copy in away]
         op = Op(op.func, *map_operands(lambda x: copies.get(id(x), x), (op.args, op.kwargs))) if away else op
         unrecorded = nullcontext() if self.tapes is None else self.tapes.paused(list(operands))
         self._work_on(device or CPU)
-        with self.argument_copies.block(away, self.announce):
+        with self.argument_copies.tracking(away):
             with unrecorded, self.listening():
                 result = op.run()
             returned = set(map(_torch.storage_id, tensors_in(result)))
             escaped = [(source, copy) for source, copy in away if _torch.storage_id(copy) in returned]
             for source, _ in escaped:  # The model may write to its copy from now on.
                 self.copies.made_from(source).clear()
-        self.argument_copies.catch_up(self.announce)
+        self.argument_copies.note_dirty()
         for pair in escaped:
-            self.argument_copies.keep(*pair)
+            self.argument_copies.add(*pair, weak=True)
         backward.place_function(op, away, result, self.resuming(), owner)
-        sources = {id(copy): source for (source, copy), mark in zip(away, marks, strict=True) if mark.is_behind(copy)}
+        sources = {
+            id(copy): source for (source, copy), mark in zip(away, marks, strict=True) if write_state(copy) != mark
+        }
         return map_operands(lambda x: sources.get(id(x), x), result) if sources else result
 
     def _lent(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -132,10 +134,10 @@ class PlaceTransform(Router):
         room = self.placement.rooms.get(module)
         if room is None:
             return op.run()
-        outer = self.room
+        outer = self.module_placement
         self._work_on(room.device or room.current or CPU)
         if room.device is not None or room.borrowed:
-            self.room = room
+            self.module_placement = room
         try:
             if is_sealed(module):
                 with no_modes(), self._draws_on(room.device, perhaps=True):
@@ -143,20 +145,20 @@ class PlaceTransform(Router):
             with self.tapes.recording() if room.recompute and self.tapes is not None else nullcontext():
                 return op.run()
         finally:
-            self.room = outer
+            self.module_placement = outer
 
     def successor(self) -> Callable[[], PlaceTransform]:
         """Makes a call that goes on from here as this one does. It must keep none of this one's tensors alive."""
         return partial(PlaceTransform, self.placement)
 
     def resuming(self) -> backward.Resume:
-        successor, room = self.successor(), self.room
+        successor, room = self.successor(), self.module_placement
 
         @contextmanager
         def resume(lent: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
             call = successor()
-            call.room, call.tapes = room, None
-            with call.argument_copies.block(lent, call.announce, is_call=True), call.active():
+            call.module_placement, call.tapes = room, None
+            with call.argument_copies.tracking(lent, is_call=True), call.active():
                 yield
 
         return resume
@@ -165,11 +167,11 @@ class PlaceTransform(Router):
         # Checkpoint restores the generators and autocast of only the devices that its arguments are on.
         with no_modes():
             generators = seeds.generators_of({CPU, *self.ranks})
-        autocast, resume = ambient.autocast_of({d.type for d in self.ranks}), self.resuming()
+        casts, resume = autocast.settings_of({d.type for d in self.ranks}), self.resuming()
 
         @contextmanager
         def again() -> Iterator[None]:
-            with seeds.drawing_from(generators), ambient.casting_as(autocast), resume(()):
+            with seeds.drawing_from(generators), autocast.using(casts), resume(()):
                 yield
 
         return again

@@ -1,4 +1,4 @@
-"""What the calls of one model share."""
+"""What all calls of one model share, on any thread."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ _WRITTEN = (
 )
 
 
-class Turn:
-    """Exact micro-batches set a model's attributes back between runs, so such calls take turns."""
+class SharedState:
+    """It is kept apart from the wrapper, as a lock can be neither copied nor pickled."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -31,7 +31,7 @@ class Turn:
         self._copies: list[Fingerprint] = []
 
     def note_copies(self, copies: Iterable[Tensor]) -> None:
-        """The caller has got these in place of the model's own tensors, and is done with those of the last call."""
+        """A call has returned these copies of the model's tensors. Those of the last call are checked once more."""
         self.check_copies()
         self._copies = [Fingerprint(copy) for copy in copies if is_readable(copy)]
 
@@ -42,16 +42,16 @@ class Turn:
             warn_once(_WRITTEN, category=RuntimeWarning)
 
     @contextmanager
-    def taken(self, placement: Placement) -> Iterator[None]:
+    def alone(self, placement: Placement) -> Iterator[None]:
+        """Exact micro-batches set the model's attributes back between runs, so such calls run one at a time."""
         with self._lock, ending_with(partial(setattr, self, "tensors", self.tensors)):
             self.tensors = placement.tensors
             yield
 
 
-_turns, _making = WeakIdKeyDictionary(), threading.RLock()
+_states, _making = WeakIdKeyDictionary(), threading.RLock()
 
 
-def turn_of(model: nn.Module) -> Turn:
-    """It is kept apart from the wrapper, as a lock can be neither copied nor pickled."""
+def shared_by_calls(model: nn.Module) -> SharedState:
     with _making:
-        return _turns.get(model) or _turns.setdefault(model, Turn())
+        return _states.get(model) or _states.setdefault(model, SharedState())

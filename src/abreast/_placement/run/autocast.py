@@ -1,4 +1,4 @@
-"""The autocast settings around an operation, which a second run of it must find again."""
+"""Saves autocast's settings, so that an operation can be run again under the same ones."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
-Autocast = tuple[tuple[str, bool, torch.dtype], ...]
+#: For each device type, whether autocast is enabled, and its dtype.
+Settings = tuple[tuple[str, bool, torch.dtype], ...]
 
 
-def autocast_of(kinds: Iterable[str]) -> Autocast:
+def settings_of(kinds: Iterable[str]) -> Settings:
     """The autocast settings of these device types."""
     return tuple(
         (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
@@ -20,7 +21,7 @@ def autocast_of(kinds: Iterable[str]) -> Autocast:
 
 
 @contextmanager
-def casting_as(settings: Autocast) -> Iterator[None]:
+def using(settings: Settings) -> Iterator[None]:
     """Run a block under these settings."""
     with ExitStack() as stack:
         for kind, enabled, dtype in settings:
@@ -29,6 +30,6 @@ def casting_as(settings: Autocast) -> Iterator[None]:
         yield
 
 
-def cpu_casting_as(kind: str) -> AbstractContextManager[None]:
+def cpu_following(kind: str) -> AbstractContextManager[None]:
     """Let the CPU, where it stands in for a device of this type, follow that one's autocast."""
-    return casting_as(tuple(("cpu", on, dtype) for _, on, dtype in autocast_of([kind]) if on))
+    return using(tuple(("cpu", on, dtype) for _, on, dtype in settings_of([kind]) if on))
