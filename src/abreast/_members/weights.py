@@ -19,7 +19,7 @@ from abreast._stacked.binding import Binding, is_derived
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Diverged, Stacked, diverged, wrap
 from abreast._stacked.transform import MembersTransform
-from abreast._state.contents import has_changed, refill
+from abreast._state.contents import changes, has_changed, refill
 from abreast._state.generators import is_generator
 from abreast._state.modules import (
     TENSOR_TABLES,
@@ -116,10 +116,7 @@ class _Overlaid(Binding):
         """The module, table, name and new value of each parameter or buffer that the call has assigned."""
         for module, tables, handed in zip(self.modules, self.tables, self._handed, strict=True):
             for slot in TENSOR_TABLES:
-                yield from (
-                    (module, slot, name, tables[slot].get(name, Missing))
-                    for name in _changed(handed[slot], tables[slot])
-                )
+                yield from ((module, slot, *item) for item in changes(handed[slot], tables[slot]).items())
 
     def assigned_attributes(self) -> Iterator[tuple[nn.Module, str, Any]]:
         """The module, name and old value of each other attribute that the call has assigned."""
@@ -130,8 +127,7 @@ class _Overlaid(Binding):
         for module, key, old in list(self.assigned_attributes()):
             assign(vars(module), key, old)
         for module, before in zip(self.modules, self.before, strict=True):
-            if module._modules != before["_modules"]:
-                refill(module._modules, before["_modules"])
+            refill(module._modules, before["_modules"])
 
     def keep(self, order: int = 1) -> None:
         """Leave the modules as the last set of weights has. With an `order` of -1, that is set 0."""
@@ -174,10 +170,6 @@ class _Overlaid(Binding):
     def close(self) -> None:
         super().close()
         self.before, self.tables, self._handed, self.copies = [], [], [], {}
-
-
-def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    return [name for name in {**before, **after} if before.get(name, Missing) is not after.get(name, Missing)]
 
 
 class Weights:

@@ -96,7 +96,7 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     draws = device != group.home and (opaque or op.is_random())
     noting: AbstractContextManager[list[int]] = scope.noting_writes() if opaque else nullcontext([])
     with (
-        own_draws(device, perhaps=opaque) if draws else nullcontext(),
+        own_draws(device, maybe_unused=opaque) if draws else nullcontext(),
         noting as writes,
         suspended(SPLIT) if opaque else nullcontext(),
     ):

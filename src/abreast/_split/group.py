@@ -42,9 +42,9 @@ class Group:
     def has_empty_piece(self, partition: Partition) -> bool:
         return len(partition.slots) < (1 if self.is_local else self.size)
 
-    def draws(self, slot: int, *, perhaps: bool = False) -> AbstractContextManager[None]:
+    def draws(self, slot: int, *, maybe_unused: bool = False) -> AbstractContextManager[None]:
         """The context for a piece's random draws. See `own_draws`."""
-        return own_draws(self.devices[slot], perhaps=perhaps)
+        return own_draws(self.devices[slot], maybe_unused=maybe_unused)
 
     def shared(self, tensor: Tensor) -> Tensor:
         """A whole tensor, as an operand of the pieces."""

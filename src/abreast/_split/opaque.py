@@ -135,7 +135,7 @@ def _on_pieces(op: Op, name: str, module: nn.Module | None) -> Any:
         device = lead.group.devices[slot]
         args, kwargs = TreeMap(lambda x, index=index: columns[id(x)][index])((op.args, op.kwargs))  # type: ignore[misc]
         state = module is not None and replica_of(module, device, name, lead.group, assigned[index], for_pieces=True)
-        with state or nullcontext() as shadow, _current(device), lead.group.draws(slot, perhaps=True):
+        with state or nullcontext() as shadow, _current(device), lead.group.draws(slot, maybe_unused=True):
             func = op.func if shadow is None else _unmarked(shadow)
             results.append(_run_there(op.like(func, args, kwargs), name, device, lead.group))
     for x in operands:

@@ -38,6 +38,7 @@ from abreast._state.variables import Missing, Variable
 Parts = dict[Any, Any]
 
 CODE = (types.FunctionType, types.MethodType, functools.partial, weakref.ref)
+_BUILT_IN = frozenset({tuple, list, dict})  # Nearly all values that are walked, so they are tested for first.
 _SEQUENCES = (list, deque, UserList)
 _COLLECTIONS = (tuple, dict, UserDict, *_SEQUENCES)
 _NAMESPACES = (types.SimpleNamespace, torch.distributions.Distribution)
@@ -61,7 +62,7 @@ def is_registered(value: Any) -> bool:
 
 def hides_children(value: Any) -> bool:
     """Whether `value` is registered with tensors that are not in its attributes, but inside some helper object."""
-    if not is_registered(value):
+    if type(value) in _BUILT_IN or not is_registered(value):
         return False
     children = list(_torch.PYTREE_NODES[type(value)].flatten_fn(value)[0])
     return not set(map(id, tensors_in(children))) <= set(map(id, tensors_in(container_parts(value))))
@@ -88,10 +89,14 @@ def _needs_unflatten(value: Any) -> bool:
 
 def is_mutable(value: Any) -> bool:
     """Whether `put` and `refill` can change `value`."""
+    if (kind := type(value)) in _BUILT_IN:
+        return kind is not tuple
     return not isinstance(value, (tuple, *CODE)) and not _needs_unflatten(value)
 
 
 def container_parts(value: Any) -> Parts | None:
+    if (kind := type(value)) in _BUILT_IN:
+        return dict(value if kind is dict else enumerate(value))
     if isinstance(value, PackedSequence):  # Leaves out `batch_sizes`, which must stay a plain CPU tensor.
         return {index: value[index] for index in (0, 2, 3)}
     if isinstance(value, _COLLECTIONS):
@@ -246,6 +251,8 @@ def put(value: Any, changed: Parts) -> Any:
 
 def refill(value: Any, parts: Parts) -> None:
     """Give `value` exactly `parts`. A dict is never emptied on the way, since another thread may be reading it."""
+    if not has_changed(value, parts):
+        return
     if isinstance(value, set) or (isinstance(value, _SEQUENCES) and len(value) != len(parts)):
         value.clear()
         (value.update if isinstance(value, set) else value.extend)(parts.values())
@@ -258,16 +265,16 @@ def refill(value: Any, parts: Parts) -> None:
 
 def has_changed(value: Any, parts: Parts) -> bool:
     """Whether `value` no longer holds the very objects in `parts`, in that order."""
-    if not isinstance(value, dict) and isinstance(value, (set, *_SEQUENCES)):
-        return len(value) != len(parts) or any(map(is_not, value, parts.values()))
-    now = value if isinstance(value, dict) else parts_of(value) or {}
-    if not now or len(now) != len(parts):
-        return len(now) != len(parts)
-    return any(map(is_not, now.values(), parts.values())) or any(map(is_not, now, parts))
+    if not isinstance(value, dict):
+        if isinstance(value, (set, *_SEQUENCES)):
+            return len(value) != len(parts) or any(map(is_not, value, parts.values()))
+        value = parts_of(value) or {}
+    if not value:  # As most of a module's tables are.
+        return bool(parts)
+    return len(value) != len(parts) or any(map(is_not, (*value, *value.values()), (*parts, *parts.values())))
 
 
 def undo(saved: Iterable[tuple[Any, Parts]]) -> None:
     """Give each value the parts that were saved with it."""
     for value, parts in saved:
-        if has_changed(value, parts):
-            refill(value, parts)
+        refill(value, parts)

@@ -67,18 +67,18 @@ def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def own_draws(device: torch.device, *, perhaps: bool = False) -> Iterator[None]:
+def own_draws(device: torch.device, *, maybe_unused: bool = False) -> Iterator[None]:
     """Give the block a stream of its own on `device`, and leave that device's generator as it was.
 
-    With `perhaps`, a block that draws nothing leaves the CPU's generator as it was too.
+    With `maybe_unused`, a block that draws nothing leaves the CPU's generator as it was too.
     """
     if device == CPU:
         yield
         return
     with lock:
-        host = generators_of([CPU] if perhaps else [])
+        host = generators_of([CPU] if maybe_unused else [])
         with seeded([device], draw_seed()):
-            start = generators_of([CPU, device] if perhaps else [])
+            start = generators_of([CPU, device] if maybe_unused else [])
             yield
             if all(map(torch.equal, start.values(), generators_of(start).values())):
                 set_generators(host)

@@ -61,7 +61,7 @@ class Snapshot:
         self._seen[id(value)] = value
         if isinstance(value, (dict, list, set, deque, tuple, Variable)):
             parts = self._save(value, name, is_held)
-            if 0 < len(parts) <= _MOST_ITEMS:
+            if parts and len(parts) <= _MOST_ITEMS:
                 items = (*parts, *parts.values()) if isinstance(value, dict) else parts.values()
                 queue = self._held_queue if is_held else self._code_queue
                 queue.extend((item, name, hops) for item in items if type(item) not in ATOMS)
@@ -83,8 +83,9 @@ class Snapshot:
             self._open(value, hops + 1, is_held or package_of(value) == "torch")
 
     def _save(self, value: Any, name: str, is_held: bool) -> Parts:
-        parts = dict(value) if isinstance(value, dict) else parts_of(value) or {}
-        if isinstance(value, dict) or is_mutable(value):
+        is_dict = isinstance(value, dict)
+        parts = dict(value) if is_dict else parts_of(value) or {}
+        if is_dict or is_mutable(value):
             self._held.append((value, parts)) if is_held else self._in_code.append((name, value, parts))
         return parts
 

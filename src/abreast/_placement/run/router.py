@@ -118,14 +118,14 @@ class Router(ModuleTransform):
         with autocast.cpu_following(kind) if kind and casts else nullcontext(), self._draws_on(_drawn_on(op)):
             return op.run() if self.tapes is None else self.tapes.run(op, written)
 
-    def _draws_on(self, device: Any, perhaps: bool = False) -> AbstractContextManager[None]:
+    def _draws_on(self, device: Any, maybe_unused: bool = False) -> AbstractContextManager[None]:
         """Two devices that were seeded alike would draw the same mask, so each draw gets a seed from the CPU."""
         device = None if device is None else as_device(device, present=False)
         if device not in self.ranks or len(self.ranks) == 1:
             return nullcontext()
-        if device != CPU and not perhaps:
+        if device != CPU and not maybe_unused:
             note_draw(self.placement.model, [device, self.placement.devices[0]])
-        return own_draws(device, perhaps=perhaps)
+        return own_draws(device, maybe_unused=maybe_unused)
 
     def _before_write(self, tensor: Tensor, rebound: bool = False) -> None:
         """Drop what was made from `tensor`, which is about to be written, or else `rebound` to other memory."""

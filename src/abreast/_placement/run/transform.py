@@ -140,7 +140,7 @@ class PlaceTransform(Router):
             self.module_placement = room
         try:
             if is_sealed(module):
-                with no_modes(), self._draws_on(room.device, perhaps=True):
+                with no_modes(), self._draws_on(room.device, maybe_unused=True):
                     return self._opaque_on(room.device, op, module)
             with self.tapes.recording() if room.recompute and self.tapes is not None else nullcontext():
                 return op.run()
