@@ -60,6 +60,14 @@ def test_micro_batches_keep_all_members(statistics):
     assert_same(model(marked), layer(marked))
 
 
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_micro_batches_of_an_ensemble_are_joined_after_the_member_axis(count):
+    ensemble, x = abreast.Ensemble([nn.Linear(3, 5) for _ in range(count)]), torch.randn(4, 3)
+    model = abreast.ModelParallel(ensemble, {"": "cpu"}, microbatches=2, statistics="microbatch")
+    for argument in (x, abreast.each(torch.randn(count, 4, 3))):
+        assert_same(model(argument), ensemble(argument))
+
+
 def test_axes_of_results():
     assert row_axes([(5, 3), (5, 2)], [3, 2]) == [1]
     assert row_axes([(6, 4), (4, 4)], [3, 2]) == []

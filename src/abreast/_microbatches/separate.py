@@ -24,6 +24,7 @@ from abreast._split.partition import even
 from abreast._state.batch_axis import Batch, row_axes
 from abreast._state.contents import changes, parts_of, put
 from abreast._state.join import Column, Join
+from abreast._state.modules import WrapperBase
 from abreast._state.objects import ResultMap
 from abreast._state.tree import leaves, map_tree
 
@@ -123,13 +124,13 @@ class SeparatePipeline(Pipeline):
     def _join(self, column: Sequence[Any], sizes: list[int]) -> Any:
         """Rows are joined, along the first axis whose length goes with the micro-batch's. The rest is averaged."""
         if isinstance(first := column[0], torch.Size):  # As a distribution keeps.
-            axis = _row_axis(column, sizes)
+            axis = self._row_axis(column, sizes)
             return torch.Size(sum(each[i] for each in column) if i == axis else n for i, n in enumerate(first))
         mean = self._means.of(first)
         if (
             isinstance(first, Tensor)
             and not (mean and mean.drops_rows)
-            and (axis := _row_axis([part.shape for part in column], sizes)) is not None
+            and (axis := self._row_axis([part.shape for part in column], sizes)) is not None
         ):
             lengths = [part.shape[axis] for part in column]
             return self.put_together(column, partial(torch.cat, dim=axis), lambda whole: whole.split(lengths, axis))
@@ -138,11 +139,12 @@ class SeparatePipeline(Pipeline):
             warn_once(_NO_MEAN, category=RuntimeWarning)
         return result
 
-
-def _row_axis(shapes: Sequence[torch.Size], sizes: list[int]) -> int | None:
-    if axes := row_axes(shapes, sizes, flattened=True):
-        return axes[0]
-    return 0 if len(set(shapes)) > 1 else None  # A selection of rows.
+    def _row_axis(self, shapes: Sequence[torch.Size], sizes: list[int]) -> int | None:
+        model = self.placement.model
+        skipped = model._member_axes if isinstance(model, WrapperBase) else 0
+        if axes := row_axes([shape[skipped:] for shape in shapes], sizes, flattened=True):
+            return skipped + axes[0]
+        return skipped if len(set(shapes)) > 1 else None  # A selection of rows.
 
 
 def _averaged(column: Sequence[Any], sizes: list[int]) -> Any:

@@ -27,6 +27,8 @@ class WrapperBase(nn.Module):
 
     #: The model inside. It is kept in `__dict__`, and is not a child module.
     _wrapped: nn.Module
+    #: How many of the first axes of each result count members.
+    _member_axes = 0
 
 
 def is_wrapper(value: Any) -> bool:

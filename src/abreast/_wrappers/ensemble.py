@@ -104,6 +104,7 @@ class Ensemble(Wrapper):
         fuse: If False, every call is the plain loop over members.
     """
 
+    _member_axes = 1
     _reserved = ("member", "load_member", "subset")
     _total: int
     _indices: tuple[int, ...] | None
