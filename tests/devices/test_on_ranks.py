@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._distributed import reducer, world
+from abreast._distributed import launch, reducer
 
 from helpers.ranks import Pool, loopback, own
 from helpers.twins import assert_same
@@ -41,7 +41,7 @@ def train(shard):
     with mock.patch.multiple(reducer, BUCKET=100, FIRST_BUCKET=100):
         twin = Reader()
         model = abreast.DataParallel(copy.deepcopy(twin), batch="local", shard=shard)
-    backend = dist.get_backend_config(world.current_world().gradients)
+    backend = dist.get_backend_config(launch.current_world().gradients)
     assert (model.output_device.type != "cpu") == ON_GPUS
     assert dist.get_default_backend_for_device(model.output_device) in backend
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, twin)]

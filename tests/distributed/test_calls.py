@@ -252,7 +252,7 @@ def test_ctrl_c_at_any_line_of_the_ranks_own_code_leaves_the_wrapper_working():
     def interrupt_at(step):
         def trace(frame, event, _):
             nonlocal step
-            if frame.f_code.co_name in ("run", "perform", "within") and "_distributed" in frame.f_code.co_filename:
+            if frame.f_code.co_name in ("run", "within") and "_distributed" in frame.f_code.co_filename:
                 if (step := step - 1) < 0:
                     raise KeyboardInterrupt
                 return trace

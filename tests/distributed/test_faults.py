@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import abreast
-from abreast._distributed import interface, world
+from abreast._distributed import launch, world
 
 from helpers.ranks import Pool, two_nodes
 
@@ -76,21 +76,21 @@ def test_an_error_in_the_training_loop_ends_both_nodes(tmp_path):
 def test_a_bad_time_out_is_refused(monkeypatch):
     monkeypatch.setenv("ABREAST_TIMEOUT", "10min")
     with pytest.raises(ValueError, match="such as 600, but it is '10min'"):
-        world.join(torch.device("cpu"))
+        launch.connect(torch.device("cpu"))
 
 
 def test_each_rank_takes_its_own_device(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "2")
-    assert [str(world.own_device(each)) for each in (None, [4, 5, 6], [1], ["cpu"] * 2)] == [
+    assert [str(launch.own_device(each)) for each in (None, [4, 5, 6], [1], ["cpu"] * 2)] == [
         "sim:2",
         "sim:6",
         "sim:1",
         "cpu",
     ]
     with pytest.raises(ValueError, match=r"none for local rank 2 among \['sim:0', 'sim:1'\]. Start at most 2"):
-        world.own_device([0, 1])
-    monkeypatch.setattr(world, "default_devices", lambda: [torch.device("sim:0")])  # The launcher hides the others.
-    assert str(world.own_device(None)) == "sim:0"
+        launch.own_device([0, 1])
+    monkeypatch.setattr(launch, "default_devices", lambda: [torch.device("sim:0")])  # The launcher hides the others.
+    assert str(launch.own_device(None)) == "sim:0"
 
 
 def test_a_rank_on_an_accelerator_connects_its_groups_before_any_backward():
@@ -98,12 +98,13 @@ def test_a_rank_on_an_accelerator_connects_its_groups_before_any_backward():
     stand_in.new_group.side_effect = lambda backend, timeout: mock.Mock(backend=backend)
     device = torch.device("sim:1")
     with (
-        mock.patch.multiple(world, dist=stand_in, _world=None, atexit=mock.DEFAULT, _torch=mock.DEFAULT),
+        mock.patch.multiple(launch, dist=stand_in, _world=None),
+        mock.patch.multiple(world, dist=stand_in, atexit=mock.DEFAULT, _torch=mock.DEFAULT),
         torch.accelerator.device_index(0),
     ):
-        joined = world.join(device)
+        joined = launch.connect(device)
         assert torch.accelerator.current_device_index() == 1
-        assert world._backend(device) == "cpu:gloo,sim:nccl"
+        assert launch._backend(device) == "cpu:gloo,sim:nccl"
     assert [group.backend for group in (joined.host, joined.rows, joined.gradients)] == ["gloo", None, None]
     used = [(call.args[0].device, call.kwargs["group"]) for call in stand_in.all_reduce.call_args_list]
     assert used == [(device, joined.rows), (device, joined.gradients)]
@@ -115,7 +116,7 @@ def test_a_rank_that_has_failed_ends_without_waiting_for_the_others():
 
     def shuts_down():
         with mock.patch.object(dist, "destroy_process_group") as destroy:
-            world._stop()
+            launch._stop()
         return destroy.called
 
     model = abreast.DataParallel(nn.Linear(2, 2))
@@ -142,9 +143,9 @@ def test_a_rank_that_has_failed_ends_without_waiting_for_the_others():
 )
 def test_gloo_does_not_listen_on_loopback_for_other_machines(address, settings, chosen, monkeypatch, tmp_path):
     (tmp_path / "route").write_text("Iface Destination\ndocker0 000011AC\nib0 0000000A\neth0 00000000\n")
-    monkeypatch.setattr(interface, "_ROUTES", tmp_path / "route")
+    monkeypatch.setattr(launch, "_ROUTES", tmp_path / "route")
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(0, 0, 0, "", (address, 0))])
     job = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "first"}
     with mock.patch.dict(os.environ, job | settings, clear=True):
-        interface.choose_interface()
+        launch.choose_interface()
         assert os.environ.get("GLOO_SOCKET_IFNAME") == chosen

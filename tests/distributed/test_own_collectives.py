@@ -248,7 +248,7 @@ def test_a_metric_counts_each_row_once(batch):
     module, x, (stranger, of_pieces, outside) = Of(function), torch.randn(6, 4), (Metric() for _ in range(3))
     module.child = Metric()
     model, total = abreast.DataParallel(module, batch=batch), nn.Linear.forward(module, x).sum().detach()
-    with mock.patch.dict(sys.modules, torchmetrics=SimpleNamespace(Metric=Metric)):
+    with mock.patch.dict(sys.modules, torchmetrics=SimpleNamespace(Metric=Metric, __version__="1.9.0")):
         for step in (1, 2):
             outside.update(own(x, ROWS))
             assert_same(model(mine(x, batch)), (*[step * total] * 3, step * x.sum()))

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from abreast._dispatch.shell import Shell
-from abreast._distributed import lists
+from abreast._distributed.checks import lists
 from abreast._distributed.digests import checksums, digest, outline
-from abreast._distributed.sharding import is_sharded
+from abreast._distributed.fsdp import is_sharded
 from abreast._distributed.world import World
 from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments, by_name
 from abreast._split.partition import Partition
 from abreast._split.tensor import can_split
 from abreast._state.tree import leaves
-
-
-class Agreement(NamedTuple):
-    #: For each tensor of which a rank passed its own rows, by its id: who has which rows of the whole.
-    partitions: dict[int, Partition]
-    #: Each rank's `state`.
-    states: list[list[int]]
 
 
 def agree(
@@ -34,15 +27,18 @@ def agree(
     local: bool | None,
     state: Sequence[int] = (),
     assigned: Mapping[str, Any] | None = None,
-    seen: set[int] | None = None,
-) -> Agreement:
+    checked: set[Any] | None = None,
+) -> tuple[dict[int, Partition], list[tuple[int, ...]]]:
     """Raise on every rank, unless all do `what` with arguments that fit together.
 
     Args:
         local: Whether the tensors that have a batch axis hold this rank's rows only. None if there is no batch.
         state: Numbers to pass on.
         assigned: Attributes that must be the same on all ranks too.
-        seen: The kinds of call that have been looked at for a tensor that is taken for rows by mistake. It is updated.
+        checked: The kinds of call that have been checked for a shared tensor that is taken for rows. It is updated.
+
+    Returns:
+        Who has which rows of each tensor that holds a rank's own, by its id; and every rank's value of each of `state`.
     """
     plain = [x for x in leaves((arguments.tensors, assigned)) if not isinstance(x, Shell)]
     given = set(map(id, arguments.tensors))
@@ -60,32 +56,28 @@ def agree(
     everything = outline((arguments.args, sorted(arguments.kwargs.items()), assigned), describe)
     kind = digest((what, len(own)))
     guessed = [x for x, _ in own.values() if id(x) not in arguments.named and x.is_floating_point()]
-    guessed = [] if seen is None or kind in seen else guessed
+    guessed = [] if checked is None or kind in checked else guessed
     head = [digest(what), world.passes, digest((everything, list(sums.values())))]
     numbers = [*head, *state, *(x.shape[axis] for x, axis in own.values()), *checksums(guessed)]
     theirs = world.exchange(numbers, "the next call")
     if any(row[: len(head)] != head for row in theirs):
         named = {**by_name(arguments.function, arguments.args, arguments.kwargs), **(assigned or {})}
         raise _difference(world, what, {name: outline(value, describe) for name, value in named.items()}, local)
-
-    def name_of(tensor: Tensor) -> str:
-        return names_of(arguments)[id(tensor)]
-
-    columns = list(zip(*theirs, strict=False))[len(head) + len(state) :]
+    columns = list(zip(*theirs, strict=False))[len(head) :]
+    states, columns = columns[: len(state)], columns[len(state) :]
     lengths = dict(zip(own, columns, strict=False))
-    _check_lengths([x for x, _ in own.values()], lengths, arguments, name_of)
+    _check_lengths([x for x, _ in own.values()], lengths, arguments)
     for x, column in zip(guessed, columns[len(own) :], strict=False):
         if x.numel() and len(set(column)) == len(set(lengths[id(x)])) == 1:
-            name = name_of(x)
+            name = names_of(arguments)[id(x)]
             warn_once(
                 f"{name!r} is the same on every rank, and batch='local' takes it for each rank's own rows. If the "
                 f"ranks share it, pass dims={{{name!r}: None}}. If it is rows, name its axis in dims.",
                 category=UserWarning,
             )
-    if seen is not None:
-        seen.add(kind)
-    partitions = {key: Partition.of(enumerate(rows)) for key, rows in lengths.items()}
-    return Agreement(partitions, [row[len(head) : len(head) + len(state)] for row in theirs])
+    if checked is not None:
+        checked.add(kind)
+    return {key: Partition.of(enumerate(rows)) for key, rows in lengths.items()}, states
 
 
 def names_of(arguments: Arguments) -> dict[int, str]:
@@ -94,24 +86,23 @@ def names_of(arguments: Arguments) -> dict[int, str]:
     return {id(x): name for name, value in reversed(named.items()) for x in leaves(value)}
 
 
-def _check_lengths(
-    tensors: list[Tensor], lengths: dict[int, tuple[int, ...]], arguments: Arguments, name_of: Callable[[Tensor], str]
-) -> None:
+def _check_lengths(tensors: list[Tensor], lengths: dict[int, tuple[int, ...]], arguments: Arguments) -> None:
     for x in tensors:
         if not can_split(x):
+            name = names_of(arguments)[id(x)]
             raise TypeError(
-                f"batch='local' cannot join the ranks' rows of {name_of(x)!r}, a {type(x).__name__} of layout "
-                f"{x.layout}. Pass a dense torch.Tensor, or dims={{{name_of(x)!r}: None}} if the ranks share it."
+                f"batch='local' cannot join the ranks' rows of {name!r}, a {type(x).__name__} of layout "
+                f"{x.layout}. Pass a dense torch.Tensor, or dims={{{name!r}: None}} if the ranks share it."
             )
-    unnamed = [x for x in tensors if id(x) not in arguments.named]
-    for x in unnamed:
-        if lengths[id(x)] != lengths[id(unnamed[0])]:
-            name, first = name_of(x), unnamed[0]
+    unnamed = [id(x) for x in tensors if id(x) not in arguments.named]
+    for key in unnamed:
+        if lengths[key] != lengths[first := unnamed[0]]:
+            names = names_of(arguments)
             raise ValueError(
                 f"With batch='local' every tensor argument is the rank's rows, but on dim {arguments.dim} the ranks "
-                f"have {list(lengths[id(first)])} of {name_of(first)!r} and {list(lengths[id(x)])} of {name!r}. Pass "
-                f"dims={{{name!r}: None}} if the ranks share it, or else give its batch axis in dims."
-                f" {lists.REPAIR}"
+                f"have {list(lengths[first])} of {names[first]!r} and {list(lengths[key])} of {names[key]!r}. Pass "
+                f"dims={{{names[key]!r}: None}} if the ranks share it, or else give its batch axis in dims. "
+                f"{lists.REPAIR}"
             )
 
 

@@ -59,7 +59,7 @@ def _checksum(tensor: Tensor) -> Tensor:
     return (columns * _multipliers(words.device)).sum()
 
 
-def fingerprint(value: Any) -> int:
+def digest_of_contents(value: Any) -> int:
     """A number for `value`, with the shapes and values of its tensors."""
     with no_modes():
         return digest(outline(value, lambda x: f"{x.shape}{checksums([x])}"))

@@ -11,20 +11,22 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._autograd import graph
 from abreast._devices import CPU, send
 from abreast._dispatch.shell import Shell
-from abreast._distributed import own_collectives, places
-from abreast._distributed.collectives import AllStack, AllSum, Averaged, average, is_collective
-from abreast._distributed.opaque import run_opaque
-from abreast._distributed.per_device import run_on_pieces
-from abreast._distributed.sharding import is_sharded, unsharded
+from abreast._dispatch.stack import running
+from abreast._distributed import regions
+from abreast._distributed.checks import collectives, indices
+from abreast._distributed.collectives import Collective, all_mean, all_stack, all_sum, replicated
+from abreast._distributed.fsdp import is_sharded, unsharded
+from abreast._distributed.gradients import run_per_device
+from abreast._distributed.transform import RankTransform
 from abreast._distributed.world import World
 from abreast._explain.report import note_gather
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._split.group import Group, cut_up, put_together
 from abreast._split.partition import Partition
-from abreast._split.scope import current_scope
 from abreast._state import seeds
 
 
@@ -36,7 +38,7 @@ class RankGroup(Group):
     def __init__(self, world: World, device: torch.device) -> None:
         super().__init__([device] * world.size)
         self.world, self.gradient_scale = world, world.size
-        own_collectives.install()
+        collectives.install()
 
     def slots(self, partition: Partition) -> tuple[int, ...]:
         return (self.world.rank,)
@@ -51,45 +53,42 @@ class RankGroup(Group):
         """A wrapper averages its parameters' gradients. Any other tensor's is averaged where it meets the pieces."""
         if is_sharded(tensor):
             return unsharded(tensor, self.world)
-        if not tensor.requires_grad or not torch.is_grad_enabled() or not self._is_foreign(tensor):
+        if not tensor.requires_grad or not torch.is_grad_enabled():
             return tensor
-        return current_scope().copies.get(tensor, Averaged, lambda: Averaged.apply(tensor, self.world))
+        call, make = running(RankTransform), partial(replicated, tensor, self.world)
+        if self._comes_from_weights(tensor, call):
+            return tensor
+        return make() if call is None else call.copies.get(tensor, replicated, make)
 
-    def _is_foreign(self, tensor: Tensor) -> bool:
-        """Whether the gradient of `tensor` could reach one that no wrapper averages, or one from before this call."""
+    def _comes_from_weights(self, tensor: Tensor, call: RankTransform | None) -> bool:
+        """Whether `call` made `tensor` only from collectives, and parameters whose gradients a wrapper averages."""
         if tensor.grad_fn is None:
-            return not self.world.reduces(tensor)
-        scope = current_scope()
-        seen, waiting = {tensor.grad_fn}, [tensor.grad_fn]
-        while waiting:
-            node = waiting.pop()
-            if (leaf := _torch.leaf_of(node)) is not None:
-                if not self.world.reduces(leaf):
-                    return True
-            elif _torch.node_number(node) < scope.first_node:
-                return True
-            elif node not in scope.own_nodes and not is_collective(node):
-                found = {parent for parent, _ in node.next_functions if parent is not None} - seen
-                seen |= found
-                waiting += found
-        scope.own_nodes |= seen
-        return False
+            return self.world.reduces(tensor)
+        first, known = (0, set()) if call is None else (call.first_node, call.weight_nodes)
+        nodes = []
+        for node in graph.walk([tensor.grad_fn], lambda node: node in known or _torch.function_of(node) is Collective):
+            leaf = _torch.leaf_of(node)
+            if _torch.node_number(node) < first if leaf is None else not self.world.reduces(leaf):
+                return False
+            nodes.append(node)
+        known.update(nodes)
+        return True
 
-    def settled(self, grad: Tensor) -> Tensor:
-        return average(grad, self.world)
+    def true_gradient(self, grad: Tensor) -> Tensor:
+        return all_mean(grad, self.world)
 
-    def settle(self, result: Any) -> Any:
+    def correct_gradients(self, result: Any) -> Any:
         for tensor in tensors_in(result):
             if tensor.grad_fn is not None and not isinstance(tensor, Shell):
-                _torch.register_first_hook(tensor, lambda grad: None if grad is None else self.settled(grad))
+                _torch.register_first_hook(tensor, lambda grad: None if grad is None else self.true_gradient(grad))
         return result
 
     def run_whole(self, op: Op, whole: Op, opaque: bool) -> Any:
-        run = partial(run_opaque, op, whole) if opaque else whole.run
-        return places.within(own_collectives.place_for(op), run)
+        run = partial(indices.run_opaque, op, whole) if opaque else whole.run
+        return regions.within(collectives.region_for(op), run)
 
-    def run_piece(self, op: Op, run: places.Run) -> Any:
-        return run_on_pieces(partial(run, op), self.size)
+    def run_piece(self, op: Op, run: regions.Run) -> Any:
+        return regions.within(regions.UNCHECKED, partial(run_per_device, partial(run, op), self.size))
 
     def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
         tensor, rank = self.shared(tensor), self.world.rank
@@ -104,15 +103,16 @@ class RankGroup(Group):
         shape[axis] = max(partition.rows.values(), default=0) - shape[axis]
         stack = self.stacked([torch.cat([piece, piece.new_zeros(shape)], axis) if shape[axis] else piece]).unbind()
         parts = [stack[slot].narrow(axis, 0, rows) for slot, rows in sorted(partition.rows.items())]
-        current_scope().gathered = True
+        if (call := running(RankTransform)) is not None:
+            call.has_gathered = True
         note_gather((*shape[:axis], partition.total, *shape[axis:][1:]))
         return send(put_together(parts or stack[:1], axis, partition), device)
 
     def stacked(self, partials: Sequence[Tensor]) -> Tensor:
-        return AllStack.apply(partials[0], self.world)
+        return all_stack(partials[0], self.world)
 
     def total(self, partials: Sequence[Tensor]) -> Tensor:
-        return AllSum.apply(partials[0], self.world)
+        return all_sum(partials[0], self.world)
 
     def counted(self, partition: Partition, counts: Sequence[int]) -> Partition:
         rows = self.world.exchange(counts, "how many rows a mask selects", words=1)

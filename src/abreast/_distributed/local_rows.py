@@ -1,157 +1,160 @@
-"""The way in and out of a call for a rank's own rows, under `batch="local"`."""
+"""The way into and out of a call for a rank's own rows, under `batch="local"`.
+
+The gradient of rows that came from a model stays scaled by the number of ranks, as the mean over that model's
+parameters expects. The scale is undone on the way to every other input.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
 from abreast import _torch
+from abreast._autograd import graph
 from abreast._autograd.copies import recording
-from abreast._distributed.collectives import is_collective
+from abreast._autograd.graph import Node
+from abreast._distributed.collectives import Collective
+from abreast._distributed.gradients import IfObserved, mapping_hook
 from abreast._distributed.group import RankGroup
-from abreast._distributed.shown import is_named_pass, users_of, warn_if_seen, warn_of_functions
 from abreast._distributed.transform import RankTransform
+from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
 from abreast._ops.op import Op
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame
 from abreast._split.tensor import Split, from_pieces
 
-
-class _Entering(torch.autograd.Function):
-    """The identity on a rank's own rows. Their gradient is not scaled by the number of ranks."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, scale: int) -> Tensor:
-        ctx.scale = scale
-        return rows.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _unscaled(grad, ctx.scale), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
-        return tangent.clone()
+#: Keys of `node.metadata`: that the node makes a call's input, and the positions at which it undoes the scale.
+_INPUT, _UNSCALED = "abreast.input", "abreast.unscaled"
+_REPAIR = "Pass gather=False to keep the rows split, which gives them their true gradient."
 
 
-def _unscaled(grad: Tensor, scale: int) -> Tensor:
-    return grad if _is_own_pass() else grad / scale
+def join_rows(group: RankGroup, rows: Tensor, axis: int, partition: Partition) -> Split:
+    """The split tensor whose piece on this rank is `rows`."""
+    world, users = group.world, graph.users([rows.grad_fn], stop=_is_boundary)
+    models = [node for node in users if _is_boundary(node) or isinstance(_torch.leaf_of(node), torch.nn.Parameter)]
+    from_models = graph.dependents(models, users)
+    between = [node for node in from_models if not _is_boundary(node)]
+    for node in between:
+        _unscale(node, lambda parent: parent not in from_models, world)
+    if _Output in map(_torch.function_of, models):
+        _warn_of_functions(between, world)
+        _warn_if_observed(rows, world, partial(_is_about_own_rows, world))
+    if rows.requires_grad and not from_models:
+        with recording():
+            rows = rows.clone()
+        entry: Node = rows.grad_fn
+        entry.metadata[_INPUT] = True
+        _unscale(entry, lambda _: True, world)
+    return from_pieces(group, axis, partition, [rows])
 
 
-def _is_own_pass() -> bool:
+def unscale_late(rows: Tensor, results: list[Tensor], world: World) -> None:
+    """Undo the scale for rows that came to require a gradient only inside the call that gave `results`."""
+    for node in graph.walk(y.grad_fn for y in results):
+        _unscale(node, lambda parent: _torch.leaf_of(parent) is rows, world)
+
+
+def _is_boundary(node: Node) -> bool:
+    """Whether `node` belongs to an earlier call, or to its input or output."""
+    return _torch.function_of(node) in (_Output, Collective) or _INPUT in node.metadata
+
+
+def _unscale(node: Node, leads_to_input: Callable[[Node], bool], world: World) -> None:
+    """Undo the scale of the gradients that `node` hands to some of its parents, once however often it is asked."""
+    positions = {i for i, (parent, _) in graph.inputs(node).items() if leads_to_input(parent)}
+    if positions and (positions := positions - node.metadata.setdefault(_UNSCALED, set())):
+        node.metadata[_UNSCALED] |= positions
+        node.register_hook(mapping_hook(lambda g: g if _is_about_own_rows(world) else g / world.size, positions))
+
+
+def _is_about_own_rows(world: World) -> bool:
     """`autograd.grad(y, x, ones)` on a rank's own rows asks about those, and not about a mean of the ranks' losses."""
-    return is_named_pass() and _Leaving.task == _torch.backward_task()
+    return _has_inputs(world) and world.pass_through_rows == _torch.backward_task()
 
 
-class _Leaving(torch.autograd.Function):
-    """The identity on a rank's own rows of a result."""
+def _has_inputs(world: World) -> bool:
+    """`backward_has_inputs`, which by itself is False in the hooks of an input at which `autograd.grad` ends."""
+    return _torch.backward_has_inputs() or world.pass_with_inputs == _torch.backward_task()
 
-    #: The latest backward pass that has come through one.
-    task = -1
+
+class _Output(torch.autograd.Function):
+    """The identity on a rank's own rows of a result. `uneven_at` is the user's line, if the ranks' rows are uneven."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, uneven: list[int] | None) -> Tensor:
-        ctx.uneven, ctx.where = uneven, uneven and user_line()
+    def forward(ctx: Any, rows: Tensor, world: World, uneven_at: tuple[str, int] | None) -> Tensor:
+        ctx.world, ctx.uneven_at = world, uneven_at
         return rows.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        _Leaving.task = _torch.backward_task()
-        if ctx.uneven and not _torch.backward_has_inputs():
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        ctx.world.pass_through_rows = _torch.backward_task()
+        if ctx.uneven_at and not _torch.backward_has_inputs():
             warn_once(
                 "The ranks have unequal numbers of rows, so the mean of their losses, which is what a loss on plain "
                 "rows means, is not the whole batch's loss. For that, pass gather=False and join the labels with "
                 "abreast.split, or take the loss inside the model.",
-                ctx.where,
+                ctx.uneven_at,
                 UserWarning,
             )
-        return grad, None
+        return grad, None, None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         return tangent
-
-
-def joined(group: RankGroup, rows: Tensor, axis: int, partition: Partition) -> Split:
-    """The split tensor whose piece here is `rows`.
-
-    What came out of a model must keep its gradient on the scale that an average over the ranks expects. So that scale
-    is undone on the way to every other input.
-    """
-    from_models = _from_models(rows)
-    for node in from_models:
-        if not _is_ours(node):
-            _unscale_edges(node, lambda parent: parent not in from_models, group.size)
-    if any(_torch.function_of(node) is _Leaving for node in from_models):
-        warn_of_functions([node for node in from_models if not _is_ours(node)], group.size)
-        warn_if_seen(rows, group.size, _is_own_pass)
-    if rows.requires_grad and not from_models:
-        with recording():
-            rows = _Entering.apply(rows, group.size)
-    return from_pieces(group, axis, partition, [rows])
-
-
-def join_late(rows: Tensor, results: list[Tensor], scale: int) -> None:
-    """Do the work of `_Entering` for rows that came to require a gradient only inside the call that gave `results`."""
-    for node in users_of(results, lambda _: False):
-        _unscale_edges(node, lambda parent: _torch.leaf_of(parent) is rows, scale)
-
-
-def _is_ours(node: Any) -> bool:
-    return _torch.function_of(node) in (_Entering, _Leaving) or is_collective(node)
-
-
-def _from_models(tensor: Tensor) -> set[Any]:
-    """The nodes behind `tensor` that depend on a parameter, or on a call."""
-    users = users_of([tensor], _is_ours)
-    waiting = [node for node in users if _is_ours(node) or isinstance(_torch.leaf_of(node), torch.nn.Parameter)]
-    found = set(waiting)
-    while waiting:
-        new = set(users[waiting.pop()]) - found
-        found |= new
-        waiting += new
-    return found
-
-
-def _unscale_edges(node: Any, leads_to_input: Callable[[Any], bool], scale: int) -> None:
-    """Undo the scale of the gradients that `node` hands to some of its parents, once however often it is asked."""
-    edges = {i for i, (parent, _) in enumerate(node.next_functions) if parent is not None and leads_to_input(parent)}
-    if edges and (edges := edges - node.metadata.setdefault(_Entering, set())):
-        node.metadata[_Entering] |= edges
-        node.register_hook(
-            lambda grads, _: tuple(
-                _unscaled(g, scale) if i in edges and g is not None else g for i, g in enumerate(grads)
-            )
-        )
 
 
 def own_rows(call: RankTransform, tensor: Tensor) -> Tensor:
     """This rank's rows of a result, or all of one that has no batch axis."""
-    group, rows = call.group, call.rows
+    group, world, rows = call.group, call.world, call.rows
     if isinstance(tensor, Split) and tensor.axis is not None:
         axis, partition, piece = tensor.axis, tensor.partition, tensor.pieces[0]
         if rows is not None and partition is not rows and partition.rows == rows.rows:  # The model has reordered them.
-            (piece,) = Frame(Op(own_rows, (), {}), group, rows).cut(tensor, axis)
+            (piece,) = Frame(Op(own_rows, (), {}, call), group, rows).cut(tensor, axis)
     else:
         whole, axis = tensor.full_tensor() if isinstance(tensor, Split) else tensor, call.dim
-        if rows is None or not call.gathered or (whole.is_leaf and whole.requires_grad) or not _has(whole, axis, rows):
+        has_rows = rows is not None and -whole.ndim <= axis < whole.ndim and whole.shape[axis] == rows.total
+        if rows is None or not has_rows or not call.has_gathered or (whole.is_leaf and whole.requires_grad):
             return whole if whole.is_leaf else group.shared(whole)
         warn_once(
             f"A result of shape {tuple(whole.shape)} was computed whole on every rank. As it has the batch's size on "
             f"dim {axis}, each rank gets its own rows of it. With gather=False it would come back whole."
         )
         (piece,) = group.scatter(whole, axis % whole.ndim, partition := rows)
-    if not piece.requires_grad:
-        return piece
-    counts = [partition.rows.get(rank, 0) for rank in range(group.size)]
-    piece = _Leaving.apply(piece, counts if len(set(counts)) > 1 else None)
-    warn_if_seen(piece, group.size, is_named_pass)
+    if piece.requires_grad:
+        piece = _Output.apply(piece, world, user_line() if len(set(world.counts(partition))) > 1 else None)
+        _warn_if_observed(piece, world, partial(_has_inputs, world))
     return piece
 
 
-def _has(tensor: Tensor, axis: int, rows: Partition) -> bool:
-    return -tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == rows.total
+def _warn_if_observed(rows: Tensor, world: World, is_true: Callable[[], bool]) -> None:
+    """Warn, in backward, if the user's code sees the gradient of plain rows from a model, unless that `is_true()`."""
+    where = user_line()
+
+    def warn(_: Tensor) -> None:
+        if not is_true():
+            warn_once(
+                f"With batch='local', the gradient that a hook, retain_grad or autograd.grad shows for a model's plain "
+                f"rows is {world.size} times the whole batch's, as under DistributedDataParallel. {_REPAIR}",
+                where,
+                UserWarning,
+            )
+
+    IfObserved(rows, warn, lambda: _has_inputs(world) and not _torch.backward_has_inputs())
+
+
+def _warn_of_functions(between_calls: Iterable[Node], world: World) -> None:
+    for function in filter(None, map(_torch.function_of, between_calls)):
+        is_linear = function is CheckpointFunction or function.__module__.startswith(("abreast.", "torch._functorch."))
+        if not is_linear and not _torch.is_fsdp_hook(function):
+            warn_once(
+                f"With batch='local', the backward of {function.__name__}, which is between two calls, gets "
+                f"{world.size} times the whole batch's gradient. That is wrong unless it is linear in that gradient. "
+                f"{_REPAIR}",
+                category=UserWarning,
+            )

@@ -11,29 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abreast import _torch
 from abreast._devices import CPU, Device, send
 from abreast._dispatch.shell import flatten
 from abreast._dispatch.stack import current_transform
-from abreast._distributed import indices, lists, places
+from abreast._distributed import regions
 from abreast._distributed.agreement import agree, names_of
+from abreast._distributed.checks import indices, lists
+from abreast._distributed.checks.index_values import Origin, warn_of_shared
+from abreast._distributed.checks.metrics import watch_metrics
 from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
-from abreast._distributed.doubts import Doubt
 from abreast._distributed.draws import drawing_alike, states_of
+from abreast._distributed.fsdp import FullyShard, check_shardable, is_sharded
+from abreast._distributed.gradients import correct_whole_tensors
 from abreast._distributed.group import RankGroup, ranks_of
-from abreast._distributed.index_checks import Origin, warn_of_shared
-from abreast._distributed.local_rows import join_late, joined
-from abreast._distributed.metrics import watch_metrics
+from abreast._distributed.launch import connect, launched, own_device
+from abreast._distributed.local_rows import join_rows, unscale_late
 from abreast._distributed.reducer import Reducer
-from abreast._distributed.sharding import Shards, check_shardable, is_sharded
-from abreast._distributed.shown import note_pass, settle_whole
 from abreast._distributed.transform import RankTransform
-from abreast._distributed.world import join, launched, own_device
 from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments
 from abreast._split.partition import Partition
-from abreast._split.scope import current_scope
-from abreast._split.tensor import scattered
+from abreast._split.tensor import Split, scattered
 from abreast._split.transform import SplitTransform
 from abreast._state.tree import leaves
 
@@ -62,7 +62,7 @@ def group_for(devices: Iterable[Device] | None) -> RankGroup | None:
     if not launched():
         return None
     device = own_device(devices)
-    return ranks_of(join(device), device)
+    return ranks_of(connect(device), device)
 
 
 class Ranks:
@@ -73,24 +73,20 @@ class Ranks:
         self.world.batch = "local" if local else "whole"
         #: Attributes that have been set on the wrapper since the last call.
         self.assigned: dict[str, Any] = {}
-        self._seen: set[int] = set()
-        #: The lists and the uses of indices that have been seen not to be a rank's own.
-        self._cleared: set[Any] = set()
+        # The kinds of call, the lists and the uses of indices that have passed their checks.
+        self._checked: set[Any] = set()
         self._calls, self._is_lazy = 0, False
         self._known: list[nn.Parameter] = []
-        self._same_weights()
-        self.reducer: Reducer | Shards
-        if shard:
-            self.reducer = Shards(model, self.world, group.home)
-        else:
-            self.reducer = Reducer(self.world)
-            self._watch()
+        self._broadcast_weights()
+        self.fsdp = FullyShard(model, self.world, group.home) if shard else None
+        self.reducer = self.fsdp or Reducer(self.world)
+        self._watch()
 
     def _state(self) -> dict[str, Tensor]:
         tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
         return {name: tensor for name, tensor in tensors if not nn.parameter.is_lazy(tensor) and not is_sharded(tensor)}
 
-    def _same_weights(self) -> None:
+    def _broadcast_weights(self) -> None:
         state = self._state()
         forms = {name: f"{x.dtype}{list(x.shape)}{', trained' * x.requires_grad}" for name, x in state.items()}
         arguments = Arguments(lambda: None, (), {}, 0, {})
@@ -100,7 +96,7 @@ class Ranks:
 
     def _watch(self) -> list[nn.Parameter]:
         """Have the reducer follow the model. Returns the parameters of which every rank has a copy."""
-        if isinstance(self.reducer, Shards):
+        if isinstance(self.reducer, FullyShard):
             return []
         parameters = list(self.model.parameters())
         made = [p for p in parameters if not nn.parameter.is_lazy(p)]
@@ -110,98 +106,95 @@ class Ranks:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        before, self.reducer.syncing = self.reducer.syncing, False
+        before = self.reducer.syncing
+        self.reducer.set_syncing(False)
         try:
             yield
         finally:
-            self.reducer.syncing = before
+            self.reducer.set_syncing(before)
 
     def run(self, name: str, arguments: Arguments, body: Callable[[SplitTransform], Any]) -> Any:
         """Make the call `name`, of which `body` places the arguments, runs the model and returns the results."""
-        if self.local and places.innermost() is not None:
+        if self.local and regions.innermost() is not None:
             raise RuntimeError(
                 "A DataParallel with batch='local' was called inside another, where every plain tensor is the whole "
                 "batch. Wrap only the outer model, or give the inner wrapper batch='whole'."
             )
-        untracked = [x for x in arguments.tensors if not x.requires_grad] if self.local else []
+        without_grad = [x for x in arguments.tensors if not x.requires_grad] if self.local else []
         try:
-            call, draws = self._start(name, arguments)
+            partitions, draws = self._agree(name, arguments)
+            call = self._transform(arguments, partitions)
             watch_metrics()
             with draws:
-                result = call.perform(body)
+                result = call.run(body)
         except Exception as error:
-            self.world.blame(error)
+            self.world.report_error(error)
             raise
         if self._is_lazy:
             self._watch()
         parts = flatten(leaves(result))[0]
-        for x in untracked:
+        for x in without_grad:
             if x.requires_grad and arguments.axis(x) is not None:
-                join_late(x, parts, self.group.size)
+                unscale_late(x, parts, self.world)
         for part in parts:
             if part.grad_fn is not None:
-                part.grad_fn.register_prehook(self._begin)
-        if call.own_nodes:
-            settle_whole(self.model, parts, call)
+                part.grad_fn.register_prehook(self._before_backward)
+        if call.weight_nodes:
+            correct_whole_tensors(self.model, parts, self.group, call.weight_nodes, call.first_node)
         return result
 
-    def _begin(self, _: Any) -> None:
+    def _before_backward(self, _: Any) -> None:
         """Backward has reached a call's result."""
-        note_pass()
+        if _torch.backward_has_inputs():
+            self.world.pass_with_inputs = _torch.backward_task()
         self.reducer.begin()
 
-    def _start(self, name: str, arguments: Arguments) -> tuple[RankTransform, AbstractContextManager[None]]:
-        world, devices, fsdp = (
-            self.world,
-            [CPU, self.group.home],
-            self.reducer if isinstance(self.reducer, Shards) else None,
-        )
-        parameters = self._watch()
+    def _agree(self, name: str, arguments: Arguments) -> tuple[dict[int, Partition], AbstractContextManager[None]]:
+        """Compare the ranks' calls, weights and generators. Returns `agree`'s partitions, and the context for draws."""
+        devices, parameters = [CPU, self.group.home], self._watch()
         self._calls += 1
         modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
         what = " ".join([f"calls {type(self.model).__name__}{name}", *modes])
-        is_new = len(parameters) != len(self._known) or any(map(lambda a, b: a is not b, parameters, self._known))
+        is_new, self._known = list(map(id, parameters)) != list(map(id, self._known)), parameters
         is_due = is_new or self._calls <= _FIRST_CALLS or self._calls % _EVERY == 0
-        self._known = parameters
-        compared = self._state().values() if is_due else ()
-        state = [digest(checksums(compared)), *states_of(devices)]
+        state = [digest(checksums(self._state().values() if is_due else ())), *states_of(devices)]
         assigned, self.assigned = self.assigned, {}
-        partitions, states = agree(
-            world, what, arguments, local=self.local, state=state, assigned=assigned, seen=self._seen
+        partitions, (weights, *generators) = agree(
+            self.world, what, arguments, local=self.local, state=state, assigned=assigned, checked=self._checked
         )
-        weights, *generators = zip(*states, strict=True)
         if len(set(weights)) > 1:
-            self._same_weights()
+            self._broadcast_weights()
             if not is_new:
                 warn_once(
                     "The ranks' weights or buffers had come to differ, so all now have those of rank 0. Every rank "
                     "must take the same optimizer steps, with the same learning rate, and load the same checkpoints.",
                     category=UserWarning,
                 )
-        batch = _batch(arguments, partitions) if self.local else None
-        call = RankTransform(self.group, arguments.batch if batch is None else batch.total, arguments.dim, batch, fsdp)
-        if batch is not None:
-            call.suspect = lists.suspect(arguments, partitions, batch, world.size, self._cleared)
-            call.doubt = Doubt(batch, arguments.dim) if self._join(arguments, partitions, batch) else None
-        return call, drawing_alike(devices, generators)
+        return partitions, drawing_alike(devices, generators)
 
-    def _join(self, arguments: Arguments, partitions: dict[int, Partition], batch: Partition) -> bool:
-        """Make split tensors of the rank's own rows. Returns whether any is a vector of integers not yet cleared."""
-        name_of, is_open = cache(partial(names_of, arguments)), False
+    def _transform(self, arguments: Arguments, partitions: dict[int, Partition]) -> RankTransform:
+        """The transform for a call. Under `batch="local"`, this also joins the arguments and sets up their checks."""
+        world, dim, rows = self.world, arguments.dim, _batch(arguments, partitions) if self.local else None
+        call = RankTransform(self.group, world, arguments.batch if rows is None else rows.total, dim, rows, self.fsdp)
+        if rows is None:
+            return call
+        call.sample_list = lists.check_arguments(arguments, partitions, rows, world, self._checked)
+        names = cache(partial(names_of, arguments))
         for x in arguments.tensors:
-            if (partition := partitions.get(id(x))) is None:
-                if type(x) is Tensor and x.ndim and indices.are_integers(x):
-                    warn_of_shared(name_of()[id(x)], x, batch, self._cleared)
+            are_integers = indices.are_integers(x)
+            if (partition := partitions.get(id(x))) is None or (axis := arguments.axis(x)) is None:
+                if type(x) is Tensor and x.ndim and are_integers:
+                    warn_of_shared(names()[id(x)], x, rows, self._checked)
                 continue
-            rows, axis = arguments.move(x, self.group.home), arguments.axis(x)
-            assert axis is not None
-            arguments.ready[id(x)] = whole = joined(self.group, rows, axis, partition)
+            own = arguments.move(x, self.group.home)
+            arguments.ready[id(x)] = whole = join_rows(self.group, own, axis, partition)
             # A table of another length may have a column of indices among its floats, as a detector's targets do.
-            if indices.are_integers(x) or (x.is_floating_point() and partition is not batch):
-                name, passed = name_of()[id(x)], rows if indices.are_integers(x) else None
-                indices.mark(whole, Origin(name, self.world, (*partitions.values(),), self._cleared, passed))
-                is_open |= passed is not None and x.ndim == 1 and name not in self._cleared
-        return is_open
+            if are_integers or (x.is_floating_point() and partition is not rows):
+                name, passed = names()[id(x)], own if are_integers else None
+                indices.set_origin(whole, Origin(name, world, list(partitions.values()), self._checked, passed))
+                if are_integers and x.ndim == 1 and name not in self._checked:
+                    call.python_indices = indices.PythonIndices(rows, dim)
+        return call
 
 
 def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition | None:
@@ -216,8 +209,9 @@ def split_over(group: RankGroup, tensor: Tensor, axis: int, batch: str | None) -
     if current_transform() is None:  # Inside a call, every plain tensor is whole.
         arguments = Arguments(lambda tensor: None, (tensor,), {}, axis, {})
         local = (batch or group.world.batch) == "local"
-        if partitions := agree(group.world, "calls abreast.split", arguments, local=local).partitions:
+        if partitions := agree(group.world, "calls abreast.split", arguments, local=local)[0]:
             rows, partition = send(tensor, group.home, copy=True), partitions[id(tensor)]
             origin = Origin("the tensor given to abreast.split", group.world, [partition], set(), rows)
-            return indices.mark(joined(group, rows, axis, partition), origin if indices.are_integers(rows) else None)
-    return scattered(group, tensor, axis, current_scope().partition(group, tensor.shape[axis]))
+            whole = join_rows(group, rows, axis, partition)
+            return indices.set_origin(whole, origin if indices.are_integers(rows) else None)
+    return scattered(group, tensor, axis, Split.transform().partition(group, tensor.shape[axis]))

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._dispatch.stack import no_modes
-from abreast._distributed import indices, own_collectives, places
-from abreast._distributed.doubts import Doubt
-from abreast._distributed.group import RankGroup
-from abreast._distributed.lists import Suspect
-from abreast._distributed.repeats import Repeats
-from abreast._distributed.sharding import Shards, refuse
+from abreast._dispatch.shell import flatten
+from abreast._dispatch.stack import SPLIT, no_modes
+from abreast._distributed import regions
+from abreast._distributed.checks import collectives, indices
+from abreast._distributed.checks.lists import SampleList
+from abreast._distributed.checks.overcounts import Overcounts
+from abreast._distributed.fsdp import FullyShard, refuse
+from abreast._distributed.regions import Run
+from abreast._distributed.world import World
 from abreast._explain.report import note_fallback, noted
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
@@ -33,37 +35,37 @@ _SHOWING_GRADIENTS = (Tensor.register_hook, Tensor.retain_grad)
 class RankTransform(SplitTransform):
     """`rows` says who has which rows of the batch, if each rank has passed its own. `fsdp` if the model is sharded."""
 
-    group: RankGroup
-    #: How many operations are under way, one inside the other.
-    _operations = 0
-    #: A list among the arguments that may have an entry for each of the rank's samples.
-    suspect: Suspect | None = None
-    #: Set if the call has integer arguments that may be a rank's own indices.
-    doubt: Doubt | None = None
+    #: Whether rows have been gathered, so that a plain tensor may hold them.
+    has_gathered = False
+    #: The checks of arguments that may refer to the rank's own rows, if the call has any.
+    sample_list: SampleList | None = None
+    python_indices: indices.PythonIndices | None = None
+    # How many operations are under way, one inside the other.
+    _depth = 0
 
     def __init__(
-        self, group: RankGroup, batch: int | None, dim: int, rows: Partition | None, fsdp: Shards | None
+        self, group: Group, world: World, batch: int | None, dim: int, rows: Partition | None, fsdp: FullyShard | None
     ) -> None:
         super().__init__(group, batch, dim)
-        self.rows, self.fsdp = rows, fsdp
-        self.first_node = _torch.next_node_number()
-        self.repeats = Repeats(group.world, batch)
+        self.world, self.rows, self.fsdp, self.overcounts = world, rows, fsdp, Overcounts(world, batch)
+        #: The number of the call's first autograd node, and nodes that lead to nothing but parameters and collectives.
+        self.first_node, self.weight_nodes = _torch.next_node_number(), set[Any]()
 
-    def perform(self, body: Callable[[SplitTransform], Any]) -> Any:
-        """Run the whole call."""
+    def run(self, body: Callable[[SplitTransform], Any]) -> Any:
+        """Run the whole call, and then the checks that wait for its end."""
         run = partial(body, self)
-        with nullcontext() if self.suspect is None else self.suspect.watching():
-            result = places.within(self.repeats, run if self.fsdp is None else partial(self.fsdp.run, run))
-        self.repeats.finish(result)
-        if self.doubt is not None:
-            self.doubt.finish()
+        with nullcontext() if self.sample_list is None else self.sample_list.watching():
+            result = regions.within(self.overcounts, run if self.fsdp is None else partial(self.fsdp.run, run))
+        self.overcounts.finish(result)
+        if self.python_indices is not None:
+            self.python_indices.finish()
         return result
 
     def maker(self) -> Callable[[], SplitTransform]:
-        return partial(RankTransform, self.group, self.batch, self.dim, self.rows, self.fsdp)
+        return partial(RankTransform, self.group, self.world, self.batch, self.dim, self.rows, self.fsdp)
 
     def argument(self, tensor: Tensor, axis: int) -> Split:
-        with self.active(), no_modes():  # So that the group sees that the tensor is older than the call.
+        with self.active(), no_modes(SPLIT):  # So that the group sees that the tensor is older than the call.
             return super().argument(tensor, axis)
 
     def partition(self, group: Group, rows: int) -> Partition:
@@ -75,55 +77,59 @@ class RankTransform(SplitTransform):
 
     def plain(self, op: Op) -> Any:
         if op.func in _SHOWING_GRADIENTS and not _torch.is_fsdp_hook(op.arg(1, "")):
-            self.group.settle(op.args[0])
-        return self._run(op, partial(indices.follow, run=super().plain) if indices.may_meet(op) else super().plain)
+            self.group.correct_gradients(op.args[0])
+        return self._checked(op, super().plain, indices.may_have_plain_indices(op))
 
     def shelled(self, op: Op) -> Any:
-        is_followed = indices.may_meet(op) or indices.Followed in map(type, op.tensors())
-        return self._run(op, partial(indices.follow, run=self.run_rule) if is_followed else self.run_rule)
+        has_indices = indices.may_have_plain_indices(op) or indices.SplitIndices in map(type, op.tensors())
+        return self._checked(op, self.run_rule, has_indices)
 
     def opaque(self, op: Op, owner: Any) -> Any:
-        """The backward of the model's own Function need not be linear, so it must get true gradients.
-
-        One that runs inside an operation, or belongs to abreast or FSDP, may have been given pieces.
-        """
-        if any(isinstance(x, Split) for x in op.tensors()):
+        has_splits = any(isinstance(x, Split) for x in op.tensors())
+        if has_splits and _torch.is_fsdp_hook(owner):  # It returns all arguments but the first, to see their gradients.
+            parts, rebuild = flatten(op.args[1:])
+            pairs = zip(rebuild(self.handed_down(op, owner).func(op.args[0], *parts)), op.args[1:], strict=True)
+            return tuple(y.viewing(x, x._meta) if isinstance(x, Split) else y for y, x in pairs)
+        # A Function that runs inside an operation, or belongs to abreast or FSDP, may have been given pieces.
+        if has_splits or self._depth or getattr(owner, "__module__", "").startswith(("abreast.", "torch.distributed.")):
             return super().opaque(op, owner)
-        if self._operations or getattr(owner, "__module__", "").startswith(("abreast.", "torch.distributed.")):
-            return super().opaque(op, owner)
-        with places.Watching(partial(own_collectives.follow, self.repeats)):
+        with regions.Watching(partial(collectives.follow, self.overcounts)):
             result = super().opaque(op, owner)
-        return self.group.settle(result)
+        return self.group.correct_gradients(result)  # The backward of the model's own Function need not be linear.
 
-    def _run(self, op: Op, run: Callable[[Op], Any]) -> Any:
-        self._operations += 1
+    def _checked(self, op: Op, run: Run, has_indices: bool) -> Any:
+        """Have `run` do `op`. Most checks see only the model's own operations, and not those inside a rule."""
+        self._depth += 1
         try:
-            op, before = op if self.fsdp is None else self.fsdp.fitted(op), noted()
+            op, before = op if self.fsdp is None else self.fsdp.with_whole_weights(op), noted()
+            if has_indices:
+                run = partial(indices.follow, run=run, has_gathered=self.has_gathered, in_python=self.python_indices)
             if op.func in _DIFFERENTIATING:
                 run = partial(self._differentiate, run=run)
-            if self._operations > 1:
+            if self._depth > 1:
                 return run(op)
-            if self.doubt is not None:
-                self.doubt.see(op, indices.origin_of)
-            if self.suspect is not None:
-                run = partial(self.suspect.follow, run=run)
-            result = own_collectives.follow(self.repeats, op, run)
+            for check in (self.python_indices, self.sample_list):
+                if check is not None:
+                    check.see(op)
+            result = collectives.follow(self.overcounts, op, run)
         finally:
-            self._operations -= 1
+            self._depth -= 1
         # In one process a rule may read an index or a mask at little cost, and says nothing. Here that is a gather.
         if before is not None and (after := noted()) is not None and after[0] > before[0] and after[1] == before[1]:
             note_fallback(op.name, "an operand was gathered from all ranks")
         return result
 
-    def _differentiate(self, op: Op, run: Callable[[Op], Any]) -> Any:
+    def _differentiate(self, op: Op, run: Run) -> Any:
+        """`autograd.grad` inside a call gives the true gradients of whole tensors too."""
         if self.fsdp is not None:
             refuse(f"{op.name}() inside a call")
         result = run(op)
         if op.func is not torch.autograd.grad:
             return result
-        pairs, group = zip(tensors_in(op.args[1]), result, strict=True), self.group
         with torch.set_grad_enabled(bool(op.kwargs.get("create_graph"))):
             return tuple(
-                grad if grad is None or isinstance(x, Split) or group.world.reduces(x) else group.settled(grad)
-                for x, grad in pairs
+                grad
+                if grad is None or isinstance(x, Split) or self.world.reduces(x)
+                else self.group.true_gradient(grad)
+                for x, grad in zip(tensors_in(op.args[1]), result, strict=True)
             )

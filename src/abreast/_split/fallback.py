@@ -102,7 +102,7 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     ):
         result = group.run_whole(op, op.like(args=args, kwargs=kwargs), opaque)
     if opaque:  # Its backward need not be linear.
-        group.settle(result)
+        group.correct_gradients(result)
 
     for stand_in in stand_ins.values():
         changed = _torch.version(stand_in.plain) != stand_in.version or any(

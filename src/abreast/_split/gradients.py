@@ -44,13 +44,13 @@ def scale_of(x: Tensor) -> int:
 def gradient_builder(x: Split) -> Builder:
     """A piece that took no part has zeros. The builder does not keep `x` alive."""
     build, blanks = x.rebuilder(), [(piece.shape, piece.dtype, piece.device) for piece in x.pieces]
-    scale, settled = scale_of(x), x.group.settled if x.axis is None else None
+    scale, correct = scale_of(x), x.group.true_gradient if x.axis is None else None
 
     def gradient(grads: Sequence[Tensor | None]) -> Split | None:
         if all(grad is None for grad in grads):
             return None
-        if settled is not None or scale != 1:
-            grads = [None if grad is None else settled(grad) if settled else grad / scale for grad in grads]
+        if correct is not None or scale != 1:
+            grads = [None if grad is None else correct(grad) if correct else grad / scale for grad in grads]
         pairs = zip(grads, blanks, strict=True)
         return build([torch.zeros(size, dtype=dtype, device=at) if g is None else g for g, (size, dtype, at) in pairs])
 

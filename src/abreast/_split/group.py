@@ -50,12 +50,12 @@ class Group:
         """A whole tensor, as an operand of the pieces."""
         return tensor
 
-    def settled(self, grad: Tensor) -> Tensor:
+    def true_gradient(self, grad: Tensor) -> Tensor:
         """The true gradient of a whole tensor, from the one that autograd gives it."""
         return grad
 
-    def settle(self, result: Any) -> Any:
-        """Return whole tensors, having seen to it that the code that made them will get their true gradients."""
+    def correct_gradients(self, result: Any) -> Any:
+        """Return `result`. The code that made its whole tensors will get their true gradients in backward."""
         return result
 
     def before_mixing(self, name: str) -> None:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._dispatch.shell import flatten
 from abreast._dispatch.stack import SPLIT, no_modes
 from abreast._ops.op import Op
 from abreast._split import fallback
@@ -94,11 +93,6 @@ def is_per_device(owner: Any) -> bool:
 def run_opaque(op: Op, owner: Any, watched: Op) -> Any:
     """Run `owner`, a Function or scripted code, on split arguments. `watched` is `op` as it runs on gathered ones."""
     name = getattr(owner, "__name__", None) or getattr(owner, "name", "script")
-    if _torch.is_fsdp_hook(owner):  # It returns all arguments but the first, and only needs their gradients.
-        parts, rebuild = flatten(op.args[1:])
-        results = rebuild(op.func(op.args[0], *parts))
-        pairs = zip(results, op.args[1:], strict=True)
-        return tuple(y.viewing(x, x._meta) if isinstance(x, Split) else y for y, x in pairs)
     if is_per_device(owner):
         return _on_pieces(op, name, None)
     if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):

@@ -10,7 +10,6 @@ from torch import Tensor
 from abreast._devices import send
 from abreast._explain.report import warn_once
 from abreast._split.pieces import Frame
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Split, aliased, from_pieces
 from abreast._state.batch_axis import row_axes
 from abreast._state.join import Column, Join
@@ -29,7 +28,7 @@ def _row_axis(pieces: Sequence[Tensor], frame: Frame, lead: Split) -> int | None
 
 def join_results(results: list[Any], frame: Frame, lead: Split, splits: list[Split], name: str) -> Any:
     def refuse(what: str) -> NoReturn:
-        raise current_scope().refusal(
+        raise frame.op.transform.refusal(
             f"{name} is marked per_device, but returned {what}. Work it out outside the marked code."
         )
 
@@ -39,7 +38,7 @@ def join_results(results: list[Any], frame: Frame, lead: Split, splits: list[Spl
                 refuse(f"a number that differs between devices: {list(pieces)}")
             return first
         if (axis := _row_axis(pieces, frame, lead)) is None:
-            raise current_scope().refusal(
+            raise frame.op.transform.refusal(
                 f"{name} is marked per_device, but from {frame.rows()} rows it returned shapes "
                 f"{[tuple(piece.shape) for piece in pieces]}. Each result must keep a row for each row of the batch; "
                 "reduce outside the marked code."

@@ -12,7 +12,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd.copies import Copies
 from abreast._devices import send
-from abreast._dispatch.stack import SPLIT, running, suspended
+from abreast._dispatch.stack import SPLIT, suspended
 from abreast._dispatch.transform import Transform
 from abreast._explain.report import user_line
 from abreast._ops.op import Op
@@ -36,9 +36,6 @@ class Scope(Transform):
     gathers_buffers = False
     #: Whether one argument may have been computed from another.
     has_related_arguments = False
-    #: Among ranks: whether rows have been gathered, and the number of the call's first autograd node.
-    gathered = False
-    first_node = 0
 
     def __init__(self) -> None:
         self.copies = Copies()
@@ -54,8 +51,6 @@ class Scope(Transform):
         self.aranges: dict[int, Tensor] = {}
         #: Whether the user's code has waited for a device. Only then may a rule read an index back.
         self.waited = False
-        #: Among ranks: autograd nodes that lead to nothing but parameters and collectives.
-        self.own_nodes: set[Any] = set()
 
     def partition(self, group: Group, rows: int) -> Partition:
         """How to split an axis of `rows` that is not split yet."""
@@ -134,7 +129,3 @@ def _may_change_unseen(tensor: Tensor) -> bool:
         return False
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_inference() and _torch.is_eager()
     return is_plain and (tensor.requires_grad or tensor.numel() <= _LARGEST_FROZEN)
-
-
-def current_scope() -> Scope:
-    return running(Scope) or Scope()

@@ -17,9 +17,9 @@ from abreast._autograd.originals import sent
 from abreast._devices import Device, as_device, as_devices, move
 from abreast._dispatch.encoder import padding_zeroed
 from abreast._dispatch.gates import for_the_callers_checkpoint
+from abreast._distributed.fsdp import refuse
 from abreast._distributed.local_rows import own_rows
 from abreast._distributed.ranks import Ranks, check_batch, check_model, group_for
-from abreast._distributed.sharding import refuse
 from abreast._distributed.transform import RankTransform
 from abreast._explain.report import note_fallback, warn_once
 from abreast._split.arguments import Arguments, check_dims

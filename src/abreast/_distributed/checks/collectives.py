@@ -16,10 +16,11 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._dispatch.shell import Shell
-from abreast._distributed import places
-from abreast._distributed.digests import fingerprint
-from abreast._distributed.repeats import Collective, Repeats
-from abreast._distributed.world import World, current_world
+from abreast._distributed import regions
+from abreast._distributed.checks.overcounts import ModelCollective, Overcounts
+from abreast._distributed.digests import digest_of_contents
+from abreast._distributed.launch import current_world
+from abreast._distributed.world import World
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._state.tree import leaves
@@ -48,32 +49,32 @@ def _gathers() -> dict[Any, str]:
     return {getattr(dist, name): name for name in names if hasattr(dist, name)}
 
 
-def follow(repeats: Repeats, op: Op, run: places.Run) -> Any:
-    """Run an operation of the model. The collectives that do not come as one are left to `_gate`."""
+def follow(overcounts: Overcounts, op: Op, run: regions.Run) -> Any:
+    """Run an operation of the model. The collectives that are no single operation are left to `_gate`."""
     if (name := _functional_name(op)) is not None:
-        is_repeat = _is_repeat(repeats.world, name, op.tensors(), None)
+        is_overcount = _overcounts(overcounts.world, name, op.tensors(), None)
         result = run(op)
-        if is_repeat:
-            repeats.collected(Collective(name), op.tensors(), tensors_in(result))
+        if is_overcount:
+            overcounts.add(ModelCollective(name), op.tensors(), tensors_in(result))
         return result
     if _gathers_rows(op):
         result, is_rooted = run(op), op.func is dist.gather
         outputs = tensors_in(op.arg(1, "gather_list") if is_rooted else op.args[0])
-        repeats.collected(Collective(_gathers()[op.func], is_rooted=is_rooted), [], outputs)
+        overcounts.add(ModelCollective(_gathers()[op.func], is_rooted=is_rooted), [], outputs)
         return result
-    return repeats.follow(op, run)
+    return overcounts.follow(op, run)
 
 
 def _gathers_rows(op: Op) -> bool:
-    """One that is under way as it returns would miss the way back to the pieces."""
+    """With `async_op`, the values would arrive only after the fallback has written them back to the pieces."""
     return op.func in _gathers() and not op.kwargs.get("async_op") and any(isinstance(x, Shell) for x in op.tensors())
 
 
-def place_for(op: Op) -> str:
-    """The place for `op` to run in, once its split operands have been gathered."""
+def region_for(op: Op) -> str:
+    """The region for `op` to run in, once its split operands have been gathered."""
     if (name := _functional_name(op)) is not None:
         _refuse(name)
-    return places.UNCHECKED if _gathers_rows(op) and isinstance(places.innermost(), Repeats) else places.GATHERED
+    return regions.UNCHECKED if _gathers_rows(op) and isinstance(regions.innermost(), Overcounts) else regions.GATHERED
 
 
 def _functional_name(op: Op) -> str | None:
@@ -86,10 +87,10 @@ def _functional_name(op: Op) -> str | None:
 
 
 def _refuse(name: str) -> None:
-    raise RuntimeError(str(Collective(name)))
+    raise RuntimeError(str(ModelCollective(name)))
 
 
-def _is_repeat(world: World, name: str, inputs: list[Tensor], group: Any) -> bool:
+def _overcounts(world: World, name: str, inputs: list[Tensor], group: Any) -> bool:
     """Whether all ranks put the same in. Raises if so, unless the result can be followed."""
     objects = _torch.objects_in_flight()
     name += "_object" * bool(objects)
@@ -98,12 +99,12 @@ def _is_repeat(world: World, name: str, inputs: list[Tensor], group: Any) -> boo
     if any(isinstance(x, Shell) for x in leaves(objects or inputs)):
         _refuse(name)
     are_all_here = group is None or group.size() == world.size
-    if are_all_here and not world.is_same(fingerprint(objects or inputs), f"the model's own {name}"):
+    if are_all_here and not world.is_same(digest_of_contents(objects or inputs), f"the model's own {name}"):
         return False
     if objects and _are_scalars(objects[0]):  # Python may well take their mean.
-        Collective(name).warn()
+        ModelCollective(name).warn()
         return False
-    if name not in _FOLLOWED or places.innermost() is places.GATHERED:
+    if name not in _FOLLOWED or regions.innermost() is regions.GATHERED:
         _refuse(name)
     return True
 
@@ -117,11 +118,11 @@ def _gate(method: str, run: Callable[[], Any], group: Any, arguments: tuple[Any,
     world, name = current_world(), _NAMES[method]
     if world is None or any(group is own for own in (world.rows, world.gradients, world.host)) or group.size() < 2:
         return run()
-    place = places.innermost()
-    if place is None or place is places.UNCHECKED or _torch.backward_task() >= 0:
+    region = regions.innermost()
+    if region is None or region is regions.UNCHECKED or _torch.backward_task() >= 0:
         return run()
     if name == "send":  # Only two ranks are here, so values cannot be compared. But rows are the same on all.
-        if place is places.GATHERED or any(isinstance(x, Shell) for x in arguments[0]):
+        if region is regions.GATHERED or any(isinstance(x, Shell) for x in arguments[0]):
             _refuse(name)
         return run()
     reduces, is_rooted = name in ("all_reduce", "reduce"), name in ("reduce", "gather")
@@ -129,10 +130,10 @@ def _gate(method: str, run: Callable[[], Any], group: Any, arguments: tuple[Any,
     if isinstance(operation, dist.ReduceOp) and any(operation == getattr(dist.ReduceOp, x) for x in _IDEMPOTENT):
         return run()
     inputs = leaves(arguments[0 if reduces else 1])
-    if _is_repeat(world, name, inputs, group):
+    if _overcounts(world, name, inputs, group):
         is_here = not is_rooted or getattr(arguments[-1], "rootRank", group.rank()) == group.rank()
-        source = Collective(name, is_shared=group.size() == world.size, is_rooted=is_rooted)
-        place.collected(source, inputs, leaves(arguments[0]) if is_here else [])
+        source = ModelCollective(name, is_shared=group.size() == world.size, is_rooted=is_rooted)
+        region.add(source, inputs, leaves(arguments[0]) if is_here else [])
     return run()
 
 

@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._dispatch.stack import current_transform
-from abreast._distributed.lookups import Lookup
+from abreast._distributed.checks.operations import Lookup
 from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
 from abreast._split.partition import Partition
-from abreast._split.scope import current_scope
 from abreast._split.tensor import Split, is_spread
 
 _MEANT = "say so by passing the tensor through abreast.gather, in the model, before it is used."
@@ -29,12 +27,15 @@ class Origin:
     world: World
     #: Who has which rows of each argument of that call.
     partitions: Sequence[Partition]
-    #: The uses, by argument and line, that have been seen to be no rank's own indices. They are not checked again.
-    cleared: set[Any]
+    #: The uses, by argument and line, that have passed their check. They are not checked again.
+    checked: set[Any]
     #: What this rank passed; None if arithmetic has changed the values since.
     passed: Tensor | None
     #: The operations by which the model may have counted its groups.
     counted: list[str] = field(default_factory=list)
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        return self.world.exchange(numbers, f"a check of {self.name!r}")
 
 
 class _Values(NamedTuple):
@@ -47,60 +48,54 @@ class _Values(NamedTuple):
 
 
 def _summary(index: Tensor | None, axis: int = 0) -> _Values:
-    if index is None or not index.numel():
-        return _Values(0, -1, True)
-    first = torch.atleast_1d(index).movedim(axis, 0)
-    first = first.reshape(len(first), -1)[:, 0].long()
-    steps = first.diff()
-    are_groups = (first[0] == 0) & ((steps == 0) | (steps == 1)).all()
-    return _Values(len(first), *torch.stack([index.max().long(), are_groups.long()]).tolist())
+    with _torch.no_interception():
+        if index is None or not index.numel():
+            return _Values(0, -1, True)
+        first = torch.atleast_1d(index).movedim(axis, 0)
+        first = first.reshape(len(first), -1)[:, 0].long()
+        steps = first.diff()
+        are_groups = (first[0] == 0) & ((steps == 0) | (steps == 1)).all()
+        return _Values(len(first), *torch.stack([index.max().long(), are_groups.long()]).tolist())
 
 
-def _is_table(lookup: Lookup) -> bool:
-    """Whether the axis cannot hold the rows, as it is not theirs, is not written, and nothing has been gathered."""
-    if getattr(lookup.target, "axis", None) == lookup.axis or (lookup.writes and not is_spread(lookup.target)):
-        return False
-    return current_transform() is not None and not current_scope().gathered
-
-
-def _rows(lookup: Lookup, origin: Origin) -> Partition | None:
+def _rows(lookup: Lookup, origin: Origin, is_table: bool) -> Partition | None:
     """Who has which rows of the axis that is looked into, if it is one of rows."""
     target = lookup.target
     if isinstance(target, Split) and target.axis == lookup.axis:
         return target.partition
-    if isinstance(target, torch.nn.Parameter):
-        return None
     # A plain table may be `eye(len(x))`, but tokens and positions, which have more axes, do not pick from that.
-    if _is_table(lookup) and (is_spread(target) or lookup.indices.ndim != 1):
+    if isinstance(target, torch.nn.Parameter) or (is_table and (is_spread(target) or lookup.indices.ndim != 1)):
         return None
     return next((partition for partition in origin.partitions if partition.total == lookup.size), None)
 
 
-def judge(operation: str, lookup: Lookup, origin: Origin) -> None:
+def check_lookup(operation: str, lookup: Lookup, origin: Origin, may_have_gathered: bool) -> None:
     """Refuse indices that all lie within their own rank's number of rows, or that number its groups from 0."""
-    index, rows = lookup.indices, _rows(lookup, origin)
-    if (rows is None and not lookup.pools) or (use := (origin.name, operation, user_line())) in origin.cleared:
+    index, target = lookup.indices, lookup.target
+    # Until rows have been gathered, they are only on a split axis, or in a plain tensor that they are written to.
+    may_hold_rows = getattr(target, "axis", None) == lookup.axis or (lookup.writes and not is_spread(target))
+    is_table = not may_hold_rows and not may_have_gathered
+    rows = _rows(lookup, origin, is_table)
+    if (rows is None and not lookup.pools) or (use := (origin.name, operation, user_line())) in origin.checked:
         return
     here: Tensor | None = index.pieces[0] if isinstance(index, Split) else index
     if not is_spread(index) and origin.passed is not None:  # Some of all ranks' values would tell nothing.
         here = None
-    with _torch.no_interception():
-        numbers = [*_summary(here, getattr(index, "axis", 0) or 0), *_summary(origin.passed)]
-    theirs = origin.world.exchange(numbers, f"a check of {origin.name!r}")
-    is_clear = False
-    for start in (0, len(_Values._fields)):
+    theirs = origin.exchange([*_summary(here, getattr(index, "axis", 0) or 0), *_summary(origin.passed)])
+    can_tell = False
+    for start in (0, len(_Values._fields)):  # The indices as they are now, and as they were passed.
         values = {rank: _Values(*row[start:][:3]) for rank, row in enumerate(theirs) if row[start]}
         if rows is not None and rows.total and any(rank != rows.runs[0][0] for rank in values):
-            is_clear = True
+            can_tell = True
             if all(own.largest < rows.rows.get(rank, 0) for rank, own in values.items()):
                 error = _own_rows(operation, origin, rows)
-                reach = all(0 < own.largest == rows.rows[rank] - 1 for rank, own in values.items())
-                if reach or not (_is_table(lookup) or _may_be_classes(lookup, rows)):
+                reach_the_end = all(0 < own.largest == rows.rows[rank] - 1 for rank, own in values.items())
+                if reach_the_end or not (is_table or _may_be_classes(lookup, rows)):
                     raise error
-                if not _is_table(lookup):
+                if not is_table:
                     warn_once(f"Unless they are labels: {error}", category=UserWarning)
         elif rows is None and len(values) > 1:
-            is_clear = True
+            can_tell = True
             groups = [own.largest + 1 for own in values.values()]
             if _are_groups(list(values.values())) and lookup.size in (max(groups), sum(groups)):
                 message = f"{operation} pools rows by {_own_groups(origin, groups)}"
@@ -109,8 +104,8 @@ def judge(operation: str, lookup: Lookup, origin: Origin) -> None:
                 if origin.counted or has_rows or lookup.size == sum(groups):
                     raise ValueError(message)
                 warn_once(message, category=UserWarning)
-    if is_clear:
-        origin.cleared.add(use)
+    if can_tell:
+        origin.checked.add(use)
 
 
 def _may_be_classes(lookup: Lookup, rows: Partition) -> bool:
@@ -126,24 +121,22 @@ def _are_groups(values: list[_Values]) -> bool:
     return all(own.are_groups for own in values) and any(own.largest + 1 < own.length for own in values)
 
 
-def judge_masks(operation: str, numbers: Tensor, origin: Origin) -> None:
+def check_masks(operation: str, numbers: Tensor, origin: Origin) -> None:
     """Warn of masks that are made from numbers of groups. Sorted labels look the same, and masks need not pool."""
     if not isinstance(numbers, Split) or (numbers.axis, numbers.ndim) != (0, 1) or numbers.is_floating_point():
         return
-    if current_transform() is None or (use := (origin.name, operation, user_line())) in origin.cleared:
+    if (use := (origin.name, operation, user_line())) in origin.checked:
         return
-    with _torch.no_interception():
-        mine = _summary(numbers.pieces[0])
-    values = [_Values(*row) for row in origin.world.exchange(mine, f"a check of {origin.name!r}") if row[0]]
+    values = [_Values(*row) for row in origin.exchange(_summary(numbers.pieces[0])) if row[0]]
     if len(values) > 1 and (groups := [own.largest + 1 for own in values]) != [1] * len(values):
-        origin.cleared.add(use)
+        origin.checked.add(use)
         if _are_groups(values):
             warn_once(f"{operation} may single rows out by {_own_groups(origin, groups)}", category=UserWarning)
 
 
-def doubt_of(operation: str, origin: Origin) -> ValueError | None:
+def error_if_local(operation: str, origin: Origin) -> ValueError | None:
     """For values that cannot be followed further: the error, if they are a permutation or offsets of a rank's rows."""
-    if origin.passed is None or origin.passed.ndim != 1 or origin.name in origin.cleared:
+    if origin.passed is None or origin.passed.ndim != 1 or origin.name in origin.checked:
         return None
     with _torch.no_interception():
         values, rank = origin.passed.tolist(), origin.world.rank
@@ -152,20 +145,19 @@ def doubt_of(operation: str, origin: Origin) -> ValueError | None:
     is_permutation = len(values) > 2 and sorted(values) == list(range(len(values)))
     are_offsets = values[:1] == [0] and sorted(values) == values and len(values) > 1
     fits = [(is_permutation and n == len(values)) or (are_offsets and n == values[-1] != len(values)) for n in counts]
-    theirs = origin.world.exchange([len(values), *fits], f"a check of {origin.name!r}")
-    if len(theirs := [row for row in theirs if row[0]]) > 1:
+    if len(theirs := [row for row in origin.exchange([len(values), *fits]) if row[0]]) > 1:
         for index, partition in enumerate(origin.partitions, 1):
             if all(row[index] for row in theirs):
                 return _own_rows(operation, origin, partition)
-        origin.cleared.add(origin.name)
+        origin.checked.add(origin.name)
     return None
 
 
-def warn_of_shared(name: str, values: Tensor, rows: Partition, cleared: set[Any]) -> None:
+def warn_of_shared(name: str, values: Tensor, rows: Partition, checked: set[Any]) -> None:
     """For integers that the ranks share: warn, at first sight, of a permutation or edges of one rank's rows."""
-    if name in cleared:
+    if name in checked:
         return
-    cleared.add(name)
+    checked.add(name)
     counts, are_edges = set(rows.rows.values()), values.ndim == 2 and 2 in values.shape
     if len(rows.rows) < 2 or len(counts) > 1 or (count := counts.pop()) < 3 or not values.numel():
         return
@@ -180,7 +172,7 @@ def warn_of_shared(name: str, values: Tensor, rows: Partition, cleared: set[Any]
 
 
 def _own_rows(operation: str, origin: Origin, rows: Partition) -> ValueError:
-    counts = [rows.rows.get(rank, 0) for rank in range(origin.world.size)]
+    counts = origin.world.counts(rows)
     return ValueError(
         f"{operation} takes {origin.name!r}, which seems to count from each rank's own first row. But with "
         f"batch='local' the model sees all {rows.total} rows, of which the ranks have {counts}. Before the call, add "

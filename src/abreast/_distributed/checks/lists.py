@@ -1,8 +1,8 @@
 """Refuses lists that have an entry for each of a rank's samples, under `batch="local"`.
 
 Lists are never joined, so the model would get the whole batch beside a list for part of it. Most such lists differ
-between ranks, and the call's first exchange refuses them. The others look like a list of views, or of sizes, that is
-as long as the rank's batch by chance. They show by what the model does.
+between ranks, and the call's first exchange refuses them. The others cannot be told from a list of views or sizes
+that is as long as the rank's batch by chance, so abreast watches what the model does.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast._distributed.lookups import picked_rows
-from abreast._distributed.places import Run, verb
+from abreast._distributed.checks.operations import picked_rows, verb
+from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
 from abreast._ops.op import Op
 from abreast._ops.operands import ATOMS
@@ -30,7 +30,7 @@ REPAIR = (
 )
 
 
-class Suspect:
+class SampleList:
     """Watches a call whose argument `name` may be such a list, and raises if the model goes through the samples."""
 
     def __init__(self, name: str, length: int, rows: Partition, dim: int) -> None:
@@ -45,7 +45,7 @@ class Suspect:
             f"joined. {REPAIR} If it is not such a list, name it in dims: with the batch axis of its tensors, or None."
         )
 
-    def follow(self, op: Op, run: Run) -> Any:
+    def see(self, op: Op) -> None:
         name = verb(op)
         if name == "pad_sequence" and any(isinstance(x, Split) for x in op.tensors()):
             raise self.error("the model pads sequences to make a batch")
@@ -56,7 +56,6 @@ class Suspect:
                 self._picked.setdefault(user_line(), set()).add(entry[0] if isinstance(entry, range) else entry)
             elif entry is ... or (_is_list(entry) and len(entry) == self.length):
                 raise self.error(f"the model picks rows with {op.name}")
-        return run(op)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -87,17 +86,17 @@ def _lists(value: Any, path: str) -> Iterator[tuple[str, Any]]:
                 yield from _lists(item, f"{path}[{key!r}]")
 
 
-def suspect(
-    arguments: Arguments, partitions: dict[int, Partition], rows: Partition, ranks: int, cleared: set[str]
-) -> Suspect | None:
+def check_arguments(
+    arguments: Arguments, partitions: dict[int, Partition], rows: Partition, world: World, checked: set[str]
+) -> SampleList | None:
     """Raise, warn or return a watcher, if an argument may be such a list. All ranks decide alike.
 
-    `cleared` has the paths of the lists that have been of another length than the rank's batch. It is updated.
+    `checked` has the paths of the lists that have been of another length than the rank's batch. It is updated.
     """
     if not any(True for value in (*arguments.args, *arguments.kwargs.values()) for _ in _lists(value, "")):
         return None
     given = set(map(id, (*arguments.args, *arguments.kwargs.values())))
-    counts, found = {rows.rows.get(rank, 0) for rank in range(ranks)}, None
+    counts, found = set(world.counts(rows)), None
     for name, argument in by_name(arguments.function, arguments.args, arguments.kwargs).items():
         for path, value in _lists(argument, name):
             if value is argument and id(value) not in given:  # It is `*args`.
@@ -106,8 +105,8 @@ def suspect(
             # With no other rows to go by, samples of one shape cannot be told from views of one batch.
             is_all = len(own) == len(partitions) == len(value) > 1 and len({(x.shape, x.dtype) for x in own}) == 1
             if counts != {len(value)}:
-                cleared.add(path)
-            if path in cleared and not is_all:
+                checked.add(path)
+            if path in checked and not is_all:
                 continue
             if any(partitions[id(x)] is not rows for x in own):
                 raise ValueError(
@@ -119,7 +118,7 @@ def suspect(
             # Samples would have the batch's length by chance, and feature maps have it at every size.
             if name in arguments.dims or (are_tensors and len({x.shape for x in own}) > 1):
                 continue
-            found = found or Suspect(path, len(value), rows, arguments.dim)
+            found = found or SampleList(path, len(value), rows, arguments.dim)
             if isinstance(value, list) and (is_all or not are_tensors):
                 warn_once(
                     f"With batch='local' lists are never joined, and {path!r} may have an entry for each of the "

@@ -13,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._dispatch.shell import Shell
-from abreast._distributed.places import MOVES, Run, verb
+from abreast._distributed.checks.operations import MOVES, verb
+from abreast._distributed.regions import Run
 from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
 from abreast._ops.op import Op
@@ -35,8 +36,8 @@ _EPSILON = 1e-3
 _RIGHT, _UNSEEN, _WRONG = range(3)
 
 
-class Collective:
-    """One that the model is making. It is shared if all ranks make it, and rooted if one alone gets the result."""
+class ModelCollective:
+    """It is shared if all ranks make it, and rooted if one alone gets the result."""
 
     def __init__(self, name: str, *, is_shared: bool = True, is_rooted: bool = False) -> None:
         self.name, self.is_shared, self.is_rooted, self.where = name, is_shared, is_rooted, user_line()
@@ -53,8 +54,10 @@ class Collective:
 
 
 @dataclass
-class _Repeat:
-    source: Collective
+class _Overcount:
+    """What is known of a tensor that comes from the collective `source`."""
+
+    source: ModelCollective
     #: The values are too large by this power of the number of ranks. With 0, the copies lie side by side.
     power: int
     is_used: bool = False
@@ -64,34 +67,34 @@ def _key(tensor: Tensor) -> int:
     return id(tensor) if isinstance(tensor, Shell) else _torch.storage_id(tensor)
 
 
-class Repeats:
-    """Those of one call. `batch` is its number of rows, if known."""
+class Overcounts:
+    """The overcounted tensors of one call. `batch` is its number of rows, if known."""
 
     def __init__(self, world: World, batch: int | None) -> None:
         self.world, self.batch = world, batch
-        # What is known of each so far.
-        self._states: dict[Collective, int] = {}
-        # Each keeps its tensor, so that no other takes its key.
-        self._repeats: dict[int, tuple[Tensor, _Repeat]] = {}
+        # What has become of each collective's result so far.
+        self._states: dict[ModelCollective, int] = {}
+        # By `_key`. Each entry keeps its tensor, so that no other takes its key.
+        self._tensors: dict[int, tuple[Tensor, _Overcount]] = {}
         # The tensors that have just been multiplied by the number of ranks, with 1, or divided by it, with -1.
         self._scaled = WeakIdKeyDictionary()
 
-    def collected(self, source: Collective, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def add(self, source: ModelCollective, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """`outputs` is empty on a rank that does not get the result."""
         is_sum = source.name in ("all_reduce", "reduce")
         if not is_sum or any(self._scaled.get(x) != -1 for x in inputs):
             self._states[source] = _RIGHT if outputs else _UNSEEN
-            self._note(outputs, _Repeat(source, int(is_sum)))
+            self._note(outputs, _Overcount(source, int(is_sum)))
 
-    def _note(self, tensors: list[Tensor], repeat: _Repeat) -> None:
-        self._repeats |= {_key(x): (x, repeat) for x in tensors}
+    def _note(self, tensors: list[Tensor], overcount: _Overcount) -> None:
+        self._tensors |= {_key(x): (x, overcount) for x in tensors}
 
-    def _of(self, tensor: Tensor) -> _Repeat | None:
-        return self._repeats.get(_key(tensor), (None, None))[1]
+    def _of(self, tensor: Tensor) -> _Overcount | None:
+        return self._tensors.get(_key(tensor), (None, None))[1]
 
     def follow(self, op: Op, run: Run) -> Any:
-        if self._repeats and (repeats := list(filter(None, map(self._of, op.tensors())))):
-            return self._use(op, run, repeats)
+        if self._tensors and (found := list(filter(None, map(self._of, op.tensors())))):
+            return self._use(op, run, found)
         result = run(op)
         if isinstance(result, Tensor) and op.args:
             first = op.args[0]
@@ -111,8 +114,8 @@ class Repeats:
         divisor = round(1 / number if name == "mul" else number, 6)
         return -(divisor == size or (bool(self.batch) and divisor > 0 and divisor % (size * (self.batch or 1)) == 0))
 
-    def _use(self, op: Op, run: Run, repeats: list[_Repeat]) -> Any:
-        name, source, is_first = verb(op), repeats[0].source, self._of(op.tensors()[0]) is not None
+    def _use(self, op: Op, run: Run, found: list[_Overcount]) -> Any:
+        name, source, is_first = verb(op), found[0].source, self._of(op.tensors()[0]) is not None
         power: int | None = None
         if name in _TO_PYTHON or op.name in _TO_PYTHON:
             source.warn()
@@ -120,9 +123,9 @@ class Repeats:
         elif name in ("bool", "is_nonzero") or (is_first and name in ("zero", "fill")):
             is_right = True
         elif name in _CARRYING:
-            is_right, power = True, repeats[0].power
+            is_right, power = True, found[0].power
         else:
-            is_right, power = self._summed(op, name, repeats) if repeats[0].power else _side_by_side(op, name, repeats)
+            is_right, power = self._summed(op, name, found) if found[0].power else _side_by_side(op, name, found)
         if not is_right and op.written():
             self._refuse(source)
         result = run(op)
@@ -130,22 +133,22 @@ class Repeats:
             if not tensors_in(result) or name.endswith("_like") or name.startswith("new"):
                 return result  # It asked only for a shape or the like.
             self._refuse(source)
-        for each in repeats:
+        for each in found:
             each.is_used = True
         if power is not None:
-            self._note(tensors_in(result), _Repeat(source, power))
+            self._note(tensors_in(result), _Overcount(source, power))
         for x in op.written() if power is None else ():
-            self._repeats.pop(_key(x), None)
+            self._tensors.pop(_key(x), None)
         return result
 
-    def _summed(self, op: Op, name: str, repeats: list[_Repeat]) -> tuple[bool, int | None]:
+    def _summed(self, op: Op, name: str, found: list[_Overcount]) -> tuple[bool, int | None]:
         """Whether `op` may take these sums, and the power of its result; None if that is as on one device."""
         operands, other = op.tensors(), op.arg(1, "other")
         is_small = type(other) in (int, float) and abs(other) <= _EPSILON
         is_vote = is_small or (name in ("eq", "ne") and type(other) in (int, float) and other == self.world.size)
         if name in _TRUTHS or (name in _COMPARISONS and is_vote):
             return True, None
-        powers = [self._scaled.get(x, 0) if (repeat := self._of(x)) is None else repeat.power for x in operands]
+        powers = [self._scaled.get(x, 0) if (overcount := self._of(x)) is None else overcount.power for x in operands]
         if name == "mul":
             return True, sum(powers) + self._power(op) or None
         if name in _DIVISIONS:
@@ -153,20 +156,20 @@ class Repeats:
         if name in ("rtruediv", "rdiv", "reciprocal"):
             return True, -powers[0]
         is_linear = name in ("add", "sub") and (is_small or (len(operands) > 1 and len(set(powers)) == 1))
-        return is_linear or name in ("sum", "mean", "neg"), repeats[0].power
+        return is_linear or name in ("sum", "mean", "neg"), found[0].power
 
-    def _refuse(self, source: Collective) -> None:
+    def _refuse(self, source: ModelCollective) -> None:
         if not (source.is_rooted and source.is_shared):
             raise RuntimeError(str(source))
         self._states[source] = _WRONG  # The other ranks hear of it as the call ends.
 
     def finish(self, result: Any) -> None:
-        """Raise if repeated values are returned, or if no rank has been seen to use them. One alone may log them."""
+        """Raise if overcounted values are returned, or if no rank was seen to use them. One rank alone may log them."""
         if not (states := self._states):
             return
-        for _, repeat in self._repeats.values():
-            states[repeat.source] = max(states[repeat.source], _RIGHT if repeat.is_used else _UNSEEN)
-        states |= {repeat.source: _WRONG for repeat in map(self._of, leaves(result)) if repeat is not None}
+        for _, overcount in self._tensors.values():
+            states[overcount.source] = max(states[overcount.source], _RIGHT if overcount.is_used else _UNSEEN)
+        states |= {overcount.source: _WRONG for overcount in map(self._of, leaves(result)) if overcount is not None}
         shared = [source for source in states if source.is_shared]
         rows = self.world.exchange([states[source] for source in shared], "the end of a call") if shared else []
         for source, theirs in zip(shared, zip(*rows, strict=False), strict=False):
@@ -175,8 +178,8 @@ class Repeats:
             raise RuntimeError(str(wrong))
 
 
-def _side_by_side(op: Op, name: str, repeats: list[_Repeat]) -> tuple[bool, int | None]:
-    """`Repeats._summed`, for gathered copies."""
+def _side_by_side(op: Op, name: str, found: list[_Overcount]) -> tuple[bool, int | None]:
+    """`Overcounts._summed`, for gathered copies."""
     operands = op.tensors()
     if name in _REDUCTIONS and len(operands) == 1:
         dim = op.arg(1, "dim")
@@ -184,8 +187,8 @@ def _side_by_side(op: Op, name: str, repeats: list[_Repeat]) -> tuple[bool, int 
         if 0 not in dims and -operands[0].ndim not in dims:
             return True, 0
         return True, 1 if name == "sum" else None
-    is_alone = all(not x.ndim for x in operands) or len(repeats) == len(operands)
+    is_alone = all(not x.ndim for x in operands) or len(found) == len(operands)
     # Python's `sum` adds the parts of one gather, and starts from 0.
-    if name == "add" and len(repeats) == len(operands) and len({repeat.source for repeat in repeats}) == 1:
+    if name == "add" and len(found) == len(operands) and len({overcount.source for overcount in found}) == 1:
         return True, int(len(operands) > 1 or op.arg(1, "other") == 0)
-    return name in _POINTWISE and is_alone and not any(repeat.power for repeat in repeats), 0
+    return name in _POINTWISE and is_alone and not any(overcount.power for overcount in found), 0

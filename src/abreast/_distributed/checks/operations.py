@@ -1,4 +1,4 @@
-"""Which operands of an operation are indices, and into which axis."""
+"""What the checks know of operations: which only move values, which operands are indices, and into which axis."""
 
 from __future__ import annotations
 
@@ -15,6 +15,23 @@ _POOLING = frozenset("index_add index_reduce scatter_add scatter_reduce".split()
 _WRITING = _POOLING | {"index_copy", "index_fill", "scatter"}
 # The position of `dim` among the arguments.
 _CUTTING = {"select": 1, "narrow": 1, "unbind": 1, "split": 2, "chunk": 2, "tensor_split": 2}
+_PREFIXED = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod".split()} | {"__radd__", "__rmul__"}
+#: Operations whose results hold the values of their operands.
+MOVES = frozenset(
+    """
+    getitem select narrow unbind split chunk tensor_split index_select masked_select gather take_along_dim
+    view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to
+    t T mT transpose permute movedim swapaxes flip roll repeat repeat_interleave tile pad where masked_fill
+    cat concat concatenate stack hstack vstack copy clone contiguous detach data as_tensor
+    to cpu cuda type type_as long int short float double half bfloat16 clamp clamp_min clamp_max clip
+    """.split()
+)
+
+
+def verb(op: Op) -> str:
+    """One name for `add`, `add_`, `__add__` and `__iadd__`."""
+    name = op.name.partition(".")[0]
+    return name[3:-2] if name in _PREFIXED else name.strip("_")
 
 
 class Lookup(NamedTuple):

@@ -13,9 +13,9 @@ from typing import Any
 
 from abreast import _torch
 from abreast._dispatch.shell import Shell
-from abreast._distributed import places
-from abreast._distributed.digests import fingerprint
-from abreast._distributed.world import current_world
+from abreast._distributed import regions
+from abreast._distributed.digests import digest_of_contents
+from abreast._distributed.launch import current_world
 from abreast._explain.report import warn_once
 from abreast._state.tree import leaves
 
@@ -31,7 +31,7 @@ def watch_metrics() -> None:
 
 
 def _mark(metric: Any) -> None:
-    if places.innermost() not in (None, places.UNCHECKED):
+    if regions.innermost() not in (None, regions.UNCHECKED):
         vars(metric)[_MARK] = True
 
 
@@ -46,7 +46,7 @@ def _sync(
 ) -> None:
     if should_sync and (process_group or metric.process_group) is None:
         should_sync = not _is_whole(metric, kwargs.get("distributed_available") or metric.distributed_available_fn)
-    places.within(places.UNCHECKED, partial(stock, metric, dist_sync_fn, process_group, should_sync, *args, **kwargs))
+    regions.within(regions.UNCHECKED, partial(stock, metric, dist_sync_fn, process_group, should_sync, *args, **kwargs))
 
 
 def _is_whole(metric: Any, is_distributed: Any) -> bool:
@@ -58,7 +58,7 @@ def _is_whole(metric: Any, is_distributed: Any) -> bool:
         return True
     if not is_marked and world.batch != "whole":
         return False
-    name, is_same = type(metric).__name__, world.is_same(fingerprint(metric.metric_state), "a metric's state")
+    name, is_same = type(metric).__name__, world.is_same(digest_of_contents(metric.metric_state), "a metric's state")
     if is_same and not is_marked and metric.update_count:
         warn_once(
             f"{name} has the same state on every rank, and is about to add them up. If each rank has shown it the "

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._dispatch.shell import flatten
-from abreast._distributed.collectives import Averaged
-from abreast._distributed.reducer import is_relay
+from abreast._distributed.collectives import replicated
+from abreast._distributed.reducer import is_reducers_hook
 from abreast._distributed.world import World
 from abreast._ops.op import Op
-from abreast._ops.operands import map_operands
 from abreast._state.modules import skip_flatten_parameters
 from abreast._state.tree import leaves, map_tree
 
@@ -37,7 +36,7 @@ def unsharded(tensor: Any, world: World) -> Tensor:
     from torch.distributed.tensor import Partial
 
     if tensor.placements[0].is_partial():  # A sum over a weight, say, which takes no other partial gradient.
-        return Averaged.apply(tensor.full_tensor(), world)
+        return replicated(tensor.full_tensor(), world)
     return tensor.full_tensor(grad_placements=[Partial("avg")])
 
 
@@ -53,7 +52,7 @@ def check_shardable(model: nn.Module) -> None:
 
 
 def _check_hooks(name: str, hooks: Iterable[Any]) -> None:
-    if not all(map(is_relay, hooks)):
+    if not all(map(is_reducers_hook, hooks)):
         refuse(
             f"gradient hooks on parameters, such as {name!r}, which would never fire. Call "
             "register_post_accumulate_grad_hook after wrapping, or edit .grad after backward"
@@ -61,7 +60,7 @@ def _check_hooks(name: str, hooks: Iterable[Any]) -> None:
 
 
 class _Parameters(torch.autograd.Function):
-    """Stands in the graph for the sharded parameters, which FSDP keeps out of it, to notice a pass that names them."""
+    """Puts the sharded parameters in the graph, where FSDP does not, to refuse a pass that has them as `inputs`."""
 
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:
@@ -76,7 +75,7 @@ class _Parameters(torch.autograd.Function):
         return (None,) * ctx.count
 
 
-class _Depending(torch.autograd.Function):
+class _Link(torch.autograd.Function):
     """The identity on a result, which then depends on `_Parameters`."""
 
     @staticmethod
@@ -132,8 +131,8 @@ class _Root(nn.Module):
         return flatten(leaves(results))[0]
 
 
-class Shards:
-    """Shards a model, a block at a time, and stands where a `Reducer` would."""
+class FullyShard:
+    """FullyShard a model, a block at a time, and takes the place of a `Reducer`."""
 
     def __init__(self, model: nn.Module, world: World, device: torch.device) -> None:
         from torch.distributed.device_mesh import DeviceMesh
@@ -144,16 +143,16 @@ class Shards:
         blocks = [block for block in _blocks(model) if (own := _uses(block)) and own.items() <= uses.items()]
         blocks = [block for block in dict.fromkeys(blocks) if not isinstance(block, torch.jit.ScriptModule)]
         self._root: Any = _Root(model)
-        self._world, self._syncing = world, True
-        #: The whole parameters that FSDP lends a unit while it runs: their ids, and their storages.
+        self._world, self.syncing = world, True
+        #: The whole parameters that FSDP gives a unit while it runs: their ids, and their storages.
         self._whole: set[int] = set()
-        self._lent: set[int] = set()
+        self._whole_storages: set[int] = set()
         originals = list(model.parameters())
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # cuDNN would move the weights out of the buffer that FSDP fills.
                 vars(module)["flatten_parameters"] = skip_flatten_parameters
         for block in blocks:
-            block.register_forward_hook(lambda _, __, result: self._lasting(result))
+            block.register_forward_hook(lambda _, __, result: self._safe_result(result))
         for unit in (*blocks, self._root):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
             self._note_once(unit)
@@ -168,22 +167,22 @@ class Shards:
         def note(*_: Any) -> None:
             whole = [p for p in unit.parameters() if not is_sharded(p)]
             self._whole.update(map(id, whole))
-            self._lent.update(map(_torch.storage_id, whole))
+            self._whole_storages.update(map(_torch.storage_id, whole))
             handle.remove()
 
         handle = unit.register_forward_pre_hook(note)
 
-    def _lasting(self, result: Any) -> Any:
-        """FSDP frees a unit's parameters as it returns. And it hooks each result, which a write to a view undoes."""
+    def _safe_result(self, result: Any) -> Any:
+        """Copies each result that is a parameter, which FSDP frees, or a view, whose hook a write would remove."""
 
-        def lasting(y: Tensor) -> Tensor:
+        def safe(y: Tensor) -> Tensor:
             parts = flatten([y])[0]
-            is_lent = not self._lent.isdisjoint(map(_torch.storage_id, parts))
-            return y.clone() if is_lent or (y.requires_grad and any(map(_torch.is_view, parts))) else y
+            is_freed = not self._whole_storages.isdisjoint(map(_torch.storage_id, parts))
+            return y.clone() if is_freed or (y.requires_grad and any(map(_torch.is_view, parts))) else y
 
-        return map_tree(lasting, result)
+        return map_tree(safe, result)
 
-    def fitted(self, op: Op) -> Op:
+    def with_whole_weights(self, op: Op) -> Op:
         """`op`, with sharded weights made whole where they meet other tensors. Refuses a write that would be lost."""
         if op.name in ("register_hook", "register_post_accumulate_grad_hook") and op.args[0] in self:
             refuse(f"{op.name} on a parameter inside a call, where it would see this rank's gradient alone")
@@ -194,7 +193,7 @@ class Shards:
                 return op
         if len(set(map(is_sharded, op.tensors()))) < 2:
             return op
-        return Op(op.func, *map_operands(self._plain, (op.args, op.kwargs)))
+        return op.mapped(self._plain)
 
     def _plain(self, tensor: Tensor) -> Tensor:
         return unsharded(tensor, self._world) if is_sharded(tensor) else tensor
@@ -202,18 +201,13 @@ class Shards:
     def _loses(self, op: Op, written: Tensor) -> bool:
         if is_sharded(written):
             return op.name == "data="
-        return _torch.storage_id(written) in self._lent and not _torch.in_fsdp()
+        return _torch.storage_id(written) in self._whole_storages and not _torch.in_fsdp()
 
     def __contains__(self, parameter: object) -> bool:
         return id(parameter) in self._whole
 
-    @property
-    def syncing(self) -> bool:
-        return self._syncing
-
-    @syncing.setter
-    def syncing(self, value: bool) -> None:
-        self._syncing = value
+    def set_syncing(self, value: bool) -> None:
+        self.syncing = value
         self._root.set_requires_gradient_sync(value)
 
     def run(self, call: Callable[[], Any]) -> Any:
@@ -223,18 +217,18 @@ class Shards:
         try:
             # FSDP keeps the tensors that it makes in a first call, and could not write to those of inference mode.
             with torch.inference_mode(False), torch.set_grad_enabled(recorded):
-                self._root(lambda: self._lasting(map_tree(self._plain, call())), results)
+                self._root(lambda: self._safe_result(map_tree(self._plain, call())), results)
         except BaseException:
             if hasattr(self._root, "reset_iter_state"):  # Since torch 2.13.
                 self._root.reset_iter_state()
             raise
-        return self._depending(results[0], first) if recorded else results[0]
+        return self._linked_to_parameters(results[0], first) if recorded else results[0]
 
     def _check_hooks(self) -> None:
         for name, parameter in self._root.model.named_parameters():
             _check_hooks(name, (_torch.hook_table(parameter) or {}).values())
 
-    def _depending(self, result: Any, first: int) -> Any:
+    def _linked_to_parameters(self, result: Any, first: int) -> Any:
         # Autograd would fire the hooks that follow accumulation, which is FSDP's to do.
         trained = [p for p in self._root.parameters() if p.requires_grad and is_sharded(p) and not _torch.has_hooks(p)]
         parameters = _Parameters.apply(*trained)
@@ -242,14 +236,14 @@ class Shards:
             return result
         parameters.grad_fn.register_prehook(lambda _: self._check_hooks())  # Some may come after the call.
 
-        def depending(y: Tensor) -> Tensor:
+        def linked(y: Tensor) -> Tensor:
             parts, rebuild = flatten([y])
             is_new = any(part.grad_fn is not None and _torch.node_number(part.grad_fn) >= first for part in parts)
-            return rebuild([_Depending.apply(part, parameters) for part in parts])[0] if is_new else y
+            return rebuild([_Link.apply(part, parameters) for part in parts])[0] if is_new else y
 
-        return map_tree(depending, result)
+        return map_tree(linked, result)
 
-    def begin(self, *_: Any) -> None:
-        """Told that backward has reached a call's result."""
+    def begin(self) -> None:
+        """Backward has reached a call's result."""
         if torch.is_grad_enabled():
             refuse("a gradient of a gradient (create_graph=True)")
