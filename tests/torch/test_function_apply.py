@@ -59,7 +59,8 @@ for alias in (*aliases, Centre.apply, WithSetup.apply, Late.apply):
     model = abreast.DataParallel(Model(alias), ["cpu", "cpu"])
     check(lambda: model(torch.ones(4)), model.weight)
 
-assert centre(x).grad_fn.name() == "CentreBackward" and centre(x).grad_fn.next_functions[0][0].variable is x
+y = centre(x)
+assert y.grad_fn.name() == "CentreBackward" and y.grad_fn.next_functions[0][0].variable is x
 with torch.no_grad():
     assert not centre(x).requires_grad
 for bad in (lambda: failing(x), lambda: with_setup(x, nonsense=1), lambda: centre()):

@@ -52,8 +52,8 @@ harmless = dict(
     reroute_function_apply=[opaque], reroute_scripts=[opaque], reroute_variable=[through], reroute_checkpoint=[through],
     reroute_compiled_code=[nothing], reroute_backward=[through], wrap_module_backward_hooks=[lambda hook: hook],
     on_buffer_registration=[nothing], before_optimizer_step=[nothing], reroute_grouping=[Kind, nothing],
-    watch_norm_clipping=[nothing], reroute_collectives=[["allreduce"], lambda name, run, *_: run()],
-    watch_metric_updates=[nothing], reroute_metric_sync=[through],
+    watch_norm_clipping=[nothing], reroute_collectives=[("allreduce",), lambda name, run, *_: run()],
+    watch_metric_updates=[torchmetrics.Metric, nothing], reroute_metric_sync=[torchmetrics.Metric, through],
 )
 assert list(harmless) == NAMES
 patches.TESTED_VERSIONS.update(torch=("0.0",), torchmetrics=("0.0",))

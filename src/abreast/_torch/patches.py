@@ -37,23 +37,23 @@ class Patch:
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self._callbacks: set[Any] = set()
+        self._installed: set[Any] = set()
         self._failure: Exception | None = None
 
     def __call__(self, *args: Any, **options: Any) -> None:
-        """Install the patch with the callback `args[-1]`, unless that has been done."""
-        if args[-1] not in self._callbacks:
+        """Install the patch, unless that has been done with these `args`. The last of them is the callback."""
+        if args not in self._installed:
             with self._lock:
-                if args[-1] not in self._callbacks:
+                if args not in self._installed:
                     self._add(args, options)
-                    self._callbacks.add(args[-1])
+                    self._installed.add(args)
 
     def _add(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        version, tested = sys.modules[self.library].__version__, TESTED_VERSIONS[self.library]
+        version, tested = getattr(sys.modules[self.library], "__version__", ""), TESTED_VERSIONS[self.library]
         release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", version)
         if self._failure is None:
             try:
-                if self._callbacks or (release and release[1] in tested):
+                if self._installed or (release and release[1] in tested):
                     self.install(*args, **options)
                 else:
                     self._install_and_test(args[:-1], args[-1], options)

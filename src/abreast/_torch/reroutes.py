@@ -6,7 +6,7 @@ import copy
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce, wraps
 from typing import Any, NamedTuple
 
@@ -180,7 +180,7 @@ def norm_clipping(look: Callable[[list[torch.Tensor]], None]) -> None:
         _rewrap(decorated, watched)
 
 
-def collectives(names: Collection[str], gate: _Gate) -> None:
+def collectives(names: Sequence[str], gate: _Gate) -> None:
     """Send those of these methods that ProcessGroup has to `gate(name, run, group, arguments)`.
 
     Every collective of `torch.distributed` ends in one, also where no mode sees it, as inside an autograd Function.
@@ -197,9 +197,8 @@ def collectives(names: Collection[str], gate: _Gate) -> None:
         setattr(kind, name, gated(name, getattr(kind, name)))
 
 
-def metric_updates(look: _Gate) -> None:
+def metric_updates(kind: Any, look: _Gate) -> None:
     """Call `look(metric)` as any Metric's `update` begins. A model may update one that is none of its submodules."""
-    kind = sys.modules["torchmetrics"].Metric
     stock = kind.__setattr__
 
     @wraps(stock)
@@ -211,8 +210,7 @@ def metric_updates(look: _Gate) -> None:
     kind.__setattr__ = __setattr__
 
 
-def metric_sync(gate: _Gate) -> None:
+def metric_sync(kind: Any, gate: _Gate) -> None:
     """Send the `sync(...)` of any torchmetrics Metric to `gate(stock, metric, ...)`."""
-    kind = sys.modules["torchmetrics"].Metric
     stock = kind.sync
     kind.sync = wraps(stock)(lambda *args, **kwargs: gate(stock, *args, **kwargs))

@@ -6,7 +6,7 @@ Each first calls `use(probe)`, which puts `probe` in place of the patch's callba
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -101,20 +101,20 @@ def norm_clipping(use: _Use) -> bool:
     return list(map(id, seen)) == [id(x.grad), id(x)]
 
 
-def collectives(use: _Use, names: Collection[str]) -> bool:
+def collectives(use: _Use, names: Sequence[str]) -> bool:
     use(lambda name, run, group, arguments: name)
     unconnected = torch.distributed.ProcessGroup(torch._C._distributed_c10d.HashStore(), 0, 1)
     return torch.distributed.all_reduce(torch.ones(1), group=unconnected, async_op=True) in names
 
 
-def metric_updates(use: _Use) -> bool:
+def metric_updates(use: _Use, kind: type) -> bool:
     metric, seen = sys.modules["torchmetrics"].SumMetric(), list[Any]()
     use(seen.append)
     metric.update(1.0)
     return len(seen) == 1
 
 
-def metric_sync(use: _Use) -> bool:
+def metric_sync(use: _Use, kind: type) -> bool:
     metric, seen = sys.modules["torchmetrics"].SumMetric(sync_on_compute=False), list[Any]()
     use(lambda stock, metric, **_: seen.append(metric))
     metric.compute()

@@ -138,4 +138,4 @@ def _gate(method: str, run: Callable[[], Any], group: Any, arguments: tuple[Any,
 
 
 def install() -> None:
-    _torch.reroute_collectives(_NAMES, _gate)
+    _torch.reroute_collectives(tuple(_NAMES), _gate)

@@ -25,9 +25,9 @@ _MARK = "_updated_in_abreast_call"
 
 def watch_metrics() -> None:
     """Does nothing unless the program has imported torchmetrics."""
-    if hasattr(sys.modules.get("torchmetrics"), "Metric"):
-        _torch.watch_metric_updates(_mark)
-        _torch.reroute_metric_sync(_sync)
+    if (kind := getattr(sys.modules.get("torchmetrics"), "Metric", None)) is not None:
+        _torch.watch_metric_updates(kind, _mark)
+        _torch.reroute_metric_sync(kind, _sync)
 
 
 def _mark(metric: Any) -> None:
