@@ -19,9 +19,11 @@ from abreast._microbatches.separate import joined
 from abreast._microbatches.split import MicrobatchSplit
 from abreast._ops.op import Op
 from abreast._placement.run import routing
+from abreast._placement.run.crossing import Crossing
 from abreast._placement.run.pipeline import Needs, Pipeline
 from abreast._placement.run.placement import Placement, is_sealed
 from abreast._placement.run.scopes import ending_with
+from abreast._placement.run.shared import shared_by_calls
 from abreast._split.group import cut_up, put_together
 from abreast._split.partition import even
 from abreast._split.tensor import Split, from_pieces
@@ -51,6 +53,10 @@ class ExactPipeline(Pipeline):
         with super().active(), self.split.active():
             yield
 
+    def run(self, func: Callable[..., Any], crossing: Crossing, home: torch.device) -> Any:
+        with shared_by_calls(self.placement.model).alone(self.placement):
+            return super().run(func, crossing, home)
+
     def successor(self) -> Callable[[], ExactPipeline]:
         placement, stage, split = self.placement, self.stage, self.split.successor()
 
@@ -66,9 +72,8 @@ class ExactPipeline(Pipeline):
             return op.run()
         for storage in map(_torch.storage_id, op.written()):
             if storage in self._statistics:
-                self.split.group.refuse_statistics(
-                    f"The BatchNorm with {self._state[storage]}, as batch_norm in training mode,"
-                )
+                norm = f"The BatchNorm with {self._state[storage]}, as batch_norm in training mode,"
+                self.split.group.refuse_statistics(norm)
             if storage in self._state and op.name != "requires_grad_":
                 self.split.group.refuse_repeat(f"{op.name} changes {self._state[storage]} in place")
         return super().plain(op)
@@ -89,7 +94,7 @@ class ExactPipeline(Pipeline):
         others = [tensor for tensor in batch.tensors if tensor is not first or not is_cut]
         whole = with_rows[1:] if is_cut else with_rows
         split.from_batch.update(x.untyped_storage() for x, _ in whole if x.layout == torch.strided)
-        self._state = {_torch.storage_id(x): name for name, x in self._lasting_tensors(others)}
+        self._state = {_torch.storage_id(x): name for name, x in self._state_tensors(others)}
         norms = [module for module in self.placement.modules if isinstance(module, _torch.NormWithStatistics)]
         self._statistics = {_torch.storage_id(x) for norm in norms for x in norm.buffers(recurse=False)}
         self.start(arguments)
@@ -110,7 +115,7 @@ class ExactPipeline(Pipeline):
                 changes.append({id(each): (each, _keys_and_items(each)) for each, _ in snapshot.changed()})
                 contents = [content for _, content in changes[-1].values()]
                 self._refuse_new_weights(contents)
-                self._hold_back([results[-1], contents])
+                self._order_in_backward([results[-1], contents])
             with no_modes(), suspended():
                 # What the model has stored, such as a state for its next call, is joined as its results are.
                 keys = [key for key in changes[-1] if all(key in each for each in changes)]
@@ -152,14 +157,12 @@ class ExactPipeline(Pipeline):
         if isinstance(first, Split):
             assert first.axis is not None
             layout: dict[str, Any] = {"axis": first.axis, "partition": first.partition}
-            return self.put_together(
-                [x.pieces[0] for x in column], partial(put_together, **layout), partial(cut_up, **layout)
-            )
-        if isinstance(first, Tensor) and all(x.grad_fn is not None for x in column):  # Each has a part of its gradient.
-            count = len(column)
-            return self.put_together(
-                column, sum, lambda grad: [*[torch.zeros_like(grad)] * (count - 1), grad], column[-1].clone()
-            )
+            pieces = [x.pieces[0] for x in column]
+            return self.join_parts(pieces, partial(put_together, **layout), partial(cut_up, **layout))
+        if isinstance(first, Tensor) and all(x.grad_fn is not None for x in column):
+            # Each micro-batch has computed the same value, and has a part of its gradient.
+            count, whole = len(column), column[-1].clone()
+            return self.join_parts(column, sum, lambda grad: [*[torch.zeros_like(grad)] * (count - 1), grad], whole)
         return column[-1]  # It was computed whole.
 
     def _refuse_new_weights(self, contents: list[list[Any]]) -> None:
@@ -168,13 +171,14 @@ class ExactPipeline(Pipeline):
         if any(isinstance(x, nn.Parameter) and not self.placement.is_parameter(x) for x in weights):
             self.split.group.refuse("The model makes new parameters in each micro-batch", "Let it make them beforehand")
 
-    def _hold_back(self, outcome: Any) -> None:
+    def _order_in_backward(self, outcome: Any) -> None:
         with no_modes():
             splits = [tensor for tensor in leaves(outcome) if isinstance(tensor, Split)]
-            for x, piece in zip(splits, self.held_back([x.pieces[0] for x in splits]), strict=True):
+            for x, piece in zip(splits, self.ordered_in_backward([x.pieces[0] for x in splits]), strict=True):
                 x.pieces = [piece]
 
-    def _lasting_tensors(self, arguments: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _state_tensors(self, arguments: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that outlast a micro-batch, each with a name for errors."""
         yield from (("an argument", tensor) for tensor in arguments)
         for prefix, module in self.placement.model.named_modules():
             for name, value in vars(module).items():

@@ -1,4 +1,7 @@
-"""Which results of a micro-batch are means over its rows. Only for those is the micro-batches' mean the batch's."""
+"""Finds the results of a micro-batch that are means over its rows, such as `2 * F.mse_loss(y, target)`.
+
+Only for those does the mean of the micro-batches' results equal the whole batch's result.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from abreast._ops.operands import tensors_in
 
 _SUMS = frozenset("add sub add_ sub_ __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ stack cat".split())
 _PRODUCTS = frozenset("mul mul_ __mul__ __rmul__ __imul__".split())
-_OF_THE_FIRST = frozenset(
+_LINEAR_IN_FIRST = frozenset(
     """
     div div_ __truediv__ __itruediv__ neg __neg__ to type_as float double half bfloat16 cpu detach data clone
     view reshape squeeze unsqueeze sum mean __getitem__
@@ -22,17 +25,17 @@ _OF_THE_FIRST = frozenset(
 
 
 class Mean(NamedTuple):
-    """A sum of constants and of means, over so many terms each. `drops_rows` if it is known to have no batch axis."""
+    """A sum of constants and of means."""
 
-    counts: tuple[int | Tensor, ...]
-    drops_rows: bool = False
+    counts: tuple[int | Tensor, ...]  # How many terms each mean has.
+    drops_rows: bool = False  # Whether it is known to have no batch axis.
 
 
 _CONSTANT = Mean(())
 
 
 class Means:
-    """Follows the operations of a call. What `constants` alone lead to is the same in each micro-batch."""
+    """Follows the operations of a call. What is computed from `constants` alone is the same in each micro-batch."""
 
     def __init__(self, constants: Iterable[Tensor]) -> None:
         self.rows = 0
@@ -43,13 +46,13 @@ class Means:
         """What is known of a tensor, or of a number that was read from one."""
         return self._tensors.get(value) if isinstance(value, Tensor) else self._numbers.get(value)
 
-    def alike(self, alias: Tensor, tensor: Tensor) -> None:
-        """Take `alias` for what `tensor` is."""
+    def add_alias(self, alias: Tensor, tensor: Tensor) -> None:
+        """Note that `alias` has the values of `tensor`."""
         if (known := self.of(tensor)) is not None:
             self._tensors[alias] = known
 
     def note(self, op: Op, result: Any) -> None:
-        """Take in an operation and its result."""
+        """Note whether the result of `op` is a mean."""
         operands = op.tensors()
         if isinstance(result, float) and operands and (known := self.of(operands[0])):
             self._numbers[result] = known
@@ -63,7 +66,7 @@ class Means:
         if any(each is None for each in operands):
             return None
         means = [each for each in operands if each is not None and each.counts]
-        is_scaled = op.name in _PRODUCTS or (op.name in _OF_THE_FIRST and bool(means) and means[0] is operands[0])
+        is_scaled = op.name in _PRODUCTS or (op.name in _LINEAR_IN_FIRST and bool(means) and means[0] is operands[0])
         if not means or op.name in _SUMS or (len(means) == 1 and is_scaled):
             return Mean(sum((each.counts for each in means), ()), any(each.drops_rows for each in means))
         return None
@@ -83,7 +86,7 @@ class Means:
             return None if is_weighted else Mean(((operands[1] != op.kwargs.get("ignore_index", -100)).sum(),))
         return Mean((operands[0].numel(),))
 
-    def add_up(self, column: Sequence[Any], sizes: Sequence[int]) -> bool:
+    def is_exact(self, column: Sequence[Any], sizes: Sequence[int]) -> bool:
         """Whether the mean of `column`, weighted by the micro-batches' `sizes`, is what the whole batch would give."""
         means = [self.of(value) for value in column]
         counts = [[int(count) for count in each.counts] for each in means if each is not None]

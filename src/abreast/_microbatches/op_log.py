@@ -1,4 +1,4 @@
-"""Notices when micro-batches, which run the same code from the same state, do not do the same."""
+"""Checks that each micro-batch runs the same operations as the first. A counter in a global would break that."""
 
 from __future__ import annotations
 
@@ -26,17 +26,17 @@ class OpLog:
 
     def __init__(self) -> None:
         self._first: list[Any] = []
-        self._turn, self._position = -1, 0
+        self._slot, self._position = -1, 0
         self._writers = weakref.WeakKeyDictionary[Any, int]()  # By storage.
 
     def start(self) -> None:
         """The next micro-batch begins."""
-        self._turn, self._position = self._turn + 1, 0
+        self._slot, self._position = self._slot + 1, 0
 
     def agrees(self, op: Op) -> bool:
         """Whether the first micro-batch's operation at this point was the same, with the same Python numbers."""
         entry = op.name, _numbers((*op.args, *op.kwargs.values()))
-        if self._turn < 1:
+        if self._slot < 1:
             self._first.append(entry)
         self._position += 1
         return self._first[self._position - 1 : self._position] == [entry]
@@ -49,4 +49,4 @@ class OpLog:
         """Whether no earlier micro-batch wrote to this memory."""
         if tensor.layout != torch.strided:
             return True
-        return self._writers.setdefault(tensor.untyped_storage(), self._turn) == self._turn
+        return self._writers.setdefault(tensor.untyped_storage(), self._slot) == self._slot

@@ -102,9 +102,9 @@ class SeparatePipeline(Pipeline):
         with no_modes():
             given = {id(cut.given[-1]): cut.tensor for cut in self._cuts}
             tensors = [tensor for tensor in leaves((result, stored)) if id(tensor) not in given]
-            held = dict(zip(map(id, tensors), self.held_back(tensors), strict=True))
+            held = dict(zip(map(id, tensors), self.ordered_in_backward(tensors), strict=True))
             for tensor in tensors:
-                self._means.alike(held[id(tensor)], tensor)
+                self._means.add_alias(held[id(tensor)], tensor)
             outward = given | held
             return map_tree(lambda x: outward[id(x)], (result, stored))
 
@@ -133,9 +133,9 @@ class SeparatePipeline(Pipeline):
             and (axis := self._row_axis([part.shape for part in column], sizes)) is not None
         ):
             lengths = [part.shape[axis] for part in column]
-            return self.put_together(column, partial(torch.cat, dim=axis), lambda whole: whole.split(lengths, axis))
+            return self.join_parts(column, partial(torch.cat, dim=axis), lambda whole: whole.split(lengths, axis))
         result = _averaged([send(x, first.device) for x in column] if isinstance(first, Tensor) else column, sizes)
-        if not self._means.add_up(column, sizes):
+        if not self._means.is_exact(column, sizes):
             warn_once(_NO_MEAN, category=RuntimeWarning)
         return result
 

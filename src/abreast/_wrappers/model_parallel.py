@@ -222,8 +222,7 @@ class ModelParallel(MultiDeviceWrapper):
         home = tensors[0].device if tensors else placement.devices[0]
         try:
             call = self._call_for(placement, (name, self.training), (args, kwargs))
-            turn = shared_by_calls(self._wrapped).alone(placement) if isinstance(call, ExactPipeline) else nullcontext()
-            with turn, for_the_callers_checkpoint():
+            with for_the_callers_checkpoint():
                 result = call.run(op.func, crossing, home)
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{error}\n{advice.plan_again(plan, (args, kwargs))}") from error

@@ -1,4 +1,4 @@
-"""Lets a model's Python run for measurement, and leave no mark."""
+"""Lets a model's Python run for measurement without changing the model, its arguments or any random state."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _is_the_users(hook: Any) -> bool:
 
 
 def has_user_hooks(model: nn.Module) -> bool:
-    """Whether `standing_in(hooks=False)` would silence anything."""
+    """Whether any module has a hook that is not torch's own."""
     tables = (getattr(module, key) for module in model.modules() for key in _torch.CALL_HOOKS)
     return any(_is_the_users(hook) for table in tables for hook in table.values())
 
@@ -50,7 +50,7 @@ def _handle(handler: Callable[..., Any], *arguments: Any) -> None:
 
 @contextmanager
 def _signals_unobserved() -> Iterator[None]:
-    """A signal's handler runs on the main thread in the middle of anything, and may well save the real weights."""
+    """A signal's handler may interrupt the step to save a checkpoint, and must then get the real weights."""
     numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
     own = {n: h for n in numbers if callable(h := signal.getsignal(n)) and h is not signal.default_int_handler}
     ours = {number: partial(_handle, handler) for number, handler in own.items()}
@@ -86,7 +86,7 @@ def sandbox(snapshot: Snapshot, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def standing_in(model: nn.Module, stand_in: Callable[[Tensor], Tensor], *, hooks: bool) -> Iterator[Shadows]:
+def shadows_with_stand_ins(model: nn.Module, stand_in: Callable[[Tensor], Tensor], *, hooks: bool) -> Iterator[Shadows]:
     """Shadows with a stand-in for each parameter and buffer. Unless `hooks`, the user's hooks do not run on them."""
     shadows = Shadows.holding(model, stand_in)
 

@@ -20,7 +20,7 @@ from abreast._placement.measure import layer_drop
 from abreast._placement.measure.allocations import Recorder, nbytes_of
 from abreast._placement.measure.dry_tensor import DryRun, DryTensor
 from abreast._placement.measure.optimizers import MakeOptimizer, add_optimizer
-from abreast._placement.measure.sandbox import sandbox, standing_in
+from abreast._placement.measure.sandbox import sandbox, shadows_with_stand_ins
 from abreast._placement.measure.tracer import Tracer
 from abreast._placement.plan.profile import CALLER, Allocation, Profile
 from abreast._placement.run import autocast
@@ -74,22 +74,18 @@ class Attempt:
     forced_draws: layer_drop.Extreme | None = None
 
 
-class _Thread(threading.local):
-    #: For each model that this thread is measuring, the way to run a call of its wrapper as part of the step.
-    runners: tuple[tuple[nn.Module, Callable[[Op], Any]], ...] = ()
-
-
-_thread = _Thread()
+# By thread and model, while that is being measured: what runs a call of its wrapper as part of the step.
+_runners: dict[tuple[int, int], Callable[[Op], Any]] = {}
 
 
 def runner_for(model: nn.Module) -> Callable[[Op], Any] | None:
     """If this thread is measuring `model`, what runs a method of it. The model, or a hook, may call its wrapper."""
-    return next((run for measured, run in _thread.runners if measured is model), None)
+    return _runners.get((threading.get_ident(), id(model))) if _runners else None
 
 
 def trace(step: Step, attempt: Attempt) -> Profile:
     """Run the step once."""
-    device, on_accelerator, outer = attempt.device, step.device != CPU, _thread.runners
+    device, on_accelerator, key = attempt.device, step.device != CPU, (threading.get_ident(), id(step.model))
     recorder = Recorder(device, None if attempt.kind == "real" else DryRun(all_values=attempt.kind == "host"))
 
     def is_leftover(tensor: Tensor) -> bool:
@@ -104,11 +100,9 @@ def trace(step: Step, attempt: Attempt) -> Profile:
         stack.callback(torch.clear_autocast_cache)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(sandbox(snapshot, device))
-        stack.enter_context(ending_with(partial(setattr, _thread, "runners", outer)))
-        with (
-            recorder,
-            standing_in(step.model, partial(recorder.stand_in, device=device), hooks=attempt.hooks) as shadows,
-        ):
+        stack.enter_context(ending_with(partial(_runners.pop, key, None)))
+        stand_in = partial(recorder.stand_in, device=device)
+        with recorder, shadows_with_stand_ins(step.model, stand_in, hooks=attempt.hooks) as shadows:
             model, inward = (shadows.root, shadows.inward) if attempt.shadows else (step.model, lambda x: x)
             for module in shadows.root.modules() if attempt.switch_to_training else ():
                 module.training = True
@@ -120,7 +114,7 @@ def trace(step: Step, attempt: Attempt) -> Profile:
                 with tracer.active():
                     return inward(op.func)(*op.args, **op.kwargs)
 
-            _thread.runners = ((step.model, run), *outer)
+            _runners[key] = run
             with watching(model.modules()):
                 trainable = _run(step, tracer, operator.attrgetter(step.method)(model), inward)
         if step.optimizer is not None:

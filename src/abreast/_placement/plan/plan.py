@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from abreast._devices import Device, as_device
 from abreast._placement.plan import planfile
-from abreast._placement.plan.planfile import Estimate, Load
+from abreast._placement.plan.planfile import Estimate
 from abreast._placement.plan.sizes import format_size
 
 _BAR = 20
@@ -90,7 +90,7 @@ class Plan:
     @property
     def peak_bytes(self) -> Mapping[Any, int]:
         """The predicted peak of a training step, by device. Empty for a plan written by hand."""
-        loads = {} if self._estimate is None else self._estimate.loads
+        loads = self._estimate.loads if self._estimate else {}
         return ByDevice({device: load.peak_bytes for device, load in loads.items()})
 
     def to_json(self) -> str:
@@ -119,17 +119,14 @@ class Plan:
     def _names_on(self, device: str) -> list[str]:
         return [name or "(all)" for name, its in self._placement.items() if str(its) == device]
 
-    def _figures(self) -> list[tuple[str, float, str, str, str]]:
-        """For each device: its name, how full it gets, and its peak, weights and share of the FLOPs as text."""
-        assert self._estimate is not None
-        total = sum(load.flops for load in self._estimate.loads.values()) or 1
-
-        def row(device: str, load: Load) -> tuple[str, float, str, str, str]:
+    def _rows(self) -> Iterator[tuple[str, float, str, str, str]]:
+        """For each device of the estimate: its name, how full it gets, its peak, its weights and its share of FLOPs."""
+        loads = self._estimate.loads if self._estimate else {}
+        flops = sum(load.flops for load in loads.values()) or 1
+        for device, load in loads.items():
             peak = f"{format_size(load.peak_bytes)} of {format_size(load.budget_bytes)}"
             full = min(load.peak_bytes / max(load.budget_bytes, 1), 1)
-            return device, full, peak, format_size(load.weight_bytes), f"{load.flops / total:.0%}"
-
-        return [row(device, load) for device, load in self._estimate.loads.items()]
+            yield device, full, peak, format_size(load.weight_bytes), f"{load.flops / flops:.0%}"
 
     def __repr__(self) -> str:
         lines = [self._title()]
@@ -137,7 +134,7 @@ class Plan:
             lines += [f"{device!s:<8}{', '.join(self._names_on(str(device)))}" for device in self.devices]
         else:
             lines.append(f"{'device':<8}{'memory':<{_BAR + 2}}{'peak':>20}{'weights':>10}{'FLOPs':>7}  holds")
-            for device, full, peak, weights, share in self._figures():
+            for device, full, peak, weights, share in self._rows():
                 names = self._names_on(device) or ["(nothing)"]
                 holds = ", ".join(names) if len(names) < 3 else f"{names[0]} ... {names[-1]}"
                 lines.append(
@@ -158,7 +155,7 @@ class Plan:
             rows = [row("th", ["device", "holds"]), *(row("td", [str(d), holds(str(d))]) for d in self.devices)]
         else:
             rows = [row("th", ["device", "memory", "peak", "weights", "FLOPs", "holds"])]
-            for device, full, *figures in self._figures():
+            for device, full, *figures in self._rows():
                 bar = f'<progress value="{full:.3f}" max="1"></progress>'
                 rows.append(row("td", [device, bar, *figures, holds(device)]))
         recomputed = f"<p>Recomputed: {html.escape(', '.join(self._recompute))}</p>" if self._recompute else ""

@@ -19,12 +19,10 @@ from abreast._devices import Device, as_device, as_devices, default_devices
 Size = int | float | str
 Memory = Size | Mapping[Device, Size]
 
-_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_POWERS |= {"kilo": 1, "mega": 2, "giga": 3, "tera": 4, "kibi": 1, "mebi": 2, "gibi": 3, "tebi": 4}
 # Release 0.1.0 accepts all of these spellings, such as '11,5 GiB' and '12 000 megabytes'.
 _SIZE = re.compile(
     r"\+?(?P<number>[\d.,][\d.,_' ]*?)(?P<exponent>e[+-]?\d{1,2})?\s*"
-    r"(?:(?P<word>kilo|mega|giga|tera|kibi|mebi|gibi|tebi)|(?P<letter>[kmgt])(?P<binary>i)?)?(?:b|bytes?)?"
+    r"(?P<prefix>kilo|mega|giga|tera|kibi|mebi|gibi|tebi|[kmgt]i?)?(?:b|bytes?)?"
 )
 _NOT_A_SIZE = "{!r} is not a memory size. Give bytes, or a size such as '12GB', '11.5 GiB' or '800mb'."
 
@@ -49,10 +47,9 @@ def parse_size(size: Size) -> int:
         match = _SIZE.fullmatch(unicodedata.normalize("NFKC", size).strip().lower())
         if match is None:
             raise ValueError(_NOT_A_SIZE.format(size))
-        prefix = match["word"] or match["letter"] or ""
-        base = 1024 if match["binary"] or prefix.endswith("bi") else 1000
-        amount = _number(match["number"], size, in_bytes=not prefix) * base ** _POWERS[prefix]
-        amount *= Decimal(f"1{match['exponent'] or ''}")
+        prefix = match["prefix"]
+        unit = (1024 if prefix.endswith("i") else 1000) ** ("kmgt".index(prefix[0]) + 1) if prefix else 1
+        amount = _number(match["number"], size, in_bytes=not prefix) * Decimal(f"1{match['exponent'] or ''}") * unit
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         amount = size
     else:

@@ -73,17 +73,17 @@ class Pipeline(PlaceTransform):
         self._expected, self._needed = needs, Needs()
         self._made: list[weakref.ref[Tensor]] = []
         self._numbers: dict[int, int] = {}
-        self._lasting = 0  # So many of `_made` are weights and arguments, which outlast a micro-batch.
+        self._shared = 0  # The first so many of `_made` are weights and arguments, which all micro-batches use.
         self._tokens: list[Tensor] = []
-        self._forked: dict[int, tuple[Tensor, Tensor]] = {}  # By id, what `held_back` has given, and its source.
+        self._forked: dict[int, tuple[Tensor, Tensor]] = {}  # By id, each result of a `_Fork` and its input.
         self._joins: dict[int, tuple[Tensor, Sequence[Tensor], Callable[..., Any], Callable[..., Any]]] = {}
 
     def start(self, arguments: Any) -> None:
         """Send the weights and arguments that other devices will need, while all are idle."""
         self._number([*self.placement.tensors.values(), *leaves(arguments)])
-        self._lasting = len(self._made)
+        self._shared = len(self._made)
         for number, devices in self._expected.items():
-            if number < self._lasting and (tensor := self._made[number]()) is not None:
+            if number < self._shared and (tensor := self._made[number]()) is not None:
                 for device in devices & self.ranks.keys() - {tensor.device}:
                     super().follow(tensor, device)
 
@@ -91,13 +91,13 @@ class Pipeline(PlaceTransform):
     def microbatch(self, arguments: Any) -> Iterator[None]:
         """Run one micro-batch, and make its needs the forecast for the next."""
         self.stage, self._needed = self.placement.devices[0], {}
-        del self._made[self._lasting :]
+        del self._made[self._shared :]
         self._number(leaves(arguments))
         yield
         self._expected.clear()
         self._expected.update(self._needed)
 
-    def held_back(self, results: Sequence[Tensor]) -> list[Tensor]:
+    def ordered_in_backward(self, results: Sequence[Tensor]) -> list[Tensor]:
         """A micro-batch's results, with a backward that waits for the next one's. Autograd would interleave them."""
         self._tokens, held = [], list(results)
         if self.ran_autograd or not torch.is_grad_enabled() or not _torch.is_eager():
@@ -110,7 +110,7 @@ class Pipeline(PlaceTransform):
                 self._forked[id(held[index])] = held[index], tensor
         return held
 
-    def put_together(
+    def join_parts(
         self, parts: Sequence[Tensor], join: Callable[..., Any], cut: Callable[..., Any], whole: Tensor | None = None
     ) -> Tensor:
         """The batch's tensor, from one of each micro-batch: `whole`, or by default `join(parts)`.
@@ -158,7 +158,7 @@ class Pipeline(PlaceTransform):
 
     def execute(self, op: Op, written: Sequence[Tensor]) -> Any:
         if self._tokens and not written and torch.is_grad_enabled():
-            op = self._joined(op)
+            op = self._with_tokens(op)
         # A new tensor for the arguments' device, as in `torch.zeros(n, device=x.device)`, is made on the current stage.
         is_for_first = op.kwargs and op.kwargs.get("device") == self.placement.devices[0] != CPU
         if is_for_first and op.kwargs.get("generator") is None and op.name != "to":
@@ -167,7 +167,7 @@ class Pipeline(PlaceTransform):
         self._number(tensors_in(result))
         return result
 
-    def _joined(self, op: Op) -> Op:
+    def _with_tokens(self, op: Op) -> Op:
         """Join the last micro-batch's tokens to this one's first trainable weight, which its backward reaches last."""
         operands = op.tensors()
         weight = next((x for x in operands if x.requires_grad and self.placement.is_parameter(x)), None)
@@ -192,7 +192,7 @@ class Pipeline(PlaceTransform):
         """Move on to the next stage, and take along all that it or a later one is expected to need."""
         self.stage, rank = device, self.ranks[device]
         for number, devices in self._expected.items():
-            if self._lasting <= number < len(self._made) and any(self.ranks.get(d, 0) >= rank for d in devices):
+            if self._shared <= number < len(self._made) and any(self.ranks.get(d, 0) >= rank for d in devices):
                 tensor = self._made[number]()
                 if tensor is not None and self.ranks.get(tensor.device, rank) < rank:
                     self._relay(tensor, device)
