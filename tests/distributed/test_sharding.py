@@ -189,8 +189,9 @@ def test_hooks_that_would_not_fire_and_named_parameters_are_refused():
     model.head.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.full_tensor()))
     model(x).sum().backward()
     assert_same(seen, [torch.full((3,), 7.0)])
-    with pytest.raises(RuntimeError, match="parameters as the inputs of backward"):
-        model(x).sum().backward(inputs=[model.head.weight])
+    for parameter in model.head.parameters():  # One has a hook, and one has none.
+        with pytest.raises(RuntimeError, match="parameters as the inputs of backward"):
+            model(x).sum().backward(inputs=[parameter])
     loss = model(x).sum()
     model.stem.bias.register_hook(torch.tanh)
     for attempt in (lambda: model(x), loss.backward):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from abreast import _torch
 from abreast._dispatch.shell import flatten
@@ -21,12 +23,14 @@ from abreast._state.tree import leaves, map_tree
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
+_sharded_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
 
 def refuse(what: str) -> NoReturn:
     raise RuntimeError(f"Under torchrun, shard=True is FSDP2, which does not support {what}. Pass shard=False.")
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import.
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -59,33 +63,26 @@ def _check_hooks(name: str, hooks: Iterable[Any]) -> None:
         )
 
 
-class _Parameters(torch.autograd.Function):
-    """Puts the sharded parameters in the graph, where FSDP does not, to refuse a pass that has them as `inputs`."""
+def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
+    """FSDP keeps the sharded parameters out of the graph, so a pass for them would silently give no gradient."""
+    inputs = [_torch.leaf_of(x.node) if isinstance(x, GradientEdge) else x for x in request.inputs]
+    asked = {id(x) for x in inputs if is_sharded(x)}
+    if asked and any(id(p) in asked for model in _sharded_models for p in model.parameters()):
+        refuse("parameters as the inputs of backward or autograd.grad. Call backward() alone, and read .grad")
+    return run(request)
+
+
+class _Result(torch.autograd.Function):
+    """The identity on a result. Its node comes before FSDP's hook, which could not recover from a refusal."""
 
     @staticmethod
-    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
-        ctx.count = len(parameters)
-        ctx.set_materialize_grads(False)
-        return torch.empty(0, device="cpu")
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[None, ...]:
-        if _torch.backward_has_inputs():
-            refuse("parameters as the inputs of backward or autograd.grad. Call backward() alone, and read .grad")
-        return (None,) * ctx.count
-
-
-class _Link(torch.autograd.Function):
-    """The identity on a result, which then depends on `_Parameters`."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, result: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         return result.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -132,7 +129,7 @@ class _Root(nn.Module):
 
 
 class FullyShard:
-    """FullyShard a model, a block at a time, and takes the place of a `Reducer`."""
+    """Shards a model, a block at a time, and takes the place of a `Reducer`."""
 
     def __init__(self, model: nn.Module, world: World, device: torch.device) -> None:
         from torch.distributed.device_mesh import DeviceMesh
@@ -143,7 +140,7 @@ class FullyShard:
         blocks = [block for block in _blocks(model) if (own := _uses(block)) and own.items() <= uses.items()]
         blocks = [block for block in dict.fromkeys(blocks) if not isinstance(block, torch.jit.ScriptModule)]
         self._root: Any = _Root(model)
-        self._world, self.syncing = world, True
+        self._world, self.syncing, self._latest_pass = world, True, -1
         #: The whole parameters that FSDP gives a unit while it runs: their ids, and their storages.
         self._whole: set[int] = set()
         self._whole_storages: set[int] = set()
@@ -160,6 +157,8 @@ class FullyShard:
             parameter.__class__ = _Replaced
         model.register_load_state_dict_pre_hook(_shard_loaded)
         world.reducers.add(self)
+        _sharded_models.add(model)
+        _torch.reroute_backward(_backward)
 
     def _note_once(self, unit: nn.Module) -> None:
         """FSDP makes its whole parameters as a unit first runs, and keeps them."""
@@ -222,28 +221,22 @@ class FullyShard:
             if hasattr(self._root, "reset_iter_state"):  # Since torch 2.13.
                 self._root.reset_iter_state()
             raise
-        return self._linked_to_parameters(results[0], first) if recorded else results[0]
+
+        def own_node(y: Tensor) -> Tensor:
+            parts, rebuild = flatten([y])
+            is_new = any(part.grad_fn is not None and _torch.node_number(part.grad_fn) >= first for part in parts)
+            return rebuild(list(map(_Result.apply, parts)))[0] if is_new else y
+
+        return map_tree(own_node, results[0]) if recorded else results[0]
 
     def _check_hooks(self) -> None:
         for name, parameter in self._root.model.named_parameters():
             _check_hooks(name, (_torch.hook_table(parameter) or {}).values())
 
-    def _linked_to_parameters(self, result: Any, first: int) -> Any:
-        # Autograd would fire the hooks that follow accumulation, which is FSDP's to do.
-        trained = [p for p in self._root.parameters() if p.requires_grad and is_sharded(p) and not _torch.has_hooks(p)]
-        parameters = _Parameters.apply(*trained)
-        if not parameters.requires_grad:
-            return result
-        parameters.grad_fn.register_prehook(lambda _: self._check_hooks())  # Some may come after the call.
-
-        def linked(y: Tensor) -> Tensor:
-            parts, rebuild = flatten([y])
-            is_new = any(part.grad_fn is not None and _torch.node_number(part.grad_fn) >= first for part in parts)
-            return rebuild([_Link.apply(part, parameters) for part in parts])[0] if is_new else y
-
-        return map_tree(linked, result)
-
     def begin(self) -> None:
         """Backward has reached a call's result."""
         if torch.is_grad_enabled():
             refuse("a gradient of a gradient (create_graph=True)")
+        if self._latest_pass != (task := _torch.backward_task()):
+            self._latest_pass = task
+            self._check_hooks()  # Some may have come after the call.

@@ -52,7 +52,7 @@ def _gathers() -> dict[Any, str]:
 def follow(overcounts: Overcounts, op: Op, run: regions.Run) -> Any:
     """Run an operation of the model. The collectives that are no single operation are left to `_gate`."""
     if (name := _functional_name(op)) is not None:
-        is_overcount = _overcounts(overcounts.world, name, op.tensors(), None)
+        is_overcount = _is_overcount(overcounts.world, name, op.tensors(), None)
         result = run(op)
         if is_overcount:
             overcounts.add(ModelCollective(name), op.tensors(), tensors_in(result))
@@ -90,7 +90,7 @@ def _refuse(name: str) -> None:
     raise RuntimeError(str(ModelCollective(name)))
 
 
-def _overcounts(world: World, name: str, inputs: list[Tensor], group: Any) -> bool:
+def _is_overcount(world: World, name: str, inputs: list[Tensor], group: Any) -> bool:
     """Whether all ranks put the same in. Raises if so, unless the result can be followed."""
     objects = _torch.objects_in_flight()
     name += "_object" * bool(objects)
@@ -130,7 +130,7 @@ def _gate(method: str, run: Callable[[], Any], group: Any, arguments: tuple[Any,
     if isinstance(operation, dist.ReduceOp) and any(operation == getattr(dist.ReduceOp, x) for x in _IDEMPOTENT):
         return run()
     inputs = leaves(arguments[0 if reduces else 1])
-    if _overcounts(world, name, inputs, group):
+    if _is_overcount(world, name, inputs, group):
         is_here = not is_rooted or getattr(arguments[-1], "rootRank", group.rank()) == group.rank()
         source = ModelCollective(name, is_shared=group.size() == world.size, is_rooted=is_rooted)
         region.add(source, inputs, leaves(arguments[0]) if is_here else [])

@@ -26,7 +26,7 @@ _CARRYING = MOVES | {"wait_tensor", "wrap_tensor_autograd", "view_as_real", "vie
 _MEANS = frozenset("mean nanmean max min amax amin median any all".split())
 _TO_PYTHON = frozenset("item tolist numpy array __int__ __float__ __index__ format repr".split())
 # A factor does not matter to these, nor to a comparison with 0.
-_TRUTHS = frozenset("bool any all is_nonzero isfinite isnan isinf argmax argmin".split())
+_SCALE_FREE = frozenset("bool any all is_nonzero isfinite isnan isinf argmax argmin".split())
 _COMPARISONS = frozenset("gt ge lt le eq ne".split())
 # These keep copies that lie side by side apart, as do reductions over a later axis.
 _POINTWISE = _COMPARISONS | _DIVISIONS | {*"add sub mul neg abs square pow sqrt exp log isfinite isnan isinf".split()}
@@ -37,7 +37,7 @@ _RIGHT, _UNSEEN, _WRONG = range(3)
 
 
 class ModelCollective:
-    """It is shared if all ranks make it, and rooted if one alone gets the result."""
+    """One call of a collective. It is shared if all ranks make it, and rooted if one alone gets the result."""
 
     def __init__(self, name: str, *, is_shared: bool = True, is_rooted: bool = False) -> None:
         self.name, self.is_shared, self.is_rooted, self.where = name, is_shared, is_rooted, user_line()
@@ -146,7 +146,7 @@ class Overcounts:
         operands, other = op.tensors(), op.arg(1, "other")
         is_small = type(other) in (int, float) and abs(other) <= _EPSILON
         is_vote = is_small or (name in ("eq", "ne") and type(other) in (int, float) and other == self.world.size)
-        if name in _TRUTHS or (name in _COMPARISONS and is_vote):
+        if name in _SCALE_FREE or (name in _COMPARISONS and is_vote):
             return True, None
         powers = [self._scaled.get(x, 0) if (overcount := self._of(x)) is None else overcount.power for x in operands]
         if name == "mul":
