@@ -1,4 +1,4 @@
-"""What an optimizer keeps for each parameter, and memory during its step."""
+"""What an optimizer keeps for each parameter, and what it needs during its step."""
 
 from __future__ import annotations
 
