@@ -24,6 +24,7 @@ _META = torch.device("meta")
 # The host computes the values that control flow may read: masks, indices and lengths, and a few scalars.
 _MOST_INTEGERS = 1 << 20
 _MOST_FLOATS = 16
+_UNINITIALIZED = frozenset("empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split())
 
 
 class NeedsData(RuntimeError):
@@ -51,8 +52,12 @@ class DryTensor(Tensor):
 
 @cache
 def is_view(func: Any) -> bool:
-    """Whether a dispatcher operator only describes memory anew."""
+    """Whether a dispatcher operator only changes how memory is read, as `view` and `t_` do."""
     return func.is_view or torch.Tag.inplace_view in func.tags or func is _torch.UNSAFE_VIEW
+
+
+def _base_name(kernel: Any) -> str:
+    return kernel.overloadpacket.__name__
 
 
 def _signature(value: Any) -> Any:
@@ -153,7 +158,8 @@ class DryRun:
             return self._view(op)
         written = [] if _torch.makes_new_tensors(op.func) else op.written()
         device = op.kwargs.get("device") or next((x.device for x in operands if x.device != CPU), CPU)
-        is_arbitrary = torch.Tag.nondeterministic_seeded in op.func.tags or "empty" in op.name  # type: ignore[attr-defined]
+        kernel: Any = op.func
+        is_arbitrary = torch.Tag.nondeterministic_seeded in kernel.tags or _base_name(kernel) in _UNINITIALIZED
         known = (self.all_values or not is_arbitrary) and all(x.untyped_storage() in self._values for x in operands)
         try:
             shapes = self._shapes_of(op)
@@ -172,7 +178,7 @@ class DryRun:
         return tensor if isinstance(tensor, DryTensor) else self.copy(tensor, tensor.device)
 
     def _view(self, op: Op) -> Any:
-        if op.name.startswith(("resize", "set_")):
+        if _base_name(op.func) in ("resize_", "resize_as_", "set_"):
             raise NeedsData(f"{op.name} needs real memory")
         with _torch.no_dispatch():
             return map_operands(lambda x: x if x is op.args[0] else _torch.as_instance(DryTensor, x), op.run())

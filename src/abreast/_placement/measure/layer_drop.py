@@ -31,7 +31,7 @@ def may_decide(op: Op, result: Any) -> bool:
 
 def value_for(op: Op, extreme: Extreme) -> float:
     """What such a draw gives."""
-    if op.name.startswith("bernoulli"):
+    if op.name in ("bernoulli", "bernoulli_"):
         return float(extreme == "high")
     return 1 - 2**-8 if extreme == "high" else 2**-8
 

@@ -58,8 +58,7 @@ def write(placement: Mapping[str, Any], recompute: Sequence[str], order: list[An
 
 
 def _damaged(problem: str) -> ValueError:
-    repair = 'Delete "estimate", which is optional' if problem.startswith("estimate") else "Repair it"
-    return ValueError(f"This is not a valid plan: {problem}. {repair}, or save it again with plan.to_json().")
+    return ValueError(f"This is not a valid plan: {problem}. Repair it, or save it again with plan.to_json().")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -146,7 +145,10 @@ def read(text: str | bytes) -> tuple[dict[str, torch.device], list[str], list[to
     names = _typed(content.get("recompute") or [], list, "recompute")
     order = _typed(content.get("order") or [], list, "order")
     recompute = [_typed(name, str, "each entry of recompute") for name in names]
-    estimate = None if content.get("estimate") is None else _estimate(content["estimate"])
+    try:
+        estimate = None if content.get("estimate") is None else _estimate(content["estimate"])
+    except ValueError as error:
+        raise ValueError(f'{error} Delete "estimate" if you cannot, as it is optional.') from None
     if estimate and content["estimate"]["checksum"] != _checksum(placement, recompute):
         estimate = None
     return placement, recompute, [_device(device, "order") for device in order], estimate

@@ -37,7 +37,7 @@ def _devices(values: Sequence[Any]) -> list[torch.device | None]:
 
 
 def tensor_hook(hook: Callable[[Any], Any], resume: Resume, device: torch.device) -> Callable[[Any], Any]:
-    """`hook`, of a tensor that the user's code saw on `device`. It may use tensors from forward, and run layers."""
+    """Wrap the hook of a tensor on `device`, so that it may use tensors from any device, and run layers."""
 
     @guarded
     def placed(grad: Any) -> Any:
@@ -82,7 +82,7 @@ def _module_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    """Place the backward hooks of modules that run in a placed call from now on."""
+    """From now on, wrap likewise the backward hooks of each module that runs in a placed call."""
     _torch.wrap_module_backward_hooks(_module_hook)
 
 

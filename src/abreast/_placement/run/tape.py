@@ -27,7 +27,7 @@ from abreast._placement.run import autocast, routing
 from abreast._placement.run.placement import Placement
 from abreast._state import seeds
 
-# Stands in a recorded operation for each tensor, so that the record keeps none alive.
+# Takes the place of each tensor in a recorded operation, so that the record keeps none alive.
 _BLANK = torch.empty(0, device="meta")
 _MODIFIED = (
     "A tensor that a recomputed module needs for its gradient was modified by an inplace operation before backward. "
