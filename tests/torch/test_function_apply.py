@@ -21,6 +21,12 @@ class WithSetup(Centre):
 class Nested(Centre):
     forward = staticmethod(lambda ctx, x: centre(x))
 
+class Untraceable(Centre):
+    @staticmethod
+    def forward(ctx, x):
+        torch._dynamo.graph_break()
+        return x - x.mean()
+
 class Failing(Centre):
     forward = staticmethod(lambda ctx, x: 1 / 0)
 
@@ -32,7 +38,7 @@ class Model(torch.nn.Module):
     def forward(self, x):
         return self.function(x + self.weight)
 
-centre, with_setup, failing = Centre.apply, WithSetup.apply, Failing.apply
+centre, with_setup, failing, untraceable = Centre.apply, WithSetup.apply, Failing.apply, Untraceable.apply
 aliases = centre, with_setup, Nested.apply, functools.partial(Centre.apply)
 if torch.__version__ >= "2.13":  # In torch 2.11, `apply` takes no keywords.
     aliases += (functools.partial(with_setup, scale=1),)
@@ -77,6 +83,7 @@ with pytest.raises(RuntimeError, match="setup_context"):
 for alias in (centre, with_setup, Centre.apply):
     torch.compiler.reset()
     check(lambda: torch.compile(lambda x: alias(x), backend="eager", fullgraph=True)(x), x)
+check(lambda: torch.compile(lambda x: untraceable(x), backend="eager")(x), x)
 """
 
 
