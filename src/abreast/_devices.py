@@ -110,6 +110,7 @@ def move(module: nn.Module, where: Callable[[Tensor], torch.device]) -> None:
             moved[id(tensor)] = tensor, send(tensor, where(owners.get(id(tensor), tensor)))
         return moved[id(tensor)][1]
 
+    relocate.only_moves = True  # type: ignore[attr-defined]  # So an Ensemble hands it the very tensors.
     try:
         module._apply(relocate)
     except KeyboardInterrupt:  # A model that is half moved cannot run by itself.

@@ -27,7 +27,7 @@ def _is_on(kind: str) -> Any:
 class Shell(Tensor):
     """Operations are intercepted above autograd, so the graph holds only the plain parts and backward is torch's own.
 
-    A subclass gives `level`, `idle`, `rules`, `parts`, `rebuilder` and `full_tensor`.
+    A subclass gives `level`, `idle`, `rules`, `parts`, `rebuilder`, `full_tensor` and `memory_owner`.
     """
 
     #: The level of the transform that runs operations on this tensor.
@@ -82,6 +82,10 @@ class Shell(Tensor):
 
     def full_tensor(self, device: torch.device | None = None) -> Tensor:
         """What `abreast.gather` returns for this tensor."""
+        raise NotImplementedError
+
+    def memory_owner(self) -> Any:
+        """A tensor whose memory this one stands for, or else an object that it has in common with its views."""
         raise NotImplementedError
 
     @classmethod
@@ -149,6 +153,25 @@ def shell_among(tensors: Sequence[Tensor]) -> type[Shell] | None:
     """The class of the shell of the highest level among `tensors`."""
     kinds = [type(tensor) for tensor in tensors if isinstance(tensor, Shell)]
     return max(kinds, key=LEVELS.__getitem__) if kinds else None
+
+
+def memory_of(tensor: Any) -> Any:
+    """`tensor.untyped_storage()`, or an object that does as much for a shell: its views all have the same one."""
+    while isinstance(tensor, Shell):
+        tensor = tensor.memory_owner()
+    return tensor.untyped_storage() if isinstance(tensor, Tensor) else tensor
+
+
+def memory_id(tensor: Any) -> int:
+    """`_torch.storage_id`, for shells too."""
+    while isinstance(tensor, Shell):
+        tensor = tensor.memory_owner()
+    return _torch.storage_id(tensor) if isinstance(tensor, Tensor) else id(tensor)
+
+
+def version_of(tensor: Tensor) -> int:
+    """`_torch.version`, for shells too."""
+    return sum(map(version_of, tensor.parts())) if isinstance(tensor, Shell) else _torch.version(tensor)
 
 
 #: Questions that depend only on shape and dtype. Register `describe` for them.

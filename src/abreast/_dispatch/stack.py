@@ -57,6 +57,16 @@ def running(kind: type[T]) -> T | None:
     return None
 
 
+def in_members() -> bool:
+    """Whether this thread is running the code of an Ensemble's members, or of `call_each`."""
+    return bool(thread.stack) and thread.stack[-1].level == MEMBERS
+
+
+def runs_below(level: int) -> bool:
+    """Whether this thread is running a transform under `level`."""
+    return bool(thread.stack) and thread.stack[0].level < level
+
+
 def listening_below(level: float) -> Transform | None:
     """The transform under `level` that the next torch call would meet. One that is inside a rule is not listening."""
     for mode in reversed(_torch.mode_stacks()[0]) if thread.stack else ():

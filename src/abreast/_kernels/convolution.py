@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from abreast._kernels import choice
 from abreast._kernels.autograd import convolve
@@ -103,4 +104,6 @@ def convolution(
 ) -> Tensor:
     """Convolve `input` [N, n, C, *space]. For n > 1 the result is folded, which the next layers run fastest on."""
     geometry = (stride, padding, dilation, transposed, output_padding, groups)
+    if has_torch_function_variadic(input, weight, bias):
+        return handle_torch_function(convolution, (input, weight, bias), input, weight, bias, *geometry)
     return conv_nd(input.ndim - 3, input, weight, bias, *geometry, fold=input.shape[1] > 1)

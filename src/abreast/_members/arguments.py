@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from abreast._dispatch.gather import gather
-from abreast._dispatch.shell import Shell
+from abreast._dispatch.shell import Shell, version_of
+from abreast._explain.report import warn_once
 from abreast._members.distributions import (
     has_member_axis,
     without_member_axis,
@@ -18,12 +19,17 @@ from abreast._members.distributions import (
 from abreast._members.objects import Merger, PerMember, is_consumed, stacked_in
 from abreast._members.slices import Slices
 from abreast._stacked.journal import Journal
-from abreast._stacked.overlaps import cloned_together
-from abreast._stacked.shared import own_copies
+from abreast._stacked.overlaps import cloned_together, overlap
+from abreast._stacked.shared import is_ordinary, own_copies
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 from abreast._state.batch_axis import MemberAxis, is_listed
 from abreast._state.contents import has_changed, parts_of, refill
-from abreast._state.tree import TreeMap, leaves, map_tree
+from abreast._state.tree import TreeMap, leaves
+
+_PARTED = (
+    "A member writes to a split argument that lies in the same memory as another argument. If the two overlap, the "
+    "other does not show the write, as it would on one device. Pass a clone() of the argument that is written."
+)
 
 
 class Each(MemberAxis):
@@ -50,10 +56,6 @@ def each(values: Any) -> Any:
     return Each([values])
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    return gather(tensor) if isinstance(tensor, Shell) and type(tensor) is not Stacked else tensor
-
-
 def _check_length(length: int | None, count: int, found: str) -> None:
     if length != count:
         raise ValueError(
@@ -65,15 +67,14 @@ def _check_length(length: int | None, count: int, found: str) -> None:
 def _stacked(tensor: Tensor, count: int) -> Stacked:
     if tensor.shape[:1] != (count,):
         _check_length(None, count, f"a tensor of shape {list(tensor.shape)}")
-    return wrap(gather(tensor) if isinstance(tensor, Shell) else tensor)
+    return wrap(gather(tensor) if type(tensor) is Stacked else tensor)
 
 
 def expand_each(values: Any, count: int, *, merge: bool = True) -> tuple[Any, TreeMap | None]:
     """What stands for `each(values)` in a call, and the map that made it, if one did. A list is merged into a copy."""
     if is_listed(values):
         _check_length(len(values), count, f"{len(values)} values")
-        items = [map_tree(_plain, value) for value in values]
-        return Merger()(items) if merge else PerMember(items), None
+        return Merger()(list(values)) if merge else PerMember(values), None
 
     mapper = _EachMap(lambda tensor: _stacked(tensor, count))
     return mapper(values), mapper
@@ -107,6 +108,8 @@ class Arguments(TreeMap):
         #: An argument that gives something new each time that it is used, if there is one.
         self.consumed: Any = None
         self._inner: list[TreeMap] = []
+        # Members' copies of split arguments that may overlap. Unlike those of plain ones, the copies do not.
+        self._parted: list[Tensor] = []
         #: Whether there is nothing but tensors and numbers.
         self.simple = True
         self.args = tuple(map(self, args))
@@ -116,7 +119,7 @@ class Arguments(TreeMap):
         if has_member_axis(value):  # From an earlier call.
             return self(Each([value]))
         if isinstance(value, Each):
-            if type(value[0]) is Tensor:
+            if is_ordinary(value[0]):
                 self.stacks.append(value[0])
                 return _stacked(value[0], self.count)
             result, mapper = expand_each(value[0], self.count, merge=self._fused)
@@ -136,8 +139,7 @@ class Arguments(TreeMap):
             self.stacks.append(value.stack)
             return value
         if isinstance(value, Tensor):
-            value = _plain(value)
-            if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
+            if (is_ordinary(value) or type(value) is nn.Parameter) and value.layout == torch.strided:
                 value = self.function(value)
                 self.shared[id(value)] = value
             return value
@@ -170,11 +172,15 @@ class Arguments(TreeMap):
         copies = list(zip(shared, cloned_together(shared), strict=True))
         for tensor, copy in copies:
             slices.stand_for(copy, tensor)
+            if isinstance(tensor, Shell) and sum(overlap(tensor, other) for other in shared) > 1:
+                self._parted.append(copy)
         pick = slices.picker(index, [*self._sealed(), *copies])
         return tuple(map(pick, self.args)), {key: pick(value) for key, value in self.kwargs.items()}
 
     def join(self, turns: list[tuple[Any, Any]], slices: Slices) -> None:
         """Carry what members did to their copies of mutable arguments over to the arguments themselves."""
+        if any(map(version_of, self._parted)):
+            warn_once(_PARTED, category=UserWarning)
         restore, merge = slices.restorer(self._sealed(), copies=True), Merger(by_leaf=True)
         columns = zip(*([*args, *kwargs.values()] for args, kwargs in turns), strict=True)
         for value, column in zip([*self.args, *self.kwargs.values()], columns, strict=True):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from abreast._dispatch.stack import current_transform
+from abreast._dispatch.stack import in_members
 from abreast._stacked.tensor import Stacked
 from abreast._stacked.transform import drawing_for_each
 from abreast._state.contents import with_parts
@@ -109,7 +109,7 @@ def _drawing_class(own: type) -> type:
 
 
 def _drawn(distribution: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    count = None if current_transform() is not None else _count_in(distribution)
+    count = None if in_members() else _count_in(distribution)
     if count is None:
         return method(distribution, *args, **kwargs)
     with drawing_for_each(count):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._autograd.copies import recording
+from abreast._dispatch.shell import memory_id
 from abreast._explain.report import warn_once
 from abreast._members import subsets
 from abreast._members.member_hooks import HOOK_TABLES, hook_numbers, keep_hooks
@@ -155,7 +156,7 @@ class Members:
                 keep_hooks(module, [state], [self.indices], self.total, self._old_hooks)
         self._keep_marks()
         if call is not None:
-            self._warn_of_copies(lambda stack: _torch.storage_id(stack) in call.written)
+            self._warn_of_copies(lambda stack: memory_id(stack) in call.written)
 
     def apart(self, slices: Slices) -> Iterator[ShadowBinding]:
         """Give each member a turn with a state of its own, then make one state of them again."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from abreast import _torch
 from abreast._autograd.originals import stands_for
+from abreast._dispatch.shell import flatten, memory_id
 from abreast._members.distributions import drawing_for_each_member, with_member_axis
 from abreast._members.objects import Merger, PerMember
 from abreast._stacked.rows import is_row, standing_for
@@ -58,14 +58,20 @@ def _stack(count: int, lasting: Container[int], tensor: Tensor, *, linked: bool 
     """If `linked`, another result may have been computed from this one, so a copy must show that gradient too."""
     if type(tensor) is not Stacked:
         copy = own_copies(tensor, count).contiguous()
-        return stands_for(copy, [tensor], _refuse, _refuse) if linked and tensor.grad_fn else copy
+        return _link(copy, tensor, _refuse, _refuse) if linked and tensor.grad_fn else copy
     stack = tensor.stack
     if stack.layout != torch.strided:
         return stack
-    if _torch.storage_id(stack) in lasting:
+    if memory_id(stack) in lasting:
         return stack.clone(memory_format=torch.contiguous_format)
     copy = stack.contiguous()
-    return stands_for(copy, [stack], _first, _listed) if linked and copy is not stack else copy
+    return _link(copy, stack, _first, _listed) if linked and copy is not stack else copy
+
+
+def _link(copy: Tensor, source: Tensor, join: Callable[..., Any], cut: Callable[..., Any]) -> Tensor:
+    for part, original in zip(flatten([copy])[0], flatten([source])[0], strict=True):
+        stands_for(part, [original], join, cut)
+    return copy
 
 
 def _first(grads: Sequence[Tensor]) -> Tensor:

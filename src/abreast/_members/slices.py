@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._autograd.copies import recording
+from abreast._dispatch.shell import Shell, memory_id, version_of
 from abreast._members.objects import MemberMap, Merger, PerMember
 from abreast._stacked import absence
 from abreast._stacked.overlaps import overlap
 from abreast._stacked.rows import stack_kept, standing_for, unbind, unbind_parameter
+from abreast._stacked.shared import is_ordinary
 from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
 from abreast._state.objects import ObjectMap
 from abreast._state.variables import Missing
@@ -25,7 +27,7 @@ class _Handed:
 
     def __init__(self, tensor: Stacked, rows: list[Tensor], *, copied: bool, lasting: bool) -> None:
         self.tensor, self.rows, self.copied, self.lasting = tensor, rows, copied, lasting
-        self.versions = list(map(_torch.version, rows))
+        self.versions = list(map(version_of, rows))
         self.histories = [row.grad_fn for row in rows]
         # Assigning to the `.data` of an argument's row, as to that of `stack[i]`, does not reach the stack.
         self.memories = (
@@ -55,7 +57,7 @@ class Slices:
     def expect(self, stacks: Iterable[Tensor]) -> None:
         """Note the stacks whose rows will be asked for, so that those which share memory go on doing so."""
         for stack in stacks:
-            self._sharers.setdefault(_torch.storage_id(stack), {})[id(stack)] = stack
+            self._sharers.setdefault(memory_id(stack), {})[id(stack)] = stack
 
     def picker(self, index: int, known: Iterable[tuple[Any, Any]] = (), *, state: bool = False) -> ObjectMap:
         """Maps a value for all members to member `index`'s. A module's `state` is copied whole."""
@@ -82,7 +84,8 @@ class Slices:
         first = tensors[0]
         for handed in () if first.requires_grad else self._handed.values():
             stack, rows = handed.tensor.stack, handed.rows
-            if handed.lasting and _torch.storage_id(rows[0]) == _torch.storage_id(first) and stack.is_contiguous():
+            is_view = handed.lasting and not isinstance(stack, Shell) and memory_id(rows[0]) == memory_id(first)
+            if is_view and stack.is_contiguous():
                 places = {_place(x, row) for x, row in zip(tensors, rows, strict=True)}
                 if len(places) == 1 and (place := places.pop()) is not None and 0 <= place[1] < rows[0].numel():
                     strides, offset = (stack.stride(0), *place[0]), stack.storage_offset() + place[1]
@@ -92,15 +95,16 @@ class Slices:
     def _rows_of(self, tensor: Stacked, lasting: bool) -> list[Tensor]:
         stack, is_parameter = tensor.stack, _is_parameter(tensor)
         if (key := (id(stack), is_parameter)) not in self._handed:
-            others = [x for x in self._sharers.get(_torch.storage_id(stack), {}).values() if x is not stack]
+            others = [x for x in self._sharers.get(memory_id(stack), {}).values() if x is not stack]
             aliased = any(overlap(stack, other) for other in others)
-            copied = not is_parameter and (not _torch.is_eager() or (lasting and not aliased))
+            is_shell = isinstance(stack, Shell)  # `unbind` would gather it.
+            copied = not is_parameter and (not _torch.is_eager() or ((lasting or is_shell) and not aliased))
             with recording():
                 if is_parameter:
                     rows = self._parameters(stack)
                 elif copied:
                     rows = [row.clone() for row in stack.unbind()]
-                elif aliased and stack.grad_fn:  # Only true views carry the history of a write over to each other.
+                elif aliased and (stack.grad_fn or is_shell):  # Only true views carry a write's history to each other.
                     rows = [stack[index] for index in range(len(stack))]
                 else:
                     rows = unbind(stack)
@@ -140,7 +144,7 @@ class Slices:
 
 def _place(view: Tensor, row: Tensor) -> tuple[tuple[int, ...], int] | None:
     """The strides and the offset of `view` within `row`; None if it is not in there."""
-    if _torch.storage_id(view) != _torch.storage_id(row) or view.dtype != row.dtype or not row.is_contiguous():
+    if memory_id(view) != memory_id(row) or view.dtype != row.dtype or not row.is_contiguous():
         return None
     return view.stride(), int(view.storage_offset() - row.storage_offset())
 
@@ -157,8 +161,8 @@ def _write_rows(handed: _Handed) -> bool:
         if handed.lasting:
             tensor.hold(torch.stack(rows))
         return True
-    counted = handed.versions != list(map(_torch.version, rows))
-    if _torch.view_base(rows[0]) is _torch.view_base(stack):
+    counted = handed.versions != list(map(version_of, rows))
+    if _torch.view_base(rows[0]) is _torch.view_base(stack) or (isinstance(stack, Shell) and not handed.copied):
         return counted
     recorded = any(row.grad_fn is not node for row, node in zip(rows, handed.histories, strict=True))
     if counted and recorded and not (stack.is_leaf and stack.requires_grad):
@@ -176,7 +180,7 @@ def _write_rows(handed: _Handed) -> bool:
 
 
 def _known_equal(values: Tensor, stack: Tensor) -> bool:
-    return type(values) is Tensor and not values.is_meta and torch.equal(values, stack)
+    return is_ordinary(values) and not values.is_meta and torch.equal(values, stack)
 
 
 def _common(name: str, values: list[Any]) -> Any:
@@ -192,7 +196,7 @@ def _write_parameter(handed: _Handed) -> bool:
     for row in rows:
         if row.shape != stack.shape[1:] or row.dtype != stack.dtype:
             raise cannot_resize(f"changes one from {list(stack.shape[1:])} to {list(row.shape)}, or its dtype")
-    changed = handed.versions != list(map(_torch.version, rows))
+    changed = handed.versions != list(map(version_of, rows))
     if any(row.data_ptr() != address for row, (address, _) in zip(rows, handed.before, strict=True)):
         stack.data, changed = torch.stack([row.data for row in rows]), True  # The graph may have saved the old memory.
     if stack.is_leaf:

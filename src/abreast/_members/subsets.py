@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._autograd.copies import recording
+from abreast._dispatch.shell import memory_id
 from abreast._explain.report import warn_once
 from abreast._members.objects import MemberMap, Merger, PerMember
 from abreast._stacked import absence
@@ -59,7 +60,7 @@ def take(stack: Tensor, indices: Sequence[int]) -> Tensor:
 
 def warn_of_views(stacks: Sequence[Tensor | None]) -> None:
     """A subset works on a copy of each stack, so two that share memory would stop following each other."""
-    memories = [_torch.storage_id(stack) for stack in stacks if stack is not None and stack.numel()]
+    memories = [memory_id(stack) for stack in stacks if stack is not None and stack.numel()]
     if len(set(memories)) < len(memories):
         warn_once(
             "The members keep a view of a buffer or a weight in an attribute. In a subset's call the two are separate "

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast import _torch
-from abreast._dispatch.stack import current_transform
+from abreast._dispatch.stack import in_members
 from abreast._explain.report import warn_once
 from abreast._members import registry
 from abreast._stacked.absence import anyone_absent, present
@@ -44,7 +44,7 @@ def watch(stacked: nn.Module, members: Sequence[nn.Module] = ()) -> None:
 @_torch.run_while_tracing
 def _is_watching() -> bool:
     """Inside a member's own method, each member has its own parameters, so any tool is right."""
-    return registry.any_ensemble() and current_transform() is None
+    return registry.any_ensemble() and not in_members()
 
 
 def _before_clipping(tensors: list[Tensor]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._ops.operands import map_operands, tensors_in
+from abreast._ops.over_rows import over_rows
 
 T = TypeVar("T")
 
@@ -146,6 +147,8 @@ class Op:
         name = _random_name(self.func)
         if name is None:
             return False
+        if self.func is over_rows:
+            return self.kwargs["random"]
         if name in _DROPOUTS:
             return self.arg(1, "p", 0.5) > 0 and bool(self.arg(2, "training", self.kwargs.get("train", True)))
         if name.startswith("rrelu"):
@@ -165,7 +168,7 @@ class Op:
 def _random_name(func: Any) -> str | None:
     """The name of `func`'s out-of-place form; None if it never draws."""
     name = name_of(func).partition(".")[0].removesuffix("_")
-    attends = name in ("scaled_dot_product_attention", "multi_head_attention_forward")
+    attends = func is over_rows or name in ("scaled_dot_product_attention", "multi_head_attention_forward")
     return name if name in (*_RANDOM, *_DROPOUTS, *_RECURRENT) or attends or name.startswith("rrelu") else None
 
 
@@ -179,6 +182,8 @@ def _writer(func: Any) -> Callable[[Op], Any] | None:
     """How to find what `func` writes to; None if only `out=` or `inplace=` make it write."""
     name = getattr(func, "__name__", "")
     in_python = hasattr(func, "__code__")
+    if func is over_rows:
+        return lambda op: op.kwargs["written"]
     if updates_statistics(func):
         first, flag = _STATISTICS[name.partition(".")[0]]
         first = 1 if in_python else first

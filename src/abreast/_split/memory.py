@@ -12,6 +12,7 @@ from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._autograd.originals import sent
 from abreast._devices import send
+from abreast._dispatch.shell import version_of
 from abreast._dispatch.stack import no_modes
 from abreast._explain.report import warn_once
 from abreast._split.gradients import rewritten_from, standing_for
@@ -30,10 +31,6 @@ _ARGUMENT_LEFT = (
 
 def _data(x: Tensor) -> Tensor:
     return x.with_parts([piece.data for piece in x.pieces]) if isinstance(x, Split) else x.data
-
-
-def _version(x: Tensor) -> int:
-    return sum(map(_torch.version, x.pieces)) if isinstance(x, Split) else _torch.version(x)
 
 
 def assign(target: Tensor, source: Tensor, *, unseen: bool = False) -> None:
@@ -93,12 +90,12 @@ class MirroredMemory(Memory):
 
     def note_versions(self) -> None:
         assert self.source is not None
-        self.versions = _version(self.source), _version(self.copy)
+        self.versions = version_of(self.source), version_of(self.copy)
 
     def _carry(self, *, to_source: bool) -> None:
         assert self.source is not None
         target, written = (self.source, self.copy) if to_source else (self.copy, self.source)
-        unseen = _version(written) == self.versions[to_source] and not torch.is_inference_mode_enabled()
+        unseen = version_of(written) == self.versions[to_source] and not torch.is_inference_mode_enabled()
         is_recorded = torch.is_grad_enabled() and not isinstance(target, Split) and not unseen
         is_view = is_recorded and written.requires_grad and _torch.is_view(target)
         if is_view and _torch.has_hooks(target):

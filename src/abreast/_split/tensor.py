@@ -85,6 +85,10 @@ class Split(Shell):
             self.memory.base = weakref.ref(self)
         return self.memory
 
+    def memory_owner(self) -> Any:
+        memory = self.shared_memory()
+        return memory if memory.source is None else memory.source
+
     def viewing(self, base: Split, meta: Tensor | None = None) -> Split:
         """Record that this tensor's pieces are views of those of `base`."""
         self.memory, self._meta = base.shared_memory(), meta

@@ -20,7 +20,7 @@ from abreast._split.group import Group
 from abreast._split.memory import Mirror, MirroredMemory, moved, plain_buffer
 from abreast._split.partition import Partition
 from abreast._split.rules import plain
-from abreast._split.rules.layers import CONVOLUTIONS
+from abreast._split.rules.layers import CONVOLUTIONS, PER_SAMPLE, sample_axes
 from abreast._split.rules.recurrent import CELLS, RECURRENT, packed_partition
 from abreast._split.shards import follow
 from abreast._split.tensor import Split, scattered
@@ -121,14 +121,17 @@ class SplitTransform(SplitRules):
         return again
 
 
-@plain.rules.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding")
+@plain.rules.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding", *PER_SAMPLE)
 def _split_at_a_layer(op: Op) -> Any:
     """A batch that the model made itself, such as noise, is split as it enters a layer."""
     call, x = op.transform, op.args[0] if op.args else None
     if type(x) is not Tensor or x.ndim < 2 or x.device not in call.group.devices:
         return NotImplemented
     partition: Partition | None = None
-    if op.name.startswith("conv"):
+    if op.func in PER_SAMPLE:  # In an Ensemble, the members' axis comes first.
+        axis = axis_of_made(x.shape[1 : sample_axes(op).stop], call.batch, call.dim)
+        axis = None if axis is None else axis + 1
+    elif op.name.startswith("conv"):
         axis = 0 if x.ndim == op.arg(1, "weight").ndim else None
     elif op.name.endswith("_cell"):
         axis = 0

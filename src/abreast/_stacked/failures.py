@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
-
-from abreast import _torch
+from abreast._dispatch.shell import memory_id
 from abreast._explain.report import note_fallback, warn_once
 from abreast._ops.op import Op
 from abreast._stacked.fallback import assign, check_writable, fallback, is_dense, loop
@@ -39,11 +37,7 @@ def _on_copies(op: Op, written: list[Any], error: str) -> Op:
     copies = {id(x): wrap(x.stack.clone()) for x in written}
     for x in written:  # Changes no value, but raises where torch forbids the write itself, as to a leaf.
         assign(op, x, copies[id(x)].stack)
-    read = {_memory(x) for x in op.tensors() if id(x) not in copies}
-    if not read.isdisjoint(map(_memory, written)):  # Torch may refuse an overlap, which copies do not have.
+    read = {memory_id(x) for x in op.tensors() if id(x) not in copies}
+    if not read.isdisjoint(map(memory_id, written)):  # Torch may refuse an overlap, which copies do not have.
         raise op.transform.diverged(f"{op.name} writes to memory that it also reads, and raised {error}")
     return op.mapped(lambda x: copies.get(id(x), x))
-
-
-def _memory(tensor: Tensor) -> int:
-    return _torch.storage_id(tensor.stack if type(tensor) is Stacked else tensor)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._dispatch.stack import MEMBERS, suspended
+from abreast._dispatch.shell import memory_id, version_of
+from abreast._dispatch.stack import MEMBERS, runs_below, suspended
 from abreast._explain.report import note_fallback
 from abreast._ops.op import Op, updates_statistics
 from abreast._ops.operands import map_operands, rebuild, tensors_in
+from abreast._stacked.below import as_one_operator, holds_shell
 from abreast._stacked.tensor import REFUSALS, Stacked, count_of, is_folded, wrap, wrap_all
 
 # In torch 2.13, vmap lets an id that is out of range read another member's table, and mistakes `padding_idx`. For the
@@ -29,7 +31,9 @@ def fallback(op: Op) -> Any:
         )
     if _torch.is_higher_order(op.func):
         raise op.transform.diverged(f"{op.name} runs functions of its own")
-    result = _try_vmap(op, stacked) if _suits_vmap(op, stacked, tensors) else NotImplemented
+    result = NotImplemented
+    if _suits_vmap(op, stacked, tensors):  # The transforms below cannot follow vmap's tensors.
+        result = as_one_operator(_try_vmap, op) if runs_below(MEMBERS) or holds_shell(op) else _try_vmap(op)
     return loop(op, count_of(*stacked)) if result is NotImplemented else result
 
 
@@ -58,8 +62,11 @@ def _suits_vmap(op: Op, stacked: list[Stacked], tensors: list[Tensor]) -> bool:
     return not (any(x.ndim == 0 for x in tensors) and len({x.dtype for x in tensors if x.is_floating_point()}) > 1)
 
 
-def _try_vmap(op: Op, stacked: list[Stacked]) -> Any:
+def _try_vmap(op: Op) -> Any:
     """NotImplemented where torch's vmap refuses, as it does for many valid calls. That is no fault of anyone's."""
+    if holds_shell(op):  # The loop keeps the batch split.
+        return NotImplemented
+    stacked = list({id(x): x for x in op.tensors() if type(x) is Stacked}.values())
     writes = bool(op.written())
     returned: list[Stacked | None] = []
 
@@ -106,7 +113,7 @@ def loop(op: Op, count: int) -> Any:
     for key in written:
         _write_back(op, operands[key], [mine[key] for mine in taken])
     same = {id(member): operands[key] for key, member in taken[0].items()}
-    shared = {_torch.storage_id(member) for member in taken[0].values()}
+    shared = {memory_id(member) for member in taken[0].values()}
     return _combine(op, op.name, results, same, shared)
 
 
@@ -163,7 +170,7 @@ def _combine(op: Op, name: str, results: Sequence[Any], same: dict[int, Tensor],
         if id(first) in same:
             return same[id(first)]
         result = wrap(torch.stack(list(results)))
-        if _torch.storage_id(first) in shared:
+        if memory_id(first) in shared:
             for operand in same.values():
                 op.transform.note_false_copy(result.stack, operand)
         return result
@@ -193,14 +200,14 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
         else:
             with torch.inference_mode(False):  # So that the copy counts writes.
                 rows[key] = [x.clone()] * count
-    before = [_torch.version(row[0]) for row in rows.values()]
+    before = [version_of(row[0]) for row in rows.values()]
     try:
         results = _in_turn(op, name, lambda index: op.run(lambda x: rows[id(x)][index]), count)
     except RuntimeError as error:
         if "inplace" not in str(error):
             raise
         before = []
-    if before != [_torch.version(row[0]) for row in rows.values()]:
+    if before != [version_of(row[0]) for row in rows.values()]:
         raise op.transform.diverged(f"{name} writes to its arguments")
     if Stacked in map(type, tensors_in(results)):
         raise op.transform.diverged(f"{name} uses a member's tensor that is not among its arguments")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import CPU
+from abreast._dispatch.shell import memory_id
 from abreast._stacked.constants import is_capturing
 from abreast._state.generators import PythonStates
 from abreast._state.seeds import Generators, generators_of, set_generators
@@ -26,7 +27,7 @@ class Journal:
     def __init__(self, lasting: Sequence[Tensor], device: torch.device, generators: Sequence[Any] = ()) -> None:
         self.lasting, self.device = lasting, device
         #: The ids of the lasting stacks' memory, and whether the call has written to any stack.
-        self.memories = list(map(_torch.storage_id, lasting))
+        self.memories = list(map(memory_id, lasting))
         self.wrote = False
         self._written: set[int] = set()
         self._undo: list[Callable[[], Any]] = []
@@ -37,15 +38,15 @@ class Journal:
         return [stack for stack, own in zip(self.lasting, self.memories, strict=True) if own == memory]
 
     def holds_parameter(self, stack: Tensor) -> bool:
-        return any(isinstance(x, torch.nn.Parameter) for x in self._stacks_in(_torch.storage_id(stack)))
+        return any(isinstance(x, torch.nn.Parameter) for x in self._stacks_in(memory_id(stack)))
 
     def was_written(self, stack: Tensor) -> bool:
         """Whether one of the lasting stacks has been written to, or given other memory."""
-        memory = _torch.storage_id(stack)
+        memory = memory_id(stack)
         return bool(self._written) and (memory in self._written or memory not in self.memories)
 
     def before_write(self, stack: Tensor) -> None:
-        memory, self.wrote = _torch.storage_id(stack), True
+        memory, self.wrote = memory_id(stack), True
         if memory in self.memories and memory not in self._written:
             self._written.add(memory)
             self._undo += [_restorer(lasting) for lasting in self._stacks_in(memory)]
@@ -79,7 +80,8 @@ def _restorer(stack: Tensor) -> Callable[[], None]:
             return
         memory.copy_(saved.detach())
         if history is None:
-            stack.data = memory
+            if memory_id(stack) != memory_id(memory):
+                stack.data = memory
             if stack.grad_fn is None:
                 stack.requires_grad_(requires_grad)
             elif not _torch.is_view(stack):

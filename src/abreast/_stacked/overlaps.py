@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from abreast import _torch
+from abreast._dispatch.shell import Shell, memory_id, shell_among
 
 
 def extent(tensor: Tensor) -> tuple[int, int]:
@@ -18,14 +19,16 @@ def extent(tensor: Tensor) -> tuple[int, int]:
 
 def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether a write to one may reach the other."""
-    if _torch.storage_id(first) != _torch.storage_id(second) or not (first.numel() and second.numel()):
+    if memory_id(first) != memory_id(second) or not (first.numel() and second.numel()):
         return False
+    if isinstance(first, Shell) or isinstance(second, Shell):  # Where it lies in that memory is not known.
+        return True
     (start, end), (other_start, other_end) = extent(first), extent(second)
     return start < other_end and other_start < end
 
 
 def cloned_together(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A copy of each, differentiably. The copies of tensors that overlap do so too."""
+    """A copy of each, differentiably. The copies of plain tensors that overlap do so too."""
     groups: list[list[Tensor]] = []
     for tensor in tensors:
         met = [group for group in groups if any(overlap(tensor, other) for other in group)]
@@ -37,7 +40,8 @@ def cloned_together(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _cloned(group: list[Tensor]) -> list[Tensor]:
     tracked = list({id(base): base for x in group if (base := _torch.view_base(x)).requires_grad}.values())
-    if len(group) == 1 or len(tracked) > 1 or len({x.dtype for x in group}) > 1 or not _torch.is_eager():
+    is_mixed = len(tracked) > 1 or len({x.dtype for x in group}) > 1
+    if len(group) == 1 or is_mixed or shell_among(group) or not _torch.is_eager():
         return [tensor.clone() for tensor in group]
     starts, ends = zip(*map(extent, group), strict=True)
     start, end = min(starts) // group[0].itemsize, max(ends) // group[0].itemsize

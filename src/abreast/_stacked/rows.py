@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._autograd.originals import stands_for
+from abreast._dispatch.shell import Shell
 from abreast._stacked import absence
 from abreast._stacked.rules.embeddings import warn_of_dense_gradient
 
@@ -130,9 +131,18 @@ def _show_gradient(reference: weakref.ref[Tensor], index: int, given: Tensor | N
 
 def standing_for(stack: Tensor, own: Sequence[Tensor]) -> Tensor:
     """Return `stack`, a copy of the members' `own` tensors. Its gradient includes what their other uses add."""
+    if isinstance(stack, Shell):
+        if all(isinstance(x, Shell) and _shapes(x) == [shape[1:] for shape in _shapes(stack)] for x in own):
+            for part, *parts in zip(stack.parts(), *(x.parts() for x in own), strict=True):  # type: ignore[attr-defined]
+                standing_for(part, parts)
+        return stack
     if any(tensor.grad_fn is None for tensor in own) or len(set(map(id, own))) < len(own) or _torch.has_hooks(stack):
         return stack
     return stands_for(stack, own, _stacked_gradients, _rows)
+
+
+def _shapes(shell: Shell) -> list[torch.Size]:
+    return [part.shape for part in shell.parts()]
 
 
 def _stacked_gradients(grads: Sequence[Tensor | None]) -> Tensor:

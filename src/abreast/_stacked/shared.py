@@ -5,13 +5,14 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from abreast import _torch
 from abreast._autograd.copies import recording
+from abreast._dispatch.shell import Shell, memory_id
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._stacked.overlaps import overlap
@@ -59,13 +60,13 @@ class SharedTensors:
         """Record the results of an operation on plain tensors."""
         operands = None
         for index, tensor in enumerate(tensors_in(result)):
-            if id(tensor) in self._made or type(tensor) is not Tensor:
+            if id(tensor) in self._made or not is_ordinary(tensor):
                 continue
             operands = op.tensors() if operands is None else operands
             if op.name in ("grad", "_base", "as_tensor", "asarray") or any(tensor is x for x in operands):
                 continue  # It may have been there before the call.
-            memory = _torch.storage_id(tensor)
-            parent = next((x for x in operands if _torch.storage_id(x) == memory), None)
+            memory = memory_id(tensor)
+            parent = next((x for x in operands if memory_id(x) == memory), None)
             made_by = Op(op.func, op.args, op.kwargs)  # Without its transform, which would make a cycle.
             self._add(tensor, None if parent is None else _View(parent, made_by, index, torch.is_grad_enabled()))
 
@@ -87,7 +88,7 @@ class SharedTensors:
 
     def is_aliased(self, root: Tensor) -> bool:
         """Whether `root` is a shared argument that overlaps another, which would not follow it if it were promoted."""
-        others = [x for reference in self._arguments if type(x := reference()) is Tensor and x is not root]
+        others = [x for reference in self._arguments if is_ordinary(x := reference()) and x is not root]
         return self.is_borrowed(root) and any(overlap(root, other) for other in others)
 
     def promote(self, root: Tensor, run_rule: Callable[[Op], Any]) -> None:
@@ -108,12 +109,19 @@ class SharedTensors:
     def _turn(self, tensor: Any, stack: Tensor) -> None:
         del self._made[id(tensor)]
         self._borrowed.discard(id(tensor))
-        # C++ code that takes it for a plain tensor must not find the old values.
         shell = wrap(stack)
-        _torch.swap_contents(tensor, shell)
+        if isinstance(tensor, Shell):
+            vars(tensor).clear()
+        else:  # C++ code that takes it for a plain tensor must not find the old values.
+            _torch.swap_contents(tensor, shell)
         vars(tensor).update(vars(shell))
         vars(shell).clear()
-        tensor.__class__, shell.__class__ = Stacked, Tensor  # type: ignore[assignment]
+        tensor.__class__, shell.__class__ = Stacked, type(tensor)
+
+
+def is_ordinary(value: Any) -> TypeGuard[Tensor]:
+    """Whether `value` is a tensor of no subclass, or a shell of a lower level that stands for one."""
+    return type(value) is Tensor or (isinstance(value, Shell) and type(value) is not Stacked)
 
 
 def own_copies(tensor: Tensor, count: int) -> Tensor:

@@ -13,7 +13,7 @@ from abreast._devices import send
 from abreast._dispatch import gates
 from abreast._dispatch.rules import Rules
 from abreast._dispatch.shell import Shell
-from abreast._dispatch.stack import MEMBERS, current_transform
+from abreast._dispatch.stack import MEMBERS, in_members
 from abreast._explain.report import user_line
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands
@@ -47,6 +47,9 @@ class Stacked(Shell):
     def full_tensor(self, device: torch.device | None = None) -> Tensor:
         return send(self.stack, device or self.device, copy=True)
 
+    def memory_owner(self) -> Tensor:
+        return self.stack
+
     def hold(self, stack: Tensor) -> Stacked:
         """Stand for `stack` from now on."""
         vars(self).update(stack=stack, shape=stack.shape[1:], ndim=stack.ndim - 1, dtype=stack.dtype)
@@ -73,7 +76,7 @@ class Stacked(Shell):
         return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if current_transform() is not None:
+        if in_members():
             raise cannot_save()
         return _restore, (self.stack.detach(),)
 
@@ -141,6 +144,11 @@ def stack_of(tensor: Any, count: int) -> Any:
     if type(tensor) is Stacked:
         return tensor.stack
     return None if tensor is None else tensor.expand(count, *tensor.shape)
+
+
+def stack_or_plain(tensor: Tensor) -> Tensor:
+    """The stack of a stacked tensor, and any other tensor as it is."""
+    return tensor.stack if type(tensor) is Stacked else tensor
 
 
 def count_of(*values: Any) -> int:

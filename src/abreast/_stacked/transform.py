@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from abreast import _torch
 from abreast._autograd import graph
 from abreast._devices import CPU
-from abreast._dispatch.shell import flatten
+from abreast._dispatch.shell import flatten, memory_id, memory_of
 from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._explain.report import user_line
 from abreast._ops.op import Op
@@ -23,8 +23,8 @@ from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
 from abreast._stacked.journal import Journal, torch_states
 from abreast._stacked.rules.draws import draw
-from abreast._stacked.shared import SharedTensors
-from abreast._stacked.tensor import REFUSALS, Diverged, Stacked
+from abreast._stacked.shared import SharedTensors, is_ordinary
+from abreast._stacked.tensor import REFUSALS, Diverged, Stacked, stack_or_plain
 from abreast._stacked.turns import BoundTransform
 from abreast._state.objects import find_in
 from abreast._state.seeds import set_generators
@@ -140,7 +140,7 @@ class MembersTransform(BoundTransform):
             raise
         if isinstance(result, (Tensor, tuple, list)):
             self.shared.note(op, result)
-            if op.kwargs.get("requires_grad") and type(result) is Tensor:
+            if op.kwargs.get("requires_grad") and is_ordinary(result):
                 self._own(result, op)
         return result
 
@@ -222,8 +222,8 @@ class MembersTransform(BoundTransform):
                 raise self.diverged(f"{op.name} is given a tensor that a helper of torch has sent to the wrong device")
             self._own(target, op)
             self.protect(target)
-            self.written.add(_torch.storage_id(target.stack))  # type: ignore[attr-defined]
-            self._mark_stale(target.stack)  # type: ignore[attr-defined]
+            self.written.add(memory_id(target))
+            self._mark_stale(target)
         if not op.is_random():
             return self.run_rule(op)
         with self.drawing(op):
@@ -277,12 +277,10 @@ class MembersTransform(BoundTransform):
     # Copies that stand for views
 
     def note_false_copy(self, copy: Tensor, source: Tensor) -> None:
-        source = source.stack if type(source) is Stacked else source
         if self._false_copies is None:
             self._false_copies, self._stale = weakref.WeakKeyDictionary(), weakref.WeakSet()
-        group = self._false_copies.setdefault(source.untyped_storage(), weakref.WeakSet([source.untyped_storage()]))
-        other = self._false_copies.get(copy.untyped_storage(), [copy.untyped_storage()])
-        for memory in list(other):
+        group = self._false_copies.setdefault(memory_of(source), weakref.WeakSet([memory_of(source)]))
+        for memory in list(self._false_copies.get(memory_of(copy), [memory_of(copy)])):
             group.add(memory)
             self._false_copies[memory] = group
 
@@ -295,19 +293,18 @@ class MembersTransform(BoundTransform):
             raise self.diverged("the gradient is asked of a tensor that had to be a copy")
 
     def _mark_stale(self, written: Tensor) -> None:
-        if self._false_copies and self._stale is not None and written.layout == torch.strided:
-            memory = written.untyped_storage()
+        if self._false_copies and self._stale is not None and stack_or_plain(written).layout == torch.strided:
+            memory = memory_of(written)
             for other in self._false_copies.get(memory, ()):
                 if other is not memory:
                     self._stale.add(other)
-                    if _torch.storage_id_of(other) in self.journal.memories:
+                    if any(memory_of(x) is other for x in self.journal.lasting if x.layout == torch.strided):
                         raise self.diverged("a write goes through a view that had to be a copy")
 
     def check_fresh(self, tensors: Any) -> None:
         """Diverge if any of `tensors` has missed a write."""
         for tensor in leaves(tensors) if self._stale else ():
-            part = tensor.stack if type(tensor) is Stacked else tensor
-            if part.layout == torch.strided and part.untyped_storage() in self._stale:  # type: ignore[operator]
+            if stack_or_plain(tensor).layout == torch.strided and memory_of(tensor) in self._stale:  # type: ignore[operator]
                 raise self.diverged("a tensor was written through a view that had to be a copy")
 
 

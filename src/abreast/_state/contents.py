@@ -42,7 +42,13 @@ _BUILT_IN = frozenset({tuple, list, dict})  # Nearly all values that are walked,
 _SEQUENCES = (list, deque, UserList)
 _COLLECTIONS = (tuple, dict, UserDict, *_SEQUENCES)
 _NAMESPACES = (types.SimpleNamespace, torch.distributions.Distribution)
-_NEVER_OPENED = (type, types.ModuleType, enum.Enum, Tensor, torch.optim.Optimizer, RemovableHandle)
+
+
+class Closed:
+    """A base for abreast's own objects that no walk looks into, though a user's module holds them."""
+
+
+_NEVER_OPENED = (type, types.ModuleType, enum.Enum, Tensor, torch.optim.Optimizer, RemovableHandle, Closed)
 
 
 def package_of(value: Any) -> str:

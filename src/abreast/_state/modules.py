@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
@@ -29,9 +29,11 @@ class WrapperBase(nn.Module):
     _wrapped: nn.Module
     #: How many of the first axes of each result count members.
     _member_axes = 0
+    #: Transforms under this level go on running during a call. The others make way for it.
+    _level: int
 
 
-def is_wrapper(value: Any) -> bool:
+def is_wrapper(value: Any) -> TypeGuard[WrapperBase]:
     """Whether `value` is one of abreast's wrappers, and already holds its model."""
     return isinstance(value, WrapperBase) and "_wrapped" in vars(value)
 

@@ -20,7 +20,7 @@ class Proxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._target)
+        return self._target.__class__
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast._ops.operands import ATOMS, tensors_in
-from abreast._state.contents import Parts, has_changed, is_mutable, is_standard, package_of, parts_of, refill
+from abreast._state.contents import Closed, Parts, has_changed, is_mutable, is_standard, package_of, parts_of, refill
 from abreast._state.generators import PythonStates, is_generator
 from abreast._state.modules import is_wrapper
 from abreast._state.variables import CodeSearch, Variable, is_users_class, names_in
@@ -78,7 +78,7 @@ class Snapshot:
             self._generators.append(value)
         elif isinstance(value, Iterator) and not is_users_class(type(value)) and not isinstance(value, io.IOBase):
             self._add_iterator(name, value)
-        elif hops < _HOPS and not isinstance(value, (Tensor, ModuleType)) and not is_standard(value):
+        elif hops < _HOPS and not isinstance(value, (Tensor, ModuleType, Closed)) and not is_standard(value):
             # Torch's own objects, such as an optimizer, have no effect beyond their attributes.
             self._open(value, hops + 1, is_held or package_of(value) == "torch")
 

@@ -53,11 +53,6 @@ def storage_id(tensor: torch.Tensor) -> int:
     return id(tensor) if inner is tensor else storage_id(inner)
 
 
-def storage_id_of(storage: torch.UntypedStorage) -> int:
-    """`storage_id` of the tensors in `storage`."""
-    return storage._cdata
-
-
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place writes, but not those through `.data`, BatchNorm, fused optimizers or on inference tensors."""
     return 0 if tensor.is_inference() else tensor._version

@@ -18,7 +18,7 @@ from abreast._dispatch.stack import PLACE
 from abreast._dispatch.transform import call_at
 from abreast._explain.report import user_depth
 from abreast._ops.op import Op
-from abreast._state.modules import WrapperBase
+from abreast._state.modules import WrapperBase, is_wrapper
 from abreast._state.proxies import Proxy, target_of
 
 W = TypeVar("W", bound="Wrapper")
@@ -35,8 +35,7 @@ class Wrapper(WrapperBase):
 
     #: Public names that belong to the wrapper, and hide any of the model's.
     _reserved: ClassVar[tuple[str, ...]] = ()
-    #: Transforms under this level go on running during a call. The others make way for it.
-    _level: ClassVar[int] = PLACE
+    _level = PLACE
 
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
@@ -70,6 +69,8 @@ class Wrapper(WrapperBase):
                 return self._invoke(path, method, args, kwargs)
 
         result = call_at(self._level, Op(invoke, args, kwargs))
+        if method == "subset" and is_wrapper(result) and self._level < result._level:
+            return Part(self, path, result)  # A subset of an Ensemble runs on the same devices as the whole.
         return self if result is self._wrapped else result
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +81,7 @@ class Wrapper(WrapperBase):
     def _read(self, path: Path, module: nn.Module, name: str) -> Any:
         """An attribute of the module at `path`. Its children and its own methods come back ready to run in parallel."""
         value = getattr(module, name)
-        if isinstance(value, nn.Module) and module._modules.get(name) is value:
+        if isinstance(value, nn.Module) and module._modules.get(name) is unwrap(value):
             return Part(self, (*path, name), value)
         if _is_method(value, module) and (name == "forward" or not hasattr(nn.Module, name)):
             return functools.wraps(value)(functools.partial(self._call, path, _Name(name, value)))
@@ -197,7 +198,7 @@ def descend(module: nn.Module, path: Path) -> Any:
 
 def unwrap(value: Any) -> Any:
     """The module behind a `Part`; any other value as it is."""
-    return target_of(value) if type(value) is Part else value
+    return unwrap(target_of(value)) if type(value) is Part else value
 
 
 class Part(Proxy):
@@ -223,7 +224,7 @@ class Part(Proxy):
 
     def _child(self, item: Any) -> Any:
         wrapper, path, module = self._part
-        name = next((name for name, child in module._modules.items() if child is item), None)
+        name = next((name for name, child in module._modules.items() if child is unwrap(item)), None)
         return item if name is None else Part(wrapper, (*path, name), item)
 
     def __getitem__(self, key: Any) -> Any:

@@ -13,12 +13,13 @@ from torch.jit import ScriptModule
 from abreast import _torch
 from abreast._dispatch.gather import gather
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.stack import PLACE
+from abreast._dispatch.stack import MEMBERS
 from abreast._dispatch.transform import call_at
 from abreast._members.arguments import Each
 from abreast._members.run import run
 from abreast._members.weights import Weights, match
 from abreast._ops.op import Op
+from abreast._stacked.tensor import Stacked
 from abreast._state.tree import TreeMap, map_tree
 from abreast._wrappers.base import unwrap
 
@@ -45,13 +46,13 @@ def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, *
 
     def invoke(weights: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
         count, stacks = match(module, weights)
-        stacks = gather(stacks)
+        stacks = {key: gather(x) if type(x) is Stacked else x for key, x in stacks.items()}
         with _torch.labelled("abreast.call_each"), _locks.setdefault(module, threading.RLock()):
             if count == 0:
                 return _call_none(module, stacks, args, kwargs)
             return run(Weights(module, count, stacks), lambda _: module, args, kwargs, fuse=True, advice=_ADVICE)
 
-    return call_at(PLACE, Op(invoke, (weights, *args), kwargs))
+    return call_at(MEMBERS, Op(invoke, (weights, *args), kwargs))
 
 
 def _one_row(empty: Tensor) -> Tensor:

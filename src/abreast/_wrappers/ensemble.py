@@ -16,7 +16,7 @@ from torch.distributions import Distribution
 
 from abreast._dispatch import gates
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.stack import suspended
+from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._explain.report import warn_once
 from abreast._members import checks, stacking, training
 from abreast._members.arguments import Each, expand_each
@@ -28,6 +28,7 @@ from abreast._members.slices import Slices
 from abreast._ops.operands import ATOMS
 from abreast._stacked.binding import Binding
 from abreast._stacked.tensor import Stacked, stack_of, wrap
+from abreast._state.contents import Closed
 from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, modules_of
 from abreast._state.objects import ObjectMap
 from abreast._state.overlays import without_overlays
@@ -42,7 +43,7 @@ _FOR_ALL_MEMBERS = {
 _ADVICE = "Pass fuse=False to the Ensemble to skip the attempt."
 
 
-class _Lock:
+class _Lock(Closed):
     """Threads take turns, so that each call starts from the state that the last one left. Copies have their own."""
 
     def __init__(self) -> None:
@@ -106,6 +107,7 @@ class Ensemble(Wrapper):
 
     _member_axes = 1
     _reserved = ("member", "load_member", "subset")
+    _level = MEMBERS
     _total: int
     _indices: tuple[int, ...] | None
     _shared: list[Any]
@@ -296,7 +298,7 @@ class Ensemble(Wrapper):
             flat = stack.flatten()
             return stack if (converted := fn(flat)) is flat else converted.view(stack.shape)
 
-        return super()._apply(convert, recurse)
+        return super()._apply(fn if getattr(fn, "only_moves", False) else convert, recurse)
 
     def _read(self, path: Path, module: nn.Module, name: str) -> Any:
         if name == "apply":

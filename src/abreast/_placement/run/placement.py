@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._dispatch.stack import PLACE
 from abreast._placement.plan.plan import Plan
 from abreast._state.modules import is_wrapper
 
 
 def is_sealed(module: nn.Module) -> bool:
-    """Whether the module's operations are hidden from a call, as scripted code's and another wrapper's are."""
-    return isinstance(module, torch.jit.ScriptModule) or is_wrapper(module)
+    """Whether the module's operations are hidden from a call, as scripted code's and a DataParallel's are."""
+    return isinstance(module, torch.jit.ScriptModule) or (is_wrapper(module) and module._level <= PLACE)
 
 
 def named_tensors(prefix: str, module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:

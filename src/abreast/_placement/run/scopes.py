@@ -13,6 +13,7 @@ from abreast import _torch
 from abreast._dispatch.stack import PLACE, running
 from abreast._dispatch.transform import Transform
 from abreast._ops.op import Op
+from abreast._state.objects import Leaf
 
 _lock = threading.RLock()
 
@@ -46,15 +47,17 @@ class _Gate:
     A hook would not do: it cannot surround the call, it would be pickled, and it turns off attention's fast path.
     """
 
-    __slots__ = ("compiled", "module", "watchers")
+    __slots__ = ("compiled", "module", "watched", "watchers")
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.compiled = module, getattr(module, _torch.COMPILED_CALL)
+        # An Ensemble runs a copy of this gate, whose `module` is a shadow. No map looks into a Leaf.
+        self.watched = Leaf([module])
         self.watchers: set[object] = set()  # Calls on several threads may watch one module.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call, op = running(ModuleTransform), Op(self.compiled or _torch.uncompiled_call(self.module), args, kwargs)
-        return call.module(self.module, op) if call is not None else op.run()
+        return call.module(self.watched[0], op) if call is not None else op.run()
 
 
 @contextmanager

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from abreast import functional
+from abreast import _kernels, functional
 from abreast._dispatch.rules import Rule
+from abreast._dispatch.shell import version_of
 from abreast._ops.op import Op
+from abreast._ops.over_rows import over_rows
+from abreast._split.memory import assign
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise, rowwise_if_filled
 from abreast._split.rules.products import cast_once
-from abreast._split.tensor import Decline, Split, is_spread
+from abreast._split.tensor import Decline, Split, aliased, is_spread
 
 rule = Split.rules.family
 
@@ -52,13 +56,54 @@ def convolution(op: Op) -> Any:
     return results.result(op.replace(6, "groups", Pieces(counts.rows())), 1)
 
 
-@rule("", *(getattr(functional, name) for name in functional.__all__))
+PER_SAMPLE = (_kernels.convolution, *(getattr(functional, name) for name in functional.__all__))
+
+
+def sample_axes(op: Op) -> range:
+    """For one of `PER_SAMPLE`: the axes of the input that count the samples of each weight."""
+    x, weight = op.args[:2]
+    return range(1, x.ndim - 1 if op.func is functional.linear else 1 + (x.ndim == weight.ndim))
+
+
+@rule("", *PER_SAMPLE)
 def per_sample(op: Op) -> Any:
-    """`abreast.functional`: each device gets only its own samples' weights."""
+    """`abreast.functional`: each device gets its own samples, and only their weights if those are split too."""
     x, weight, bias = op.args[:3]
+    if is_spread(x) and x.axis in sample_axes(op) and not (is_spread(weight) and weight.axis == 0):
+        return rowwise(op)
     frame, _ = led_by(op, leader(op, (each for each in (x, weight, bias) if is_spread(each) and each.axis == 0)))
     cut = frame.cut(x, 0), frame.cut(weight, 0), bias if bias is None or bias.ndim < 2 else frame.cut(bias, 0)
     return frame.result(op.like(args=(*cut, *op.args[3:])), 0)
+
+
+@rule("", over_rows)
+def by_rows(op: Op) -> Any:
+    """Any rule of an Ensemble's, where its members are split over the devices."""
+    function, rows, shared = op.args
+    lead = next((x for x in rows if is_spread(x) and x.axis == 0), None)
+    if lead is None or led_by(op, lead)[0].has_empty_piece():
+        with op.transform.listening():
+            return function(rows, shared)
+    frame = led_by(op, lead)[0]
+    # What `cut` gives for a tensor that is not split in the same way must not be written.
+    unaligned = [x for x in op.written() if not (isinstance(x, Split) and x.lines_up_with(lead))]
+    copies = {id(x): lead.with_parts([piece.clone() for piece in frame.cut(x, 0)]) for x in unaligned}
+    columns = [frame.cut(copies.get(id(x), x), 0) for x in rows]
+    results = frame.run(op.like(function, (columns, shared), {}), random=op.is_random())
+    if results[0] is None:
+        return None
+    for x in unaligned:
+        assign(x, copies[id(x)].full_tensor(), unseen=not version_of(copies[id(x)]))
+
+    def joined(pieces: Sequence[Tensor]) -> Tensor:
+        for x, own in zip(rows, columns, strict=True):
+            if pieces[0] is own[0]:
+                return x
+            if isinstance(x, Split) and aliased(pieces[0], own[0]):
+                return lead.with_parts(pieces).viewing(x)
+        return lead.with_parts(pieces)
+
+    return list(map(joined, zip(*results, strict=True)))
 
 
 def _pools(rank: int) -> str:

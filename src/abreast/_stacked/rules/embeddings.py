@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from abreast import _torch
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
+from abreast._stacked.below import merges_members
 from abreast._stacked.tensor import RULES, Stacked, count_of, stack_of, wrap
 
 
@@ -52,6 +53,7 @@ def warn_of_dense_gradient() -> None:
 
 
 @RULES.family("F.embedding")
+@merges_members
 def embedding(op: Op) -> Any:
     ids, weight = op.args
     if (options := _options(op)) is None:
@@ -71,6 +73,7 @@ def embedding(op: Op) -> Any:
 
 
 @RULES.family("F.embedding_bag")
+@merges_members
 def embedding_bag(op: Op) -> Any:
     ids, weight = op.args
     offsets, scales, padding = (op.kwargs[key] for key in ("offsets", "per_sample_weights", "padding_idx"))

@@ -14,6 +14,7 @@ from torch import Tensor
 from abreast import _kernels
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands
+from abreast._stacked.below import merges_members
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, is_folded, stack_of, wrap
 
 #: The most that some CUDA kernels take on one axis, which they lay along y or z of their grid.
@@ -109,6 +110,7 @@ def rearrange_image(op: Op) -> Any:
 
 
 @RULES.family("prelu")
+@merges_members
 def prelu(op: Op) -> Any:
     x, weight = op.args[0], op.arg(1, "weight")
     count = count_of(x, weight)

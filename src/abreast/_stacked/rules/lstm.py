@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._dispatch.shell import shell_among
+from abreast._dispatch.stack import MEMBERS, runs_below
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.default
 _tanh_backward = torch.ops.aten.tanh_backward.default
@@ -103,5 +105,6 @@ def sweep(
         torch.cat([w_hh, w_ih, bias.unsqueeze(2)], 2),
     )
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-    hs, c = (_Sweep.apply if tracked and _torch.is_eager() else _by_autograd)(*operands)
+    is_plain = not runs_below(MEMBERS) and not shell_among(operands)  # A Function would get them gathered.
+    hs, c = (_Sweep.apply if tracked and is_plain and _torch.is_eager() else _by_autograd)(*operands)
     return (hs.flip(0) if backwards else hs).permute(1, 0, 3, 2), (hs[-1].mT, c.mT)

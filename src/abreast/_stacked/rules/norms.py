@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from abreast import _torch
 from abreast._dispatch.rules import decompose
 from abreast._ops.op import Op
+from abreast._stacked.below import merges_members
 from abreast._stacked.rules.layers import GRID_LIMIT, fold, on_batch, unfold
 from abreast._stacked.tensor import FINAL, RULES, aligned, count_of, is_folded, stack_of, wrap
 
@@ -18,6 +19,7 @@ FINAL.add(RULES.family("F.local_response_norm")(decompose))
 
 
 @RULES.family("F.batch_norm F.instance_norm")
+@merges_members
 def by_channel(op: Op) -> Any:
     """With members folded into the channels, these are torch's own layers, statistics and all."""
     x, count = op.args[0], count_of(*op.tensors())
@@ -59,6 +61,7 @@ def by_last_axes(op: Op) -> Any:
 
 
 @RULES.family("F.group_norm")
+@merges_members
 def by_group(op: Op) -> Any:
     x, groups, weight, bias = op.args[0], op.arg(1, "num_groups"), op.arg(2, "weight"), op.arg(3, "bias")
     count = count_of(x, weight, bias)

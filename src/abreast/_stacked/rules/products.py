@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import has_torch_function_variadic
 
-from abreast import _kernels
+from abreast import _kernels, functional
 from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
@@ -36,17 +37,15 @@ def linear(op: Op) -> Any:
 def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`stack` [N, *, in] through `weight` [N, out, in] and `bias` [N, out]."""
     shape, (_, out, features) = stack.shape, weight.shape
-    if bias is not None:
-        if shape.numel() == shape[0] * features:
-            bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient is a view. See `aligned`.
-        narrow = features <= _NARROW and 2 * features <= out
-        if len(shape) == 3 and (narrow or shape.numel() * out <= _TINY):
-            # With an axis of 1, a transposed gradient would be stored with strides that DDP warns of.
-            return torch.baddbmm(
-                bias.unsqueeze(1),
-                stack,
-                weight.mT if min(out, features) > 1 else weight.reshape(shape[0], features, out),
-            )
+    if bias is not None and shape.numel() == shape[0] * features:
+        bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient is a view. See `aligned`.
+    if has_torch_function_variadic(stack, weight, bias):  # A transform below gets the layer as one operator.
+        return functional.linear(stack, weight, bias)
+    is_narrow = features <= _NARROW and 2 * features <= out
+    if bias is not None and len(shape) == 3 and (is_narrow or shape.numel() * out <= _TINY):
+        # With an axis of 1, a transposed gradient would be stored with strides that DDP warns of.
+        matrices = weight.mT if min(out, features) > 1 else weight.reshape(shape[0], features, out)
+        return torch.baddbmm(bias.unsqueeze(1), stack, matrices)
     return _kernels.linear(stack, weight, bias)
 
 
