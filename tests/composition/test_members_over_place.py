@@ -43,12 +43,31 @@ def test_other_ways(name, way):
     check(ModelParallel(Ensemble(members, fuse=way != "loop"), plan, devices=sim(3)), members, *args)
 
 
-@pytest.mark.parametrize("name", ["wide", "narrow", "lstm", "writes", "checkpoint", "tied"])
+@pytest.mark.parametrize("name", ["wide", "narrow", "lstm", "checkpoint", "tied"])
 @pytest.mark.parametrize("statistics", ["batch", "microbatch"])
 def test_microbatches(name, statistics):
     members, args = members_of(name)
     model = ModelParallel(Ensemble(members), dealt(members[0]), microbatches=3, statistics=statistics)
     check(model, members, *args)
+
+
+def keeps_and_writes(self, x):
+    x += self.a.bias
+    self.kept = self.a(x)
+    return self.c(self.b(self.kept))
+
+
+def test_what_members_keep_in_exact_microbatches_has_all_rows():
+    members, x = [with_layers(keeps_and_writes)() for _ in range(N)], rows(4)
+    model = ModelParallel(Ensemble(members), dealt(members[0]), microbatches=3)
+    check(model, members, x)
+    assert_same(model.kept, torch.stack([member.kept for member in members]))
+
+
+def test_a_member_axis_that_could_be_the_batch_warns():
+    model = Model(lambda self, x: self.heads(x), heads=Ensemble(mlp(4, 3) for _ in range(4)))
+    with pytest.warns(RuntimeWarning, match="counts an Ensemble's members"):
+        ModelParallel(model, {"": 0}, microbatches=2, statistics="microbatch")(torch.randn(4, 4))
 
 
 @pytest.mark.parametrize("plan", [None, {str(2 * layer): layer // 2 for layer in range(8)}], ids=["measured", "given"])

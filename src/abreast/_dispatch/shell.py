@@ -24,7 +24,11 @@ def _is_on(kind: str) -> Any:
     return property(lambda self: self.device.type == kind)
 
 
-class Shell(Tensor):
+class StandIn(Tensor):
+    """The base of abreast's own tensor classes. The user's code takes them for plain tensors."""
+
+
+class Shell(StandIn):
     """Operations are intercepted above autograd, so the graph holds only the plain parts and backward is torch's own.
 
     A subclass gives `level`, `idle`, `rules`, `parts`, `rebuilder`, `full_tensor` and `memory_owner`.

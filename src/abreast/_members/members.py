@@ -77,7 +77,9 @@ class Members:
         for state in states:
             for slot in TENSOR_TABLES:
                 state[slot] = {name: self._hand(stack, name) for name, stack in state[slot].items()}
-        self._parameters: Handed = {key: pair for key, pair in self._handed.items() if type(pair[0]) is nn.Parameter}
+        self._parameters: Handed = {
+            key: pair for key, pair in self._handed.items() if isinstance(pair[0], nn.Parameter)
+        }
         self._loose = list(map(object_names, states))
         self._code: list[Any] = []
         mapper = None
@@ -104,7 +106,7 @@ class Members:
                 )
             rows = stack if self.indices is None else subsets.take(stack, self.indices)
             self._lasting.append(rows)
-            handed = _torch.as_parameter(wrap(rows)) if type(stack) is nn.Parameter else wrap(rows)
+            handed = _torch.as_parameter(wrap(rows)) if isinstance(stack, nn.Parameter) else wrap(rows)
             vars(handed).update(vars(stack))
             self._handed[id(stack)] = stack, handed
         return self._handed[id(stack)][1]
@@ -242,7 +244,7 @@ class Members:
             for key, (original, handed) in self._handed.items():
                 if original is None or key in self._pinned:
                     continue
-                if type(original) is nn.Parameter and _torch.in_func_transform():
+                if isinstance(original, nn.Parameter) and _torch.in_func_transform():
                     continue
                 if call is None or call.journal.was_written(handed.stack):
                     subsets.put(original.stack if type(original) is Stacked else original, self.indices, handed.stack)

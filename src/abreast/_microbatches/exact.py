@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._dispatch.stack import no_modes, suspended
+from abreast._dispatch.shell import Shell
+from abreast._dispatch.stack import SPLIT, no_modes, suspended
 from abreast._explain.report import warn_once
 from abreast._microbatches.cuts import Cut
 from abreast._microbatches.op_log import UNSEEN_STATE
@@ -103,7 +104,7 @@ class ExactPipeline(Pipeline):
         with no_modes():
             self._prepare((op.args, op.kwargs))
         method = getattr(op.func, "__name__", "forward")
-        snapshot = Snapshot([self.placement.model, op.args, op.kwargs], method, lambda x: isinstance(x, Split))
+        snapshot = Snapshot([self.placement.model, op.args, op.kwargs], method, lambda x: isinstance(x, Shell))
         results, changes = [], []
         is_done, missed = False, set[str]()
         with ending_with(lambda: None if is_done else snapshot.restore()):
@@ -121,7 +122,7 @@ class ExactPipeline(Pipeline):
                 keys = [key for key in changes[-1] if all(key in each for each in changes)]
                 stored = [[each[key][1] for each in changes] for key in keys]
                 result, *contents = joined(list(zip(results, *stored, strict=True)), self._join)
-                for tensor in leaves(contents):
+                for tensor in _split_or_plain(contents):
                     self.hand_out(tensor, tensor.device)  # The caller may ask for its gradient too.
                 if self.split.cut is not None:
                     self.split.cut.finish(self._join)
@@ -173,7 +174,7 @@ class ExactPipeline(Pipeline):
 
     def _order_in_backward(self, outcome: Any) -> None:
         with no_modes():
-            splits = [tensor for tensor in leaves(outcome) if isinstance(tensor, Split)]
+            splits = [tensor for tensor in _split_or_plain(outcome) if isinstance(tensor, Split)]
             for x, piece in zip(splits, self.ordered_in_backward([x.pieces[0] for x in splits]), strict=True):
                 x.pieces = [piece]
 
@@ -185,6 +186,11 @@ class ExactPipeline(Pipeline):
                 if isinstance(value, Tensor) and not isinstance(value, Split):
                     yield repr(f"{prefix}.{name}".lstrip(".")), value
         yield from ((repr(name), tensor) for name, tensor in self.placement.tensors.items())
+
+
+def _split_or_plain(value: Any) -> list[Tensor]:
+    """The tensors in `value`, with its stack in the place of each stacked one."""
+    return [part for x in leaves(value) for part in (x.parts() if isinstance(x, Shell) and x.level > SPLIT else [x])]
 
 
 def _keys_and_items(value: Any) -> list[list[Any]]:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import send
-from abreast._dispatch.stack import no_modes, suspended
+from abreast._dispatch.shell import Shell
+from abreast._dispatch.stack import SPLIT, no_modes, suspended
 from abreast._explain.report import warn_once
 from abreast._microbatches.cuts import Cut, spans
 from abreast._microbatches.means import Means
@@ -24,7 +25,7 @@ from abreast._split.partition import even
 from abreast._state.batch_axis import Batch, row_axes
 from abreast._state.contents import changes, parts_of, put
 from abreast._state.join import Column, Join
-from abreast._state.modules import WrapperBase
+from abreast._state.modules import WrapperBase, is_wrapper
 from abreast._state.objects import ResultMap
 from abreast._state.tree import leaves, map_tree
 
@@ -37,6 +38,10 @@ _HOOKED = (
     "With statistics='microbatch', a module's backward hooks run once for each micro-batch. A tool that takes those "
     "for uses of one layer, as Opacus does, gets wrong per-sample gradients. For one, set model.microbatches = 1."
 )
+_AMBIGUOUS = (
+    "With statistics='microbatch', abreast joins a result of shape {} on axis 0. If that axis counts an Ensemble's "
+    "members, this is wrong: return the batch axis first, or choose another number of micro-batches."
+)
 
 
 def joined(results: Column, join: Callable[[Column], Any]) -> Any:
@@ -46,6 +51,8 @@ def joined(results: Column, join: Callable[[Column], Any]) -> Any:
     """
 
     def leaf(column: Column) -> Any:
+        if isinstance(first := column[0], Shell) and first.level > SPLIT:  # What an Ensemble's members have kept.
+            return first.with_parts([join(parts) for parts in zip(*(x.parts() for x in column), strict=True)])
         differs = isinstance(column[0], (int, float)) and len(set(column)) > 1
         return join(column) if differs or isinstance(column[0], (Tensor, torch.Size)) else column[0]
 
@@ -143,6 +150,9 @@ class SeparatePipeline(Pipeline):
         model = self.placement.model
         skipped = model._member_axes if isinstance(model, WrapperBase) else 0
         if axes := row_axes([shape[skipped:] for shape in shapes], sizes, flattened=True):
+            has_members = not skipped and any(x._member_axes for x in self.placement.modules if is_wrapper(x))
+            if axes[:2] == [0, 1] and has_members:
+                warn_once(_AMBIGUOUS.format(list(shapes[0])), category=RuntimeWarning)
             return skipped + axes[0]
         return skipped if len(set(shapes)) > 1 else None  # A selection of rows.
 

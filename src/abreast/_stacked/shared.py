@@ -12,7 +12,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._autograd.copies import recording
-from abreast._dispatch.shell import Shell, memory_id
+from abreast._dispatch.shell import Shell, StandIn, memory_id
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._stacked.overlaps import overlap
@@ -120,8 +120,8 @@ class SharedTensors:
 
 
 def is_ordinary(value: Any) -> TypeGuard[Tensor]:
-    """Whether `value` is a tensor of no subclass, or a shell of a lower level that stands for one."""
-    return type(value) is Tensor or (isinstance(value, Shell) and type(value) is not Stacked)
+    """Whether `value` is a tensor of no subclass, or stands for one, as a split tensor and a dry run's tensor do."""
+    return type(value) is Tensor or (isinstance(value, StandIn) and type(value) is not Stacked)
 
 
 def own_copies(tensor: Tensor, count: int) -> Tensor:

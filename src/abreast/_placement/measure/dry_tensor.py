@@ -17,6 +17,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import CPU
+from abreast._dispatch.shell import StandIn
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 
@@ -31,7 +32,7 @@ class NeedsData(RuntimeError):
     """The model's path depends on values that a dry run does not have."""
 
 
-class DryTensor(Tensor):
+class DryTensor(StandIn):
     """Only `DryRun.run` can compute with it."""
 
     __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
