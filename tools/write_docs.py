@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import abreast
+from abreast._dispatch.rules import Rules
 from abreast._explain.report import Fallback, Report
 from abreast._split.tensor import Split
 from abreast._stacked.tensor import Stacked
@@ -16,14 +17,13 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 NOTICE = "<!-- `make docs` writes this page from the code. -->"
 
 
-def _table(*tables: Any) -> Iterator[str]:
+def _table(rules: Rules) -> Iterator[str]:
     """A row for each module of rules."""
     families: dict[str, set[str]] = {}
-    for table in tables:
-        for rule, names in table.families.items():
-            shown = {re.sub(r"^(torch|Tensor|F|VF|nn)\.", "", name) for name in names}
-            family = rule.__module__.rpartition(".")[2].replace("_", " ") if ".rules." in rule.__module__ else "other"
-            families.setdefault(family, set()).update(name for name in shown if not re.match("_[a-z]", name))
+    for entry in rules.entries:
+        shown, module = {re.sub(r"^(torch|Tensor|F|VF|nn)\.", "", name) for name in entry.names}, entry.rule.__module__
+        family = module.rpartition(".")[2].replace("_", " ") if ".rules." in module else "other"
+        families.setdefault(family, set()).update(name for name in shown if not re.match("_[a-z]", name))
     yield "| Family | Operators |\n|---|---|"
     for family, names in sorted(families.items()):
         if names:
@@ -43,7 +43,7 @@ def operators() -> Iterator[str]:
         the code to both lists. After a change to a rule, `REWRITE_FALLBACKS=1 make sweep` rewrites them.
     """)
     yield "\n## Split tensors\n\nWithout a rule, the operands are gathered on one device.\n"
-    yield from _table(Split.rules, Split.always)
+    yield from _table(Split.rules)
     yield "\n## Stacked tensors\n\nWithout a rule, the operator runs under `torch.vmap`, or else member by member.\n"
     yield inspect.cleandoc("""
         If a rule fails on arguments that torch accepts, that is a bug in abreast. The operator then runs member by

@@ -1,6 +1,7 @@
 """The tables of rules: each name in them means something, and each rule does its work."""
 
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -10,9 +11,9 @@ from torch.autograd import forward_ad
 
 import abreast
 from abreast._dispatch.rules import resolve
-from abreast._split import transform as split_call
+from abreast._split.rules import plain
 from abreast._split.tensor import Split
-from abreast._stacked.tensor import FINAL, Stacked, wrap
+from abreast._stacked.tensor import Stacked, wrap
 from abreast._state.tree import leaves, map_tree
 
 from helpers.fallbacks import IS_PINNED, slow_paths
@@ -26,17 +27,18 @@ N = 3
 NEWER = {"F.linear_cross_entropy"}
 
 
-@pytest.mark.parametrize("table", [Stacked.rules, Split.rules, Split.always, split_call.plain.rules])
+@pytest.mark.parametrize("table", [Stacked.rules, Split.rules, plain.rules])
 def test_every_name_in_a_table_is_one_of_torchs(table):
-    unknown = {name for names in table.families.values() for name in names if not resolve(name)}
+    unknown = {name for entry in table.entries for name in entry.names if not resolve(name)}
     assert unknown <= (set() if IS_PINNED else NEWER)
-    assert set(table.families) == set(table.values()), "later rules have taken all the names of an earlier one"
+    lost = [entry for entry in table.entries if entry not in table.values() and not NEWER.issuperset(entry.names)]
+    assert lost == [], "later rules have taken all the names of an earlier one"
 
 
 @contextmanager
-def every_rule_serves(*tables, refusing=()):
+def every_rule_serves(table, refusing=()):
     """Fail unless each rule gives a result inside the block. The rules `refusing` exist to raise, and must do that."""
-    idle = {rule: f"{rule.__name__} ({names[:1]})" for table in tables for rule, names in table.families.items()}
+    idle = {entry.rule: f"{entry.rule.__name__} ({entry.names[:1]})" for entry in table.values()}
 
     def spy(rule, op):
         try:
@@ -45,16 +47,10 @@ def every_rule_serves(*tables, refusing=()):
             if rule.__name__ in refusing:
                 idle.pop(rule, None)
             raise
-        if result is not NotImplemented:
-            idle.pop(rule, None)
+        idle.pop(rule, None)
         return result
 
-    spies = {rule: partial(spy, rule) for rule in idle}
-    with ExitStack() as stack:
-        for table in tables:
-            stack.enter_context(mock.patch.dict(table, {func: spies[rule] for func, rule in table.items()}))
-        FINAL.update([spies[rule] for rule in FINAL & spies.keys()])
-        stack.callback(FINAL.difference_update, spies.values())
+    with mock.patch.dict(table, {func: replace(each, rule=partial(spy, each.rule)) for func, each in table.items()}):
         yield
     assert not idle, f"These rules always decline, or tests/helpers/programs.py does not use them: {[*idle.values()]}"
 
@@ -100,7 +96,7 @@ def test_every_stacked_rule_serves():
 def test_every_split_rule_serves():
     x, w = torch.randn(6, 4, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
     split = partial(abreast.split, devices=["cpu"] * 4, batch="whole")
-    with every_rule_serves(Split.rules, Split.always, refusing=("no_address", "strided")):
+    with every_rule_serves(Split.rules, refusing=("no_address", "strided")):
         for program in OPERATIONS + AUTOGRAD + SPLIT_ONLY:
             assert_same_outcome(lambda x, w, program=program: program(split(x), w), program, x, w)
         with pytest.raises(RuntimeError, match="has no data_ptr"):

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -27,15 +28,15 @@ def running(function, **parts):
 
 def broken(func, error, *, after_its_work=False):
     """Context manager: the rule for `func` raises."""
-    rule = RULES[func]
+    entry = RULES[func]
 
     def fail(op):
         if after_its_work:
-            rule(op)
+            entry.rule(op)
         raise error("a slip")
 
     reports._warned.clear()
-    return mock.patch.dict(RULES, {func: fail})
+    return mock.patch.dict(RULES, {func: replace(entry, rule=fail)})
 
 
 @pytest.mark.parametrize("error", [RuntimeError, TypeError, IndexError, KeyError, AttributeError, AssertionError])

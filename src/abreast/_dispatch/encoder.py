@@ -38,11 +38,11 @@ def _hooked(encoders: list[nn.TransformerEncoder]) -> Iterator[None]:
 def _zero_padding(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor | None:
     if current_transform() is None or type(encoder).forward is not nn.TransformerEncoder.forward:
         return None
-    op = Op(encoder, args, kwargs)
-    source, padding = op.arg(0, "src"), op.arg(2, "src_key_padding_mask")
+    op = Op(nn.TransformerEncoder.forward, (encoder, *args), kwargs)
+    source, padding = op["src"], op["src_key_padding_mask"]
     if (
         padding is None
-        or op.arg(1, "mask") is not None
+        or op["mask"] is not None
         or source.ndim != 3
         or not getattr(encoder, "use_nested_tensor", False)
         or not torch.backends.mha.get_fastpath_enabled()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -11,14 +12,20 @@ from typing import Any
 from abreast import _torch
 from abreast._ops.op import Op
 
-#: Computes `op`, or declines it, before it has had any effect: it returns NotImplemented, or a helper raises `Decline`.
+#: Computes an operation, or raises `Decline` before it has had any effect.
 Rule = Callable[[Op], Any]
 
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
 class Decline(Exception):
-    """Raised by a rule's helpers, before any effect, to leave the operation to the fallback."""
+    """Raised by a rule, before any effect, to leave the operation to the fallback."""
+
+
+def require(condition: object) -> None:
+    """State what a rule covers. It declines otherwise."""
+    if not condition:
+        raise Decline
 
 
 def resolve(name: str) -> list[Any]:
@@ -40,20 +47,37 @@ def resolve(name: str) -> list[Any]:
     return [item for item in found if callable(item) and not isinstance(item, type)]
 
 
-class Rules(dict[Any, Rule]):
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A rule, with the names and the options that it was registered with."""
+
+    rule: Rule
+    names: tuple[str, ...] = ()
+    #: For split tensors: it runs even if each split argument is all on one slot, and must report its own writes.
+    always: bool = False
+    #: For stacked tensors: its errors go to the user. They are meant, or follow an effect that no fallback may repeat.
+    raises: bool = False
+
+
+class Rules(dict[Any, Entry]):
     """Maps each function to the rule of its family."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.families: dict[Rule, list[str]] = {}
+        #: All that were registered, for the list of operators in the docs and for the test of their names.
+        self.entries: list[Entry] = []
 
-    def family(self, names: str, *functions: Callable[..., Any]) -> Callable[[Rule], Rule]:
-        """Register a rule for `names` (see `resolve`), which spaces separate, and for `functions`."""
+    def family(self, *operators: str | Callable[..., Any], **options: bool) -> Callable[[Rule], Rule]:
+        """Register a rule for functions, and for names (see `resolve`), of which one string may hold several.
+
+        It replaces any earlier rule for them. `options` are those of `Entry`.
+        """
+        names = tuple(name for each in operators if isinstance(each, str) for name in each.split())
+        functions = [*filter(callable, operators), *(function for name in names for function in resolve(name))]
 
         def register(rule: Rule) -> Rule:
-            self.families.setdefault(rule, []).extend(names.split())
-            for function in (*functions, *(function for name in names.split() for function in resolve(name))):
-                self[function] = rule
+            self.entries.append(entry := Entry(rule, names, **options))
+            self.update(dict.fromkeys(functions, entry))
             return rule
 
         return register
@@ -61,7 +85,10 @@ class Rules(dict[Any, Rule]):
 
 @cache
 def python_body(func: Any) -> Callable[..., Any] | None:
-    """A function of `torch.nn.functional` or `torch.functional`, less its hand-over to `__torch_function__`."""
+    """A function of `torch.nn.functional` or `torch.functional`, less its hand-over to `__torch_function__`.
+
+    `torch.overrides.redispatch_function` does this too, but is newer than torch 2.11.
+    """
     if not isinstance(func, FunctionType) or func.__module__ not in ("torch.nn.functional", "torch.functional"):
         return None
     if not any(check in func.__code__.co_names for check in _CHECKS):
@@ -76,6 +103,6 @@ def decompose(op: Op) -> Any:
     """The rule for functions that torch writes in Python: run the body, so that each step meets its own rule."""
     body = python_body(op.func)
     if body is None:
-        return NotImplemented
+        raise Decline
     with op.transform.listening():
         return body(*op.args, **op.kwargs)

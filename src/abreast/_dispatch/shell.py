@@ -178,22 +178,20 @@ def version_of(tensor: Tensor) -> int:
     return sum(map(version_of, tensor.parts())) if isinstance(tensor, Shell) else _torch.version(tensor)
 
 
-#: Questions that depend only on shape and dtype. Register `describe` for them.
-DESCRIPTIONS = """
-    is_floating_point is_complex is_signed element_size nelement ndimension torch.numel is_same_size result_type
-    Tensor.itemsize Tensor.nbytes Tensor.layout Tensor.is_sparse Tensor.is_sparse_csr Tensor.is_nested
-    Tensor.is_quantized Tensor.is_mkldnn Tensor.is_xla Tensor.is_mtia
-"""
-
-
 def describe(op: Op) -> Any:
-    """Questions about shape and dtype, which need no data."""
+    """The rule for `families.DESCRIPTIONS`, which need no data."""
     return op.run(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Shell) else x)
 
 
 def stand_in(value: Any) -> Any:
     """For a shell, an empty plain tensor with the dtype and device that it reports. Any other value as it is."""
     return torch.empty(0, dtype=value.dtype, device=value.device) if isinstance(value, Shell) else value
+
+
+def with_stand_ins(op: Op) -> Op:
+    """`x.to(other)` or its kin, with a `stand_in` for each argument but the first."""
+    kwargs = op.kwargs and {name: stand_in(value) for name, value in op.kwargs.items()}
+    return Op(op.func, (op.args[0], *map(stand_in, op.args[1:])), kwargs, op.transform)
 
 
 def flatten(values: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:

@@ -76,7 +76,7 @@ class RankTransform(SplitTransform):
         return super().accepts(rows) and (self.rows is None or rows == self.batch)
 
     def plain(self, op: Op) -> Any:
-        if op.func in _SHOWING_GRADIENTS and not _torch.is_fsdp_hook(op.arg(1, "")):
+        if op.func in _SHOWING_GRADIENTS and not _torch.is_fsdp_hook(op.get("hook")):
             self.group.correct_gradients(op.args[0])
         return self._checked(op, super().plain, indices.may_have_plain_indices(op))
 

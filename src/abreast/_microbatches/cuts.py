@@ -50,7 +50,7 @@ class Cut:
         if op.name in SETS_REQUIRES_GRAD:
             self._made_trainable |= not self.tensor.requires_grad
             with no_modes():
-                result = PlaceTransform.plain(self._call, op.replace(0, "", self.tensor))
+                result = PlaceTransform.plain(self._call, op.replace(input=self.tensor))
                 rows = take_rows(self.tensor, self._spans[len(self.given) - 1], self.axis)
                 self._call.argument_copies.match_requires_grad(copy, rows)
             return None if result is None else op.args[0]

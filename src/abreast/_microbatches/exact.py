@@ -69,7 +69,7 @@ class ExactPipeline(Pipeline):
         return make
 
     def plain(self, op: Op) -> Any:
-        if op.name in routing.DESCRIPTIONS or (op.args and isinstance(op.args[0], Tensor) and op.args[0].is_meta):
+        if op.name in routing.METADATA or (op.args and isinstance(op.args[0], Tensor) and op.args[0].is_meta):
             return op.run()
         for storage in map(_torch.storage_id, op.written()):
             if storage in self._statistics:

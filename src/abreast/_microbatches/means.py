@@ -73,7 +73,7 @@ class Means:
 
     def _averaged(self, op: Op, operands: Sequence[Tensor], result: Tensor) -> Mean | None:
         if op.name == "mean":
-            dims = op.arg(1, "dim", op.kwargs.get("axis"))
+            dims = op.respelled()["dim"]
             over_first = dims is None or not {0, -operands[0].ndim}.isdisjoint(
                 [dims] if isinstance(dims, int) else dims
             )

@@ -20,7 +20,7 @@ from abreast._ops.op import Op
 from abreast._placement.run.batches import part_of
 from abreast._placement.run.pipeline import Needs, Pipeline
 from abreast._placement.run.placement import Placement
-from abreast._placement.run.routing import DESCRIPTIONS
+from abreast._placement.run.routing import METADATA
 from abreast._split.partition import even
 from abreast._state.batch_axis import Batch, row_axes
 from abreast._state.contents import changes, parts_of, put
@@ -116,7 +116,7 @@ class SeparatePipeline(Pipeline):
             return map_tree(lambda x: outward[id(x)], (result, stored))
 
     def plain(self, op: Op) -> Any:
-        if op.name in DESCRIPTIONS:
+        if op.name in METADATA:
             return op.run()
         cut = next((cut for cut in self._cuts if op.args and cut.is_given(op.args[0])), None)
         result = super().plain(op) if cut is None else cut.run(op, op.args[0], super().plain)

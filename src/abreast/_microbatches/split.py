@@ -96,7 +96,7 @@ class MicrobatchSplit(SplitTransform):
             group.operation, self._depth = outer, self._depth - 1
 
     def plain(self, op: Op) -> Any:
-        if op.name in routing.DESCRIPTIONS or self._depth:
+        if op.name in routing.METADATA or self._depth:
             return op.run()
         operands, written = op.tensors(), op.written()
         with _torch.no_interception():

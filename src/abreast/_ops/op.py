@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from abreast import _torch
+from abreast._ops import families
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._ops.over_rows import over_rows
-
-T = TypeVar("T")
+from abreast._ops.signatures import PACKED_RNN, PADDED_RNN, Signature, cache_by_function, name_of, signature_of
 
 _IN_PLACE = """
     __setitem__ __set__ __delete__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
     __iand__ __ior__ __ixor__ __ilshift__ __irshift__ module_load
 """.split()
-# Operators that update running statistics though their schemas deny it: where `running_mean` comes among the
-# arguments, and the argument that turns the update on.
-_STATISTICS: dict[str, tuple[int, str | None]] = {
-    **dict.fromkeys("batch_norm native_batch_norm _batch_norm_impl_index".split(), (3, "training")),
-    **dict.fromkeys("cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit".split(), (3, "training")),
-    **dict.fromkeys("batch_norm_gather_stats batch_norm_gather_stats_with_counts".split(), (3, None)),
-    "instance_norm": (3, "use_input_stats"),
-    "batch_norm_update_stats": (1, None),
-}
+# Operators that update running statistics though their schemas deny it.
+_UPDATE_STATISTICS = """
+    batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit
+    batch_norm_gather_stats batch_norm_gather_stats_with_counts batch_norm_update_stats instance_norm
+""".split()
 # Their schemas declare a write, but they only tell autograd or the allocator something.
 _ONLY_MARKED = ("retain_grad", "record_stream")
 _RANDOM = frozenset(
@@ -37,39 +33,24 @@ _RANDOM = frozenset(
     fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices
     """.split()
 )
-_DROPOUTS = frozenset(
-    """
-    dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout native_dropout
-    """.split()
-)
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+# Operators that draw unless their `training` is off, or the parameter that is given here is zero.
+_SOMETIMES_RANDOM = {
+    **dict.fromkeys("dropout alpha_dropout feature_dropout feature_alpha_dropout native_dropout".split(), "p"),
+    **dict.fromkeys(families.CHANNEL_DROPOUTS, "p"),
+    **dict.fromkeys(families.RNNS, "dropout"),
+    **dict.fromkeys(("scaled_dot_product_attention", "multi_head_attention_forward"), "dropout_p"),
+    **dict.fromkeys(("rrelu", "rrelu_with_noise", "rrelu_with_noise_functional"), ""),
+    "over_rows": "random",
+}
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
 
-def _by_function(compute: Callable[[Any], T]) -> Callable[[Any], T]:
-    """A cache for facts about a function. It leaves out partials, which are made for one call and hold its tensors."""
-
-    class Cache(dict[Any, Any]):
-        def __missing__(self, func: Any) -> T:
-            if len(self) >= 4096:
-                self.clear()
-            return compute(func) if type(func) is partial else self.setdefault(func, compute(func))
-
-    return Cache().__getitem__
-
-
-@_by_function
-def name_of(func: Any) -> str:
-    """`add_` for `Tensor.add_`, `T` for the getter of `Tensor.T`, and `data=` for the setter of `Tensor.data`."""
-    name = getattr(func, "__name__", type(func).__name__)
-    if name in ("__get__", "__set__", "__delete__"):
-        owner = func.__self__
-        return getattr(owner, "fget", owner).__name__ + ("" if name == "__get__" else "=")
-    return name
-
-
 class Op:
-    """A function with its arguments, and the transform that is running it: what every rule receives."""
+    """A function with its arguments, and the transform that is running it: what every rule receives.
+
+    Arguments go by torch's names for them, however they were passed: `op["weight"]`, `op.replace(groups=2)`. The first
+    is `op.args[0]`, and those that a C function takes only by keyword are in `op.kwargs`.
+    """
 
     __slots__ = ("args", "func", "kwargs", "transform")
 
@@ -91,28 +72,50 @@ class Op:
     def name(self) -> str:
         return name_of(self.func)
 
-    def arg(self, position: int, name: str, default: Any = None) -> Any:
-        """An argument, whether it was given by position or by name."""
+    def __getitem__(self, name: str) -> Any:
+        """An argument, or else its default. It is a KeyError if the function has no such parameter."""
+        position, default = (signature_of(self.func) or self._rnn_signature())[name]
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
-    def replace(self, position: int, name: str, value: Any) -> Op:
-        """The same call with one argument changed."""
-        if position < len(self.args):
-            return Op(
-                self.func, (*self.args[:position], value, *self.args[position + 1 :]), self.kwargs, self.transform
-            )
-        return Op(self.func, self.args, {**self.kwargs, name: value}, self.transform)
+    def get(self, name: str, default: Any = None) -> Any:
+        """An argument that the function need not have."""
+        position, default = (signature_of(self.func) or self._rnn_signature()).get(name, (len(self.args), default))
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def listed(self, name: str) -> Sequence[Any]:
+        """Sizes or axes that may come one by one: (2, 3) for both `x.view(2, 3)` and `x.view((2, 3))`."""
+        values = self.args[signature_of(self.func)[name][0] :] or (self.kwargs.get(name),)
+        return values[0] if isinstance(values[0], (tuple, list)) else values
+
+    def replace(self, **changes: Any) -> Op:
+        """The same call with some arguments changed."""
+        signature, args, kwargs = signature_of(self.func) or self._rnn_signature(), [*self.args], {**self.kwargs}
+        for name in changes:
+            if (position := signature[name][0]) < len(args):
+                args[position] = changes[name]
+            else:
+                kwargs[name] = changes[name]
+        return Op(self.func, tuple(args), kwargs, self.transform)
+
+    def _rnn_signature(self) -> Signature:
+        is_packed = type(self.args[3]) is not bool if len(self.args) > 3 else "batch_first" not in self.kwargs
+        return PACKED_RNN if is_packed else PADDED_RNN
+
+    def lengths(self) -> Tensor | None:
+        """The operand that must be on the CPU wherever the others are, if there is one. An RNN has one if packed."""
+        name = families.LENGTHS.get(name_of(self.func))
+        return value if name and isinstance(value := self.get(name), Tensor) else None
+
+    def reduction(self) -> str | None:
+        """A loss's `reduction`. None if one of the deprecated arguments overrides it."""
+        return self["reduction"] if self.get("size_average") is None and self.get("reduce") is None else None
 
     def respelled(self) -> Op:
         """The same call with its first operand by position, and torch's keywords in place of NumPy's."""
         kwargs = self.kwargs
         if not kwargs.keys().isdisjoint(_NUMPY_NAMES) and not hasattr(self.func, "__code__"):
-            native: tuple[str, ...] = (
-                ("x1", "x2") if self.name in ("cosine_similarity", "pairwise_distance", "cdist") else ()
-            )
-            native += ("x",) if self.args or self.name in ("vander", "linalg_vecdot", "linalg_vander") else ()
-            native += ("axis",) if "quantize" in self.name else ()
-            kwargs = {key if key in native else _NUMPY_NAMES.get(key, key): item for key, item in kwargs.items()}
+            own = signature_of(self.func)  # `x1` is torch's own word in `cosine_similarity`.
+            kwargs = {key if key in own else _NUMPY_NAMES.get(key, key): item for key, item in kwargs.items()}
         first = next((key for key in ("input", "tensors", "tensor") if key in kwargs), None)
         if self.args or first is None or self.name == "where":
             return Op(self.func, self.args, kwargs, self.transform)
@@ -131,13 +134,17 @@ class Op:
             return self.func(*map_operands(operand, self.args), **map_operands(operand, self.kwargs))
         return self.func(*map_operands(operand, self.args))
 
+    def run_on(self, first: Any) -> Any:
+        """Call the function, with `first` in the place of its first argument."""
+        return self.func(first, *self.args[1:], **self.kwargs)
+
     def written(self) -> list[Tensor]:
         """The arguments that this call may change, in value or in metadata."""
         find = _writer(self.func)
         found = [] if find is None else tensors_in(find(self))
         if self.kwargs:
             if self.kwargs.get("inplace"):
-                found.append(self.arg(0, "input"))
+                found.append(self["input"])
             if "out" in self.kwargs:
                 found += tensors_in(self.kwargs["out"])
         return found
@@ -145,59 +152,57 @@ class Op:
     def is_random(self) -> bool:
         """Whether this call draws random numbers."""
         name = _random_name(self.func)
-        if name is None:
-            return False
-        if self.func is over_rows:
-            return self.kwargs["random"]
-        if name in _DROPOUTS:
-            return self.arg(1, "p", 0.5) > 0 and bool(self.arg(2, "training", self.kwargs.get("train", True)))
-        if name.startswith("rrelu"):
-            return bool(self.arg(3 if name == "rrelu" else 4, "training", False))
-        if name == "scaled_dot_product_attention":
-            return self.arg(4, "dropout_p", 0) > 0
-        if name == "multi_head_attention_forward":
-            return self.arg(10, "dropout_p", 0) > 0 and bool(self.arg(13, "training", True))
-        if name in _RECURRENT:
-            packed = not isinstance(self.args[3], bool)
-            layers, dropout, training = self.args[4 + packed : 7 + packed]
-            return layers > 1 and dropout > 0 and training
-        return True
+        if name is None or name in _RANDOM:
+            return name is not None
+        is_on = self.get("training", self.get("train", True)) and self.get(_SOMETIMES_RANDOM[name], 1) > 0
+        return bool(is_on) and (name not in families.RNNS or self["num_layers"] > 1)  # Its dropout is between layers.
 
 
-@_by_function
+def _operator_name(func: Any) -> str:
+    """`add` for `torch.add`, and also for the overload `torch.ops.aten.add.Tensor`."""
+    return name_of(func).partition(".")[0]
+
+
+@cache_by_function
 def _random_name(func: Any) -> str | None:
     """The name of `func`'s out-of-place form; None if it never draws."""
-    name = name_of(func).partition(".")[0].removesuffix("_")
-    attends = func is over_rows or name in ("scaled_dot_product_attention", "multi_head_attention_forward")
-    return name if name in (*_RANDOM, *_DROPOUTS, *_RECURRENT) or attends or name.startswith("rrelu") else None
+    name = _operator_name(func).removesuffix("_")
+    return name if name in _RANDOM or name in _SOMETIMES_RANDOM else None
 
 
 def updates_statistics(func: Any) -> bool:
     """Whether `func` is a norm with running statistics. Autograd does not count its writes to those."""
-    return getattr(func, "__name__", "").partition(".")[0] in _STATISTICS
+    return _operator_name(func) in _UPDATE_STATISTICS
 
 
-@_by_function
+@cache_by_function
 def _writer(func: Any) -> Callable[[Op], Any] | None:
     """How to find what `func` writes to; None if only `out=` or `inplace=` make it write."""
-    name = getattr(func, "__name__", "")
-    in_python = hasattr(func, "__code__")
+    name, in_python = getattr(func, "__name__", ""), hasattr(func, "__code__")
     if func is over_rows:
-        return lambda op: op.kwargs["written"]
+        return lambda op: op["written"]
     if updates_statistics(func):
-        first, flag = _STATISTICS[name.partition(".")[0]]
-        first = 1 if in_python else first
-        return lambda op: (
-            (flag is None or op.arg(5, flag, True))
-            and (op.arg(first, "running_mean"), op.arg(first + 1, "running_var"))
-        )
-    if _torch.is_dispatcher_op(func):
-        return lambda op: _torch.written_by_schema(func, op.args, op.kwargs)
+        flag = "use_input_stats" if "use_input_stats" in signature_of(func) else "training"
+        return lambda op: op.get(flag, True) and (op.get("running_mean"), op.get("running_var"))
     if name in ("embedding", "embedding_bag") and in_python:
-        return lambda op: op.kwargs.get("max_norm") is not None and op.arg(1, "weight")
-    places = {} if in_python or name in _ONLY_MARKED else _torch.written_by_operator(name)
-    if places.keys() - {0}:  # The name does not tell: observers, optimizers and loss scalers.
-        return lambda op: [op.arg(position, keyword) for position, keyword in places.items()]
-    if places or name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+        return lambda op: op.get("max_norm") is not None and op["weight"]
+    places = [] if in_python or name in _ONLY_MARKED else _declared_writes(func)
+    if _torch.is_dispatcher_op(func) or any(at for at, _ in places):  # Such as observers, optimizers and loss scalers.
+        return lambda op: [op.args[at] if at < len(op.args) else op.kwargs.get(key) for at, key in places]
+    if places or name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):  # Torch's mark for in place.
         return lambda op: op.args[0] if op.args else [op.kwargs.get(key) for key in ("input", "tensor", "self")]
     return None
+
+
+def _declared_writes(func: Any) -> list[tuple[int, str]]:
+    """The position and the name of each argument that a schema of `func` says it writes to.
+
+    Outside `torch.ops`, those that go only by keyword are all passed as `out`, and are left out here.
+    """
+    places = {
+        (sys.maxsize if each.kwarg_only else position, each.name)
+        for schema in _torch.schemas_of(func)
+        for position, each in enumerate(schema.arguments)
+        if each.alias_info and each.alias_info.is_write and (not each.kwarg_only or _torch.is_dispatcher_op(func))
+    }
+    return sorted(places)

@@ -22,7 +22,6 @@ from abreast._split.dispatch import SplitRules
 from abreast._split.neighbours import is_needless
 from abreast._split.opaque import run_opaque
 from abreast._split.scope import Scope
-from abreast._split.shards import follow
 from abreast._split.tensor import Split, is_spread
 
 #: The devices that a sharded model is on, home first. It is empty if the model is not sharded.
@@ -44,11 +43,7 @@ class Unsplit(SplitRules):
     def plain(self, op: Op) -> Any:
         if op.name in _UNSEEN and any(isinstance(tensor, Split) for tensor in op.tensors()):
             return self.shelled(op)
-        written = op.written()
-        result = follow(op, written, self.shards, self.replica) if self.shards else op.run()
-        for tensor in written:
-            self.wrote(tensor, rebound=op.name == "data=")
-        return result
+        return self.run_plain(op)
 
     def shelled(self, op: Op) -> Any:
         def gathered(x: Tensor) -> Tensor:

@@ -147,9 +147,9 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
 
 
 def _must_stay_on_host(op: Op, operand: Tensor) -> bool:
-    """Lengths, batch sizes and section lists are integers that torch wants on the CPU."""
-    takes_sizes = op.name in ("tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss") or "pack" in op.name
-    return takes_sizes and operand.device.type == "cpu" and not operand.is_floating_point()
+    """Lengths that torch wants on the CPU. `ctc_loss` picks cuDNN's kernel only if its integers are there."""
+    are_lengths = operand is op.lengths() or op.name == "ctc_loss"
+    return are_lengths and operand.device.type == "cpu" and not operand.is_floating_point()
 
 
 def split_again(whole: Tensor, like: Split) -> Tensor:

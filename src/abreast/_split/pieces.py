@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._dispatch.rules import Decline, require
 from abreast._explain.report import note_fallback
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, rebuild
+from abreast._ops.signatures import dim_parameters
 from abreast._split.group import Group
 from abreast._split.partition import Partition
-from abreast._split.tensor import Decline, Split, aliased, from_pieces, is_spread
+from abreast._split.tensor import Split, aliased, from_pieces, is_spread
 
 
 class Pieces(list[Any]):
@@ -50,8 +52,7 @@ class Frame:
                 return Pieces(tensor.pieces)
         elif not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise Decline
-        if not 0 <= axis < tensor.ndim or tensor.shape[axis] != self.partition.total:
-            raise Decline
+        require(0 <= axis < tensor.ndim and tensor.shape[axis] == self.partition.total)
         if isinstance(tensor, Split):
             return Pieces(self.group.scatter(self._plain(tensor, "split anew"), axis, self.partition))
         key = self.group, axis, self.partition
@@ -114,8 +115,7 @@ class Frame:
                 kwargs = [{**others, name: item} for others, item in zip(kwargs, column, strict=True)]
         if not random:
             return [func(*row, **named) for row, named in zip(args, kwargs, strict=True)]
-        if op.kwargs.get("generator") is not None:
-            raise Decline
+        require(op.kwargs.get("generator") is None)
         results = []
         for slot, row, named in zip(self.slots, args, kwargs, strict=True):
             with self.group.draws(slot):
@@ -148,8 +148,7 @@ def led_by(op: Op, lead: Any) -> tuple[Frame, int]:
 def leader(op: Op, candidates: Iterable[Any]) -> Split:
     """The operand that the others are cut to match: the one that is written, or else the largest that is spread."""
     found = [tensor for tensor in op.written() or candidates if is_spread(tensor)]
-    if not found:
-        raise Decline
+    require(found)
     return found[0] if len(found) == 1 else max(found, key=Split.numel)  # type: ignore[return-value, arg-type]
 
 
@@ -162,7 +161,8 @@ def rowwise(op: Op, axis: int | None = None, *, random: bool = False) -> Any:
 
 def rowwise_if_filled(op: Op) -> Any:
     """`rowwise`, for a kernel that goes wrong on a piece with no rows."""
-    return NotImplemented if led_by(op, op.args[0])[0].has_empty_piece() else rowwise(op)
+    require(not led_by(op, op.args[0])[0].has_empty_piece())
+    return rowwise(op)
 
 
 def first_spread(op: Op) -> tuple[Split, int]:
@@ -176,6 +176,10 @@ def first_spread(op: Op) -> tuple[Split, int]:
 def dims_of(dim: Any, ndim: int) -> list[int]:
     """A `dim` argument as a list of axes. None and () mean all. Declines what torch should judge."""
     dims = list(dim) if isinstance(dim, (tuple, list)) else [] if dim is None else [dim]
-    if not all(type(each) is int and -ndim <= each < ndim for each in dims):
-        raise Decline
+    require(all(type(each) is int and -ndim <= each < ndim for each in dims))
     return [each % ndim for each in dims] or list(range(ndim))
+
+
+def named_dims(op: Op) -> list[int]:
+    """The axes that an operator such as `sort`, `roll` or `diagonal` works along."""
+    return [axis for name in dim_parameters(op.func) for axis in dims_of(op[name], op.args[0].ndim)]

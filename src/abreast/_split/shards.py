@@ -54,7 +54,8 @@ _CROSS_DEVICES = frozenset(
 def follow(op: Op, written: list[Tensor], shards: Sequence[torch.device], replica: Callable[..., Tensor]) -> Any:
     """Run `op`. If its operands are on several of `shards`, it runs where it writes, or else on the first."""
     devices = {tensor.device for tensor in op.tensors()}.intersection(shards)
-    if len(devices) < 2 or op.name in _CROSS_DEVICES or op.name.startswith(("_foreach", "_fused")):
+    # `_foreach_add` and the fused optimizers take a list for `self`, and pair up their lists' items by device.
+    if len(devices) < 2 or op.name in _CROSS_DEVICES or isinstance(op.get("self"), (list, tuple)):
         return op.run()
     target = written[0].device if written else shards[0]
     return op.run(lambda tensor: replica(tensor, target) if tensor.device in devices else tensor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._devices import send
-from abreast._dispatch.rules import Decline as Decline
 from abreast._dispatch.rules import Rules
 from abreast._dispatch.shell import Shell
 from abreast._dispatch.stack import SPLIT
@@ -28,10 +27,7 @@ class Split(Shell):
     """
 
     level = SPLIT
-    #: For operations with a spread argument.
     rules = Rules()
-    #: For those that need a rule even if every split argument is resident. They must report their own writes.
-    always: ClassVar[Rules] = Rules()
 
     group: Group
     pieces: list[Tensor]

@@ -18,13 +18,8 @@ from abreast._split.dispatch import SplitRules
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.memory import Mirror, MirroredMemory, moved, plain_buffer
-from abreast._split.partition import Partition
 from abreast._split.rules import plain
-from abreast._split.rules.layers import CONVOLUTIONS, PER_SAMPLE, sample_axes
-from abreast._split.rules.recurrent import CELLS, RECURRENT, packed_partition
-from abreast._split.shards import follow
 from abreast._split.tensor import Split, scattered
-from abreast._state.batch_axis import axis_of_made
 from abreast._state.tree import leaves
 
 
@@ -71,14 +66,8 @@ class SplitTransform(SplitRules):
         return rows > 1 and self.splits
 
     def plain(self, op: Op) -> Any:
-        rule = plain.rules.get(op.func)
-        if rule is not None and (result := rule(op)) is not NotImplemented:
-            return result
-        written = op.written()
-        result = follow(op, written, self.group.devices, self.replica) if self.sharded else op.run()
-        for tensor in written:
-            self.wrote(tensor, rebound=op.name == "data=")
-        return result
+        entry = plain.rules.get(op.func)
+        return self.run_plain(op) if entry is None else entry.rule(op)
 
     def opaque(self, op: Op, owner: Any) -> Any:
         if any(isinstance(x, Split) for x in op.tensors()):
@@ -119,29 +108,3 @@ class SplitTransform(SplitRules):
             return call.running()
 
         return again
-
-
-@plain.rules.family(f"{CONVOLUTIONS} {RECURRENT} {CELLS} F.linear F.embedding", *PER_SAMPLE)
-def _split_at_a_layer(op: Op) -> Any:
-    """A batch that the model made itself, such as noise, is split as it enters a layer."""
-    call, x = op.transform, op.args[0] if op.args else None
-    if type(x) is not Tensor or x.ndim < 2 or x.device not in call.group.devices:
-        return NotImplemented
-    partition: Partition | None = None
-    if op.func in PER_SAMPLE:  # In an Ensemble, the members' axis comes first.
-        axis = axis_of_made(x.shape[1 : sample_axes(op).stop], call.batch, call.dim)
-        axis = None if axis is None else axis + 1
-    elif op.name.startswith("conv"):
-        axis = 0 if x.ndim == op.arg(1, "weight").ndim else None
-    elif op.name.endswith("_cell"):
-        axis = 0
-    elif op.name in ("linear", "embedding"):
-        axis = axis_of_made(x.shape[:-1] if op.name == "linear" else x.shape, call.batch, call.dim)
-    elif isinstance(op.args[3], bool):
-        axis = 0 if op.args[8] else 1
-    else:
-        axis, partition = 0, packed_partition(op, call.group, op.args[1])
-    if axis is None or not call.accepts(x.shape[axis]) or op.written():
-        return NotImplemented
-    x = scattered(call.group, x, axis, partition or call.partition(call.group, x.shape[axis]))
-    return call.run_rule(op.replace(0, "input", x))

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast._dispatch.rules import Rule
+from abreast._dispatch.rules import Decline, Rule
 from abreast._dispatch.shell import Shell
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
@@ -30,13 +30,16 @@ def as_one_operator(rule: Rule, op: Op) -> Any:
     def run(stacks: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor] | None:
         nonlocal result
         own = dict(zip(map(id, [*stacked, *shared]), [*map(wrap, stacks), *others], strict=True))
-        result = rule(op.mapped(lambda x: own[id(x)]))
-        return None if result is NotImplemented else list(map(stack_or_plain, tensors_in(result)))
+        try:
+            result = rule(op.mapped(lambda x: own[id(x)]))
+        except Decline:  # The split rule that calls this would take it for its own.
+            return None
+        return list(map(stack_or_plain, tensors_in(result)))
 
     written = list(map(stack_or_plain, op.written()))
     stacks = over_rows(run, [x.stack for x in stacked], shared, written=written, random=op.is_random())
     if stacks is None:
-        return NotImplemented
+        raise Decline
     given = {id(x.stack): x for x in stacked}
     outputs = (given[id(stack)] if id(stack) in given else wrap(stack) for stack in stacks)
     return map_operands(lambda _: next(outputs), result)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abreast._dispatch.rules import Decline
+from abreast._dispatch.rules import Decline, Rule, require
 from abreast._dispatch.stack import MEMBERS
 from abreast._dispatch.transform import Transform
 from abreast._ops.op import Op
 from abreast._stacked import fallback
 from abreast._stacked.failures import after_failure
 from abreast._stacked.journal import Journal
-from abreast._stacked.tensor import FINAL, REFUSALS, RULES, Stacked
+from abreast._stacked.tensor import REFUSALS, RULES, Stacked
 
 # What a mistake in a rule raises. Anything else, such as a signal handler's error or a warning, is not the rule's.
 _FAULTS = (*REFUSALS, AttributeError, LookupError, ArithmeticError, NameError)
@@ -39,23 +38,21 @@ class StackedRules(Transform):
         return self.run_rule(op)
 
     def run_rule(self, op: Op) -> Any:
-        rule = RULES.get(op.func)
-        if rule is None:
+        entry = RULES.get(op.func)
+        if entry is None:
             return fallback.fallback(op)
         if op.kwargs and "inplace" not in op.kwargs:  # Only Python functions have it, and they spell alike.
             op = op.respelled()
-        failure = None
         try:
-            result = rule(op) if op.kwargs.get("out") is None else _into(rule, op)
+            return entry.rule(op) if op.kwargs.get("out") is None else _into(entry.rule, op)
         except Decline:
-            result = NotImplemented
+            failure = None
         except _FAULTS as error:
-            if rule in FINAL or isinstance(error, torch.OutOfMemoryError):
+            if entry.raises or isinstance(error, torch.OutOfMemoryError):
                 raise
             failure = f"{type(error).__name__}: {error}"
-        if failure is not None:  # Outside the handler, so that the user's traceback shows no stack's shape.
-            return after_failure(op, failure)
-        return fallback.fallback(op) if result is NotImplemented else result
+        # Outside the handlers, so that the user's traceback shows no stack's shape.
+        return fallback.fallback(op) if failure is None else after_failure(op, failure)
 
     def caught(self, op: Op) -> Any:
         """Run an operation that came from C++."""
@@ -98,11 +95,12 @@ class StackedRules(Transform):
 Stacked.idle = StackedRules
 
 
-def _into(rule: Callable[[Op], Any], op: Op) -> Any:
+def _into(rule: Rule, op: Op) -> Any:
     """A rule's result, written to the `out` argument if it fits as it is."""
     out, rest = op.kwargs["out"], op.like(kwargs={key: x for key, x in op.kwargs.items() if key != "out"})
-    result = rule(rest) if type(out) is Stacked and any(type(x) is Stacked for x in rest.tensors()) else None
-    if type(result) is not Stacked or (result.shape, result.dtype) != (out.shape, out.dtype) or result.requires_grad:
-        return NotImplemented
+    require(type(out) is Stacked and Stacked in map(type, rest.tensors()))
+    result = rule(rest)
+    require(type(result) is Stacked and (result.shape, result.dtype) == (out.shape, out.dtype))
+    require(not result.requires_grad)
     out.stack.copy_(result.stack)
     return out

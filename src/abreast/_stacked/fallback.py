@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._dispatch.rules import Decline, require
 from abreast._dispatch.shell import memory_id, version_of
 from abreast._dispatch.stack import MEMBERS, runs_below, suspended
 from abreast._explain.report import note_fallback
@@ -31,10 +33,10 @@ def fallback(op: Op) -> Any:
         )
     if _torch.is_higher_order(op.func):
         raise op.transform.diverged(f"{op.name} runs functions of its own")
-    result = NotImplemented
-    if _suits_vmap(op, stacked, tensors):  # The transforms below cannot follow vmap's tensors.
-        result = as_one_operator(_try_vmap, op) if runs_below(MEMBERS) or holds_shell(op) else _try_vmap(op)
-    return loop(op, count_of(*stacked)) if result is NotImplemented else result
+    if _suits_vmap(op, stacked, tensors):
+        with suppress(Decline):  # The transforms below cannot follow vmap's tensors.
+            return as_one_operator(_try_vmap, op) if runs_below(MEMBERS) or holds_shell(op) else _try_vmap(op)
+    return loop(op, count_of(*stacked))
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -50,7 +52,7 @@ def check_writable(op: Op) -> None:
 def _suits_vmap(op: Op, stacked: list[Stacked], tensors: list[Tensor]) -> bool:
     # The loop follows a refusal, so nothing may be written before one: only a kernel's write to its operand is safe.
     written = op.written()
-    if written and (len(written) > 1 or written[0] is not op.arg(0, "input") or hasattr(op.func, "__code__")):
+    if written and (len(written) > 1 or written[0] is not op["input"] or hasattr(op.func, "__code__")):
         return False
     # vmap ignores autocast, and in places lets a member's scalar decide the dtype as if it had an axis.
     if torch.is_autocast_enabled(stacked[0].device.type) or op.name in _VMAP_IS_WRONG:
@@ -63,9 +65,8 @@ def _suits_vmap(op: Op, stacked: list[Stacked], tensors: list[Tensor]) -> bool:
 
 
 def _try_vmap(op: Op) -> Any:
-    """NotImplemented where torch's vmap refuses, as it does for many valid calls. That is no fault of anyone's."""
-    if holds_shell(op):  # The loop keeps the batch split.
-        return NotImplemented
+    """Declines where torch's vmap refuses, as it does for many valid calls. That is no fault of anyone's."""
+    require(not holds_shell(op))  # The loop keeps the batch split.
     stacked = list({id(x): x for x in op.tensors() if type(x) is Stacked}.values())
     writes = bool(op.written())
     returned: list[Stacked | None] = []
@@ -85,10 +86,10 @@ def _try_vmap(op: Op) -> Any:
         except torch.OutOfMemoryError:
             raise
         except REFUSALS:
-            return NotImplemented
+            raise Decline from None
     # A result that all members share could not be written to.
     if any(y.layout != torch.strided or (y.stride(0) == 0 and y.numel()) for y in tensors_in(result)):
-        return NotImplemented
+        raise Decline
     note_fallback(op.name, "ran under torch.vmap")
     return returned[0] if returned else wrap_all(result)
 
@@ -203,8 +204,8 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
     before = [version_of(row[0]) for row in rows.values()]
     try:
         results = _in_turn(op, name, lambda index: op.run(lambda x: rows[id(x)][index]), count)
-    except RuntimeError as error:
-        if "inplace" not in str(error):
+    except RuntimeError:
+        if not _writes_to_copies(op, rows):
             raise
         before = []
     if before != [version_of(row[0]) for row in rows.values()]:
@@ -215,6 +216,14 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
     if count > 1:
         note_fallback(name, "ran member by member")
     return _combine(op, name, results, {}, set())
+
+
+def _writes_to_copies(op: Op, rows: dict[int, Sequence[Tensor]]) -> bool:
+    """Whether code that has raised writes to its arguments. Autograd refuses that for rows, but not for copies."""
+    copies = {key: row[0].clone() for key, row in rows.items()}
+    with suspended(MEMBERS), suppress(RuntimeError):
+        op.run(lambda x: copies[id(x)])
+    return any(map(version_of, copies.values()))
 
 
 def only_member(result: Any) -> Any:

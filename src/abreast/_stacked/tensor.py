@@ -15,7 +15,6 @@ from abreast._dispatch.rules import Rules
 from abreast._dispatch.shell import Shell
 from abreast._dispatch.stack import MEMBERS, in_members
 from abreast._explain.report import user_line
-from abreast._ops.op import Op
 from abreast._ops.operands import map_operands
 
 RULES = Rules()
@@ -79,10 +78,6 @@ class Stacked(Shell):
         if in_members():
             raise cannot_save()
         return _restore, (self.stack.detach(),)
-
-
-#: Rules whose errors go to the user as they are: they are meant, or follow an effect that no fallback may repeat.
-FINAL: set[Callable[[Op], Any]] = set()
 
 
 def diverged(reason: str) -> BaseException:

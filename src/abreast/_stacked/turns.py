@@ -53,7 +53,7 @@ class OneMember(BoundTransform):
             tensor, hook = op.args
             if self.binding.is_reached_from(hook):
                 hook = partial(_resuming, self.binding, hook)
-            op = op.replace(1, "hook", partial(_unless_none, hook) if is_row(tensor) else hook)
+            op = op.replace(hook=partial(_unless_none, hook) if is_row(tensor) else hook)
         return op.run()
 
     def opaque(self, op: Op, owner: Any) -> Any:

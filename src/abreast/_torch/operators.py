@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,27 +50,15 @@ def makes_new_tensors(op: Any) -> bool:
     return all(returned.alias_info is None for returned in op._schema.returns)
 
 
-def written_by_schema(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The arguments that a `torch.ops` operator declares that it writes to. For a packet, any overload counts."""
-    schemas = [op._schema] if hasattr(op, "_schema") else op._schemas.values()
-    return [
-        args[index] if index < len(args) and not argument.kwarg_only else kwargs.get(argument.name)
-        for schema in schemas
-        for index, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
-
-
-def written_by_operator(name: str) -> dict[int, str]:
-    """The positions and keywords of the arguments, but for `out`, that some overload of `torch.<name>` writes to."""
-    return {
-        index: argument.name
-        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
-        # TorchScript has overloads of its own, such as a `sort` of lists.
-        if torch._C._dispatch_has_kernel(f"{schema.name}.{schema.overload_name}".rstrip("."))
-        for index, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write and not argument.kwarg_only
-    }
+def schemas_of(func: Any) -> list[Any]:
+    """The schema of each overload of a C function or of an operator from `torch.ops`, the default one first."""
+    if is_dispatcher_op(func):
+        return [func._schema] if hasattr(func, "_schema") else list(func._schemas.values())
+    name = getattr(func, "__name__", "")
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    # TorchScript has overloads of its own, such as a `sort` of lists.
+    real = [each for each in schemas if torch._C._dispatch_has_kernel(f"{each.name}.{each.overload_name}".rstrip("."))]
+    return sorted(real, key=lambda each: each.overload_name)
 
 
 def flops_of(op: Any, args: Any, kwargs: Any, result: Any) -> int:

@@ -59,7 +59,7 @@ def follow(overcounts: Overcounts, op: Op, run: regions.Run) -> Any:
         return result
     if _gathers_rows(op):
         result, is_rooted = run(op), op.func is dist.gather
-        outputs = tensors_in(op.arg(1, "gather_list") if is_rooted else op.args[0])
+        outputs = tensors_in(op["gather_list"] if is_rooted else op.args[0])
         overcounts.add(ModelCollective(_gathers()[op.func], is_rooted=is_rooted), [], outputs)
         return result
     return overcounts.follow(op, run)

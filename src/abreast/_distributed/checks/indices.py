@@ -100,7 +100,7 @@ def follow(op: Op, run: Run, has_gathered: bool | None = None, in_python: Python
             if (origin := origin_of(lookup.indices)) is not None:
                 check_lookup(op.name, lookup, origin, may_have_gathered=has_gathered is not False)
     origin, first = _inherited(name, operands), origin_of(operands[0])
-    makes_masks = name in ("one_hot", "bincount") or (name == "eq" and _is_one(op.arg(1, "other")))
+    makes_masks = name in ("one_hot", "bincount") or (name == "eq" and _is_one(op.get("other")))
     if first is not None and makes_masks and has_gathered is not None:
         check_masks(op.name, operands[0], first)
     result = run(op)

@@ -13,8 +13,7 @@ from abreast._split.tensor import Split
 
 _POOLING = frozenset("index_add index_reduce scatter_add scatter_reduce".split())
 _WRITING = _POOLING | {"index_copy", "index_fill", "scatter"}
-# The position of `dim` among the arguments.
-_CUTTING = {"select": 1, "narrow": 1, "unbind": 1, "split": 2, "chunk": 2, "tensor_split": 2}
+_CUTTING = frozenset("select narrow unbind split chunk tensor_split".split())
 _PREFIXED = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod".split()} | {"__radd__", "__rmul__"}
 #: Operations whose results hold the values of their operands.
 MOVES = frozenset(
@@ -48,32 +47,31 @@ class Lookup(NamedTuple):
 
 def lookups(op: Op, name: str) -> Iterator[Lookup]:
     """Those of `op`, whose verb is `name`. Arguments that torch will refuse have none."""
-    first = op.arg(0, "input")
+    first = op["input"]
     if name in ("getitem", "setitem", "index_put"):
-        pools = name == "index_put" and bool(op.arg(3, "accumulate"))
-        for axis, index in _axes_of(first, op.arg(1, "indices")):
-            yield from _into(first, axis, index, name != "getitem", pools)
+        for axis, index in _axes_of(first, op["indices"]):
+            yield from _into(first, axis, index, name != "getitem", bool(op.get("accumulate")))
     elif name in _WRITING or name in ("index_select", "gather"):
-        dim, index = op.arg(1, "dim"), op.arg(2, "index")
+        dim, index = op["dim"], op["index"]
         for lookup in _into(first, dim, index, name in _WRITING):
             along_rows = name.startswith("index") or getattr(index, "axis", lookup.axis) == lookup.axis
             yield lookup._replace(pools=name in _POOLING and along_rows)
     elif name == "tensor_split":
-        yield from _into(first, op.arg(2, "dim", 0), op.arg(1, "tensor_indices_or_sections"))
+        yield from _into(first, op["dim"], op.lengths())
     elif name in ("take", "take_along_dim"):
-        yield from _into(first, op.arg(2, "dim") or 0, op.arg(1, "index" if name == "take" else "indices"))
+        yield from _into(first, op.get("dim") or 0, op["index" if name == "take" else "indices"])
     elif name in ("embedding", "embedding_bag"):
-        index, weight = (first, op.arg(1, "weight"))[:: 1 if hasattr(op.func, "__code__") else -1]
-        yield from _into(weight, 0, index)
-        yield from _into(index, 0, op.arg(2, "offsets") if name == "embedding_bag" else None)
+        index = op.get("indices", first)  # `torch.embedding` takes the weight first.
+        yield from _into(op["weight"], 0, index)
+        yield from _into(index, 0, op.get("offsets"))
     elif name in ("cross_entropy", "nll_loss"):
-        yield from _into(first, 1, op.arg(1, "target"))
+        yield from _into(first, 1, op["target"])
     elif name in ("one_hot", "bincount"):
-        size = op.arg(1, "num_classes") if name == "one_hot" else op.arg(2, "minlength")
+        size = op["num_classes"] if name == "one_hot" else op["minlength"]
         yield Lookup(first, None, 0, size, writes=True)
     elif name == "sparse_coo_tensor":
-        for size in set(op.arg(2, "size") or ()):
-            yield Lookup(op.arg(0, "indices"), None, 0, size, writes=True)
+        for size in set(op["size"] or ()):
+            yield Lookup(op["indices"], None, 0, size, writes=True)
 
 
 def _into(target: Any, axis: Any, index: Any, writes: bool = False, pools: bool = False) -> Iterator[Lookup]:
@@ -93,9 +91,9 @@ def picked_rows(op: Op, name: str, rows: int, dim: int) -> Any:
     if name not in _CUTTING:
         entry = next((entry for at, entry in _axes_of(x, op.args[1]) if at == axis % x.ndim), None)
         return None if isinstance(entry, slice) and entry == slice(None) else entry
-    if op.arg(_CUTTING[name], "dim", 0) not in (axis % x.ndim, axis % x.ndim - x.ndim):
+    if op["dim"] not in (axis % x.ndim, axis % x.ndim - x.ndim):
         return None
-    return op.arg(2, "index") if name == "select" else ...
+    return op["index"] if name == "select" else ...
 
 
 def _axes_of(x: Tensor, index: Any) -> Iterator[tuple[int, Any]]:

@@ -106,7 +106,7 @@ class Overcounts:
 
     def _power(self, op: Op) -> int:
         """1 if `op` multiplies by the number of ranks; -1 if it divides by that, or by that times the batch's rows."""
-        number, size = op.arg(1, "other"), self.world.size
+        number, size = op.get("other"), self.world.size
         if type(number) not in (int, float) or not number or ((name := verb(op)) != "mul" and name not in _DIVISIONS):
             return 0
         if name == "mul" and number == size:
@@ -143,7 +143,7 @@ class Overcounts:
 
     def _summed(self, op: Op, name: str, found: list[_Overcount]) -> tuple[bool, int | None]:
         """Whether `op` may take these sums, and the power of its result; None if that is as on one device."""
-        operands, other = op.tensors(), op.arg(1, "other")
+        operands, other = op.tensors(), op.get("other")
         is_small = type(other) in (int, float) and abs(other) <= _EPSILON
         is_vote = is_small or (name in ("eq", "ne") and type(other) in (int, float) and other == self.world.size)
         if name in _SCALE_FREE or (name in _COMPARISONS and is_vote):
@@ -182,7 +182,7 @@ def _side_by_side(op: Op, name: str, found: list[_Overcount]) -> tuple[bool, int
     """`Overcounts._summed`, for gathered copies."""
     operands = op.tensors()
     if name in _REDUCTIONS and len(operands) == 1:
-        dim = op.arg(1, "dim")
+        dim = op.get("dim")
         dims = dim if isinstance(dim, (tuple, list)) else [dim or 0]
         if 0 not in dims and -operands[0].ndim not in dims:
             return True, 0
@@ -190,5 +190,5 @@ def _side_by_side(op: Op, name: str, found: list[_Overcount]) -> tuple[bool, int
     is_alone = all(not x.ndim for x in operands) or len(found) == len(operands)
     # Python's `sum` adds the parts of one gather, and starts from 0.
     if name == "add" and len(found) == len(operands) and len({overcount.source for overcount in found}) == 1:
-        return True, int(len(operands) > 1 or op.arg(1, "other") == 0)
+        return True, int(len(operands) > 1 or op.get("other") == 0)
     return name in _POINTWISE and is_alone and not any(overcount.power for overcount in found), 0

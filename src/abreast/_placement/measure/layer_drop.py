@@ -26,7 +26,7 @@ def may_decide(op: Op, result: Any) -> bool:
     """Whether `op` drew a few numbers between 0 and 1."""
     if op.name not in _DRAWS or not isinstance(result, Tensor) or result.numel() > _MOST_ELEMENTS:
         return False
-    return op.name != "uniform_" or (op.arg(1, "from", 0), op.arg(2, "to", 1)) == (0, 1)
+    return op.name != "uniform_" or (op["from"], op["to"]) == (0, 1)
 
 
 def value_for(op: Op, extreme: Extreme) -> float:

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from abreast import _torch
 from abreast._devices import CPU
 from abreast._dispatch.stack import no_modes, suspended
+from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._placement.measure.allocations import Recorder
@@ -155,9 +156,9 @@ class Tracer(ModuleTransform):
     def _prepared(self, op: Op) -> Op:
         """`op` on stand-ins that are on one device. A real mismatch is for the real call to report."""
         op = op.mapped(self._stand_in)
-        lengths = routing.lengths_of(op)
+        lengths = op.lengths()
         if lengths is not None and lengths.device != CPU:
-            op = op.replace(1, "", lengths := lengths.cpu())
+            op = op.replace(**{families.LENGTHS[op.name]: (lengths := lengths.cpu())})
         devices = {tensor.device for tensor in op.tensors() if tensor is not lengths and tensor.ndim}
         if len(devices) < 2 or op.name in routing.NO_MOVES:
             return op
@@ -170,17 +171,17 @@ class Tracer(ModuleTransform):
                 raise NeedsData(f"{name} needs real values")
             with _torch.no_dispatch():
                 return value.tolist()
-        if name in routing.RNNS:
-            if dry_run is not None and routing.lengths_of(op) is not None:
+        if name in families.RNNS:
+            if dry_run is not None and op.lengths() is not None:
                 raise NeedsData("a packed sequence needs real values")
             with _torch.unfused_rnns():
                 return op.run()
         if self.for_accelerator and op.is_random():
             # The CPU keeps a dropout mask as floats, and has no fused attention with dropout.
             if name == "dropout" and not op.written():
-                return torch.native_dropout(op.arg(0, "input"), op.arg(1, "p", 0.5), True)[0]
+                return torch.native_dropout(op["input"], op["p"], True)[0]
             if name == "scaled_dot_product_attention":
-                return op.replace(4, "dropout_p", 0.0).run()
+                return op.replace(dropout_p=0.0).run()
         return op.run()
 
     @contextmanager

@@ -19,10 +19,11 @@ from abreast._autograd import originals
 from abreast._autograd.copies import recording
 from abreast._devices import send
 from abreast._dispatch.stack import no_modes
+from abreast._ops import families
 from abreast._ops.op import Op
 
 #: These change a tensor's shape and strides, and not its values.
-RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_".split())
+RESHAPES = frozenset(families.IN_PLACE_VIEWS)
 #: These give a tensor other memory.
 REBINDS = frozenset({"data=", "set_"})
 SETS_REQUIRES_GRAD = frozenset({"requires_grad_", "requires_grad="})
@@ -170,7 +171,7 @@ class ArgumentCopies:
         for pair in self._pairs:
             for side, other in (pair, pair[::-1]):
                 if side.tensor is tensor and side is not came_from:
-                    op.replace(0, "input", other.tensor).run()
+                    op.replace(input=other.tensor).run()
                     self._reshape(op, other.tensor, other)
 
     def _propagate(self, tensor: Tensor, rebound: bool, came_from: _Side | None) -> None:

@@ -31,13 +31,13 @@ def without_move(op: Op, devices: Collection[torch.device]) -> Op:
     tensor = op.args[0] if op.args else None
     if not isinstance(tensor, Tensor) or tensor.device not in devices or _has_foreign_memory(tensor):
         return op
-    if op.kwargs.get("copy") or op.arg(4, "copy") is True:
+    if op.get("copy"):
         return op
     if op.name in ("cuda", "xpu"):
         layout = op.kwargs.get("memory_format", torch.preserve_format)
         return Op(Tensor.to, (tensor,), {"memory_format": layout}) if _is_among(op.name, devices) else op
-    target = op.arg(1, "device", op.kwargs.get("other", op.kwargs.get("tensor")))
+    target = op["other"] if op.name == "type_as" else op.kwargs.get("other", op.kwargs.get("tensor", op["device"]))
     if isinstance(target, Tensor):
         options = {key: value for key, value in op.kwargs.items() if value is not target}
         return Op(Tensor.to, (tensor, target.dtype, *op.args[2:]), options) if target.device in devices else op
-    return op.replace(1, "device", tensor.device) if _is_among(target, devices) else op
+    return op.replace(device=tensor.device) if _is_among(target, devices) else op

@@ -62,7 +62,7 @@ class Router(ModuleTransform):
 
     def plain(self, op: Op) -> Any:
         name = op.name
-        if name in routing.DESCRIPTIONS:
+        if name in routing.METADATA:
             return op.run()
         if name in _SPECIAL:
             if name in routing.AUTOGRAD and op.func.__name__ != "__get__":
@@ -94,8 +94,8 @@ class Router(ModuleTransform):
         """Run one of `_ABOUT_LEAVES` on the tensor that its operand is a copy of."""
         copy = op.args[0]
         if op.name == "grad=" and op.args[1] is not None:
-            op = op.replace(1, "", send(op.args[1], source.device))
-        result = Router.plain(self, op.replace(0, "", source))
+            op = op.replace(value=send(op.args[1], source.device))
+        result = Router.plain(self, op.replace(input=source))
         if op.name in SETS_REQUIRES_GRAD:
             self.argument_copies.match_requires_grad(copy, source)
             return None if result is None else copy
@@ -141,14 +141,14 @@ class Router(ModuleTransform):
 
     def _adapted(self, op: Op) -> Op:
         """The same operation, as it would behave if the plan's devices were one."""
-        if op.name == "_pack_padded_sequence" and (lengths := routing.lengths_of(op)) is not None:
-            return op.replace(1, "", self.copies.on(lengths, CPU)) if self._moves(lengths) else op
+        if op.name == "_pack_padded_sequence" and (lengths := op.lengths()) is not None:
+            return op.replace(lengths=self.copies.on(lengths, CPU)) if self._moves(lengths) else op
         if op.name in _TO_NUMPY:
-            return op.replace(0, "", op.args[0].cpu()) if _torch.storage_id(op.args[0]) in self._from_host else op
-        if op.name == "register_hook" and not _torch.is_fsdp_hook(hook := op.arg(1, "hook")):
-            op = op.replace(1, "hook", backward.tensor_hook(hook, self.resuming(), op.args[0].device))
+            return op.replace(input=op.args[0].cpu()) if _torch.storage_id(op.args[0]) in self._from_host else op
+        if op.name == "register_hook" and not _torch.is_fsdp_hook(hook := op["hook"]):
+            op = op.replace(hook=backward.tensor_hook(hook, self.resuming(), op.args[0].device))
             # On the caller's tensor, it runs after the caller's own hooks.
-            return op.replace(0, "", self.argument_copies.original_of(op.args[0]))
+            return op.replace(input=self.argument_copies.original_of(op.args[0]))
         if op.name == "data=":
             self._refuse_sharing(*op.args)
         return conversions.without_move(op, self.ranks) if op.name in conversions.NAMES else op
@@ -205,7 +205,7 @@ class Router(ModuleTransform):
         return tensor if tensor.device == device else self.copies.get(tensor, device, make)
 
     def _route(self, op: Op, operands: list[Tensor], written: Sequence[Tensor]) -> Any:
-        lengths = routing.lengths_of(op)
+        lengths = op.lengths()
         movable = [tensor for tensor in operands if tensor is not lengths and self._moves(tensor)]
         if not movable or op.name in routing.NO_MOVES or op.func.__name__ == "__get__":
             return self.execute(op, written)

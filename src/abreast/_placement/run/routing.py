@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from abreast import _torch
+from abreast._ops import families
 from abreast._ops.op import Op
 
 #: Rule 2 skips these. Otherwise a bias table that every layer adds would pull every layer's work to its device.
@@ -35,19 +36,8 @@ NO_MOVES = AUTOGRAD | frozenset(
     """.split()
 )
 
-#: The commonest questions about one tensor. They need no attention.
-DESCRIPTIONS = frozenset("shape size ndim dim dtype device numel stride is_contiguous is_floating_point".split())
-
-RNNS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
-
-# Their second argument holds lengths or offsets, which torch wants on the CPU.
-_WITH_LENGTHS = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split"})
-
-
-def lengths_of(op: Op) -> Tensor | None:
-    """The operand that must be on the CPU wherever the others are, if there is one."""
-    takes_lengths = not isinstance(op.arg(3, ""), bool) if op.name in RNNS else op.name in _WITH_LENGTHS
-    return op.args[1] if takes_lengths and len(op.args) > 1 and isinstance(op.args[1], Tensor) else None
+#: Questions that read no data. They need no attention.
+METADATA = families.DESCRIPTIONS | {"device", "stride", "is_contiguous"}
 
 
 def leader(
@@ -87,4 +77,4 @@ def can_replay(op: Op) -> bool:
         return False
     if op.name in AUTOGRAD or op.name.endswith("=") or op.name in ("set_", "requires_grad_"):
         return False
-    return not (op.name in RNNS and op.is_random())  # cuDNN keeps the state of an RNN's dropout to itself.
+    return not (op.name in families.RNNS and op.is_random())  # cuDNN keeps the state of an RNN's dropout to itself.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from abreast._split.gradients import gradient_builder, gradient_parts, parts_lik
 from abreast._split.neighbours import note_retaining
 from abreast._split.tensor import Memory, Split, resident
 
-always = Split.always.family
+always = partial(Split.rules.family, always=True)
 
 
 @always("torch.detach Tensor.detach Tensor.data")
@@ -33,8 +34,8 @@ def flag(op: Op) -> Any:
     source = x.argument
     if source is not None and op.name == "requires_grad_" and source.is_leaf:
         # The flag is the caller's to see, and so is the gradient.
-        if op.arg(1, "requires_grad", True) != source.requires_grad:
-            op.func(source, *op.args[1:], **op.kwargs)
+        if op["requires_grad"] != source.requires_grad:
+            op.run_on(source)
             with recording():
                 x.pieces = x.memory.copy.pieces = [part.clone() for part in parts_like(op, x, source)]
             x.memory.note_versions()
@@ -44,7 +45,7 @@ def flag(op: Op) -> Any:
         note_retaining(x.pieces)
         if source is not None:
             source.retain_grad()
-    results = [op.func(piece, *op.args[1:], **op.kwargs) for piece in x.pieces]
+    results = [op.run_on(piece) for piece in x.pieces]
     return None if results[0] is None else x
 
 
@@ -163,13 +164,13 @@ def _or_argument(x: Any) -> Any:
 
 @always("autograd.grad")
 def grad(op: Op) -> Any:
-    kwargs, inputs = dict(op.kwargs), _listed(op.args[1])
+    kwargs, inputs = dict(op.kwargs), _listed(op["inputs"])
     if op.transform.has_related_arguments:  # Only the caller's tensor leads to the other arguments.
         inputs = [_or_argument(x) for x in inputs]
     if kwargs.get("is_grads_batched"):
         raise op.transform.refusal("is_grads_batched cannot serve split tensors. Use abreast.gather on them first.")
     with recording():
-        outputs, seeds = _seeds(op, _listed(op.args[0]), kwargs.pop("grad_outputs", None))
+        outputs, seeds = _seeds(op, _listed(op["outputs"]), kwargs.pop("grad_outputs", None))
     allow_unused, materialize = kwargs.pop("allow_unused", False), kwargs.pop("materialize_grads", False)
     parts = [part for part in flatten(inputs)[0] if part.requires_grad]
     if not all(x.requires_grad for x in inputs):
@@ -189,7 +190,7 @@ def grad(op: Op) -> Any:
         if result is None and not allow_unused:
             raise _torch.unused_input(index)
         result = torch.zeros_like(x) if result is None and materialize else result
-        if result is not None and (given := _listed(op.args[1])[index]) is not x:
+        if result is not None and (given := _listed(op["inputs"])[index]) is not x:
             result = given.with_parts(parts_like(op, given, result))
         results.append(result)
     return tuple(results)

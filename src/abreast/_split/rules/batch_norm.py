@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._dispatch.rules import require
 from abreast._ops.op import Op
 from abreast._split.pieces import first_spread, led_by, rowwise
-from abreast._split.tensor import Decline, Split
+from abreast._split.tensor import Split
 
 
 def _others(x: Tensor) -> list[int]:
@@ -75,14 +76,12 @@ class _Normalise(torch.autograd.Function):
 @Split.rules.family("torch.batch_norm")
 def batch_norm(op: Op) -> Any:
     x, axis = first_spread(op)
-    if axis == 1 or len(op.args) < 8:
-        raise Decline
-    weight, bias, running_mean, running_var, training, momentum, eps = op.args[1:8]
-    if not training:
+    require(axis != 1)
+    if not op["training"]:
         return rowwise(op)
-    vectors = [vector for vector in op.args[1:5] if vector is not None]
-    if not x.numel() or x.ndim < 2 or any(isinstance(v, Split) or v.shape != x.shape[1:2] for v in vectors):
-        raise Decline
+    vectors = weight, bias, running_mean, running_var = op["weight"], op["bias"], op["running_mean"], op["running_var"]
+    require(x.numel() and x.ndim >= 2)
+    require(all(v is None or (not isinstance(v, Split) and v.shape == x.shape[1:2]) for v in vectors))
     frame, group = led_by(op, x)[0], x.group
     pieces = frame.cut(x, axis)
     is_eager = _torch.is_eager()  # Forward mode needs stock operators.
@@ -93,9 +92,9 @@ def batch_norm(op: Op) -> Any:
     variance = (shares * (variances + (means - mean) ** 2)).sum(0)  # No difference of large squares.
     for running, value in ((running_mean, mean), (running_var, variance * (total / max(total - 1, 1)))):
         if running is not None:
-            running.data.lerp_(value.detach().to(running), momentum)  # Like the stock kernel, with no new version.
+            running.data.lerp_(value.detach().to(running), op["momentum"])  # As in torch, with no new version.
     scope = op.transform
-    scale = (variance + eps).rsqrt()
+    scale = (variance + op["eps"]).rsqrt()
     # A copy, or after a write through `.data`, backward would mix the new weight with the old one that `scale` holds.
     scale = scale if weight is None else scale * scope.replica(weight, x.device).clone()
     shift = torch.zeros_like(mean) if bias is None else scope.replica(bias, x.device).to(mean.dtype)

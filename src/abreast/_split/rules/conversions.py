@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from abreast import _torch
 from abreast._devices import CPU, as_device
-from abreast._dispatch.shell import DESCRIPTIONS, describe, stand_in
+from abreast._dispatch.rules import require
+from abreast._dispatch.shell import describe, stand_in, with_stand_ins
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
 from abreast._split.pieces import first_spread, led_by, rowwise
-from abreast._split.tensor import Decline, Split
+from abreast._split.tensor import Split
 
-always = Split.always.family
-always(DESCRIPTIONS)(describe)
+always = partial(Split.rules.family, always=True)
+always(*families.DESCRIPTIONS)(describe)
 
 
 @always("Tensor.stride Tensor.is_contiguous Tensor.storage_offset Tensor.dim_order")
 def strides(op: Op) -> Any:
-    return op.func(op.args[0].meta, *op.args[1:], **op.kwargs)
+    return op.run_on(op.args[0].meta)
 
 
 @always("Tensor._base")
@@ -32,7 +34,7 @@ def base(op: Op) -> None:
 
 @always("is_inference is_conj is_neg Tensor.is_pinned Tensor.is_shared")
 def ask_a_piece(op: Op) -> Any:
-    return op.func(op.args[0].pieces[0], *op.args[1:], **op.kwargs)
+    return op.run_on(op.args[0].pieces[0])
 
 
 @Split.rules.family("Tensor.data_ptr Tensor.untyped_storage Tensor.storage Tensor.__dlpack__")
@@ -59,25 +61,26 @@ def convert(op: Op) -> Any:
     x, result, shards = op.args[0], op.run(), op.transform.shards
     if result is x or not {x.device, result.device} <= set(shards) or result.dtype != x.dtype:
         return result
-    flags = [value for value in op.args if isinstance(value, bool)]
-    is_copy = op.kwargs.get("copy", flags[1:] == [True]) or "memory_format" in op.kwargs
-    return result if is_copy else x
+    return result if _asks_for_a_copy(op) or "memory_format" in op.kwargs else x
+
+
+def _asks_for_a_copy(op: Op) -> bool:
+    """In each overload of `to`, `copy` is the second flag, after `non_blocking`."""
+    return op.kwargs.get("copy", [value for value in op.args if isinstance(value, bool)][1:] == [True])
 
 
 @always("Tensor.to")
 def to(op: Op) -> Any:
-    x, args = op.args[0], [stand_in(value) for value in op.args[1:]]
-    kwargs = {name: stand_in(value) for name, value in op.kwargs.items()}
+    x, op = op.args[0], with_stand_ins(op)
     if not isinstance(x, Split):
-        return convert(op.like(op.func, (x, *args), kwargs))
-    flags = [value for value in args if isinstance(value, bool)]
-    copied = kwargs.pop("copy", flags[1:] == [True])
-    device, dtype, memory_format = _torch.parse_to(*args[: len(args) - len(flags)], **kwargs)
+        return convert(op)
+    args = [value for value in op.args[1:] if not isinstance(value, bool)]
+    device, dtype, memory_format = _torch.parse_to(*args, **{k: v for k, v in op.kwargs.items() if k != "copy"})
     options: dict[str, Any] = {"memory_format": memory_format} if memory_format is not None else {}
     if not _stays(op, x, device):
         op.transform.waited |= device == CPU
         return x.gathered_for("to", device).to(dtype or x.dtype, **options)
-    if not copied and dtype in (None, x.dtype):
+    if not _asks_for_a_copy(op) and dtype in (None, x.dtype):
         return x if memory_format in (None, torch.preserve_format) else x.contiguous(**options)
     x.used = True
     return x.with_parts([piece.to(dtype or x.dtype, copy=True, **options) for piece in x.pieces])
@@ -87,8 +90,8 @@ def to(op: Op) -> Any:
 def to_by_another_name(op: Op) -> Any:
     x = op.args[0]
     if op.name == "type_as":
-        return x.to(op.arg(1, "other"))
-    device = op.arg(1, "device") if op.name != "cpu" else None
+        return x.to(op["other"])
+    device = op.get("device")
     if device is None and x.device.type == op.name:
         return x
     return x.to(torch.device(op.name, device) if isinstance(device, int) else device or op.name)
@@ -96,34 +99,39 @@ def to_by_another_name(op: Op) -> Any:
 
 @always("Tensor.type")
 def type_(op: Op) -> Any:
-    result = op.func(stand_in(op.args[0]), *op.args[1:], **op.kwargs)
-    if isinstance(result, str):
-        return result
-    return op.args[0].to(result)
+    result = op.run_on(stand_in(op.args[0]))
+    return result if isinstance(result, str) else op.args[0].to(result)
+
+
+def _on_each_device(op: Op) -> Op:
+    return op.like(kwargs={name: value for name, value in op.kwargs.items() if name != "device"})
 
 
 @Split.rules.family("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
 def like(op: Op) -> Any:
-    x, _ = first_spread(op)
-    if not _stays(op, x, op.kwargs.get("device")):
-        raise Decline
-    kwargs = {name: value for name, value in op.kwargs.items() if name != "device"}
-    return rowwise(op.like(kwargs=kwargs), random=op.is_random())
+    require(_stays(op, first_spread(op)[0], op.kwargs.get("device")))
+    return rowwise(_on_each_device(op), random=op.is_random())
 
 
-@Split.rules.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full Tensor.new_tensor Tensor.new")
+@Split.rules.family("Tensor.new_tensor Tensor.new")
+def new_plain(op: Op) -> Any:
+    first, *others = op.tensors()
+    require(not any(isinstance(x, Split) for x in others) and not (op.name == "new" and others))
+    return op.run_on(stand_in(first))
+
+
+@Split.rules.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full")
 def new(op: Op) -> Any:
-    x, axis = first_spread(op)
-    if any(isinstance(tensor, Split) for tensor in op.tensors()[1:]) or (op.name == "new" and len(op.tensors()) > 1):
-        raise Decline
-    spelled_out = op.name != "new_full" and len(op.args) > 1 and all(type(size) is int for size in op.args[1:])
-    shape = op.args[1:] if spelled_out else op.arg(1, "size")
-    takes_shape = op.name not in ("new", "new_tensor") and isinstance(shape, (tuple, list))
-    if not takes_shape or x.partition.total not in shape or not _stays(op, x, op.kwargs.get("device")):
-        return op.replace(0, "input", stand_in(x)).run()
-    axis = axis if tuple(shape[axis : axis + 1]) == (x.partition.total,) else list(shape).index(x.partition.total)
-    op = op.like(op.func, (x, shape) if spelled_out else op.args, {k: v for k, v in op.kwargs.items() if k != "device"})
-    return rowwise(op.replace(1, "size", led_by(op, x)[0].shapes(shape, axis)), axis)
+    """The result is split if it has an axis as long as the split one."""
+    (x, axis), shape = first_spread(op), op.listed("size")
+    total, is_listed = x.partition.total, isinstance(op["size"], (tuple, list))
+    is_sizes = is_listed or all(type(size) is int for size in shape)
+    if not is_sizes or total not in shape or not _stays(op, x, op.kwargs.get("device")):
+        return new_plain(op)
+    require(not any(isinstance(tensor, Split) for tensor in op.tensors()[1:]))
+    axis = axis if tuple(shape[axis : axis + 1]) == (total,) else list(shape).index(total)
+    op = _on_each_device(op if is_listed else op.like(args=(x, shape)))
+    return rowwise(op.replace(size=led_by(op, x)[0].shapes(shape, axis)), axis)
 
 
 @always(families.TO_PYTHON)
@@ -136,7 +144,7 @@ def to_python(op: Op) -> Any:
 def to_numpy(op: Op) -> Any:
     if op.args[0].axis is None and op.args[0].memory is None:
         return fallback(op)
-    array = op.replace(0, "input", op.args[0].gathered_for("numpy")).run()
+    array = op.run_on(op.args[0].gathered_for("numpy"))
     array.flags.writeable = False  # It is a copy, where the user expects a view.
     return array
 
@@ -144,8 +152,8 @@ def to_numpy(op: Op) -> Any:
 @always("Tensor.__repr__ Tensor.__format__")
 def text(op: Op) -> Any:
     x = op.args[0]
-    if op.name == "__format__" and (x.ndim == 0 or op.args[1]):
-        return format(x.full_tensor().detach(), op.args[1])
+    if op.name == "__format__" and (x.ndim == 0 or op["format_spec"]):
+        return op.run_on(x.full_tensor().detach())
     if x.axis is not None and not x.group.is_local:  # Printing on one rank must not wait for the others.
         return f"split(this rank's rows={x.pieces[0].detach()!r}, dim={x.axis}, of={x.partition.total})"
     how = f"on='{x.pieces[0].device}'" if x.axis is None else f"dim={x.axis}, rows={list(x.partition.rows.values())}"
@@ -159,4 +167,4 @@ def saved(op: Op) -> Any:
     plain = x.gathered_for(op.name.strip("_")).detach().requires_grad_(x.requires_grad)
     if isinstance(x, torch.nn.Parameter):
         plain = torch.nn.Parameter(plain, x.requires_grad)
-    return plain.__reduce_ex__(op.args[1]) if op.name == "__reduce_ex__" else plain
+    return plain.__reduce_ex__(op["proto"]) if op.name == "__reduce_ex__" else plain

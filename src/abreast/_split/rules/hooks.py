@@ -21,7 +21,7 @@ from abreast._split.neighbours import is_needless
 from abreast._split.tensor import Split
 
 
-@Split.always.family("Tensor.register_hook")
+@Split.rules.family("Tensor.register_hook", always=True)
 def register_hook(op: Op) -> Any:
     """The hook fires once, with the gradient of the whole batch."""
     x, hook = op.args

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, dims_of, first_spread, leader, led_by, rowwise
 from abreast._split.rules.joins import take_rows
 from abreast._split.rules.views import row, rows, view_of
-from abreast._split.tensor import Decline, Split, from_pieces, is_spread
+from abreast._split.tensor import Split, from_pieces, is_spread
 
 rule = Split.rules.family
 ALL = slice(None)
@@ -31,10 +32,8 @@ def _entry(item: Any) -> Any:
         return torch.tensor(item, device="cpu")
     if not isinstance(item, Tensor) and hasattr(item, "__array__"):
         item = torch.as_tensor(item, device="cpu")
-    if not isinstance(item, Tensor) or item.dtype not in (torch.int64, torch.int32, torch.bool):
-        raise Decline
-    if item.ndim == 0 and item.dtype == torch.bool:
-        raise Decline
+    require(isinstance(item, Tensor) and item.dtype in (torch.int64, torch.int32, torch.bool))
+    require(item.ndim != 0 or item.dtype != torch.bool)
     return item if item.ndim else int(item)
 
 
@@ -50,8 +49,7 @@ def _parse(x: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
     entries = [_entry(item) for item in (index if isinstance(index, tuple) else (index,))]
     spare = x.ndim - sum(map(_width, entries))
     dots = [i for i, entry in enumerate(entries) if entry is Ellipsis] or [len(entries)]
-    if spare < 0 or len(dots) > 1:
-        raise Decline
+    require(spare >= 0 and len(dots) == 1)
     entries[dots[0] : dots[0] + 1] = [ALL] * spare
     if not any(isinstance(entry, Tensor) for entry in entries):
         return _basic(x, entries), []
@@ -78,8 +76,7 @@ def _basic(x: Tensor, entries: list[Any]) -> Tensor:
     start, stop, step = entry.indices(total)
     if step != 1:
         partition, local = x.partition.taken(range(start, stop, step))
-        if not partition.total or any(b - a != step for own in local.values() for a, b in pairwise(own)):
-            raise Decline
+        require(partition.total and all(b - a == step for own in local.values() for a, b in pairwise(own)))
         pieces = dict(zip(x.slots, x.pieces, strict=True))
         ranges = {slot: slice(own[0], own[-1] + 1, step) for slot, own in local.items() if own}
         parts = [
@@ -127,26 +124,22 @@ class _Advanced:
             self._cut_indices(lead.ndim - axis)
 
     def _by_mask(self, place: int, axis: int) -> None:
-        if len(self.places) > 1:
-            raise Decline
+        require(len(self.places) == 1)
         self.mask, self.axis = (self.index[place], axis), place
         self.index[place] = self.frame.cut(self.index[place], axis)
 
     def _by_arange(self, place: int) -> None:
         """`x[arange(B), labels]`: row i of the result comes from row i."""
         index, total = self.index[place], self.frame.partition.total
-        if isinstance(index, Split) or index.numel() != total or total not in index.shape:
-            raise Decline
-        if not self.frame.op.transform.is_arange(index):
-            raise Decline
+        require(not isinstance(index, Split) and index.numel() == total and total in index.shape)
+        require(self.frame.op.transform.is_arange(index))
         axis, self.index[place] = index.shape.index(total), None
         self._cut_indices(index.ndim - axis)
         places = zip(self.target, self.frame.shapes(index.shape, axis), strict=True)
         self.index[place] = Pieces([torch.arange(shape[axis], device=x.device).view(shape) for x, shape in places])
 
     def _cut_indices(self, from_end: int) -> None:
-        if any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in self.index):
-            raise Decline
+        require(not any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in self.index))
         self.index = [self.frame.broadcast(entry, from_end) for entry in self.index]
         self.axis = self.first + self.rank - from_end
 
@@ -178,16 +171,14 @@ def getitem(op: Op) -> Any:
     results = plan.frame.run(op.like(operator.getitem, (plan.target, tuple(plan.index)), {}))
     partition, group = plan.partition([result.shape[plan.axis] for result in results]), plan.frame.group
     by_slot = dict(zip(plan.frame.slots, results, strict=True))
-    if not all(slot in by_slot for slot in group.slots(partition)):
-        raise Decline
+    require(all(slot in by_slot for slot in group.slots(partition)))
     return from_pieces(group, plan.axis, partition, [by_slot[slot] for slot in group.slots(partition)])
 
 
 @rule("Tensor.__setitem__")
 def setitem(op: Op) -> Any:
     x, index, value = op.args
-    if not isinstance(x, Split) or not isinstance(value, (Tensor, int, float)):
-        raise Decline
+    require(isinstance(x, Split) and isinstance(value, (Tensor, int, float)))
     x, index = _parse(x, index)
     if not index:
         if not isinstance(value, Tensor):
@@ -202,8 +193,7 @@ def setitem(op: Op) -> Any:
     from_end = plan.ndim - plan.axis
     if isinstance(value, Tensor) and value.ndim >= from_end and value.shape[-from_end] != 1:
         frame = Frame(op, plan.frame.group, plan.partition())
-        if frame.slots != plan.frame.slots:
-            raise Decline
+        require(frame.slots == plan.frame.slots)
         value = frame.broadcast(value, from_end)
     plan.frame.run(op.like(operator.setitem, (plan.target, tuple(plan.index), value), {}))
     return None
@@ -211,34 +201,31 @@ def setitem(op: Op) -> Any:
 
 @rule("masked_select")
 def masked_select(op: Op) -> Any:
-    x, mask = op.args[0], op.arg(1, "mask")
-    if mask.dtype != torch.bool or not mask.ndim:
-        raise Decline
+    x, mask = op.args[0], op["mask"]
+    require(mask.dtype == torch.bool and mask.ndim)
     x, mask = torch.broadcast_tensors(x, mask)
     return x[mask]
 
 
 @rule("index_select")
 def index_select(op: Op) -> Any:
-    x, index = op.args[0], op.arg(2, "index")
-    (dim,) = dims_of(op.arg(1, "dim"), x.ndim)
+    x, index = op.args[0], op["index"]
+    (dim,) = dims_of(op["dim"], x.ndim)
     if isinstance(x, Split) and x.axis is not None:
         return take_rows(op, x, index) if dim == x.axis else rowwise(op)
     frame, axis = led_by(op, index)
-    return frame.result(op.replace(2, "index", frame.cut(index, axis)), dim)
+    return frame.result(op.replace(index=frame.cut(index, axis)), dim)
 
 
 @rule("gather scatter scatter_add scatter_reduce")
 def scatter_gather(op: Op) -> Any:
     """Scatter and gather, along another axis than the split one."""
-    x, index = op.args[0], op.arg(2, "index")
+    x, index = op.args[0], op["index"]
     frame, axis = led_by(op, leader(op, op.tensors()))
-    if len({tensor.ndim for tensor in op.tensors()}) > 1 or op.kwargs.get("sparse_grad"):
-        raise Decline
-    if dims_of(op.arg(1, "dim"), x.ndim) == [axis]:
-        if op.name != "gather" or is_spread(x):
-            raise Decline
-        return frame.result(op.replace(2, "index", frame.cut(index, axis)), axis)
+    require(len({tensor.ndim for tensor in op.tensors()}) == 1 and not op.kwargs.get("sparse_grad"))
+    if dims_of(op["dim"], x.ndim) == [axis]:
+        require(op.name == "gather" and not is_spread(x))
+        return frame.result(op.replace(index=frame.cut(index, axis)), axis)
     return frame.result(frame.cut_all(op, axis), axis)
 
 
@@ -247,11 +234,10 @@ def take_along_dim(op: Op) -> Any:
     """Scatter and gather, along another axis than the split one."""
     lead = leader(op, op.tensors())
     frame, axis = led_by(op, lead)
-    x, index = op.args[0], op.arg(1, "indices")
-    if axis in dims_of(op.arg(2, "dim"), lead.ndim) or x.ndim != index.ndim:
-        raise Decline
+    x, index = op.args[0], op["indices"]
+    require(axis not in dims_of(op["dim"], lead.ndim) and x.ndim == index.ndim)
     cut = [frame.broadcast(tensor, lead.ndim - axis) for tensor in (x, index)]
-    return frame.result(op.replace(0, "input", cut[0]).replace(1, "indices", cut[1]), axis)
+    return frame.result(op.replace(input=cut[0], indices=cut[1]), axis)
 
 
 @rule("index_add index_copy index_fill")
@@ -259,32 +245,27 @@ def index_write(op: Op) -> Any:
     """Scatter and gather, along another axis than the split one."""
     x, axis = first_spread(op)
     frame, _ = led_by(op, x)
-    if axis in dims_of(op.arg(1, "dim"), x.ndim):
-        raise Decline
-    if not op.name.startswith("index_fill"):
-        op = op.replace(3, "source", frame.cut(op.arg(3, "source"), axis))
-    return frame.result(op.replace(0, "input", frame.cut(x, axis)), axis)
+    require(axis not in dims_of(op["dim"], x.ndim))
+    if op.get("source") is not None:
+        op = op.replace(source=frame.cut(op["source"], axis))
+    return frame.result(op.replace(input=frame.cut(x, axis)), axis)
 
 
 @rule("F.embedding")
 def embedding(op: Op) -> Any:
-    if op.kwargs.get("scale_grad_by_freq") or op.kwargs.get("max_norm") is not None:
-        raise Decline
+    require(not op["scale_grad_by_freq"] and op["max_norm"] is None)
     return rowwise(op)
 
 
 @rule("F.embedding_bag")
 def embedding_bag(op: Op) -> Any:
-    x, axis = first_spread(op)
-    if (x.ndim, axis) != (2, 0) or op.kwargs.get("scale_grad_by_freq") or op.kwargs.get("max_norm") is not None:
-        raise Decline
-    weights = op.kwargs.get("per_sample_weights")
-    if weights is not None:
-        op = op.replace(9, "per_sample_weights", led_by(op, x)[0].cut(weights, 0))
-    return rowwise(op)
+    frame, axis = led_by(op, op.args[0])
+    require((op.args[0].ndim, axis) == (2, 0))
+    weights = op["per_sample_weights"]
+    return embedding(op if weights is None else op.replace(per_sample_weights=frame.cut(weights, 0)))
 
 
 @rule("F.one_hot")
 def one_hot(op: Op) -> Any:
     x, _ = first_spread(op)
-    return rowwise(op if op.arg(1, "num_classes", -1) != -1 else op.replace(1, "num_classes", int(x.max()) + 1))
+    return rowwise(op if op["num_classes"] != -1 else op.replace(num_classes=int(x.max()) + 1))

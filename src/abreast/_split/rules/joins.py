@@ -10,31 +10,30 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
 from abreast._split.gradients import Meeting
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, dims_of, first_spread, leader, led_by, rowwise
-from abreast._split.tensor import Decline, Split, from_pieces, is_spread
+from abreast._split.tensor import Split, from_pieces, is_spread
 
 rule = Split.rules.family
 
 
-@Split.always.family("torch.cat torch.concat torch.concatenate")
+@rule("torch.cat torch.concat torch.concatenate", always=True)
 def cat(op: Op) -> Any:
     given = list(op.args[0])
     tensors = [tensor for tensor in given if tensor.shape != (0,)]  # Torch skips these, whatever the others' shape.
     splits = [tensor for tensor in tensors if isinstance(tensor, Split)]
-    if not splits or len({tensor.ndim for tensor in tensors}) > 1:
-        raise Decline
+    require(splits and len({tensor.ndim for tensor in tensors}) == 1)
     if any(tensor.shape == (0,) and tensor.requires_grad for tensor in given):  # It still gets its empty gradient.
         raise Decline
-    (dim,) = dims_of(op.arg(1, "dim", 0), splits[0].ndim)
+    (dim,) = dims_of(op["dim"], splits[0].ndim)
     if any(tensor.axis not in (None, dim) for tensor in splits):
         frame, axis = led_by(op, leader(op, (tensor for tensor in splits if tensor.axis != dim)))
         result = frame.result(op.like(torch.cat, ([frame.cut(tensor, axis) for tensor in tensors], dim), {}), axis)
-    elif _on_one_slot(splits):
-        raise Decline
     else:
+        require(not _on_one_slot(splits))
         result = _cat_rows(op, tensors, splits, dim)
     return result if len(tensors) == len(given) else result.to(_promoted(given))
 
@@ -50,8 +49,7 @@ def _on_one_slot(splits: Sequence[Split]) -> bool:
 def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: int) -> Tensor:
     group = splits[0].group
     others = {(*tensor.shape[:dim], *tensor.shape[dim + 1 :]) for tensor in tensors}
-    if len(others) > 1 or any(tensor.group is not group for tensor in splits):
-        raise Decline
+    require(len(others) == 1 and all(tensor.group is group for tensor in splits))
     parts: dict[int, list[Tensor]] = {}
     runs: list[tuple[int, int]] = []
     for tensor in tensors:
@@ -67,8 +65,7 @@ def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: i
         for slot, piece in zip(slots, pieces, strict=True):
             parts.setdefault(slot, []).append(piece)
     partition = Partition.of(runs)
-    if not partition.total:
-        raise Decline
+    require(partition.total)
     dtype = _promoted(tensors)
     joined = [torch.cat(parts[slot], dim).to(dtype) for slot in group.slots(partition)]
     is_uneven = len(joined) > 1 and any(len(parts[slot]) < len(tensors) for slot in group.slots(partition))
@@ -78,42 +75,36 @@ def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: i
     return from_pieces(group, dim, partition, joined)
 
 
-@Split.always.family("torch.stack")
+@rule("torch.stack", always=True)
 def stack(op: Op) -> Any:
     tensors = list(op.args[0])
-    if len({tensor.shape for tensor in tensors}) > 1:
-        raise Decline
-    (dim,) = dims_of(op.arg(1, "dim", 0), tensors[0].ndim + 1)
+    require(len({tensor.shape for tensor in tensors}) == 1)
+    (dim,) = dims_of(op["dim"], tensors[0].ndim + 1)
     if not any(map(is_spread, tensors)):
-        if _on_one_slot([tensor for tensor in tensors if isinstance(tensor, Split)]):
-            raise Decline
+        require(not _on_one_slot([tensor for tensor in tensors if isinstance(tensor, Split)]))
         return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
     frame, axis = led_by(op, leader(op, tensors))
     return frame.result(op.like(torch.stack, ([frame.cut(t, axis) for t in tensors], dim), {}), axis + (dim <= axis))
 
 
-@Split.always.family("torch.hstack torch.vstack")
+@rule("torch.hstack torch.vstack", always=True)
 def hstack(op: Op) -> Any:
-    if any(tensor.ndim < 2 for tensor in op.args[0]):
-        raise Decline
+    require(all(tensor.ndim >= 2 for tensor in op.args[0]))
     return torch.cat(op.args[0], int(op.name == "hstack"))
 
 
 def _relaid(op: Op, x: Split, axis: int, partition: Partition) -> Any:
     """Run `op` on each piece of `x`, with a result that has other rows."""
     frame, own = led_by(op, x)
-    if not partition.total:
-        raise Decline
-    return from_pieces(x.group, axis, partition, frame.run(op.replace(0, "input", frame.cut(x, own))))
+    require(partition.total)
+    return from_pieces(x.group, axis, partition, frame.run(op.replace(input=frame.cut(x, own))))
 
 
 @rule("Tensor.repeat tile")
 def repeat(op: Op) -> Any:
     x, axis = first_spread(op)
-    given = [*op.args[1:], *op.kwargs.values()]
-    times = given[0] if len(given) == 1 and isinstance(given[0], (tuple, list)) else given
-    if not all(type(count) is int for count in times):
-        raise Decline
+    times = op.listed("dims" if op.name == "tile" else "repeats")
+    require(all(type(count) is int for count in times))
     from_end = x.ndim - axis
     partition = x.partition.repeated(times[-from_end] if len(times) >= from_end else 1)
     return _relaid(op, x, max(len(times), x.ndim) - from_end, partition)
@@ -122,21 +113,18 @@ def repeat(op: Op) -> Any:
 @rule("repeat_interleave")
 def repeat_interleave(op: Op) -> Any:
     x, axis = first_spread(op)
-    times, dim = op.arg(1, "repeats"), op.arg(2, "dim")
-    if times is None or (dim is None and x.ndim > 1):
-        raise Decline
+    times, dim = op["repeats"], op["dim"]
+    require(times is not None and (dim is not None or x.ndim <= 1))
     if dims_of(dim, x.ndim) != [axis]:
         return rowwise(op)
-    if type(times) is not int or op.kwargs.get("output_size") is not None:
-        raise Decline
+    require(type(times) is int and op.kwargs.get("output_size") is None)
     return _relaid(op, x, axis, x.partition.stretched(times))
 
 
 @rule("flip")
 def flip(op: Op) -> Any:
     x, axis = first_spread(op)
-    dims = op.args[1:] if len(op.args) > 2 else op.arg(1, "dims")
-    flips_rows = dims not in ((), []) and axis in dims_of(dims, x.ndim)
+    flips_rows = (dims := op.listed("dims")) and axis in dims_of(dims, x.ndim)
     return _relaid(op, x, axis, x.partition.reversed() if flips_rows else x.partition)
 
 
@@ -144,13 +132,10 @@ def take_rows(op: Op, x: Split, index: Tensor) -> Any:
     """`x` at a vector of indices along its split axis, each row staying on its slot. Declines if that would wait."""
     assert x.axis is not None
     scope, total = op.transform, x.partition.total
-    if index.ndim != 1 or index.dtype not in (torch.int64, torch.int32) or not len(index):
-        raise Decline
-    if index.device.type != "cpu" and not scope.waited:
-        raise Decline
+    require(index.ndim == 1 and index.dtype in (torch.int64, torch.int32) and len(index))
+    require(index.device.type == "cpu" or scope.waited)
     wanted = index.full_tensor().tolist() if isinstance(index, Split) else scope.copies.get(index, "list", index.tolist)
-    if min(wanted) < (0 if op.name == "index_select" else -total) or max(wanted) >= total:
-        raise Decline
+    require(min(wanted) >= (0 if op.name == "index_select" else -total) and max(wanted) < total)
     partition, local = x.partition.taken(wanted)
     x.used, pieces = True, dict(zip(x.slots, x.pieces, strict=True))
     chosen = [

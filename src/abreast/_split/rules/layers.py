@@ -8,52 +8,46 @@ from typing import Any
 from torch import Tensor
 
 from abreast import _kernels, functional
-from abreast._dispatch.rules import Rule
+from abreast._dispatch.rules import Decline, require
 from abreast._dispatch.shell import version_of
+from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.over_rows import over_rows
 from abreast._split.memory import assign
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise, rowwise_if_filled
 from abreast._split.rules.products import cast_once
-from abreast._split.tensor import Decline, Split, aliased, is_spread
+from abreast._split.tensor import Split, aliased, is_spread
 
 rule = Split.rules.family
 
-CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 
-
-@rule(CONVOLUTIONS)
+@rule(*families.CONVOLUTIONS)
 def convolution(op: Op) -> Any:
     """Convolutions, also with the batch folded into `groups`."""
-    x, weight, bias = op.args[0], op.arg(1, "weight"), op.arg(2, "bias")
-    if x.ndim != weight.ndim:
-        raise Decline
+    x, weight, bias = op.args[0], op["weight"], op["bias"]
+    require(x.ndim == weight.ndim)
     if is_spread(x) and x.axis == 0:
-        return rowwise(cast_once(op, 1, "weight"))
-    groups = op.arg(6, "groups", 1)
+        return rowwise(cast_once(op))
+    groups = op["groups"]
     if groups == 1 and is_spread(x) and len(x) > 1:  # Split along channels or space, after a wrong guess.
         frame = Frame(op, x.group, op.transform.partition(x.group, len(x)))
-        return frame.result(op.replace(0, "input", frame.cut(x, 0)), 0)
+        return frame.result(op.replace(input=frame.cut(x, 0)), 0)
     # Each slot takes whole groups: their input channels, their weights and their output channels.
     lead, axis = (x, 1) if is_spread(x) else (weight, 0)
-    if not is_spread(lead) or lead.axis != axis or lead.shape[axis] % groups:
-        raise Decline
+    require(is_spread(lead) and lead.axis == axis and lead.shape[axis] % groups == 0)
     each = lead.shape[axis] // groups
     if any(length % each for _, length in lead.partition.runs) or x.shape[1] % groups or weight.shape[0] % groups:
         raise Decline
     by_group = Partition.of((slot, length // each) for slot, length in lead.partition.runs)
-    outputs = weight.shape[1] if "transpose" in op.name else weight.shape[0] // groups
+    outputs = weight.shape[1] if op.name in families.TRANSPOSED_CONVOLUTIONS else weight.shape[0] // groups
     inputs, weights, results, counts = (
         Frame(op, lead.group, by_group.stretched(size))
         for size in (x.shape[1] // groups, weight.shape[0] // groups, outputs, 1)
     )
-    if counts.has_empty_piece():
-        raise Decline
-    op = op.replace(0, "input", inputs.cut(x, 1)).replace(1, "weight", weights.cut(weight, 0))
-    if bias is not None:
-        op = op.replace(2, "bias", results.cut(bias, 0))
-    return results.result(op.replace(6, "groups", Pieces(counts.rows())), 1)
+    require(not counts.has_empty_piece())
+    x, weight, bias = inputs.cut(x, 1), weights.cut(weight, 0), None if bias is None else results.cut(bias, 0)
+    return results.result(op.replace(input=x, weight=weight, bias=bias, groups=Pieces(counts.rows())), 1)
 
 
 PER_SAMPLE = (_kernels.convolution, *(getattr(functional, name) for name in functional.__all__))
@@ -65,7 +59,7 @@ def sample_axes(op: Op) -> range:
     return range(1, x.ndim - 1 if op.func is functional.linear else 1 + (x.ndim == weight.ndim))
 
 
-@rule("", *PER_SAMPLE)
+@rule(*PER_SAMPLE)
 def per_sample(op: Op) -> Any:
     """`abreast.functional`: each device gets its own samples, and only their weights if those are split too."""
     x, weight, bias = op.args[:3]
@@ -76,7 +70,7 @@ def per_sample(op: Op) -> Any:
     return frame.result(op.like(args=(*cut, *op.args[3:])), 0)
 
 
-@rule("", over_rows)
+@rule(over_rows)
 def by_rows(op: Op) -> Any:
     """Any rule of an Ensemble's, where its members are split over the devices."""
     function, rows, shared = op.args
@@ -106,87 +100,76 @@ def by_rows(op: Op) -> Any:
     return list(map(joined, zip(*results, strict=True)))
 
 
-def _pools(rank: int) -> str:
-    kinds = "F.avg_pool{0}d F.max_pool{0}d F.adaptive_avg_pool{0}d F.adaptive_max_pool{0}d F.lp_pool{0}d"
-    return f"{kinds} F.max_pool{{0}}d_with_indices F.adaptive_max_pool{{0}}d_with_indices".format(rank)
-
-
-# How many of the last axes each operator works on. Any axis before those is a batch axis.
-_TRAILING = {
-    _pools(1): 1,
-    _pools(2): 2,
-    _pools(3): 3,
-    "pixel_shuffle pixel_unshuffle": 3,
-    "tril triu linalg.inv linalg.det linalg.slogdet linalg.cholesky linalg.matrix_exp inverse det logdet": 2,
-}
-
-
 def _spatial(op: Op, count: int) -> Any:
     """Run on the last `count` axes. Torch's kernels take an empty batch, but no other empty axis."""
     x, axis = first_spread(op)
-    return rowwise(op) if (axis, x.ndim) == (0, count + 2) and "shuffle" not in op.name else rowwise_if_filled(op)
+    require(axis < x.ndim - count)
+    return rowwise(op) if (axis, x.ndim) == (0, count + 2) else rowwise_if_filled(op)
 
 
-def _trailing(count: int) -> Rule:
-    def trailing(op: Op) -> Any:
-        """Pooling, and others that work on the last axes."""
-        x, axis = first_spread(op)
-        return _spatial(op, count) if axis < x.ndim - count else NotImplemented
-
-    return trailing
+@rule(*families.POOLS)
+def pool(op: Op) -> Any:
+    return _spatial(op, families.POOLS[op.name])
 
 
-for _names, _count in _TRAILING.items():
-    rule(_names)(_trailing(_count))
+@rule("tril triu linalg.inv linalg.det linalg.slogdet linalg.cholesky linalg.matrix_exp inverse det logdet")
+def of_matrices(op: Op) -> Any:
+    return _spatial(op, 2)
+
+
+@rule("pixel_shuffle pixel_unshuffle")
+def pixel_shuffle(op: Op) -> Any:
+    x, axis = first_spread(op)
+    require(axis < x.ndim - 3)
+    return rowwise_if_filled(op)
 
 
 @rule("F.layer_norm torch.layer_norm F.rms_norm torch.rms_norm")
 def layer_norm(op: Op) -> Any:
     x, axis = first_spread(op)
-    shape = op.arg(1, "normalized_shape")
-    return rowwise(op) if axis < x.ndim - (1 if isinstance(shape, int) else len(shape)) else NotImplemented
+    shape = op["normalized_shape"]
+    require(axis < x.ndim - (1 if isinstance(shape, int) else len(shape)))
+    return rowwise(op)
 
 
 @rule("torch.group_norm torch.instance_norm")
 def sample_norm(op: Op) -> Any:
-    _, axis = first_spread(op)
-    if axis != 0 or op.written():
-        raise Decline
+    require(first_spread(op)[1] == 0 and not op.written())
     return rowwise_if_filled(op) if op.name == "instance_norm" else rowwise(op)
 
 
 @rule("F.pad")
 def pad(op: Op) -> Any:
     x, axis = first_spread(op)
-    amounts, start = op.arg(1, "pad"), 2 * (x.ndim - 1 - axis)
-    if any(amounts[start : start + 2]):
-        raise Decline
-    return rowwise(op) if op.arg(2, "mode", "constant") == "constant" else _spatial(op, len(amounts) // 2)
+    amounts, start = op["pad"], 2 * (x.ndim - 1 - axis)
+    require(not any(amounts[start : start + 2]))
+    takes_no_rows = op["mode"] == "constant" or (axis, x.ndim) == (0, len(amounts) // 2 + 2)
+    return rowwise(op) if takes_no_rows else rowwise_if_filled(op)
 
 
 @rule("F.interpolate")
 def interpolate(op: Op) -> Any:
-    x, axis = first_spread(op)
-    return _spatial(op, x.ndim - 2) if axis < 2 else NotImplemented
+    return _spatial(op, op.args[0].ndim - 2)
 
 
 @rule("F.unfold F.fold channel_shuffle prelu")
 def by_sample(op: Op) -> Any:
     x, axis = first_spread(op)
     batched = x.ndim >= {"unfold": 4, "fold": 3}.get(op.name, 0)
-    return rowwise(op) if batched and (axis == 0 or (op.name == "prelu" and axis > 1)) else NotImplemented
+    require(batched and (axis == 0 or (op.name == "prelu" and axis > 1)))
+    return rowwise(op)
 
 
 @rule("F.grid_sample F.max_unpool1d F.max_unpool2d F.max_unpool3d")
 def paired(op: Op) -> Any:
     frame, axis = led_by(op, leader(op, op.tensors()))
-    return frame.result(frame.cut_all(op, 0), 0) if axis == 0 else NotImplemented
+    require(axis == 0)
+    return frame.result(frame.cut_all(op, 0), 0)
 
 
 @rule("F.affine_grid")
 def affine_grid(op: Op) -> Any:
     theta, axis = first_spread(op)
-    size, frame = op.arg(1, "size"), led_by(op, theta)[0]
-    if axis != 0 or isinstance(size, Tensor) or size[0] != len(theta) or frame.has_empty_piece():
-        raise Decline
-    return rowwise(op.replace(1, "size", frame.shapes(size, 0)))
+    size, frame = op["size"], led_by(op, theta)[0]
+    require(axis == 0 and not isinstance(size, Tensor) and size[0] == len(theta) and not frame.has_empty_piece())
+    return rowwise(op.replace(size=frame.shapes(size, 0)))

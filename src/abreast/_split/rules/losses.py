@@ -7,22 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._dispatch.rules import require
 from abreast._ops.op import Op
 from abreast._split.pieces import Pieces, first_spread, leader, led_by
 from abreast._split.rules.pointwise import pointwise
-from abreast._split.tensor import Decline, Split, is_spread
+from abreast._split.tensor import Split, is_spread
 
 rule = Split.rules.family
 
 
 def _unreduced(op: Op) -> tuple[Op, str]:
-    """Torch hands every loss's options over by keyword."""
-    reduction = op.kwargs.get("reduction", "")
-    if op.kwargs.get("size_average") is not None or op.kwargs.get("reduce") is not None:
-        raise Decline
-    if reduction not in ("none", "sum", "mean") and (reduction, op.name) != ("batchmean", "kl_div"):
-        raise Decline
-    return op.like(kwargs={**op.kwargs, "reduction": "none"}), reduction
+    reduction = op.reduction() or ""
+    require(reduction in ("none", "sum", "mean") or (reduction, op.name) == ("batchmean", "kl_div"))
+    return op.replace(reduction="none"), reduction
 
 
 def _reduce(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:
@@ -47,9 +44,9 @@ def _reduce(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Te
 )
 def elementwise(op: Op) -> Any:
     op, reduction = _unreduced(op)
-    weighted = op.kwargs.get("weight") is not None and "binary" not in op.name  # These have a mean of their own.
-    if weighted or op.args[0].shape != op.args[1].shape:
-        raise Decline
+    # With a weight, the others have a mean of their own.
+    require(op.get("weight") is None or op.name in ("binary_cross_entropy", "binary_cross_entropy_with_logits"))
+    require(op.args[0].shape == op.args[1].shape)
     return _reduce(pointwise(op), reduction)
 
 
@@ -62,11 +59,9 @@ def elementwise(op: Op) -> Any:
 def by_row(op: Op) -> Any:
     op, reduction = _unreduced(op)
     frame, axis = led_by(op, leader(op, op.args))
-    weight = op.kwargs.get("weight")
-    if axis != 0 or op.args[0].ndim != 2 or op.args[0].shape[1] == 0 or (weight is not None and weight.ndim > 1):
-        raise Decline
-    if op.name == "triplet_margin_loss" and any(tensor.ndim != 2 for tensor in op.args):
-        raise Decline
+    weight = op.get("weight")
+    require(axis == 0 and op.args[0].ndim == 2 and op.args[0].shape[1] != 0 and (weight is None or weight.ndim <= 1))
+    require(op.name != "triplet_margin_loss" or all(tensor.ndim == 2 for tensor in op.args))
     return _reduce(frame.result(op.like(args=frame.cut_all(op.like(kwargs={}), 0).args), 0), reduction)
 
 
@@ -78,15 +73,14 @@ def classification(op: Op) -> Any:
     frame, axis = led_by(op, leader(op, [scores] if is_spread(scores) else [target]))
     if is_index and not is_spread(scores):
         axis += axis > 0
-    if scores.ndim < 2 or axis == 1 or target.ndim != scores.ndim - is_index:
-        raise Decline
+    require(scores.ndim >= 2 and axis != 1 and target.ndim == scores.ndim - is_index)
     outer = axis - (axis > 1)
     targets = frame.cut(target, outer if is_index else axis)
     losses = frame.result(op.like(args=(frame.cut(scores, axis), targets)), outer)
     if reduction != "mean" or not is_index:
         return _reduce(losses, reduction)
-    target, weight = frame.join(targets, outer), op.kwargs.get("weight")
-    counted = target != op.kwargs["ignore_index"]
+    target, weight = frame.join(targets, outer), op.get("weight")
+    counted = target != op["ignore_index"]
     if weight is not None:
         counted = weight.detach()[(target * counted).long()] * counted
     return _reduce(losses, reduction, counted)
@@ -97,9 +91,8 @@ def ctc(op: Op) -> Any:
     scores, axis = first_spread(op)
     op, reduction = _unreduced(op)
     frame = led_by(op, scores)[0]
-    if (scores.ndim, axis) != (3, 1) or op.args[1].ndim != 2 or frame.has_empty_piece():
-        raise Decline
-    lengths = [torch.as_tensor(each) if not isinstance(each, Tensor) else each for each in op.args[2:]]
-    cut: list[Pieces] = [frame.cut(scores, 1), *(frame.cut(each, 0) for each in (op.args[1], *lengths))]
+    require((scores.ndim, axis) == (3, 1) and op["targets"].ndim == 2 and not frame.has_empty_piece())
+    lengths = [x if isinstance(x, Tensor) else torch.as_tensor(x) for x in (op["input_lengths"], op["target_lengths"])]
+    cut: list[Pieces] = [frame.cut(scores, 1), *(frame.cut(each, 0) for each in (op["targets"], *lengths))]
     losses = frame.result(op.like(args=tuple(cut)), 0)
     return _reduce(losses / lengths[1].clamp(min=1) if reduction == "mean" else losses, reduction)

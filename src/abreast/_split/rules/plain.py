@@ -1,4 +1,7 @@
-"""Rules for operations inside a call that have no split argument."""
+"""Rules for operations inside a call that have no split argument.
+
+None of them declines, as that would be slow here: each calls `run_plain` where it has nothing to add.
+"""
 
 from __future__ import annotations
 
@@ -16,23 +19,21 @@ from abreast._split.backward import returning_plain
 from abreast._split.memory import Mirror, moved
 from abreast._split.rules.autograd import differentiating
 from abreast._split.rules.conversions import convert
-from abreast._split.tensor import Split
+from abreast._split.rules.layers import PER_SAMPLE, sample_axes
+from abreast._split.rules.recurrent import packed_partition
+from abreast._split.tensor import Split, scattered
+from abreast._state.batch_axis import axis_of_made
 
 rules = Rules()
 
 
 @rules.family("torch.arange")
 def _arange(op: Op) -> Any:
-    result = op.run()
-    counts_from_zero = len(op.args) == 1 or (list(op.args[:1]) == [0] and op.arg(2, "step", 1) == 1)
-    if (
-        counts_from_zero
-        and not op.kwargs.keys() & {"start", "step", "out"}
-        and (len(op.args) > 1 or "end" not in op.kwargs)
-    ):
+    result = op.transform.run_plain(op)
+    has_start = len(op.args) > 1 or "end" in op.kwargs
+    counts_from_zero = op.args and (not has_start or (op["start"] == 0 and op["step"] == 1))
+    if counts_from_zero and not op.kwargs.keys() & {"start", "out"}:
         op.transform.aranges[_torch.storage_id(result)] = result
-    for tensor in op.written():
-        op.transform.wrote(tensor)
     return result
 
 
@@ -49,25 +50,30 @@ def _move(op: Op) -> Any:
 @rules.family(families.TO_PYTHON)
 def _wait(op: Op) -> Any:
     op.transform.waited |= op.args[0].device.type != "cpu"
-    return NotImplemented
+    return op.run()
 
 
-@rules.family("Tensor.backward autograd.backward autograd.grad Tensor.data= Tensor.grad=")
-def _look_again(op: Op) -> Any:
-    """Torch looks for overrides among only some of the arguments of these."""
+@rules.family("Tensor.backward autograd.backward autograd.grad")
+def _differentiate(op: Op) -> Any:
+    """Torch looks for overrides among only some of the arguments of these, and of the setters below."""
     if any(isinstance(tensor, Split) for tensor in op.tensors()):
         return op.transform.run_rule(op)
-    if op.name.endswith("="):
-        return _set_on_its_shard(op) if isinstance(op.args[0], torch.nn.Parameter) else _set_for_the_caller(op)
-    with differentiating(op, op.name == "grad" or bool(op.kwargs.get("inputs"))):
+    with differentiating(op, op.name == "grad" or bool(op["inputs"])):
         return op.run()
+
+
+@rules.family("Tensor.data= Tensor.grad=")
+def _set(op: Op) -> Any:
+    if isinstance(op["value"], Split):
+        return op.transform.run_rule(op)
+    return _set_on_its_shard(op) if isinstance(op.args[0], torch.nn.Parameter) else _set_for_the_caller(op)
 
 
 def _set_on_its_shard(op: Op) -> Any:
     """A sharded parameter that is given `.data` or `.grad` stays with its gradient and its optimizer state."""
     (x, value), scope = op.args, op.transform
     if value is None or not {x.device, value.device} <= set(scope.shards):
-        return NotImplemented
+        return scope.run_plain(op)
     op.func(x, copy := moved(value, x.device))
     if op.name == "data=":
         scope.wrote(x, rebound=True)
@@ -79,7 +85,7 @@ def _set_on_its_shard(op: Op) -> Any:
 def _set_for_the_caller(op: Op) -> Any:
     (x, value), scope = op.args, op.transform
     if (mirror := _mirror_of_a_leaf(op)) is None:
-        return NotImplemented
+        return scope.run_plain(op)
     op.func(mirror.source, value if value is None else send(value, mirror.source.device))
     if op.name == "data=":
         op.run()
@@ -98,7 +104,7 @@ def _mirror_of_a_leaf(op: Op) -> Any:
 
 @rules.family("Tensor.register_hook")
 def _hook(op: Op) -> Any:
-    return op.replace(1, "hook", returning_plain(op.arg(1, "hook"), op.transform.shards)).run()
+    return op.replace(hook=returning_plain(op["hook"], op.transform.shards)).run()
 
 
 @rules.family("Tensor.requires_grad_ Tensor.requires_grad= Tensor.grad Tensor.is_leaf")
@@ -107,11 +113,11 @@ def _ask_the_caller(op: Op) -> Any:
     x, scope = op.args[0], op.transform
     if (mirror := _mirror_of_a_leaf(op)) is None:
         return op.run()
-    if x.is_leaf and op.name.startswith("requires_grad"):
+    if x.is_leaf and op.name in ("requires_grad_", "requires_grad="):
         result = op.run()
         mirror.track()
         return result
-    result = op.replace(0, "input", mirror.source).run()
+    result = op.run_on(mirror.source)
     if result is not mirror.source and isinstance(result, Tensor):
         Mirror(result, copy := moved(result, x.device)).watch(scope)
         return copy
@@ -120,4 +126,33 @@ def _ask_the_caller(op: Op) -> Any:
 
 @rules.family("VF._pack_padded_sequence")
 def _pack(op: Op) -> Any:
-    return op.replace(1, "lengths", op.args[1].cpu()).run()
+    return op.replace(lengths=op["lengths"].cpu()).run()
+
+
+@rules.family(*families.CONVOLUTIONS, *families.RNNS, *families.RNN_CELLS, "F.linear F.embedding", *PER_SAMPLE)
+def _split_at_a_layer(op: Op) -> Any:
+    """A batch that the model made itself, such as noise, is split as it enters a layer."""
+    transform, group, x = op.transform, op.transform.group, op.args[0] if op.args else None
+    if type(x) is not Tensor or x.ndim < 2 or x.device not in group.devices:
+        return transform.run_plain(op)
+    axis = _batch_axis(op, x)
+    if axis is None or not transform.accepts(x.shape[axis]) or op.written():
+        return transform.run_plain(op)
+    if (batch_sizes := op.lengths()) is None:
+        partition = transform.partition(group, x.shape[axis])
+    else:
+        partition = packed_partition(group, batch_sizes)
+    return transform.run_rule(op.replace(input=scattered(group, x, axis, partition)))
+
+
+def _batch_axis(op: Op, x: Tensor) -> int | None:
+    """The axis of a layer's input that holds the batch, if one does."""
+    name, batch, dim = op.name, op.transform.batch, op.transform.dim
+    if op.func in PER_SAMPLE:  # In an Ensemble, the members' axis comes first.
+        axis = axis_of_made(x.shape[1 : sample_axes(op).stop], batch, dim)
+        return None if axis is None else axis + 1
+    if name in families.CONVOLUTIONS:
+        return 0 if x.ndim == op["weight"].ndim else None
+    if name in ("linear", "embedding"):
+        return axis_of_made(x.shape[:-1] if name == "linear" else x.shape, batch, dim)
+    return 0 if op.get("batch_first", True) else 1  # Cells and packed sequences have their rows first.

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._dispatch.rules import require
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.pieces import Frame, first_spread, leader, led_by, rowwise
-from abreast._split.tensor import Decline, Split
+from abreast._split.tensor import Split
 
 rule = Split.rules.family
 
@@ -26,7 +27,7 @@ def broadcast_all(op: Op) -> tuple[Frame, Op, int]:
     return frame, op.like(op.func, args, kwargs), max([tensor.ndim for tensor in tensors]) - from_end
 
 
-@rule(families.POINTWISE + "Tensor.fill_ Tensor.zero_ torch.fill Tensor.copy_ positive resolve_conj resolve_neg")
+@rule(families.POINTWISE, "Tensor.fill_ Tensor.zero_ torch.fill Tensor.copy_ positive resolve_conj resolve_neg")
 def pointwise(op: Op) -> Any:
     frame, cut, axis = broadcast_all(op)
     return frame.result(cut, axis)
@@ -34,17 +35,14 @@ def pointwise(op: Op) -> Any:
 
 @rule("torch.where Tensor.where")
 def where(op: Op) -> Any:
-    return pointwise(op) if len(op.args) + len(op.kwargs) == 3 else NotImplemented
+    require(len(op.args) + len(op.kwargs) == 3)
+    return pointwise(op)
 
 
-@rule(families.CASTS + "clone Tensor.conj torch.conj torch.real torch.imag Tensor.real Tensor.imag view_as_real")
-def unary(op: Op) -> Any:
-    return rowwise(op)
-
-
+@rule(families.CASTS, "clone Tensor.conj torch.conj torch.real torch.imag Tensor.real Tensor.imag view_as_real")
 @rule("isin bucketize")
-def against_a_table(op: Op) -> Any:
-    """Each element against a whole table."""
+def unary(op: Op) -> Any:
+    """Each element by itself, or against a whole table."""
     return rowwise(op)
 
 
@@ -56,8 +54,7 @@ def against_a_table(op: Op) -> Any:
 )
 def random_pointwise(op: Op) -> Any:
     """Random draws, independent on each device."""
-    if op.name == "normal" and any(isinstance(value, (tuple, list)) for value in op.args):
-        raise Decline
+    require(op.name != "normal" or not any(isinstance(value, (tuple, list)) for value in op.args))
     frame, cut, axis = broadcast_all(op)
     return frame.result(cut, axis, random=op.is_random())
 
@@ -65,23 +62,19 @@ def random_pointwise(op: Op) -> Any:
 @rule("feature_dropout feature_alpha_dropout")
 def channel_dropout(op: Op) -> Any:
     """Random draws, independent on each device."""
-    _, axis = first_spread(op)
-    if axis > 1 and op.is_random():
-        raise Decline
+    require(first_spread(op)[1] <= 1 or not op.is_random())
     return rowwise(op, random=op.is_random())
 
 
 @rule("broadcast_tensors")
 def broadcast_tensors(op: Op) -> Any:
-    if not all(isinstance(value, Tensor) for value in op.args):
-        raise Decline
+    require(all(isinstance(value, Tensor) for value in op.args))
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in op.args))
     return tuple(tensor.expand(shape) for tensor in op.args)
 
 
 @rule("equal allclose")
 def compare_all(op: Op) -> Any:
-    first, second = op.arg(0, "input"), op.arg(1, "other")
-    if first.shape != second.shape or first.dtype != second.dtype:
-        raise Decline
+    first, second = op["input"], op["other"]
+    require(first.shape == second.shape and first.dtype == second.dtype)
     return bool((torch.eq if op.name == "equal" else torch.isclose)(*op.args, **op.kwargs).all())

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
 from abreast._split.pieces import Frame, Pieces, led_by, rowwise
-from abreast._split.tensor import Decline, Split, is_spread
+from abreast._split.tensor import Split, is_spread
 
 rule = Split.rules.family
 Labels = Sequence[Hashable]
@@ -19,8 +20,7 @@ Labels = Sequence[Hashable]
 
 def _batch(count: int, *last: Hashable) -> tuple[Hashable, ...]:
     """`count` labels that end in `last`. Those before are numbered from the end, so that they broadcast."""
-    if count < len(last):
-        raise Decline
+    require(count >= len(last))
     return (*range(len(last) - count, 0), *last)
 
 
@@ -29,16 +29,13 @@ def labelled(op: Op, operands: Sequence[tuple[Any, Labels]], result: Labels, *, 
 
     The axis is None if the result lacks that label. Only an operator that `sums` over it can then run on pieces.
     """
-    if any(x is not None and x.ndim != len(labels) for x, labels in operands):
-        raise Decline
+    require(all(x is None or x.ndim == len(labels) for x, labels in operands))
     splits = [(labels[x.axis] in result, x.numel(), -i) for i, (x, labels) in enumerate(operands) if is_spread(x)]
-    if not splits:
-        raise Decline
+    require(splits)
     lead, own = operands[-max(splits)[2]]
     frame, axis = led_by(op, lead)
     label = own[axis]
-    if (label not in result and not sums) or any(labels.count(label) > 1 for _, labels in operands):
-        raise Decline
+    require((label in result or sums) and all(labels.count(label) <= 1 for _, labels in operands))
     cut = [frame.broadcast(x, len(labels) - labels.index(label)) if label in labels else x for x, labels in operands]
     if label not in result and any(label in own and x is same for (x, own), same in zip(operands, cut, strict=True)):
         raise Decline  # A size of 1 that only some operators broadcast.
@@ -49,9 +46,9 @@ def _finish(frame: Frame, op: Op, axis: int | None) -> Any:
     return frame.group.total(frame.run(op)) if axis is None else frame.result(op, axis)
 
 
-def cast_once(op: Op, position: int, name: str) -> Op:
-    """`op`, with a parameter's replicas in autocast's dtype already, so that a loop casts and saves them only once."""
-    weight, x = op.arg(position, name), op.args[0]
+def cast_once(op: Op) -> Op:
+    """`op`, with its weight's replicas in autocast's dtype already, so that a loop casts and saves them only once."""
+    weight, x = op["weight"], op.args[0]
     if not isinstance(x, Split) or type(weight) is not nn.Parameter or weight.dtype != torch.float32:
         return op
     kind = x.device.type
@@ -59,14 +56,14 @@ def cast_once(op: Op, position: int, name: str) -> Op:
         return op
     scope, dtype = op.transform, torch.get_autocast_dtype(kind)
     replicas = led_by(op, x)[0].replicate(weight)
-    return op.replace(position, name, Pieces([r if r is weight else scope.cast(r, dtype) for r in replicas]))
+    return op.replace(weight=Pieces([r if r is weight else scope.cast(r, dtype) for r in replicas]))
 
 
 @rule("F.linear")
 def linear(op: Op) -> Any:
-    x, weight, bias = op.args[0], op.arg(1, "weight"), op.arg(2, "bias")
+    x, weight, bias = op.args[0], op["weight"], op["bias"]
     if is_spread(x) and x.axis < x.ndim - 1 and weight.ndim == 2 and (bias is None or bias.ndim < 2):
-        return rowwise(cast_once(op, 1, "weight"))
+        return rowwise(cast_once(op))
     operands = [(x, _batch(x.ndim, "i")), (weight, "oi"), (bias, "o")]
     frame, cut, axis = labelled(op, operands, _batch(x.ndim, "o"), sums=bias is None)
     return _finish(frame, op.like(op.func, tuple(cut), {}), axis)
@@ -74,10 +71,10 @@ def linear(op: Op) -> Any:
 
 @rule("F.bilinear")
 def bilinear(op: Op) -> Any:
-    x, other = op.arg(0, "input1"), op.arg(1, "input2")
+    x, other = op["input1"], op["input2"]
     operands = [(x, _batch(x.ndim, "i")), (other, _batch(other.ndim, "j"))]
     frame, cut, axis = labelled(op, operands, _batch(x.ndim, "o"))
-    return frame.result(op.replace(0, "input1", cut[0]).replace(1, "input2", cut[1]), axis)
+    return frame.result(op.replace(input1=cut[0], input2=cut[1]), axis)
 
 
 def _matmul_labels(a: Tensor, b: Tensor) -> tuple[Labels, Labels, Labels]:
@@ -88,8 +85,7 @@ def _matmul_labels(a: Tensor, b: Tensor) -> tuple[Labels, Labels, Labels]:
 
 @rule("torch.matmul Tensor.matmul Tensor.__matmul__ linalg.matmul mm bmm mv dot")
 def matmul(op: Op) -> Any:
-    if len(op.args) != 2:
-        raise Decline
+    require(len(op.args) == 2)
     a, b = op.args
     left, right, result = _matmul_labels(a, b)
     frame, cut, axis = labelled(op, [(a, left), (b, right)], result, sums=True)
@@ -98,8 +94,7 @@ def matmul(op: Op) -> Any:
 
 @rule("torch.addmm Tensor.addmm torch.baddbmm Tensor.baddbmm")
 def add_product(op: Op) -> Any:
-    if len(op.args) != 3 or not all(isinstance(value, Tensor) for value in op.args):
-        raise Decline
+    require(len(op.args) == 3 and all(isinstance(value, Tensor) for value in op.args))
     added, a, b = op.args
     left, right, result = _matmul_labels(a, b)
     frame, cut, axis = labelled(op, [(added, result[len(result) - added.ndim :]), (a, left), (b, right)], result)
@@ -108,14 +103,13 @@ def add_product(op: Op) -> Any:
 
 @rule("outer")
 def outer(op: Op) -> Any:
-    frame, cut, axis = labelled(op, [(op.args[0], "m"), (op.arg(1, "vec2"), "n")], "mn")
+    frame, cut, axis = labelled(op, [(op.args[0], "m"), (op["vec2"], "n")], "mn")
     return frame.result(op.like(op.func, tuple(cut), {}), axis)
 
 
 def _term(term: str, ndim: int) -> Labels:
     before, dots, after = term.partition("...")
-    if not set(before + after) <= set(ascii_letters):
-        raise Decline
+    require(set(before + after) <= set(ascii_letters))
     return (*before, *range(len(before + after) - ndim if dots else 0, 0), *after)
 
 
@@ -124,8 +118,7 @@ def einsum(op: Op) -> Any:
     equation, *tensors = op.args
     tensors = list(tensors[0]) if len(tensors) == 1 and isinstance(tensors[0], (tuple, list)) else tensors
     left, arrow, right = equation.replace(" ", "").partition("->")
-    if left.count(",") + 1 != len(tensors) or len(tensors) < 2:  # With one operand, the result may be a view.
-        raise Decline
+    require(left.count(",") + 1 == len(tensors) and len(tensors) >= 2)  # With one operand, the result may be a view.
     operands = [(x, _term(term, x.ndim)) for x, term in zip(tensors, left.split(","), strict=True)]
     if not arrow:
         right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
@@ -136,40 +129,34 @@ def einsum(op: Op) -> Any:
 
 @rule("torch.cdist")
 def cdist(op: Op) -> Any:
-    a, b = op.arg(0, "x1"), op.arg(1, "x2")
+    a, b = op["x1"], op["x2"]
     result = _batch(max(a.ndim, b.ndim), "m", "n")
     frame, cut, axis = labelled(op, [(a, _batch(a.ndim, "m", "k")), (b, _batch(b.ndim, "n", "k"))], result)
-    op = op.replace(0, "x1", cut[0]).replace(1, "x2", cut[1])
+    op = op.replace(x1=cut[0], x2=cut[1])
     # Torch picks a formula by the number of rows, and the two round differently.
-    if op.arg(3, "compute_mode", _BY_ROWS) == _BY_ROWS and max(a.shape[-2], b.shape[-2]) > 25:
-        op = op.replace(3, "compute_mode", "use_mm_for_euclid_dist")
+    if op["compute_mode"] == "use_mm_for_euclid_dist_if_necessary" and max(a.shape[-2], b.shape[-2]) > 25:
+        op = op.replace(compute_mode="use_mm_for_euclid_dist")
     return frame.result(op, axis)
-
-
-_BY_ROWS = "use_mm_for_euclid_dist_if_necessary"
 
 
 @rule("F.cosine_similarity F.pairwise_distance")
 def pairwise(op: Op) -> Any:
-    a, b = op.arg(0, "x1"), op.arg(1, "x2")
+    a, b = op["x1"], op["x2"]
     result = list(_batch(max(a.ndim, b.ndim)))
-    dim = op.arg(2, "dim", 1) if op.name == "cosine_similarity" else -1
-    if not -len(result) <= dim < len(result):
-        raise Decline
+    dim = op.get("dim", -1)
+    require(-len(result) <= dim < len(result))
     result[dim] = "kept"
-    if op.name == "cosine_similarity" or not op.arg(4, "keepdim", False):
+    if not op.get("keepdim"):
         del result[dim]
     frame, cut, axis = labelled(op, [(a, _batch(a.ndim)), (b, _batch(b.ndim))], result)
-    return frame.result(op.replace(0, "x1", cut[0]).replace(1, "x2", cut[1]), axis)
+    return frame.result(op.replace(x1=cut[0], x2=cut[1]), axis)
 
 
 @rule("F.scaled_dot_product_attention")
 def attention(op: Op) -> Any:
-    names = ("query", "key", "value", "attn_mask")
-    query, key, value, mask = (op.arg(position, name) for position, name in enumerate(names))
+    query, key, value, mask = op["query"], op["key"], op["value"], op["attn_mask"]
     heads = ("kv heads",) if op.kwargs.get("enable_gqa") else (-1,)
-    if min(query.ndim, key.ndim, value.ndim) < 3:
-        raise Decline
+    require(min(query.ndim, key.ndim, value.ndim) >= 3)
     operands = [
         (query, _batch(query.ndim, "l", "e")),
         (key, (*_batch(key.ndim - 2)[:-1], *heads, "s", "e")),
@@ -179,7 +166,6 @@ def attention(op: Op) -> Any:
     result = list(_batch(max(query.ndim, key.ndim, value.ndim), "rows", "columns"))
     if heads != (-1,):
         result[-3] = "heads"
-    frame, cut, axis = labelled(op, operands, result)
-    for position, name in enumerate(names):
-        op = op.replace(position, name, cut[position])
+    frame, (query, key, value, mask), axis = labelled(op, operands, result)
+    op = op.replace(query=query, key=key, value=value, attn_mask=mask)
     return frame.result(op, axis, random=op.is_random())

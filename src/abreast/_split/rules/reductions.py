@@ -4,80 +4,54 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abreast._dispatch.rules import resolve
+from abreast._dispatch.rules import require
 from abreast._ops.op import Op
-from abreast._split.pieces import dims_of, first_spread, led_by, rowwise, rowwise_if_filled
+from abreast._split.pieces import dims_of, first_spread, led_by, named_dims, rowwise, rowwise_if_filled
 from abreast._split.rules.pointwise import pointwise
-from abreast._split.tensor import Decline, Split
+from abreast._split.tensor import Split
 
 rule = Split.rules.family
 _HALVES = (torch.float16, torch.bfloat16)
 
-# For each operator: the position of its `dim`, and the default. None is every axis.
-_ALONG: dict[str, tuple[int, Any]] = {
-    **dict.fromkeys("cumsum cumprod cummax cummin logcumsumexp".split(), (1, None)),
-    **dict.fromkeys("sort argsort F.glu".split(), (1, -1)),
-    **dict.fromkeys("topk torch.diff Tensor.diff fft.fft fft.ifft fft.rfft fft.irfft".split(), (2, -1)),
-    **dict.fromkeys("fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2".split(), (2, (-2, -1))),
-}
-_REDUCING: dict[str, tuple[int, Any]] = {
-    **dict.fromkeys("sum nansum mean nanmean prod amax amin aminmax max min all any argmax argmin".split(), (1, None)),
-    **dict.fromkeys("std var std_mean var_mean logsumexp count_nonzero median nanmedian".split(), (1, None)),
-    "mode": (1, -1),
-    "kthvalue": (2, -1),
-    "linalg.vector_norm": (2, None),
-    "linalg.norm": (2, None),
-}
-_DIM = {func: place for name, place in (_ALONG | _REDUCING).items() for func in resolve(name)}
 
-
-def _dims(op: Op, ndim: int) -> list[int]:
-    position, default = _DIM[op.func]
-    dim = op.arg(position, "dim", default)
-    return dims_of(None if isinstance(dim, bool) else dim, ndim)  # `var(x, True)` gives `unbiased`.
-
-
-@rule(" ".join(_ALONG))
+@rule("cumsum cumprod cummax cummin logcumsumexp argsort F.glu topk torch.diff Tensor.diff roll")
 def along(op: Op) -> Any:
     """Along another axis than the split one."""
-    x, axis = first_spread(op)
-    if axis in _dims(op, x.ndim) or len(op.tensors()) > 1:
-        raise Decline
-    return rowwise_if_filled(op) if op.name.startswith("fft") else rowwise(op)
+    require(first_spread(op)[1] not in named_dims(op) and len(op.tensors()) == 1)
+    return rowwise(op)
 
 
-@rule("roll")
-def roll(op: Op) -> Any:
-    """Along another axis than the split one."""
-    x, axis = first_spread(op)
-    return NotImplemented if axis in dims_of(op.arg(2, "dims"), x.ndim) else rowwise(op)
+@rule("fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2")
+def fourier(op: Op) -> Any:
+    require(first_spread(op)[1] not in named_dims(op))
+    return rowwise_if_filled(op)
 
 
 @rule("softmax log_softmax special.softmax special.log_softmax")
 def softmax(op: Op) -> Any:
     x, axis = first_spread(op)
-    dim = op.arg(1, "dim")
-    if dim is None:
-        raise Decline
+    dim = op["dim"]
+    require(dim is not None)
     if dims_of(dim, x.ndim) != [axis]:
         return rowwise(op)
-    if x.dtype not in (torch.float32, torch.float64) or op.arg(2, "dtype") is not None or not x.numel():
-        raise Decline
+    require(x.dtype in (torch.float32, torch.float64) and op["dtype"] is None and x.numel())
     top, rest = _log_sum(x, [axis])
     logs = x - top - rest
-    return logs if "log" in op.name else logs.exp()
+    return logs if op.name in ("log_softmax", "special_log_softmax") else logs.exp()
 
 
 @rule("multinomial")
 def multinomial(op: Op) -> Any:
     """Random draws, independent on each device."""
     x, axis = first_spread(op)
-    return rowwise(op, random=True) if (x.ndim, axis) == (2, 0) else NotImplemented
+    require((x.ndim, axis) == (2, 0))
+    return rowwise(op, random=True)
 
 
 @rule("Tensor.norm")
@@ -85,21 +59,19 @@ def norm(op: Op) -> Any:
     return torch.norm(*op.args, **op.kwargs)
 
 
-@rule(" ".join(_REDUCING))
+@rule("sum nansum mean nanmean prod amax amin aminmax max min all any argmax argmin median nanmedian mode kthvalue")
+@rule("std var std_mean var_mean logsumexp count_nonzero linalg.vector_norm linalg.norm")
 def reduction(op: Op) -> Any:
-    if op.name in ("max", "min") and isinstance(op.arg(1, "other"), Tensor):
+    if isinstance(op.get("other"), Tensor):  # max and min of two tensors.
         return pointwise(op)
-    x, axis = first_spread(op)
-    dims = _dims(op, x.ndim)
-    if len(set(dims)) < len(dims) or op.arg(1, "dim") in ((), []):
-        raise Decline
+    (x, axis), dim = first_spread(op), op.get("dim")
+    dims = dims_of(None if isinstance(dim, bool) else dim, x.ndim)  # `var(x, True)` gives `unbiased`.
+    require(len(set(dims)) == len(dims) and dim not in ((), []))
     if axis in dims:
-        across = _ACROSS.get(op.name)
-        if across is None or not x.numel():
-            raise Decline
-        return across(op, x, dims)
+        require(op.name in _ACROSS and x.numel())
+        return _ACROSS[op.name](op, x, dims)
     frame, _ = led_by(op, x)
-    results = frame.run(op.replace(0, "input", frame.cut(x, axis)))
+    results = frame.run(op.replace(input=frame.cut(x, axis)))
     first = results[0] if isinstance(results[0], Tensor) else results[0][0]
     return frame.join(results, axis if first.ndim == x.ndim else axis - sum(dim < axis for dim in dims))
 
@@ -107,7 +79,7 @@ def reduction(op: Op) -> Any:
 def _finish(op: Op, x: Split, dims: list[int], *values: Tensor) -> Any:
     """Give `values` the shape and dtype that torch would, under autocast too, by asking it about a stand-in."""
     small = x.pieces[0].new_ones([2 if dim == x.axis else 1 for dim in range(x.ndim)])
-    model = op.replace(0, "input", small).run()
+    model = op.run_on(small)
     models = [model] if isinstance(model, Tensor) else model
     kept = models[0].ndim == x.ndim
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape) if kept or dim not in dims]
@@ -134,17 +106,16 @@ def _filled(x: Split, neutral: float) -> list[Tensor]:
     return [p if p.numel() else torch.cat([p, p.new_full(one_row, neutral)], x.axis) for p in x.pieces]
 
 
-def _extreme(op: Op, x: Split, dims: list[int]) -> Any:
-    # Ties share a gradient evenly, which two steps would not do, and an index is a position in the whole.
-    if (x.requires_grad and torch.is_grad_enabled()) or (op.name in ("max", "min") and op.arg(1, "dim") is not None):
-        raise Decline
-    reduce = getattr(torch, f"a{op.name}" if op.name in ("max", "min") else op.name)
-    if x.dtype == torch.bool or op.name in ("all", "any"):
-        neutral: float = op.name in ("all", "min", "amin")
+def _extreme(reduce: Callable[..., Tensor], op: Op, x: Split, dims: list[int]) -> Any:
+    require(not (x.requires_grad and torch.is_grad_enabled()))  # Ties share a gradient evenly, unlike in two steps.
+    require(op.name not in ("max", "min") or op["dim"] is None)  # Those give an index, a position in the whole.
+    is_least = reduce in (torch.amin, torch.all)
+    if x.dtype == torch.bool or reduce in (torch.all, torch.any):
+        neutral: float = is_least
     elif x.is_floating_point():
-        neutral = math.inf if "min" in op.name else -math.inf
+        neutral = math.inf if is_least else -math.inf
     else:
-        neutral = getattr(torch.iinfo(x.dtype), "max" if "min" in op.name else "min")
+        neutral = torch.iinfo(x.dtype).max if is_least else torch.iinfo(x.dtype).min
     return _finish(op, x, dims, reduce(x.group.stacked([reduce(piece, dims) for piece in _filled(x, neutral)]), 0))
 
 
@@ -158,20 +129,17 @@ def _root(squares: Tensor) -> Tensor:
 
 
 def _norm(op: Op, x: Split, dims: list[int]) -> Any:
-    order = op.arg(1, "ord", 2)
+    order = op["ord"]
     is_vector = op.name == "linalg_vector_norm" or len(dims) == 1 or order is None
-    if not is_vector or order not in (None, 1, 2) or not x.is_floating_point() or op.kwargs.get("dtype") is not None:
-        raise Decline
+    require(is_vector and order in (None, 1, 2) and x.is_floating_point() and op.kwargs.get("dtype") is None)
     return _finish(op, x, dims, _wide(x).abs().sum(dims) if order == 1 else _root(_wide(x).square().sum(dims)))
 
 
 def _variance(op: Op, x: Split, dims: list[int]) -> Any:
-    given = op.arg(1, "dim")
-    correction = given if isinstance(given, bool) else op.arg(2, "unbiased", op.kwargs.get("correction"))
-    correction = 1 if correction is None else correction
+    unbiased = op["dim"] if isinstance(op["dim"], bool) else op["unbiased"]
+    correction = unbiased if op.get("correction") is None else op.get("correction")
     count = math.prod(x.shape[dim] for dim in dims) - correction
-    if not x.is_floating_point() or correction > 1 or count <= 0:
-        raise Decline
+    require(x.is_floating_point() and correction <= 1 and count > 0)
     x.used, moments = True, []
     for piece in _wide(x).pieces:
         size = math.prod(piece.shape[dim] for dim in dims)
@@ -182,8 +150,8 @@ def _variance(op: Op, x: Split, dims: list[int]) -> Any:
     sizes, means, squares = x.group.stacked(moments).unbind(1)
     mean = (sizes.detach() / (count + correction) * means).sum(0)
     variance = (squares + sizes.detach() * (means - mean).square()).sum(0) / count
-    value = variance if "var" in op.name else _root(variance)
-    return _finish(op, x, dims, *((value, mean) if "mean" in op.name else (value,)))
+    value = variance if op.name in ("var", "var_mean") else _root(variance)
+    return _finish(op, x, dims, *((value, mean) if op.name in ("var_mean", "std_mean") else (value,)))
 
 
 def _log_sum(x: Split, dims: list[int]) -> tuple[Tensor, Tensor]:
@@ -198,15 +166,17 @@ def _log_sum(x: Split, dims: list[int]) -> tuple[Tensor, Tensor]:
 
 
 def _logsumexp(op: Op, x: Split, dims: list[int]) -> Any:
-    if not x.is_floating_point():
-        raise Decline
+    require(x.is_floating_point())
     top, rest = _log_sum(_wide(x), dims)
     return _finish(op, x, dims, top + rest)
 
 
 _ACROSS: dict[str, Callable[[Op, Split, list[int]], Any]] = {
     **dict.fromkeys(("sum", "nansum", "mean", "count_nonzero"), _sum),
-    **dict.fromkeys(("max", "min", "amax", "amin", "all", "any"), _extreme),
+    **dict.fromkeys(("max", "amax"), partial(_extreme, torch.amax)),
+    **dict.fromkeys(("min", "amin"), partial(_extreme, torch.amin)),
+    "all": partial(_extreme, torch.all),
+    "any": partial(_extreme, torch.any),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _variance),
     **dict.fromkeys(("linalg_vector_norm", "linalg_norm"), _norm),
     "logsumexp": _logsumexp,

@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._dispatch.rules import Decline, require
 from abreast._explain.report import note_fallback
+from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
 from abreast._split.memory import MirroredMemory
 from abreast._split.partition import Partition, reshaped
-from abreast._split.pieces import Frame, dims_of, first_spread, led_by, rowwise
-from abreast._split.tensor import Decline, Split, aliased, from_pieces, resident
+from abreast._split.pieces import Frame, first_spread, led_by, named_dims, rowwise
+from abreast._split.tensor import Split, aliased, from_pieces, resident
 
 rule = Split.rules.family
 
 
 def on_meta(op: Op, meta: Tensor) -> Any:
     """The result of `op` with `meta` as its first argument."""
-    rest = op.args[1:]
-    if any(isinstance(value, Tensor) for value in (*rest, *op.kwargs.values())):
-        raise Decline
-    return op.func(meta, *rest, **op.kwargs)
+    require(not any(isinstance(value, Tensor) for value in (*op.args[1:], *op.kwargs.values())))
+    return op.run_on(meta)
 
 
 def _tracer(x: Split) -> Tensor:
@@ -63,27 +63,19 @@ def row(x: Split, index: int, meta: Tensor) -> Split:
     return resident(x.group, slot, piece).viewing(x, meta)
 
 
-@rule(
-    """
-    torch.transpose Tensor.transpose torch.t Tensor.t torch.swapaxes Tensor.swapaxes torch.swapdims Tensor.swapdims
-    permute movedim moveaxis adjoint Tensor.T Tensor.mT Tensor.H Tensor.mH
-    """
-)
+@rule("transpose t swapaxes swapdims permute movedim moveaxis adjoint Tensor.T Tensor.mT Tensor.H Tensor.mH")
 def permutation(op: Op) -> Any:
     x, _ = first_spread(op)
     meta, axis = on_meta(op, x.meta), on_meta(op, _tracer(x)).stride().index(1)
-    return view_of(x, [op.func(piece, *op.args[1:], **op.kwargs) for piece in x.pieces], axis, meta)
+    return view_of(x, [op.run_on(piece) for piece in x.pieces], axis, meta)
 
 
-@rule(
-    """
-    Tensor.view reshape flatten unflatten ravel torch.squeeze Tensor.squeeze torch.unsqueeze Tensor.unsqueeze
-    """
-)
+@rule("Tensor.view reshape flatten unflatten ravel squeeze unsqueeze")
 def reshape(op: Op) -> Any:
     x, axis = first_spread(op)
-    if op.name == "view" and isinstance(op.arg(1, "dtype"), torch.dtype):
-        return rowwise(op) if axis < x.ndim - 1 else NotImplemented
+    if op.name == "view" and isinstance(op["dtype"], torch.dtype):
+        require(axis < x.ndim - 1)
+        return rowwise(op)
     if op.name == "view":  # Reshape, since the strides of an operator's result are inferred, and could be wrong.
         op = op.like(Tensor.reshape, (x, *op.args[1:], *op.kwargs.values()), {})
     meta = on_meta(op, x.meta)
@@ -127,26 +119,21 @@ def expand(op: Op) -> Any:
     x, axis = first_spread(op)
     meta = on_meta(op, x.meta)
     axis += meta.ndim - x.ndim
-    if meta.shape[axis] != x.partition.total:
-        raise Decline
+    require(meta.shape[axis] == x.partition.total)
     shapes = led_by(op, x)[0].shapes(meta.shape, axis)
     return view_of(x, [piece.expand(shape) for piece, shape in zip(x.pieces, shapes, strict=True)], axis, meta)
 
 
-# Where each takes its `dim`.
-_SLICERS = {"narrow": 1, "select": 1, "unbind": 1, "split": 2, "split_with_sizes": 2, "chunk": 2, "tensor_split": 2}
-
-
-@rule(" ".join(_SLICERS))
+@rule("narrow select unbind split split_with_sizes chunk tensor_split")
 def slices(op: Op) -> Any:
     x, axis = first_spread(op)
     if op.name == "narrow":
         op = op.like(args=(x, *(int(value) for value in op.args[1:])))
-    (dim,) = dims_of(op.arg(_SLICERS[op.name], "dim", 0), x.ndim)
+    (dim,) = named_dims(op)
     result = on_meta(op, x.meta)
     metas = [result] if isinstance(result, Tensor) else result
     if dim != axis:
-        parts = [op.func(piece, *op.args[1:], **op.kwargs) for piece in x.pieces]
+        parts = [op.run_on(piece) for piece in x.pieces]
         columns = [parts] if isinstance(result, Tensor) else zip(*parts, strict=True)
         axis -= dim < axis and op.name in ("select", "unbind")
         views = [view_of(x, column, axis, meta) for column, meta in zip(columns, metas, strict=True)]
@@ -163,27 +150,22 @@ def slices(op: Op) -> Any:
 @rule("Tensor.unfold torch.diagonal Tensor.diagonal view_as_complex")
 def windows(op: Op) -> Any:
     x, axis = first_spread(op)
-    if op.name == "diagonal":
-        dims = dims_of([op.arg(2, "dim1", 0), op.arg(3, "dim2", 1)], x.ndim)
-    else:
-        dims = dims_of(op.arg(1, "dimension", -1), x.ndim)
-    if axis in dims:
-        raise Decline
+    dims = named_dims(op) or [x.ndim - 1]
+    require(axis not in dims)
     return rowwise(op, axis - sum(dim < axis for dim in dims) if op.name == "diagonal" else axis)
 
 
-@Split.always.family("Tensor.view_as Tensor.reshape_as Tensor.expand_as")
+@rule(*families.SHAPED_AS, always=True)
 def shaped_like(op: Op) -> Any:
-    return getattr(op.args[0], op.name.removesuffix("_as"))(op.arg(1, "other").shape)
+    return getattr(op.args[0], families.SHAPED_AS[op.name])(op["other"].shape)
 
 
-@Split.always.family("Tensor.squeeze_ Tensor.unsqueeze_ Tensor.transpose_ Tensor.t_ Tensor.swapaxes_ Tensor.swapdims_")
+@rule(*families.IN_PLACE_VIEWS, always=True)
 def view_in_place(op: Op) -> Any:
     x = op.args[0]
-    if not isinstance(x, Split) or (torch.is_grad_enabled() and x.is_leaf and x.requires_grad):
-        raise Decline
+    require(isinstance(x, Split) and not (torch.is_grad_enabled() and x.is_leaf and x.requires_grad))
     before = x.with_parts(x.pieces).viewing(x, x.meta)
-    after = getattr(before, op.name.removesuffix("_"))(*op.args[1:], **op.kwargs)
+    after = getattr(before, families.IN_PLACE_VIEWS[op.name])(*op.args[1:], **op.kwargs)
     if x.retaining is not None or any(piece.retains_grad for piece in x.pieces):
         after.retaining = before if x.retaining is None else x.retaining
     return x.become(after)
@@ -198,4 +180,4 @@ def strided(op: Op) -> Any:
             f"{op.name} cannot address the storage behind a view of a split tensor, of shape {tuple(x.shape)}. "
             "Call it on x.clone(), with that tensor's strides."
         )
-    return NotImplemented
+    raise Decline

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,31 +12,21 @@ from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._stacked.shared import own_copies
-from abreast._stacked.tensor import FINAL, RULES, Stacked, cannot_resize, count_of, stack_of, wrap
+from abreast._stacked.tensor import RULES, Stacked, cannot_resize, count_of, stack_of, wrap
+
+# Each of these has its effect on the graph or on `.grad`, which a fallback must not repeat.
+rule = partial(RULES.family, raises=True)
 
 
-def _final(names: str) -> Callable[[Callable[[Op], Any]], Callable[[Op], Any]]:
-    def register(rule: Callable[[Op], Any]) -> Callable[[Op], Any]:
-        FINAL.add(rule)
-        return RULES.family(names)(rule)
-
-    return register
-
-
-@_final("Tensor.is_leaf Tensor.grad_fn Tensor.retains_grad Tensor.retain_grad Tensor._version Tensor.is_inference")
-@_final("Tensor.requires_grad_ Tensor.detach_ torch.detach_ Tensor.is_pinned Tensor.is_shared is_conj is_neg")
+@rule("Tensor.is_leaf Tensor.grad_fn Tensor.retains_grad Tensor.retain_grad Tensor._version Tensor.is_inference")
+@rule("Tensor.requires_grad_ Tensor.requires_grad= detach_ Tensor.is_pinned Tensor.is_shared is_conj is_neg")
 def of_the_stack(op: Op) -> Any:
     x = op.args[0]
-    result = op.func(x.stack, *op.args[1:], **op.kwargs)
+    result = op.run_on(x.stack)
     return x if result is x.stack else result
 
 
-@_final("Tensor.requires_grad=")
-def set_requires_grad(op: Op) -> None:
-    op.args[0].stack.requires_grad = op.args[1]
-
-
-@_final("Tensor.grad")
+@rule("Tensor.grad")
 def gradient(op: Op) -> Any:
     x = op.args[0]
     if not x.stack.is_leaf and isinstance(x, torch.nn.Parameter):
@@ -51,7 +41,7 @@ def gradient(op: Op) -> Any:
     return wrap(x.stack.grad)
 
 
-@_final("Tensor.grad=")
+@rule("Tensor.grad=")
 def set_gradient(op: Op) -> None:
     x, value = op.args
     if (journal := op.transform.journal) is not None:
@@ -63,7 +53,7 @@ def _own_stack(value: Tensor, count: int) -> Tensor:
     return value.stack.contiguous() if type(value) is Stacked else own_copies(value, count).contiguous()
 
 
-@_final("Tensor.data=")
+@rule("Tensor.data=")
 def set_data(op: Op) -> None:
     x, value = op.args
     if isinstance(x, torch.nn.Parameter) and value.shape != x.shape:
@@ -75,7 +65,7 @@ def set_data(op: Op) -> None:
         op.transform.note_false_copy(stack, value)
 
 
-@_final("Tensor.register_hook")
+@rule("Tensor.register_hook")
 def register_hook(op: Op) -> Any:
     x, hook = op.args
 
@@ -101,7 +91,7 @@ def _seeds(outputs: list[Any], given: Any, count: int) -> list[Tensor]:
     ]
 
 
-@_final("autograd.grad")
+@rule("autograd.grad")
 def grad(op: Op) -> Any:
     outputs, inputs = (tensors_in(each) for each in op.args[:2])
     if any(type(x) is not Stacked for x in inputs) or op.kwargs.get("is_grads_batched"):
@@ -119,7 +109,7 @@ def grad(op: Op) -> Any:
     return map_operands(lambda g: wrap(g.contiguous() if g.stride(0) == 0 else g), grads)
 
 
-@_final("Tensor.backward autograd.backward")
+@rule("Tensor.backward autograd.backward")
 def backward(op: Op) -> None:
     outputs, count = tensors_in(op.args[0]), count_of(*op.tensors())
     options = dict(op.kwargs)

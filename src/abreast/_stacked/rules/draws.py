@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._dispatch.rules import require
+from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._stacked.fallback import loop
-from abreast._stacked.rules.axes import listed
 from abreast._stacked.rules.layers import on_batch
 from abreast._stacked.rules.pointwise import CHANNELS_LAST
 from abreast._stacked.tensor import RULES, rewrap, stack_of, wrap
@@ -19,7 +20,7 @@ def draw(op: Op, count: int) -> Any:
     """Run a random operation that has no stacked argument."""
     if op.func in (torch.rand, torch.randn) and not op.kwargs.get("requires_grad"):
         kwargs = {key: value for key, value in op.kwargs.items() if key != "size"}
-        return wrap(op.func((count, *listed(op.like(args=(None, *op.args)), "size")), **kwargs))
+        return wrap(op.func((count, *op.listed("size")), **kwargs))
     op = op.respelled()
     if op.args and isinstance(op.args[0], Tensor):
         shared, own = op.args[0], wrap(stack_of(op.args[0], count))
@@ -35,22 +36,20 @@ def draw(op: Op, count: int) -> Any:
 @RULES.family("Tensor.normal_ Tensor.uniform_ Tensor.exponential_ Tensor.random_ Tensor.bernoulli_ torch.bernoulli")
 def by_element(op: Op) -> Any:
     x = op.args[0]
-    if len(op.tensors()) > 1 or op.kwargs.get("memory_format") in CHANNELS_LAST:
-        return NotImplemented
+    require(len(op.tensors()) == 1 and op.kwargs.get("memory_format") not in CHANNELS_LAST)
     # A result takes the layout of its operand, which must not be one that members share.
     stack = x.stack.contiguous() if x.stack.stride(0) == 0 else x.stack
-    return rewrap(op.func(stack, *op.args[1:], **op.kwargs), x)
+    return rewrap(op.run_on(stack), x)
 
 
-@RULES.family("F.dropout1d F.dropout2d F.dropout3d F.feature_alpha_dropout")
+@RULES.family(*families.CHANNEL_DROPOUTS, "F.feature_alpha_dropout")
 def by_channel(op: Op) -> Any:
     x = op.args[0]
     if not op.is_random():
         return x
-    batched = x.ndim >= 2 if op.name.startswith("feature") else x.ndim == int(op.name[-2]) + 2
-    if not batched:
-        return NotImplemented
+    rank = families.CHANNEL_DROPOUTS.get(op.name)
+    require(x.ndim >= 2 if rank is None else x.ndim == rank + 2)  # It has a batch axis.
     if op.kwargs.get("inplace"):
-        x.stack.copy_(on_batch(op.replace(3, "inplace", False)).stack)
+        x.stack.copy_(on_batch(op.replace(inplace=False)).stack)
         return x
     return on_batch(op)

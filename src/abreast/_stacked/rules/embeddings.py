@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from abreast import _torch
+from abreast._dispatch.rules import Decline, require
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
 from abreast._stacked.below import merges_members
@@ -27,19 +28,16 @@ def _table_and_rows(ids: Tensor, weight: Tensor, count: int) -> tuple[Tensor, Te
     return stack_of(weight, count).flatten(0, 1), rows
 
 
-def _options(op: Op) -> dict[str, Any] | None:
+def _options(op: Op) -> dict[str, Any]:
     """The keywords that pass through. `sparse` does not, since a sparse gradient cannot flow back through a view."""
-    ids, weight = op.args[:2]
-    padding = op.kwargs.get("padding_idx") or 0
-    if weight.ndim != 2 or ids.dtype not in (torch.int32, torch.int64) or not -len(weight) <= padding < len(weight):
-        return None
-    if op.written() and not weight.stack.is_contiguous():
-        return None
+    ids, weight, padding = op["input"], op["weight"], op["padding_idx"] or 0
+    require(weight.ndim == 2 and ids.dtype in (torch.int32, torch.int64) and -len(weight) <= padding < len(weight))
+    require(not op.written() or weight.stack.is_contiguous())
     return {key: op.kwargs[key] for key in ("max_norm", "norm_type", "scale_grad_by_freq")}
 
 
 def _warn_if_sparse(op: Op) -> None:
-    if op.kwargs["sparse"] and torch.is_grad_enabled() and op.args[1].requires_grad:
+    if op["sparse"] and torch.is_grad_enabled() and op["weight"].requires_grad:
         warn_of_dense_gradient()
 
 
@@ -55,15 +53,13 @@ def warn_of_dense_gradient() -> None:
 @RULES.family("F.embedding")
 @merges_members
 def embedding(op: Op) -> Any:
-    ids, weight = op.args
-    if (options := _options(op)) is None:
-        return NotImplemented
+    (ids, weight), options = op.args, _options(op)
     if type(weight) is not Stacked and not options["scale_grad_by_freq"]:
         return wrap(F.embedding(ids.stack, weight, **op.kwargs))
     _warn_if_sparse(op)
-    count, padding = count_of(ids, weight), op.kwargs["padding_idx"]
+    count, padding = count_of(ids, weight), op["padding_idx"]
     if padding is not None and _torch.needs_stock_operators():  # Torch drops a padding row's gradient, not its tangent.
-        return NotImplemented
+        raise Decline
     table, rows = _table_and_rows(stack_of(ids, count), weight, count)
     result = F.embedding(rows, table, **options)
     if padding is not None and (result.requires_grad or _torch.in_func_transform()):  # vmap hides requires_grad.
@@ -75,24 +71,22 @@ def embedding(op: Op) -> Any:
 @RULES.family("F.embedding_bag")
 @merges_members
 def embedding_bag(op: Op) -> Any:
-    ids, weight = op.args
-    offsets, scales, padding = (op.kwargs[key] for key in ("offsets", "per_sample_weights", "padding_idx"))
-    if (options := _options(op)) is None or ids.ndim != (2 if offsets is None else 1) or options["scale_grad_by_freq"]:
-        return NotImplemented
-    if (padding is not None and options["max_norm"] is not None) or (scales is not None and scales.shape != ids.shape):
-        return NotImplemented
+    (ids, weight), options = op.args, _options(op)
+    offsets, scales, padding = op["offsets"], op["per_sample_weights"], op["padding_idx"]
+    require(ids.ndim == (2 if offsets is None else 1) and not options["scale_grad_by_freq"])
+    require((padding is None or options["max_norm"] is None) and (scales is None or scales.shape == ids.shape))
     _warn_if_sparse(op)
     count = count_of(*op.tensors())
     table, rows = _table_and_rows(stack_of(ids, count), weight, count)
     if padding is not None:  # Padding is left out of its bag, so member 0's row serves for all.
         padding %= len(weight)
         rows = rows.masked_fill(stack_of(ids, count) == padding, padding)
-    closed = offsets is not None and op.kwargs["include_last_offset"]
+    closed = offsets is not None and op["include_last_offset"]
     if offsets is not None:
         offsets = stack_of(offsets, count)
         offsets = (offsets + _starts(count, len(ids), offsets)).flatten()
     scales = None if scales is None else stack_of(scales, count).flatten(0, 1)
-    options.update(mode=op.kwargs["mode"], per_sample_weights=scales, padding_idx=padding)
+    options.update(mode=op["mode"], per_sample_weights=scales, padding_idx=padding)
     bags = F.embedding_bag(rows.flatten(0, 1), table, offsets, **options)
     bags = bags.unflatten(0, (count, len(bags) // count))
     return wrap(bags[:, :-1].contiguous() if closed else bags)

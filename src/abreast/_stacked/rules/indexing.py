@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._dispatch.rules import require
 from abreast._ops.op import Op
 from abreast._stacked.fallback import fallback
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
@@ -30,10 +31,10 @@ def getitem(op: Op) -> Any:
     if type(x) is Stacked and all(map(_is_basic, items)):
         return wrap(x.stack[(slice(None), *items)])
     if all(_is_basic(item) or _is_ids(item) for item in items) and any(map(_is_ids, items)):
-        return _by_ids(x, items) if sum(item is Ellipsis for item in items) < 2 else NotImplemented
+        require(sum(item is Ellipsis for item in items) < 2)
+        return _by_ids(x, items)
     tensors = [item for item in items if isinstance(item, Tensor)]
-    if not tensors or any(item.ndim or item.dtype == torch.bool for item in tensors):
-        return NotImplemented
+    require(tensors and all(item.ndim == 0 and item.dtype != torch.bool for item in tensors))
     if type(x) is Stacked and all(type(item) is not Stacked for item in tensors):
         return getitem(op.like(op.func, (x, tuple(int(i) if isinstance(i, Tensor) else i for i in items)), {}))
     result = fallback(op)  # An index with no axis is an int to a lone member, and gives a view.
@@ -61,13 +62,11 @@ def _by_ids(x: Tensor, items: tuple[Any, ...]) -> Stacked:
 @RULES.family("Tensor.__setitem__")
 def setitem(op: Op) -> Any:
     x, index, value = op.args
-    if not all(map(_is_basic, _items(index))):
-        return NotImplemented
+    require(all(map(_is_basic, _items(index))))
     basic = (slice(None), *_items(index))
     if isinstance(value, Tensor):
         ndim = x.stack[basic].ndim - 1
-        if value.ndim > ndim:
-            return NotImplemented
+        require(value.ndim <= ndim)
         value = aligned(value, ndim)
     x.stack[basic] = value
     return None
@@ -76,5 +75,6 @@ def setitem(op: Op) -> Any:
 @RULES.family("F.one_hot")
 def one_hot(op: Op) -> Any:
     """Without `num_classes`, the shape depends on a member's own data."""
-    classes = op.arg(1, "num_classes", -1)
-    return wrap(op.func(op.args[0].stack, classes)) if type(classes) is int and classes > 0 else NotImplemented
+    classes = op["num_classes"]
+    require(type(classes) is int and classes > 0)
+    return wrap(op.run_on(op.args[0].stack))

@@ -7,16 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._dispatch.rules import decompose
+from abreast._dispatch.rules import decompose, require
 from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, count_of, stack_of, wrap
 
-RULES.family("F.linear_cross_entropy")(decompose)
+RULES.family("F.linear_cross_entropy", raises=True)(decompose)
 
-
-def _is_modern(op: Op) -> bool:
-    known = op.kwargs.get("reduction") in ("none", "sum", "mean")
-    return known and op.kwargs.get("size_average") is None and op.kwargs.get("reduce") is None
+_REDUCTIONS = ("none", "sum", "mean")
 
 
 def _per_member(values: Tensor) -> Tensor:
@@ -27,28 +24,27 @@ def _per_member(values: Tensor) -> Tensor:
 @RULES.family("F.binary_cross_entropy F.binary_cross_entropy_with_logits")
 def by_element(op: Op) -> Any:
     x, target = op.args
-    if not _is_modern(op) or x.shape != target.shape or len(op.tensors()) > 2:
-        return NotImplemented
-    count, reduction = count_of(x, target), op.kwargs["reduction"]
-    losses = op.replace(2, "reduction", "none").run(lambda x: stack_of(x, count))
+    require(op.reduction() in _REDUCTIONS and x.shape == target.shape and len(op.tensors()) == 2)
+    count, reduction = count_of(x, target), op["reduction"]
+    losses = op.replace(reduction="none").run(lambda x: stack_of(x, count))
     return wrap(losses if reduction == "none" else getattr(_per_member(losses), reduction)(1))
 
 
 @RULES.family("F.cross_entropy F.nll_loss")
 def by_class(op: Op) -> Any:
     x, target = op.args
-    weight, reduction = op.kwargs["weight"], op.kwargs["reduction"]
-    if not _is_modern(op) or x.ndim < 2 or target.ndim < 1 or len(x) != len(target) or type(weight) is Stacked:
-        return NotImplemented
+    weight, reduction = op["weight"], op["reduction"]
+    require(op.reduction() in _REDUCTIONS and type(weight) is not Stacked)
+    require(x.ndim >= 2 and target.ndim >= 1 and len(x) == len(target))
     count = count_of(x, target)
     targets = stack_of(target, count)
-    losses = op.func(stack_of(x, count).flatten(0, 1), targets.flatten(0, 1), **{**op.kwargs, "reduction": "none"})
+    losses = op.replace(input=stack_of(x, count).flatten(0, 1), target=targets.flatten(0, 1), reduction="none").run()
     losses = losses.unflatten(0, (count, len(x)))
     if reduction == "none":
         return wrap(losses)
     if reduction == "sum" or target.is_floating_point():
         return wrap(getattr(_per_member(losses), reduction)(1))
-    counted = targets != op.kwargs["ignore_index"]
+    counted = targets != op["ignore_index"]
     shares = counted if weight is None else torch.where(counted, weight[(targets * counted).long()], 0)
     # A member with no target that counts has the loss 0 / 0, and a gradient of zero.
     total = _per_member(shares).sum(1)

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from abreast import _torch
-from abreast._dispatch.rules import decompose
+from abreast._dispatch.rules import Decline, decompose, require
 from abreast._ops.op import Op
 from abreast._stacked.below import merges_members
 from abreast._stacked.rules.layers import GRID_LIMIT, fold, on_batch, unfold
-from abreast._stacked.tensor import FINAL, RULES, aligned, count_of, is_folded, stack_of, wrap
+from abreast._stacked.tensor import RULES, aligned, count_of, is_folded, stack_of, wrap
 
-FINAL.add(RULES.family("F.local_response_norm")(decompose))
+RULES.family("F.local_response_norm", raises=True)(decompose)
 
 
 @RULES.family("F.batch_norm F.instance_norm")
@@ -23,19 +23,11 @@ FINAL.add(RULES.family("F.local_response_norm")(decompose))
 def by_channel(op: Op) -> Any:
     """With members folded into the channels, these are torch's own layers, statistics and all."""
     x, count = op.args[0], count_of(*op.tensors())
-    vectors = [op.arg(position + 1, name) for position, name in enumerate(_VECTORS)]
-    if x.ndim < 2 or any(vector is not None and vector.shape != x.shape[1:2] for vector in vectors):
-        return NotImplemented
-    if not all(target.stack.is_contiguous() for target in op.written()):  # type: ignore[attr-defined]
-        return NotImplemented
-    op = op.replace(0, "input", fold(stack_of(x, count)))
-    for position, (name, vector) in enumerate(zip(_VECTORS, vectors, strict=True)):
-        if vector is not None:
-            op = op.replace(position + 1, name, stack_of(vector, count).flatten())
-    return unfold(op.run(), count)
-
-
-_VECTORS = ("running_mean", "running_var", "weight", "bias")
+    vectors = {name: v for name in ("running_mean", "running_var", "weight", "bias") if (v := op[name]) is not None}
+    require(x.ndim >= 2 and all(vector.shape == x.shape[1:2] for vector in vectors.values()))
+    require(all(target.stack.is_contiguous() for target in op.written()))  # type: ignore[attr-defined]
+    folded = {name: stack_of(vector, count).flatten() for name, vector in vectors.items()}
+    return unfold(op.replace(input=fold(stack_of(x, count)), **folded).run(), count)
 
 
 def _scale_and_shift(normalised: Tensor, weight: Any, bias: Any) -> Any:
@@ -49,30 +41,25 @@ def _scale_and_shift(normalised: Tensor, weight: Any, bias: Any) -> Any:
 
 @RULES.family("F.layer_norm torch.layer_norm F.rms_norm torch.rms_norm")
 def by_last_axes(op: Op) -> Any:
-    x, shape, weight = op.args[0], tuple(op.arg(1, "normalized_shape")), op.arg(2, "weight")
-    bias = op.arg(3, "bias") if op.name == "layer_norm" else None
-    if len(shape) > x.ndim or any(each is not None and each.shape != shape for each in (weight, bias)):
-        return NotImplemented
-    if op.name == "layer_norm":
-        normalised = F.layer_norm(aligned(x, 0), shape, eps=op.arg(4, "eps", 1e-5))
-    else:
-        normalised = F.rms_norm(aligned(x, 0), shape, eps=op.arg(3, "eps"))
+    x, shape, weight, bias = op.args[0], tuple(op["normalized_shape"]), op["weight"], op.get("bias")
+    require(len(shape) <= x.ndim and all(each is None or each.shape == shape for each in (weight, bias)))
+    normalised = (F.layer_norm if op.name == "layer_norm" else F.rms_norm)(aligned(x, 0), shape, eps=op["eps"])
     return _scale_and_shift(normalised, aligned(weight, x.ndim), aligned(bias, x.ndim))
 
 
 @RULES.family("F.group_norm")
 @merges_members
 def by_group(op: Op) -> Any:
-    x, groups, weight, bias = op.args[0], op.arg(1, "num_groups"), op.arg(2, "weight"), op.arg(3, "bias")
+    x, groups, weight, bias = op.args[0], op["num_groups"], op["weight"], op["bias"]
     count = count_of(x, weight, bias)
     if x.ndim < 2 or x.shape[1] % groups or any(v is not None and v.shape != x.shape[1:2] for v in (weight, bias)):
-        return NotImplemented
+        raise Decline
     stack = stack_of(x, count)
     if _torch.needs_stock_operators():  # In torch 2.13, its forward mode fails with channels last.
         stack = stack.contiguous()
     if weight is None and bias is None and not is_folded(stack):
         return on_batch(op)
-    eps = op.arg(4, "eps", 1e-5)
+    eps = op["eps"]
     if count * groups > GRID_LIMIT:  # CUDA's backward takes no more groups than that, but any batch.
         normalised = F.group_norm(stack.flatten(0, 1), groups, eps=eps).unflatten(0, stack.shape[:2])
         shape = (count, 1, x.shape[1], *[1] * (x.ndim - 2))
@@ -85,10 +72,9 @@ def by_group(op: Op) -> Any:
 
 @RULES.family("torch._weight_norm")
 def weight_norm(op: Op) -> Any:
-    direction, length, dim = op.arg(0, "v"), op.arg(1, "g"), op.arg(2, "dim", 0)
+    direction, length, dim = op["v"], op["g"], op["dim"]
     count = count_of(direction, length)
     axes = [axis + 1 for axis in range(direction.ndim) if dim == -1 or axis != dim % direction.ndim]
-    if not axes:
-        return NotImplemented
+    require(axes)
     stack = stack_of(direction, count)
     return wrap(stack * (aligned(length, direction.ndim) / torch.linalg.vector_norm(stack, 2, axes, keepdim=True)))

@@ -7,23 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._dispatch.rules import Decline
-from abreast._dispatch.shell import DESCRIPTIONS, describe, stand_in
+from abreast._dispatch.rules import Decline, require
+from abreast._dispatch.shell import describe, stand_in, with_stand_ins
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, rewrap, stack_of, wrap, wrap_all
 
-RULES.family(DESCRIPTIONS)(describe)
+RULES.family(*families.DESCRIPTIONS)(describe)
 
 #: Layouts that a stack, with its one more axis, cannot be asked for.
 CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
-# These take numbers after their first operand. A tensor with no axis passes for one, but a stack of them does not.
-_TAKE_NUMBERS = frozenset(
-    """
-    celu elu hardshrink hardtanh isclose leaky_relu logit special_logit mvlgamma nan_to_num polygamma special_polygamma
-    round special_round softplus softshrink threshold _threshold
-    """.split()
-)
 
 
 @RULES.family(families.CASTS)
@@ -32,12 +25,11 @@ _TAKE_NUMBERS = frozenset(
 def unary(op: Op) -> Any:
     x, *rest = op.args
     if (rest or op.kwargs) and (op.kwargs.get("memory_format") in CHANNELS_LAST or len(op.tensors()) > 1):
-        return NotImplemented
+        raise Decline
     return rewrap(op.func(x.stack, *rest, **op.kwargs), x)
 
 
-@RULES.family(families.POINTWISE)
-@RULES.family("Tensor.copy_ fill")
+@RULES.family(families.POINTWISE, "Tensor.copy_")
 def pointwise(op: Op) -> Any:
     args = op.args
     if len(args) == 1 and (not op.kwargs or (type(args[0]) is Stacked and len(op.tensors()) == 1)):
@@ -46,15 +38,25 @@ def pointwise(op: Op) -> Any:
     tensors = op.tensors()
     ndim = max(x.ndim for x in tensors)
     if args and isinstance(args[0], Tensor) and args[0].ndim < ndim and op.written():
-        return NotImplemented
-    if op.name.startswith(("fill", "masked_fill")) and len(tensors) > 1 + op.name.startswith("masked"):
-        return NotImplemented  # A value that must have no axis.
+        raise Decline
     if len(tensors) > 1 and any(type(x) is Stacked and x.ndim == 0 for x in tensors):
-        op = _settle_scalars(op, tensors)
+        op = _with_scalars_cast(op, tensors)
     result = op.run(lambda x: aligned(x, ndim))
-    if result is NotImplemented:
-        return result
     return rewrap(result, args[0] if args else None) if isinstance(result, Tensor) else wrap_all(result)
+
+
+@RULES.family("fill masked_fill")
+def fill(op: Op) -> Any:
+    require(not isinstance(op["value"], Tensor))  # It must have no axis, and a stack has one.
+    return pointwise(op)
+
+
+@RULES.family("celu elu hardshrink hardtanh isclose leaky_relu logit mvlgamma nan_to_num polygamma round softplus")
+@RULES.family("softshrink threshold special.logit special.polygamma special.round")
+def with_numbers(op: Op) -> Any:
+    """These take numbers after their operands. A tensor with no axis passes for one, but a stack of them does not."""
+    require(len(tensors := op.tensors()) == 1 or all(x.ndim for x in tensors if type(x) is Stacked))
+    return pointwise(op)
 
 
 @RULES.family("F.relu F.leaky_relu F.elu F.selu F.silu F.mish F.hardswish F.hardtanh")
@@ -68,18 +70,17 @@ def activation(op: Op) -> Any:
 @RULES.family("clamp clip")
 def clamp(op: Op) -> Any:
     """In torch 2.13, the gradient of clamp raises if only its second bound has to be broadcast against."""
-    bounds = {type(bound) for bound in (op.arg(1, "min"), op.arg(2, "max")) if bound is not None}
+    bounds = {type(bound) for bound in (op["min"], op["max"]) if bound is not None}
     if Stacked in bounds and not all(issubclass(kind, Tensor) for kind in bounds):
-        return NotImplemented  # Beside a number, a bound is read as a number too.
+        raise Decline  # Beside a number, a bound is read as a number too.
     if len(tensors := op.tensors()) == 3 and type(op.args[0]) is not Stacked:
-        op = op.replace(0, "input", wrap(stack_of(op.args[0], count_of(*tensors))))
+        op = op.replace(input=wrap(stack_of(op.args[0], count_of(*tensors))))
     return pointwise(op)
 
 
-def _settle_scalars(op: Op, tensors: list[Tensor]) -> Op:
+def _with_scalars_cast(op: Op, tensors: list[Tensor]) -> Op:
     """A member's scalar has the member axis, so torch no longer treats it as one. Cast it and move it first."""
-    if op.name.removesuffix("_") in _TAKE_NUMBERS or Stacked in map(type, map(op.kwargs.get, ("alpha", "value"))):
-        raise Decline
+    require(Stacked not in map(type, map(op.kwargs.get, ("alpha", "value"))))  # These must be numbers.
     if len(devices := {x.device for x in tensors}) > 1:  # A scalar on the CPU goes with operands on any device.
         written, device = op.written(), next(device for device in devices if device.type != "cpu")
         moved = {id(x): x.to(device) for x in tensors if x.is_cpu and not x.ndim and not any(x is y for y in written)}
@@ -94,7 +95,8 @@ def _settle_scalars(op: Op, tensors: list[Tensor]) -> Op:
 
 @RULES.family("where")
 def where(op: Op) -> Any:
-    return pointwise(op) if len(op.args) + len(op.kwargs) == 3 else NotImplemented
+    require(len(op.args) + len(op.kwargs) == 3)
+    return pointwise(op)
 
 
 def _run(op: Op) -> Any:
@@ -105,25 +107,24 @@ def _run(op: Op) -> Any:
 @RULES.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full Tensor.new_tensor Tensor.new")
 def fresh(op: Op) -> Any:
     """The result is the same for all members, so it stays plain."""
-    op = op.like(args=(stand_in(op.args[0]), *op.args[1:]))
-    return NotImplemented if any(type(x) is Stacked for x in op.tensors()) else _run(op)
+    op = op.replace(input=stand_in(op.args[0]))
+    require(Stacked not in map(type, op.tensors()))
+    return _run(op)
 
 
 @RULES.family("Tensor.to Tensor.type Tensor.type_as")
 def convert(op: Op) -> Any:
-    x, *rest = op.args
-    op = op.like(op.func, (x, *map(stand_in, rest)), {key: stand_in(value) for key, value in op.kwargs.items()})
+    x, op = op.args[0], with_stand_ins(op)
     if type(x) is not Stacked:
         return _run(op)
-    if op.kwargs.get("memory_format") in CHANNELS_LAST:
-        return NotImplemented
-    result = op.func(x.stack, *op.args[1:], **op.kwargs)
+    require(op.kwargs.get("memory_format") not in CHANNELS_LAST)
+    result = op.run_on(x.stack)
     return rewrap(result, x) if isinstance(result, Tensor) else result
 
 
-@RULES.family("Tensor.view_as Tensor.reshape_as Tensor.expand_as")
+@RULES.family(*families.SHAPED_AS)
 def shaped_as(op: Op) -> Any:
-    return _run(op.like(getattr(Tensor, op.name.removesuffix("_as")), (op.args[0], op.arg(1, "other").shape), {}))
+    return _run(op.like(getattr(Tensor, families.SHAPED_AS[op.name]), (op.args[0], op["other"].shape), {}))
 
 
 @RULES.family("torch.broadcast_tensors")
@@ -135,9 +136,9 @@ def broadcast(op: Op) -> Any:
 @RULES.family("torch.as_tensor torch.asarray torch.tensor")
 def from_tensor(op: Op) -> Any:
     """These would reach the data from C++."""
-    keyword = "obj" if op.name == "asarray" else "data"
-    data = op.arg(0, keyword)
-    return rewrap(op.replace(0, keyword, data.stack).run(), data) if type(data) is Stacked else NotImplemented
+    data = op["obj" if op.name == "asarray" else "data"]
+    require(type(data) is Stacked)
+    return rewrap(op.run(lambda x: x.stack), data)
 
 
 @RULES.family(families.TO_PYTHON)

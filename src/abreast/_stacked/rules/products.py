@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import has_torch_function_variadic
 
 from abreast import _kernels, functional
+from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
@@ -23,11 +24,12 @@ _TINY = 1 << 16
 
 @RULES.family("F.linear")
 def linear(op: Op) -> Any:
-    x, weight, bias = op.args if len(op.args) == 3 else (op.args[0], op.arg(1, "weight"), op.arg(2, "bias"))
+    x, weight, bias = op.args if len(op.args) == 3 else (op["input"], op["weight"], op["bias"])
     if type(weight) is not Stacked and type(bias) is not Stacked:
-        return wrap(F.linear(x.stack, weight, bias)) if x.ndim else NotImplemented
+        require(x.ndim)
+        return wrap(F.linear(x.stack, weight, bias))
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
-        return NotImplemented
+        raise Decline
     if type(x) is type(weight) is type(bias):
         return wrap(linear_of(x.stack, weight.stack, bias.stack))
     count = count_of(weight, bias)
@@ -51,11 +53,9 @@ def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 @RULES.family("matmul linalg.matmul")
 def matmul(op: Op) -> Any:
-    if len(operands := op.tensors()) != 2:
-        return NotImplemented
+    require(len(operands := op.tensors()) == 2)
     a, b = operands[::-1] if op.name == "__rmatmul__" else operands
-    if not a.ndim or not b.ndim:
-        return NotImplemented
+    require(a.ndim and b.ndim)
     if type(b) is not Stacked and b.ndim <= 2:
         return wrap(aligned(a, 0) @ b)
     count = count_of(a, b)
@@ -77,24 +77,21 @@ _RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 
 
 @RULES.family("mm bmm mv dot vdot")
 def product_of_fixed_rank(op: Op) -> Any:
-    if len(op.args) + len(op.kwargs) != 2:
-        return NotImplemented
+    require(len(op.args) + len(op.kwargs) == 2)
     a, b = op.tensors()
-    fits = (a.ndim, b.ndim) == _RANKS[op.name] and a.shape[:-2] == b.shape[:-2]
-    if not fits or (op.name == "vdot" and a.dtype.is_complex):
-        return NotImplemented
+    require((a.ndim, b.ndim) == _RANKS[op.name] and a.shape[:-2] == b.shape[:-2])
+    require(op.name != "vdot" or not a.dtype.is_complex)
     # Autocast treats products with a vector differently on each device.
-    return NotImplemented if b.ndim == 1 and torch.is_autocast_enabled(a.device.type) else matmul(op)
+    require(b.ndim != 1 or not torch.is_autocast_enabled(a.device.type))
+    return matmul(op)
 
 
 @RULES.family("torch.addmm Tensor.addmm torch.baddbmm Tensor.baddbmm")
 def product_and_sum(op: Op) -> Any:
-    if len(op.args) != 3 or len(op.tensors()) != 3:
-        return NotImplemented
+    require(len(op.args) == 3 and len(op.tensors()) == 3)
     base, a, b = op.args
     count, ndim = count_of(*op.args), 2 if op.name == "addmm" else 3
-    if a.ndim != ndim or b.ndim != ndim or base.ndim > ndim:
-        return NotImplemented
+    require(a.ndim == ndim and b.ndim == ndim and base.ndim <= ndim)
     if ndim == 2:
         return wrap(torch.baddbmm(aligned(base, 2), stack_of(a, count), stack_of(b, count), **op.kwargs))
     base = aligned(base, 3).expand(count, *a.shape[:2], b.shape[2])
@@ -106,8 +103,7 @@ def product_and_sum(op: Op) -> Any:
 def einsum(op: Op) -> Any:
     equation, *operands = op.args
     operands = list(operands[0]) if isinstance(operands[0], (tuple, list)) else operands
-    if not isinstance(equation, str) or "->" not in equation:
-        return NotImplemented
+    require(isinstance(equation, str) and "->" in equation)
     member = next(letter for letter in string.ascii_letters if letter not in equation)
     inputs, output = equation.split("->")
     terms = [member * (type(x) is Stacked) + term for term, x in zip(inputs.split(","), operands, strict=True)]

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from abreast import _torch
+from abreast._dispatch.rules import require
+from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._stacked.rules import lstm
 from abreast._stacked.rules.products import linear_of
@@ -45,17 +47,14 @@ def _fits(x: Tensor, state: Sequence[Tensor], batch: int) -> bool:
     return not torch.is_autocast_enabled(x.device.type) and all(s.shape[-2] == batch for s in state)
 
 
-@RULES.family("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+@RULES.family(*families.RNN_CELLS)
 def cell(op: Op) -> Any:
-    if op.kwargs:
-        return NotImplemented
-    x, hx, *weights = op.args
+    x, hx = op["input"], op["hx"]
     count, state = count_of(*op.tensors()), [hx] if isinstance(hx, Tensor) else hx
-    if x.ndim != 2 or not _fits(x, state, len(x)):
-        return NotImplemented
-    w_ih, w_hh, b_ih, b_hh = (stack_of(w, count) for w in [*weights, None, None][:4])
+    require(x.ndim == 2 and _fits(x, state, len(x)))
+    w_ih, w_hh, b_ih, b_hh = (stack_of(op[name], count) for name in ("w_ih", "w_hh", "b_ih", "b_hh"))
     gates = linear_of(stack_of(x, count), w_ih, b_ih)
-    new = _CELLS[op.name.removesuffix("_cell")](gates, tuple(stack_of(s, count) for s in state), w_hh, b_hh)
+    new = _CELLS[families.RNN_CELLS[op.name]](gates, tuple(stack_of(s, count) for s in state), w_hh, b_hh)
     return wrap(new[0]) if isinstance(hx, Tensor) else tuple(map(wrap, new))
 
 
@@ -84,49 +83,40 @@ def _sweep(
     return torch.cat(outputs[::-1] if backwards else outputs, 1), state
 
 
-@RULES.family("torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu")
+@RULES.family(*families.RNNS)
 def recurrent(op: Op) -> Any:
-    if op.kwargs:
-        return NotImplemented
-    packed = not isinstance(op.args[3], bool)
-    x, (hx, parameters, biased, layers, dropout, training, bidirectional) = op.args[0], op.args[1 + packed : 8 + packed]
+    x, hx, parameters, layers, batch_sizes = op["input"], op["hx"], op["params"], op["num_layers"], op.lengths()
     count, state = count_of(*op.tensors()), [hx] if isinstance(hx, Tensor) else hx
-    rows = stack_of(x, count)
-    if packed:
-        sizes = op.args[1].tolist()
-    else:
-        rows = rows.transpose(1, 2) if op.args[8] else rows
-        sizes = [rows.shape[2]] * rows.shape[1]
-    if not sizes or not _fits(x, state, sizes[0]):
-        return NotImplemented
-    directions = 1 + bidirectional
+    rows, batch_first = stack_of(x, count), op.get("batch_first")
+    rows = rows.transpose(1, 2) if batch_first else rows
+    sizes = [rows.shape[2]] * rows.shape[1] if batch_sizes is None else batch_sizes.tolist()
+    require(sizes and _fits(x, state, sizes[0]))
+    directions = 1 + op["bidirectional"]
     each = len(parameters) // (layers * directions)
     finals = []
     for layer in range(layers):
         if layer:
-            rows = F.dropout(rows, dropout, training)
+            rows = F.dropout(rows, op["dropout"], op["train"])
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             weights = [stack_of(w, count) for w in parameters[index * each : (index + 1) * each]]
             first = tuple(stack_of(s, count)[:, index] for s in state)
-            output, final = _sweep(op.name, rows, sizes, first, weights, biased, index % directions == 1)
+            output, final = _sweep(op.name, rows, sizes, first, weights, op["has_biases"], index % directions == 1)
             outputs.append(output)
             finals.append(final)
-        rows = torch.cat(outputs, -1) if bidirectional else outputs[0]
-    if not packed:
-        rows = rows if is_folded(rows) else rows.contiguous()  # As a lone member's, unless it is known not to be.
-        rows = rows.transpose(1, 2) if op.args[8] else rows
+        rows = torch.cat(outputs, -1) if directions > 1 else outputs[0]
+    if batch_sizes is None and not is_folded(rows):  # As a lone member's, unless it is known not to be.
+        rows = rows.contiguous()
+    rows = rows.transpose(1, 2) if batch_first else rows
     return wrap(rows), *(wrap(torch.stack(column, 1)) for column in zip(*finals, strict=True))
 
 
-@RULES.family("", *_torch.PACKING)
+@RULES.family(*_torch.PACKING)
 def packing(op: Op) -> Any:
     """Members ride along as a feature axis. The lengths and batch sizes stay plain."""
-    x, lengths, *rest = op.args
-    if type(lengths) is Stacked:
-        if not op.transform.attempting:
-            return NotImplemented
+    if type(op.lengths()) is Stacked:
+        require(op.transform.attempting)
         raise op.transform.diverged("members pack sequences by lengths of their own")
     before, after = (2, 1) if op.func is _torch.PACKING[0] else (1, 2)
-    result, sizes = op.func(x.stack.movedim(0, before), lengths, *rest, **op.kwargs)
+    result, sizes = op.run_on(op.args[0].stack.movedim(0, before))
     return wrap(result.movedim(after, 0).contiguous()), sizes
