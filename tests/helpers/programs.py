@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils import rnn
 
 import abreast
+from abreast._ops.over_rows import over_rows
 
 
 def ids(x):
@@ -52,6 +53,7 @@ def drawn(draw):
 
 OPERATIONS = [
     # Elements
+    lambda x, w: (F.softplus(x, 2), x.masked_fill(w > 0, 1), x.new_tensor([1, 2]), torch.fft.rfft(x).real),
     lambda x, w: (x * w, x.exp(), F.relu(x), x.clamp(-0.5, 0.5), torch.where(x > 0, x, w), x.clone()),
     lambda x, w: (x.float().double(), x.to(torch.int32), x.type(torch.int32), x.type_as(w), torch.as_tensor(x)),
     lambda x, w: (torch.zeros_like(x), x.new_ones(6, 2), torch.broadcast_tensors(x, w)),
@@ -125,6 +127,7 @@ AUTOGRAD = [gradient_of_a_leaf, gradient_inside]
 
 #: What a stacked tensor cannot do, or does otherwise than a plain one.
 SPLIT_ONLY = [
+    lambda x, w: over_rows(lambda rows, shared: [rows[0] @ shared[0]], [x], [w], written=[], random=False),
     lambda x, w: (x._base is None, x.tolist(), bool(repr(x))),
     lambda x, w: (x.detach().numpy().tolist(), copy.deepcopy(x.detach())),
     lambda x, w: abreast.functional.linear(x[:, 0], x),

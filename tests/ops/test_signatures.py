@@ -63,9 +63,7 @@ def test_replace_keeps_the_way_of_passing_and_leaves_the_original():
     assert (op.args[1:], op.kwargs) == ((2,), {"largest": False})
 
 
-@pytest.mark.parametrize(
-    "op", [call(Tensor.view, x, 3, 2), call(Tensor.view, x, (3, 2)), call(torch.rand, size=[3, 2])]
-)
+@pytest.mark.parametrize("op", [call(Tensor.view, x, 3, 2), call(Tensor.view, x, (3, 2)), call(torch.rand, 3, 2)])
 def test_sizes_come_one_by_one_or_together(op):
     assert tuple(op.listed("size")) == (3, 2)
 
