@@ -56,7 +56,7 @@ def each(values: Any) -> Any:
     return Each([values])
 
 
-def _check_length(length: int | None, count: int, found: str) -> None:
+def check_length(length: int | None, count: int, found: str) -> None:
     if length != count:
         raise ValueError(
             f"abreast.each got {found}, but there are {count} members. Give it a leading axis of {count}, or drop "
@@ -66,14 +66,14 @@ def _check_length(length: int | None, count: int, found: str) -> None:
 
 def _stacked(tensor: Tensor, count: int) -> Stacked:
     if tensor.shape[:1] != (count,):
-        _check_length(None, count, f"a tensor of shape {list(tensor.shape)}")
+        check_length(None, count, f"a tensor of shape {list(tensor.shape)}")
     return wrap(gather(tensor) if type(tensor) is Stacked else tensor)
 
 
 def expand_each(values: Any, count: int, *, merge: bool = True) -> tuple[Any, TreeMap | None]:
     """What stands for `each(values)` in a call, and the map that made it, if one did. A list is merged into a copy."""
     if is_listed(values):
-        _check_length(len(values), count, f"{len(values)} values")
+        check_length(len(values), count, f"{len(values)} values")
         return Merger()(list(values)) if merge else PerMember(values), None
 
     mapper = _EachMap(lambda tensor: _stacked(tensor, count))
@@ -135,7 +135,7 @@ class Arguments(TreeMap):
                 self._inner.append(mapper)
             return result
         if type(value) is Stacked:  # From an earlier call.
-            _check_length(len(value.stack), self.count, f"a stacked tensor of {len(value.stack)} members")
+            check_length(len(value.stack), self.count, f"a stacked tensor of {len(value.stack)} members")
             self.stacks.append(value.stack)
             return value
         if isinstance(value, Tensor):

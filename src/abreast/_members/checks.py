@@ -5,17 +5,27 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from abreast import _torch
+from abreast._dispatch.stack import MEMBERS
 from abreast._explain.report import user_depth
+from abreast._members.objects import PerMember
 from abreast._stacked.binding import is_derived
 from abreast._stacked.overlaps import extent
 from abreast._stacked.tensor import marks_of
-from abreast._state.modules import TENSOR_TABLES, is_constant
+from abreast._state.modules import TENSOR_TABLES, call_hooks, is_constant, is_wrapper, modules_of
+
+
+def _kind_of(module: nn.Module) -> str:
+    if is_wrapper(module):
+        return f"an Ensemble ({module.extra_repr()}), each {_kind_of(module._wrapped)}"
+    kind = parametrize.type_before_parametrizations(module)
+    return f"a {kind.__module__}.{kind.__qualname__}"
 
 
 def _describe(member: nn.Module) -> dict[str, str]:
@@ -23,7 +33,6 @@ def _describe(member: nn.Module) -> dict[str, str]:
     found: dict[str, str] = {}
     first_names: dict[int, str] = {}
     for path, module in member.named_modules(remove_duplicate=False):
-        kind = parametrize.type_before_parametrizations(module)
         tensors = [
             (f"{path}.{name}".lstrip("."), x) for slot in TENSOR_TABLES for name, x in getattr(module, slot).items()
         ]
@@ -33,7 +42,7 @@ def _describe(member: nn.Module) -> dict[str, str]:
             elif first_names.setdefault(id(value), name) != name:
                 found[name] = f"tied to {first_names[id(value)]!r}"
             elif value is module:
-                found[name] = f"a {kind.__module__}.{kind.__qualname__}"
+                found[name] = _kind_of(module)
             else:
                 role = "buffer" if not isinstance(value, nn.Parameter) else "parameter"
                 role = role if value.requires_grad or role == "buffer" else "frozen parameter"
@@ -78,7 +87,20 @@ def check(members: Sequence[nn.Module]) -> None:
         )
 
 
+def _check_inner(ensemble: Any, where: str) -> None:
+    if ensemble._indices is not None:
+        raise ValueError(f"{where.capitalize()} is a subset. Keep the whole Ensemble, and take the subset in forward.")
+    hooks = [hook for module in modules_of(ensemble) for table in call_hooks(vars(module)) for hook in table.values()]
+    if any(call_hooks(vars(ensemble))) or any(isinstance(hook, PerMember) for hook in hooks):
+        raise ValueError(
+            f"{where.capitalize()} is an Ensemble that has hooks of its own, or whose members differ in theirs. Remove "
+            "them, and register them after stacking."
+        )
+
+
 def _check_module(module: nn.Module, where: str) -> None:
+    if is_wrapper(module) and module._level >= MEMBERS:
+        return _check_inner(module, where)
     if isinstance(module, torch.jit.ScriptModule) or "_modules" not in vars(module):
         raise TypeError(
             f"An Ensemble cannot stack {where}, a {type(module).__name__}. Pass the plain module that it was made from."

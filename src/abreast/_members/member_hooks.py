@@ -13,7 +13,7 @@ from abreast._members.stacking import ignore
 from abreast._state.modules import State, call_hooks
 
 #: Every table of a module's hooks, with those that say how each hook is to be called.
-HOOK_TABLES = [key for key in _torch.MODULE_STATE if "hooks" in key]
+HOOK_TABLES = (*_torch.CALL_HOOKS, *_torch.CALL_HOOK_OPTIONS, *_torch.STATE_DICT_HOOKS)
 
 
 def hook_numbers(modules: Sequence[nn.Module]) -> set[int]:
@@ -36,6 +36,6 @@ def keep_hooks(
             for number in numbers:
                 hook: Any = state[key][number]
                 own[key][number] = hook if alike else PerMember(hook if i in owners else ignore for i in range(total))
-                for table in set(HOOK_TABLES) - set(_torch.CALL_HOOKS):
+                for table in _torch.CALL_HOOK_OPTIONS:
                     if number in state[table]:
                         own[table][number] = state[table][number]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from abreast._members.slices import Slices
 from abreast._stacked.binding import ShadowBinding
 from abreast._stacked.rows import made_from
 from abreast._stacked.shared import own_copies
-from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, has_marks, marks_of, wrap
+from abreast._stacked.tensor import Stacked, cannot_resize, cannot_save, has_marks, marks_of, stack_or_plain, wrap
 from abreast._stacked.transform import MembersTransform
 from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, call_hooks, modules_of, object_names
 from abreast._state.objects import ObjectMap
@@ -46,6 +46,8 @@ class Stacks(NamedTuple):
     originals: Collection[int]
     #: The shadows of the last call, and of each member's last turn, and the binding that may still need them.
     recent: dict[int | None, tuple[Shadows, weakref.ref[ShadowBinding]]]
+    #: For an Ensemble inside a member: a context in which `root` is as it was in the call.
+    resumed: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 class Members:
@@ -63,9 +65,10 @@ class Members:
     ) -> None:
         self.stacks, self.total, self.indices = stacks, stacks.total, indices
         self.count = self.total if indices is None else len(indices)
-        self.modules = modules_of(stacks.root)
+        wrappers: list[nn.Module] = []
+        self.modules = modules_of(stacks.root, wrappers)
         self._pinned, self._shadows = dict(pinned or {}), shadows
-        self._known = [(value, value) for value in (*stacks.shared, *self.modules)]
+        self._known = [(value, value) for value in (*stacks.shared, *self.modules, *wrappers)]
 
     def _states(self) -> list[State]:
         """States in which stacked tensors stand for the stacks, and everything has just these members."""
@@ -96,6 +99,11 @@ class Members:
         if self.indices is not None and mapper is not None:
             subsets.warn_of_views([x.stack if type(x) is Stacked else x for x, _ in self._handed.values()])
         return states
+
+    @property
+    def has_code(self) -> bool:
+        """After a call: whether the members have hooks or functions among their attributes."""
+        return bool(self._code)
 
     def _hand(self, stack: Any, name: str) -> Any:
         if id(stack) not in self._handed:
@@ -247,7 +255,9 @@ class Members:
                 if isinstance(original, nn.Parameter) and _torch.in_func_transform():
                     continue
                 if call is None or call.journal.was_written(handed.stack):
-                    subsets.put(original.stack if type(original) is Stacked else original, self.indices, handed.stack)
+                    if call is not None:
+                        call.protect(wrap(stack_or_plain(original)))
+                    subsets.put(stack_or_plain(original), self.indices, handed.stack)
         back = None
         for module, state, loose in zip(self.modules, states, self._loose, strict=True):
             if state["_buffers"] or module._buffers:
@@ -314,7 +324,7 @@ class _Narrowed(ObjectMap):
 @contextmanager
 def _again(stacks: Stacks, rows: Sequence[int] | None, pinned: Handed, shadows: Shadows, fused: bool) -> Iterator[None]:
     """See `ShadowBinding`. A checkpoint that has recomputed enough stops by an exception, which undoes nothing."""
-    with without_overlays(stacks.root):
+    with stacks.resumed(), without_overlays(stacks.root):
         members = Members(stacks, rows, pinned, shadows)
         turns = iter(()) if fused else members.apart(Slices(1))
         binding = members.together() if fused else next(turns)

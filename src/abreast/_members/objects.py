@@ -13,10 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from abreast._dispatch.stack import MEMBERS
 from abreast._ops.operands import ATOMS
 from abreast._stacked.tensor import Stacked, diverged, wrap
 from abreast._state.contents import CODE, Parts, is_flat, parts_of
+from abreast._state.generators import is_generator
 from abreast._state.join import Column, Join
+from abreast._state.modules import is_wrapper
 from abreast._state.objects import Leaf, ObjectMap, find_in
 from abreast._state.tree import Found, Pair
 
@@ -53,7 +56,7 @@ class DeepMap(ObjectMap):
 
 def is_consumed(value: Any) -> bool:
     """Whether `value` is an iterator, or a random generator of Python or NumPy."""
-    return isinstance(value, (Iterator, random.Random)) or type(value).__module__.startswith("numpy.random")
+    return isinstance(value, (Iterator, random.Random)) or is_generator(value)
 
 
 def runs_later(result: Any, modules: Sequence[nn.Module]) -> str | None:
@@ -63,6 +66,8 @@ def runs_later(result: Any, modules: Sequence[nn.Module]) -> str | None:
     def describe(value: Any) -> str | None:
         if isinstance(value, types.GeneratorType) or type(value).__module__ == "contextlib":
             return "a generator or a context manager"
+        if is_wrapper(value) and value._level > MEMBERS:
+            return "an Ensemble that is inside the members"
         if isinstance(value, torch.optim.Optimizer):
             return "an optimizer"
         return f"an object that refers to their {type(value).__name__}" if id(value) in own else None

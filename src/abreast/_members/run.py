@@ -49,7 +49,7 @@ def run(team: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool, ad
     gates.install()
     if fuse and team.count > 1:
         try:
-            return _together(team, find, args, kwargs)
+            return together(team, find, args, kwargs)
         except Diverged as error:
             reason, where = error.reason, error.where
         note_fallback("the whole call", f"ran member by member, because {reason}", where)
@@ -74,7 +74,10 @@ def _called(call: BoundTransform, find: Finder, args: Any, kwargs: Any, simple: 
     return result if isinstance(result, Tensor) else binding.outward(result)
 
 
-def _together(team: MemberSet, find: Finder, args: Any, kwargs: Any) -> Any:
+def together(
+    team: MemberSet, find: Finder, args: Any, kwargs: Any, transform: Callable[..., MembersTransform] = MembersTransform
+) -> Any:
+    """The fused attempt. If it raises `Diverged`, it has been undone."""
     shared = SharedTensors(team.count)
     arguments = Arguments(args, kwargs, team.count, shared.borrow)
     if arguments.differ:
@@ -88,7 +91,7 @@ def _together(team: MemberSet, find: Finder, args: Any, kwargs: Any) -> Any:
     lasting = binding.lasting + arguments.stacks
     generators = generators_in_reach(binding.modules, binding.code)
     journal = Journal(lasting, lasting[0].device if lasting else CPU, generators)
-    call, memories = MembersTransform(binding, shared, journal), journal.memories
+    call, memories = transform(binding, shared, journal), journal.memories
     call.given.update(map(id, lasting if binding.is_given else arguments.stacks))
     try:
         try:

@@ -12,6 +12,8 @@ from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch
 from abreast._explain.report import warn_once
+from abreast._members import inner_state
+from abreast._members.inner_state import with_wrappers
 from abreast._members.objects import DeepMap, MemberMap, Merger, PerMember
 from abreast._ops.operands import ATOMS
 from abreast._stacked.tensor import Stacked, marks_of
@@ -20,6 +22,7 @@ from abreast._state.modules import (
     TENSOR_TABLES,
     State,
     call_hooks,
+    is_wrapper,
     modules_of,
     skip_flatten_parameters,
 )
@@ -28,7 +31,9 @@ from abreast._state.variables import Missing
 
 
 def _own_state(module: nn.Module) -> State:
-    """A module's attributes, less its tensors and children and what torch derives."""
+    """A module's attributes, less its tensors and children and what torch derives. A wrapper has none."""
+    if is_wrapper(module):
+        return {}
     compiled = ["forward", "_forward"] if _torch.is_compiled(module) else []
     left_out = {*TENSOR_TABLES, "_modules", *_torch.DERIVED_STATE, *compiled}
     return {key: value for key, value in vars(module).items() if key not in left_out}
@@ -65,6 +70,9 @@ def _blanks(tree: list[nn.Module], tensor: Callable[[int, str, str], Tensor]) ->
     blanks = {id(module): object.__new__(type(module)) for module in tree}
     made: dict[int, Tensor | None] = {id(None): None}
     for place, module in enumerate(tree):
+        if is_wrapper(module):
+            inner_state.fill_inner(blanks[id(module)], module, blanks[id(module._wrapped)])
+            continue
         state = vars(blanks[id(module)])
         state["_modules"] = {name: blanks.get(id(child)) for name, child in module._modules.items()}
         for slot in TENSOR_TABLES:
@@ -122,17 +130,19 @@ class _Adopting(ObjectMap):
 
 def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
     """A module of the members' class that holds their stacks, and the objects that all members share."""
-    trees = [modules_of(member) for member in members]
+    trees = [with_wrappers(member) for member in members]
     shared = _shared_objects(trees)
     template = _blanks(trees[0], lambda i, slot, name: _stack_leaves([getattr(t[i], slot)[name] for t in trees]))
     states, stale = [], StaleHandle()
-    for tree in trees:
+    for member, tree in zip(members, trees, strict=True):
         # Closures and bound methods that refer to a member must come to refer to the template.
         adopt = _Adopting(tree, _counterparts(tree, template, shared), stale)
-        states.append([{key: adopt(value) for key, value in _own_state(module).items()} for module in tree])
+        boxed = inner_state.boxed_states(member)
+        own_states = (_own_state(module) | boxed.get(id(module), {}) for module in modules_of(member))
+        states.append([{key: adopt(value) for key, value in state.items()} for state in own_states])
     merge = Merger((id(new) for _, new in _counterparts(trees[0], template, shared)), _stack_leaves)
     detach = ObjectMap(_copy_leaf, _counterparts(template, template, shared))
-    for module, column in zip(template, zip(*states, strict=True), strict=True):
+    for module, column in zip(template, zip(*states, strict=True), strict=False):  # The wrappers come last.
         own = {key: column[0][key] for key in column[0].keys() & {*MODULE_INTERNALS, "dynamo_ctx"}}
         for key in {key: None for state in column for key in state if key not in own}:
             value = merge([state.get(key, Missing) for state in column])
@@ -142,7 +152,7 @@ def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
             vars(module)["flatten_parameters"] = skip_flatten_parameters
     for module in template:
         _torch.rederive(module)
-    return template[0], shared
+    return template[trees[0].index(members[0])], shared
 
 
 def copied_tensors(members: Sequence[nn.Module], stacked: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -165,7 +175,7 @@ def _merge_hooks(column: Sequence[State], merge: Merger) -> State:
     if not any(state[key] for state in column for key in _torch.CALL_HOOKS):
         return {}
     fullest = max(column, key=lambda state: sum(len(state[key]) for key in _torch.CALL_HOOKS))
-    merged = {key: value for key, value in fullest.items() if "ward_" in key and key in MODULE_INTERNALS}
+    merged = {key: value for key, value in fullest.items() if key in _torch.CALL_HOOK_STATE}
     for key in _torch.CALL_HOOKS:
         hooks = [list(state[key].values()) for state in column]
         styles = [[number in state.get(f"{key}_with_kwargs", ()) for number in state[key]] for state in column]
@@ -188,7 +198,7 @@ def extract(root: nn.Module, shared: list[Any], index: int) -> nn.Module:
     def pick(value: Any) -> Any:
         return row(value.stack) if type(value) is Stacked else _copy_leaf(value)
 
-    template = modules_of(root)
+    template = with_wrappers(root)
     tree = _blanks(template, lambda place, slot, name: row(getattr(template[place], slot)[name]))
     mapper = MemberMap(index, pick, _counterparts(template, tree, shared), copying=True, thorough=True)
     for old, new in zip(template, tree, strict=True):
@@ -196,13 +206,14 @@ def extract(root: nn.Module, shared: list[Any], index: int) -> nn.Module:
         vars(new).update({key: value for key, value in state.items() if value is not Missing})
     for module in tree:
         _torch.rederive(module)
-    return tree[0]
+    inner_state.make_independent(member := tree[template.index(root)])
+    return member
 
 
 def rebind_closures(old: nn.Module, new: nn.Module, shared: list[Any]) -> None:
     """`deepcopy` leaves functions as they are. Point those of the copy `new` that refer to `old` at `new`."""
-    tree = modules_of(new)
-    known = [*_counterparts(modules_of(old), tree, shared), *((module, module) for module in tree)]
+    tree = with_wrappers(new)
+    known = [*_counterparts(with_wrappers(old), tree, shared), *((module, module) for module in tree)]
     mapper = DeepMap(lambda value: value, known, thorough=True)
     for module in tree:
         vars(module).update({key: mapper(value) for key, value in _own_state(module).items()})

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._explain.report import warn_once
-from abreast._stacked.tensor import diverged
+from abreast._stacked.tensor import Stacked, diverged
 from abreast._state.hooks import Hook
-from abreast._state.modules import State
+from abreast._state.modules import State, object_names
+from abreast._state.objects import find_in
 from abreast._state.shadows import Shadows
 
 
@@ -61,6 +62,10 @@ class Binding:
     def is_reached_from(self, value: Any) -> bool:
         """Whether code such as `value` can get at the modules that run."""
         return False
+
+    def stacked_in(self, result: Any, *, and_attributes: bool) -> list[Any]:
+        """The stacked tensors at any depth of `result`, and perhaps of the attributes of the modules that run."""
+        return find_in(result, lambda x: type(x) is Stacked)
 
     def resumed(self) -> AbstractContextManager[None]:
         """The context for code that backward runs, such as a hook. It finds the same parameters as the call did,
@@ -130,6 +135,11 @@ class ShadowBinding(Binding):
 
     def is_reached_from(self, value: Any) -> bool:
         return self.shadows.is_reached_from(value)
+
+    def stacked_in(self, result: Any, *, and_attributes: bool) -> list[Any]:
+        attributes = [state[name] for state in self.states for name in object_names(state)] if and_attributes else ()
+        skipped = set(map(id, (*self._sealed, *self.shadows.all())))
+        return find_in((result, attributes), lambda x: type(x) is Stacked or id(x) in skipped)
 
     def on_watched(self, name: str) -> None:
         warn_once(

@@ -24,6 +24,9 @@ def torch_states(device: torch.device) -> Generators:
 class Journal:
     """Guards `lasting`, the stacks that were there before the call, and the state of the random generators."""
 
+    #: For an Ensemble inside a member: the journal of the outer call, which does the undoing for both.
+    outer: Journal | None = None
+
     def __init__(self, lasting: Sequence[Tensor], device: torch.device, generators: Sequence[Any] = ()) -> None:
         self.lasting, self.device = lasting, device
         #: The ids of the lasting stacks' memory, and whether the call has written to any stack.
@@ -49,9 +52,11 @@ class Journal:
         memory, self.wrote = memory_id(stack), True
         if memory in self.memories and memory not in self._written:
             self._written.add(memory)
-            self._undo += [_restorer(lasting) for lasting in self._stacks_in(memory)]
+            self._undo += [_restorer(lasting) for lasting in self._stacks_in(memory) if self.outer is None]
 
     def before_gradient(self, leaf: Tensor) -> None:
+        if self.outer is not None:
+            return self.outer.before_gradient(leaf)
         grad = leaf.grad
         self._undo.append(lambda: setattr(leaf, "grad", grad))
         if grad is not None:

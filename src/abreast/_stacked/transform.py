@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -34,7 +34,7 @@ from abreast._state.tree import leaves
 _WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
 _NEEDS_THE_TENSOR = _WATCHES_GRADIENT | {"data="}
 # Views that were taken before these keep the old shape, so they cannot be made again later.
-_RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_ resize_ set_ data= detach_".split())
+RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_ resize_ set_ data= detach_".split())
 _EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
 _HARMLESS_OWNERS = ("abreast.", "torch.utils.checkpoint")
 
@@ -75,6 +75,12 @@ class MembersTransform(BoundTransform):
         self.divergence = self.divergence or (reason, error.where)
         return error
 
+    def check_counts(self, tensors: Iterable[Any]) -> None:
+        if any(type(x) is Stacked and len(x.stack) != self.count for x in tensors):
+            raise self.diverged(
+                "a tensor gets into or out of an Ensemble inside a member by way of an object or a hook"
+            )
+
     def check_together(self) -> None:
         """Diverge if the members have parted ways already."""
         if self.divergence is not None:
@@ -103,6 +109,7 @@ class MembersTransform(BoundTransform):
     def before_opaque(self, op: Op, name: str) -> None:
         """A Function gets copies of its tensors, and its backward runs after the call."""
         self.check_watched(op)
+        self.check_counts(op.tensors())
         code = [
             value for value in (*op.args, *op.kwargs.values()) if type(value) not in ATOMS and not tensors_in(value)
         ]
@@ -153,7 +160,7 @@ class MembersTransform(BoundTransform):
     def _before_plain_write(self, op: Op, targets: list[Tensor], random: bool) -> bool:
         """Promote the targets, unless all members write the same to memory that is the call's. Says if it did."""
         name = op.name
-        if not (random or name in _WATCHES_GRADIENT or name in _RESHAPES or name.startswith("requires_grad")):
+        if not (random or name in _WATCHES_GRADIENT or name in RESHAPES or name.startswith("requires_grad")):
             roots = [self.shared.root(target) for target in targets]
             if all(root is not None and not self.shared.is_borrowed(root) for root in roots):
                 for target in targets:
@@ -186,11 +193,11 @@ class MembersTransform(BoundTransform):
         """Members' draws are independent only while they all come from the global generator, left to itself."""
         if op.kwargs.get("generator") is not None:
             raise self.diverged(f"{op.name} draws from a generator of its own, which members must do in turn")
-        self._check_generator()
+        self.check_generator()
         yield
         self.note_draws()
 
-    def _check_generator(self) -> None:
+    def check_generator(self) -> None:
         if self.attempting and not torch.equal(torch.get_rng_state(), self._drawn_to):
             raise self.diverged(
                 "the generator is seeded or drawn from out of sight, which each member must do for itself"
@@ -200,9 +207,10 @@ class MembersTransform(BoundTransform):
         """Diverge if anything has happened that shows only now."""
         self.check_together()
         with _torch.no_interception():
+            super().finish(result)
             self.check_hooks()
             self.check_fresh([result, self.journal.lasting])
-            self._check_generator()
+            self.check_generator()
         if self.journal.python.moved():
             raise self.diverged("it draws from the generator of Python or NumPy, which each member must do for itself")
 
@@ -213,6 +221,8 @@ class MembersTransform(BoundTransform):
             self.check_watched(op)
         if self._stale:
             self.check_fresh(op.tensors())
+        if self.meets_other_counts:
+            self.check_counts(op.tensors())
         if op.name in _NEEDS_THE_TENSOR:
             self._before_marking(op)
         for target in op.written():

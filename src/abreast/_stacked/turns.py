@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -16,10 +16,14 @@ from abreast._ops.operands import tensors_in
 from abreast._stacked.binding import Binding
 from abreast._stacked.dispatch import StackedRules
 from abreast._stacked.rows import is_row
+from abreast._stacked.tensor import Stacked
 
 
 class BoundTransform(StackedRules):
     """A call that runs on shadows. So must code that it leaves to backward, such as a checkpoint or a hook."""
+
+    #: Once a member has called an Ensemble inside it, stacked tensors of that one's may turn up, or be left behind.
+    meets_other_counts = may_keep_other_counts = False
 
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
@@ -38,6 +42,16 @@ class BoundTransform(StackedRules):
 
     def finish(self, result: Any) -> None:
         """The function has returned `result`."""
+        if self.meets_other_counts:
+            self.check_counts(self.binding.stacked_in(result, and_attributes=self.may_keep_other_counts))
+
+    def check_counts(self, tensors: Iterable[Any]) -> None:
+        """Raise if one of `tensors` is stacked, but not for these members."""
+        if any(type(x) is Stacked for x in tensors):
+            raise RuntimeError(
+                "A member returns or keeps an object from an Ensemble inside it, whose tensors still stand for each of "
+                "that one's members. Pass the object through abreast.gather first."
+            )
 
 
 class OneMember(BoundTransform):

@@ -34,6 +34,8 @@ from abreast._state.variables import Missing
 
 # nn.Module's own `__setattr__` would register the value, and a user's class may override it.
 _set = object.__setattr__
+# Of the attributes of a wrapper inside the model, those that its shadow needs its own version of.
+_LEAD_TO_MODULES = frozenset({"_wrapped", _torch.COMPILED_CALL})
 
 
 class Shadows:
@@ -70,6 +72,12 @@ class Shadows:
     def of(self, module: Any) -> Any:
         """The shadow of `module`; any other value as it is."""
         return self._shadows.get(id(module), module)
+
+    def has(self, shadow: nn.Module) -> bool:
+        return id(shadow) in self._real
+
+    def all(self) -> Iterable[nn.Module]:
+        return self._shadows.values()
 
     def pairs(self) -> list[tuple[Any, Any]]:
         """Each module and its shadow."""
@@ -133,7 +141,10 @@ class Shadows:
         for state, key, table in self._hooks:
             state[key] = HookTable(table, in_backward if in_backward and key in _torch.BACKWARD_HOOKS else self.adapted)
         for wrapper in self._wrappers:
-            _set(self.of(wrapper), "__dict__", {**vars(wrapper), "_wrapped": self.of(wrapper._wrapped)})
+            leading = vars(wrapper).keys() & _LEAD_TO_MODULES
+            _set(
+                self.of(wrapper), "__dict__", vars(wrapper) | {key: self.inward(vars(wrapper)[key]) for key in leading}
+            )
         self._before = self._contents()
         met = self._maps["shadows"].met() if "shadows" in self._maps else ()
         #: Whether the model has hooks, functions, or objects that lead to its modules.
@@ -152,7 +163,7 @@ class Shadows:
             state[key].close()
             state[key] = table
         for wrapper in self._wrappers:
-            vars(wrapper).update({key: x for key, x in vars(self.of(wrapper)).items() if key != "_wrapped"})
+            vars(wrapper).update({key: x for key, x in vars(self.of(wrapper)).items() if key not in _LEAD_TO_MODULES})
         for inward in self._maps.values():
             for original, _ in inward.opened:
                 if (copy := inward(original)) is not original:

@@ -14,6 +14,17 @@ NormWithStatistics = torch.nn.modules.batchnorm._NormBase
 BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
 #: The attributes that hold every hook that calling a module leads to, in forward or in backward.
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", *BACKWARD_HOOKS)
+#: The tables that say how to call some of those.
+CALL_HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+#: All that a module knows of those hooks.
+CALL_HOOK_STATE = (*CALL_HOOKS, *CALL_HOOK_OPTIONS, "_is_full_backward_hook")
+#: The attributes that hold the hooks of `state_dict` and `load_state_dict`.
+STATE_DICT_HOOKS = (
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 #: Every attribute that nn.Module gives itself, but `training`.
 MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"training"}
 #: Where `Module.compile` keeps the compiled call.

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.stack import PLACE
+from abreast._dispatch.stack import MEMBERS, PLACE
 from abreast._dispatch.transform import call_at
 from abreast._explain.report import user_depth
 from abreast._ops.op import Op
@@ -46,7 +46,7 @@ class Wrapper(WrapperBase):
         for name in _READ_THROUGH:
             del vars(self)[name]
         self._own(_wrapped=unwrap(module))
-        if hidden := [name for name in self._reserved if hasattr(module, name)]:
+        if hidden := [name for name in self._reserved if hasattr(module, name) and type(module) is not type(self)]:
             warnings.warn(
                 f"{type(self).__name__} has its own {', '.join(hidden)}, which hides that of {type(module).__name__}. "
                 "Read it from the model itself, or rename it.",
@@ -69,7 +69,7 @@ class Wrapper(WrapperBase):
                 return self._invoke(path, method, args, kwargs)
 
         result = call_at(self._level, Op(invoke, args, kwargs))
-        if method == "subset" and is_wrapper(result) and self._level < result._level:
+        if method == "subset" and is_wrapper(result) and self._level < MEMBERS:
             return Part(self, path, result)  # A subset of an Ensemble runs on the same devices as the whole.
         return self if result is self._wrapped else result
 

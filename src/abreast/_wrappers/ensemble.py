@@ -7,20 +7,23 @@ import functools
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from abreast import _torch
 from abreast._dispatch import gates
 from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._explain.report import warn_once
-from abreast._members import checks, stacking, training
+from abreast._members import checks, inner_call, stacking, training
 from abreast._members.arguments import Each, expand_each
 from abreast._members.distributions import with_member_axis
+from abreast._members.inner_state import INNER, Box
 from abreast._members.members import Members, Stacks
 from abreast._members.objects import Merger, PerMember, runs_later, stacked_in
 from abreast._members.run import apart, run
@@ -29,7 +32,7 @@ from abreast._ops.operands import ATOMS
 from abreast._stacked.binding import Binding
 from abreast._stacked.tensor import Stacked, stack_of, wrap
 from abreast._state.contents import Closed
-from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, modules_of
+from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, is_wrapper, modules_of
 from abreast._state.objects import ObjectMap
 from abreast._state.overlays import without_overlays
 from abreast._wrappers.base import Part, Path, Wrapper, descend, rename_versions, unwrap
@@ -75,18 +78,26 @@ class _Place:
 class _Unstacked(ObjectMap):
     """Maps an attribute to what the user reads: its stacked tensors are [N, *shape]."""
 
-    def __init__(self, count: int, known: list[tuple[Any, Any]]) -> None:
-        super().__init__(lambda x: x.stack if type(x) is Stacked else x, known)
-        self.count = count
+    def __init__(self, count: int, known: list[tuple[Any, Any]], is_inner: bool) -> None:
+        # In an Ensemble inside a member, stacked tensors are the outer one's, and its own are in boxes.
+        super().__init__(lambda x: x.stack if type(x) is Stacked and not is_inner else x, known)
+        self.count, self.is_inner = count, is_inner
 
     def _map(self, value: Any) -> Any:
-        if isinstance(value, Distribution) and stacked_in(value)[0]:
+        if isinstance(value, Box) and self.is_inner:
+            return value.values if isinstance(value.values, Tensor) else PerMember(value.values)
+        if isinstance(value, Distribution) and not self.is_inner and stacked_in(value)[0]:
             return with_member_axis(value, functools.partial(stack_of, count=self.count), self.count)
         return super()._map(value)
 
 
 def _overrides_train(root: nn.Module) -> bool:
     return any(type(module).train is not nn.Module.train for module in modules_of(root))
+
+
+def _innermost(module: nn.Module) -> nn.Module:
+    """The module that has the attributes of `module`, which may be an Ensemble inside the members."""
+    return _innermost(module._wrapped) if is_wrapper(module) else unwrap(module)
 
 
 def _is_property(module: nn.Module, name: str) -> bool:
@@ -105,7 +116,6 @@ class Ensemble(Wrapper):
         fuse: If False, every call is the plain loop over members.
     """
 
-    _member_axes = 1
     _reserved = ("member", "load_member", "subset")
     _level = MEMBERS
     _total: int
@@ -143,6 +153,20 @@ class Ensemble(Wrapper):
         stacks = Stacks(self._wrapped, self._total, self._shared, self._copied, self._lock.originals, self._lock.recent)
         return Members(stacks, self._indices)
 
+    @property
+    def _member_axes(self) -> int:  # type: ignore[override]
+        return 1 + (self._wrapped._member_axes if is_wrapper(self._wrapped) else 0)
+
+    @contextmanager
+    def _held(self, action: str) -> Iterator[Members]:
+        """The members, for an `action` other than a call."""
+        with self._lock.held, without_overlays(self._wrapped):
+            if self._level != INNER:
+                yield self._members()
+                return
+            with inner_call.in_one_member(self, action) as members:
+                yield members
+
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def find(binding: Binding) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
@@ -152,7 +176,10 @@ class Ensemble(Wrapper):
             return call
 
         with self._lock.held, without_overlays(self._wrapped):
-            result = run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
+            if self._level == INNER:
+                result = inner_call.call(self, find, args, kwargs, _ADVICE)
+            else:
+                result = run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
         if self._lock.originals and not path and method == "__call__" and torch.is_grad_enabled():
             self._lock.originals.clear()  # Looking for them costs time, and one call has shown what there is to find.
         return result if type(result) is Tensor else self._finished(result, method)
@@ -201,8 +228,8 @@ class Ensemble(Wrapper):
 
     def member(self, index: int) -> nn.Module:
         """An independent copy of one member, of its own class."""
-        with self._lock.held, without_overlays(self._wrapped), suspended(), torch.inference_mode(False):
-            return stacking.extract(self._wrapped, self._shared, self._row(index))
+        with self._held("copies a member") as members, suspended(), torch.inference_mode(False):
+            return stacking.extract(self._wrapped, members.stacks.shared, self._row(index))
 
     def load_member(self, index: int, source: nn.Module | Mapping[str, Any]) -> None:
         """Overwrite one member's parameters and buffers with those of a module or a state dict."""
@@ -259,6 +286,7 @@ class Ensemble(Wrapper):
     def _view(self, rows: tuple[int, ...] | None) -> Ensemble:
         view = object.__new__(type(self))
         view._own(**{**vars(self), "_indices": rows})
+        vars(view).pop(_torch.COMPILED_CALL, None)  # It is bound to this ensemble, and would run all its members.
         return view
 
     def extra_repr(self) -> str:
@@ -275,8 +303,8 @@ class Ensemble(Wrapper):
 
             return visit
 
-        with self._lock.held, without_overlays(self._wrapped):
-            apart(self._members(), find, (), {}, Slices(len(self), leaves=True))
+        with self._held("runs apply") as members:
+            apart(members, find, (), {}, Slices(len(self), leaves=True))
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Ensemble:
         """Call `fn` on every module of every member in turn. It sees each member's own shapes."""
@@ -307,20 +335,27 @@ class Ensemble(Wrapper):
             return functools.partial(self._call, path, name)
         if name in _FOR_ALL_MEMBERS:
             self._warn_of_subset(name)
-        if _is_property(module, name):  # Its code expects one member's shapes.
-            return self._call(path, "__getattribute__", name)
+        own = _innermost(module)
+        if _is_property(own, name):  # Its code expects one member's shapes.
+            return self._call(path, "__getattribute__" if own is module else "__getattr__", name)
         value = super()._read(path, module, name)
-        if name in MODULE_INTERNALS or name not in vars(module) or any(value is shared for shared in self._shared):
+        if name in MODULE_INTERNALS or name not in vars(own) or any(value is shared for shared in self._shared):
             return value
         known = [(other, other) for other in (*self._shared, *modules_of(self._wrapped))]
-        return _Unstacked(self._total, known)(value)
+        return _Unstacked(self._total, known, self._level == INNER)(value)
 
     def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
         if self._indices is not None and name != "training":
             raise RuntimeError(f"Setting {name!r} on a subset would change all members. Set it on the ensemble.")
-        if _is_property(module, name):
+        if _is_property(_innermost(module), name):
             self._call(path, "__setattr__", name, value)
             return
+        if self._level == INNER and type(value) not in ATOMS and name != "training":
+            with self._held(f"is given the attribute {name!r}"):
+                return self._assign(path, module, name, value)
+        self._assign(path, _innermost(module), name, value)
+
+    def _assign(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
         old, in_slot = vars(module).get(name), any(name in getattr(module, slot) for slot in TENSOR_TABLES)
         if isinstance(value, Each):
             value = expand_each(value[0], self._total)[0]
