@@ -64,7 +64,8 @@ def with_optimizer():
         (lambda: [Model(None, weight=Marked(torch.ones(2)))], TypeError, "'weight' is a Marked"),
         (lambda: [Model(None, graph=nn.Buffer(torch.eye(2).to_sparse()))], TypeError, "sparse_coo.*as an argument"),
         (lambda: [with_gain(1), with_gain(2)], ValueError, "'gain': 1.*'gain': 2"),
-        (lambda: [Ensemble(nets())], TypeError, "Pass the plain module"),
+        (lambda: [abreast.DataParallel(Net(), ["cpu"])], TypeError, "Pass the plain module"),
+        (lambda: [Ensemble(nets()).subset([0])], ValueError, "is a subset. Keep the whole Ensemble"),
     ],
 )
 def test_bad_members(members, error, message):
