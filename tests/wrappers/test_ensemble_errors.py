@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from abreast import Ensemble, each
+from abreast import DataParallel, Ensemble, each
 
 from helpers.members import Model, Net, loop, mlp, nets, watched
 from helpers.twins import assert_same
@@ -64,7 +64,7 @@ def with_optimizer():
         (lambda: [Model(None, weight=Marked(torch.ones(2)))], TypeError, "'weight' is a Marked"),
         (lambda: [Model(None, graph=nn.Buffer(torch.eye(2).to_sparse()))], TypeError, "sparse_coo.*as an argument"),
         (lambda: [with_gain(1), with_gain(2)], ValueError, "'gain': 1.*'gain': 2"),
-        (lambda: [abreast.DataParallel(Net(), ["cpu"])], TypeError, "Pass the plain module"),
+        (lambda: [DataParallel(Net(), ["cpu"])], TypeError, "Pass the plain module"),
         (lambda: [Ensemble(nets()).subset([0])], ValueError, "is a subset. Keep the whole Ensemble"),
     ],
 )
