@@ -12,8 +12,19 @@ from abreast import DataParallel, Ensemble, each
 
 import simdevices
 from helpers import parallel
-from helpers.composition import MEMBERS, B, N, check, cnn, members_of, reader, rows, with_layers
-from helpers.members import Model, loop, mlp, nets
+from helpers.composition import (
+    MEMBERS,
+    TARGETS,
+    B,
+    Committee,
+    Hypernetwork,
+    N,
+    check,
+    members_of,
+    rows,
+    with_layers,
+)
+from helpers.members import Model, loop, nets
 from helpers.twins import assert_same, assert_spread, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -114,48 +125,12 @@ def test_a_write_to_one_of_two_split_views_in_a_loop_warns():
         DataParallel(Outer(), FOUR)(torch.randn(8, 4))
 
 
-class Committee(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.trunk, self.heads = nn.Conv2d(3, 3, 1), Ensemble(cnn() for _ in range(N))
-        self.judges = Ensemble(mlp(2, 48, 1) for _ in range(N))
-
-    def forward(self, x):
-        votes = self.heads(self.trunk(x))
-        return votes.mean(0), self.judges(each(votes)).min(0).values, self.judges.subset([1, 2])(votes[0])
-
-
 @parallel.MODES
 def test_an_ensemble_as_a_layer(options):
     parallel.check(Committee(), rows(3, 6, 6), spread=1.15, options=options)
 
 
-class Hypernetwork(nn.Module):
-    """Makes all the weights of `target` for each task."""
-
-    def __init__(self, target):
-        super().__init__()
-        self.target = target
-        self.makers = nn.ModuleList(nn.Linear(4, p.numel()) for p in target.parameters())
-
-    def forward(self, tasks, x):
-        pairs = zip(self.target.named_parameters(), self.makers, strict=True)
-        weights = {name: p + 0.1 * make(tasks).view(-1, *p.shape) for (name, p), make in pairs}
-        return abreast.call_each(self.target, weights, each(x) if len(x) == len(tasks) else x)
-
-
-@pytest.mark.parametrize(
-    ("target", "inputs", "slow"),
-    [
-        (lambda: mlp(4, 64, 2), lambda: rows(5, 4), []),
-        (lambda: mlp(4, 64, 2), lambda: torch.randn(5, 4), []),
-        (cnn, lambda: rows(2, 3, 6, 6), []),
-        (lambda: reader(nn.LSTM), lambda: torch.randint(9, (B, 2, 3)), []),
-        (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), lambda: rows(2, 3, 4), []),
-        (with_layers(lambda self, x: torch.cdist(self.a(x), self.b.weight)), lambda: rows(5, 4), ["cdist"]),
-    ],
-    ids=["mlp", "shared input", "cnn", "lstm", "attention", "no rule"],
-)
+@pytest.mark.parametrize(("target", "inputs", "slow"), TARGETS.values(), ids=TARGETS)
 def test_call_each_on_split_weights(target, inputs, slow):
     parallel.check(Hypernetwork(target()), rows(4), inputs(), spread=1.15, slow=slow)
 

@@ -6,14 +6,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast import each
+from abreast import Ensemble, each
 from abreast._state.tree import leaves
 
-import simdevices
 from helpers.architectures import Transformer, UNet
 from helpers.members import Model, assert_members_match, loop, mlp, watched
-from helpers.parallel import fresh
-from helpers.twins import assert_same, assert_spread, probe
+from helpers.twins import assert_same, assert_spread, fresh, probe
 
 #: The members, and the rows of a batch. Four devices do not divide the rows evenly.
 N, B = 3, 31
@@ -107,8 +105,46 @@ def members_of(name):
     return [make() for _ in range(N)], arguments()
 
 
+class Committee(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.heads = nn.Conv2d(3, 3, 1), Ensemble(cnn() for _ in range(N))
+        self.judges = Ensemble(mlp(2, 48, 1) for _ in range(N))
+
+    def forward(self, x):
+        votes = self.heads(self.trunk(x))
+        return votes.mean(0), self.judges(each(votes)).min(0).values, self.judges.subset([1, 2])(votes[0])
+
+
+class Hypernetwork(nn.Module):
+    """Makes all the weights of `target` for each task."""
+
+    def __init__(self, target):
+        super().__init__()
+        self.target = target
+        self.makers = nn.ModuleList(nn.Linear(4, p.numel()) for p in target.parameters())
+
+    def forward(self, tasks, x):
+        pairs = zip(self.target.named_parameters(), self.makers, strict=True)
+        weights = {name: p + 0.1 * make(tasks).view(-1, *p.shape) for (name, p), make in pairs}
+        return abreast.call_each(self.target, weights, each(x) if len(x) == len(tasks) else x)
+
+
+#: By name: what makes the target of a `Hypernetwork`, what makes its input, and its slow paths.
+TARGETS = {
+    "mlp": (lambda: mlp(4, 64, 2), lambda: rows(5, 4), []),
+    "shared input": (lambda: mlp(4, 64, 2), lambda: torch.randn(5, 4), []),
+    "cnn": (cnn, lambda: rows(2, 3, 6, 6), []),
+    "lstm": (lambda: reader(nn.LSTM), lambda: torch.randint(9, (B, 2, 3)), []),
+    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), lambda: rows(2, 3, 4), []),
+    "no rule": (with_layers(lambda self, x: torch.cdist(self.a(x), self.b.weight)), lambda: rows(5, 4), ["cdist"]),
+}
+
+
 def check(model, members, *args, spread=(), slow=()):
     """Two steps of `model` equal the loop's, share their work among the devices `spread`, and take the `slow` paths."""
+    import simdevices  # Not at the top: ranks use this module too, and would take a simulated device.
+
     for _ in range(2):
         given, expected_given = fresh(args), fresh(args)
         expected = loop(members, *expected_given)

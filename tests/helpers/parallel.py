@@ -8,15 +8,10 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 import abreast
-from abreast._state.tree import leaves, map_tree
+from abreast._state.tree import leaves
 
 import simdevices
-from helpers.twins import assert_same, assert_same_state, assert_spread, probe, sim
-
-
-def fresh(inputs):
-    """Copies of the inputs, which are leaves with gradients of their own."""
-    return map_tree(lambda x: x.detach().clone().requires_grad_(x.requires_grad), inputs)
+from helpers.twins import assert_same, assert_same_state, assert_spread, fresh, probe, sim
 
 
 def step(model, args, kwargs, method="__call__"):

@@ -3,12 +3,17 @@
 import torch
 from torch.testing import assert_close
 
-from abreast._state.tree import leaves
+from abreast._state.tree import leaves, map_tree
 
 
 def sim(count):
     """The first `count` simulated devices."""
     return [f"sim:{index}" for index in range(count)]
+
+
+def fresh(inputs):
+    """Copies of the inputs, which are leaves with gradients of their own."""
+    return map_tree(lambda x: x.detach().clone().requires_grad_(x.requires_grad), inputs)
 
 
 def assert_same(actual, expected, tolerance=1e-9):

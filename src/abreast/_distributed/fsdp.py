@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -14,16 +15,21 @@ from torch.autograd.graph import GradientEdge
 
 from abreast import _torch
 from abreast._dispatch.shell import flatten
+from abreast._dispatch.stack import in_members
 from abreast._distributed.collectives import replicated
 from abreast._distributed.reducer import is_reducers_hook
 from abreast._distributed.world import World
 from abreast._ops.op import Op
-from abreast._state.modules import skip_flatten_parameters
+from abreast._stacked.absence import anyone_absent
+from abreast._state.contents import Closed
+from abreast._state.modules import is_wrapper, modules_of, skip_flatten_parameters
 from abreast._state.tree import leaves, map_tree
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
+_NOT_BLOCKS = (*_CONTAINERS, nn.ModuleDict, nn.ParameterList)
 
-_sharded_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+#: For each model, the ids of its unsharded parameters.
+_sharded_models: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
 
 def refuse(what: str) -> NoReturn:
@@ -33,6 +39,26 @@ def refuse(what: str) -> NoReturn:
 def is_sharded(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import.
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def refuse_member_copy(stacked: nn.Module) -> None:
+    """A copy of a member would take FSDP's hooks along, and a write to one row of a sharded weight would be lost."""
+    if any(stacked is module for model in _sharded_models for module in modules_of(model)):
+        refuse("member() or load_member(). Go through the state dict, which has a row for each member")
+
+
+def for_member_optimizer(parameters: list[Tensor]) -> AbstractContextManager[None]:
+    """The context for a step of `abreast.optim`. In it a plain tensor, such as N rates, may meet sharded parameters."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None or module.DTensor not in map(type, parameters):
+        return nullcontext()
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    for model, unsharded_ids in _sharded_models.items():
+        # The record of which members took part stays with the unsharded parameter, so the others would step too.
+        if anyone_absent(unsharded_ids) and not set(map(id, parameters)).isdisjoint(map(id, model.parameters())):
+            refuse("a step of abreast.optim for which only some members have a gradient, as after a subset's call")
+    return implicit_replication()
 
 
 def unsharded(tensor: Any, world: World) -> Tensor:
@@ -86,9 +112,13 @@ class _Result(torch.autograd.Function):
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of layers."""
-    for child in module.children():
-        if isinstance(module, _CONTAINERS) and not isinstance(child, (*_CONTAINERS, nn.ModuleDict, nn.ParameterList)):
+    """The items of the outermost lists of layers. Ensembles are left to the root, and so is an item that holds one.
+
+    An Ensemble reads all its weights as its call begins, and a subset's gradient may come after a block's backward.
+    """
+    for child in () if is_wrapper(module) else module.children():
+        is_item = isinstance(module, _CONTAINERS) and not isinstance(child, _NOT_BLOCKS)
+        if is_item and not any(map(is_wrapper, child.modules())):
             yield child
         else:
             yield from _blocks(child)
@@ -114,6 +144,19 @@ def _shard_loaded(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
     for name, p in parameters:
         if is_sharded(p) and isinstance(value := state.get(name), Tensor) and not is_sharded(value) and value.ndim:
             state[name] = distribute_tensor(value.detach(), p.device_mesh, p.placements, src_data_rank=None)
+
+
+class _OutsideMembers(Closed):
+    """A forward hook that `call_each` skips, since FSDP would put the block's own weights in place of the given ones.
+
+    Any weight that is not given is then gathered where it is used.
+    """
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
+
+    def __call__(self, *args: Any) -> Any:
+        return None if in_members() else self.hook(*args)
 
 
 class _Root(nn.Module):
@@ -148,16 +191,20 @@ class FullyShard:
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # cuDNN would move the weights out of the buffer that FSDP fills.
                 vars(module)["flatten_parameters"] = skip_flatten_parameters
-        for block in blocks:
-            block.register_forward_hook(lambda _, __, result: self._safe_result(result))
         for unit in (*blocks, self._root):
+            tables = _torch.forward_hook_tables(unit)
+            users_hooks = {key for table in tables for key in table}
+            if unit is not self._root:
+                unit.register_forward_hook(lambda _, __, result: self._safe_result(result))
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
             self._note_once(unit)
+            for table in tables:
+                table.update({key: _OutsideMembers(table[key]) for key in table.keys() - users_hooks})
         for parameter in originals:
             parameter.__class__ = _Replaced
-        model.register_load_state_dict_pre_hook(_shard_loaded)
+        modules_of(model)[0].register_load_state_dict_pre_hook(_shard_loaded)
         world.reducers.add(self)
-        _sharded_models.add(model)
+        _sharded_models[model] = self._whole
         _torch.reroute_backward(_backward)
 
     def _note_once(self, unit: nn.Module) -> None:

@@ -21,6 +21,7 @@ from abreast._dispatch.shell import Shell
 from abreast._distributed.regions import Run, Watching
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
+from abreast._split.backward import is_built_in
 from abreast._split.group import Group
 from abreast._state.tree import leaves
 
@@ -97,7 +98,7 @@ def run_per_device(run: Callable[[], Any], scale: int) -> Any:
     for node in nodes:
         if (function := _torch.function_of(node)) is None or _torch.node_number(node) < first:
             continue
-        is_users = not function.__module__.startswith(("torch.", "abreast."))  # The others are linear in the gradient.
+        is_users = not is_built_in(function)  # The others are linear in the gradient.
         if _torch.is_backward_hook(function) or (is_users and not has_hidden_weights):
             node.register_prehook(mapping_hook(lambda grad: grad / scale))
             node.register_hook(mapping_hook(lambda grad: grad * scale))

@@ -25,6 +25,7 @@ from abreast._distributed.transform import RankTransform
 from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
 from abreast._ops.op import Op
+from abreast._split.backward import is_built_in
 from abreast._split.partition import Partition
 from abreast._split.pieces import Frame
 from abreast._split.tensor import Split, from_pieces
@@ -109,15 +110,16 @@ class _Output(torch.autograd.Function):
         return tangent
 
 
-def own_rows(call: RankTransform, tensor: Tensor) -> Tensor:
-    """This rank's rows of a result, or all of one that has no batch axis."""
+def own_rows(call: RankTransform, tensor: Tensor, member_axes: int) -> Tensor:
+    """This rank's rows of a result, or all of one that has no batch axis. Its first `member_axes` count members."""
     group, world, rows = call.group, call.world, call.rows
     if isinstance(tensor, Split) and tensor.axis is not None:
         axis, partition, piece = tensor.axis, tensor.partition, tensor.pieces[0]
         if rows is not None and partition is not rows and partition.rows == rows.rows:  # The model has reordered them.
             (piece,) = Frame(Op(own_rows, (), {}, call), group, rows).cut(tensor, axis)
     else:
-        whole, axis = tensor.full_tensor() if isinstance(tensor, Split) else tensor, call.dim
+        whole = tensor.full_tensor() if isinstance(tensor, Split) else tensor
+        axis = call.dim if call.dim < 0 else call.dim + member_axes
         has_rows = rows is not None and -whole.ndim <= axis < whole.ndim and whole.shape[axis] == rows.total
         if rows is None or not has_rows or not call.has_gathered or (whole.is_leaf and whole.requires_grad):
             return whole if whole.is_leaf else group.shared(whole)
@@ -150,8 +152,8 @@ def _warn_if_observed(rows: Tensor, world: World, is_true: Callable[[], bool]) -
 
 def _warn_of_functions(between_calls: Iterable[Node], world: World) -> None:
     for function in filter(None, map(_torch.function_of, between_calls)):
-        is_linear = function is CheckpointFunction or function.__module__.startswith(("abreast.", "torch._functorch."))
-        if not is_linear and not _torch.is_fsdp_hook(function):
+        is_linear = function is CheckpointFunction or is_built_in(function, ["abreast"])
+        if not is_linear and not _torch.is_fsdp_hook(function) and not _torch.is_compiled_graph(function):
             warn_once(
                 f"With batch='local', the backward of {function.__name__}, which is between two calls, gets "
                 f"{world.size} times the whole batch's gradient. That is wrong unless it is linear in that gradient. "

@@ -23,6 +23,7 @@ from abreast._distributed.world import World
 from abreast._explain.report import note_fallback, noted
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
+from abreast._split.backward import is_built_in
 from abreast._split.group import Group
 from abreast._split.partition import Partition
 from abreast._split.tensor import Split
@@ -90,8 +91,8 @@ class RankTransform(SplitTransform):
             parts, rebuild = flatten(op.args[1:])
             pairs = zip(rebuild(self.handed_down(op, owner).func(op.args[0], *parts)), op.args[1:], strict=True)
             return tuple(y.viewing(x, x._meta) if isinstance(x, Split) else y for y, x in pairs)
-        # A Function that runs inside an operation, or belongs to abreast or FSDP, may have been given pieces.
-        if has_splits or self._depth or getattr(owner, "__module__", "").startswith(("abreast.", "torch.distributed.")):
+        # A Function that runs inside an operation, or belongs to abreast or torch, may have been given pieces.
+        if has_splits or self._depth or (is_built_in(owner) and not _torch.is_backward_hook(owner)):
             return super().opaque(op, owner)
         with regions.Watching(partial(collectives.follow, self.overcounts)):
             result = super().opaque(op, owner)

@@ -5,7 +5,7 @@ Autograd must get plain tensors from it, but its closures may hold split tensors
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -79,9 +79,9 @@ def _unsplit(shards: Shards, gathers: bool, outer: Scope | None = None) -> Itera
         yield
 
 
-def is_built_in(owner: Any) -> bool:
-    """Whether `owner` is an autograd Function of abreast's or torch's."""
-    return isinstance(owner, type) and owner.__module__.partition(".")[0] in ("abreast", "torch")
+def is_built_in(owner: Any, packages: Container[str] = ("abreast", "torch")) -> bool:
+    """Whether `owner` is an autograd Function that one of `packages` defines."""
+    return isinstance(owner, type) and owner.__module__.partition(".")[0] in packages
 
 
 def opaque_on_splits(op: Op, owner: Any) -> Any:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -122,9 +122,9 @@ def set_present(parameter: Tensor, members: Iterable[int]) -> None:
         record.members, record.grad = members, weakref.ref(parameter.grad)
 
 
-def anyone_absent() -> bool:
-    """Whether any living parameter's gradient may lack a member."""
-    return bool(_records)
+def anyone_absent(among: Container[int] | None = None) -> bool:
+    """Whether the gradient of any living parameter, or of one whose id is `among` these, may lack a member."""
+    return bool(_records) if among is None else any(id(parameter) in among for parameter in list(_records))
 
 
 def present(parameter: Tensor, grad: Tensor) -> Tensor | None:

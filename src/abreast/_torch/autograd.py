@@ -39,6 +39,11 @@ def function_of(node: Any) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
+def is_compiled_graph(function: Any) -> bool:
+    """Whether `function` is the autograd Function that `torch.compile` has made for a graph."""
+    return hasattr(function, "_aot_id")
+
+
 def leaf_of(node: Any) -> torch.Tensor | None:
     """The tensor into whose `.grad` a node of the autograd graph adds, if it does."""
     return node.variable if type(node) is _AccumulateGrad else None

@@ -38,6 +38,11 @@ def own_tensors(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+def forward_hook_tables(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The module's forward pre-hooks and forward hooks, each by the id of its handle."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any]:
     """What calling `module` runs, hooks included, if it has no `COMPILED_CALL`."""
     return module._call_impl

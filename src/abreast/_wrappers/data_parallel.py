@@ -29,6 +29,7 @@ from abreast._split.results import Gathering, kept_results
 from abreast._split.shards import shard_plan
 from abreast._split.tensor import Split
 from abreast._split.transform import SplitTransform
+from abreast._state.modules import is_wrapper
 from abreast._state.tree import leaves, map_tree
 from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.multi_device import MultiDeviceWrapper
@@ -172,10 +173,12 @@ class DataParallel(MultiDeviceWrapper):
                 watch_result(copy)
             return copy
 
+        member_axes = self._wrapped._member_axes if is_wrapper(self._wrapped) else 0
+
         def finish(tensor: Tensor) -> Tensor:
             if isinstance(call, RankTransform) and self._batch == "local" and self._gather:
                 is_shared_argument = arguments.ready.get(id(tensor)) is tensor
-                tensor = tensor if is_shared_argument else own_rows(call, tensor)
+                tensor = tensor if is_shared_argument else own_rows(call, tensor, member_axes)
             return deliver(tensor)
 
         return map_tree(deliver, arguments.hand_back(result, finish, gathers))

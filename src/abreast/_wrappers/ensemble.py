@@ -19,6 +19,7 @@ from abreast import _torch
 from abreast._dispatch import gates
 from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.stack import MEMBERS, suspended
+from abreast._distributed.fsdp import refuse_member_copy
 from abreast._explain.report import warn_once
 from abreast._members import checks, inner_call, stacking, training
 from abreast._members.arguments import Each, expand_each
@@ -228,6 +229,7 @@ class Ensemble(Wrapper):
 
     def member(self, index: int) -> nn.Module:
         """An independent copy of one member, of its own class."""
+        refuse_member_copy(self._wrapped)
         with self._held("copies a member") as members, suspended(), torch.inference_mode(False):
             return stacking.extract(self._wrapped, members.stacks.shared, self._row(index))
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import send
+from abreast._distributed.fsdp import for_member_optimizer
 from abreast._explain.report import user_depth
 from abreast._stacked.absence import ABSENT, anyone_absent, present, set_present
 from abreast._stacked.constants import constant, is_capturing
@@ -136,7 +137,7 @@ class MemberOptimizer(torch.optim.Optimizer):
         """Step each member that has a gradient and is not frozen."""
         loss = None if closure is None else torch.enable_grad()(closure)()
         check_step(self.param_groups, self.state, self._buffers, self._needs_one_dtype)
-        with torch.no_grad():
+        with torch.no_grad(), for_member_optimizer(self._parameters()):
             finite = self._unscale() if hasattr(self, "found_inf") else None
             for groups in member_groups(self.param_groups):
                 self._step_groups(groups, finite)

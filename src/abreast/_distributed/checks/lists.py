@@ -21,9 +21,12 @@ from abreast._ops.operands import ATOMS
 from abreast._split.arguments import Arguments, by_name
 from abreast._split.partition import Partition
 from abreast._split.tensor import Split
+from abreast._state.batch_axis import MemberAxis, is_listed
 from abreast._state.contents import container_parts
 from abreast._state.tree import leaves
 
+# How far to look into an argument. A container may hold itself.
+_DEPTH = 3
 REPAIR = (
     "Stack or pad a list that has an entry for each sample into tensors with a row for each, or pass every rank the "
     "whole batch with batch='whole'."
@@ -76,14 +79,16 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, (list, range)) or type(value) is tuple or bool(is_array)
 
 
-def _lists(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _lists(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The lists, plain tuples and arrays in an argument, outermost first, with their paths."""
+    if isinstance(value, MemberAxis):  # The list in `each([a, b])` has an entry for each member, not for each sample.
+        value = dict(enumerate(value[0])) if is_listed(value[0]) else value[0]
     if _is_list(value):
         yield path, value
-    if path.count("[") < 3:  # A container may hold itself.
+    if depth < _DEPTH:
         for key, item in (container_parts(value) or {}).items():
             if type(item) not in ATOMS and not isinstance(item, Tensor):
-                yield from _lists(item, f"{path}[{key!r}]")
+                yield from _lists(item, f"{path}[{key!r}]", depth + 1)
 
 
 def check_arguments(
