@@ -35,7 +35,7 @@ _CONSTANT = Mean(())
 
 
 class Means:
-    """Follows the operations of a call. What is computed from `constants` alone is the same in each micro-batch."""
+    """Sees each operation of a call. A tensor computed only from `constants` is the same in each micro-batch."""
 
     def __init__(self, constants: Iterable[Tensor]) -> None:
         self.rows = 0

@@ -22,7 +22,7 @@ def _numbers(value: Any) -> Any:
 
 
 class OpLog:
-    """Remembers the first micro-batch's operations, and what each has written to."""
+    """Remembers the first micro-batch's operations, and which micro-batch first wrote to each storage."""
 
     def __init__(self) -> None:
         self._first: list[Any] = []

@@ -1,4 +1,4 @@
-"""Cutting a ModelParallel call into micro-batches that each stand alone, and joining results."""
+"""Micro-batches that are each a batch of their own, for statistics="microbatch", and the joining of results."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from abreast._devices import send
 from abreast._dispatch.shell import Shell
 from abreast._dispatch.stack import SPLIT, no_modes, suspended
 from abreast._explain.report import warn_once
-from abreast._microbatches.cuts import Cut, spans
 from abreast._microbatches.means import Means
+from abreast._microbatches.sliced_argument import SlicedArgument, spans
 from abreast._ops.op import Op
 from abreast._placement.run.batches import part_of
-from abreast._placement.run.pipeline import Needs, Pipeline
+from abreast._placement.run.pipeline import Forecast, Pipeline
 from abreast._placement.run.placement import Placement
 from abreast._placement.run.routing import METADATA
 from abreast._split.partition import even
@@ -51,7 +51,7 @@ def joined(results: Column, join: Callable[[Column], Any]) -> Any:
     """
 
     def leaf(column: Column) -> Any:
-        if isinstance(first := column[0], Shell) and first.level > SPLIT:  # What an Ensemble's members have kept.
+        if isinstance(first := column[0], Shell) and first.level > SPLIT:  # A stacked tensor that an Ensemble stored.
             return first.with_parts([join(parts) for parts in zip(*(x.parts() for x in column), strict=True)])
         differs = isinstance(column[0], (int, float)) and len(set(column)) > 1
         return join(column) if differs or isinstance(column[0], (Tensor, torch.Size)) else column[0]
@@ -70,56 +70,56 @@ def _refuse_mismatch(column: Column) -> NoReturn:
 class SeparatePipeline(Pipeline):
     """Each micro-batch is a batch of its own, with its own statistics."""
 
-    def __init__(self, placement: Placement, needs: Needs, count: int) -> None:
-        super().__init__(placement, needs)
+    def __init__(self, placement: Placement, forecast: Forecast, count: int) -> None:
+        super().__init__(placement, forecast)
         self.count = count
         self._means = Means(placement.tensors.values())
-        self._cuts: list[Cut] = []
-        self._containers: dict[int, Any] = {}  # By id, those among the arguments that the model gets a copy of.
+        self._sliced: list[SlicedArgument] = []
+        self._containers: dict[int, Any] = {}  # By id, the arguments' containers of which each micro-batch gets a copy.
 
     def run_function(self, op: Op) -> Any:
         arguments = op.args, op.kwargs
         with no_modes():
             batch = Batch(arguments)
             sizes = list(even(batch.size() or 0, self.count).rows.values())
-            self._cuts = [Cut(self, tensor, sizes, axis) for tensor, axis in batch.with_rows()]
+            self._sliced = [SlicedArgument(self, tensor, sizes, axis) for tensor, axis in batch.with_rows()]
             self.start(arguments)
         runs = [self._run_one(op, slot, rows) for slot, rows in enumerate(spans(sizes))]
         with no_modes(), suspended():
             result, stored = joined(runs, lambda column: self._join(column, sizes))
             for key, changed in stored.items():
                 put(self._containers[key], changed)
-            for cut in self._cuts:
-                cut.finish(partial(torch.cat, dim=cut.axis))
+            for argument in self._sliced:
+                argument.finish(partial(torch.cat, dim=argument.axis))
         return result
 
     def _run_one(self, op: Op, slot: int, rows: slice) -> Any:
         """The result, and what the model has put in each of `_containers`."""
         with no_modes():
-            pairs = [cut.take(slot) for cut in self._cuts]
-            pieces = {id(cut.tensor): piece for cut, (_, piece) in zip(self._cuts, pairs, strict=True)}
-            inward = ResultMap(lambda x: pieces.get(id(x), x))
-            args, kwargs = part_of((op.args, op.kwargs), inward, rows)
-        before = [(old, parts) for old, parts in inward.copies() if not isinstance(old, list)]
+            pairs = [argument.take(slot) for argument in self._sliced]
+            pieces = {id(argument.tensor): piece for argument, (_, piece) in zip(self._sliced, pairs, strict=True)}
+            slicer = ResultMap(lambda x: pieces.get(id(x), x))
+            args, kwargs = part_of((op.args, op.kwargs), slicer, rows)
+        before = [(old, parts) for old, parts in slicer.copies() if not isinstance(old, list)]
         self._containers |= {id(old): old for old, _ in before}
         self._means.rows = rows.stop - rows.start
         with self.argument_copies.tracking(pairs), self.microbatch((args, kwargs)):
             result = op.func(*args, **kwargs)
-        stored = {id(old): changes(parts, parts_of(inward(old)) or {}) for old, parts in before}
+        stored = {id(old): changes(parts, parts_of(slicer(old)) or {}) for old, parts in before}
         with no_modes():
-            given = {id(cut.given[-1]): cut.tensor for cut in self._cuts}
+            given = {id(argument.given[-1]): argument.tensor for argument in self._sliced}
             tensors = [tensor for tensor in leaves((result, stored)) if id(tensor) not in given]
-            held = dict(zip(map(id, tensors), self.ordered_in_backward(tensors), strict=True))
+            forked = dict(zip(map(id, tensors), self.ordered_in_backward(tensors), strict=True))
             for tensor in tensors:
-                self._means.add_alias(held[id(tensor)], tensor)
-            outward = given | held
-            return map_tree(lambda x: outward[id(x)], (result, stored))
+                self._means.add_alias(forked[id(tensor)], tensor)
+            replacements = given | forked
+            return map_tree(lambda x: replacements[id(x)], (result, stored))
 
     def plain(self, op: Op) -> Any:
         if op.name in METADATA:
             return op.run()
-        cut = next((cut for cut in self._cuts if op.args and cut.is_given(op.args[0])), None)
-        result = super().plain(op) if cut is None else cut.run(op, op.args[0], super().plain)
+        argument = next((argument for argument in self._sliced if op.args and argument.is_given(op.args[0])), None)
+        result = super().plain(op) if argument is None else argument.run(op, op.args[0], super().plain)
         self._means.note(op, result)
         return result
 
@@ -129,8 +129,8 @@ class SeparatePipeline(Pipeline):
         return super().opaque(op, owner)
 
     def _join(self, column: Sequence[Any], sizes: list[int]) -> Any:
-        """Rows are joined, along the first axis whose length goes with the micro-batch's. The rest is averaged."""
-        if isinstance(first := column[0], torch.Size):  # As a distribution keeps.
+        """Concatenate on the first axis whose lengths match `sizes`. With no such axis, take the weighted mean."""
+        if isinstance(first := column[0], torch.Size):  # Such as a distribution's `batch_shape`.
             axis = self._row_axis(column, sizes)
             return torch.Size(sum(each[i] for each in column) if i == axis else n for i, n in enumerate(first))
         mean = self._means.of(first)
@@ -154,7 +154,7 @@ class SeparatePipeline(Pipeline):
             if axes[:2] == [0, 1] and has_members:
                 warn_once(_AMBIGUOUS.format(list(shapes[0])), category=RuntimeWarning)
             return skipped + axes[0]
-        return skipped if len(set(shapes)) > 1 else None  # A selection of rows.
+        return skipped if len(set(shapes)) > 1 else None  # Unequal shapes mean selected rows, as from `x[mask]`.
 
 
 def _averaged(column: Sequence[Any], sizes: list[int]) -> Any:

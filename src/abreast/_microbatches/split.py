@@ -1,4 +1,4 @@
-"""The split transform of exact micro-batches. It runs on top of the pipeline, which places what its rules do.
+"""The split transform of exact micro-batches. It runs on top of the pipeline, which places the operations of its rules.
 
 A micro-batch is a split tensor of which only its own piece is present. So the model sees the whole batch's shapes, and
 whatever would need another piece raises. What the model computes without meeting a split tensor, such as a mask, is
@@ -17,9 +17,9 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import CPU
-from abreast._microbatches.cuts import Cut
 from abreast._microbatches.one_piece import OnePiece
 from abreast._microbatches.op_log import UNSEEN_STATE, OpLog
+from abreast._microbatches.sliced_argument import SlicedArgument
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._placement.run import routing
@@ -37,16 +37,16 @@ _HAS_A_SPLIT_RULE = routing.AUTOGRAD | {"arange", "data=", "grad="}
 
 
 class MicrobatchSplit(SplitTransform):
-    """Serves all `count` micro-batches of one call, one after the other."""
+    """One such transform runs all `count` micro-batches of a call, one after the other."""
 
     group: OnePiece
     #: The first argument, if each micro-batch gets its own rows of it.
-    cut: Cut | None = None
+    sliced: SlicedArgument | None = None
 
     def __init__(self, placement: Placement, count: int) -> None:
         super().__init__(OnePiece(placement.devices, count, 0), sharded=True)
         self.placement, self.rows, self.log = placement, even(0, count), OpLog()
-        self.waited = True  # Let rules read indices back. That may stall, but they could not go on otherwise.
+        self.waited = True  # Let rules read indices from the device. It may stall, but there is no fallback here.
         #: The storages of whole tensors that were computed from the batch.
         self.from_batch = weakref.WeakSet[Any]()
         self._draws: list[tuple[seeds.Generators, Tensor | None]] = []
@@ -57,8 +57,8 @@ class MicrobatchSplit(SplitTransform):
         self.group, self._drawn = OnePiece(self.placement.devices, self.group.size, slot), 0
         self.log.start()
 
-    def successor(self) -> Callable[[], MicrobatchSplit]:
-        """Makes transforms that go on from here, in backward. It keeps none of this one's tensors alive."""
+    def backward_factory(self) -> Callable[[], MicrobatchSplit]:
+        """A function that makes transforms like this one, for use in backward. It holds no tensor of the call."""
         names = "group", "rows", "from_batch", "_draws", "_drawn"
         state, aranges, placement = {name: getattr(self, name) for name in names}, dict(self.aranges), self.placement
 
@@ -70,14 +70,14 @@ class MicrobatchSplit(SplitTransform):
         return make
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
-        return nullcontext  # The pipeline pushes a successor.
+        return nullcontext  # The pipeline's context for recomputation makes a new split transform too.
 
     def shelled(self, op: Op) -> Any:
         if op.name == "retain_grad":
             self.group.refuse("retain_grad would keep one micro-batch's gradient", "Use register_hook")
         with self._running(op.name):
-            if self.cut is not None and op.args and self.cut.is_given(op.args[0]):
-                result = self.cut.run(op, op.args[0].pieces[0], self.run_rule)
+            if self.sliced is not None and op.args and self.sliced.is_given(op.args[0]):
+                result = self.sliced.run(op, op.args[0].pieces[0], self.run_rule)
             else:
                 result = self.run_rule(op)
         if not self._depth and isinstance(result, Split) and not self.log.agrees(op):
@@ -86,7 +86,7 @@ class MicrobatchSplit(SplitTransform):
 
     @contextmanager
     def _running(self, name: str) -> Iterator[None]:
-        """An error names the user's operation, and not one that its rule uses."""
+        """Record the outermost operation, so that an error names the user's call and not one that its rule makes."""
         group, outer = self.group, self.group.operation
         group.operation = outer if self._depth else name.strip("_")
         self._depth += 1
@@ -140,7 +140,7 @@ class MicrobatchSplit(SplitTransform):
 
     @contextmanager
     def _same_draws(self, op: Op) -> Iterator[None]:
-        """A draw that is not split, such as noise on a weight, is made once for the batch."""
+        """Give every micro-batch the same numbers for a draw that is not split, such as noise on a weight."""
         if not op.is_random():
             yield
             return
@@ -157,10 +157,10 @@ class MicrobatchSplit(SplitTransform):
             yield
 
     def replica(self, tensor: Tensor, device: torch.device) -> Tensor:
-        return tensor  # The pipeline moves it to the piece that it meets.
+        return tensor  # The pipeline copies it to whichever device needs it.
 
     def cast(self, replica: Tensor, dtype: torch.dtype) -> Tensor:
-        return replica  # It is the leaf itself, whose cast autocast keeps.
+        return replica  # It is the parameter itself, so autocast caches its cast.
 
     def opaque(self, op: Op, owner: Any) -> Any:
         if any(isinstance(x, Split) for x in op.tensors()):
@@ -180,7 +180,7 @@ class MicrobatchSplit(SplitTransform):
         return self.handed_down(op.like(watched), owner).run()
 
     def on_pieces(self, op: Op) -> Any:
-        return super().on_pieces(self.handed_down(op, None))  # The pipeline brings its operands together.
+        return super().on_pieces(self.handed_down(op, None))  # The pipeline copies its operands to one device.
 
     def nested(self, op: Op) -> Any:
         if any(isinstance(tensor, Split) for tensor in leaves((op.args, op.kwargs))):

@@ -14,7 +14,7 @@ from abreast._placement.measure.measure import measure
 from abreast._placement.measure.step import Step
 from abreast._placement.plan.peaks import Peaks
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.planner import Machine, fits_as_it_is, least_scale, to_recompute
+from abreast._placement.plan.planner import Machine, has_fitting_cuts, least_scale, to_recompute
 from abreast._placement.plan.profile import Profile, rescaled
 from abreast._placement.plan.sizes import format_size
 from abreast._placement.run.batches import Arguments, describe, elements_of, rows_of
@@ -24,10 +24,10 @@ _warned: dict[Any, Any] = {}
 
 
 def _largest_batch(step: Step, profile: Profile, machine: Machine, recompute: bool) -> int:
-    """The most rows that fit, or 0. A guess from two measurements is checked by a third."""
+    """The largest batch size that fits, or 0. It is estimated from two measurements, and checked by measuring it."""
 
     def fits(profile: Profile) -> bool:
-        return fits_as_it_is(profile, machine) or (recompute and to_recompute(profile, machine) is not None)
+        return has_fitting_cuts(profile, machine) or (recompute and to_recompute(profile, machine) is not None)
 
     def measured(rows: int) -> Profile | None:
         try:
@@ -35,7 +35,7 @@ def _largest_batch(step: Step, profile: Profile, machine: Machine, recompute: bo
         except Exception:  # The model does not take this batch size, so there is no advice to give about it.
             return None
 
-    rows = rows_of(step.arguments) or 0
+    rows = rows_of(step.arguments)
     few = min(2, rows - 1)
     if few < 1 or (small := measured(few)) is None:
         return 0
@@ -83,7 +83,7 @@ def plan_again(plan: Plan, arguments: Arguments) -> str:
 
 
 def warn_if_backward_may_not_fit(plan: Plan, model: nn.Module, arguments: Arguments, result: Any) -> None:
-    """Backward runs after the call, where abreast cannot add advice to an out-of-memory error. So give it now."""
+    """Warn in forward, because abreast cannot add advice to an out-of-memory error that backward raises."""
     if (estimate := plan._estimate) is None or not any(tensor.requires_grad for tensor in leaves(result)):
         return
     is_inference = all(load.fixed_bytes == load.weight_bytes for load in estimate.loads.values())

@@ -55,7 +55,7 @@ class Planned(NamedTuple):
     """The result of `plan_call`."""
 
     plan: Plan
-    #: With every budget filled in, for the next plan. By then the optimizer's state takes up memory that is free now.
+    #: With every budget filled in. A later plan must reuse these, as the optimizer's state then uses the free memory.
     options: PlanOptions
     #: Whether the call had a backward pass to measure. `generate` has none.
     has_backward: bool
@@ -71,7 +71,7 @@ def _machine(model: nn.Module, arguments: Arguments, options: PlanOptions) -> Ma
         ours[tensor.device] += nbytes_of(tensor)
     budgets = {d: free_memory(d) + ours[d] if size is None else size for d, size in options.budgets.items()}
     first = next(iter(budgets))
-    # Arguments on `meta`, or for another machine, do not say where the real ones will be.
+    # Arguments on `meta`, or for another machine, do not show where the real arguments will be.
     is_example = not tensors or tensors[0].is_meta or (first != CPU and first not in default_devices())
     return Machine(budgets, options.headroom, first if is_example else tensors[0].device)
 

@@ -1,11 +1,11 @@
-"""The Python state that a model and its arguments lead to, so that a run of its code can be undone."""
+"""Saves the Python state that is reachable from a model and its arguments, so that a run of its code can be undone."""
 
 from __future__ import annotations
 
 import io
 import itertools
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FunctionType, GeneratorType, MethodType, ModuleType
@@ -15,16 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from abreast._ops.operands import ATOMS, tensors_in
-from abreast._state.contents import Closed, Parts, has_changed, is_mutable, is_standard, package_of, parts_of, refill
+from abreast._state.contents import Closed, Parts, has_changed, is_mutable, is_standard, package_of, parts_of, undo
 from abreast._state.generators import PythonStates, is_generator
 from abreast._state.modules import is_wrapper
 from abreast._state.variables import CodeSearch, Variable, is_users_class, names_in
 
-# How far to follow attributes of objects that are not modules: far enough for a cache and its layers. Beyond lies the
-# rest of the program, such as a trainer and its data.
+# How far to follow attributes of objects that are not modules: far enough for a cache and its layers, but not into
+# the rest of the program, such as a trainer and its data.
 _HOPS = 2
 # A longer container is a vocabulary or a data set. It is restored, but its items are not looked into.
 _MOST_ITEMS = 10_000
+_TABLES = frozenset({dict, OrderedDict, set})
 _REWINDABLE: tuple[type, ...] = type(iter([])), type(iter(()))
 
 
@@ -41,10 +42,12 @@ class Snapshot:
         # Each mutable value with its parts: those that `roots` hold, and by name those that only code reaches.
         self._held: list[tuple[Any, Parts]] = []
         self._in_code: list[tuple[str, Any, Parts]] = []
+        # Empty dicts and sets, such as a module's dozen tables of hooks. One test of truth shows a change to these.
+        self._empty: list[Any] = []
         self._iterators: list[tuple[str, Any, Any]] = []
         self._rewinders: list[Callable[[], object]] = []
         self._generators: list[Any] = []
-        #: Those that were found. They are not restored.
+        #: The torch generators that were found. `restore` leaves them to the caller.
         self.torch_generators: list[torch.Generator] = []
         self._seen: dict[int, Any] = {}
         # What is yet to be visited: a value, the name that led to it, and the hops so far.
@@ -92,8 +95,12 @@ class Snapshot:
     def _open(self, value: Any, hops: int, is_held: bool) -> None:
         state = getattr(value, "__dict__", value)  # Without one, it may have `__slots__`.
         self._seen[id(state)], parts = state, self._save(state, type(value).__name__, is_held)
+        empty = [item for item in parts.values() if is_held and type(item) in _TABLES and not item]
+        self._empty += empty
+        self._seen.update(zip(map(id, empty), empty, strict=True))
         queue = self._held_queue if is_held else self._code_queue
-        queue.extend((item, key, hops) for key, item in parts.items() if type(item) not in ATOMS)
+        items = zip(parts.items(), map(id, parts.values()), strict=True)
+        queue += [(item, key, hops) for (key, item), at in items if type(item) not in ATOMS and at not in self._seen]
         self._code.add_class(type(value))
 
     def _add_iterator(self, name: str, iterator: Any) -> None:
@@ -110,11 +117,12 @@ class Snapshot:
     def changed(self) -> list[tuple[Any, Parts]]:
         """The values that `restore` would refill, with their saved parts. For an object, that is its `__dict__`."""
         held = [(value, parts) for value, parts in self._held if has_changed(value, parts)]
+        held += [(value, {}) for value in self._empty if value]
         return held + [(value, parts) for _, value, parts in self._in_code if self._has_leftover(value, parts)]
 
-    def restore(self) -> None:
-        for value, parts in self.changed():
-            refill(value, parts)
+    def restore(self, changed: list[tuple[Any, Parts]] | None = None) -> None:
+        """Undo all changes. Pass the result of `changed`, if it is still current, to avoid a second search."""
+        undo(self.changed() if changed is None else changed)
         for rewind in self._rewinders:
             rewind()
 
@@ -134,7 +142,7 @@ class Snapshot:
 
 
 def _position(iterator: Any) -> Any:
-    """Something that changes whenever `iterator` moves on. None if there is no telling."""
+    """Something that changes whenever `iterator` moves on. None if there is no such thing."""
     if isinstance(iterator, itertools.count):
         return repr(iterator)
     if isinstance(iterator, GeneratorType):

@@ -43,6 +43,11 @@ def forward_hook_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def own_children(module: torch.nn.Module) -> Any:
+    """The table, by name, of a module's children. An entry may be None, and a child may have several names."""
+    return module._modules
+
+
 def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any]:
     """What calling `module` runs, hooks included, if it has no `COMPILED_CALL`."""
     return module._call_impl

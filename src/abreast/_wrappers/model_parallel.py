@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from abreast import _torch
 from abreast._devices import CPU, Device, as_device, as_devices
-from abreast._dispatch.gates import for_the_callers_checkpoint
-from abreast._dispatch.stack import current_transform
-from abreast._microbatches.exact import ExactPipeline
-from abreast._microbatches.separate import SeparatePipeline
+from abreast._microbatches.choice import transform_for
 from abreast._ops.op import Op
-from abreast._placement import advice
 from abreast._placement.measure.optimizers import MakeOptimizer
-from abreast._placement.measure.sandbox import unobserved
-from abreast._placement.measure.step import runner_for
+from abreast._placement.placer import Placer, state_dict_of
 from abreast._placement.plan.plan import Plan
 from abreast._placement.plan.sizes import Memory, given_budgets
-from abreast._placement.planning import PlanOptions, plan_call
-from abreast._placement.run import batches, moving
-from abreast._placement.run.crossing import Crossing
-from abreast._placement.run.moving import planning_lock
-from abreast._placement.run.pipeline import Needs
-from abreast._placement.run.placement import Placement, check_names
-from abreast._placement.run.shared import shared_by_calls
-from abreast._placement.run.transform import PlaceTransform
-from abreast._split.tensor import Split
+from abreast._placement.planning import PlanOptions
+from abreast._placement.run import moving
+from abreast._placement.run.placement import check_names
+from abreast._placement.run.shared import before_reading_weights
 from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.multi_device import MultiDeviceWrapper
-
-_ONLY_INFERENCE = (
-    "This call records gradients, but the plan in force has room only for inference, and stays. If you do not mean to "
-    "train, call the model under torch.no_grad()."
-)
 
 
 class ModelParallel(MultiDeviceWrapper):
@@ -57,15 +42,9 @@ class ModelParallel(MultiDeviceWrapper):
     """
 
     _reserved = ("module", "plan", "microbatches")
-    _plan: Plan | None
-    _request: PlanOptions
+    _placer: Placer
     _microbatches: int
     _statistics: str
-    _needs: dict[Hashable, Needs]
-    #: The plan was made for a method that cannot train, such as `generate`, and gives way to the first call that can.
-    _provisional = False
-    #: If the plan has no room for training, the methods that are known not to train. Any other call may need one.
-    _inference: frozenset[str] | None = None
 
     def __init__(
         self,
@@ -89,25 +68,31 @@ class ModelParallel(MultiDeviceWrapper):
         if plan is not None and chosen is not None and (others := [str(d) for d in plan.devices if d not in chosen]):
             raise ValueError(f"The plan uses {others}, which devices={devices!r} leaves out. Pass only the plan.")
         if plan is not None and chosen is None and not isinstance(memory, Mapping):
-            chosen = _present(plan)
-        request = PlanOptions(given_budgets(chosen, memory, present=True), optimizer, recompute, headroom)
-        self._own(_plan=None, _request=request, _statistics=statistics)
+            chosen = _checked_devices(plan)
+        options = PlanOptions(given_budgets(chosen, memory, present=True), optimizer, recompute, headroom)
+        self._own(_placer=Placer(options), _statistics=statistics)
         self.plan = plan
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_placer" not in state:  # Release 0.1.0 kept these on the wrapper.
+            options, plan, is_provisional, forecasts = map(state.pop, ("_request", "_plan", "_provisional", "_needs"))
+            state["_placer"] = Placer(options, plan, is_provisional, forecasts=forecasts)
+        super().__setstate__(state | {"_placer": copy.copy(state["_placer"])})  # `copy.copy` must not share it.
 
     @property
     def plan(self) -> Plan | None:
-        """The plan in force. Assign another to move the model, or None to plan again at the next call."""
-        return self._plan
+        """The current plan. Assign another to move the model, or None to plan again at the next call."""
+        return self._placer.plan
 
     @plan.setter
     def plan(self, plan: Plan | Mapping[str, Device] | None) -> None:
         if plan is not None:
             plan = _as_plan(plan)
-            _present(plan)
+            _checked_devices(plan)
             check_names(plan, self._wrapped)
-        self._own(_plan=plan, _provisional=False, _inference=None, _needs={})
-        if self._moved_to is None:
-            self._place()
+        self._own(_placer=Placer(self._placer.options, plan))
+        self._place()
 
     @property
     def microbatches(self) -> int:
@@ -124,18 +109,16 @@ class ModelParallel(MultiDeviceWrapper):
         pipeline = f", microbatches={self._microbatches}" if self._microbatches > 1 else ""
         return f"devices={[str(device) for device in self._target_devices()]}{pipeline}"
 
-    # Placing
-
     def _target_devices(self) -> Sequence[torch.device]:
-        # A plan's own devices would not do: it may use only the CPU, and `.cuda()` must still leave it alone.
-        return list(dict.fromkeys([*(self._plan.devices if self._plan else ()), *self._request.budgets]))
+        # The budgets' devices count too: a plan may use only the CPU, and `.cuda()` must still leave the model there.
+        return list(dict.fromkeys([*(self.plan.devices if self.plan else ()), *self._placer.options.budgets]))
 
     def _place(self) -> None:
-        if self._plan is not None:
-            moving.move_weights(self._wrapped, self._plan)
+        if self.plan is not None and self._moved_to is None:
+            moving.move_weights(self._wrapped, self.plan)
 
     def _materialize(self, state: Mapping[str, Any] | None, prefix: str = "") -> None:
-        moving.materialize(self._wrapped, self._moved_to or self._plan or CPU, state, prefix)
+        moving.materialize(self._wrapped, self._moved_to or self.plan or CPU, state, prefix)
 
     def to_empty(self, *, device: Device | None = None, recurse: bool = True) -> ModelParallel:
         """Give each tensor on `meta` uninitialized memory on its own device; on the CPU, while there is no plan."""
@@ -144,106 +127,36 @@ class ModelParallel(MultiDeviceWrapper):
 
     def _rename_keys(self, state: dict[str, Any], prefix: str) -> None:
         super()._rename_keys(state, prefix)
-        self._materialize(state, prefix)  # Every way of loading passes here first.
+        self._materialize(state, prefix)  # Both `load_state_dict` and that of a parent module call this first.
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         """As `nn.Module.load_state_dict`. Each tensor goes straight to its device, also in a model built on `meta`."""
         result = super().load_state_dict(state_dict, strict=strict, assign=assign)
-        if self._moved_to is None:
-            self._place()
+        self._place()
         return result
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        with unobserved() if runner_for(self._wrapped) else nullcontext():
-            self._check_copies()
-            state = super().state_dict(*args, **kwargs)
-        # In the middle of a call, a buffer may hold one micro-batch's rows.
-        prefix, before = kwargs.get("prefix", ""), shared_by_calls(self._wrapped).tensors
-        state.update(
-            {prefix + name: x.detach() for name, x in before.items() if isinstance(state.get(prefix + name), Split)}
-        )
-        return state
+        return state_dict_of(self._wrapped, *args, **kwargs)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_copies()
+        before_reading_weights(self._wrapped)
         return super().named_parameters(*args, **kwargs)
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_copies()
+        before_reading_weights(self._wrapped)
         return super().named_buffers(*args, **kwargs)
-
-    def _check_copies(self) -> None:
-        """The caller is about to read the model's tensors, and may think that it has changed one."""
-        if not torch.compiler.is_compiling() and current_transform() is None:
-            shared_by_calls(self._wrapped).check_copies()
-
-    # Running
-
-    def _needs_plan(self, method: str, is_forward: bool) -> bool:
-        if self._plan is None or not torch.is_grad_enabled():
-            return self._plan is None
-        return method not in self._inference if self._inference is not None else self._provisional and is_forward
-
-    def _plan_for(self, method: str, is_forward: bool, arguments: batches.Arguments) -> None:
-        moving.require_data(dict([*self._wrapped.named_parameters(), *self._wrapped.named_buffers()]))
-        try:
-            plan, options, has_backward, is_inference = plan_call(self._wrapped, method, arguments, self._request)
-        except torch.OutOfMemoryError as error:
-            if self._inference is None:
-                raise
-            raise torch.OutOfMemoryError(f"{_ONLY_INFERENCE}\n{error}") from None
-        known = (self._inference or frozenset()) | ({method} if torch.is_grad_enabled() else set())
-        self._own(
-            _plan=plan,
-            _request=options,
-            _provisional=not has_backward and not is_forward,
-            _inference=known if is_inference else None,
-        )
 
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
-        if measuring := runner_for(self._wrapped):
-            return measuring(op)
-        name, is_forward = ".".join([*path, method]), method in ("__call__", "forward")
-        crossing = Crossing(self._wrapped, (args, kwargs), is_forward)
-        tensors = crossing.tensors
-        # A method without tensors is more likely `save` than a step, and measuring would run it twice.
-        if self._moved_to is not None or (self._plan is None and not tensors and not is_forward):
-            return op.run()
-        if (tensors or is_forward) and self._needs_plan(name, is_forward):
-            with planning_lock:
-                if self._needs_plan(name, is_forward):  # Another thread may have made one meanwhile.
-                    self._plan_for(name, is_forward, (args, kwargs))
-        plan = self._plan
-        assert plan is not None
-        placement = moving.move_weights(self._wrapped, plan)
-        if tensors or is_forward:
-            moving.require_data(placement.tensors)
-        home = tensors[0].device if tensors else placement.devices[0]
-        try:
-            call = self._call_for(placement, (name, self.training), (args, kwargs))
-            with for_the_callers_checkpoint():
-                result = call.run(op.func, crossing, home)
-        except torch.OutOfMemoryError as error:
-            raise torch.OutOfMemoryError(f"{error}\n{advice.plan_again(plan, (args, kwargs))}") from error
-        shared_by_calls(self._wrapped).note_copies(call.copied_state)
-        advice.warn_if_backward_may_not_fit(plan, self._wrapped, (args, kwargs), result)
-        return result
-
-    def _call_for(self, placement: Placement, key: Hashable, arguments: batches.Arguments) -> PlaceTransform:
-        count = min(self._microbatches, batches.rows_of(arguments) or 0) if self._microbatches > 1 else 1
-        # Split tensors cannot hold those of a `torch.func` transform, and the whole batch gives the same answer.
-        if count < 2 or (self._statistics == "batch" and _torch.in_func_transform()):
-            return PlaceTransform(placement)
-        kind = ExactPipeline if self._statistics == "batch" else SeparatePipeline
-        return kind(placement, self._needs.setdefault(key, {}), count)
+        make_transform = None if self._moved_to else partial(transform_for, self._microbatches, self._statistics)
+        return self._placer.call(self._wrapped, ".".join([*path, method]), op, make_transform)
 
 
 def _as_plan(plan: Plan | Mapping[str, Device]) -> Plan:
     return plan if isinstance(plan, Plan) else Plan(plan)
 
 
-def _present(plan: Plan) -> list[torch.device]:
+def _checked_devices(plan: Plan) -> list[torch.device]:
     """The devices that `plan` uses, which must be on this machine."""
     for name, device in plan.placement.items():
         try:

@@ -54,6 +54,7 @@ class MultiDeviceWrapper(Wrapper):
         raise NotImplementedError
 
     def _apply(self: S, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> S:
+        """Like `.cuda()`, a move to the kind of device that the model is spread over leaves each tensor in place."""
         devices = self._target_devices()
         main = next((device for device in devices if device.type != "cpu"), devices[0])
         target = fn(torch.empty(0, device=self._moved_to or main)).device
@@ -61,10 +62,10 @@ class MultiDeviceWrapper(Wrapper):
             self._own(_moved_to=target)
             return super()._apply(fn, recurse)
 
-        def staying(tensor: Tensor) -> Tensor:
+        def on_same_device(tensor: Tensor) -> Tensor:
             return fn(tensor) if tensor.is_meta else send(fn(tensor), tensor.device)
 
-        super()._apply(staying, recurse)
+        super()._apply(on_same_device, recurse)
         if self._moved_to is not None:
             self._own(_moved_to=None)
             self._place()

@@ -36,10 +36,12 @@ class Recorder(_torch.TorchDispatchMode):
     def __init__(self, device: torch.device, dry_run: DryRun | None) -> None:
         super().__init__()
         self.device, self.dry_run, self.profile = device, dry_run, Profile()
-        #: Says whose work the running kernel is.
+        #: Gives the layer that the running kernel belongs to.
         self.current_layer: Callable[[], int] = lambda: CALLER
         #: The number of kernels so far, and that number as backward began.
         self.now, self.backward_start = 0, NEVER
+        #: Whether a kernel has made a list of tensors from another, as the `foreach` kernels of optimizers do.
+        self.ran_foreach = False
         self._allocations: dict[int, Allocation] = {}  # By storage.
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self._references: list[weakref.ref[Any]] = []
@@ -67,7 +69,7 @@ class Recorder(_torch.TorchDispatchMode):
         return allocation
 
     def count_as(self, tensor: Tensor, allocation: Allocation) -> Tensor:
-        """Take the memory of `tensor` for `allocation`, though it may be a copy. Returns `tensor`."""
+        """Treat the memory of `tensor` as `allocation`, even if it is a copy of that. Returns `tensor`."""
         self._allocations[key := _torch.storage_id(tensor)] = allocation
         self._references.append(weakref.ref(_storage_of(tensor), lambda _: self._allocations.pop(key, None)))
         return tensor
@@ -80,7 +82,7 @@ class Recorder(_torch.TorchDispatchMode):
         return use
 
     def use_gradient(self, tensor: Tensor, layer: int) -> None:
-        """Record that `layer` uses `tensor` now, if backward made it. Autograd sends it over as soon as it is made."""
+        """Record that `layer` uses `tensor` now, if backward made it. Autograd copies it there right away."""
         if (allocation := self.allocation_of(tensor)) is not None and allocation.start > self.backward_start:
             uses = self._gradient_uses.setdefault(allocation, {})
             if layer not in uses:
@@ -91,7 +93,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        """Run kernels that are the measurement's own."""
+        """Do not record the kernels of a block, because they belong to the measuring and not to the step."""
         before, self._recording = self._recording, False
         try:
             with _torch.no_interception():
@@ -104,7 +106,7 @@ class Recorder(_torch.TorchDispatchMode):
         return self.dry_run.copy(tensor, device) if self.dry_run else tensor.detach().to(device, copy=True)
 
     def stand_in(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """What takes the place of one of the user's tensors, so that the tensor and its gradient are never touched."""
+        """The copy that the step uses in place of the user's `tensor`, so that it and its gradient do not change."""
         if id(tensor) not in self._stand_ins:
             with self.unrecorded():
                 plain, dry_run = _torch.untransformed(tensor), self.dry_run
@@ -138,6 +140,8 @@ class Recorder(_torch.TorchDispatchMode):
         self.now += 1
         layer = self.current_layer()
         made = [self.add(x, layer, origin=op.name) for x in tensors_in(result) if self.allocation_of(x) is None]
+        if made and isinstance(result, list):
+            self.ran_foreach |= any(isinstance(x, list) and tensors_in(x) for x in op.args)
         if layer != CALLER:
             self.profile.layers[layer].flops += _torch.flops_of(op.func, op.args, op.kwargs, result)
             self.profile.layers[layer].bytes_written += sum(each.nbytes for each in made)
@@ -162,8 +166,8 @@ class Recorder(_torch.TorchDispatchMode):
                 self.profile.uses += uses.values()
         return self.profile
 
-    def forget(self) -> None:
-        """Let go of every tensor, and of the cycles that would keep them until the collector runs."""
+    def release(self) -> None:
+        """Drop every tensor, and break the cycles that would keep them alive until the garbage collector runs."""
         self._references.clear()
         self._stand_ins.clear()
         self.current_layer, self.dry_run = lambda: CALLER, None

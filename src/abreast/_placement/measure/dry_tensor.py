@@ -1,7 +1,7 @@
 """Tensors that are on a device and take no memory, for a dry run.
 
 Meta tensors would miss autocast and the device's choice of kernels. Torch's fake tensors see both, but cost several
-times as much per kernel, which an unrolled RNN cannot afford, and stop at the first look at a mask or a length.
+times as much per kernel, which is too slow for an unrolled RNN, and fail when the model reads a mask or a length.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _UNINITIALIZED = frozenset("empty empty_like empty_strided empty_permuted new_em
 
 
 class NeedsData(RuntimeError):
-    """The model's path depends on values that a dry run does not have."""
+    """The model's control flow depends on values that a dry run does not have."""
 
 
 class DryTensor(StandIn):

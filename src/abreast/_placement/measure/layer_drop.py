@@ -10,15 +10,15 @@ from torch import Tensor
 
 from abreast._ops.op import Op
 
-#: Whether such draws come out near 1 or near 0. Which of the two keeps a layer is the model's choice.
+#: Whether such draws come out near 1 or near 0. Either may be the one that keeps a layer.
 Extreme = Literal["high", "low"]
 
 _DRAWS = frozenset({"rand", "rand_like", "uniform_", "bernoulli", "bernoulli_"})
-# One draw may decide for all the layers. A larger one is noise or a mask.
+# One draw may have a number for each layer. A larger draw is noise or a mask.
 _MOST_ELEMENTS = 256
-# Words that the Mersenne Twister tempers into the largest and into a small number. Its next 312 floats come from them.
+# With all 624 words of its state set to one of these, the Mersenne Twister's next 312 floats are near 1, or near 0.
 _WORDS = {"high": 0x12DD9BB3, "low": 1}
-#: After so many forced draws, the model is taken to be drawing until it gets another.
+#: After so many forced draws, the model is assumed to loop until it draws a different number.
 MOST_DRAWS = 2000
 
 
@@ -30,7 +30,7 @@ def may_decide(op: Op, result: Any) -> bool:
 
 
 def value_for(op: Op, extreme: Extreme) -> float:
-    """What such a draw gives."""
+    """The value to which the draw `op` is forced."""
     if op.name in ("bernoulli", "bernoulli_"):
         return float(extreme == "high")
     return 1 - 2**-8 if extreme == "high" else 2**-8

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from abreast._placement.measure.allocations import Recorder
 from abreast._placement.plan.profile import Allocation, Layer
-from abreast._placement.run.placement import is_sealed, named_tensors
+from abreast._placement.run.placement import is_opaque, named_tensors
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class LayerOrder:
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:
         """Record the stand-ins of the model's weights."""
         self._recorder, self._layers = recorder, recorder.profile.layers
-        self._layers.append(Layer([]))  # Work before the first weight is the first layer's.
+        self._layers.append(Layer([]))  # Operations before the first use of a weight belong to this layer.
         self._groups: dict[object, _Group] = {}
         self._groups_of = defaultdict[Allocation | None, list[_Group]](list)
         self._last_user: dict[Allocation, int] = {}
@@ -40,7 +40,7 @@ class LayerOrder:
         for prefix, module in model.named_modules(remove_duplicate=False):
             owner = owners.get(prefix.rpartition(".")[0])
             is_leaf = not list(module.children()) and not isinstance(module, (nn.ParameterList, nn.ParameterDict))
-            if owner is None and (is_sealed(module) or (is_leaf and prefix)):
+            if owner is None and (is_opaque(module) or (is_leaf and prefix)):
                 owner = module
             owners[prefix] = owner
             for name, real, is_parameter in named_tensors(prefix, module):
@@ -60,7 +60,7 @@ class LayerOrder:
         return self._recorder.allocation_of(tensor) in self.parameters
 
     def layer_of(self, tensor: Tensor) -> int:
-        """Where `tensor` is for the running operation. The inputs are with the first layer."""
+        """The layer that holds `tensor`. Inputs are in the first, and a tied weight in the last that used it."""
         allocation = self._recorder.allocation_of(tensor)
         return 0 if allocation is None else max(self._last_user.get(allocation, allocation.layer), 0)
 

@@ -32,14 +32,14 @@ def _attempts(step: Step, failed_lines: Collection[object]) -> Iterator[Attempt]
         for hooks in (False, True) if has_user_hooks(step.model) else (False,):
             yield from (replace(kind, switch_to_training=training, hooks=hooks) for kind in kinds)
     # If one line failed on the whole batch and on a small one too, the batch size was not the cause.
-    needs_whole_batch = len(failed_lines) > 1 and step.has_data() and (rows_of(step.arguments) or 0) > _MORE
+    needs_whole_batch = len(failed_lines) > 1 and step.has_data() and rows_of(step.arguments) > _MORE
     yield from (replace(kind, hooks=True, shadows=False) for kind in kinds)
     for shadows in (True, False) if needs_whole_batch else ():
         yield Attempt(CPU, "real", hooks=True, shadows=shadows, whole_batch=True)
 
 
-def _longest(step: Step, attempt: Attempt) -> tuple[Profile, Attempt]:
-    """One run of the step. If chance may have left layers out, the run that leaves out the fewest."""
+def _most_complete(step: Step, attempt: Attempt) -> tuple[Profile, Attempt]:
+    """Run the step. If random draws may have skipped layers, force them both ways and take the fullest run."""
     best = trace(step, attempt), attempt
     for extreme in ("high", "low"):
         if best[0].unused and best[0].is_random:
@@ -50,11 +50,11 @@ def _longest(step: Step, attempt: Attempt) -> tuple[Profile, Attempt]:
 
 
 def _profile(step: Step, attempt: Attempt) -> Profile:
-    rows = rows_of(step.arguments) or 0
+    rows = rows_of(step.arguments)
     if attempt.kind == "dry" or attempt.whole_batch or rows <= _MORE:
-        profile, _ = _longest(step, attempt)
+        profile, _ = _most_complete(step, attempt)
     else:
-        large, attempt = _longest(step.with_rows(_MORE), attempt)
+        large, attempt = _most_complete(step.with_rows(_MORE), attempt)
         profile = rescaled(trace(step.with_rows(_FEW), attempt), _FEW, large, _MORE, rows)
     called = type(step.model).__name__ + f".{step.method}".removesuffix(".__call__")
     made_for = f"{'training' if profile.has_backward else 'running'} {called}({describe(step.arguments)})"

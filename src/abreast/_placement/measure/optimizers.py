@@ -45,15 +45,14 @@ def _measure(make: MakeOptimizer, like: Tensor, device: torch.device, on_acceler
                 "Pass a class, or something like functools.partial(torch.optim.SGD, momentum=0.9)."
             )
         for group in optimizer.param_groups:
-            # Torch's default on accelerators, which it does not apply to a stand-in.
+            # Torch defaults to `foreach` on accelerators, but would not choose it for a stand-in.
             if on_accelerator and group.get("foreach", False) is None and not group.get("fused"):
                 group["foreach"] = True
         optimizer.step(lambda: torch.zeros((), device=CPU).item())
     made = [x for x in recorder.finish().allocations if x.kind != "weight"]
     # Step counts, of up to 8 bytes, stay on the CPU.
     state = [x.nbytes for x in made if x.end == NEVER and (x.nbytes > 8 or like.numel() < 3)]
-    all_at_once = any(x.origin.startswith("_foreach") for x in made)
-    return _Memory(state, _peak(x for x in made if x.end != NEVER and x.nbytes > 8), all_at_once)
+    return _Memory(state, _peak(x for x in made if x.end != NEVER and x.nbytes > 8), recorder.ran_foreach)
 
 
 def add_optimizer(

@@ -25,8 +25,8 @@ from abreast._placement.measure.tracer import Tracer
 from abreast._placement.plan.profile import CALLER, Allocation, Profile
 from abreast._placement.run import autocast
 from abreast._placement.run.batches import Arguments, first_rows
-from abreast._placement.run.crossing import Crossing
-from abreast._placement.run.scopes import ending_with, watching
+from abreast._placement.run.call_io import CallIO
+from abreast._placement.run.module_calls import cleanup, intercepting
 from abreast._state.generators import PythonStates
 from abreast._state.snapshot import Snapshot
 from abreast._state.tree import leaves
@@ -67,19 +67,19 @@ class Attempt:
     switch_to_training: bool = False
     #: Whether the user's module hooks run.
     hooks: bool = False
-    #: False for a model that tells its modules from their shadows. Its operations still get stand-ins.
+    #: False for a model that fails on shadows, as by comparing modules' ids. Its operations still get stand-ins.
     shadows: bool = True
     #: Unless this is set, a run that computes all values takes only a few rows.
     whole_batch: bool = False
     forced_draws: layer_drop.Extreme | None = None
 
 
-# By thread and model, while that is being measured: what runs a call of its wrapper as part of the step.
+# By the ids of a thread and of the model that it is measuring. See `runner_for`.
 _runners: dict[tuple[int, int], Callable[[Op], Any]] = {}
 
 
 def runner_for(model: nn.Module) -> Callable[[Op], Any] | None:
-    """If this thread is measuring `model`, what runs a method of it. The model, or a hook, may call its wrapper."""
+    """If this thread is measuring `model`, a function that runs a call of its wrapper as part of the measured step."""
     return _runners.get((threading.get_ident(), id(model))) if _runners else None
 
 
@@ -93,14 +93,14 @@ def trace(step: Step, attempt: Attempt) -> Profile:
 
     snapshot = Snapshot([step.model, step.arguments], step.method.rpartition(".")[2], is_leftover)
     with ExitStack() as stack:
-        stack.callback(recorder.forget)
+        stack.callback(recorder.release)
         stack.callback(lambda: step.not_restored.update(snapshot.missed(logs=True)))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(not step.is_inference))
         stack.callback(torch.clear_autocast_cache)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(sandbox(snapshot, device))
-        stack.enter_context(ending_with(partial(_runners.pop, key, None)))
+        stack.enter_context(cleanup(partial(_runners.pop, key, None)))
         stand_in = partial(recorder.stand_in, device=device)
         with recorder, shadows_with_stand_ins(step.model, stand_in, hooks=attempt.hooks) as shadows:
             model, inward = (shadows.root, shadows.inward) if attempt.shadows else (step.model, lambda x: x)
@@ -108,14 +108,14 @@ def trace(step: Step, attempt: Attempt) -> Profile:
                 module.training = True
             tracer = Tracer(step.model, recorder, shadows, on_accelerator and device == CPU, attempt.forced_draws)
             tracer.real_run_may_follow = attempt.kind != "real" and step.has_data()
-            stack.callback(tracer.forget)
+            stack.callback(tracer.release)
 
             def run(op: Op) -> Any:
                 with tracer.active():
                     return inward(op.func)(*op.args, **op.kwargs)
 
             _runners[key] = run
-            with watching(model.modules()):
+            with intercepting(model.modules()):
                 trainable = _run(step, tracer, operator.attrgetter(step.method)(model), inward)
         if step.optimizer is not None:
             add_optimizer(recorder, trainable, step.optimizer, on_accelerator)
@@ -128,8 +128,8 @@ def _run(step: Step, tracer: Tracer, function: Any, inward: Callable[[Any], Any]
     trainable = {key: p for key, p in tracer.order.parameters.items() if p.requires_grad and not step.is_inference}
     for weight, parameter in trainable.items():
         parameter.register_post_accumulate_grad_hook(partial(_accumulate, recorder, weight))
-    crossing = Crossing(step.model, step.arguments, step.method.endswith("__call__"))
-    args, kwargs = inward(crossing.enter(partial(_argument, recorder)))
+    io = CallIO(step.model, step.method, step.arguments)
+    args, kwargs = inward(io.map_inputs(partial(_argument, recorder)))
     if tracer.forced_draws is not None:
         layer_drop.force_host_draws(tracer.forced_draws)
     generators = PythonStates()
@@ -138,14 +138,14 @@ def _run(step: Step, tracer: Tracer, function: Any, inward: Callable[[Any], Any]
     torch.clear_autocast_cache()  # As when the user's own block ends, before backward.
     profile.is_random |= bool(generators.moved())
     tracer.end_call()
-    results = crossing.results_in(result)
+    results = io.outputs_in(result)
     for y in results:
         recorder.use(y, CALLER, keeps_alive=True)
     recorder.backward_start = recorder.now = recorder.now + 1
     if trained := [y for y in results if y.requires_grad and not step.is_inference]:
         _backward(tracer, [y for y in trained if y.ndim == 0] or trained)  # If the model gives its own loss, use that.
     profile.unused = tracer.order.add_unused()
-    # Gradients may accumulate, so each `.grad` is there from the start. Other data may train one that got none here.
+    # Gradients may accumulate, so count each `.grad` from the start. Another batch may reach the unused parameters.
     for weight, parameter in trainable.items():
         size = nbytes_of(parameter if parameter.grad is None else parameter.grad)
         profile.allocations.append(Allocation(weight.layer, size, 0, kind="state"))
@@ -178,7 +178,7 @@ def _backward(tracer: Tracer, results: list[Tensor]) -> None:
         try:
             loss.backward()
         except RuntimeError:
-            if not tracer.freed_a_graph:  # Else the call was a whole step, and returned its loss only to be read.
+            if not tracer.freed_a_graph:  # Otherwise the model ran backward itself, and returned its loss to be logged.
                 raise
 
 

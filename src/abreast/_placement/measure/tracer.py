@@ -1,4 +1,4 @@
-"""The transform under which a step is measured. It gives each operation to the layer whose device would run it."""
+"""The transform under which a step is measured. It assigns each operation to the layer whose device would run it."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from abreast._placement.measure.layer_drop import MOST_DRAWS, Extreme, may_decid
 from abreast._placement.measure.layers import LayerOrder
 from abreast._placement.plan.profile import CALLER, NEVER, Allocation, ModuleCall, Use
 from abreast._placement.run import routing
-from abreast._placement.run.placement import is_sealed
-from abreast._placement.run.scopes import ModuleTransform
+from abreast._placement.run.module_calls import ModuleTransform
+from abreast._placement.run.placement import is_opaque
 from abreast._state.shadows import Shadows
 
 _READS_MEMORY = frozenset({"data_ptr", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__"})
@@ -61,20 +61,20 @@ class Tracer(ModuleTransform):
         self.forced_draws, self._forced = draws, 0
         #: Whether the model has itself run a backward pass that cannot be run again.
         self.freed_a_graph = False
-        #: If so, any error that the model catches is put down to the dry run.
+        #: Whether a real run can be tried next. If so, this dry run is abandoned if the model catches any error.
         self.real_run_may_follow = False
-        self._caught: str | None = None  # An error that the model's real run would not meet.
+        self._caught: str | None = None  # An error that measuring may have caused, and the model may have caught.
         self._names = {module: name for name, module in model.named_modules()}
         self._shadows, self._real = shadows, {shadow: module for module, shadow in shadows.pairs()}
         self._modules: list[nn.Module] = []
         self._running: _Running | None = None
-        self._latest = 0  # The layer that a new tensor would most likely be made beside.
-        self._nodes = [(0, 0)]  # Pairs of a number and a layer, which has the autograd nodes from that number on.
+        self._last_layer = 0  # The layer of the last operation. A tensor that is made from nothing is assigned to it.
+        self._nodes = [(0, 0)]  # (first, layer): the autograd nodes from number `first` on belong to `layer`.
         self._first_uses = WeakIdKeyDictionary()  # By tensor.
         recorder.current_layer = self._current_layer
 
-    def forget(self) -> None:
-        """Let go of the stand-ins. The graph's saved tensors refer to this object."""
+    def release(self) -> None:
+        """Drop the stand-ins, which would otherwise live as long as the graph's saved tensors, which refer to this."""
         for parameter in self.order.parameters.values():
             parameter.grad = None
         self.order.parameters.clear()
@@ -86,15 +86,15 @@ class Tracer(ModuleTransform):
         running, order = self._running, self.order
         if running is None:
             node = _torch.running_node_number()
-            return self._latest if node is None else self._nodes[bisect.bisect(self._nodes, (node, NEVER)) - 1][1]
+            return self._last_layer if node is None else self._nodes[bisect.bisect(self._nodes, (node, NEVER)) - 1][1]
         if running.layer is None:
             op, operands = running.op, running.operands
             module = self._modules[-1] if self._modules else None
             order.note_use(operands, module, together=op.name not in routing.ARITHMETIC)
             if operands:
-                leader = routing.leader(op, operands, op.written(), order.layer_of, order.is_parameter)
-                self._latest = order.layer_of(leader)
-            running.layer = self._latest
+                deciding = routing.deciding_operand(op, operands, op.written(), order.layer_of, order.is_parameter)
+                self._last_layer = order.layer_of(deciding)
+            running.layer = self._last_layer
             for tensor in operands:
                 if use := self.recorder.use(tensor, running.layer, replayable=running.replayable):
                     use.tensor = self._first_uses.setdefault(tensor, use).tensor
@@ -107,17 +107,17 @@ class Tracer(ModuleTransform):
         if self._caught is not None:
             raise NeedsData(f"the model caught an error, and may have taken another path: {self._caught}")
         if self.recorder.dry_run is not None:
-            self.recorder.dry_run.all_values = False  # Backward rarely looks at them.
+            self.recorder.dry_run.all_values = False  # Backward rarely branches on values, so stop computing them.
         for use in self.profile.uses:
             if not use.keeps_alive:
                 use.end = min(use.end, self.recorder.now + 1)
-        self._latest = CALLER
+        self._last_layer = CALLER
         self._nodes.append((_torch.next_node_number(), CALLER))
 
     # Saved tensors
 
     def _saving(self) -> AbstractContextManager[Any]:
-        """Record what autograd saves in a block, and until when, unless the user's own checkpoint takes it."""
+        """Record what autograd saves in a block, and until when, unless the user's own checkpoint handles it."""
         if _torch.saved_tensor_hooks() is not None or _torch.in_func_transform():
             return nullcontext()
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
@@ -149,12 +149,12 @@ class Tracer(ModuleTransform):
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, DryTensor) or self.recorder.allocation_of(tensor) is not None:
             return tensor
-        if _torch.in_func_transform():  # It would take a new stand-in for one of its own tensors.
+        if _torch.in_func_transform():  # A stand-in made inside `torch.func` would be invalid once that returns.
             return self.recorder.known_stand_in(tensor)
         return self.recorder.stand_in(tensor, CPU if tensor.device == CPU else self.device)
 
     def _prepared(self, op: Op) -> Op:
-        """`op` on stand-ins that are on one device. A real mismatch is for the real call to report."""
+        """`op` on stand-ins, all on one device. If the model has a real device mismatch, the real call reports it."""
         op = op.mapped(self._stand_in)
         lengths = op.lengths()
         if lengths is not None and lengths.device != CPU:
@@ -203,7 +203,7 @@ class Tracer(ModuleTransform):
 
     @contextmanager
     def _noting_errors(self) -> Iterator[None]:
-        """The model may catch an error that only measuring causes, and go on by another path."""
+        """Remember an error that measuring may have caused, because the model may catch it and take another path."""
         try:
             yield
         except Exception as error:
@@ -216,27 +216,27 @@ class Tracer(ModuleTransform):
             return self._plain(self._prepared(op))
 
     def _plain(self, op: Op) -> Any:
-        if op.name in routing.AUTOGRAD and op.func.__name__ not in ("__get__", "__set__"):
+        if routing.runs_autograd(op):
             self.profile.has_backward = True
             self.freed_a_graph |= not (op.kwargs.get("retain_graph") or op.kwargs.get("create_graph"))
             with suspended():
                 return op.run()
         operands = op.tensors()
-        if op.name == "device" and operands:  # Most likely for a tensor that is about to be made there.
-            self._latest = self.order.layer_of(operands[0])
+        if op.name == "device" and operands:  # As in `torch.zeros(n, device=x.device)`, whose result is made beside x.
+            self._last_layer = self.order.layer_of(operands[0])
         with self._operation(op, operands, routing.can_replay(op)):
             result = self._execute(op)
         with self.recorder.unrecorded():
             if (dry_run := self.recorder.dry_run) is not None and dry_run.all_values:
                 dry_run.fill_in(op, result)
-            return self._force(op, result) if may_decide(op, result) else result
+            return self._force_draw(op, result) if may_decide(op, result) else result
 
-    def _force(self, op: Op, draw: Tensor) -> Tensor:
+    def _force_draw(self, op: Op, draw: Tensor) -> Tensor:
         self.profile.is_random = True
         if self.forced_draws is not None:
             self._forced += 1
             if self._forced > MOST_DRAWS:
-                raise NeedsData("the model draws until it gets another number")
+                raise NeedsData("the model keeps drawing until it gets a different random number")
             draw.detach().fill_(value_for(op, self.forced_draws))
         return draw
 
@@ -252,7 +252,7 @@ class Tracer(ModuleTransform):
         module, start, first_use = self._real.get(running, running), self.recorder.now, len(self.profile.uses)
         self._modules.append(module)
         try:
-            if is_sealed(module):
+            if is_opaque(module):
                 shadow = self._shadows.of(module)  # Its operations cannot be given stand-ins one by one.
                 with no_modes():
                     weights = list(map(self.recorder.known_stand_in, (*module.parameters(), *module.buffers())))

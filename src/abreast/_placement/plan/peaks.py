@@ -66,7 +66,7 @@ class Peaks:
             torch.zeros_like(tensors).scatter_reduce(0, which, column[copied], how, include_self=False)
             for column, how in ((use_sizes, "amax"), (use_starts, "amin"), (use_ends, "amax"))
         )
-        # At equal times, what ends comes first.
+        # Doubling the times sorts the frees of one kernel before its allocations.
         times = torch.cat([2 * ends, 2 * copy_ends, 2 * starts + 1, 2 * copy_starts + 1])
         changes = torch.cat([-sizes, -copy_sizes, sizes, copy_sizes])
         return max(int(changes[times.argsort()].cumsum(0).max()), 0) if len(times) else 0

@@ -103,7 +103,7 @@ class Plan:
         return cls._of(*planfile.read(text))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan.from_json, (self.to_json(),)  # So that pickles, too, outlive changes to this class.
+        return Plan.from_json, (self.to_json(),)  # The JSON stays readable if this class changes.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and vars(self) == vars(other)

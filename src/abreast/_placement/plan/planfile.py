@@ -89,7 +89,7 @@ def _record(value: Any, where: str, required: Collection[str], optional: Collect
 
 
 def _device(value: Any, where: str) -> torch.device:
-    if isinstance(value, str):  # As people type them: "CUDA: 1", or "1".
+    if isinstance(value, str):  # Release 0.1.0 accepts spellings such as "CUDA: 1" and "1".
         value = "".join(unicodedata.normalize("NFKC", value).lower().split())
         value = int(value) if value.isdecimal() else value
     try:

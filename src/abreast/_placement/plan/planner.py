@@ -1,4 +1,4 @@
-"""From a profile and the budgets to a plan. Nothing here touches a model or a device."""
+"""Makes a plan from a profile and the devices' budgets. Nothing here touches a model or a device."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Machine:
 
 
 def _orders(machine: Machine) -> Iterator[tuple[torch.device, ...]]:
-    """Orders of the devices to try. The CPU comes in only if the accelerators cannot do without it."""
+    """Orders of the devices to try. Those with the CPU come last, so it is used only if nothing else fits."""
     given = tuple(machine.budgets)
     for devices in dict.fromkeys([tuple(device for device in given if device.type != "cpu") or given, given]):
         by_size = (tuple(sorted(devices, key=machine.budgets.__getitem__, reverse=down)) for down in (True, False))
@@ -52,7 +52,7 @@ def _fitting_order(peaks: Peaks, machine: Machine) -> tuple[tuple[torch.device, 
     return None
 
 
-def fits_as_it_is(profile: Profile, machine: Machine) -> bool:
+def has_fitting_cuts(profile: Profile, machine: Machine) -> bool:
     """Whether some cuts keep every device within its budget."""
     return _fitting_order(Peaks(profile), machine) is not None
 
@@ -63,7 +63,7 @@ def to_recompute(profile: Profile, machine: Machine) -> list[str] | None:
     for names in candidate_lists(profile):
 
         def enough(count: int, names: list[str] = names) -> bool:
-            return fits_as_it_is(with_recomputation(profile, set(names[:count])), machine)
+            return has_fitting_cuts(with_recomputation(profile, set(names[:count])), machine)
 
         if enough(len(names)):
             options.append(names[: bisect.bisect_left(range(len(names)), True, key=enough)])

@@ -99,17 +99,17 @@ def rescaled(small: Profile, few: int, large: Profile, many: int, rows: int) -> 
         return groups
 
     def scaled(allocation: Allocation, smaller: int) -> Allocation:
-        # A size is constant, square or proportional. A line through the two points would magnify noise in the data.
+        # Take a size to be constant, linear or quadratic in the rows. A fitted line would magnify chance differences.
         if allocation.kind != "activation" or smaller == allocation.nbytes:
             return allocation
-        is_square = smaller * many**2 == allocation.nbytes * few**2  # As where each row meets every other.
+        is_square = smaller * many**2 == allocation.nbytes * few**2  # As for a matrix of all pairs of rows.
         return replace(allocation, nbytes=round(allocation.nbytes * (rows / many) ** (1 + is_square)))
 
     earlier, new = grouped(small), dict[Allocation, Allocation]()
     weights = {(each.layer, each.nbytes) for each in large.allocations if each.kind == "weight"}
     for key, group in grouped(large).items():
         sizes = [each.nbytes for each in earlier[key]]
-        if len(sizes) != len(group):  # A loop over rows, or a path that the data chose. Only gradients do not grow.
+        if len(sizes) != len(group):  # The runs differ, as with a loop over rows. So scale all but the gradients.
             sizes = [each.nbytes if (each.layer, each.nbytes) in weights else 0 for each in group]
         new.update(zip(group, map(scaled, group, sizes), strict=True))
 

@@ -15,12 +15,12 @@ def parents(name: str) -> list[str]:
 
 
 def _dropped(profile: Profile, call: ModuleCall) -> list[Use]:
-    """The saved tensors that `call` would not keep, as a replay brings them back."""
+    """The saved tensors that `call` would not keep, because backward computes them again."""
     uses = profile.uses[call.uses.start : call.uses.stop]
     return [use for use in uses if use.keeps_alive and use.replayable and use.unpacked is not None]
 
 
-def _is_remade(use: Use, call: ModuleCall) -> bool:
+def _is_recomputed(use: Use, call: ModuleCall) -> bool:
     return use.allocation.replayable and use.allocation.start in call.times
 
 
@@ -32,12 +32,12 @@ def with_recomputation(profile: Profile, names: Collection[str]) -> Profile:
         if call.name not in names or not (dropped := _dropped(profile, call)):
             continue
         replay, release = min(use.unpacked or 0 for use in dropped), max(use.end for use in dropped)
-        remade: dict[Allocation, Allocation] = {}
+        recomputed: dict[Allocation, Allocation] = {}
         for index in call.uses:
             if not (use := uses[index]).replayable:
                 continue
             slowed.add(use.layer)
-            if not _is_remade(use, call):  # The tape holds the module's inputs.
+            if not _is_recomputed(use, call):  # The tape holds the module's inputs.
                 uses[index] = replace(use, end=release, keeps_alive=True)
             elif not use.keeps_alive:  # The tape holds a copy from another device, and not the original.
                 uses[index] = replace(use, end=release)
@@ -45,9 +45,9 @@ def with_recomputation(profile: Profile, names: Collection[str]) -> Profile:
                 uses[index] = replace(use, keeps_alive=False, end=use.start + 1)
             else:
                 old = use.allocation
-                new = remade.setdefault(old, Allocation(old.layer, old.nbytes, replay, replay + 1))
+                new = recomputed.setdefault(old, Allocation(old.layer, old.nbytes, replay, replay + 1))
                 uses[index] = replace(use, allocation=new, start=replay)
-        allocations += remade.values()
+        allocations += recomputed.values()
     for layer in slowed:  # Forward is about a third of a step.
         layers[layer] = replace(layers[layer], flops=layers[layer].flops * 4 // 3)
     return replace(profile, layers=layers, allocations=allocations, uses=uses)
@@ -61,9 +61,9 @@ def candidate_lists(profile: Profile) -> Iterator[list[str]]:
     last_saver = {use.allocation: index for index, use in enumerate(profile.uses) if use.keeps_alive}
     savings, largest = Counter[str](), Counter[str]()
     for call in profile.calls:
-        remade = {use.allocation for use in _dropped(profile, call) if _is_remade(use, call)}
-        savings[call.name] += sum(each.nbytes for each in remade if last_saver[each] in call.uses)
-        largest[call.name] = max(largest[call.name], sum(each.nbytes for each in remade))
+        recomputed = {use.allocation for use in _dropped(profile, call) if _is_recomputed(use, call)}
+        savings[call.name] += sum(each.nbytes for each in recomputed if last_saver[each] in call.uses)
+        largest[call.name] = max(largest[call.name], sum(each.nbytes for each in recomputed))
     candidates = [name for name, saving in savings.most_common() if name and saving > 0]
     limit, before = max((largest[name] for name in candidates), default=0), None
     while small := {name for name in candidates if largest[name] <= limit}:

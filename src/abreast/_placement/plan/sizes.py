@@ -19,10 +19,12 @@ from abreast._devices import Device, as_device, as_devices, default_devices
 Size = int | float | str
 Memory = Size | Mapping[Device, Size]
 
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_UNITS |= {"kilo": 10**3, "mega": 10**6, "giga": 10**9, "tera": 10**12}
+_UNITS |= {"kibi": 2**10, "mebi": 2**20, "gibi": 2**30, "tebi": 2**40}
 # Release 0.1.0 accepts all of these spellings, such as '11,5 GiB' and '12 000 megabytes'.
 _SIZE = re.compile(
-    r"\+?(?P<number>[\d.,][\d.,_' ]*?)(?P<exponent>e[+-]?\d{1,2})?\s*"
-    r"(?P<prefix>kilo|mega|giga|tera|kibi|mebi|gibi|tebi|[kmgt]i?)?(?:b|bytes?)?"
+    rf"\+?(?P<number>[\d.,][\d.,_' ]*?)(?P<exponent>e[+-]?\d\d?)?\s*(?P<unit>{'|'.join(_UNITS)})(?:b|bytes?)?"
 )
 _NOT_A_SIZE = "{!r} is not a memory size. Give bytes, or a size such as '12GB', '11.5 GiB' or '800mb'."
 
@@ -47,9 +49,8 @@ def parse_size(size: Size) -> int:
         match = _SIZE.fullmatch(unicodedata.normalize("NFKC", size).strip().lower())
         if match is None:
             raise ValueError(_NOT_A_SIZE.format(size))
-        prefix = match["prefix"]
-        unit = (1024 if prefix.endswith("i") else 1000) ** ("kmgt".index(prefix[0]) + 1) if prefix else 1
-        amount = _number(match["number"], size, in_bytes=not prefix) * Decimal(f"1{match['exponent'] or ''}") * unit
+        unit = _UNITS[match["unit"]]
+        amount = _number(match["number"], size, in_bytes=unit == 1) * Decimal(f"1{match['exponent'] or ''}") * unit
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         amount = size
     else:
@@ -75,7 +76,7 @@ def _free_on_host() -> int:
         available = None
     if available:
         return 1024 * int(available[1])
-    # Other systems swap sooner than they fail, and have no portable way to say what is free.
+    # Other systems have no portable way to read the free memory. They swap when it runs out, so use the total.
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize // 4
 
 

@@ -1,4 +1,4 @@
-"""Cuts a row of layers into one stage for each device. It knows only numbers."""
+"""Cuts a sequence of layers into one stage for each device. It works on plain numbers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from abreast._devices import CPU
 
-#: Whether a device, by position, can hold the layers from `first` up to `stop`. A part of what fits also fits.
+#: Whether a device, by position, can hold the layers from `first` up to `stop`. If so, it can hold any fewer.
 Fits = Callable[[int, int, int], bool]
 
 # How much slower than the best the slowest device may get, for the sake of less traffic.
@@ -34,12 +34,12 @@ def can_fit(count: int, devices: int, fits: Fits) -> bool:
 
 
 def partition(
-    work: Sequence[float], crossing: Sequence[float], speeds: Sequence[float], fits: Fits
+    work: Sequence[float], cut_cost: Sequence[float], speeds: Sequence[float], fits: Fits
 ) -> list[int] | None:
     """The cuts, from 0 to the number of layers, or None if no cuts fit. A device may get nothing.
 
-    The slowest device is as fast as it can be. Within that, the work is even and `crossing[cut]`, which is in the
-    same unit as `work`, is low.
+    The cuts minimize the time of the slowest device. Among those that come close to that, they even out the work and
+    keep `cut_cost[cut]` low, which is the traffic over a cut in the unit of `work`.
     """
     count, done = len(work), [0.0, *itertools.accumulate(work)]
 
@@ -66,7 +66,7 @@ def partition(
         earliest.insert(0, bisect.bisect_left(done, done[earliest[0]] - 1.001 * time * speed))
 
     # costs[cut] is the least cost of the layers before `cut` on the devices so far: traffic, plus squared work.
-    totals, traffic = (torch.tensor(values, dtype=torch.float64, device=CPU) for values in (done, crossing))
+    totals, traffic = (torch.tensor(values, dtype=torch.float64, device=CPU) for values in (done, cut_cost))
     costs = torch.full_like(totals, math.inf)
     costs[0] = 0
     choices = []

@@ -68,7 +68,7 @@ class _Side:
         self._get: Any = (lambda: tensor) if when_freed is None else weakref.ref(tensor, when_freed)
         self.is_weak = when_freed is not None
         self.reset()
-        self.connected_node = self.node  # While both sides have theirs, the copy's gradient goes to the source.
+        self.connected_node = self.node  # The copy's gradient goes to the source while both keep this `grad_fn`.
 
     @property
     def tensor(self) -> Tensor:
@@ -81,13 +81,13 @@ class _Side:
 
 
 class ArgumentCopies:
-    """A write to a source reaches its copy at once. One to a copy waits until the source is needed, as that is slow."""
+    """A write to a source is copied at once. A write to a copy is copied back only when the source is next used."""
 
     def __init__(self, before_write: Callable[[Tensor, bool], None]) -> None:
-        """The method `before_write` is told of each tensor that is about to be updated, and if it gets other memory."""
+        """The method `before_write` gets each tensor that is about to be updated, and whether it gets other memory."""
         self._before_write: Any = weakref.WeakMethod(before_write)
         self._pairs: list[tuple[_Side, _Side]] = []
-        #: Whether a source may be behind its copy.
+        #: Whether some write to a copy may not have been copied back yet.
         self.is_pending = False
 
     def add(self, source: Tensor, copy: Tensor, *, weak: bool = False) -> None:
@@ -97,7 +97,7 @@ class ArgumentCopies:
 
     @contextmanager
     def tracking(self, pairs: Iterable[tuple[Tensor, Tensor]], *, is_call: bool = False) -> Iterator[None]:
-        """Keep these (source, copy) pairs equal for a block. If it `is_call`, all other pairs end with it too."""
+        """Keep these (source, copy) pairs equal for a block. If `is_call`, all other pairs end with the block too."""
         own = [(_Side(source), _Side(copy)) for source, copy in pairs]
         try:
             self._pairs = [*self._pairs, *own]
@@ -105,7 +105,7 @@ class ArgumentCopies:
             ending = self._pairs if is_call else own
             with no_modes() if ending else nullcontext():
                 for source, copy in reversed(ending):
-                    # Scripts and Functions write without `note_writes`.
+                    # Scripted code and Functions write without a call of `note_writes`, so compare the state too.
                     if copy.is_written or write_state(copy.tensor) != (copy.version, copy.node):
                         self._update(source, copy)
         finally:
@@ -115,11 +115,11 @@ class ArgumentCopies:
     # Gradients
 
     def source_of(self, tensor: Tensor) -> Tensor | None:
-        """The tensor in whose place the user's code has `tensor`, if any."""
+        """The source of which `tensor` is the tracked copy, if there is one."""
         return next((source.tensor for source, copy in self._pairs if copy.tensor is tensor), None)
 
     def original_of(self, tensor: Tensor) -> Tensor:
-        """The tensor that `tensor` stands for in autograd's graph, or else itself."""
+        """The first source to which the gradient of `tensor` goes unchanged, or else `tensor` itself."""
         for source, copy in self._pairs:
             is_connected = copy.tensor is tensor and _node_of(tensor) is copy.connected_node is not None
             if is_connected and source.node is source.connected_node:
@@ -135,7 +135,7 @@ class ArgumentCopies:
                 copy.node = copy.connected_node = tensor.grad_fn
 
     def skip_view_hooks(self, written: Tensor) -> None:
-        """The gradient of a write to a view goes straight to the base, past the view's hooks. So must its copy's."""
+        """After a write to a view, autograd skips the view's hooks. Make a write to a copy of the view do the same."""
         for source, copy in self._pairs if torch.is_grad_enabled() else ():
             view = source.tensor
             if copy.storage == _torch.storage_id(written) and _torch.is_view(view) and _torch.has_hooks(view):
@@ -154,7 +154,7 @@ class ArgumentCopies:
                 self._update(source, copy)
 
     def note_writes(self, op: Op, written: Sequence[Tensor]) -> None:
-        """`op` has written to these tensors."""
+        """Repeat the write of `op` on the sources and copies of the `written` tensors, now or when they are used."""
         for tensor in written if self._pairs else ():
             if op.name in RESHAPES:
                 self._reshape(op, tensor, None)
@@ -162,30 +162,30 @@ class ArgumentCopies:
                 self._propagate(tensor, op.name in REBINDS, None)
 
     def note_dirty(self) -> None:
-        """A Function has returned. Autograd records only now the writes that it has declared with `mark_dirty`."""
+        """Call this after a Function returns, which is when autograd records the writes declared by `mark_dirty`."""
         for source, copy in self._pairs:
-            if _node_of(copy.tensor) is not copy.node and self._cannot_wait(source, copy):
+            if _node_of(copy.tensor) is not copy.node and self._must_update_now(source, copy):
                 self._update(source, copy)
 
-    def _reshape(self, op: Op, tensor: Tensor, came_from: _Side | None) -> None:
+    def _reshape(self, op: Op, tensor: Tensor, origin: _Side | None) -> None:
         for pair in self._pairs:
             for side, other in (pair, pair[::-1]):
-                if side.tensor is tensor and side is not came_from:
+                if side.tensor is tensor and side is not origin:
                     op.replace(input=other.tensor).run()
                     self._reshape(op, other.tensor, other)
 
-    def _propagate(self, tensor: Tensor, rebound: bool, came_from: _Side | None) -> None:
+    def _propagate(self, tensor: Tensor, rebound: bool, origin: _Side | None) -> None:
         storage = _torch.storage_id(tensor)
         for source, copy in self._pairs:
             for side, other in ((source, copy), (copy, source)):
-                if side is not came_from and (side.tensor is tensor if rebound else side.storage == storage):
+                if side is not origin and (side.tensor is tensor if rebound else side.storage == storage):
                     side.is_written, side.is_rebound = True, side.is_rebound or rebound
-                    if side is source or rebound or self._cannot_wait(source, copy):
+                    if side is source or rebound or self._must_update_now(source, copy):
                         self._update(other, side)
                     else:
                         self.is_pending = True
 
-    def _cannot_wait(self, source: _Side, copy: _Side) -> bool:
+    def _must_update_now(self, source: _Side, copy: _Side) -> bool:
         """Whether a write to the copy shows in more tensors than the source, such as in the base of a view."""
         is_tracked_view = _torch.is_view(source.tensor) and source.tensor.requires_grad and copy.tensor.requires_grad
         return copy.is_weak or is_tracked_view or self._is_shared(source)
@@ -199,7 +199,7 @@ class ArgumentCopies:
         )
 
     def _update(self, stale: _Side, written: _Side) -> None:
-        """Repeat on one side the write that the other has had, so that autograd sees as much of it."""
+        """Copy the values of `written` to `stale`. Autograd records this write if it recorded the original one."""
         value, target, rebound = written.tensor, stale.tensor, written.is_rebound
         self._before_write()(target, rebound)
         if rebound:
@@ -216,8 +216,8 @@ class ArgumentCopies:
         self._propagate(target, rebound, stale)
 
     def _reconnect(self, source: _Side, copy: _Side) -> None:
-        """The source is now computed from the copy, but its gradient must still include the copy's later uses."""
-        if self._cannot_wait(source, copy):  # So the write has only just happened, and there are no such uses yet.
+        """After a differentiable copy back, make the source's gradient include the later uses of the copy."""
+        if self._must_update_now(source, copy):  # The write has only just happened, so there are no such uses yet.
             _connect(copy.tensor, source.tensor)
             source.connected_node, copy.connected_node = source.tensor.grad_fn, copy.tensor.grad_fn
         elif not _torch.is_view(source.tensor):

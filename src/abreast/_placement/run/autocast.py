@@ -31,5 +31,5 @@ def using(settings: Settings) -> Iterator[None]:
 
 
 def cpu_following(kind: str) -> AbstractContextManager[None]:
-    """Let the CPU, where it stands in for a device of this type, follow that one's autocast."""
+    """Turn on the CPU's autocast if that of the device type `kind` is on, with the same dtype."""
     return using(tuple(("cpu", on, dtype) for _, on, dtype in settings_of([kind]) if on))

@@ -1,4 +1,4 @@
-"""Some rows of the batch in a call's arguments, and how large those arguments are."""
+"""Takes some rows of the batch from a call's arguments, and describes their sizes."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ from abreast._state.tree import TreeMap, leaves
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def rows_of(arguments: Arguments) -> int | None:
-    """The batch size, if any tensor has an axis."""
-    return Batch(arguments).size()
+def rows_of(arguments: Arguments) -> int:
+    """The batch size, or 0 if no tensor has an axis."""
+    return Batch(arguments).size() or 0
 
 
-def part_of(arguments: Arguments, inward: TreeMap, rows: slice) -> Arguments:
-    """Some rows of the batch. `inward` cuts the tensors, and a list with an item for each row is cut too."""
+def part_of(arguments: Arguments, slicer: TreeMap, rows: slice) -> Arguments:
+    """Some rows of the batch. `slicer` cuts the tensors, and a list with an item for each row is cut too."""
     batch = Batch(arguments)
     total, tensors = batch.size(), {id(x) for x, _ in batch.with_rows()}
 
     def cut(value: Any) -> Any:
         is_list = isinstance(value, list) and not isinstance(value, MemberAxis)
         is_per_row = is_list and len(value) == total and tensors.isdisjoint(map(id, value))
-        return value[rows] if is_per_row else inward(value)
+        return value[rows] if is_per_row else slicer(value)
 
     return tuple(map(cut, arguments[0])), {name: cut(value) for name, value in arguments[1].items()}
 

@@ -17,9 +17,10 @@ from abreast._ops.operands import map_operands
 from abreast._placement.plan.plan import Plan
 from abreast._placement.run.placement import Placement, named_tensors
 
-#: Held while a plan is made, which changes the process's random state for a time, and while weights move.
+#: Held while weights move, and while a plan is made, because measuring uses the process's random generators.
 planning_lock = threading.RLock()
 
+# The parameters that have changed device, and the optimizers that have moved their state since the last such change.
 _moved = WeakIdKeyDictionary()
 _up_to_date: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
@@ -31,9 +32,9 @@ def move_weights(model: nn.Module, plan: Plan) -> Placement:
     def where(tensor: Tensor) -> torch.device:
         # A plain tensor in a parameter's place is the caller's own, which `functional_call` has put there.
         is_callers = id(tensor) in placement.parameters and not isinstance(tensor, nn.Parameter)
-        return tensor.device if tensor.is_meta or is_callers else placement.home(tensor)
+        return tensor.device if tensor.is_meta or is_callers else placement.device_of(tensor)
 
-    misplaced = [x for x in placement.tensors.values() if x.device != placement.home(x) and x.device != where(x)]
+    misplaced = [x for x in placement.tensors.values() if placement.device_of(x) != x.device != where(x)]
     if not misplaced:
         return placement
     if _torch.in_ddp_forward() and any(tensor.requires_grad for tensor in misplaced):
@@ -58,11 +59,11 @@ def require_data(tensors: Mapping[str, Tensor]) -> None:
 
 def materialize(model: nn.Module, where: Plan | torch.device, state: Mapping[str, Any] | None, prefix: str) -> None:
     """Give uninitialized memory to the tensors on `meta` that `state` has values for; without `state`, to all."""
-    home = Placement(where, model).home if isinstance(where, Plan) else lambda _: where
+    device_of = Placement(where, model).device_of if isinstance(where, Plan) else lambda _: where
     for item in model.named_modules(remove_duplicate=False):
         for name, tensor, _ in named_tensors(*item):
             if tensor.is_meta and (state is None or _can_fill(tensor, state.get(prefix + name))):
-                _allocate(tensor, home(tensor))
+                _allocate(tensor, device_of(tensor))
 
 
 def _can_fill(tensor: Tensor, value: Any) -> bool:
@@ -87,7 +88,7 @@ def _has_moved(*ids: int) -> bool:
 
 
 def _move_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    # Every optimizer of the process comes here, and what follows would break a compiled step's graph.
+    # This hook runs for every optimizer. Return early in a compiled step, because the code below breaks its graph.
     if torch.compiler.is_compiling() and not _has_moved(*[id(p) for g in optimizer.param_groups for p in g["params"]]):
         return
     if optimizer in _up_to_date:
@@ -103,9 +104,9 @@ def _move_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _note_moved(parameters: Iterable[Tensor]) -> None:
-    """These have changed device. Have any optimizer that already has state for them move it, at its next step.
+    """Have each optimizer move its state for these parameters to their new devices, at its next step.
 
-    That is Adagrad from the start, and any optimizer that was resumed before the model's first call.
+    Adagrad has state before the model's first call, and so does an optimizer that was loaded from a checkpoint.
     """
     _torch.before_optimizer_step(_move_state)
     _moved.update((parameter, None) for parameter in parameters)

@@ -35,12 +35,12 @@ from abreast._placement.run.transform import PlaceTransform
 from abreast._state.tree import leaves
 
 #: The devices that needed each tensor of the last micro-batch, by the order in which the tensors were made.
-#: It is the forecast for the next one. A wrong forecast only costs time.
-Needs = dict[int, set[torch.device]]
+#: The next micro-batch is expected to need the same. A wrong forecast only costs time.
+Forecast = dict[int, set[torch.device]]
 
 
 class _Fork(torch.autograd.Function):
-    """The identity, with a token. Backward does not pass here until it has passed the token's `_Join`."""
+    """Returns an empty token and its input. Its backward waits for that of the `_Join` that takes the token."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,6 +53,8 @@ class _Fork(torch.autograd.Function):
 
 
 class _Join(torch.autograd.Function):
+    """Returns its first input. The tokens only add edges to the graph."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, *tokens: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -66,68 +68,65 @@ class _Join(torch.autograd.Function):
 class Pipeline(PlaceTransform):
     """A subclass's `run_function` cuts the batch, runs each part inside `microbatch`, and joins the results."""
 
-    def __init__(self, placement: Placement, needs: Needs, stage: torch.device | None = None) -> None:
+    def __init__(self, placement: Placement, forecast: Forecast, stage: torch.device | None = None) -> None:
         super().__init__(placement)
         #: The device that the running micro-batch has reached.
         self.stage = stage or placement.devices[0]
-        self._expected, self._needed = needs, Needs()
-        self._made: list[weakref.ref[Tensor]] = []
+        self._forecast, self._needed = forecast, Forecast()
+        self._tensors: list[weakref.ref[Tensor]] = []
         self._numbers: dict[int, int] = {}
-        self._shared = 0  # The first so many of `_made` are weights and arguments, which all micro-batches use.
+        self._shared_count = 0  # `_tensors` begins with this many weights and arguments, shared by all micro-batches.
         self._tokens: list[Tensor] = []
         self._forked: dict[int, tuple[Tensor, Tensor]] = {}  # By id, each result of a `_Fork` and its input.
-        self._joins: dict[int, tuple[Tensor, Sequence[Tensor], Callable[..., Any], Callable[..., Any]]] = {}
+        self.joins: dict[int, tuple[Tensor, Sequence[Tensor], Callable[..., Any], Callable[..., Any]]] = {}
 
     def start(self, arguments: Any) -> None:
         """Send the weights and arguments that other devices will need, while all are idle."""
         self._number([*self.placement.tensors.values(), *leaves(arguments)])
-        self._shared = len(self._made)
-        for number, devices in self._expected.items():
-            if number < self._shared and (tensor := self._made[number]()) is not None:
-                for device in devices & self.ranks.keys() - {tensor.device}:
-                    super().follow(tensor, device)
+        self._shared_count = len(self._tensors)
+        for number, devices in self._forecast.items():
+            if number < self._shared_count and (tensor := self._tensors[number]()) is not None:
+                for device in devices & self.positions.keys() - {tensor.device}:
+                    super().copy_to(tensor, device)
 
     @contextmanager
     def microbatch(self, arguments: Any) -> Iterator[None]:
-        """Run one micro-batch, and make its needs the forecast for the next."""
+        """Run one micro-batch, and make the copies that it needed the forecast for the next."""
         self.stage, self._needed = self.placement.devices[0], {}
-        del self._made[self._shared :]
+        del self._tensors[self._shared_count :]
         self._number(leaves(arguments))
         yield
-        self._expected.clear()
-        self._expected.update(self._needed)
+        self._forecast.clear()
+        self._forecast.update(self._needed)
 
     def ordered_in_backward(self, results: Sequence[Tensor]) -> list[Tensor]:
-        """A micro-batch's results, with a backward that waits for the next one's. Autograd would interleave them."""
-        self._tokens, held = [], list(results)
+        """Aliases of `results` whose backward waits for the next micro-batch's. Autograd would interleave the two."""
+        self._tokens, forked = [], list(results)
         if self.ran_autograd or not torch.is_grad_enabled() or not _torch.is_eager():
-            return held
+            return forked
         for index, tensor in enumerate(results):
             if tensor.requires_grad and not self.placement.is_parameter(tensor):
                 with suspended():
-                    token, held[index] = _Fork.apply(tensor)
+                    token, forked[index] = _Fork.apply(tensor)
                 self._tokens.append(token)
-                self._forked[id(held[index])] = held[index], tensor
-        return held
+                self._forked[id(forked[index])] = forked[index], tensor
+        return forked
 
     def join_parts(
         self, parts: Sequence[Tensor], join: Callable[..., Any], cut: Callable[..., Any], whole: Tensor | None = None
     ) -> Tensor:
         """The batch's tensor, from one of each micro-batch: `whole`, or by default `join(parts)`.
 
-        `join` also makes its gradient from theirs, and `cut(gradient)` gives each its share.
+        `join` also makes its gradient from those of the parts, and `cut(gradient)` gives each part's share.
         """
         whole = join([send(part, parts[0].device) for part in parts]) if whole is None else whole
-        self._joins[id(whole)] = whole, parts, join, cut
+        self.joins[id(whole)] = whole, parts, join, cut
         return whole
 
-    def must_hand_out(self, result: Tensor, home: torch.device) -> bool:
-        return result.device != home or id(result) in self._joins
-
-    def hand_out(self, result: Tensor, home: torch.device) -> Tensor:
-        if id(result) not in self._joins:
-            return result if result.device == home else super().hand_out(result, home)
-        _, parts, join, cut = self._joins[id(result)]
+    def new_output(self, result: Tensor, output_device: torch.device) -> Tensor:
+        if id(result) not in self.joins:
+            return result if result.device == output_device else super().new_output(result, output_device)
+        _, parts, join, cut = self.joins[id(result)]
         sources = [self._forked.get(id(part), (None, part))[1] for part in parts]
         likes: list[dict[str, Any]] = [
             {"size": part.shape, "dtype": part.dtype, "device": part.device} for part in parts
@@ -135,26 +134,26 @@ class Pipeline(PlaceTransform):
 
         def gradient(grads: Sequence[Tensor | None]) -> Tensor:
             pairs = zip(grads, likes, strict=True)
-            return join([send(torch.zeros(**like) if grad is None else grad, home) for grad, like in pairs])
+            return join([send(torch.zeros(**like) if grad is None else grad, output_device) for grad, like in pairs])
 
         def shares(_: Any, grad: Tensor) -> list[Tensor]:
             return [send(share, like["device"]) for share, like in zip(cut(grad), likes, strict=True)]
 
         forks = [part.grad_fn for part in parts if id(part) in self._forked]
-        return originals.stands_for(send(result, home), sources, gradient, shares, by_way_of=forks)
+        return originals.stands_for(send(result, output_device), sources, gradient, shares, by_way_of=forks)
 
-    def successor(self) -> Callable[[], Pipeline]:
+    def backward_factory(self) -> Callable[[], Pipeline]:
         return partial(Pipeline, self.placement, {}, self.stage)
 
     def _number(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             if self._number_of(tensor) is None:
-                self._numbers[id(tensor)] = len(self._made)
-                self._made.append(weakref.ref(tensor))
+                self._numbers[id(tensor)] = len(self._tensors)
+                self._tensors.append(weakref.ref(tensor))
 
     def _number_of(self, tensor: Tensor) -> int | None:
-        number = self._numbers.get(id(tensor), len(self._made))
-        return number if number < len(self._made) and self._made[number]() is tensor else None
+        number = self._numbers.get(id(tensor), len(self._tensors))
+        return number if number < len(self._tensors) and self._tensors[number]() is tensor else None
 
     def execute(self, op: Op, written: Sequence[Tensor]) -> Any:
         if self._tokens and not written and torch.is_grad_enabled():
@@ -168,41 +167,42 @@ class Pipeline(PlaceTransform):
         return result
 
     def _with_tokens(self, op: Op) -> Op:
-        """Join the last micro-batch's tokens to this one's first trainable weight, which its backward reaches last."""
+        """Attach the last micro-batch's tokens to this one's first trainable weight, which backward reaches last."""
         operands = op.tensors()
         weight = next((x for x in operands if x.requires_grad and self.placement.is_parameter(x)), None)
-        if weight is None or len(operands) < 2 or op.name.endswith("=") or not _torch.is_eager():
+        if weight is None or len(operands) < 2 or not _torch.is_eager():
             return op
         tokens, self._tokens = self._tokens, []
         with suspended():
             joined = _Join.apply(weight, *tokens)
         return op.mapped(lambda x: joined if x is weight else x)
 
-    def follow(self, tensor: Tensor, device: torch.device) -> Tensor:
+    def copy_to(self, tensor: Tensor, device: torch.device) -> Tensor:
         if (number := self._number_of(tensor)) is not None:
             self._needed.setdefault(number, set()).add(device)
-        if self.ranks[device] > self.ranks[self.stage]:
+        if self.positions[device] > self.positions[self.stage]:
             self._advance(device)
-        elif self._expected and self.copy_on(tensor, device) is None:
-            way = "back to" if self.ranks[device] < self.ranks[tensor.device] else "late to"
+        elif self._forecast and self._existing_copy(tensor, device) is None:
+            way = "back to" if self.positions[device] < self.positions[tensor.device] else "late to"
             note_fallback("copy", f"from {tensor.device} {way} {device}, which stalls the pipeline")
-        return self._relay(tensor, device)
+        return self._copy_from_nearest(tensor, device)
 
     def _advance(self, device: torch.device) -> None:
-        """Move on to the next stage, and take along all that it or a later one is expected to need."""
-        self.stage, rank = device, self.ranks[device]
-        for number, devices in self._expected.items():
-            if self._shared <= number < len(self._made) and any(self.ranks.get(d, 0) >= rank for d in devices):
-                tensor = self._made[number]()
-                if tensor is not None and self.ranks.get(tensor.device, rank) < rank:
-                    self._relay(tensor, device)
+        """Make `device` the current stage, and copy to it every tensor that it or a later stage is expected to need."""
+        self.stage, position = device, self.positions[device]
+        for number, devices in self._forecast.items():
+            is_needed = any(self.positions.get(each, 0) >= position for each in devices)
+            if is_needed and self._shared_count <= number < len(self._tensors):
+                tensor = self._tensors[number]()
+                if tensor is not None and self.positions.get(tensor.device, position) < position:
+                    self._copy_from_nearest(tensor, device)
 
-    def _relay(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """Copy from the nearest stage that has it. Those further back are busy with later micro-batches."""
-        between = self.placement.devices[self.ranks[tensor.device] + 1 : self.ranks[device]]
-        nearest = next((x for d in reversed(between) if (x := self.copy_on(tensor, d)) is not None), tensor)
-        return self.copied(tensor, device, nearest)
+    def _copy_from_nearest(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """Copy `tensor` from the nearest stage that has it. Earlier stages are busy with later micro-batches."""
+        between = self.placement.devices[self.positions[tensor.device] + 1 : self.positions[device]]
+        nearest = next((x for d in reversed(between) if (x := self._existing_copy(tensor, d)) is not None), tensor)
+        return self.cached_copy(tensor, device, nearest)
 
-    def copy_on(self, tensor: Tensor, device: torch.device) -> Tensor | None:
-        """The copy that `follow` has made on `device`, if any."""
+    def _existing_copy(self, tensor: Tensor, device: torch.device) -> Tensor | None:
+        """The copy that `copy_to` has made on `device`, if any."""
         return self.copies.made_from(tensor).get(device)

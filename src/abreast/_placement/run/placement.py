@@ -1,8 +1,9 @@
-"""A plan applied to a model: the device of each parameter and buffer, and the modules that need watching."""
+"""A plan applied to a model: the device of each parameter and buffer, and what holds while each module runs."""
 
 from __future__ import annotations
 
 import difflib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,11 +14,12 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._dispatch.stack import PLACE
 from abreast._placement.plan.plan import Plan
+from abreast._state.contents import package_of
 from abreast._state.modules import is_wrapper
 
 
-def is_sealed(module: nn.Module) -> bool:
-    """Whether the module's operations are hidden from a call, as scripted code's and a DataParallel's are."""
+def is_opaque(module: nn.Module) -> bool:
+    """Whether a transform cannot see the operations inside `module`: it is scripted, or a DataParallel, say."""
     return isinstance(module, torch.jit.ScriptModule) or (is_wrapper(module) and module._level <= PLACE)
 
 
@@ -53,13 +55,13 @@ def check_names(plan: Plan, model: nn.Module) -> None:
 class ModulePlacement:
     """What holds while one module runs."""
 
-    #: Where all its work is done. Only for a module that has no weights to follow, or is sealed.
+    #: Where all its work is done. Set only for a module that has no weights, or that `is_opaque`.
     device: torch.device | None = None
-    #: Tied weights that live elsewhere, by id, and the device where this module works on a copy of them.
-    borrowed: dict[int, torch.device] = field(default_factory=dict)
+    #: For the id of each tied weight that lives on another device: the device where this module uses a copy of it.
+    tied_weights: dict[int, torch.device] = field(default_factory=dict)
     recompute: bool = False
-    #: The device to make current as it starts. The user's own module may launch a custom kernel.
-    current: torch.device | None = None
+    #: The device to make current as it starts, because a module of the user's may launch a custom kernel.
+    current_device: torch.device | None = None
 
 
 class Placement:
@@ -68,70 +70,71 @@ class Placement:
     def __init__(self, plan: Plan, model: nn.Module) -> None:
         self.model, self.devices = model, plan.devices
         self.modules: dict[nn.Module, None] = {}
-        self.rooms: dict[nn.Module, ModulePlacement] = {}
+        #: Only the modules whose calls must be intercepted are here.
+        self.by_module = defaultdict[nn.Module, ModulePlacement](ModulePlacement)
+        #: The parameters and buffers by name, and the ids of the parameters.
         self.tensors: dict[str, Tensor] = {}
         self.parameters: set[int] = set()
-        self._homes: dict[int, torch.device] = {}
+        self._planned, self._recompute = dict(plan.placement), set(plan.recompute)
+        self._device_by_id: dict[int, torch.device] = {}
+        # Each name of a parameter, with its module and the device that the plan gives to that name.
+        self._parameter_uses: dict[str, tuple[nn.Module, int, torch.device | None]] = {}
+        self._opaque: dict[nn.Module, str] = {}
+        self._add_module("", model, None)
+        self._place_parameter_uses()
+        self._place_opaque_modules()
 
-        placement, inherited = plan.placement, dict[str, torch.device | None]()
-        seats: list[tuple[nn.Module, Tensor, torch.device]] = []
-        unseated: dict[str, Tensor] = {}
-        recompute, is_torn = set(plan.recompute), False
-        for prefix, module in model.named_modules(remove_duplicate=False):
-            device = inherited[prefix] = placement.get(prefix) or inherited.get(prefix.rpartition(".")[0])
-            self.modules[module] = None
-            if prefix in recompute:
-                self._room(module).recompute = True
-            if prefix and prefix in placement and not [*module.parameters(), *module.buffers()]:
-                self._room(module).device = device
-            if is_sealed(module):
-                self._room(module)
-            is_users = not type(module).__module__.startswith("torch.")
-            if is_users and prefix and prefix in placement:
-                self._room(module).current = device
-            for name, tensor, is_parameter in named_tensors(prefix, module):
-                self.tensors[name] = tensor
-                if is_parameter:
-                    self.parameters.add(id(tensor))
-                if seat := placement.get(name, device):
-                    seats.append((module, tensor, seat))
-                    if is_users and is_parameter:
-                        self._room(module).current = seat
-                    home = self._homes.setdefault(id(tensor), seat)
-                    if seat != home:
-                        is_torn = True
-                        self._homes[id(tensor)] = min(home, seat, key=self.devices.index)
-                elif is_parameter:
-                    unseated[name] = tensor
-        if missing := [name for name, tensor in unseated.items() if id(tensor) not in self._homes]:
+    def _add_module(self, prefix: str, module: nn.Module, device: torch.device | None) -> bool:
+        """Add `module`, whose parent is on `device`, and all below it. Returns whether it has parameters or buffers."""
+        is_named, has_weights = prefix in self._planned, False
+        device = self._planned[prefix] if is_named else device
+        self.modules[module] = None
+        if prefix in self._recompute:
+            self.by_module[module].recompute = True
+        if is_opaque(module):
+            self._opaque.setdefault(module, prefix)
+        is_users = package_of(module) != "torch"
+        if is_users and prefix and is_named:
+            self.by_module[module].current_device = device
+        for name, tensor, is_parameter in named_tensors(prefix, module):
+            key, planned, has_weights = id(tensor), self._planned.get(name, device), True
+            self.tensors[name] = tensor
+            if planned and (earlier := self._device_by_id.setdefault(key, planned)) != planned:
+                self._device_by_id[key] = min(earlier, planned, key=self.devices.index)
+            if is_parameter:
+                self.parameters.add(key)
+                self._parameter_uses[name] = module, key, planned
+                if is_users and planned:
+                    self.by_module[module].current_device = planned
+        for name, child in _torch.own_children(module).items():
+            if child is not None:
+                has_weights |= self._add_module(f"{prefix}.{name}" if prefix else name, child, device)
+        if prefix and is_named and not has_weights:
+            self.by_module[module].device = device
+        return has_weights
+
+    def _place_parameter_uses(self) -> None:
+        """A tied weight lives on the first of its devices, and modules on the others use a copy."""
+        uses, actual = self._parameter_uses, self._device_by_id
+        if missing := [name for name, (_, key, _) in uses.items() if key not in actual]:
             raise ValueError(
-                f"The plan gives no device to {_some(missing)} of {type(model).__name__}. "
+                f"The plan gives no device to {_some(missing)} of {type(self.model).__name__}. "
                 "Name them or a module that holds them, add '' for all the rest, or plan again for this model."
             )
-        if is_torn:
-            self._lend(seats)
-        self._check_sealed(model)
+        local = {(module, key) for module, key, device in uses.values() if device == actual[key]}
+        for module, key, device in uses.values():
+            if device and (module, key) not in local:
+                self.by_module[module].tied_weights[key] = device
 
-    def _room(self, module: nn.Module) -> ModulePlacement:
-        return self.rooms.setdefault(module, ModulePlacement())
-
-    def _lend(self, seats: list[tuple[nn.Module, Tensor, torch.device]]) -> None:
-        """A tied weight lives on the first of its devices, and modules on the others borrow it."""
-        at_home = {(module, id(tensor)) for module, tensor, seat in seats if seat == self.home(tensor)}
-        for module, tensor, seat in seats:
-            if (module, id(tensor)) not in at_home and id(tensor) in self.parameters:
-                self._room(module).borrowed[id(tensor)] = seat
-
-    def _check_sealed(self, model: nn.Module) -> None:
-        for module in filter(is_sealed, self.rooms):
-            homes = {self.home(tensor) for tensor in (*module.parameters(), *module.buffers())}
-            if len(homes) > 1:
-                name = next(name for name, each in model.named_modules() if each is module)
+    def _place_opaque_modules(self) -> None:
+        for module, name in self._opaque.items():
+            devices = {self.device_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
+            if len(devices) > 1:
                 raise ValueError(
-                    f"The plan cuts through {name or type(model).__name__!r}, which is scripted or wrapped, and so "
-                    f"runs as a whole. Put it on one device, not on {sorted(map(str, homes))}."
+                    f"The plan cuts through {name or type(module).__name__!r}, which is scripted or wrapped, and so "
+                    f"runs as a whole. Put it on one device, not on {sorted(map(str, devices))}."
                 )
-            self.rooms[module].device = next(iter(homes), None)
+            self.by_module[module].device = next(iter(devices), None)
 
     @cached_property
     def _storages(self) -> set[int]:
@@ -145,6 +148,6 @@ class Placement:
         """Whether `tensor` is one of the model's parameters, or a view of one."""
         return id(_torch.view_base(tensor)) in self.parameters or id(tensor) in self.parameters
 
-    def home(self, tensor: Tensor) -> torch.device:
+    def device_of(self, tensor: Tensor) -> torch.device:
         """Where a parameter or buffer lives. A buffer that the plan leaves out is on the first device."""
-        return self._homes.get(id(tensor), self.devices[0])
+        return self._device_by_id.get(id(tensor), self.devices[0])

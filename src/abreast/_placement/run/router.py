@@ -1,4 +1,4 @@
-"""Each operation of a placed model runs where its weights are, and its operands follow."""
+"""Runs each operation of a placed model on the device of its weights, and copies its other operands there."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ from abreast._devices import CPU, as_device, send
 from abreast._dispatch.stack import suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
-from abreast._placement.run import autocast, backward, conversions, routing
+from abreast._placement.run import autocast, backward, routing
 from abreast._placement.run.argument_copies import SETS_REQUIRES_GRAD, ArgumentCopies, overwrite
-from abreast._placement.run.draws import note_draw
+from abreast._placement.run.module_calls import ModuleTransform
 from abreast._placement.run.placement import ModulePlacement, Placement
-from abreast._placement.run.scopes import ModuleTransform
+from abreast._placement.run.shared import shared_state
 from abreast._placement.run.tape import Tapes
 from abreast._state.seeds import own_draws
 
 _NO_MODULE = ModulePlacement()
 _device_of = operator.attrgetter("device")
 _TO_NUMPY = frozenset({"numpy", "__array__"})
-# A copy of a leaf is no leaf, so these run on the caller's own tensor.
-_ABOUT_LEAVES = SETS_REQUIRES_GRAD | {"grad", "grad=", "is_leaf", "register_post_accumulate_grad_hook"}
-_SPECIAL = conversions.NAMES | _TO_NUMPY | routing.AUTOGRAD | _ABOUT_LEAVES
+# A differentiable copy of a leaf is not a leaf, so these run on the caller's own tensor.
+_LEAF_OPERATIONS = SETS_REQUIRES_GRAD | {"grad", "grad=", "is_leaf", "register_post_accumulate_grad_hook"}
+_SPECIAL = routing.CONVERSIONS | _TO_NUMPY | routing.AUTOGRAD | _LEAF_OPERATIONS
 _SPECIAL |= {"_pack_padded_sequence", "data=", "register_hook"}
 
 
@@ -39,21 +39,21 @@ class Router(ModuleTransform):
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        self.ranks = {device: rank for rank, device in enumerate(placement.devices)}
+        self.positions = {device: index for index, device in enumerate(placement.devices)}
         self.copies = Copies()
-        #: That of the innermost running module that has a device of its own, or a tied weight on another.
+        #: Belongs to the innermost running module that has a fixed device, or a tied weight on another device.
         self.module_placement = _NO_MODULE
-        self.tapes = Tapes(placement) if any(each.recompute for each in placement.rooms.values()) else None
+        self.tapes = Tapes(placement) if any(each.recompute for each in placement.by_module.values()) else None
         self.argument_copies = ArgumentCopies(self._before_unrecorded_write)
         self.ran_autograd = False
-        self._from_host: set[int] = set()  # The storages of copies of CPU arguments, whose `numpy()` must work.
-        self._borrowed: list[tuple[Tensor, weakref.ref[Tensor]]] = []  # Weights and their copies on other devices.
-        self._refusal: str | None = None
-        # If the plan has both the CPU and accelerators, their type. The CPU follows its autocast.
-        self._cpu_follows = next((d.type for d in placement.devices if d != CPU), None) if CPU in self.ranks else None
+        self._cpu_argument_copies: set[int] = set()  # By storage. `numpy()` must work on these, as on the arguments.
+        self._weight_copies: list[tuple[Tensor, weakref.ref[Tensor]]] = []  # Each weight, and a copy of it.
+        self._refusal: str | None = None  # An error that was raised into the model's code, which may catch it.
+        # Set if the plan has both the CPU and accelerators. Operations on the CPU then use the accelerators' autocast.
+        self._accelerator_type = next((d.type for d in placement.devices if d != CPU and CPU in self.positions), None)
 
-    def resuming(self) -> backward.Resume:
-        """The way to run more of the user's code as from here, after the call has ended."""
+    def backward_context(self) -> backward.Context:
+        """The context for the user's code that runs in backward, with the placement of the module that runs now."""
         raise NotImplementedError
 
     def _update_saved(self) -> None:
@@ -65,12 +65,12 @@ class Router(ModuleTransform):
         if name in routing.METADATA:
             return op.run()
         if name in _SPECIAL:
-            if name in routing.AUTOGRAD and op.func.__name__ != "__get__":
+            if routing.runs_autograd(op):
                 self.ran_autograd = True
                 self._update_saved()
                 with suspended():
-                    return routing.with_gradients_at_outputs(op, self._gradient_to).run()
-            if name in _ABOUT_LEAVES and (source := self.argument_copies.source_of(op.args[0])) is not None:
+                    return routing.with_gradients_at_outputs(op, self.positions).run()
+            if name in _LEAF_OPERATIONS and (source := self.argument_copies.source_of(op.args[0])) is not None:
                 return self._run_on_source(op, source)
             op = self._adapted(op)
         operands, written = op.tensors(), op.written()
@@ -82,7 +82,7 @@ class Router(ModuleTransform):
                 self.argument_copies.skip_view_hooks(tensor)
         if self.module_placement is _NO_MODULE and len(devices := set(map(_device_of, operands))) < 2:
             if devices:
-                self._work_on(*devices)
+                self._set_current_device(*devices)
             result = self.execute(op, written)
         else:
             result = self._route(op, operands, written)
@@ -91,7 +91,7 @@ class Router(ModuleTransform):
         return result
 
     def _run_on_source(self, op: Op, source: Tensor) -> Any:
-        """Run one of `_ABOUT_LEAVES` on the tensor that its operand is a copy of."""
+        """Run one of `_LEAF_OPERATIONS` on the tensor that its operand is a copy of."""
         copy = op.args[0]
         if op.name == "grad=" and op.args[1] is not None:
             op = op.replace(value=send(op.args[1], source.device))
@@ -103,15 +103,15 @@ class Router(ModuleTransform):
             self.argument_copies.add(result, result := send(result, copy.device))
         return result
 
-    def _work_on(self, device: torch.device) -> None:
-        """The current device follows the work, because custom kernels are launched on it."""
+    def _set_current_device(self, device: torch.device) -> None:
+        """Make `device` current, because custom kernels are launched on the current device."""
         index = device.index
-        if index is not None and device in self.ranks and index != torch.accelerator.current_device_index():
+        if index is not None and device in self.positions and index != torch.accelerator.current_device_index():
             torch.accelerator.set_device_index(index)
 
     def execute(self, op: Op, written: Sequence[Tensor]) -> Any:
         """Run an operation whose operands are on one device."""
-        kind = self._cpu_follows
+        kind = self._accelerator_type
         casts = kind and torch.is_autocast_enabled(kind) and any(x.is_cpu and x.ndim for x in op.tensors())
         if not casts and not op.is_random():
             return op.run() if self.tapes is None else self.tapes.run(op, written)
@@ -121,20 +121,20 @@ class Router(ModuleTransform):
     def _draws_on(self, device: Any, maybe_unused: bool = False) -> AbstractContextManager[None]:
         """Two devices that were seeded alike would draw the same mask, so each draw gets a seed from the CPU."""
         device = None if device is None else as_device(device, present=False)
-        if device not in self.ranks or len(self.ranks) == 1:
+        if device not in self.positions or len(self.positions) == 1:
             return nullcontext()
         if device != CPU and not maybe_unused:
-            note_draw(self.placement.model, [device, self.placement.devices[0]])
+            shared_state(self.placement.model).note_draw([device, self.placement.devices[0]])
         return own_draws(device, maybe_unused=maybe_unused)
 
     def _before_write(self, tensor: Tensor, rebound: bool = False) -> None:
-        """Drop what was made from `tensor`, which is about to be written, or else `rebound` to other memory."""
+        """Drop the copies of `tensor`, which is about to be written to, or `rebound` to other memory."""
         self.copies.drop(tensor, rebound=rebound)
         if self.tapes is not None:
             self.tapes.before_writing(tensor)
 
     def _before_unrecorded_write(self, tensor: Tensor, rebound: bool = False) -> None:
-        """Likewise for a write that abreast makes, which a replay would not repeat."""
+        """`_before_write`, for a write that abreast itself makes, and that recomputation would not repeat."""
         self._before_write(tensor, rebound)
         if self.tapes is not None:
             self.tapes.treat_as_inputs([tensor])
@@ -142,41 +142,37 @@ class Router(ModuleTransform):
     def _adapted(self, op: Op) -> Op:
         """The same operation, as it would behave if the plan's devices were one."""
         if op.name == "_pack_padded_sequence" and (lengths := op.lengths()) is not None:
-            return op.replace(lengths=self.copies.on(lengths, CPU)) if self._moves(lengths) else op
-        if op.name in _TO_NUMPY:
-            return op.replace(input=op.args[0].cpu()) if _torch.storage_id(op.args[0]) in self._from_host else op
+            return op.replace(lengths=self.copies.on(lengths, CPU)) if self._is_movable(lengths) else op
+        if op.name in _TO_NUMPY and _torch.storage_id(op.args[0]) in self._cpu_argument_copies:
+            return op.replace(input=op.args[0].cpu())
         if op.name == "register_hook" and not _torch.is_fsdp_hook(hook := op["hook"]):
-            op = op.replace(hook=backward.tensor_hook(hook, self.resuming(), op.args[0].device))
-            # On the caller's tensor, it runs after the caller's own hooks.
+            op = op.replace(hook=backward.tensor_hook(hook, self.backward_context(), op.args[0].device))
+            # Register it on the caller's tensor, so that it runs after the hooks that the caller has put there.
             return op.replace(input=self.argument_copies.original_of(op.args[0]))
         if op.name == "data=":
             self._refuse_sharing(*op.args)
-        return conversions.without_move(op, self.ranks) if op.name in conversions.NAMES else op
+        return routing.without_move(op, self.positions) if op.name in routing.CONVERSIONS else op
 
     def _refuse_sharing(self, target: Tensor, value: Any) -> None:
-        """A value from another device is copied, which would not do for one that the model goes on using."""
-        if isinstance(value, Tensor) and target.device != value.device and target.device in self.ranks:
+        """Raise for `target.data = weight` across devices. On one device the two would share memory from then on."""
+        if isinstance(value, Tensor) and target.device != value.device and target.device in self.positions:
             for name, tensor in self.placement.tensors.items():
-                if tensor.device in self.ranks and _torch.storage_id(tensor) == _torch.storage_id(value):
+                if tensor.device in self.positions and _torch.storage_id(tensor) == _torch.storage_id(value):
                     self._refusal = (
                         f"Assigning to .data would share the memory of {name!r}, on {value.device}, with a tensor on "
                         f"{target.device}. Use copy_ for a copy, or assign the Parameter itself to tie the two."
                     )
                     raise RuntimeError(self._refusal)
 
-    def _gradient_to(self, gradient: Tensor, output: Tensor) -> Tensor:
-        return send(gradient, output.device) if {gradient.device, output.device} <= self.ranks.keys() else gradient
-
-    def _moves(self, tensor: Tensor) -> bool:
+    def _is_movable(self, tensor: Tensor) -> bool:
         # Every kernel takes a scalar from the CPU as it is.
-        return tensor.device in self.ranks and not (tensor.ndim == 0 and tensor.device == CPU)
+        return tensor.device in self.positions and not (tensor.ndim == 0 and tensor.device == CPU)
 
     def _location(self, tensor: Tensor) -> torch.device:
-        """Where `tensor` counts as being. A tied weight is where the plan puts the running module."""
-        borrowed = self.module_placement.borrowed
-        if not borrowed:
+        """The device of `tensor`. For a tied weight, it is the device that the plan gives to the running module."""
+        if not (tied := self.module_placement.tied_weights):
             return tensor.device
-        return borrowed.get(id(tensor)) or borrowed.get(id(_torch.view_base(tensor))) or tensor.device
+        return tied.get(id(tensor)) or tied.get(id(_torch.view_base(tensor))) or tensor.device
 
     def _device_for(self, op: Op, movable: Sequence[Tensor], written: Sequence[Tensor]) -> torch.device:
         if written:
@@ -185,62 +181,59 @@ class Router(ModuleTransform):
             return self.module_placement.device
         if len(movable) == 1:
             return movable[0].device
-        return self._location(
-            routing.leader(op, movable, (), lambda x: self.ranks[self._location(x)], self.placement.is_parameter)
-        )
+        position, is_parameter = lambda x: self.positions[self._location(x)], self.placement.is_parameter
+        return self._location(routing.deciding_operand(op, movable, (), position, is_parameter))
 
-    def follow(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """`tensor` on `device`, to be read. It crosses the link once."""
-        return self.copied(tensor, device, tensor)
+    def copy_to(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """`tensor` on `device`, only to be read. It is copied there at most once in a call."""
+        return self.cached_copy(tensor, device, tensor)
 
-    def copied(self, tensor: Tensor, device: torch.device, nearest: Tensor) -> Tensor:
+    def cached_copy(self, tensor: Tensor, device: torch.device, nearest: Tensor) -> Tensor:
         """The call's copy of `tensor` on `device`. If there is none yet, it is made from `nearest`."""
 
         def make() -> Tensor:
             copy = send(nearest, device)
             if self.placement.holds(tensor):
-                self._borrowed.append((tensor, weakref.ref(copy)))
+                self._weight_copies.append((tensor, weakref.ref(copy)))
             return copy
 
         return tensor if tensor.device == device else self.copies.get(tensor, device, make)
 
     def _route(self, op: Op, operands: list[Tensor], written: Sequence[Tensor]) -> Any:
         lengths = op.lengths()
-        movable = [tensor for tensor in operands if tensor is not lengths and self._moves(tensor)]
-        if not movable or op.name in routing.NO_MOVES or op.func.__name__ == "__get__":
+        movable = [tensor for tensor in operands if tensor is not lengths and self._is_movable(tensor)]
+        if not movable or op.name in routing.NO_MOVES or routing.is_getter(op):
             return self.execute(op, written)
         device = self._device_for(op, movable, written)
-        if device not in self.ranks:
+        if device not in self.positions:
             return self.execute(op, written)
-        away = [tensor for tensor in movable if tensor.device != device]
-        result, copies = self._run_on(device, op, away, written)
-        if written or not away:
+        result, copies = self._run_on(device, op, movable, written)
+        if written or not copies:
             return result
-        # A view must be of the operand itself, or writes to the one would not reach the other.
-        sources = {_torch.storage_id(copy): source for source, copy in zip(away, copies, strict=True)}
+        # If the result is a view of a copy, run again beside the operand, so that a write to the view reaches it.
+        sources = {_torch.storage_id(copies[id(x)]): x for x in movable if id(x) in copies}
         for output in tensors_in(result):
             if (source := sources.get(_torch.storage_id(output))) is not None:
-                return self._run_on(source.device, op, [x for x in movable if x.device != source.device], ())[0]
+                return self._run_on(source.device, op, movable, ())[0]
         return result
 
-    def _run_on(
-        self, device: torch.device, op: Op, away: list[Tensor], written: Sequence[Tensor]
-    ) -> tuple[Any, list[Tensor]]:
-        """Run `op` on `device`, with copies of the operands that are `away`. Returns its result and those copies."""
-        self._work_on(device)
-        if not away:
-            return self.execute(op, written), []
-        copies = {id(tensor): self.follow(tensor, device) for tensor in away}
+    def _run_on(self, device: torch.device, op: Op, movable: list[Tensor], written: Sequence[Tensor]) -> Any:
+        """Run `op` on `device`. Returns its result, and the copies that it used, by the id of their operand."""
+        self._set_current_device(device)
+        remote = [tensor for tensor in movable if tensor.device != device]
+        copies = {id(tensor): self.copy_to(tensor, device) for tensor in remote}
+        if not copies:
+            return self.execute(op, written), copies
         result = self.execute(op.mapped(lambda x: copies.get(id(x), x)), [copies.get(id(x), x) for x in written])
-        if op.name in ("data=", "grad=", "set_"):  # The copy now belongs to another tensor.
-            for tensor in away:
+        if op.name in ("data=", "grad=", "set_"):  # Another tensor now uses the copy's memory, so stop caching it.
+            for tensor in remote:
                 self.copies.made_from(tensor).pop(device, None)
-        stale = {id(copies[id(tensor)]): tensor for tensor in written if id(tensor) in copies}
-        for tensor in stale.values():
+        originals = {id(copies[id(tensor)]): tensor for tensor in written if id(tensor) in copies}
+        for tensor in originals.values():
             copy = copies[id(tensor)]
             self._before_unrecorded_write(tensor)
             overwrite(tensor, copy, differentiable=torch.is_grad_enabled() and copy.requires_grad, bump_version=True)
-        return map_operands(lambda x: stale.get(id(x), x), result) if stale else result, [copies[id(x)] for x in away]
+        return map_operands(lambda x: originals.get(id(x), x), result) if originals else result, copies
 
 
 def _drawn_on(op: Op) -> Any:

@@ -1,7 +1,7 @@
 """Keeps a saved copy of a tied weight equal to the weight.
 
 After `weight.data.mul_(2)` between forward and backward, backward on one device reads the new values. A copy that
-autograd has saved on another device must follow, or one gradient would mix old and new values.
+autograd has saved on another device must be updated too, or one gradient would mix old and new values.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class _SavedCopy(Watch):
         source = self._source()
         if source is None or _torch.storage_id(source) == _torch.storage_id(self.values.tensor):
             return True
-        # `weight.data = other` needs no comparison.
+        # The weight has other memory, as after `weight.data = other`, so copy it again without comparing.
         tensor.data, self.values = send(source.data, tensor.device, copy=True), Fingerprint(source)
         return False
 

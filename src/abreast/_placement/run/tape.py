@@ -28,7 +28,7 @@ from abreast._placement.run.placement import Placement
 from abreast._state import seeds
 
 # Takes the place of each tensor in a recorded operation, so that the record keeps none alive.
-_BLANK = torch.empty(0, device="meta")
+_PLACEHOLDER = torch.empty(0, device="meta")
 _MODIFIED = (
     "A tensor that a recomputed module needs for its gradient was modified by an inplace operation before backward. "
     "Make that operation out of place, or run backward first."
@@ -40,7 +40,7 @@ _CHANGED = (
 
 
 class _Input:
-    """An operand that no operation of the tape made, as it was when it was read."""
+    """An operand from outside the tape. It is cloned if the call later writes to it."""
 
     __slots__ = ("__weakref__", "fingerprint", "requires_grad", "tensor", "version")
 
@@ -73,7 +73,7 @@ class _Step:
 
     def replay(self, results: dict[int, Tensor]) -> None:
         """Run the operation on the earlier `results`, and add its own."""
-        # One object stays one object: attention takes another path if its query, key and value are the same.
+        # A repeated operand must be one object: attention takes another path if its query is its key and value.
         fetched = {x: x.fetch(i in self.written) for i, x in enumerate(self.operands) if isinstance(x, _Input)}
         values = (results[x] if isinstance(x, int) else fetched[x] for x in self.operands)
         with torch.set_grad_enabled(self.grad_enabled), autocast.using(self.casts), seeds.drawing_from(self.generators):
@@ -82,7 +82,7 @@ class _Step:
 
 
 class _Tape:
-    """One call of a module. It lives for as long as the graph refers to it."""
+    """The recorded operations of one call of a module. It lives for as long as the graph refers to it."""
 
     def __init__(self) -> None:
         self.steps: list[_Step] = []
@@ -110,13 +110,13 @@ class _Tape:
         saved: list[tuple[Tensor, int]] = []
         results: dict[int, Tensor] = {}
         last_use = {x: n for n, step in enumerate(self.steps) for x in step.operands if isinstance(x, int)}
-        with saved_tensors_hooks(lambda x: saved.append((x.detach(), _torch.version(x))), lambda _: _BLANK):
+        with saved_tensors_hooks(lambda x: saved.append((x.detach(), _torch.version(x))), lambda _: _PLACEHOLDER):
             for position, step in enumerate(self.steps):
                 step.replay(results)
                 for number in (*step.operands, *step.results):
                     if isinstance(number, int) and last_use.get(number, position) <= position:
                         results.pop(number, None)
-        found, saved[:] = list(saved), []  # The replay's own graph holds the hook, and so this list.
+        found, saved[:] = list(saved), []  # The replay's graph holds the hook, which would keep these tensors alive.
         if [(tensor.shape, tensor.dtype) for tensor, _ in found] != self.saved:
             raise RuntimeError(
                 "A recomputed module saved other tensors in backward than in forward. Perhaps a backend setting "
@@ -163,7 +163,7 @@ class Tapes:
             self._paused = before
 
     def treat_as_inputs(self, tensors: Sequence[Tensor]) -> None:
-        """Keep these instead of computing them again, because a replay would miss what is done to them."""
+        """Keep these tensors instead of recomputing them, because a replay would not repeat the writes to them."""
         for tensor in tensors:
             self._results.pop(_torch.storage_id(tensor), None)
 
@@ -181,9 +181,9 @@ class Tapes:
         storage = _torch.storage_id(tensor)
         if storage not in self._fingerprints and self._placement.holds(tensor) and is_readable(tensor):
             self._fingerprints[storage] = Fingerprint(_torch.view_base(tensor))
-        held = _Input(tensor, self._fingerprints.get(storage))
-        self._inputs.setdefault(storage, weakref.WeakSet()).add(held)
-        return held
+        operand = _Input(tensor, self._fingerprints.get(storage))
+        self._inputs.setdefault(storage, weakref.WeakSet()).add(operand)
+        return operand
 
     def run(self, op: Op, written: Sequence[Tensor]) -> Any:
         """Run an operation, and record it if a tape is open."""
@@ -201,21 +201,21 @@ class Tapes:
             self.before_writing(tensor)
         self.treat_as_inputs([tensor for tensor in written if numbers[id(tensor)] is None])
         generators = seeds.generators_of(self._devices) if op.is_random() else {}
-        # It has no transform, which would keep the call alive.
-        blank = Op(op.func, *map_operands(lambda _: _BLANK, (op.args, op.kwargs)))
+        # Leave out `op.transform`, which would keep the call's tensors alive.
+        recorded = Op(op.func, *map_operands(lambda _: _PLACEHOLDER, (op.args, op.kwargs)))
         saved_before = len(tape.saved)
         with saved_tensors_hooks(tape.pack, tape.unpack):
             result = op.run()
 
-        results = [None if _torch.storage_id(x) in outside else self._note(x) for x in tensors_in(result)]
+        results = [None if _torch.storage_id(x) in outside else self._add_result(x) for x in tensors_in(result)]
         if written or len(tape.saved) > saved_before or any(number is not None for number in results):
             positions = {i for i, tensor in enumerate(tensors) if any(tensor is x for x in written)}
             operands = [sources[id(tensor)] for tensor in tensors]
             casts = autocast.settings_of(self._kinds)
-            tape.steps.append(_Step(blank, operands, positions, results, torch.is_grad_enabled(), casts, generators))
+            tape.steps.append(_Step(recorded, operands, positions, results, torch.is_grad_enabled(), casts, generators))
         return result
 
-    def _note(self, tensor: Tensor) -> int:
+    def _add_result(self, tensor: Tensor) -> int:
         self._count += 1
         entry = weakref.ref(tensor), self._count, tensor.requires_grad
         self._results.setdefault(_torch.storage_id(tensor), {})[id(tensor)] = entry

@@ -1,8 +1,8 @@
-"""A call of a placed model: its way in and out, and the code in it that is not a single operation."""
+"""One call of a placed model: moves its arguments and results, and runs its modules and autograd Functions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -20,71 +20,68 @@ from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._placement.run import autocast, backward, saved
 from abreast._placement.run.argument_copies import write_state
-from abreast._placement.run.crossing import Crossing
-from abreast._placement.run.placement import is_sealed
-from abreast._placement.run.results import for_the_caller
+from abreast._placement.run.call_io import CallIO, copy_results
+from abreast._placement.run.module_calls import intercepting
+from abreast._placement.run.placement import is_opaque
 from abreast._placement.run.router import Router
-from abreast._placement.run.scopes import watching
 from abreast._state import seeds
 
 
 class PlaceTransform(Router):
-    """`run` is the whole call. What autograd runs later, such as a hook or a checkpoint, gets a `successor`."""
+    """`run` is the whole call. Code that runs in backward, such as a hook or a checkpoint, gets a new transform."""
 
     #: After `run`: the results that are copies of the model's parameters or buffers.
-    copied_state: Sequence[Tensor] = ()
+    returned_weights: Sequence[Tensor] = ()
+    #: The ids of the results that were joined from micro-batches. They need `new_output` even on the right device.
+    joins: Container[int] = ()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        backward.install()
-        current = torch.accelerator.current_device_index() if self.ranks.keys() - {CPU} else None
-        guard = torch.accelerator.device_index(current)
+        _torch.wrap_module_backward_hooks(backward.module_hook)
+        current = torch.accelerator.current_device_index() if self.positions.keys() - {CPU} else None
+        guard, placement = torch.accelerator.device_index(current), self.placement
         try:
-            with watching(self.placement.rooms), padding_zeroed(self.placement.modules), guard, super().active():
+            with intercepting(placement.by_module), padding_zeroed(placement.modules), guard, super().active():
                 yield
             self._update_saved()
         finally:
             self.copies.clear()
 
-    def run(self, func: Callable[..., Any], crossing: Crossing, home: torch.device) -> Any:
-        """Run the user's `func`, with arguments from any device. The results come back on `home`."""
-        arrivals: list[tuple[Tensor, Tensor]] = []
+    def run(self, func: Callable[..., Any], io: CallIO, output_device: torch.device) -> Any:
+        """Run the user's `func`, with arguments from any device. The results come back on `output_device`."""
+        moved_arguments: list[tuple[Tensor, Tensor]] = []
 
-        def arrive(tensor: Tensor) -> Tensor:
+        def move_argument(tensor: Tensor) -> Tensor:
             if tensor.device == self.placement.devices[0] or self.placement.holds(tensor):
                 return tensor
             with recording() if tensor.requires_grad else nullcontext():
-                arrivals.append((tensor, copy := originals.sent(tensor, self.placement.devices[0])))
+                moved_arguments.append((tensor, copy := originals.sent(tensor, self.placement.devices[0])))
             if tensor.device == CPU:
-                self._from_host.add(_torch.storage_id(copy))
+                self._cpu_argument_copies.add(_torch.storage_id(copy))
             return copy
 
-        args, kwargs = crossing.enter(arrive)
-        with self.argument_copies.tracking(arrivals, is_call=True), self.active():
+        args, kwargs = io.map_inputs(move_argument)
+        with self.argument_copies.tracking(moved_arguments, is_call=True), self.active():
             result = self.run_function(Op(func, args, kwargs))
-            if self._refusal is not None:  # The model caught it, and took a path that one device would not have.
+            if self._refusal is not None:  # The model caught this error, which one device would not have raised.
                 raise RuntimeError(self._refusal)
-        for source, reference in self._borrowed:
-            if (copy := reference()) is not None:  # Autograd has saved it.
+        for source, reference in self._weight_copies:
+            if (copy := reference()) is not None:  # It is still alive, so autograd has saved it.
                 saved.watch(source, copy)
-        away = [x for x in crossing.results_in(result) if x.device in self.ranks and self.must_hand_out(x, home)]
-        given = for_the_caller(
-            away, [pair for pair in arrivals if pair[0].device == home], partial(self.hand_out, home=home)
-        )
-        self.copied_state = [given[id(x)].detach() for x in away if self.placement.holds(x)]
-        return crossing.leave(result, lambda x: given.get(id(x), x))
+        on_devices = [x for x in io.outputs_in(result) if x.device in self.positions]
+        moving = [x for x in on_devices if x.device != output_device or id(x) in self.joins]
+        arguments = [pair for pair in moved_arguments if pair[0].device == output_device]
+        outputs = copy_results(moving, arguments, partial(self.new_output, output_device=output_device))
+        self.returned_weights = [outputs[id(x)].detach() for x in moving if self.placement.holds(x)]
+        return io.map_outputs(result, lambda x: outputs.get(id(x), x))
 
-    def must_hand_out(self, result: Tensor, home: torch.device) -> bool:
-        """Whether the caller cannot have `result` as it is."""
-        return result.device != home
-
-    def hand_out(self, result: Tensor, home: torch.device) -> Tensor:
-        """What the caller gets for `result`."""
+    def new_output(self, result: Tensor, output_device: torch.device) -> Tensor:
+        """A copy of `result` on `output_device`, which the caller can use in autograd as if it were `result`."""
         with recording() if result.requires_grad else nullcontext():  # It may be a parameter, under `no_grad`.
-            return backward.pass_hooks_on(result, originals.sent(result, home))
+            return backward.move_hooks(result, originals.sent(result, output_device))
 
     def run_function(self, op: Op) -> Any:
-        """Run the user's function, once its arguments have arrived."""
+        """Run the user's function, once its arguments are on the first device."""
         return op.run()
 
     # Code that is not a single operation
@@ -92,86 +89,86 @@ class PlaceTransform(Router):
     def opaque(self, op: Op, owner: Any) -> Any:
         if _torch.is_backward_hook(owner):
             return op.run()
-        movable = list({id(tensor): tensor for tensor in op.tensors() if self._moves(tensor)}.values())
+        movable = list({id(tensor): tensor for tensor in op.tensors() if self._is_movable(tensor)}.values())
         return self._opaque_on(self._device_for(op, movable, ()) if movable else None, op, owner)
 
     def _opaque_on(self, device: torch.device | None, op: Op, owner: Any) -> Any:
         operands = {id(tensor): tensor for tensor in op.tensors()}.values()
-        moving = [] if device is None else [x for x in operands if self._moves(x) and x.device != device]
-        away = [(x, self._lent(x, device or CPU)) for x in moving]
-        copies, marks = {id(source): copy for source, copy in away}, [write_state(copy) for _, copy in away]
-        op = Op(op.func, *map_operands(lambda x: copies.get(id(x), x), (op.args, op.kwargs))) if away else op
+        moving = [] if device is None else [x for x in operands if self._is_movable(x) and x.device != device]
+        pairs = [(x, self._function_input(x, device or CPU)) for x in moving]
+        copies, states = {id(source): copy for source, copy in pairs}, [write_state(copy) for _, copy in pairs]
+        op = Op(op.func, *map_operands(lambda x: copies.get(id(x), x), (op.args, op.kwargs))) if pairs else op
         unrecorded = nullcontext() if self.tapes is None else self.tapes.paused(list(operands))
-        self._work_on(device or CPU)
-        with self.argument_copies.tracking(away):
+        self._set_current_device(device or CPU)
+        with self.argument_copies.tracking(pairs):
             with unrecorded, self.listening():
                 result = op.run()
             returned = set(map(_torch.storage_id, tensors_in(result)))
-            escaped = [(source, copy) for source, copy in away if _torch.storage_id(copy) in returned]
-            for source, _ in escaped:  # The model may write to its copy from now on.
+            kept = [(source, copy) for source, copy in pairs if _torch.storage_id(copy) in returned]
+            for source, _ in kept:  # The Function returned the copy, so the model may write to it.
                 self.copies.made_from(source).clear()
         self.argument_copies.note_dirty()
-        for pair in escaped:
+        for pair in kept:
             self.argument_copies.add(*pair, weak=True)
-        backward.place_function(op, away, result, self.resuming(), owner)
+        backward.place_function(op, pairs, result, self.backward_context(), owner)
         sources = {
-            id(copy): source for (source, copy), mark in zip(away, marks, strict=True) if write_state(copy) != mark
+            id(copy): source for (source, copy), state in zip(pairs, states, strict=True) if write_state(copy) != state
         }
         return map_operands(lambda x: sources.get(id(x), x), result) if sources else result
 
-    def _lent(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """`follow`, for a Function. Its backward may differentiate a closure over `tensor` by the copy."""
-        copy = self.follow(tensor, device)
-        return self.copies.get(tensor, ("lent", device), lambda: originals.taken_for(copy, tensor))
+    def _function_input(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """Like `copy_to`, but `autograd.grad(f(tensor), copy)` works too, as in torchdiffeq's adjoint Function."""
+        copy = self.copy_to(tensor, device)
+        return self.copies.get(tensor, ("function input", device), lambda: originals.taken_for(copy, tensor))
 
     def nested(self, op: Op) -> Any:
         try:
             return super().nested(op)
         finally:
-            self.copies.clear()  # Its writes were not seen.
+            self.copies.clear()  # The other wrapper's writes were not intercepted, so any copy may be out of date.
 
     def module(self, module: nn.Module, op: Op) -> Any:
-        room = self.placement.rooms.get(module)
-        if room is None:
+        own = self.placement.by_module.get(module)
+        if own is None:
             return op.run()
         outer = self.module_placement
-        self._work_on(room.device or room.current or CPU)
-        if room.device is not None or room.borrowed:
-            self.module_placement = room
+        self._set_current_device(own.device or own.current_device or CPU)
+        if own.device is not None or own.tied_weights:
+            self.module_placement = own
         try:
-            if is_sealed(module):
-                with no_modes(), self._draws_on(room.device, maybe_unused=True):
-                    return self._opaque_on(room.device, op, module)
-            with self.tapes.recording() if room.recompute and self.tapes is not None else nullcontext():
+            if is_opaque(module):
+                with no_modes(), self._draws_on(own.device, maybe_unused=True):
+                    return self._opaque_on(own.device, op, module)
+            with self.tapes.recording() if own.recompute and self.tapes is not None else nullcontext():
                 return op.run()
         finally:
             self.module_placement = outer
 
-    def successor(self) -> Callable[[], PlaceTransform]:
-        """Makes a call that goes on from here as this one does. It must keep none of this one's tensors alive."""
+    def backward_factory(self) -> Callable[[], PlaceTransform]:
+        """A function that makes transforms like this one, for use in backward. It must hold no tensor of the call."""
         return partial(PlaceTransform, self.placement)
 
-    def resuming(self) -> backward.Resume:
-        successor, room = self.successor(), self.module_placement
+    def backward_context(self) -> backward.Context:
+        make_transform, own = self.backward_factory(), self.module_placement
 
         @contextmanager
-        def resume(lent: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
-            call = successor()
-            call.module_placement, call.tapes = room, None
-            with call.argument_copies.tracking(lent, is_call=True), call.active():
+        def context(copies: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+            call = make_transform()
+            call.module_placement, call.tapes = own, None
+            with call.argument_copies.tracking(copies, is_call=True), call.active():
                 yield
 
-        return resume
+        return context
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
         # Checkpoint restores the generators and autocast of only the devices that its arguments are on.
         with no_modes():
-            generators = seeds.generators_of({CPU, *self.ranks})
-        casts, resume = autocast.settings_of({d.type for d in self.ranks}), self.resuming()
+            generators = seeds.generators_of({CPU, *self.positions})
+        casts, context = autocast.settings_of({d.type for d in self.positions}), self.backward_context()
 
         @contextmanager
-        def again() -> Iterator[None]:
-            with seeds.drawing_from(generators), autocast.using(casts), resume(()):
+        def recompute() -> Iterator[None]:
+            with seeds.drawing_from(generators), autocast.using(casts), context(()):
                 yield
 
-        return again
+        return recompute

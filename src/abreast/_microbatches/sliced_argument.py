@@ -21,10 +21,10 @@ def spans(sizes: Sequence[int]) -> list[slice]:
     return [slice(stop - size, stop) for size, stop in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
-class Cut:
-    """The rows are copies. Views share a version, so a write to one would make the others' backward raise.
+class SlicedArgument:
+    """Each micro-batch gets a copy. Views share a version counter, so a write to one would fail the others' backward.
 
-    `ArgumentCopies` carries written values back. This class repeats the likes of `unsqueeze_` on the whole tensor.
+    `ArgumentCopies` copies written values back. This class repeats in-place reshapes on the whole tensor.
     """
 
     def __init__(self, call: PlaceTransform, tensor: Tensor, sizes: Sequence[int], axis: int) -> None:
@@ -33,7 +33,7 @@ class Cut:
         self.given: list[Any] = []
         self._reshapes: list[Op] = []
         self._is_rebound = False
-        self._made_trainable = False  # The model has made it require a gradient, and will again at the same point.
+        self._made_trainable = False  # The model called `requires_grad_`, which each micro-batch must do for itself.
 
     def take(self, slot: int, wrap: Callable[[Tensor], Tensor] = lambda piece: piece) -> tuple[Tensor, Tensor]:
         """A micro-batch's rows, and the copy of them that the model gets as `wrap(copy)`."""
@@ -46,7 +46,7 @@ class Cut:
         return bool(self.given) and value is self.given[-1]
 
     def run(self, op: Op, copy: Tensor, run: Callable[[Op], Any]) -> Any:
-        """`run(op)`, where the first operand `is_given`, and holds `copy`."""
+        """`run(op)` for an `op` whose first operand `is_given`. That operand is `copy`, or a split tensor over it."""
         if op.name in SETS_REQUIRES_GRAD:
             self._made_trainable |= not self.tensor.requires_grad
             with no_modes():
@@ -60,7 +60,7 @@ class Cut:
         return run(op)
 
     def finish(self, join: Callable[[list[Any]], Tensor]) -> None:
-        """After the last micro-batch."""
+        """After the last micro-batch, give the whole tensor the shape or the memory that the model gave its rows."""
         rebind = [Op(Tensor.data.__set__, (self.tensor, join(self.given).detach()), {})] if self._is_rebound else []  # type: ignore[attr-defined]
         for op in rebind or self._reshapes:
             PlaceTransform.plain(self._call, op)
