@@ -173,6 +173,11 @@ def memory_id(tensor: Any) -> int:
     return _torch.storage_id(tensor) if isinstance(tensor, Tensor) else id(tensor)
 
 
+def memory_ids(tensors: Sequence[Any]) -> list[int]:
+    """`memory_id` of each."""
+    return _torch.storage_ids(tensors) if LEVELS.keys().isdisjoint(map(type, tensors)) else [*map(memory_id, tensors)]
+
+
 def version_of(tensor: Tensor) -> int:
     """`_torch.version`, for shells too."""
     return sum(map(version_of, tensor.parts())) if isinstance(tensor, Shell) else _torch.version(tensor)

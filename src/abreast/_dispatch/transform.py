@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -23,14 +23,10 @@ class Transform(Mode):
     They run with this transform's mode off, so the torch functions that they call go to that one too.
     """
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[None]:
         """Push this transform, hiding any at or above its level. It may be pushed again later, on any thread."""
         gates.install()
-        with suspended(self.level):
-            thread.stack += (self,)
-            with self.listening():
-                yield
+        return _Pushed(self)
 
     def listening(self) -> AbstractContextManager[Any]:
         """Turn the mode on again inside one of the methods below."""
@@ -93,6 +89,23 @@ class Transform(Mode):
         op.transform = owner
         with self:
             return owner.shelled(op)
+
+
+class _Pushed:
+    """A class, because a generator would cost a small call a twentieth of its time."""
+
+    def __init__(self, transform: Transform) -> None:
+        self._transform, self._mode = transform, transform.listening()
+
+    def __enter__(self) -> None:
+        stack, level = thread.stack, self._transform.level
+        self._outer = stack
+        thread.stack = (*(stack and [each for each in stack if each.level < level]), self._transform)
+        self._mode.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._mode.__exit__(*exception)
+        thread.stack = self._outer
 
 
 def call_at(level: int, op: Op) -> Any:

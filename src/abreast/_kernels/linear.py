@@ -56,6 +56,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     check_linear(input, weight, bias)
     input, weight, bias = autocast(input, weight, bias)
     check_dtypes("linear", input, weight, bias)
+    return unchecked_linear(input, weight, bias)
+
+
+def unchecked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` after autocast, for a caller who does not need its errors. Torch still refuses what does not fit."""
     shape = input.shape
     rows = input if len(shape) == 3 else input.reshape(shape[0], math.prod(shape[1:-1]), shape[-1])
     eager = not torch.compiler.is_compiling()

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -16,6 +16,7 @@ from abreast._dispatch.shell import memory_id
 from abreast._explain.report import warn_once
 from abreast._members import subsets
 from abreast._members.member_hooks import HOOK_TABLES, hook_numbers, keep_hooks
+from abreast._members.model_state import ModelState
 from abreast._members.objects import DeepMap, Merger, PerMember, is_consumed
 from abreast._members.slices import Slices
 from abreast._stacked.binding import ShadowBinding
@@ -26,7 +27,7 @@ from abreast._stacked.transform import MembersTransform
 from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, call_hooks, modules_of, object_names
 from abreast._state.objects import ObjectMap
 from abreast._state.overlays import without_overlays
-from abreast._state.shadows import Shadows
+from abreast._state.shadows import Hold, Shadows
 from abreast._state.variables import Missing
 
 #: By the id of what the module holds: that, and what a call is handed for it.
@@ -67,6 +68,10 @@ class Members:
         self.count = self.total if indices is None else len(indices)
         wrappers: list[nn.Module] = []
         self.modules = modules_of(stacks.root, wrappers)
+        #: After a fused call that the next may take its states from, if the model is still as `_model` has noted.
+        self._hold: Hold | None = None
+        self._model: ModelState | None = None
+        self._is_plain = indices is None and shadows is None and not wrappers
         self._pinned, self._shadows = dict(pinned or {}), shadows
         self._known = [(value, value) for value in (*stacks.shared, *self.modules, *wrappers)]
 
@@ -99,6 +104,15 @@ class Members:
         if self.indices is not None and mapper is not None:
             subsets.warn_of_views([x.stack if type(x) is Stacked else x for x, _ in self._handed.values()])
         return states
+
+    @property
+    def may_repeat(self) -> bool:
+        """After a call: whether the next could use its states again. That saves a third of a small call's time."""
+        return self._hold is not None
+
+    def can_repeat(self, root: nn.Module) -> bool:
+        """Before the next call, of `root`: whether it can."""
+        return root is self.stacks.root and not (self._model and self._model.has_changed())
 
     @property
     def has_code(self) -> bool:
@@ -149,7 +163,14 @@ class Members:
 
     def together(self) -> ShadowBinding:
         self._old_hooks = hook_numbers(self.modules) if self.indices is not None else set()
-        binding = self._binding(self._states(), self.indices, self._parameters, fused=True)
+        hold, self._hold = self._hold, None
+        states = self._states() if hold is None else cast(list[State], hold.states)
+        binding = self._binding(states, self.indices, self._parameters, fused=True)
+        if hold is not None:
+            binding.lasting, binding.hold = self._lasting, hold
+            return binding
+        if self._is_plain and not any(self._loose):
+            self._model = ModelState.of(self.modules, list(self._handed.values())[1:])
         binding.lasting, binding.opened, binding.is_subset = self._lasting, self._opened, self.indices is not None
         for place, (state, loose) in enumerate(zip(binding.states, self._loose, strict=True)):
             if loose and (names := [k for k in loose if isinstance(state[k], PerMember) or is_consumed(state[k])]):
@@ -158,19 +179,22 @@ class Members:
 
     def keep(self, binding: ShadowBinding, call: MembersTransform | None) -> None:
         """Carry what a fused call did to its states over to the module. With no `call`, all may be written."""
-        wrote = call is None or call.journal.wrote
+        wrote = call is None or (call.journal.wrote and (self._model is None or self._model.has_changed()))
+        if self._model is not None and not binding.assigned and not binding.shadows.has_code:
+            self._hold = binding.hold
         if binding.assigned or wrote or self.indices is not None or any(self._loose):
             self._keep(binding.states, call, binding.assigned)
         if self.indices is not None:
             for module, state in zip(self.modules, binding.states, strict=True):
                 keep_hooks(module, [state], [self.indices], self.total, self._old_hooks)
-        self._keep_marks()
-        if call is not None:
+        if self._model is None or self._model.has_marks():
+            self._keep_marks()
+        if call is not None and self._copied:
             self._warn_of_copies(lambda stack: memory_id(stack) in call.written)
 
     def apart(self, slices: Slices) -> Iterator[ShadowBinding]:
         """Give each member a turn with a state of its own, then make one state of them again."""
-        states, old_hooks = self._states(), hook_numbers(self.modules)
+        states, old_hooks, self._model = self._states(), hook_numbers(self.modules), None
         slices.expect(self._lasting)
         turns = [self._own_binding(states, slices, index) for index in range(self.count)]
         yield from turns
@@ -221,7 +245,7 @@ class Members:
 
     def _keep_marks(self) -> None:
         for key, (original, handed) in self._parameters.items():
-            if key not in self._pinned and has_marks(handed):
+            if has_marks(handed) and key not in self._pinned:
                 original.__dict__.update(marks_of(handed))
 
     def _warn_of_copies(self, was_written: Callable[[Tensor], bool]) -> None:

@@ -99,7 +99,8 @@ def together(
         except Exception:
             call.check_together()  # The model may have caught `Diverged`, and raised this instead.
             raise
-        arguments.check_lists(journal)
+        if not arguments.simple:
+            arguments.check_lists(journal)
         team.keep(binding, call)
     except BaseException as error:
         binding.undo()

@@ -149,6 +149,10 @@ class Op:
                 found += tensors_in(self.kwargs["out"])
         return found
 
+    def has_effects(self) -> bool:
+        """Whether it may write or draw. It is quicker than `written` and `is_random`, and False for most calls."""
+        return _may_have_effects(self.func) or "out" in self.kwargs or bool(self.kwargs.get("inplace"))
+
     def is_random(self) -> bool:
         """Whether this call draws random numbers."""
         name = _random_name(self.func)
@@ -168,6 +172,11 @@ def _random_name(func: Any) -> str | None:
     """The name of `func`'s out-of-place form; None if it never draws."""
     name = _operator_name(func).removesuffix("_")
     return name if name in _RANDOM or name in _SOMETIMES_RANDOM else None
+
+
+@cache_by_function
+def _may_have_effects(func: Any) -> bool:
+    return _writer(func) is not None or _random_name(func) is not None
 
 
 def updates_statistics(func: Any) -> bool:

@@ -17,7 +17,7 @@ from abreast._stacked.tensor import Stacked, diverged
 from abreast._state.hooks import Hook
 from abreast._state.modules import State, object_names
 from abreast._state.objects import find_in
-from abreast._state.shadows import Shadows
+from abreast._state.shadows import Hold, Shadows
 
 
 def is_derived(module: nn.Module, name: str) -> bool:
@@ -99,8 +99,10 @@ class ShadowBinding(Binding):
         self.shadows, self.states, self._loose, self._sealed, self._again = shadows, states, loose, sealed, again
         #: Whether the call has assigned any attribute. Known once it has ended.
         self.assigned = False
+        #: Set before entering, it is an earlier call's hold of `states`. Afterwards, it is this call's.
+        self.hold: Hold | None = None
         self._hidden: list[tuple[State, _Tripwire]] = []
-        self._users, self._counting, self._resumed = 0, threading.Lock(), ExitStack()
+        self._users, self._counting = 0, threading.Lock()
 
     def hide(self, place: int, names: list[str]) -> None:
         """Make reading these attributes, which members cannot share, end the fused attempt. Many are never read."""
@@ -112,17 +114,21 @@ class ShadowBinding(Binding):
 
     def __enter__(self) -> None:
         super().__enter__()
-        self.shadows.hold(self.states, self._loose, self._sealed, self._in_backward)
+        if self.hold is not None and self.hold.shadows is self.shadows:
+            self.shadows.hold_again(self.hold)
+        else:
+            self.hold = self.shadows.hold(self.states, self._loose, self._sealed, self._in_backward)
         self._users += 1
         # Such code may reach a real module by a global name, or through an object that cannot be copied.
-        self._overlaid = self.shadows.overlay() if self.shadows.has_code else nullcontext()
-        self._overlaid.__enter__()
+        if self.shadows.has_code:
+            self.shadows.overlay().__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        self._overlaid.__exit__(None, None, None)
+        if self.shadows.has_code:
+            self.shadows.overlay().__exit__()
         self._users -= 1
         super().__exit__()
-        self._overlaid, self.assigned = nullcontext(), self.shadows.release()
+        self.assigned = self.shadows.release()
         for state, key in self._hidden:
             state.setdefault(str(key), state.pop(key))
 
@@ -151,7 +157,7 @@ class ShadowBinding(Binding):
 
     def close(self) -> None:
         super().close()
-        self.states, self._hidden = [], []
+        self.states, self._hidden, self.hold = [], [], None
         self.shadows.forget()
 
     @contextmanager
@@ -159,6 +165,7 @@ class ShadowBinding(Binding):
         """Autograd's threads may be inside it together."""
         with self._counting, suspended(MEMBERS):
             if not self._users:
+                self._resumed = ExitStack()
                 self._resumed.enter_context(self._again())
             self._users += 1
         try:

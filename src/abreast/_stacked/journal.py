@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import CPU
-from abreast._dispatch.shell import memory_id
+from abreast._dispatch.shell import memory_id, memory_ids
 from abreast._stacked.constants import is_capturing
 from abreast._state.generators import PythonStates
 from abreast._state.seeds import Generators, generators_of, set_generators
@@ -30,7 +30,7 @@ class Journal:
     def __init__(self, lasting: Sequence[Tensor], device: torch.device, generators: Sequence[Any] = ()) -> None:
         self.lasting, self.device = lasting, device
         #: The ids of the lasting stacks' memory, and whether the call has written to any stack.
-        self.memories = list(map(memory_id, lasting))
+        self.memories = memory_ids(lasting)
         self.wrote = False
         self._written: set[int] = set()
         self._undo: list[Callable[[], Any]] = []

@@ -112,16 +112,16 @@ def wrap(stack: Tensor) -> Stacked:
     return tensor
 
 
-_OWN_ATTRIBUTES = frozenset({"stack", "shape", "ndim", "dtype", "device", "_is_param"})
+OWN_ATTRIBUTES = frozenset({"stack", "shape", "ndim", "dtype", "device", "_is_param"})
 
 
 def has_marks(tensor: Tensor) -> bool:
-    return not _OWN_ATTRIBUTES.issuperset(vars(tensor))
+    return not OWN_ATTRIBUTES.issuperset(vars(tensor))
 
 
 def marks_of(tensor: Tensor) -> dict[str, Any]:
     """The attributes that a user has put on a tensor, such as `weight.no_decay`."""
-    return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+    return {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
 
 
 def wrap_all(result: Any) -> Any:

@@ -19,6 +19,7 @@ from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._explain.report import user_line
 from abreast._ops.op import Op
 from abreast._ops.operands import ATOMS, tensors_in
+from abreast._ops.signatures import name_of
 from abreast._stacked import fallback
 from abreast._stacked.binding import Binding
 from abreast._stacked.journal import Journal, torch_states
@@ -208,8 +209,9 @@ class MembersTransform(BoundTransform):
         self.check_together()
         with _torch.no_interception():
             super().finish(result)
-            self.check_hooks()
-            self.check_fresh([result, self.journal.lasting])
+            if self._hooks or self._stale:
+                self.check_hooks()
+                self.check_fresh([result, self.journal.lasting])
             self.check_generator()
         if self.journal.python.moved():
             raise self.diverged("it draws from the generator of Python or NumPy, which each member must do for itself")
@@ -223,8 +225,10 @@ class MembersTransform(BoundTransform):
             self.check_fresh(op.tensors())
         if self.meets_other_counts:
             self.check_counts(op.tensors())
-        if op.name in _NEEDS_THE_TENSOR:
+        if name_of(op.func) in _NEEDS_THE_TENSOR:
             self._before_marking(op)
+        if not op.has_effects():
+            return self.run_rule(op)
         for target in op.written():
             # C++ helpers, such as that of gradient clipping, take a shell's device for `meta`. A write from there is
             # silently dropped.

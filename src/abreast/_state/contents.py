@@ -21,7 +21,7 @@ import types
 import weakref
 from collections import UserDict, UserList, deque
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 from operator import delitem, is_not, setitem
 from typing import Any
 
@@ -278,6 +278,17 @@ def has_changed(value: Any, parts: Parts) -> bool:
     if not value:  # As most of a module's tables are.
         return bool(parts)
     return len(value) != len(parts) or any(map(is_not, (*value, *value.values()), (*parts, *parts.values())))
+
+
+class Contents:
+    """What many dicts hold now. It is quicker than `has_changed` for each, since it loops in C."""
+
+    def __init__(self, tables: list[dict[Any, Any]]) -> None:
+        self._tables, self._keys, self._values = tables, list(chain(*tables)), list(chain(*map(dict.values, tables)))
+
+    def has_changed(self) -> bool:
+        values = chain(*map(dict.values, self._tables))
+        return any(map(is_not, values, self._values)) or list(chain(*self._tables)) != self._keys
 
 
 def undo(saved: Iterable[tuple[Any, Parts]]) -> None:

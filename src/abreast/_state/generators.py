@@ -55,14 +55,17 @@ def set_state(generator: Any, state: Any) -> None:
         getattr(generator, "bit_generator", generator).__setstate__(pickle.loads(state))
 
 
-def _default_numpy_state(numpy: Any) -> bytes:
-    """`get_state` takes as long as a small layer, so it is asked again only if the generator's memory has changed.
+@functools.lru_cache(maxsize=1)
+def _memory_of(twister: Any) -> Any:
+    """`BitGenerator.ctypes` is NumPy's public way to a generator's memory. The cache keeps the generator alive."""
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(twister.ctypes.state_address)
 
-    `BitGenerator.ctypes` is NumPy's public way to that memory.
-    """
+
+def _default_numpy_state(numpy: Any) -> bytes:
+    """`get_state` takes as long as a small layer, so it is asked again only if the generator's memory has changed."""
     global _latest
     source, latest = numpy.get_bit_generator(), _latest
-    memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES) if type(source) is numpy.MT19937 else None
+    memory = _memory_of(source).raw if type(source) is numpy.MT19937 else None
     if memory is None or memory != latest[0]:
         state = numpy.get_state(legacy=False)
         # Normal draws come in pairs, and taking the spare one leaves that memory as it is.

@@ -13,7 +13,6 @@ import threading
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -41,15 +40,19 @@ def set_active_overlays(overlays: tuple[Overlay, ...]) -> None:
     _thread.overlays = overlays
 
 
-@contextmanager
-def without_overlays(root: nn.Module) -> Iterator[None]:
-    """Let a block see the own tensors of `root`, though this thread may be inside a call of it."""
-    outer = _thread.overlays
-    try:
-        _thread.overlays = tuple(overlay for overlay in outer if overlay.root is not root)
-        yield
-    finally:
-        _thread.overlays = outer
+class without_overlays:
+    """Context manager: a block sees the own tensors of `root`, though this thread may be inside a call of it."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+
+    def __enter__(self) -> None:
+        if outer := _thread.overlays:
+            _thread.overlays = tuple(overlay for overlay in outer if overlay.root is not self._root)
+        self._outer = outer
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.overlays = self._outer
 
 
 class Overlay:

@@ -6,16 +6,15 @@ finds it with its own tensors.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from abreast import _torch
-from abreast._state.contents import blank_like, package_of, parts_of, refill
+from abreast._state.contents import Contents, blank_like, package_of, parts_of, refill
 from abreast._state.hooks import Hook, HookTable, proxy_of
 from abreast._state.modules import (
     TENSOR_TABLES,
@@ -38,6 +37,16 @@ _set = object.__setattr__
 _LEAD_TO_MODULES = frozenset({"_wrapped", _torch.COMPILED_CALL})
 
 
+class Hold(NamedTuple):
+    """What `Shadows.hold` has made. `children` is each state's table of the shadows of its children."""
+
+    shadows: Shadows
+    states: Sequence[State]
+    names: list[list[str]]
+    children: list[State]
+    contents: Contents
+
+
 class Shadows:
     """A shadow for each module of `root`, of that module's class.
 
@@ -58,6 +67,8 @@ class Shadows:
         self._eager = [(place, *pair) for place, pair in eager if not isinstance(pair[0], ScriptModule)]
         self._rnns = [place for place, module, _ in self._eager if isinstance(module, nn.RNNBase)]
         self._states: Sequence[State] = ()
+        self._hooks: list[tuple[State, str, Any]] = []
+        self._overlay: Overlay | None = None
         self.forget()
 
     def __del__(self) -> None:
@@ -107,7 +118,7 @@ class Shadows:
         names: Iterable[list[str]] | None = None,
         shared: Iterable[Any] = (),
         in_backward: Callable[[Hook], Hook] | None = None,
-    ) -> None:
+    ) -> Hold:
         """Make `states` the shadows' attributes. Whatever the call assigns lands in them.
 
         Args:
@@ -119,10 +130,8 @@ class Shadows:
         self.forget()
         self._states, self._shared = states, list(shared)
         self._names = list(map(object_names, states) if names is None else names)
-        self._overlay: Overlay | None = None
-        self._hooks: list[tuple[State, str, Any]] = []
-        self._tables: list[State] = []
-        shadows = self._shadows
+        self._overlay, self._hooks = None, []
+        shadows, tables = self._shadows, list[State]()
         for place, module, shadow in self._eager:
             state = states[place]
             if type(shadow) is not type(module):  # As `parametrize` may have done since the last call.
@@ -134,7 +143,7 @@ class Shadows:
                 state.update({name: self.inward(state[name]) for name in own})
             if any(call_hooks(state)):
                 self._hooks += [(state, key, state[key]) for key in _torch.CALL_HOOKS if state[key]]
-            self._tables += (state, state["_parameters"], state["_buffers"], state["_modules"])
+            tables += (state, state["_parameters"], state["_buffers"], state["_modules"])
             _set(shadow, "__dict__", state)
         for place in self._rnns:
             states[place]["flatten_parameters"] = skip_flatten_parameters
@@ -145,18 +154,26 @@ class Shadows:
             _set(
                 self.of(wrapper), "__dict__", vars(wrapper) | {key: self.inward(vars(wrapper)[key]) for key in leading}
             )
-        self._before = self._contents()
+        self._before: Contents | None = (before := Contents(tables))
         met = self._maps["shadows"].met() if "shadows" in self._maps else ()
         #: Whether the model has hooks, functions, or objects that lead to its modules.
         self.has_code = bool(self._hooks) or any(new is not old or callable(old) for old, new in met)
+        return Hold(self, states, self._names, tables[3::4], before)
+
+    def hold_again(self, hold: Hold) -> None:
+        """Repeat a `hold` after which nothing was assigned. The modules must have only tensors and constants."""
+        _, self._states, self._names, children, self._before = hold
+        self._overlay, self._hooks, self.has_code = None, [], False
+        for (_, shadow), state, own in zip(self._pairs, self._states, children, strict=True):
+            state["_modules"] = own
+            _set(shadow, "__dict__", state)
 
     def release(self) -> bool:
         """End `hold`, and make the states lead to the real modules again. Says if the call assigned anything.
 
         What the call did to the copy of a list or an object is carried over to the original.
         """
-        now = self._contents()
-        assigned = len(now) != len(self._before) or not all(map(operator.is_, now, self._before))
+        assigned = self._before is not None and self._before.has_changed()
         if self._overlay is not None:
             self._overlay.close()
         for state, key, table in self._hooks:
@@ -181,16 +198,13 @@ class Shadows:
             if any(tables := call_hooks(state)):  # The call may have registered some.
                 for table in tables:
                     table.update({key: self.outward(hook) for key, hook in table.items()})
-        self._states, self._tables, self._before, self._hooks = [], [], [], []
+        self._states, self._before, self._hooks = [], None, []
         return assigned
 
     def forget(self) -> None:
         """Let go of all that the last call used, but for the shadows themselves."""
         self._maps: dict[str, ObjectMap] = {}  # From the modules to their "shadows" and their "proxies".
         self._outward: ObjectMap | None = None
-
-    def _contents(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._tables)))
 
     def overlay(self) -> Overlay:
         """While the shadows are held: a context in which the real modules show the shadows' tensors."""

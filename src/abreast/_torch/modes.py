@@ -25,6 +25,8 @@ labelled = torch._C._profiler._RecordFunctionFast
 
 def mode_stacks() -> tuple[list[Any], list[Any]]:
     """This thread's function modes and dispatch modes, outermost first."""
+    if not torch._C._len_torch_function_stack() and not torch._C._len_torch_dispatch_stack():
+        return [], []
     return (
         torch.overrides._get_current_function_mode_stack(),
         torch.utils._python_dispatch._get_current_dispatch_mode_stack(),

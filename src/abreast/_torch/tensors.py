@@ -53,6 +53,12 @@ def storage_id(tensor: torch.Tensor) -> int:
     return id(tensor) if inner is tensor else storage_id(inner)
 
 
+def storage_ids(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """`storage_id` of each. It usually loops in C."""
+    is_plain = all(map(torch._C._has_storage, tensors))
+    return list(map(torch._C._storage_id if is_plain else storage_id, tensors))  # type: ignore[attr-defined]
+
+
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place writes, but not those through `.data`, BatchNorm, fused optimizers or on inference tensors."""
     return 0 if tensor.is_inference() else tensor._version

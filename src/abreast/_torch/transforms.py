@@ -60,7 +60,7 @@ def needs_stock_operators() -> bool:
 
 def is_eager() -> bool:
     """Whether this is eager code under no transform, where any autograd Function will do."""
-    return not (in_func_transform() or needs_stock_operators() or is_jit_tracing())
+    return not (in_func_transform() or in_forward_mode() or is_jit_tracing())
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.stack import MEMBERS, PLACE
+from abreast._dispatch.stack import MEMBERS, PLACE, thread
 from abreast._dispatch.transform import call_at
 from abreast._explain.report import user_depth
 from abreast._ops.op import Op
@@ -64,11 +64,12 @@ class Wrapper(WrapperBase):
     @_torch.never_compiled
     @guarded
     def _call(self, path: Path, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        def invoke(*args: Any, **kwargs: Any) -> Any:
-            with _torch.labelled(f"abreast.{type(self).__name__}"):
-                return self._invoke(path, method, args, kwargs)
-
-        result = call_at(self._level, Op(invoke, args, kwargs))
+        with _torch.labelled(f"abreast.{type(self).__name__}"):
+            if not thread.stack:
+                result = self._invoke(path, method, args, kwargs)
+            else:
+                op = Op(lambda *args, **kwargs: self._invoke(path, method, args, kwargs), args, kwargs)
+                result = call_at(self._level, op)
         if method == "subset" and is_wrapper(result) and self._level < MEMBERS:
             return Part(self, path, result)  # A subset of an Ensemble runs on the same devices as the whole.
         return self if result is self._wrapped else result

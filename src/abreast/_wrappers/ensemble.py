@@ -18,7 +18,7 @@ from torch.distributions import Distribution
 from abreast import _torch
 from abreast._dispatch import gates
 from abreast._dispatch.interrupts import guarded
-from abreast._dispatch.stack import MEMBERS, suspended
+from abreast._dispatch.stack import MEMBERS, current_transform, suspended
 from abreast._distributed.fsdp import refuse_member_copy
 from abreast._explain.report import warn_once
 from abreast._members import checks, inner_call, stacking, training
@@ -27,7 +27,7 @@ from abreast._members.distributions import with_member_axis
 from abreast._members.inner_state import INNER, Box
 from abreast._members.members import Members, Stacks
 from abreast._members.objects import Merger, PerMember, runs_later, stacked_in
-from abreast._members.run import apart, run
+from abreast._members.run import Finder, apart, run
 from abreast._members.slices import Slices
 from abreast._ops.operands import ATOMS
 from abreast._stacked.binding import Binding
@@ -53,6 +53,8 @@ class _Lock(Closed):
     def __init__(self) -> None:
         self.held = threading.RLock()
         self.recent: dict[Any, Any] = {}
+        #: The members of the last call, which the next may be able to use again.
+        self.last: Members | None = None
         self.originals = weakref.WeakValueDictionary[int, Tensor]()
 
     def __reduce__(self) -> Any:
@@ -180,10 +182,19 @@ class Ensemble(Wrapper):
             if self._level == INNER:
                 result = inner_call.call(self, find, args, kwargs, _ADVICE)
             else:
-                result = run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
-        if self._lock.originals and not path and method == "__call__" and torch.is_grad_enabled():
+                result = self._run(find, args, kwargs)
+        if method == "__call__" and not path and self._lock.originals and torch.is_grad_enabled():
             self._lock.originals.clear()  # Looking for them costs time, and one call has shown what there is to find.
         return result if type(result) is Tensor else self._finished(result, method)
+
+    def _run(self, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._indices is not None or not self._fuse or current_transform() is not None:
+            return run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
+        last, self._lock.last = self._lock.last, None
+        members = last if last is not None and last.can_repeat(self._wrapped) else self._members()
+        result = run(members, find, args, kwargs, fuse=True, advice=_ADVICE)
+        self._lock.last = members if members.may_repeat else None
+        return result
 
     def _finished(self, result: Any, method: str) -> Any:
         """Outside a call the modules hold whole stacks, so a result must leave no way to run them."""
@@ -328,6 +339,7 @@ class Ensemble(Wrapper):
             flat = stack.flatten()
             return stack if (converted := fn(flat)) is flat else converted.view(stack.shape)
 
+        self._lock.last = None  # It would keep the old buffers alive.
         return super()._apply(fn if getattr(fn, "only_moves", False) else convert, recurse)
 
     def _read(self, path: Path, module: nn.Module, name: str) -> Any:

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import has_torch_function_variadic
 
-from abreast import _kernels, functional
+from abreast import functional
 from abreast._dispatch.rules import Decline, require
+from abreast._kernels.checks import autocast
+from abreast._kernels.linear import unchecked_linear
 from abreast._ops.op import Op
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
@@ -48,7 +50,7 @@ def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
         # With an axis of 1, a transposed gradient would be stored with strides that DDP warns of.
         matrices = weight.mT if min(out, features) > 1 else weight.reshape(shape[0], features, out)
         return torch.baddbmm(bias.unsqueeze(1), stack, matrices)
-    return _kernels.linear(stack, weight, bias)
+    return unchecked_linear(*autocast(stack, weight, bias))
 
 
 @RULES.family("matmul linalg.matmul")
