@@ -180,6 +180,13 @@ def test_copies_are_independent_and_keep_the_plan(clone):
     assert (other.plan, devices_of(other), other.microbatches) == (model.plan, devices_of(model), 2)
 
 
+def test_a_shallow_copy_makes_its_own_plan():
+    model = abreast.ModelParallel(mlp(), devices=sim(2))
+    other = copy.copy(model)
+    other(torch.randn(8, 16))
+    assert model.plan is None and other.plan is not None
+
+
 def test_a_habitual_move_leaves_it_spread_and_a_real_one_is_undone():
     model, x = abreast.ModelParallel(mlp(), HALVES), torch.randn(8, 16)
     spread, expected = devices_of(model), model(x)

@@ -173,11 +173,11 @@ class MicrobatchSplit(SplitTransform):
                 "Mark it with abreast.per_device if that backward is linear in the gradient",
             )
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
             with self.listening():  # It may draw random numbers, or write to the model's state.
                 return op.func(*args, **kwargs)
 
-        return self.handed_down(op.like(watched), owner).run()
+        return self.handed_down(op.like(intercepted), owner).run()
 
     def on_pieces(self, op: Op) -> Any:
         return super().on_pieces(self.handed_down(op, None))  # The pipeline copies its operands to one device.

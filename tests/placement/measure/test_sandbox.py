@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import abreast
@@ -168,3 +169,17 @@ def test_state_that_cannot_be_put_back_is_named(name, make, way):
 @pytest.mark.parametrize("way", ["measured", "exact"])
 def test_an_iterator_over_a_list_is_read_once(way):
     check(reading(iter(list(torch.randn(9, 4)))), torch.randn(6, 4), steps=2, **WAYS[way])
+
+
+def test_a_pruning_method_of_the_users_computes_its_weight_while_other_hooks_are_silenced():
+    class KeepAll(prune.BasePruningMethod):
+        PRUNING_TYPE = "unstructured"
+
+        def compute_mask(self, t, default_mask):
+            return default_mask
+
+    net, calls = Net(lambda m, x: m.c(m.b(m.a(x)))), []
+    KeepAll.apply(net.a, "weight")
+    net.c.register_forward_hook(lambda *_: calls.append(None))
+    plan = abreast.plan(net, torch.randn(6, 4), memory={0: "1MB", 1: "1MB"})
+    assert next(iter(plan.placement)) == "a" and not calls

@@ -213,9 +213,9 @@ class Tracer(ModuleTransform):
 
     def plain(self, op: Op) -> Any:
         with self._noting_errors():
-            return self._plain(self._prepared(op))
+            return self._run_prepared(self._prepared(op))
 
-    def _plain(self, op: Op) -> Any:
+    def _run_prepared(self, op: Op) -> Any:
         if routing.runs_autograd(op):
             self.profile.has_backward = True
             self.freed_a_graph |= not (op.kwargs.get("retain_graph") or op.kwargs.get("create_graph"))

@@ -128,16 +128,14 @@ class Pipeline(PlaceTransform):
             return result if result.device == output_device else super().new_output(result, output_device)
         _, parts, join, cut = self.joins[id(result)]
         sources = [self._forked.get(id(part), (None, part))[1] for part in parts]
-        likes: list[dict[str, Any]] = [
-            {"size": part.shape, "dtype": part.dtype, "device": part.device} for part in parts
-        ]
+        layouts = [(part.shape, part.dtype, part.device) for part in parts]  # The graph must not keep `parts` alive.
 
         def gradient(grads: Sequence[Tensor | None]) -> Tensor:
-            pairs = zip(grads, likes, strict=True)
-            return join([send(torch.zeros(**like) if grad is None else grad, output_device) for grad, like in pairs])
+            zeros = [partial(torch.zeros, shape, dtype=dtype, device=device) for shape, dtype, device in layouts]
+            return join([send(zero() if x is None else x, output_device) for x, zero in zip(grads, zeros, strict=True)])
 
         def shares(_: Any, grad: Tensor) -> list[Tensor]:
-            return [send(share, like["device"]) for share, like in zip(cut(grad), likes, strict=True)]
+            return [send(share, device) for share, (_, _, device) in zip(cut(grad), layouts, strict=True)]
 
         forks = [part.grad_fn for part in parts if id(part) in self._forked]
         return originals.stands_for(send(result, output_device), sources, gradient, shares, by_way_of=forks)
@@ -191,8 +189,8 @@ class Pipeline(PlaceTransform):
         """Make `device` the current stage, and copy to it every tensor that it or a later stage is expected to need."""
         self.stage, position = device, self.positions[device]
         for number, devices in self._forecast.items():
-            is_needed = any(self.positions.get(each, 0) >= position for each in devices)
-            if is_needed and self._shared_count <= number < len(self._tensors):
+            is_made = self._shared_count <= number < len(self._tensors)
+            if is_made and any(self.positions.get(each, 0) >= position for each in devices):
                 tensor = self._tensors[number]()
                 if tensor is not None and self.positions.get(tensor.device, position) < position:
                     self._copy_from_nearest(tensor, device)

@@ -11,11 +11,13 @@ import weakref
 from torch import Tensor
 
 from abreast import _torch
-from abreast._autograd.fingerprints import Fingerprint, Watch, is_readable
+from abreast._autograd.fingerprints import Fingerprint, Watch
 from abreast._devices import send
 
 
-class _SavedCopy(Watch):
+class SavedWeightCopy(Watch):
+    """Updates `copy` from `source` as a backward pass through the call begins. Making one registers it."""
+
     acts_first = True
 
     def __init__(self, source: Tensor, copy: Tensor) -> None:
@@ -36,9 +38,3 @@ class _SavedCopy(Watch):
         if (copy := self.tensor()) is not None:
             copy.data.copy_(send(self.values.tensor, copy.device))
             self.values = Fingerprint(self.values.tensor)
-
-
-def watch(source: Tensor, copy: Tensor) -> None:
-    """Bring `copy` up to date with `source` as a backward pass through the call begins."""
-    if is_readable(source):
-        _SavedCopy(source, copy)

@@ -13,17 +13,19 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._autograd import originals
 from abreast._autograd.copies import recording
+from abreast._autograd.fingerprints import is_readable
 from abreast._devices import CPU
 from abreast._dispatch.encoder import padding_zeroed
 from abreast._dispatch.stack import no_modes
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
-from abreast._placement.run import autocast, backward, saved
+from abreast._placement.run import autocast, backward
 from abreast._placement.run.argument_copies import write_state
 from abreast._placement.run.call_io import CallIO, copy_results
 from abreast._placement.run.module_calls import intercepting
 from abreast._placement.run.placement import is_opaque
 from abreast._placement.run.router import Router
+from abreast._placement.run.saved import SavedWeightCopy
 from abreast._state import seeds
 
 
@@ -54,7 +56,7 @@ class PlaceTransform(Router):
         def move_argument(tensor: Tensor) -> Tensor:
             if tensor.device == self.placement.devices[0] or self.placement.holds(tensor):
                 return tensor
-            with recording() if tensor.requires_grad else nullcontext():
+            with recording(tensor.requires_grad):
                 moved_arguments.append((tensor, copy := originals.sent(tensor, self.placement.devices[0])))
             if tensor.device == CPU:
                 self._cpu_argument_copies.add(_torch.storage_id(copy))
@@ -66,8 +68,8 @@ class PlaceTransform(Router):
             if self._refusal is not None:  # The model caught this error, which one device would not have raised.
                 raise RuntimeError(self._refusal)
         for source, reference in self._weight_copies:
-            if (copy := reference()) is not None:  # It is still alive, so autograd has saved it.
-                saved.watch(source, copy)
+            if (copy := reference()) is not None and is_readable(source):  # It is alive, so autograd has saved it.
+                SavedWeightCopy(source, copy)
         on_devices = [x for x in io.outputs_in(result) if x.device in self.positions]
         moving = [x for x in on_devices if x.device != output_device or id(x) in self.joins]
         arguments = [pair for pair in moved_arguments if pair[0].device == output_device]
@@ -77,7 +79,7 @@ class PlaceTransform(Router):
 
     def new_output(self, result: Tensor, output_device: torch.device) -> Tensor:
         """A copy of `result` on `output_device`, which the caller can use in autograd as if it were `result`."""
-        with recording() if result.requires_grad else nullcontext():  # It may be a parameter, under `no_grad`.
+        with recording(result.requires_grad):  # It may be a parameter, under `no_grad`.
             return backward.move_hooks(result, originals.sent(result, output_device))
 
     def run_function(self, op: Op) -> Any:
@@ -96,7 +98,7 @@ class PlaceTransform(Router):
         operands = {id(tensor): tensor for tensor in op.tensors()}.values()
         moving = [] if device is None else [x for x in operands if self._is_movable(x) and x.device != device]
         pairs = [(x, self._function_input(x, device or CPU)) for x in moving]
-        copies, states = {id(source): copy for source, copy in pairs}, [write_state(copy) for _, copy in pairs]
+        copies, states = {id(source): copy for source, copy in pairs}, {id(x): write_state(x) for _, x in pairs}
         op = Op(op.func, *map_operands(lambda x: copies.get(id(x), x), (op.args, op.kwargs))) if pairs else op
         unrecorded = nullcontext() if self.tapes is None else self.tapes.paused(list(operands))
         self._set_current_device(device or CPU)
@@ -111,9 +113,7 @@ class PlaceTransform(Router):
         for pair in kept:
             self.argument_copies.add(*pair, weak=True)
         backward.place_function(op, pairs, result, self.backward_context(), owner)
-        sources = {
-            id(copy): source for (source, copy), state in zip(pairs, states, strict=True) if write_state(copy) != state
-        }
+        sources = {id(copy): source for source, copy in pairs if write_state(copy) != states[id(copy)]}
         return map_operands(lambda x: sources.get(id(x), x), result) if sources else result
 
     def _function_input(self, tensor: Tensor, device: torch.device) -> Tensor:
