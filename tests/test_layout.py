@@ -1,6 +1,7 @@
 """The source keeps to its architecture."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -42,6 +43,21 @@ def test_imports_point_one_way():
     for path in FILES:
         own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
         assert [part for part in imported_parts(path) if part != own and depth(part) >= depth(own)] == [], path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too. A package counts as its `__init__`."""
+    names = {".".join(("abreast", *path.relative_to(SOURCE).with_suffix("").parts)): path for path in FILES}
+    names = {name.removesuffix(".__init__"): path for name, path in names.items()}
+    imports = {name: set(imported_modules(path, names)) for name, path in names.items()}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(FILES)
+
+
+def imported_modules(path, modules):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module in modules:
+            inner = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (name if name in modules else node.module for name in inner)
 
 
 def test_private_torch_names_are_in_one_folder():

@@ -22,7 +22,7 @@ NAMES = {
     "_wrappers.base._Name": "_wrappers.base._Name",
     "_wrappers.data_parallel.DataParallel": "DataParallel",
     "_wrappers.ensemble.Ensemble": "Ensemble",
-    "_wrappers.ensemble._Lock": "_wrappers.ensemble._Lock",
+    "_wrappers.ensemble._Lock": "_members.members.CallLock",
     "_wrappers.model_parallel.ModelParallel": "ModelParallel",
     "_wrappers.planning.Request": "_placement.planning.PlanOptions",
     # What abreast puts in the attributes of a user's module

@@ -91,7 +91,7 @@ def check(members, /, *args, path="rules", fuse=True, calls=2, tolerance=1e-9, *
     inputs = [x for x in leaves((args, kwargs)) if x.requires_grad]
     for _ in range(calls):
         expected = loop(members, *args, **kwargs)
-        with mock.patch.object(run, "apart", wraps=run.apart) as looping:
+        with mock.patch.object(run, "looped", wraps=run.looped) as looping:
             actual, report, caught = watched(ensemble, *map_tree(torch.clone, args), **map_tree(torch.clone, kwargs))
         assert_same(actual, expected, tolerance)
         assert [y.requires_grad for y in leaves(actual)] == [y.requires_grad for y in leaves(expected)]

@@ -118,8 +118,8 @@ def test_checkpoints_of_several_calls_are_differentiated_together():
 
 
 def test_an_unchanged_model_is_bound_once(monkeypatch):
-    ensemble, made, make = Ensemble(Plain() for _ in range(N)), [], Members._states
-    monkeypatch.setattr(Members, "_states", lambda self: made.append(None) or make(self))
+    ensemble, made, make = Ensemble(Plain() for _ in range(N)), [], Members._start
+    monkeypatch.setattr(Members, "_start", lambda self: made.append(None) or make(self))
     optimizer = torch.optim.SGD(ensemble.parameters(), 0.1)
     for _ in range(3):
         ensemble(torch.randn(5, 4)).sum().backward()

@@ -26,7 +26,7 @@ from abreast._state.batch_axis import MemberAxis, is_listed
 from abreast._state.contents import has_changed, parts_of, refill
 from abreast._state.tree import TreeMap, leaves
 
-_PARTED = (
+_UNLINKED = (
     "A member writes to a split argument that lies in the same memory as another argument. If the two overlap, the "
     "other does not show the write, as it would on one device. Pass a clone() of the argument that is written."
 )
@@ -109,7 +109,7 @@ class Arguments(TreeMap):
         self.consumed: Any = None
         self._inner: list[TreeMap] = []
         # Members' copies of split arguments that may overlap. Unlike those of plain ones, the copies do not.
-        self._parted: list[Tensor] = []
+        self._unlinked: list[Tensor] = []
         #: Whether there is nothing but tensors and numbers.
         self.simple = True
         self.args = tuple(map(self, args))
@@ -154,7 +154,7 @@ class Arguments(TreeMap):
         """What the mutable arguments hold now, for `objects.undo`. Notes the stacks in them, too."""
         if self.simple:
             return self._merged_parts
-        found, opened = stacked_in((self.args, self.kwargs), self._sealed())
+        found, opened = stacked_in((self.args, self.kwargs), self._not_copied())
         self.stacks += [x.stack for x in found if type(x) is Stacked]
         return opened
 
@@ -163,7 +163,7 @@ class Arguments(TreeMap):
         if any(map(journal.was_written, self._merged)) or any(has_changed(*pair) for pair in self._merged_parts):
             raise Diverged("it changes an item of the list in an abreast.each")
 
-    def _sealed(self) -> list[tuple[Any, Any]]:
+    def _not_copied(self) -> list[tuple[Any, Any]]:
         return [(old, old) for old, _ in self._seen.values() if isinstance(old, nn.Module) or callable(old)]
 
     def of_member(self, index: int, slices: Slices) -> tuple[Any, Any]:
@@ -173,15 +173,15 @@ class Arguments(TreeMap):
         for tensor, copy in copies:
             slices.stand_for(copy, tensor)
             if isinstance(tensor, Shell) and sum(overlap(tensor, other) for other in shared) > 1:
-                self._parted.append(copy)
-        pick = slices.picker(index, [*self._sealed(), *copies])
+                self._unlinked.append(copy)
+        pick = slices.picker(index, [*self._not_copied(), *copies])
         return tuple(map(pick, self.args)), {key: pick(value) for key, value in self.kwargs.items()}
 
     def join(self, turns: list[tuple[Any, Any]], slices: Slices) -> None:
         """Carry what members did to their copies of mutable arguments over to the arguments themselves."""
-        if any(map(version_of, self._parted)):
-            warn_once(_PARTED, category=UserWarning)
-        restore, merge = slices.restorer(self._sealed(), copies=True), Merger(by_leaf=True)
+        if any(map(version_of, self._unlinked)):
+            warn_once(_UNLINKED, category=UserWarning)
+        restore, merge = slices.restorer(self._not_copied(), copies=True), Merger(by_leaf=True)
         columns = zip(*([*args, *kwargs.values()] for args, kwargs in turns), strict=True)
         for value, column in zip([*self.args, *self.kwargs.values()], columns, strict=True):
             if column[0] is not value and not isinstance(value, (Tensor, tuple)) and parts_of(value) is not None:

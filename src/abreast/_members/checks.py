@@ -34,7 +34,7 @@ def _describe(member: nn.Module) -> dict[str, str]:
     first_names: dict[int, str] = {}
     for path, module in member.named_modules(remove_duplicate=False):
         tensors = [
-            (f"{path}.{name}".lstrip("."), x) for slot in TENSOR_TABLES for name, x in getattr(module, slot).items()
+            (f"{path}.{name}".lstrip("."), x) for table in TENSOR_TABLES for name, x in getattr(module, table).items()
         ]
         for name, value in [(path, module), *tensors]:
             if value is None:
@@ -112,7 +112,7 @@ def _check_module(module: nn.Module, where: str) -> None:
                 f"{where.capitalize()} owns an optimizer, {name!r}, which would go on updating weights that the "
                 "Ensemble does not use. Remove it, and make one optimizer from ensemble.parameters()."
             )
-    if any(nn.parameter.is_lazy(x) for slot in TENSOR_TABLES for x in getattr(module, slot).values()):
+    if any(nn.parameter.is_lazy(x) for table in TENSOR_TABLES for x in getattr(module, table).values()):
         raise ValueError(f"{where.capitalize()} is lazy and has no weights yet. Call each member once, then stack.")
 
 
@@ -127,8 +127,8 @@ def _check_tensors(member: nn.Module, where: str) -> None:
                 "members have the same, pass it as an argument."
             )
     for path, module in member.named_modules():
-        loose = {name: x for name, x in vars(module).items() if type(x) is Tensor and not is_derived(module, name)}
-        named.update({f"{path}.{name}".lstrip("."): x for name, x in loose.items() if x.layout == torch.strided})
+        others = {name: x for name, x in vars(module).items() if type(x) is Tensor and not is_derived(module, name)}
+        named.update({f"{path}.{name}".lstrip("."): x for name, x in others.items() if x.layout == torch.strided})
     distinct = {id(x): name for name, x in named.items() if x.numel() and not x.is_meta}.values()
     spans = sorted((_torch.storage_id(named[name]), *extent(named[name]), name) for name in distinct)
     for (memory, _, end, first), (other, start, _, second) in pairwise(spans):

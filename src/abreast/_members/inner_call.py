@@ -23,8 +23,9 @@ from abreast._dispatch.stack import MEMBERS, no_modes, running, suspended
 from abreast._members import run
 from abreast._members.arguments import Each, check_length
 from abreast._members.inner_state import Box, Boxing, Unboxing, shared_by
-from abreast._members.members import Members, Stacks
+from abreast._members.members import Members
 from abreast._members.objects import PerMember, stacked_in
+from abreast._members.stacking import Stacks
 from abreast._ops.op import Op
 from abreast._stacked.binding import ShadowBinding
 from abreast._stacked.shared import is_ordinary
@@ -166,7 +167,7 @@ class _InnerTransform(MembersTransform):
     def __init__(self, merged: _Merged, *args: Any) -> None:
         super().__init__(*args)
         self.outer, self._unseen, self.journal.outer = merged.outer, merged.unseen, merged.outer.journal
-        self._views = set(map(id, self.journal.lasting))
+        self._views = set(map(id, self.journal.stacks))
 
     def shelled(self, op: Op) -> Any:
         if op.name in _NEEDS_THE_STACK and any(id(getattr(x, "stack", None)) in self._views for x in op.args[:1]):
@@ -197,7 +198,7 @@ def _members(ensemble: Any, outer: BoundTransform | None, count: int = 1) -> Mem
             yield
 
     shared, copied = state.get(name, ([], ()))
-    stacks = Stacks(root, count * total, shared, copied, (), ensemble._lock.recent, resumed)
+    stacks = Stacks(root, count * total, shared, copied, (), ensemble._lock.shadows, resumed)
     return Members(stacks, chosen and [first + i for first in range(0, count * total, total) for i in chosen])
 
 
@@ -238,7 +239,7 @@ def _fused(ensemble: Any, outer: MembersTransform, find: run.Finder, args: Any, 
     mutable = [] if is_simple else stacked_in((args, kwargs), [(x, x) for x in shadows.all()])[1]
     with _merged(ensemble._wrapped, merged):
         members = _members(ensemble, outer, outer.count)
-        result = run.together(members, find, args, kwargs, partial(_InnerTransform, merged))
+        result = run.fused(members, find, args, kwargs, partial(_InnerTransform, merged))
     outer.note_draws()
     outer.may_keep_other_counts |= members.has_code or not is_simple
     if any(has_changed(*pair) for pair in mutable):

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from abreast._dispatch.stack import MEMBERS
 from abreast._ops.operands import ATOMS
 from abreast._stacked.tensor import Stacked, diverged, wrap
-from abreast._state.contents import CODE, Parts, is_flat, parts_of
+from abreast._state.contents import CODE, Parts, is_flat, package_of, parts_of
 from abreast._state.generators import is_generator
 from abreast._state.join import Column, Join
 from abreast._state.modules import is_wrapper
@@ -64,7 +64,7 @@ def runs_later(result: Any, modules: Sequence[nn.Module]) -> str | None:
     own = {id(x) for module in modules for x in (module, *module._parameters.values()) if x is not None}
 
     def describe(value: Any) -> str | None:
-        if isinstance(value, types.GeneratorType) or type(value).__module__ == "contextlib":
+        if isinstance(value, types.GeneratorType) or package_of(value) == "contextlib":
             return "a generator or a context manager"
         if is_wrapper(value) and value._level > MEMBERS:
             return "an Ensemble that is inside the members"

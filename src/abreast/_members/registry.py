@@ -41,7 +41,7 @@ def stacked_parameters() -> Iterator[Tensor]:
                 yield parameter
 
 
-def strangers(tensors: list[Tensor]) -> list[Tensor]:
+def outside_ensembles(tensors: list[Tensor]) -> list[Tensor]:
     """Those of `tensors` that are no ensemble's parameter, buffer or tensor attribute."""
     left = {id(tensor): tensor for tensor in tensors}
     for parameter in stacked_parameters():

@@ -22,9 +22,9 @@ from abreast._state.contents import is_object, is_registered
 from abreast._state.tree import TreeMap
 
 
-def fused_result(result: Any, count: int, lasting: Container[int]) -> Any:
-    """`result`, with plain tensors [N, *shape]. None of them shares the memory whose ids are `lasting`."""
-    return _stack(count, lasting, result) if isinstance(result, Tensor) else _Result(count, lasting)(result)
+def fused_result(result: Any, count: int, existing: Container[int]) -> Any:
+    """`result`, with plain tensors [N, *shape]. None of them shares the memory whose ids are `existing`."""
+    return _stack(count, existing, result) if isinstance(result, Tensor) else _Result(count, existing)(result)
 
 
 def joined_results(results: Sequence[Any], kept: Iterable[int]) -> Any:
@@ -34,8 +34,8 @@ def joined_results(results: Sequence[Any], kept: Iterable[int]) -> Any:
 
 
 class _Result(TreeMap):
-    def __init__(self, count: int, lasting: Container[int]) -> None:
-        super().__init__(partial(_stack, count, lasting, linked=True))
+    def __init__(self, count: int, existing: Container[int]) -> None:
+        super().__init__(partial(_stack, count, existing, linked=True))
         self.count = count
 
     def _map(self, value: Any) -> Any:
@@ -54,7 +54,7 @@ class _Result(TreeMap):
         return drawing_for_each_member(value)
 
 
-def _stack(count: int, lasting: Container[int], tensor: Tensor, *, linked: bool = False) -> Tensor:
+def _stack(count: int, existing: Container[int], tensor: Tensor, *, linked: bool = False) -> Tensor:
     """If `linked`, another result may have been computed from this one, so a copy must show that gradient too."""
     if type(tensor) is not Stacked:
         copy = own_copies(tensor, count).contiguous()
@@ -62,7 +62,7 @@ def _stack(count: int, lasting: Container[int], tensor: Tensor, *, linked: bool 
     stack = tensor.stack
     if stack.layout != torch.strided:
         return stack
-    if memory_id(stack) in lasting:
+    if memory_id(stack) in existing:
         return stack.clone(memory_format=torch.contiguous_format)
     copy = stack.contiguous()
     return _link(copy, stack, _first, _listed) if linked and copy is not stack else copy

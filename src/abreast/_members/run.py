@@ -34,22 +34,22 @@ class MemberSet(Protocol):
     count: int
     modules: list[nn.Module]
 
-    def together(self) -> Binding:
+    def fused(self) -> Binding:
         """The binding for a fused call."""
 
     def keep(self, binding: Any, call: MembersTransform) -> None:
         """Keep what a fused call did to it. If this raises `Diverged`, it has kept nothing."""
 
-    def apart(self, slices: Slices) -> Iterator[Binding]:
+    def turns(self, slices: Slices) -> Iterator[Binding]:
         """The binding for each member's turn. After the last, it calls `slices.write_back` and keeps what they did."""
 
 
-def run(team: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice: str) -> Any:
+def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice: str) -> Any:
     """Call the function that `find` gives in every member, and stack the results. `advice` ends any warning."""
     gates.install()
-    if fuse and team.count > 1:
+    if fuse and members.count > 1:
         try:
-            return together(team, find, args, kwargs)
+            return fused(members, find, args, kwargs)
         except Diverged as error:
             reason, where = error.reason, error.where
         note_fallback("the whole call", f"ran member by member, because {reason}", where)
@@ -58,7 +58,7 @@ def run(team: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool, ad
             f"were undone, but Python side effects before this line ran again. {advice}",
             where,
         )
-    return apart(team, find, args, kwargs, Slices(team.count))
+    return looped(members, find, args, kwargs, Slices(members.count))
 
 
 def _called(call: BoundTransform, find: Finder, args: Any, kwargs: Any, simple: bool) -> Any:
@@ -74,25 +74,29 @@ def _called(call: BoundTransform, find: Finder, args: Any, kwargs: Any, simple: 
     return result if isinstance(result, Tensor) else binding.outward(result)
 
 
-def together(
-    team: MemberSet, find: Finder, args: Any, kwargs: Any, transform: Callable[..., MembersTransform] = MembersTransform
+def fused(
+    members: MemberSet,
+    find: Finder,
+    args: Any,
+    kwargs: Any,
+    transform: Callable[..., MembersTransform] = MembersTransform,
 ) -> Any:
     """The fused attempt. If it raises `Diverged`, it has been undone."""
-    shared = SharedTensors(team.count)
-    arguments = Arguments(args, kwargs, team.count, shared.borrow)
+    shared = SharedTensors(members.count)
+    arguments = Arguments(args, kwargs, members.count, shared.borrow)
     if arguments.differ:
         raise Diverged("the values in an abreast.each differ in more than the numbers in their tensors")
     if arguments.consumed is not None:
         raise Diverged(f"an argument is a {type(arguments.consumed).__name__}, which members must draw from in turn")
-    binding = team.together()
-    if binding.code and any(map(_torch.has_old_backward_hooks, team.modules)):  # These hang on the last node.
+    binding = members.fused()
+    if binding.code and any(map(_torch.has_old_backward_hooks, members.modules)):  # These hang on the last node.
         raise Diverged("a module has a backward hook, which must see one member's gradients")
     opened = arguments.opened() + binding.opened
-    lasting = binding.lasting + arguments.stacks
+    stacks = binding.stacks + arguments.stacks
     generators = generators_in_reach(binding.modules, binding.code)
-    journal = Journal(lasting, lasting[0].device if lasting else CPU, generators)
+    journal = Journal(stacks, stacks[0].device if stacks else CPU, generators)
     call, memories = transform(binding, shared, journal), journal.memories
-    call.given.update(map(id, lasting if binding.is_given else arguments.stacks))
+    call.given.update(map(id, stacks if binding.is_given else arguments.stacks))
     try:
         try:
             result = _called(call, find, arguments.args, arguments.kwargs, arguments.simple)
@@ -101,7 +105,7 @@ def together(
             raise
         if not arguments.simple:
             arguments.check_lists(journal)
-        team.keep(binding, call)
+        members.keep(binding, call)
     except BaseException as error:
         binding.undo()
         if isinstance(error, Diverged):
@@ -111,19 +115,19 @@ def together(
     finally:
         call.close()
     arguments.finish()
-    return fused_result(result, team.count, memories)
+    return fused_result(result, members.count, memories)
 
 
-def apart(team: MemberSet, find: Finder, args: Any, kwargs: Any, slices: Slices) -> Any:
+def looped(members: MemberSet, find: Finder, args: Any, kwargs: Any, slices: Slices) -> Any:
     """The plain loop."""
     gates.install()
-    arguments = Arguments(args, kwargs, team.count)
+    arguments = Arguments(args, kwargs, members.count)
     arguments.opened()
     slices.expect(arguments.stacks)
     turns, results = [], []
-    for index, binding in enumerate(team.apart(slices)):
+    for index, binding in enumerate(members.turns(slices)):
         turns.append(arguments.of_member(index, slices))
         results.append(_called(OneMember(binding), find, *turns[-1], arguments.simple))
     arguments.join(turns, slices)
     arguments.finish()
-    return joined_results(results, map(id, team.modules))
+    return joined_results(results, map(id, members.modules))

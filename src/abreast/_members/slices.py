@@ -22,16 +22,16 @@ from abreast._state.objects import ObjectMap
 from abreast._state.variables import Missing
 
 
-class _Handed:
+class _Rows:
     """The rows of one stacked tensor, and what each was like when it was handed out."""
 
-    def __init__(self, tensor: Stacked, rows: list[Tensor], *, copied: bool, lasting: bool) -> None:
-        self.tensor, self.rows, self.copied, self.lasting = tensor, rows, copied, lasting
+    def __init__(self, tensor: Stacked, rows: list[Tensor], *, copied: bool, is_state: bool) -> None:
+        self.tensor, self.rows, self.copied, self.is_state = tensor, rows, copied, is_state
         self.versions = list(map(version_of, rows))
         self.histories = [row.grad_fn for row in rows]
         # Assigning to the `.data` of an argument's row, as to that of `stack[i]`, does not reach the stack.
         self.memories = (
-            [row.data for row in rows] if copied and not lasting and not _torch.in_func_transform() else rows
+            [row.data for row in rows] if copied and not is_state and not _torch.in_func_transform() else rows
         )
         self.before = [(row.data_ptr(), row.grad) for row in rows] if _is_parameter(tensor) else []
 
@@ -49,7 +49,7 @@ class Slices:
         self.count, self.leaves = count, leaves
         #: The ids of the stacks that members have changed. Known after `write_back`.
         self.written: set[int] = set()
-        self._handed: dict[tuple[int, bool], _Handed] = {}
+        self._rows: dict[tuple[int, bool], _Rows] = {}
         self._sharers: dict[int, dict[int, Tensor]] = {}
         # From the id of what a member was handed to that, and what it stands for.
         self._origins: dict[int, tuple[Tensor, Tensor]] = {}
@@ -59,12 +59,12 @@ class Slices:
         for stack in stacks:
             self._sharers.setdefault(memory_id(stack), {})[id(stack)] = stack
 
-    def picker(self, index: int, known: Iterable[tuple[Any, Any]] = (), *, state: bool = False) -> ObjectMap:
-        """Maps a value for all members to member `index`'s. A module's `state` is copied whole."""
-        return MemberMap(index, partial(self._row, index, state), known, copying=state)
+    def picker(self, index: int, known: Iterable[tuple[Any, Any]] = (), *, is_state: bool = False) -> ObjectMap:
+        """Maps a value for all members to member `index`'s. If it `is_state` of a module, it is copied whole."""
+        return MemberMap(index, partial(self._row, index, is_state), known, copying=is_state)
 
-    def _row(self, index: int, lasting: bool, value: Any) -> Any:
-        return self._rows_of(value, lasting)[index] if type(value) is Stacked else value
+    def _row(self, index: int, is_state: bool, value: Any) -> Any:
+        return self._rows_of(value, is_state)[index] if type(value) is Stacked else value
 
     def stand_for(self, copy: Tensor, shared: Tensor) -> None:
         """Note that `copy` is one member's own copy of a shared argument."""
@@ -82,9 +82,9 @@ class Slices:
     def stacked(self, tensors: list[Tensor]) -> Tensor:
         """`torch.stack` for what members keep in an attribute. A view of a buffer or a weight stays one."""
         first = tensors[0]
-        for handed in () if first.requires_grad else self._handed.values():
-            stack, rows = handed.tensor.stack, handed.rows
-            is_view = handed.lasting and not isinstance(stack, Shell) and memory_id(rows[0]) == memory_id(first)
+        for given in () if first.requires_grad else self._rows.values():
+            stack, rows = given.tensor.stack, given.rows
+            is_view = given.is_state and not isinstance(stack, Shell) and memory_id(rows[0]) == memory_id(first)
             if is_view and stack.is_contiguous():
                 places = {_place(x, row) for x, row in zip(tensors, rows, strict=True)}
                 if len(places) == 1 and (place := places.pop()) is not None and 0 <= place[1] < rows[0].numel():
@@ -92,13 +92,13 @@ class Slices:
                     return stack.detach().as_strided((len(stack), *first.shape), strides, offset)
         return stack_kept(tensors)
 
-    def _rows_of(self, tensor: Stacked, lasting: bool) -> list[Tensor]:
+    def _rows_of(self, tensor: Stacked, is_state: bool) -> list[Tensor]:
         stack, is_parameter = tensor.stack, _is_parameter(tensor)
-        if (key := (id(stack), is_parameter)) not in self._handed:
+        if (key := (id(stack), is_parameter)) not in self._rows:
             others = [x for x in self._sharers.get(memory_id(stack), {}).values() if x is not stack]
             aliased = any(overlap(stack, other) for other in others)
             is_shell = isinstance(stack, Shell)  # `unbind` would gather it.
-            copied = not is_parameter and (not _torch.is_eager() or ((lasting or is_shell) and not aliased))
+            copied = not is_parameter and (not _torch.is_eager() or ((is_state or is_shell) and not aliased))
             with recording():
                 if is_parameter:
                     rows = self._parameters(stack)
@@ -113,9 +113,9 @@ class Slices:
                     row.grad = grad
             for row in rows:
                 vars(row).update(marks_of(tensor))
-            self._handed[key] = _Handed(tensor, rows, copied=copied, lasting=lasting)
+            self._rows[key] = _Rows(tensor, rows, copied=copied, is_state=is_state)
             self._origins.update({id(row): (row, tensor) for row in rows})
-        return self._handed[key].rows
+        return self._rows[key].rows
 
     def _parameters(self, stack: Tensor) -> list[Tensor]:
         rows: list[Tensor]
@@ -133,12 +133,12 @@ class Slices:
 
     def replace(self, parameter: Stacked, index: int, new: Tensor) -> None:
         """Member `index` has put `new` in the place of its row of `parameter`."""
-        self._handed[id(parameter.stack), _is_parameter(parameter)].rows[index] = new
+        self._rows[id(parameter.stack), _is_parameter(parameter)].rows[index] = new
         self._origins[id(new)] = new, parameter
 
     def write_back(self) -> None:
-        for (key, is_parameter), handed in self._handed.items():
-            if (_write_parameter if is_parameter else _write_rows)(handed):
+        for (key, is_parameter), given in self._rows.items():
+            if (_write_parameter if is_parameter else _write_rows)(given):
                 self.written.add(key)
 
 
@@ -154,24 +154,24 @@ def _is_parameter(tensor: Stacked) -> bool:
     return not _torch.in_func_transform() and isinstance(tensor, nn.Parameter)
 
 
-def _write_rows(handed: _Handed) -> bool:
+def _write_rows(given: _Rows) -> bool:
     """Says whether any member has changed its row."""
-    tensor, rows, stack = handed.tensor, handed.rows, handed.tensor.stack
+    tensor, rows, stack = given.tensor, given.rows, given.tensor.stack
     if any(row.shape != tensor.shape or row.dtype != tensor.dtype for row in rows):
-        if handed.lasting:
+        if given.is_state:
             tensor.hold(torch.stack(rows))
         return True
-    counted = handed.versions != list(map(version_of, rows))
-    if _torch.view_base(rows[0]) is _torch.view_base(stack) or (isinstance(stack, Shell) and not handed.copied):
+    counted = given.versions != list(map(version_of, rows))
+    if _torch.view_base(rows[0]) is _torch.view_base(stack) or (isinstance(stack, Shell) and not given.copied):
         return counted
-    recorded = any(row.grad_fn is not node for row, node in zip(rows, handed.histories, strict=True))
+    recorded = any(row.grad_fn is not node for row, node in zip(rows, given.histories, strict=True))
     if counted and recorded and not (stack.is_leaf and stack.requires_grad):
         with recording():
             standing_for(stack.copy_(torch.stack(rows)), rows)
-    elif counted and not handed.copied:
+    elif counted and not given.copied:
         torch.autograd.graph.increment_version(stack)
-    elif handed.copied and (counted or not _torch.in_func_transform()):
-        values = torch.stack(handed.memories).detach()
+    elif given.copied and (counted or not _torch.in_func_transform()):
+        values = torch.stack(given.memories).detach()
         if counted or not _known_equal(values, stack):
             # BatchNorm writes without counting, and its backward must not find that this did count.
             stack.data.copy_(values)
@@ -190,17 +190,17 @@ def _common(name: str, values: list[Any]) -> Any:
     return value
 
 
-def _write_parameter(handed: _Handed) -> bool:
+def _write_parameter(given: _Rows) -> bool:
     """Rows share the stack's memory, so only assignments to `.data`, `.grad` and `.requires_grad` are left to do."""
-    tensor, rows, stack = handed.tensor, handed.rows, handed.tensor.stack
+    tensor, rows, stack = given.tensor, given.rows, given.tensor.stack
     for row in rows:
         if row.shape != stack.shape[1:] or row.dtype != stack.dtype:
             raise cannot_resize(f"changes one from {list(stack.shape[1:])} to {list(row.shape)}, or its dtype")
-    changed = handed.versions != list(map(version_of, rows))
-    if any(row.data_ptr() != address for row, (address, _) in zip(rows, handed.before, strict=True)):
+    changed = given.versions != list(map(version_of, rows))
+    if any(row.data_ptr() != address for row, (address, _) in zip(rows, given.before, strict=True)):
         stack.data, changed = torch.stack([row.data for row in rows]), True  # The graph may have saved the old memory.
     if stack.is_leaf:
-        _write_gradients(stack, rows, [grad for _, grad in handed.before])
+        _write_gradients(stack, rows, [grad for _, grad in given.before])
         if len(flags := {row.requires_grad for row in rows}) > 1:
             raise RuntimeError("Members cannot differ in requires_grad. To stop some, use abreast.optim's freeze.")
         stack.requires_grad_(flags.pop())

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +29,25 @@ from abreast._state.modules import (
     skip_flatten_parameters,
 )
 from abreast._state.objects import ObjectMap
+from abreast._state.shadows import Shadows
 from abreast._state.variables import Missing
+
+
+class Stacks(NamedTuple):
+    """What an ensemble holds."""
+
+    root: nn.Module
+    total: int
+    #: The objects that all members share.
+    shared: list[Any]
+    #: The module and the name of each tensor that the original members shared, and that each now has a copy of.
+    copied: Sequence[tuple[nn.Module, str]]
+    #: The ids of the original members' parameters, which no call should use.
+    originals: Collection[int]
+    #: The shadows of the last fused call (None) and of each member's last turn, with the binding that may need them.
+    shadows: dict[int | None, tuple[Shadows, weakref.ref[Any]]]
+    #: For an Ensemble inside a member: a context in which `root` is as it was in the call.
+    resumed: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 def _own_state(module: nn.Module) -> State:
@@ -66,7 +86,7 @@ def _compiled(tree: list[nn.Module]) -> list[int]:
 
 
 def _blanks(tree: list[nn.Module], tensor: Callable[[int, str, str], Tensor]) -> list[nn.Module]:
-    """New modules like `tree`, that have only children, and `tensor(module's place, slot, name)` as their tensors."""
+    """New modules like `tree`, that have only children, and `tensor(module's place, table, name)` as their tensors."""
     blanks = {id(module): object.__new__(type(module)) for module in tree}
     made: dict[int, Tensor | None] = {id(None): None}
     for place, module in enumerate(tree):
@@ -75,18 +95,20 @@ def _blanks(tree: list[nn.Module], tensor: Callable[[int, str, str], Tensor]) ->
             continue
         state = vars(blanks[id(module)])
         state["_modules"] = {name: blanks.get(id(child)) for name, child in module._modules.items()}
-        for slot in TENSOR_TABLES:
-            for name, old in getattr(module, slot).items():
+        for table in TENSOR_TABLES:
+            for name, old in getattr(module, table).items():
                 if id(old) not in made:
-                    made[id(old)] = tensor(place, slot, name)
-            state[slot] = {name: made[id(old)] for name, old in getattr(module, slot).items()}
+                    made[id(old)] = tensor(place, table, name)
+            state[table] = {name: made[id(old)] for name, old in getattr(module, table).items()}
     return list(blanks.values())
 
 
 def _counterparts(old: list[nn.Module], new: list[nn.Module], shared: Iterable[Any]) -> list[tuple[Any, Any]]:
     pairs: list[tuple[Any, Any]] = [*((value, value) for value in shared), *zip(old, new, strict=True)]
     for mine, theirs in zip(old, new, strict=True):
-        pairs += [(x, getattr(theirs, slot)[name]) for slot in TENSOR_TABLES for name, x in getattr(mine, slot).items()]
+        pairs += [
+            (x, getattr(theirs, table)[name]) for table in TENSOR_TABLES for name, x in getattr(mine, table).items()
+        ]
     return pairs
 
 
@@ -132,7 +154,7 @@ def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
     """A module of the members' class that holds their stacks, and the objects that all members share."""
     trees = [with_wrappers(member) for member in members]
     shared = _shared_objects(trees)
-    template = _blanks(trees[0], lambda i, slot, name: _stack_leaves([getattr(t[i], slot)[name] for t in trees]))
+    template = _blanks(trees[0], lambda i, table, name: _stack_leaves([getattr(t[i], table)[name] for t in trees]))
     states, stale = [], StaleHandle()
     for member, tree in zip(members, trees, strict=True):
         # Closures and bound methods that refer to a member must come to refer to the template.
@@ -159,9 +181,9 @@ def copied_tensors(members: Sequence[nn.Module], stacked: nn.Module) -> list[tup
     """The module of `stacked`, and the name, of each parameter or buffer that some of `members` share."""
     found = []
     for module, *own in zip(modules_of(stacked), *map(modules_of, members), strict=True):
-        for slot in TENSOR_TABLES:
-            for name, stack in getattr(module, slot).items():
-                if stack is not None and len({id(getattr(each, slot)[name]) for each in own}) < len(own):
+        for table in TENSOR_TABLES:
+            for name, stack in getattr(module, table).items():
+                if stack is not None and len({id(getattr(each, table)[name]) for each in own}) < len(own):
                     found.append((module, name))
     return found
 
@@ -199,7 +221,7 @@ def extract(root: nn.Module, shared: list[Any], index: int) -> nn.Module:
         return row(value.stack) if type(value) is Stacked else _copy_leaf(value)
 
     template = with_wrappers(root)
-    tree = _blanks(template, lambda place, slot, name: row(getattr(template[place], slot)[name]))
+    tree = _blanks(template, lambda place, table, name: row(getattr(template[place], table)[name]))
     mapper = MemberMap(index, pick, _counterparts(template, tree, shared), copying=True, thorough=True)
     for old, new in zip(template, tree, strict=True):
         state = {key: value if type(value) in ATOMS else mapper(value) for key, value in _own_state(old).items()}

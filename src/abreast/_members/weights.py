@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._dispatch.stack import MEMBERS, suspended
+from abreast._members.arguments import Each
 from abreast._members.objects import is_consumed
+from abreast._members.run import looped
 from abreast._members.slices import Slices
 from abreast._stacked.binding import Binding, is_derived
 from abreast._stacked.shared import own_copies
@@ -32,7 +34,7 @@ from abreast._state.modules import (
 )
 from abreast._state.objects import ObjectMap, find_in
 from abreast._state.overlays import Overlay
-from abreast._state.tree import leaves
+from abreast._state.tree import TreeMap, leaves, map_tree
 from abreast._state.variables import Missing
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -88,10 +90,10 @@ class _Overlaid(Binding):
         held = {**given, **self.copies}
         self.before = [{**vars(module), "_modules": module._modules.copy()} for module in modules]
         self.tables = [
-            {slot: {name: held.get(id(x), x) for name, x in getattr(module, slot).items()} for slot in TENSOR_TABLES}
+            {key: {name: held.get(id(x), x) for name, x in getattr(module, key).items()} for key in TENSOR_TABLES}
             for module in modules
         ]
-        self._handed = [{slot: table.copy() for slot, table in tables.items()} for tables in self.tables]
+        self._initial = [{key: table.copy() for key, table in tables.items()} for tables in self.tables]
         self._overlay: Overlay | None = None
 
     def __enter__(self) -> None:
@@ -114,9 +116,9 @@ class _Overlaid(Binding):
 
     def assigned_tensors(self) -> Iterator[tuple[nn.Module, str, str, Any]]:
         """The module, table, name and new value of each parameter or buffer that the call has assigned."""
-        for module, tables, handed in zip(self.modules, self.tables, self._handed, strict=True):
-            for slot in TENSOR_TABLES:
-                yield from ((module, slot, *item) for item in changes(handed[slot], tables[slot]).items())
+        for module, tables, initial in zip(self.modules, self.tables, self._initial, strict=True):
+            for key in TENSOR_TABLES:
+                yield from ((module, key, *item) for item in changes(initial[key], tables[key]).items())
 
     def assigned_attributes(self) -> Iterator[tuple[nn.Module, str, Any]]:
         """The module, name and old value of each other attribute that the call has assigned."""
@@ -135,9 +137,9 @@ class _Overlaid(Binding):
             stacks = [self.copies[id(module._buffers[name])].stack for name in _STATISTICS]
             _update_in_turn(module, stacks if order == 1 else [stack.flip(0) for stack in stacks])
         last = -1 if order == 1 else 0
-        for module, slot, name, new in list(self.assigned_tensors()):
-            if id(getattr(module, slot).get(name)) not in self.given:
-                assign(getattr(module, slot), name, new.stack[last] if type(new) is Stacked else new)
+        for module, key, name, new in list(self.assigned_tensors()):
+            if id(getattr(module, key).get(name)) not in self.given:
+                assign(getattr(module, key), name, new.stack[last] if type(new) is Stacked else new)
         for module, key, _ in list(self.assigned_attributes()):
             if type(new := vars(module).get(key)) is Stacked:
                 vars(module)[key] = new.stack[last]
@@ -169,19 +171,19 @@ class _Overlaid(Binding):
 
     def close(self) -> None:
         super().close()
-        self.before, self.tables, self._handed, self.copies = [], [], [], {}
+        self.before, self.tables, self._initial, self.copies = [], [], [], {}
 
 
 class Weights:
-    """`stacks` maps the id of a tensor of `root` to what replaces it. Unless `lasting`, `root` is left as it was."""
+    """`stacks` maps the id of a tensor of `root` to what replaces it. `root` changes only if it `keeps_writes`."""
 
-    def __init__(self, root: nn.Module, count: int, stacks: dict[int, Tensor], *, lasting: bool = True) -> None:
-        self.count, self.modules, self.lasting = count, modules_of(root), lasting
+    def __init__(self, root: nn.Module, count: int, stacks: dict[int, Tensor], *, keeps_writes: bool = True) -> None:
+        self.count, self.modules, self.keeps_writes = count, modules_of(root), keeps_writes
         self._stacked = {key: wrap(stack) for key, stack in stacks.items()}
 
-    def together(self) -> Binding:
-        loose = [vars(module)[name] for module in self.modules for name in object_names(vars(module))]
-        if consumed := [value for value in loose if is_consumed(value) and not is_generator(value)]:
+    def fused(self) -> Binding:
+        objects = [vars(module)[name] for module in self.modules for name in object_names(vars(module))]
+        if consumed := [value for value in objects if is_consumed(value) and not is_generator(value)]:
             raise Diverged(f"the module holds a {type(consumed[0]).__name__}, which each set must read in its turn")
         # BatchNorm does not read its statistics while it updates them. So each member may update a copy, and the
         # updates can be put in order afterwards.
@@ -195,11 +197,12 @@ class Weights:
             and not any(id(module._buffers[name]) in self._stacked for name in _STATISTICS)
         ]
         binding = _Overlaid(self.modules, self._stacked, norms, self.count)
-        binding.lasting = [tensor.stack for tensor in self._stacked.values()]
-        binding.code = loose + [hook for m in self.modules for table in call_hooks(vars(m)) for hook in table.values()]
+        binding.stacks = [tensor.stack for tensor in self._stacked.values()]
+        hooks = [hook for module in self.modules for table in call_hooks(vars(module)) for hook in table.values()]
+        binding.code = objects + hooks
         # Only to see what the call does to the module's lists and dicts.
         walk = ObjectMap(lambda value: value, [(module, module) for module in self.modules])
-        for value in loose:
+        for value in objects:
             walk(value)
         binding.opened = walk.opened
         return binding
@@ -217,15 +220,15 @@ class Weights:
             raise Diverged(f"it assigns {type(module).__name__}.{name}, which the next weights would see")
         binding.keep()
 
-    def apart(self, slices: Slices) -> Iterator[Binding]:
+    def turns(self, slices: Slices) -> Iterator[Binding]:
         slices.expect(tensor.stack for tensor in self._stacked.values())
         for index in range(self.count):
             pick = slices.picker(index)
             given = {key: pick(tensor) for key, tensor in self._stacked.items()}
-            if not self.lasting:
+            if not self.keeps_writes:
                 given = {id(x): x.clone() for m in self.modules for x in m._buffers.values() if x is not None} | given
             yield (binding := _Overlaid(self.modules, given, [], 1))
-            binding.keep() if self.lasting else binding.undo()
+            binding.keep() if self.keeps_writes else binding.undo()
             binding.close()
         slices.write_back()
 
@@ -246,3 +249,19 @@ def _update_in_turn(norm: Any, own: list[Tensor]) -> None:
             later = torch.arange(count - 1, -1, -1, device=stack.device)
             start.copy_(decay**count * start + ((decay**later).unsqueeze(1) * (stack - decay * start)).sum(0))
     before.copy_(total)
+
+
+def _one_row(empty: Tensor) -> Tensor:
+    return empty.sum(0, keepdim=True).to(empty.dtype) if empty.ndim and not len(empty) else empty
+
+
+class _OneRow(TreeMap):
+    def _map(self, value: Any) -> Any:
+        return Each([map_tree(_one_row, value[0])]) if isinstance(value, Each) else super()._map(value)
+
+
+def call_with_none(module: nn.Module, stacks: dict[int, Tensor], args: Any, kwargs: Any) -> Any:
+    """For zero sets of weights, one call on zeros gives the shapes of the result, and keeps it in the graph."""
+    args, kwargs = _OneRow(lambda tensor: tensor)((args, kwargs))
+    zeros = Weights(module, 1, map_tree(_one_row, stacks), keeps_writes=False)
+    return map_tree(lambda tensor: tensor[:0], looped(zeros, lambda _: module, args, kwargs, Slices(1)))

@@ -35,7 +35,7 @@ class Binding:
         #: The real modules, the root first.
         self.modules = modules
         #: The stacks that outlive the call, and what `ObjectMap.opened` listed.
-        self.lasting: list[Tensor] = []
+        self.stacks: list[Tensor] = []
         self.opened: list[tuple[Any, dict[Any, Any]]] = []
         #: The hooks, and the attributes that may be functions or generators.
         self.code: list[Any] = []
@@ -78,7 +78,7 @@ class Binding:
 
     def close(self) -> None:
         """The graph may keep a binding for long, so let go of all that `resumed` does not need."""
-        self.lasting, self.opened, self.code, self.watched = [], [], [], ()
+        self.stacks, self.opened, self.code, self.watched = [], [], [], ()
 
 
 class ShadowBinding(Binding):
@@ -91,12 +91,12 @@ class ShadowBinding(Binding):
         self,
         shadows: Shadows,
         states: list[State],
-        loose: list[list[str]],
+        names: list[list[str]],
         again: Callable[[], AbstractContextManager[Any]],
-        sealed: Iterable[Any],
+        shared: Iterable[Any],
     ) -> None:
         super().__init__(shadows.modules)
-        self.shadows, self.states, self._loose, self._sealed, self._again = shadows, states, loose, sealed, again
+        self.shadows, self.states, self._names, self._shared, self._again = shadows, states, names, shared, again
         #: Whether the call has assigned any attribute. Known once it has ended.
         self.assigned = False
         #: Set before entering, it is an earlier call's hold of `states`. Afterwards, it is this call's.
@@ -104,11 +104,11 @@ class ShadowBinding(Binding):
         self._hidden: list[tuple[State, _Tripwire]] = []
         self._users, self._counting = 0, threading.Lock()
 
-    def hide(self, place: int, names: list[str]) -> None:
+    def hide(self, place: int, hidden: list[str]) -> None:
         """Make reading these attributes, which members cannot share, end the fused attempt. Many are never read."""
-        state, self._loose = self.states[place], self._loose.copy()
-        self._loose[place] = [name for name in self._loose[place] if name not in names]
-        for name in names:
+        state, self._names = self.states[place], self._names.copy()
+        self._names[place] = [name for name in self._names[place] if name not in hidden]
+        for name in hidden:
             state[key := _Tripwire(name, type(self.modules[place]))] = state.pop(name)
             self._hidden.append((state, key))
 
@@ -117,7 +117,7 @@ class ShadowBinding(Binding):
         if self.hold is not None and self.hold.shadows is self.shadows:
             self.shadows.hold_again(self.hold)
         else:
-            self.hold = self.shadows.hold(self.states, self._loose, self._sealed, self._in_backward)
+            self.hold = self.shadows.hold(self.states, self._names, self._shared, self._in_backward)
         self._users += 1
         # Such code may reach a real module by a global name, or through an object that cannot be copied.
         if self.shadows.has_code:
@@ -144,7 +144,7 @@ class ShadowBinding(Binding):
 
     def stacked_in(self, result: Any, *, and_attributes: bool) -> list[Any]:
         attributes = [state[name] for state in self.states for name in object_names(state)] if and_attributes else ()
-        skipped = set(map(id, (*self._sealed, *self.shadows.all())))
+        skipped = set(map(id, (*self._shared, *self.shadows.all())))
         return find_in((result, attributes), lambda x: type(x) is Stacked or id(x) in skipped)
 
     def on_watched(self, name: str) -> None:

@@ -151,7 +151,7 @@ def _write_back(op: Op, target: Any, members: list[Tensor]) -> None:
 
 def assign(op: Op, target: Any, values: Tensor) -> None:
     """Write `values` as `op` writes."""
-    if getattr(op.func, "__module__", None) == "torch.nn.init" or op.name.startswith("embedding"):
+    if getattr(op.func, "__module__", None) == "torch.nn.init" or op.name in ("embedding", "embedding_bag"):
         with torch.no_grad():  # As these functions write.
             target.stack.copy_(values)
     elif updates_statistics(op.func):  # Running statistics, whose updates autograd does not count.

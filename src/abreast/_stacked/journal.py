@@ -22,15 +22,15 @@ def torch_states(device: torch.device) -> Generators:
 
 
 class Journal:
-    """Guards `lasting`, the stacks that were there before the call, and the state of the random generators."""
+    """Guards the `stacks` that were there before the call, and the state of the random generators."""
 
     #: For an Ensemble inside a member: the journal of the outer call, which does the undoing for both.
     outer: Journal | None = None
 
-    def __init__(self, lasting: Sequence[Tensor], device: torch.device, generators: Sequence[Any] = ()) -> None:
-        self.lasting, self.device = lasting, device
-        #: The ids of the lasting stacks' memory, and whether the call has written to any stack.
-        self.memories = memory_ids(lasting)
+    def __init__(self, stacks: Sequence[Tensor], device: torch.device, generators: Sequence[Any] = ()) -> None:
+        self.stacks, self.device = stacks, device
+        #: The ids of the stacks' memory, and whether the call has written to any stack.
+        self.memories = memory_ids(stacks)
         self.wrote = False
         self._written: set[int] = set()
         self._undo: list[Callable[[], Any]] = []
@@ -38,13 +38,13 @@ class Journal:
         self.python = PythonStates(generators)
 
     def _stacks_in(self, memory: int) -> list[Tensor]:
-        return [stack for stack, own in zip(self.lasting, self.memories, strict=True) if own == memory]
+        return [stack for stack, own in zip(self.stacks, self.memories, strict=True) if own == memory]
 
     def holds_parameter(self, stack: Tensor) -> bool:
         return any(isinstance(x, torch.nn.Parameter) for x in self._stacks_in(memory_id(stack)))
 
     def was_written(self, stack: Tensor) -> bool:
-        """Whether one of the lasting stacks has been written to, or given other memory."""
+        """Whether one of `stacks` has been written to, or given other memory."""
         memory = memory_id(stack)
         return bool(self._written) and (memory in self._written or memory not in self.memories)
 
@@ -52,7 +52,7 @@ class Journal:
         memory, self.wrote = memory_id(stack), True
         if memory in self.memories and memory not in self._written:
             self._written.add(memory)
-            self._undo += [_restorer(lasting) for lasting in self._stacks_in(memory) if self.outer is None]
+            self._undo += [_restorer(each) for each in self._stacks_in(memory) if self.outer is None]
 
     def before_gradient(self, leaf: Tensor) -> None:
         if self.outer is not None:
@@ -65,7 +65,7 @@ class Journal:
     def close(self) -> None:
         """Let go of the saved copies. A checkpointed region keeps its call, and so the journal, until backward."""
         self._undo.clear()
-        self.lasting, self.memories = [], []
+        self.stacks, self.memories = [], []
 
     def undo(self) -> None:
         while self._undo:

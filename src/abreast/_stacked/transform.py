@@ -27,17 +27,19 @@ from abreast._stacked.rules.draws import draw
 from abreast._stacked.shared import SharedTensors, is_ordinary
 from abreast._stacked.tensor import REFUSALS, Diverged, Stacked, stack_or_plain
 from abreast._stacked.turns import BoundTransform
+from abreast._state.contents import package_of_class
 from abreast._state.objects import find_in
 from abreast._state.seeds import set_generators
 from abreast._state.tree import leaves
 
 # After these, a plain tensor's gradient is looked at, and each member has its own.
 _WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
+_NEEDS_OWN_GRADIENT = _WATCHES_GRADIENT | {"requires_grad_", "requires_grad="}
 _NEEDS_THE_TENSOR = _WATCHES_GRADIENT | {"data="}
 # Views that were taken before these keep the old shape, so they cannot be made again later.
 RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_ resize_ set_ data= detach_".split())
 _EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
-_HARMLESS_OWNERS = ("abreast.", "torch.utils.checkpoint")
+_WRITES_TO_COPY = "a member writes to a tensor or its view, such as conv(x).flatten(1), and the fused view is a copy"
 
 
 class MembersTransform(BoundTransform):
@@ -161,15 +163,14 @@ class MembersTransform(BoundTransform):
     def _before_plain_write(self, op: Op, targets: list[Tensor], random: bool) -> bool:
         """Promote the targets, unless all members write the same to memory that is the call's. Says if it did."""
         name = op.name
-        if not (random or name in _WATCHES_GRADIENT or name in RESHAPES or name.startswith("requires_grad")):
+        if not (random or name in _NEEDS_OWN_GRADIENT or name in RESHAPES):
             roots = [self.shared.root(target) for target in targets]
             if all(root is not None and not self.shared.is_borrowed(root) for root in roots):
                 for target in targets:
                     self._mark_stale(target)
                 return False
         for target in targets:
-            watched = name in _WATCHES_GRADIENT or name.startswith("requires_grad")
-            if watched and target.requires_grad and not _torch.is_newest(target):
+            if name in _NEEDS_OWN_GRADIENT and target.requires_grad and not _torch.is_newest(target):
                 raise self.diverged(
                     f"{name} asks for each member's gradient of a tensor that they may have shared by now"
                 )
@@ -211,7 +212,7 @@ class MembersTransform(BoundTransform):
             super().finish(result)
             if self._hooks or self._stale:
                 self.check_hooks()
-                self.check_fresh([result, self.journal.lasting])
+                self.check_fresh([result, self.journal.stacks])
             self.check_generator()
         if self.journal.python.moved():
             raise self.diverged("it draws from the generator of Python or NumPy, which each member must do for itself")
@@ -270,7 +271,7 @@ class MembersTransform(BoundTransform):
         if _torch.transform_level() != self._func_level:
             raise self.diverged("a member uses a torch.func transform")
         op = self.handed_down(op, owner)
-        if getattr(owner, "__module__", "").startswith(_HARMLESS_OWNERS):
+        if isinstance(owner, type) and package_of_class(owner) == "abreast":  # It draws nothing, and is linear.
             with suspended(MEMBERS):
                 return op.run()
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in op.tensors()):
@@ -304,7 +305,7 @@ class MembersTransform(BoundTransform):
 
     def before_watching(self, tensor: Tensor) -> None:
         if self._needless_copies and tensor in self._needless_copies:
-            raise self.diverged("the gradient is asked of a tensor that had to be a copy")
+            raise self.diverged("a member wants the gradient of x.contiguous(), which may be x itself in a lone member")
 
     def _mark_stale(self, written: Tensor) -> None:
         if self._false_copies and self._stale is not None and stack_or_plain(written).layout == torch.strided:
@@ -312,14 +313,14 @@ class MembersTransform(BoundTransform):
             for other in self._false_copies.get(memory, ()):
                 if other is not memory:
                     self._stale.add(other)
-                    if any(memory_of(x) is other for x in self.journal.lasting if x.layout == torch.strided):
-                        raise self.diverged("a write goes through a view that had to be a copy")
+                    if any(memory_of(x) is other for x in self.journal.stacks if x.layout == torch.strided):
+                        raise self.diverged(_WRITES_TO_COPY)
 
     def check_fresh(self, tensors: Any) -> None:
         """Diverge if any of `tensors` has missed a write."""
         for tensor in leaves(tensors) if self._stale else ():
             if stack_or_plain(tensor).layout == torch.strided and memory_of(tensor) in self._stale:  # type: ignore[operator]
-                raise self.diverged("a tensor was written through a view that had to be a copy")
+                raise self.diverged(_WRITES_TO_COPY)
 
 
 def drawing_for_each(count: int) -> AbstractContextManager[None]:

@@ -53,7 +53,11 @@ _NEVER_OPENED = (type, types.ModuleType, enum.Enum, Tensor, torch.optim.Optimize
 
 def package_of(value: Any) -> str:
     """The top-level package that defines the class of `value`."""
-    return type(value).__module__.partition(".")[0]
+    return package_of_class(type(value))
+
+
+def package_of_class(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
 
 
 def is_flat(value: Any) -> bool:

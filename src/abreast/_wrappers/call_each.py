@@ -15,12 +15,10 @@ from abreast._dispatch.gather import gather
 from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.stack import MEMBERS
 from abreast._dispatch.transform import call_at
-from abreast._members.arguments import Each
 from abreast._members.run import run
-from abreast._members.weights import Weights, match
+from abreast._members.weights import Weights, call_with_none, match
 from abreast._ops.op import Op
 from abreast._stacked.tensor import Stacked
-from abreast._state.tree import TreeMap, map_tree
 from abreast._wrappers.base import unwrap
 
 # The attributes that a call assigns on a module, as an RNN does its weights, must not reach another thread's call.
@@ -49,23 +47,7 @@ def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, *
         stacks = {key: gather(x) if type(x) is Stacked else x for key, x in stacks.items()}
         with _torch.labelled("abreast.call_each"), _locks.setdefault(module, threading.RLock()):
             if count == 0:
-                return _call_none(module, stacks, args, kwargs)
+                return call_with_none(module, stacks, args, kwargs)
             return run(Weights(module, count, stacks), lambda _: module, args, kwargs, fuse=True, advice=_ADVICE)
 
     return call_at(MEMBERS, Op(invoke, (weights, *args), kwargs))
-
-
-def _one_row(empty: Tensor) -> Tensor:
-    return empty.sum(0, keepdim=True).to(empty.dtype) if empty.ndim and not len(empty) else empty
-
-
-class _OneRow(TreeMap):
-    def _map(self, value: Any) -> Any:
-        return Each([map_tree(_one_row, value[0])]) if isinstance(value, Each) else super()._map(value)
-
-
-def _call_none(module: nn.Module, stacks: dict[int, Tensor], args: Any, kwargs: Any) -> Any:
-    """With no weights, one call on zeros gives the shapes of the result, and keeps it in the graph."""
-    args, kwargs = _OneRow(lambda tensor: tensor)((args, kwargs))
-    team = Weights(module, 1, map_tree(_one_row, stacks), lasting=False)
-    return map_tree(lambda tensor: tensor[:0], run(team, lambda _: module, args, kwargs, fuse=False, advice=_ADVICE))

@@ -5,15 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from abreast import _torch
 from abreast._dispatch import gates
@@ -21,77 +18,24 @@ from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.stack import MEMBERS, current_transform, suspended
 from abreast._distributed.fsdp import refuse_member_copy
 from abreast._explain.report import warn_once
-from abreast._members import checks, inner_call, stacking, training
-from abreast._members.arguments import Each, expand_each
-from abreast._members.distributions import with_member_axis
-from abreast._members.inner_state import INNER, Box
-from abreast._members.members import Members, Stacks
-from abreast._members.objects import Merger, PerMember, runs_later, stacked_in
-from abreast._members.run import Finder, apart, run
+from abreast._members import attributes, checks, inner_call, loading, stacking, training
+from abreast._members.inner_state import INNER
+from abreast._members.members import CallLock, Members
+from abreast._members.objects import runs_later
+from abreast._members.run import Finder, looped, run
 from abreast._members.slices import Slices
 from abreast._ops.operands import ATOMS
 from abreast._stacked.binding import Binding
-from abreast._stacked.tensor import Stacked, stack_of, wrap
-from abreast._state.contents import Closed
-from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, is_wrapper, modules_of
-from abreast._state.objects import ObjectMap
+from abreast._state.modules import MODULE_INTERNALS, is_wrapper, modules_of
 from abreast._state.overlays import without_overlays
 from abreast._wrappers.base import Part, Path, Wrapper, descend, rename_versions, unwrap
 
-_PROPERTIES = (property, functools.cached_property)
 # What a subset's methods do to the members that it leaves out, and the repair.
 _FOR_ALL_MEMBERS = {
     "load_state_dict": "overwrites the other members too. Use load_member(i, source) for each member",
     "requires_grad_": "applies to the other members too. Use abreast.optim's freeze to stop some members",
 }
 _ADVICE = "Pass fuse=False to the Ensemble to skip the attempt."
-
-
-class _Lock(Closed):
-    """Threads take turns, so that each call starts from the state that the last one left. Copies have their own."""
-
-    def __init__(self) -> None:
-        self.held = threading.RLock()
-        self.recent: dict[Any, Any] = {}
-        #: The members of the last call, which the next may be able to use again.
-        self.last: Members | None = None
-        self.originals = weakref.WeakValueDictionary[int, Tensor]()
-
-    def __reduce__(self) -> Any:
-        return _Lock, ()
-
-
-class _Place:
-    """Names a parameter or buffer, so that a property that gives one gives the stack itself and not a copy."""
-
-    __slots__ = ("path",)
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Place) and other.path == self.path
-
-    @classmethod
-    def of(cls, value: Any, root: nn.Module) -> Any:
-        named = [*root.named_parameters(), *root.named_buffers()] if isinstance(value, Tensor) else []
-        return next((cls(tuple(name.split("."))) for name, tensor in named if tensor is value), value)
-
-
-class _Unstacked(ObjectMap):
-    """Maps an attribute to what the user reads: its stacked tensors are [N, *shape]."""
-
-    def __init__(self, count: int, known: list[tuple[Any, Any]], is_inner: bool) -> None:
-        # In an Ensemble inside a member, stacked tensors are the outer one's, and its own are in boxes.
-        super().__init__(lambda x: x.stack if type(x) is Stacked and not is_inner else x, known)
-        self.count, self.is_inner = count, is_inner
-
-    def _map(self, value: Any) -> Any:
-        if isinstance(value, Box) and self.is_inner:
-            return value.values if isinstance(value.values, Tensor) else PerMember(value.values)
-        if isinstance(value, Distribution) and not self.is_inner and stacked_in(value)[0]:
-            return with_member_axis(value, functools.partial(stack_of, count=self.count), self.count)
-        return super()._map(value)
 
 
 def _overrides_train(root: nn.Module) -> bool:
@@ -101,10 +45,6 @@ def _overrides_train(root: nn.Module) -> bool:
 def _innermost(module: nn.Module) -> nn.Module:
     """The module that has the attributes of `module`, which may be an Ensemble inside the members."""
     return _innermost(module._wrapped) if is_wrapper(module) else unwrap(module)
-
-
-def _is_property(module: nn.Module, name: str) -> bool:
-    return name not in vars(module) and isinstance(getattr(type(module), name, None), _PROPERTIES)
 
 
 class Ensemble(Wrapper):
@@ -125,7 +65,7 @@ class Ensemble(Wrapper):
     _indices: tuple[int, ...] | None
     _shared: list[Any]
     _fuse: bool
-    _lock: _Lock
+    _lock: CallLock
     _copied: Sequence[tuple[nn.Module, str]] = ()
 
     def __init__(self, members: Iterable[nn.Module], *, fuse: bool = True) -> None:
@@ -147,13 +87,15 @@ class Ensemble(Wrapper):
         with torch.inference_mode(False):
             stacked, shared = stacking.stack(members)
         super().__init__(stacked)
-        self._own(_total=len(members), _indices=None, _shared=shared, _fuse=fuse, _lock=_Lock())
+        self._own(_total=len(members), _indices=None, _shared=shared, _fuse=fuse, _lock=CallLock())
         self._own(_copied=stacking.copied_tensors(members, stacked))
         self._lock.originals.update((id(p), p) for member in members for p in member.parameters() if p.requires_grad)
         training.watch(stacked, members)
 
     def _members(self) -> Members:
-        stacks = Stacks(self._wrapped, self._total, self._shared, self._copied, self._lock.originals, self._lock.recent)
+        stacks = stacking.Stacks(
+            self._wrapped, self._total, self._shared, self._copied, self._lock.originals, self._lock.shadows
+        )
         return Members(stacks, self._indices)
 
     @property
@@ -174,7 +116,11 @@ class Ensemble(Wrapper):
         def find(binding: Binding) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
                 result = getattr(descend(binding.inward(self._wrapped), path), method)(*args, **kwargs)
-                return _Place.of(result, binding.inward(self._wrapped)) if method == "__getattribute__" else result
+                return (
+                    attributes.TensorName.of(result, binding.inward(self._wrapped))
+                    if method == "__getattribute__"
+                    else result
+                )
 
             return call
 
@@ -198,7 +144,7 @@ class Ensemble(Wrapper):
 
     def _finished(self, result: Any, method: str) -> Any:
         """Outside a call the modules hold whole stacks, so a result must leave no way to run them."""
-        if isinstance(result, _Place):
+        if isinstance(result, attributes.TensorName):
             return descend(self._wrapped, result.path)
         if result is not self._wrapped and isinstance(result, nn.Module):
             for name, module in self._wrapped.named_modules():
@@ -249,21 +195,7 @@ class Ensemble(Wrapper):
         row = self._row(index)
         if not isinstance(source, (nn.Module, Mapping)):
             raise TypeError(f"load_member takes a module or a state dict, but got a {type(source).__name__}.")
-        # A copy takes the values first, so that a source that does not fit leaves the ensemble as it was.
-        member = self.member(index)
-        member.load_state_dict(source.state_dict() if isinstance(source, nn.Module) else source)
-        unsaved = dict(source.named_buffers()) if isinstance(source, nn.Module) else {}
-        values = {**dict(member.named_buffers()), **unsaved, **dict(member.named_parameters())}
-        stacks = [*self.named_parameters(), *self.named_buffers()]
-        for name, stack in stacks:
-            if values[name].shape != stack.shape[1:]:  # Some layers resize their buffers as they load them.
-                raise RuntimeError(
-                    f"The source's {name!r} has shape {list(values[name].shape)}, but each member's has "
-                    f"{list(stack.shape[1:])}. If the first call resizes it, call both models once, and then load."
-                )
-        with torch.no_grad():
-            for name, stack in stacks:
-                stack[row] = values[name]
+        loading.load_row(self._wrapped, row, self.member(index), source)
 
     def subset(self, indices: Iterable[int] | slice | Tensor) -> Ensemble:
         """A live view that computes only these members, in this order. Gradients and writes reach this ensemble.
@@ -317,7 +249,7 @@ class Ensemble(Wrapper):
             return visit
 
         with self._held("runs apply") as members:
-            apart(members, find, (), {}, Slices(len(self), leaves=True))
+            looped(members, find, (), {}, Slices(len(self), leaves=True))
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Ensemble:
         """Call `fn` on every module of every member in turn. It sees each member's own shapes."""
@@ -350,47 +282,24 @@ class Ensemble(Wrapper):
         if name in _FOR_ALL_MEMBERS:
             self._warn_of_subset(name)
         own = _innermost(module)
-        if _is_property(own, name):  # Its code expects one member's shapes.
+        if attributes.is_property(own, name):  # Its code expects one member's shapes.
             return self._call(path, "__getattribute__" if own is module else "__getattr__", name)
         value = super()._read(path, module, name)
         if name in MODULE_INTERNALS or name not in vars(own) or any(value is shared for shared in self._shared):
             return value
         known = [(other, other) for other in (*self._shared, *modules_of(self._wrapped))]
-        return _Unstacked(self._total, known, self._level == INNER)(value)
+        return attributes.Unstacked(self._total, known, self._level == INNER)(value)
 
     def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
         if self._indices is not None and name != "training":
             raise RuntimeError(f"Setting {name!r} on a subset would change all members. Set it on the ensemble.")
-        if _is_property(_innermost(module), name):
+        if attributes.is_property(_innermost(module), name):
             self._call(path, "__setattr__", name, value)
             return
-        if self._level == INNER and type(value) not in ATOMS and name != "training":
-            with self._held(f"is given the attribute {name!r}"):
-                return self._assign(path, module, name, value)
-        self._assign(path, _innermost(module), name, value)
-
-    def _assign(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
-        old, in_slot = vars(module).get(name), any(name in getattr(module, slot) for slot in TENSOR_TABLES)
-        if isinstance(value, Each):
-            value = expand_each(value[0], self._total)[0]
-            value = value.stack if in_slot and type(value) is Stacked else value
-        elif isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
-            if module._modules.get(name) is not unwrap(value):
-                raise RuntimeError(
-                    f"{name!r} cannot be set to a module with weights, since each member needs its own. Change each "
-                    "ensemble.member(i), and build a new Ensemble from those."
-                )
-        elif isinstance(value, Tensor) and (in_slot or isinstance(value, nn.Parameter)):
-            if value.shape[:1] != (self._total,):
-                raise ValueError(
-                    f"{name!r} needs a leading axis of {self._total}, one row a member, but has shape "
-                    f"{list(value.shape)}. Write torch.stack([value] * {self._total})."
-                )
-        elif type(old) is Stacked and isinstance(value, Tensor) and value.shape == old.stack.shape:
-            value = wrap(value)  # As it was read.
-        elif type(value) not in ATOMS and not isinstance(value, (nn.Module, PerMember)):
-            self._shared[:] = [*(shared for shared in self._shared if shared is not old), value]
-        super()._write(path, module, name, value)
+        is_boxed = self._level == INNER and type(value) not in ATOMS and name != "training"
+        with self._held(f"is given the attribute {name!r}") if is_boxed else nullcontext():
+            own = module if is_boxed else _innermost(module)
+            super()._write(path, own, name, attributes.to_store(own, name, unwrap(value), self._total, self._shared))
 
     # Copies and checkpoints
 
@@ -413,23 +322,5 @@ class Ensemble(Wrapper):
         """Also stack the `0.`, `1.` keys of a ModuleList."""
         self._warn_of_subset("load_state_dict")  # Every way of loading passes here first.
         super()._rename_keys(state, prefix)
-        own = self._wrapped.state_dict(keep_vars=True)
-        columns: dict[str, list[str]] = {name: [] for name in own}
-        for name, keys in columns.items():
-            while f"{prefix}{len(keys)}.{name}" in state:
-                keys.append(f"{prefix}{len(keys)}.{name}")
-        # A Sequential's own keys begin with numbers too.
-        if all(key.removeprefix(prefix) in own for keys in columns.values() for key in keys):
-            return
-        for keys in columns.values():
-            if keys and len(keys) != self._total:
-                raise RuntimeError(
-                    f"The checkpoint holds {len(keys)} members, but this ensemble has {self._total}. Build one of that "
-                    "size, or load members one by one with load_member."
-                )
-        rename_versions(state, f"{prefix}0.", prefix)
-        values = {name: [state.pop(key) for key in keys] for name, keys in columns.items() if keys}
-        for name, column in values.items():
-            state[prefix + name] = (
-                torch.stack(column) if isinstance(column[0], Tensor) else Merger(by_leaf=True)(column)
-            )
+        if loading.stack_numbered_keys(self._wrapped, self._total, state, prefix):
+            rename_versions(state, f"{prefix}0.", prefix)

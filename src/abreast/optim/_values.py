@@ -53,9 +53,9 @@ def warn_if_plain(name: str, tensors: list[Tensor], repair: str) -> None:
     """
     if torch.compiler.is_compiling():
         return
-    strangers = registry.strangers(tensors)
-    alone = len(strangers) == len(set(map(id, tensors)))
-    for tensor in strangers:
+    plain = registry.outside_ensembles(tensors)
+    alone = len(plain) == len(set(map(id, tensors)))
+    for tensor in plain:
         if tensor.shape[:1] > (1,) and (isinstance(tensor, nn.Parameter) or not alone):
             warn_once(
                 f"{name} treats the rows of a parameter of shape {list(tensor.shape)} as {len(tensor)} members, but it "

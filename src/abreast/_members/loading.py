@@ -1,0 +1,50 @@
+"""Loading single members' weights into the stacks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast._members.objects import Merger
+
+
+def load_row(root: nn.Module, row: int, member: nn.Module, source: nn.Module | Mapping[str, Any]) -> None:
+    """Overwrite one row of each stack. `member`, a copy, loads first, so a source that does not fit changes nothing."""
+    member.load_state_dict(source.state_dict() if isinstance(source, nn.Module) else source)
+    unsaved = dict(source.named_buffers()) if isinstance(source, nn.Module) else {}
+    values = {**dict(member.named_buffers()), **unsaved, **dict(member.named_parameters())}
+    stacks = [*root.named_parameters(), *root.named_buffers()]
+    for name, stack in stacks:
+        if values[name].shape != stack.shape[1:]:  # Some layers resize their buffers as they load them.
+            raise RuntimeError(
+                f"The source's {name!r} has shape {list(values[name].shape)}, but each member's has "
+                f"{list(stack.shape[1:])}. If the first call resizes it, call both models once, and then load."
+            )
+    with torch.no_grad():
+        for name, stack in stacks:
+            stack[row] = values[name]
+
+
+def stack_numbered_keys(root: nn.Module, count: int, state: dict[str, Any], prefix: str) -> bool:
+    """Turn the `0.`, `1.` keys that a ModuleList saves into those of `root`, in place. Says if there were any."""
+    own = root.state_dict(keep_vars=True)
+    columns: dict[str, list[str]] = {name: [] for name in own}
+    for name, keys in columns.items():
+        while f"{prefix}{len(keys)}.{name}" in state:
+            keys.append(f"{prefix}{len(keys)}.{name}")
+    # A Sequential's own keys begin with numbers too.
+    if all(key.removeprefix(prefix) in own for keys in columns.values() for key in keys):
+        return False
+    for keys in columns.values():
+        if keys and len(keys) != count:
+            raise RuntimeError(
+                f"The checkpoint holds {len(keys)} members, but this ensemble has {count}. Build one of that size, or "
+                "load members one by one with load_member."
+            )
+    values = {name: [state.pop(key) for key in keys] for name, keys in columns.items() if keys}
+    for name, column in values.items():
+        state[prefix + name] = torch.stack(column) if isinstance(column[0], Tensor) else Merger(by_leaf=True)(column)
+    return True
