@@ -46,7 +46,7 @@ def test_imports_point_one_way():
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    """Imports inside functions count too. A package counts as its `__init__`."""
+    """Imports inside functions count, and those only for annotations do not. A package counts as its `__init__`."""
     names = {".".join(("abreast", *path.relative_to(SOURCE).with_suffix("").parts)): path for path in FILES}
     names = {name.removesuffix(".__init__"): path for name, path in names.items()}
     imports = {name: set(imported_modules(path, names)) for name, path in names.items()}
@@ -54,7 +54,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def imported_modules(path, modules):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", path.read_text()))):
         if isinstance(node, ast.ImportFrom) and node.module in modules:
             inner = [f"{node.module}.{alias.name}" for alias in node.names]
             yield from (name if name in modules else node.module for name in inner)
