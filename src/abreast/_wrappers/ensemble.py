@@ -115,12 +115,8 @@ class Ensemble(Wrapper):
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def find(binding: Binding) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
-                result = getattr(descend(binding.inward(self._wrapped), path), method)(*args, **kwargs)
-                return (
-                    attributes.TensorName.of(result, binding.inward(self._wrapped))
-                    if method == "__getattribute__"
-                    else result
-                )
+                result = getattr(descend(root := binding.inward(self._wrapped), path), method)(*args, **kwargs)
+                return attributes.TensorName.of(result, root) if method == "__getattribute__" else result
 
             return call
 
