@@ -13,7 +13,7 @@ from abreast._distributed.digests import checksums, digest, outline
 from abreast._distributed.fsdp import is_sharded
 from abreast._distributed.world import World
 from abreast._explain.report import warn_once
-from abreast._split.arguments import Arguments, by_name
+from abreast._split.arguments import Arguments
 from abreast._split.partition import Partition
 from abreast._split.tensor import can_split
 from abreast._state.tree import leaves
@@ -61,7 +61,7 @@ def agree(
     numbers = [*head, *state, *(x.shape[axis] for x, axis in own.values()), *checksums(guessed)]
     theirs = world.exchange(numbers, "the next call")
     if any(row[: len(head)] != head for row in theirs):
-        named = {**by_name(arguments.function, arguments.args, arguments.kwargs), **(assigned or {})}
+        named = {**arguments.by_name(), **(assigned or {})}
         raise _difference(world, what, {name: outline(value, describe) for name, value in named.items()}, local)
     columns = list(zip(*theirs, strict=False))[len(head) :]
     states, columns = columns[: len(state)], columns[len(state) :]
@@ -69,7 +69,7 @@ def agree(
     _check_lengths([x for x, _ in own.values()], lengths, arguments)
     for x, column in zip(guessed, columns[len(own) :], strict=False):
         if x.numel() and len(set(column)) == len(set(lengths[id(x)])) == 1:
-            name = names_of(arguments)[id(x)]
+            name = arguments.names()[id(x)]
             warn_once(
                 f"{name!r} is the same on every rank, and batch='local' takes it for each rank's own rows. If the "
                 f"ranks share it, pass dims={{{name!r}: None}}. If it is rows, name its axis in dims.",
@@ -80,16 +80,10 @@ def agree(
     return {key: Partition.of(enumerate(rows)) for key, rows in lengths.items()}, states
 
 
-def names_of(arguments: Arguments) -> dict[int, str]:
-    """The name of the first parameter that each tensor is in, by its id."""
-    named = by_name(arguments.function, arguments.args, arguments.kwargs)
-    return {id(x): name for name, value in reversed(named.items()) for x in leaves(value)}
-
-
 def _check_lengths(tensors: list[Tensor], lengths: dict[int, tuple[int, ...]], arguments: Arguments) -> None:
     for x in tensors:
         if not can_split(x):
-            name = names_of(arguments)[id(x)]
+            name = arguments.names()[id(x)]
             raise TypeError(
                 f"batch='local' cannot join the ranks' rows of {name!r}, a {type(x).__name__} of layout "
                 f"{x.layout}. Pass a dense torch.Tensor, or dims={{{name!r}: None}} if the ranks share it."
@@ -97,7 +91,7 @@ def _check_lengths(tensors: list[Tensor], lengths: dict[int, tuple[int, ...]], a
     unnamed = [id(x) for x in tensors if id(x) not in arguments.named]
     for key in unnamed:
         if lengths[key] != lengths[first := unnamed[0]]:
-            names = names_of(arguments)
+            names = arguments.names()
             raise ValueError(
                 f"With batch='local' every tensor argument is the rank's rows, but on dim {arguments.dim} the ranks "
                 f"have {list(lengths[first])} of {names[first]!r} and {list(lengths[key])} of {names[key]!r}. Pass "

@@ -27,6 +27,7 @@ from abreast._state.tree import leaves, map_tree
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 _NOT_BLOCKS = (*_CONTAINERS, nn.ModuleDict, nn.ParameterList)
+_GRADIENT_SETTERS = ("requires_grad_", "requires_grad=", "grad=", "_grad=")
 
 #: For each model, the ids of its unsharded parameters.
 _sharded_models: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
@@ -233,7 +234,7 @@ class FullyShard:
         if op.name in ("register_hook", "register_post_accumulate_grad_hook") and op.args[0] in self:
             refuse(f"{op.name} on a parameter inside a call, where it would see this rank's gradient alone")
         if written := op.written():
-            if not op.name.endswith(("grad_", "grad=")) and any(self._loses(op, tensor) for tensor in written):
+            if op.name not in _GRADIENT_SETTERS and any(self._loses(op, tensor) for tensor in written):
                 refuse(f"writing to a parameter inside a call, as {op.name} does. Do that between calls, on .module")
             if any(map(is_sharded, written)):
                 return op

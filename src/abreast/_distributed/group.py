@@ -49,15 +49,16 @@ class RankGroup(Group):
         with seeds.seeded({CPU, self.home}, seeds.draw_seed() + slot):
             yield
 
-    def shared(self, tensor: Tensor) -> Tensor:
+    def shared(self, tensor: Tensor, transform: Any) -> Tensor:
         """A wrapper averages its parameters' gradients. Any other tensor's is averaged where it meets the pieces."""
         if is_sharded(tensor):
             return unsharded(tensor, self.world)
         if not tensor.requires_grad or not torch.is_grad_enabled():
             return tensor
-        call, make = running(RankTransform), partial(replicated, tensor, self.world)
+        call = transform if isinstance(transform, RankTransform) else None
         if self._comes_from_weights(tensor, call):
             return tensor
+        make = partial(replicated, tensor, self.world)
         return make() if call is None else call.copies.get(tensor, replicated, make)
 
     def _comes_from_weights(self, tensor: Tensor, call: RankTransform | None) -> bool:
@@ -90,8 +91,8 @@ class RankGroup(Group):
     def run_piece(self, op: Op, run: regions.Run) -> Any:
         return regions.within(regions.UNCHECKED, partial(run_per_device, partial(run, op), self.size))
 
-    def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
-        tensor, rank = self.shared(tensor), self.world.rank
+    def scatter(self, tensor: Tensor, axis: int, partition: Partition, transform: Any) -> list[Tensor]:
+        tensor, rank = self.shared(tensor, transform), self.world.rank
         if rank in partition.rows:
             rows = cut_up(tensor, axis, partition)[partition.slots.index(rank)]
         else:
@@ -103,7 +104,7 @@ class RankGroup(Group):
         shape[axis] = max(partition.rows.values(), default=0) - shape[axis]
         stack = self.stacked([torch.cat([piece, piece.new_zeros(shape)], axis) if shape[axis] else piece]).unbind()
         parts = [stack[slot].narrow(axis, 0, rows) for slot, rows in sorted(partition.rows.items())]
-        if (call := running(RankTransform)) is not None:
+        if (call := running(RankTransform)) is not None:  # `abreast.gather` comes here too, and has no transform.
             call.has_gathered = True
         note_gather((*shape[:axis], partition.total, *shape[axis:][1:]))
         return send(put_together(parts or stack[:1], axis, partition), device)

@@ -110,24 +110,24 @@ class _Output(torch.autograd.Function):
         return tangent
 
 
-def own_rows(call: RankTransform, tensor: Tensor, member_axes: int) -> Tensor:
+def own_rows(call: RankTransform, member_axes: int, tensor: Tensor) -> Tensor:
     """This rank's rows of a result, or all of one that has no batch axis. Its first `member_axes` count members."""
     group, world, rows = call.group, call.world, call.rows
     if isinstance(tensor, Split) and tensor.axis is not None:
         axis, partition, piece = tensor.axis, tensor.partition, tensor.pieces[0]
         if rows is not None and partition is not rows and partition.rows == rows.rows:  # The model has reordered them.
-            (piece,) = Frame(Op(own_rows, (), {}, call), group, rows).cut(tensor, axis)
+            (piece,) = Frame(Op(own_rows, (), {}), group, rows).cut(tensor, axis)
     else:
         whole = tensor.full_tensor() if isinstance(tensor, Split) else tensor
         axis = call.dim if call.dim < 0 else call.dim + member_axes
         has_rows = rows is not None and -whole.ndim <= axis < whole.ndim and whole.shape[axis] == rows.total
         if rows is None or not has_rows or not call.has_gathered or (whole.is_leaf and whole.requires_grad):
-            return whole if whole.is_leaf else group.shared(whole)
+            return whole if whole.is_leaf else group.shared(whole, None)
         warn_once(
             f"A result of shape {tuple(whole.shape)} was computed whole on every rank. As it has the batch's size on "
             f"dim {axis}, each rank gets its own rows of it. With gather=False it would come back whole."
         )
-        (piece,) = group.scatter(whole, axis % whole.ndim, partition := rows)
+        (piece,) = group.scatter(whole, axis % whole.ndim, partition := rows, None)
     if piece.requires_grad:
         piece = _Output.apply(piece, world, user_line() if len(set(world.counts(partition))) > 1 else None)
         _warn_if_observed(piece, world, partial(_has_inputs, world))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from abreast._devices import CPU, Device, send
 from abreast._dispatch.shell import flatten
 from abreast._dispatch.stack import current_transform
 from abreast._distributed import regions
-from abreast._distributed.agreement import agree, names_of
+from abreast._distributed.agreement import agree
 from abreast._distributed.checks import indices, lists
 from abreast._distributed.checks.index_values import Origin, warn_of_shared
 from abreast._distributed.checks.metrics import watch_metrics
@@ -27,14 +27,15 @@ from abreast._distributed.fsdp import FullyShard, check_shardable, is_sharded
 from abreast._distributed.gradients import correct_whole_tensors
 from abreast._distributed.group import RankGroup, ranks_of
 from abreast._distributed.launch import connect, launched, own_device
-from abreast._distributed.local_rows import join_rows, unscale_late
+from abreast._distributed.local_rows import join_rows, own_rows, unscale_late
 from abreast._distributed.reducer import Reducer
 from abreast._distributed.transform import RankTransform
 from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments
+from abreast._split.call import Call
 from abreast._split.partition import Partition
-from abreast._split.tensor import Split, scattered
-from abreast._split.transform import SplitTransform
+from abreast._split.tensor import scattered
+from abreast._state.modules import is_wrapper
 from abreast._state.tree import leaves
 
 # Comparing the ranks' weights takes a pass over them, so it is done at the first few calls and then now and again.
@@ -113,8 +114,9 @@ class Ranks:
         finally:
             self.reducer.set_syncing(before)
 
-    def run(self, name: str, arguments: Arguments, body: Callable[[SplitTransform], Any]) -> Any:
-        """Make the call `name`, of which `body` places the arguments, runs the model and returns the results."""
+    def run(self, path: Sequence[str], call: Call) -> Any:
+        """Run `call` on all ranks. `path` names its method, as in ("encoder", "forward")."""
+        arguments, member_axes = call.arguments, self.model._member_axes if is_wrapper(self.model) else 0
         if self.local and regions.innermost() is not None:
             raise RuntimeError(
                 "A DataParallel with batch='local' was called inside another, where every plain tensor is the whole "
@@ -122,11 +124,12 @@ class Ranks:
             )
         without_grad = [x for x in arguments.tensors if not x.requires_grad] if self.local else []
         try:
-            partitions, draws = self._agree(name, arguments)
-            call = self._transform(arguments, partitions)
+            partitions, draws = self._agree(path, arguments)
+            transform = self._transform(arguments, partitions)
+            cut = partial(own_rows, transform, member_axes) if self.local and call.gather else None
             watch_metrics()
             with draws:
-                result = call.run(body)
+                result = transform.run(partial(call.run, transform, cut))
         except Exception as error:
             self.world.report_error(error)
             raise
@@ -139,8 +142,8 @@ class Ranks:
         for part in parts:
             if part.grad_fn is not None:
                 part.grad_fn.register_prehook(self._before_backward)
-        if call.weight_nodes:
-            correct_whole_tensors(self.model, parts, self.group, call.weight_nodes, call.first_node)
+        if transform.weight_nodes:
+            correct_whole_tensors(self.model, parts, self.group, transform.weight_nodes, transform.first_node)
         return result
 
     def _before_backward(self, _: Any) -> None:
@@ -149,12 +152,12 @@ class Ranks:
             self.world.pass_with_inputs = _torch.backward_task()
         self.reducer.begin()
 
-    def _agree(self, name: str, arguments: Arguments) -> tuple[dict[int, Partition], AbstractContextManager[None]]:
+    def _agree(self, path: Sequence[str], arguments: Arguments) -> tuple[dict[int, Partition], Any]:
         """Compare the ranks' calls, weights and generators. Returns `agree`'s partitions, and the context for draws."""
         devices, parameters = [CPU, self.group.home], self._watch()
         self._calls += 1
         modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
-        what = " ".join([f"calls {type(self.model).__name__}{name}", *modes])
+        what = " ".join([f"calls {type(self.model).__name__}.{'.'.join(path)}", *modes])
         is_new, self._known = list(map(id, parameters)) != list(map(id, self._known)), parameters
         is_due = is_new or self._calls <= _FIRST_CALLS or self._calls % _EVERY == 0
         state = [digest(checksums(self._state().values() if is_due else ())), *states_of(devices)]
@@ -179,7 +182,7 @@ class Ranks:
         if rows is None:
             return call
         call.sample_list = lists.check_arguments(arguments, partitions, rows, world, self._checked)
-        names = cache(partial(names_of, arguments))
+        names = cache(arguments.names)
         for x in arguments.tensors:
             are_integers = indices.are_integers(x)
             if (partition := partitions.get(id(x))) is None or (axis := arguments.axis(x)) is None:
@@ -187,11 +190,11 @@ class Ranks:
                     warn_of_shared(names()[id(x)], x, rows, self._checked)
                 continue
             own = arguments.move(x, self.group.home)
-            arguments.ready[id(x)] = whole = join_rows(self.group, own, axis, partition)
+            arguments.ready[id(x)] = joined = join_rows(self.group, own, axis, partition)
             # A table of another length may have a column of indices among its floats, as a detector's targets do.
             if are_integers or (x.is_floating_point() and partition is not rows):
                 name, passed = names()[id(x)], own if are_integers else None
-                indices.set_origin(whole, Origin(name, world, list(partitions.values()), self._checked, passed))
+                indices.set_origin(joined, Origin(name, world, list(partitions.values()), self._checked, passed))
                 if are_integers and x.ndim == 1 and name not in self._checked:
                     call.python_indices = indices.PythonIndices(rows, dim)
         return call
@@ -204,7 +207,7 @@ def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition 
     return next((partition for partition in found if isinstance(partition, Partition)), None)
 
 
-def split_over(group: RankGroup, tensor: Tensor, axis: int, batch: str | None) -> Tensor:
+def split_over(transform: Any, group: RankGroup, tensor: Tensor, axis: int, batch: str | None) -> Tensor:
     """`abreast.split` in a job."""
     if current_transform() is None:  # Inside a call, every plain tensor is whole.
         arguments = Arguments(lambda tensor: None, (tensor,), {}, axis, {})
@@ -212,6 +215,6 @@ def split_over(group: RankGroup, tensor: Tensor, axis: int, batch: str | None) -
         if partitions := agree(group.world, "calls abreast.split", arguments, local=local)[0]:
             rows, partition = send(tensor, group.home, copy=True), partitions[id(tensor)]
             origin = Origin("the tensor given to abreast.split", group.world, [partition], set(), rows)
-            whole = join_rows(group, rows, axis, partition)
-            return indices.set_origin(whole, origin if indices.are_integers(rows) else None)
-    return scattered(group, tensor, axis, Split.transform().partition(group, tensor.shape[axis]))
+            joined = join_rows(group, rows, axis, partition)
+            return indices.set_origin(joined, origin if indices.are_integers(rows) else None)
+    return scattered(transform, group, tensor, axis, transform.partition(group, tensor.shape[axis]))

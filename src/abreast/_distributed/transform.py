@@ -12,7 +12,6 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._dispatch.shell import flatten
-from abreast._dispatch.stack import SPLIT, no_modes
 from abreast._distributed import regions
 from abreast._distributed.checks import collectives, indices
 from abreast._distributed.checks.lists import SampleList
@@ -49,12 +48,12 @@ class RankTransform(SplitTransform):
     ) -> None:
         super().__init__(group, batch, dim)
         self.world, self.rows, self.fsdp, self.overcounts = world, rows, fsdp, Overcounts(world, batch)
+        self.has_local_rows = rows is not None
         #: The number of the call's first autograd node, and nodes that lead to nothing but parameters and collectives.
         self.first_node, self.weight_nodes = _torch.next_node_number(), set[Any]()
 
-    def run(self, body: Callable[[SplitTransform], Any]) -> Any:
-        """Run the whole call, and then the checks that wait for its end."""
-        run = partial(body, self)
+    def run(self, run: Callable[[], Any]) -> Any:
+        """Have `run` make the call, and then do the checks that wait for its end."""
         with nullcontext() if self.sample_list is None else self.sample_list.watching():
             result = regions.within(self.overcounts, run if self.fsdp is None else partial(self.fsdp.run, run))
         self.overcounts.finish(result)
@@ -64,10 +63,6 @@ class RankTransform(SplitTransform):
 
     def maker(self) -> Callable[[], SplitTransform]:
         return partial(RankTransform, self.group, self.world, self.batch, self.dim, self.rows, self.fsdp)
-
-    def argument(self, tensor: Tensor, axis: int) -> Split:
-        with self.active(), no_modes(SPLIT):  # So that the group sees that the tensor is older than the call.
-            return super().argument(tensor, axis)
 
     def partition(self, group: Group, rows: int) -> Partition:
         return self.rows if self.rows is not None and rows == self.batch else super().partition(group, rows)

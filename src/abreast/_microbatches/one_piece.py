@@ -50,7 +50,7 @@ class OnePiece(Group):
             self.before_mixing(self.operation)
         return (self.slot,)
 
-    def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
+    def scatter(self, tensor: Tensor, axis: int, partition: Partition, transform: Any) -> list[Tensor]:
         return [
             cut_up(tensor, axis, partition)[slot if partition.total else 0].clone() for slot in self.slots(partition)
         ]

@@ -136,7 +136,7 @@ class MicrobatchSplit(SplitTransform):
         else:
             return None
         with self._running("split"):
-            return from_pieces(self.group, axis, partition, self.group.scatter(tensor, axis, partition))
+            return from_pieces(self.group, axis, partition, self.group.scatter(tensor, axis, partition, self))
 
     @contextmanager
     def _same_draws(self, op: Op) -> Iterator[None]:

@@ -17,9 +17,9 @@ from abreast._devices import send
 from abreast._dispatch.shell import Shell
 from abreast._explain.report import note_fallback
 from abreast._split.gradients import standing_for
-from abreast._split.memory import Mirror, moved
 from abreast._split.tensor import Split, can_split, geometry
 from abreast._split.transform import SplitTransform
+from abreast._split.writes import Mirror, moved
 from abreast._state.batch_axis import Batch
 from abreast._state.contents import is_object
 from abreast._state.objects import ResultMap
@@ -54,14 +54,6 @@ def check_dims(dims: Mapping[str, int | None] | None, module: nn.Module) -> Dims
     return dict(dims)
 
 
-def by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call, by the names of their parameters."""
-    parameters = _parameters(function)
-    names = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
-    rest = {each.name: args[len(names) :] for each in parameters if each.kind is each.VAR_POSITIONAL}
-    return {**dict(zip(names, args, strict=False)), **rest, **kwargs}
-
-
 class Arguments(Batch):
     """The arguments of a call: which of them are the batch, what the model gets, and the way back."""
 
@@ -69,17 +61,28 @@ class Arguments(Batch):
         super().__init__((args, kwargs), dim)
         self.function, self.args, self.kwargs, self.dims = function, args, kwargs, dims
         if dims:
-            self._name_axes(by_name(function, args, kwargs))
+            self._name_axes(self.by_name())
         for value in (*args, *kwargs.values()):
             if isinstance(value, PackedSequence):  # Its data is split as it enters an RNN.
                 self.named |= dict.fromkeys(map(id, leaves(value)))
         self.batch = self.size()
         #: What the model gets for each tensor, by its id.
         self.ready: dict[int, Tensor] = {}
-        # For each tensor that was moved whole, its Mirror and the copy.
+        # For each tensor that was moved but not split: its Mirror, and the copy, which the Mirror does not keep alive.
         self._moved: list[tuple[Mirror, Tensor]] = []
         # Each of the caller's tensors that the model gets a copy of, that copy, and its `_layout` at the start.
         self._given: list[tuple[Tensor, Tensor, Any, Any]] = []
+
+    def by_name(self) -> dict[str, Any]:
+        """The arguments, by the names of their parameters."""
+        parameters = _parameters(self.function)
+        names = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
+        rest = {each.name: self.args[len(names) :] for each in parameters if each.kind is each.VAR_POSITIONAL}
+        return {**dict(zip(names, self.args, strict=False)), **rest, **self.kwargs}
+
+    def names(self) -> dict[int, str]:
+        """The name of the first parameter that each tensor is in, by its id."""
+        return {id(x): name for name, value in reversed(self.by_name().items()) for x in leaves(value)}
 
     def _name_axes(self, values: dict[str, Any]) -> None:
         for name in self.dims.keys() & values.keys():
@@ -137,7 +140,7 @@ class Arguments(Batch):
     def hand_back(self, result: Any, finish: Callable[[Tensor], Tensor], gathers: bool = True) -> Any:
         """Carry the call's writes over to the caller's tensors and containers, and return `result` in their terms."""
         for mirror, _ in self._moved:
-            mirror.catch_up()
+            mirror.catch_up(Split.idle())  # The call's transform has ended.
         for tensor, given, memory, before in self._given:
             if _layout(given) != (memory, before):
                 _reshape_like(tensor, given, before if _layout(given)[0] == memory else None)

@@ -5,8 +5,8 @@ Autograd must get plain tensors from it, but its closures may hold split tensors
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -18,10 +18,10 @@ from abreast._devices import send
 from abreast._explain.report import note_fallback
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
-from abreast._split.dispatch import SplitRules
-from abreast._split.neighbours import is_needless
-from abreast._split.opaque import run_opaque
-from abreast._split.scope import Scope
+from abreast._split.base import SplitBase
+from abreast._split.fallback import fallback
+from abreast._split.opaque import is_per_device, run_marked
+from abreast._split.partial_backward import is_needless
 from abreast._split.tensor import Split, is_spread
 
 #: The devices that a sharded model is on, home first. It is empty if the model is not sharded.
@@ -30,15 +30,15 @@ Shards = Sequence[torch.device]
 _UNSEEN = ("backward", "grad", "data=", "grad=")  # Torch looks for overrides among only some of their arguments.
 
 
-class Unsplit(SplitRules):
+class Unsplit(SplitBase):
     """Splits nothing. It is the idle split transform, and the one for hooks and for both halves of a Function.
 
     If it `gathers`, no new tensor stays split, so that a Function sees plain tensors alone. Writes are told to `outer`.
     """
 
-    def __init__(self, shards: Shards = (), gathers: bool = False, outer: Scope | None = None) -> None:
+    def __init__(self, shards: Shards = (), gathers: bool = False, outer: SplitBase | None = None) -> None:
         super().__init__()
-        self.shards, self.sharded, self._gathers, self._outer = shards, bool(shards), gathers, outer
+        self.shards, self.sharded, self._gathers, self.outer = shards, bool(shards), gathers, outer
 
     def plain(self, op: Op) -> Any:
         if op.name in _UNSEEN and any(isinstance(tensor, Split) for tensor in op.tensors()):
@@ -56,27 +56,17 @@ class Unsplit(SplitRules):
         result = self.run_rule(op)
         return map_operands(gathered, result) if self._gathers and op.func != Tensor.grad.__get__ else result  # type: ignore[union-attr]
 
-    def wrote(self, tensor: Tensor, origin: Any = None, rebound: bool = False) -> None:
-        super().wrote(tensor, origin, rebound)
-        if self._outer is not None:
-            self._outer.wrote(tensor, origin, rebound)
-
     def opaque(self, op: Op, owner: Any) -> Any:
         if any(isinstance(x, Split) for x in op.tensors()):
             return opaque_on_splits(op, owner)
         return super().opaque(watched(op, owner), owner)
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
-        return partial(_unsplit, self.shards, self._gathers)
+        shards, gathers = self.shards, self._gathers
+        return lambda: Unsplit(shards, gathers).active()
 
 
 Split.idle = Unsplit
-
-
-@contextmanager
-def _unsplit(shards: Shards, gathers: bool, outer: Scope | None = None) -> Iterator[None]:
-    with Unsplit(shards, gathers, outer).active():
-        yield
 
 
 def is_built_in(owner: Any, packages: Container[str] = ("abreast", "torch")) -> bool:
@@ -86,9 +76,13 @@ def is_built_in(owner: Any, packages: Container[str] = ("abreast", "torch")) -> 
 
 def opaque_on_splits(op: Op, owner: Any) -> Any:
     """Run a Function or scripted code that has a split argument."""
+    name, below = getattr(owner, "__name__", None) or getattr(owner, "name", "script"), op.transform.handed_down
+    if is_per_device(owner):
+        return run_marked(below(op, owner), name, None)
+    if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):  # Its weights are at home.
+        return below(op, owner).run(lambda x: x.full_tensor() if isinstance(x, Split) else x)
     is_local = next(x for x in op.tensors() if isinstance(x, Split)).group.is_local
-    below = op.transform.handed_down
-    return run_opaque(below(op, owner), owner, below(watched(op, owner) if is_local else op, owner))
+    return fallback(below(watched(op, owner) if is_local else op, owner), name=name, opaque=True)
 
 
 def watched(op: Op, owner: Any) -> Op:
@@ -100,13 +94,12 @@ def watched(op: Op, owner: Any) -> Op:
     return op.like(partial(_apply, op.func, owner, op.transform))
 
 
-def _apply(apply: Callable[..., Any], function: Any, scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
-    with _unsplit(scope.shards, True, scope):
+def _apply(apply: Callable[..., Any], function: Any, scope: SplitBase, /, *args: Any, **kwargs: Any) -> Any:
+    with (in_function := Unsplit(scope.shards, True, scope)).active():
         result = apply(*args, **kwargs)
     devices = [x.device if isinstance(x, Tensor) else None for x in args]
     for node in {tensor.grad_fn for tensor in tensors_in(result) if not isinstance(tensor, Split)}:
-        again = partial(_unsplit, scope.shards, True)
-        _torch.wrap_backward(node, function, again, partial(_plain_on, devices, scope.shards))
+        _torch.wrap_backward(node, function, in_function.recomputing(), partial(_plain_on, devices, scope.shards))
     return result
 
 
@@ -120,16 +113,14 @@ def _plain_on(devices: Sequence[torch.device | None], shards: Shards, grads: Any
     return send(grads, device) if isinstance(grads, Tensor) and device and grads.device in shards else grads
 
 
-def _run_hook(hook: Callable[..., Any], shards: Shards, *args: Any) -> Any:
-    if not shards:
-        return hook(*args)
-    with _unsplit(shards, False):
-        return hook(*args)
-
-
 def among_shards(hook: Callable[..., Any], shards: Shards) -> Callable[..., Any]:
-    """`hook`, able to use the model's weights together after the call has ended."""
-    return partial(_run_hook, hook, shards)
+    """`hook`, changed so that it can combine weights from several of `shards` after the call has ended."""
+
+    def run(*args: Any) -> Any:
+        with Unsplit(shards).active():
+            return hook(*args)
+
+    return run if shards else hook
 
 
 def returning_plain(hook: Callable[..., Any], shards: Shards) -> Callable[..., Any]:
@@ -139,7 +130,7 @@ def returning_plain(hook: Callable[..., Any], shards: Shards) -> Callable[..., A
         if is_needless(of_node=isinstance(given, tuple)):
             return None
         devices = [None if grad is None else grad.device for grad in (given if isinstance(given, tuple) else [given])]
-        return _plain_on(devices, shards, _run_hook(hook, shards, given, *rest))
+        return _plain_on(devices, shards, among_shards(hook, shards)(given, *rest))
 
     return hook if _torch.is_fsdp_hook(hook) else plain
 

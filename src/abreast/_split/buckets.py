@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._autograd.copies import Copies, recording
 from abreast._devices import send
 from abreast._split.group import dense_like
-from abreast._split.neighbours import company_of, note_bucket
+from abreast._split.partial_backward import company_of, note_bucket
 
 # A bucket is a share of the model, so that its flat copy adds little to the source's peak, but never tiny.
 _SHARE, _SMALLEST = 8, 2**18
@@ -66,13 +66,13 @@ class Buckets:
     A copy between GPUs makes both wait for each other, so copies between the layers would stop them overlapping.
     """
 
-    def __init__(self, tensors: Callable[[], Iterable[Tensor]], devices: Sequence[torch.device], lazily: bool) -> None:
-        self._tensors, self._devices, self._lazily = tensors, list(dict.fromkeys(devices)), lazily
+    def __init__(self, modules: Sequence[nn.Module], devices: Sequence[torch.device], lazily: bool) -> None:
+        self._modules, self._devices, self._lazily = modules, list(dict.fromkeys(devices)), lazily
         self._waiting: dict[int, list[Tensor]] | None = None
 
     def send_ahead(self, tensor: Tensor, copies: Copies) -> None:
         if self._waiting is None:
-            tensors = list(self._tensors())
+            tensors = _bucketed_tensors(self._modules)
             capacity = max(sum(each.nbytes for each in tensors) // _SHARE, _SMALLEST)
             self._waiting = {id(each): bucket for bucket in fill_buckets(tensors, _kind, capacity) for each in bucket}
         if id(tensor) in self._waiting and _torch.is_eager():  # Plain copies serve forward mode and `torch.func`.
@@ -94,6 +94,23 @@ class Buckets:
                 note_bucket(arrived[0].grad_fn, bucket)
             for index, member in enumerate(bucket):
                 copies.made_from(member).update(zip(targets, arrived[index :: len(bucket)], strict=True))
+
+
+def _bucketed_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """The parameters and buffers that go to the other devices in buckets."""
+    found: dict[int, Tensor] = {}
+    for module in modules:
+        if getattr(module, "sparse", False) is True:  # A bucket's gradient is dense.
+            continue
+        if isinstance(module, _torch.BatchNorm) and module.training:  # The home device applies these.
+            continue
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+                continue
+            # Backward runs all that lies behind a bucket: hooks would fire with None, and old graphs be run again.
+            if tensor.is_leaf and not _torch.has_hooks(tensor):
+                found[id(tensor)] = tensor
+    return list(found.values())
 
 
 def _kind(tensor: Tensor) -> tuple[torch.device, torch.dtype, bool, int]:

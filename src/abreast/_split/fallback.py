@@ -6,6 +6,7 @@ resident, as in a loop over rows, it runs where the first of them is, and is no 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,10 +19,9 @@ from abreast._devices import send
 from abreast._dispatch.stack import SPLIT, suspended
 from abreast._explain.report import note_fallback, warn_once
 from abreast._ops.op import Op
-from abreast._split.gradients import DenseGradient, standing_for
-from abreast._split.memory import MirroredMemory, assign, wrote
-from abreast._split.scope import Scope
+from abreast._split.gradients import Meeting, standing_for
 from abreast._split.tensor import Memory, Split, aliased, geometry, is_spread, resident, scattered
+from abreast._split.writes import MirroredMemory, assign, wrote
 from abreast._state.seeds import own_draws
 from abreast._state.tree import TreeMap, leaves
 
@@ -38,7 +38,7 @@ class _Operand:
         self.version, self.storage, self.geometry = _torch.version(plain), _torch.storage_id(plain), geometry(plain)
         self._memory: Memory | None = None
 
-    def memory(self, scope: Scope) -> Memory:
+    def memory(self, scope: Any) -> Memory:
         """What a view of the stand-in belongs to."""
         if isinstance(self.operand, Split) and not self.is_copy:
             return self.operand.shared_memory()
@@ -73,16 +73,16 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     if lead is not None and not quietly:
         _report(name or op.name, [tensor for tensor in splits if is_spread(tensor)], device)
 
-    scope = op.transform
+    scope, written_ids = op.transform, set(map(id, written))
     meets_sparse = any(operand.layout != torch.strided for operand in operands if not isinstance(operand, Split))
     stand_ins: dict[int, _Operand] = {}
     for operand in operands:
         if is_spread(operand):
             plain = send(_gathered(operand), device)  # type: ignore[arg-type]
-            plain = DenseGradient.apply(plain) if meets_sparse else plain
+            plain = Meeting.apply(_dense, plain)[0] if meets_sparse else plain
         elif isinstance(operand, Split):
             operand.used, plain = True, send(operand.pieces[0], device)
-        elif any(operand is tensor for tensor in written) or _must_stay_on_host(op, operand):
+        elif id(operand) in written_ids or _must_stay_on_host(op, operand):
             plain = operand
         elif opaque:
             plain = sent(operand, device)
@@ -105,16 +105,13 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
         group.correct_gradients(result)
 
     for stand_in in stand_ins.values():
-        changed = _torch.version(stand_in.plain) != stand_in.version or any(
-            stand_in.operand is tensor for tensor in written
-        )
-        if changed:
-            _write_back(stand_in, slot)
+        if _torch.version(stand_in.plain) != stand_in.version or id(stand_in.operand) in written_ids:
+            _write_back(scope, stand_in, slot)
         elif stand_in.storage in writes or _torch.storage_id(stand_in.plain) != stand_in.storage:  # Through `.data`.
             with torch.no_grad():
                 if stand_in.is_copy:
-                    assign(stand_in.operand, stand_in.plain, unseen=True)
-                wrote(stand_in.operand)
+                    assign(scope, stand_in.operand, stand_in.plain, unseen=True)
+                wrote(scope, stand_in.operand)
 
     # What the fallback left on one device is spread again by the next layer, as a plain tensor would be.
     is_left_over = lead is None and slot == 0 and getattr(anchor.memory, "source", None) is not None
@@ -138,12 +135,17 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
             return output if is_left_over or writes_plain else resident(group, slot, output)
         if source is None and sum(aliased(output, other) for other in outputs) > 1:
             return output
-        again = split_again(output, lead)
+        again = _split_again(scope, output, lead)
         if isinstance(again, Split) and source is not None:
             again.is_parted_view = True
         return again
 
     return TreeMap(wrap)(result)
+
+
+def _dense(grads: Sequence[Tensor]) -> list[Tensor]:
+    """An operand that meets a sparse tensor may get a sparse gradient, which could not be cut into pieces."""
+    return [grad.to_dense() for grad in grads]
 
 
 def _must_stay_on_host(op: Op, operand: Tensor) -> bool:
@@ -152,35 +154,31 @@ def _must_stay_on_host(op: Op, operand: Tensor) -> bool:
     return are_lengths and operand.device.type == "cpu" and not operand.is_floating_point()
 
 
-def split_again(whole: Tensor, like: Split) -> Tensor:
+def _split_again(scope: Any, whole: Tensor, like: Split) -> Tensor:
     """`whole`, split as `like` is if it has an axis of that length; otherwise as it is."""
     axes = [axis for axis, size in enumerate(whole.shape) if size == like.partition.total]
     if not axes or whole.ndim == 0 or _torch.overlaps_itself(whole):
         return whole
-    result = scattered(like.group, whole, like.axis if like.axis in axes else axes[0], like.partition)
+    result = scattered(scope, like.group, whole, like.axis if like.axis in axes else axes[0], like.partition)
     result.node = whole.grad_fn
     return result
 
 
-def _write_back(stand_in: _Operand, slot: int) -> None:
+def _write_back(scope: Any, stand_in: _Operand, slot: int) -> None:
     operand, plain = stand_in.operand, stand_in.plain
-    if isinstance(operand, Split) and (geometry(plain), _torch.storage_id(plain)) != (
-        stand_in.geometry,
-        stand_in.storage,
-    ):
+    has_same_storage = _torch.storage_id(plain) == stand_in.storage
+    if isinstance(operand, Split) and not (has_same_storage and geometry(plain) == stand_in.geometry):
         # resize_, set_, out= and their kin have made it another tensor, perhaps still a view of the old.
         view = resident(operand.group, slot, plain)
-        if _torch.storage_id(plain) == stand_in.storage:
-            if stand_in.is_copy:
-                shape, strides, offset = stand_in.geometry
-                before = operand.with_parts(operand.pieces).viewing(operand)
-                view.memory = MirroredMemory(before, plain.as_strided(shape, strides, offset))
-            else:
-                view.memory = operand.memory
+        if has_same_storage and stand_in.is_copy:
+            before = operand.with_parts(operand.pieces).viewing(operand)
+            view.memory = MirroredMemory(before, plain.as_strided(*stand_in.geometry))
+        elif has_same_storage:
+            view.memory = operand.memory
         operand.become(view)
     elif stand_in.is_copy:
-        assign(operand, plain)
-    wrote(operand)
+        assign(scope, operand, plain)
+    wrote(scope, operand)
 
 
 def _report(name: str, gathered: list[Split], device: torch.device) -> None:

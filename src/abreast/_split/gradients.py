@@ -98,15 +98,3 @@ class Meeting(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.visit(grads)
-
-
-class DenseGradient(torch.autograd.Function):
-    """The identity, on a gathered tensor that meets a sparse one. A sparse gradient could not be cut into pieces."""
-
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor) -> Tensor:
-        return whole.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad.to_dense()

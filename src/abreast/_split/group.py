@@ -46,8 +46,8 @@ class Group:
         """The context for a piece's random draws. See `own_draws`."""
         return own_draws(self.devices[slot], maybe_unused=maybe_unused)
 
-    def shared(self, tensor: Tensor) -> Tensor:
-        """A whole tensor, as an operand of the pieces."""
+    def shared(self, tensor: Tensor, transform: Any) -> Tensor:
+        """A whole tensor, as an operand of the pieces in an operation that `transform` runs."""
         return tensor
 
     def true_gradient(self, grad: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Group:
         """Have `run` do `op`, which is code that `per_device` vouches for, on one slot's plain tensors."""
         return run(op)
 
-    def scatter(self, tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
+    def scatter(self, tensor: Tensor, axis: int, partition: Partition, transform: Any) -> list[Tensor]:
         """Copies of a whole tensor's rows, a piece for each slot."""
         return [
             send(part, self.devices[slot], copy=True)

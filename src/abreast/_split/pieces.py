@@ -6,6 +6,7 @@ A rule puts `Pieces` in the place of each argument that differs between slots. E
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from abreast._ops.signatures import dim_parameters
 from abreast._split.group import Group
 from abreast._split.partition import Partition
 from abreast._split.tensor import Split, aliased, from_pieces, is_spread
+
+#: Decorators that register a rule. One of `rule` runs only if an operand is scattered, and one of `always` in any case.
+rule, always = Split.rules.family, partial(Split.rules.family, always=True)
 
 
 class Pieces(list[Any]):
@@ -53,12 +57,11 @@ class Frame:
         elif not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise Decline
         require(0 <= axis < tensor.ndim and tensor.shape[axis] == self.partition.total)
+        group, partition, transform = self.group, self.partition, self.op.transform
         if isinstance(tensor, Split):
-            return Pieces(self.group.scatter(self._plain(tensor, "split anew"), axis, self.partition))
-        key = self.group, axis, self.partition
-        return self.op.transform.copies.get(
-            tensor, key, lambda: Pieces(self.group.scatter(tensor, axis, self.partition))
-        )
+            return Pieces(group.scatter(self._plain(tensor, "split anew"), axis, partition, transform))
+        key = group, axis, partition
+        return transform.copies.get(tensor, key, lambda: Pieces(group.scatter(tensor, axis, partition, transform)))
 
     def cut_all(self, op: Op, axis: int) -> Op:
         """`op`, with every tensor among its arguments cut along `axis`."""
@@ -78,7 +81,7 @@ class Frame:
         """All of `tensor`, on each slot. `opaque` code may write through `.data`, so it needs the tensor itself."""
         if isinstance(tensor, Split):
             tensor = self._plain(tensor, "sent whole to each device")
-        tensor, scope = self.group.shared(tensor), self.op.transform
+        tensor, scope = self.group.shared(tensor, self.op.transform), self.op.transform
         devices = [self.group.devices[slot] for slot in self.slots]
         if opaque:
             return Pieces([scope.replica(tensor, device) for device in devices])
@@ -122,17 +125,18 @@ class Frame:
                 results.append(func(*row, **named))
         return results
 
-    def join(self, results: Sequence[Any], axis: int) -> Any:
-        """One result from those of the slots. Each tensor in it is split along `axis`."""
+    def join(self, results: Sequence[Any], axis: int, operands: Sequence[Any] = ()) -> Any:
+        """One result from those of the slots, with each tensor split along `axis`.
+
+        A tensor may be a view of one of `operands`, by default of the operation's first argument.
+        """
         first = results[0]
         if not isinstance(first, Tensor):
             return rebuild(first, [self.join(column, axis) for column in zip(*results, strict=True)])
-        source = self.op.args[0] if self.op.args else None
-        if not isinstance(source, Split) or not aliased(first, source.pieces[0]):
-            return from_pieces(self.group, axis, self.partition, results)
-        if first is source.pieces[0]:
-            return source
-        return from_pieces(self.group, axis, self.partition, results).viewing(source)
+        for x in operands or self.op.args[:1]:
+            if isinstance(x, Split) and aliased(first, x.pieces[0]):
+                return x if first is x.pieces[0] else from_pieces(self.group, axis, self.partition, results).viewing(x)
+        return from_pieces(self.group, axis, self.partition, results)
 
     def result(self, op: Op, axis: int, *, random: bool = False) -> Any:
         return self.join(self.run(op, random=random), axis)
@@ -152,17 +156,16 @@ def leader(op: Op, candidates: Iterable[Any]) -> Split:
     return found[0] if len(found) == 1 else max(found, key=Split.numel)  # type: ignore[return-value, arg-type]
 
 
-def rowwise(op: Op, axis: int | None = None, *, random: bool = False) -> Any:
-    """Run `op` on each piece of its first argument. The results are split along `axis`, by default the same one."""
+def rowwise(op: Op, axis: int | None = None, *, random: bool = False, takes_empty: bool = True) -> Any:
+    """Run `op` on each piece of its first argument. The results are split along `axis`, by default the same one.
+
+    `takes_empty` is False for a kernel that goes wrong on a piece with no rows.
+    """
     frame, own = led_by(op, op.args[0])
+    if not takes_empty and frame.has_empty_piece():
+        raise Decline
     op = op.like(args=(frame.cut(op.args[0], own), *op.args[1:]))
-    return frame.result(op, own if axis is None else axis, random=random)
-
-
-def rowwise_if_filled(op: Op) -> Any:
-    """`rowwise`, for a kernel that goes wrong on a piece with no rows."""
-    require(not led_by(op, op.args[0])[0].has_empty_piece())
-    return rowwise(op)
+    return frame.join(frame.run(op, random=random), own if axis is None else axis)
 
 
 def first_spread(op: Op) -> tuple[Split, int]:

@@ -14,9 +14,10 @@ from abreast._autograd.fingerprints import watch_result
 from abreast._autograd.views import reads_as, shows_its_gradient, view_like
 from abreast._split.gradients import standing_for
 from abreast._split.tensor import Split, aliased, geometry
+from abreast._state.tree import leaves
 
 
-class Gathering:
+class Gatherer:
     """Gathers split tensors on `device`. One that is a view of another among `results` becomes a view of its copy.
 
     `known` are split tensors that have a plain twin already, as an argument and a buffer do, with that twin.
@@ -80,7 +81,30 @@ def _view_like(x: Split, layout: Tensor, base: Tensor) -> Tensor:
         return view_like(layout, base, detached=not has_history)
 
 
-def kept_results(modules: Sequence[nn.Module], results: Sequence[Tensor]) -> list[tuple[dict[str, Any], str, Split]]:
+def gatherer_for(
+    result: Any, output: torch.device, modules: Sequence[nn.Module], given: list[tuple[Split, Tensor]], transform: Any
+) -> Gatherer:
+    """Gathers `result` so that it goes on sharing memory with the arguments, buffers and attributes that it did.
+
+    `given` pairs each split argument with the caller's tensor.
+    """
+    results, home = leaves(result), transform.group.home
+    holders = modules if output == home else ()  # A module's attributes must stay on the home device.
+    attributes, arguments = _attributes_among(holders, results), Gatherer([], home, given)
+    buffers = [(x.source, x.copy) for x in transform.mirrors.values() if isinstance(x.source, Split)]
+    buffers = [(x, buffer) for x, buffer in buffers if buffer is not None]
+    for x, buffer in buffers:
+        if not buffer.requires_grad and (alias := arguments.without_copying(x)) is not x:
+            buffer.data = alias.detach()
+    gather = Gatherer([*results, *(x for _, _, x in attributes)], output, [*given, *buffers])
+    for table, name, x in attributes:
+        table[name] = gather(x)
+    for table, name, x in _attributes_among(holders, [x for x, _ in given]):
+        table[name] = gather.without_copying(x)
+    return gather
+
+
+def _attributes_among(modules: Sequence[nn.Module], results: Sequence[Tensor]) -> list[tuple[Any, str, Split]]:
     """The attributes of `modules` that are among `results`, or share memory with one: the table, name and value."""
     splits = [x for x in results if isinstance(x, Split)]
     tables = [vars(module) for module in modules if splits and Split in map(type, vars(module).values())]

@@ -9,13 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._devices import move
 from abreast._ops.op import Op
 
 # A parameter that is trained has a gradient and, with Adam, two tensors of state.
 _TRAINED = 4
 
 
-def shard_plan(module: nn.Module, devices: Sequence[torch.device]) -> dict[int, torch.device]:
+def place(module: nn.Module, devices: Sequence[torch.device], *, shard: bool) -> None:
+    """Move the model to the first device. With `shard`, divide its parameters among all of them."""
+    owners = _shard_plan(module, devices) if shard else {}
+    move(module, lambda tensor: owners.get(id(tensor), devices[0]))
+
+
+def _shard_plan(module: nn.Module, devices: Sequence[torch.device]) -> dict[int, torch.device]:
     """A device for each parameter, by its id: the largest first, each to the device that has least.
 
     Parameters stay whole, so that they remain the same objects under the same names. Scalars, which users put in

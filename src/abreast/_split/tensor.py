@@ -122,7 +122,8 @@ class Split(Shell):
 
     def rebuilder(self) -> Callable[[Sequence[Tensor]], Split]:
         if self.axis is None:
-            return partial(_resident_of, self.group, self.slots[0])
+            group, slot = self.group, self.slots[0]
+            return lambda pieces: resident(group, slot, pieces[0])
         return partial(from_pieces, self.group, self.axis, self.partition)
 
     def full_tensor(self, device: torch.device | None = None) -> Tensor:
@@ -162,10 +163,6 @@ def resident(group: Group, slot: int, piece: Tensor) -> Split:
     return self
 
 
-def _resident_of(group: Group, slot: int, pieces: Sequence[Tensor]) -> Split:
-    return resident(group, slot, pieces[0])
-
-
 def from_pieces(group: Group, axis: int, partition: Partition, pieces: Sequence[Tensor]) -> Split:
     """A split tensor with `pieces` on `group.slots(partition)`. It is resident if it has one slot in all."""
     slots, first = group.slots(partition), pieces[0]
@@ -195,9 +192,9 @@ def can_split(tensor: Tensor) -> bool:
     )
 
 
-def scattered(group: Group, tensor: Tensor, axis: int, partition: Partition) -> Split:
+def scattered(transform: Any, group: Group, tensor: Tensor, axis: int, partition: Partition) -> Split:
     """A copy of a plain tensor, split."""
-    result = from_pieces(group, axis, partition, group.scatter(tensor, axis, partition))
+    result = from_pieces(group, axis, partition, group.scatter(tensor, axis, partition, transform))
     if not tensor.is_contiguous():
         result._meta = dense_like(tensor, tensor.shape)
     return result
@@ -218,11 +215,11 @@ class Memory:
     #: The memories that are such copies of this one.
     mirrors: Sequence[weakref.ref[Any]] = ()
 
-    def changed(self, origin: Memory | None = None) -> None:
+    def changed(self, transform: Any, origin: Memory | None = None) -> None:
         """Carry a write to every mirror but `origin`, where it came from."""
         for reference in self.mirrors:
             if (mirror := reference()) is not None and mirror is not origin:
-                mirror.refresh(origin=self)
+                mirror.refresh(transform, origin=self)
 
 
 def aliased(first: Tensor, second: Tensor) -> bool:

@@ -14,20 +14,22 @@ from abreast import _torch
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
 from abreast._split.backward import is_built_in, opaque_on_splits, watched
-from abreast._split.dispatch import SplitRules
+from abreast._split.base import SplitBase
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
-from abreast._split.memory import Mirror, MirroredMemory, moved, plain_buffer
 from abreast._split.rules import plain
 from abreast._split.tensor import Split, scattered
+from abreast._split.writes import Mirror, MirroredMemory, moved, plain_buffer
 from abreast._state.tree import leaves
 
 
-class SplitTransform(SplitRules):
+class SplitTransform(SplitBase):
     """`batch` is the batch's size, if known, and `dim` its axis."""
 
     #: False where split tensors would not do. Everything then runs whole, on the home device.
     splits = True
+    #: Whether each rank has passed only its own rows, under `batch="local"`.
+    has_local_rows = False
 
     def __init__(self, group: Group, batch: int | None = None, dim: int = 0, sharded: bool = False) -> None:
         super().__init__()
@@ -54,7 +56,7 @@ class SplitTransform(SplitRules):
 
     def argument(self, tensor: Tensor, axis: int) -> Split:
         """The caller's tensor, split. For the length of the call, a write to either reaches the other."""
-        x = scattered(self.group, tensor, axis, self.partition(self.group, tensor.shape[axis]))
+        x = scattered(self, self.group, tensor, axis, self.partition(self.group, tensor.shape[axis]))
         x.memory = MirroredMemory(tensor, x.with_parts(x.pieces))
         self.arguments.setdefault(_torch.storage_id(tensor), []).append(x.memory)
         if type(tensor) not in (Tensor, torch.nn.Parameter):
@@ -86,7 +88,7 @@ class SplitTransform(SplitRules):
         with self.noting_writes() as writes:
             result = op.run(lambda x: copies.get(id(x), x))
         for mirror, copy in zip(mirrors, copies.values(), strict=True):
-            if mirror.catch_up(written=_torch.storage_id(copy) in writes):
+            if mirror.catch_up(self, written=_torch.storage_id(copy) in writes):
                 self.wrote(mirror.source)  # type: ignore[arg-type]
         return result
 

@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from abreast import _torch
-from abreast._autograd.copies import recording
-from abreast._autograd.fingerprints import watch_result
-from abreast._autograd.originals import sent
 from abreast._devices import Device, as_device, as_devices, move
-from abreast._dispatch.encoder import padding_zeroed
-from abreast._dispatch.gates import for_the_callers_checkpoint
 from abreast._distributed.fsdp import refuse
-from abreast._distributed.local_rows import own_rows
 from abreast._distributed.ranks import Ranks, check_batch, check_model, group_for
-from abreast._distributed.transform import RankTransform
-from abreast._explain.report import note_fallback, warn_once
 from abreast._split.arguments import Arguments, check_dims
-from abreast._split.buckets import Buckets
+from abreast._split.call import Call
 from abreast._split.group import group_of
-from abreast._split.results import Gathering, kept_results
-from abreast._split.shards import shard_plan
-from abreast._split.tensor import Split
+from abreast._split.shards import place
 from abreast._split.transform import SplitTransform
-from abreast._state.modules import is_wrapper
-from abreast._state.tree import leaves, map_tree
 from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.multi_device import MultiDeviceWrapper
 
@@ -120,9 +106,7 @@ class DataParallel(MultiDeviceWrapper):
         return self.device_ids
 
     def _place(self) -> None:
-        home = self.device_ids[0]
-        owners = shard_plan(self._wrapped, self.device_ids) if self._shard else {}
-        move(self._wrapped, lambda tensor: owners.get(id(tensor), home))
+        place(self._wrapped, self.device_ids, shard=self._shard)
 
     def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
         super()._write(path, module, name, value)
@@ -137,117 +121,8 @@ class DataParallel(MultiDeviceWrapper):
         module = descend(self._wrapped, path)
         function = method_of(module, method)
         arguments = Arguments(module.forward if method == "__call__" else function, args, kwargs, self.dim, self._dims)
-        run = partial(self._run, module, function, arguments)
+        call = Call(module, function, arguments, self._moved_to or self.output_device, self._gather)
         if self._moved_to is None and (ranks := self._join()) is not None:
-            name = "".join(f".{name}" for name in (*path, "forward" if method == "__call__" else method))
-            return ranks.run(name, arguments, run)
+            return ranks.run((*path, "forward" if method == "__call__" else method), call)
         group = group_of(tuple(self.device_ids) if self._moved_to is None else (self._moved_to,))
-        return run(SplitTransform(group, arguments.batch, self.dim, self._shard))
-
-    def _run(self, module: nn.Module, function: Callable[..., Any], arguments: Arguments, call: SplitTransform) -> Any:
-        group, output = call.group, self._moved_to or self.output_device
-        modules = list(module.modules()) if group.size > 1 else []
-        if reason := _why_not_to_split(modules):
-            _run_whole(call, *reason)
-        args, kwargs = arguments.placed(call)
-        if group.size == 1:
-            result = function(*args, **kwargs)
-        else:
-            call.buckets = Buckets(partial(_bucketed_tensors, modules), group.devices[: call.batch], lazily=self._shard)
-            in_turn = for_the_callers_checkpoint() if group.is_local else nullcontext()
-            try:
-                with padding_zeroed(modules), in_turn, call.running():
-                    result = function(*args, **kwargs)
-            finally:
-                _settle_buffers(modules)
-
-        gathers = self._gather or _torch.in_func_transform()  # A transform unwraps only plain results.
-        gather = _gathering(result if self._gather else None, output, modules, arguments, call)
-
-        def deliver(tensor: Tensor) -> Tensor:
-            if isinstance(tensor, Split):
-                return gather(tensor) if gathers else gather.without_copying(tensor)
-            with recording(_torch.has_history(tensor)):
-                copy = sent(tensor, output) if tensor.device in group.devices else tensor
-            if copy is not tensor and output == group.home and isinstance(_torch.view_base(tensor), nn.Parameter):
-                watch_result(copy)
-            return copy
-
-        member_axes = self._wrapped._member_axes if is_wrapper(self._wrapped) else 0
-
-        def finish(tensor: Tensor) -> Tensor:
-            if isinstance(call, RankTransform) and self._batch == "local" and self._gather:
-                is_shared_argument = arguments.ready.get(id(tensor)) is tensor
-                tensor = tensor if is_shared_argument else own_rows(call, tensor, member_axes)
-            return deliver(tensor)
-
-        return map_tree(deliver, arguments.hand_back(result, finish, gathers))
-
-
-def _gathering(
-    result: Any, output: torch.device, modules: Sequence[nn.Module], arguments: Arguments, call: SplitTransform
-) -> Gathering:
-    """Gathers `result`, which goes on sharing memory with the arguments, buffers and attributes that it did."""
-    if (isinstance(call, RankTransform) and call.rows is not None) or _torch.in_func_transform():
-        return Gathering([], output, [])
-    results = leaves(result)
-    kept = kept_results(modules, results) if output == call.group.home else []
-    buffers = [(x.source, x.copy) for x in call.mirrors.values() if isinstance(x.source, Split) and x.copy is not None]
-    given = Gathering([], call.group.home, arguments.splits())
-    for x, buffer in buffers:
-        if not buffer.requires_grad and (alias := given.without_copying(x)) is not x:
-            buffer.data = alias.detach()
-    gather = Gathering([*results, *(x for _, _, x in kept)], output, [*arguments.splits(), *buffers])
-    for table, name, x in kept:
-        table[name] = gather(x)
-    for table, name, x in (
-        kept_results(modules, [x for x, _ in arguments.splits()]) if output == call.group.home else []
-    ):
-        table[name] = gather.without_copying(x)
-    return gather
-
-
-def _why_not_to_split(modules: Sequence[nn.Module]) -> tuple[str, str] | None:
-    """What keeps a call from running on split tensors, and the repair."""
-    if any(map(_torch.has_old_backward_hooks, modules)):
-        return "register_backward_hook", "Use register_full_backward_hook."
-    if modules and _torch.in_transform_other_than_jvp():
-        return "torch.func", "Differentiate with torch.autograd, or use abreast.call_each for a weight per sample."
-    return None
-
-
-def _run_whole(call: SplitTransform, cause: str, repair: str) -> None:
-    if not call.group.is_local:
-        warn_once(f"{cause} sees only this rank's part of the batch. {repair}", category=UserWarning)
-        return
-    call.splits = False
-    note_fallback(cause, f"the whole call ran on {call.group.home}")
-    warn_once(
-        f"{cause} cannot work on split tensors, so abreast runs the call on {call.group.home} alone. The answer is "
-        f"right, but slower. {repair}"
-    )
-
-
-def _bucketed_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
-    """The parameters and buffers that go to the other devices in buckets."""
-    found: dict[int, Tensor] = {}
-    for module in modules:
-        if getattr(module, "sparse", False) is True:  # A bucket's gradient is dense.
-            continue
-        if isinstance(module, _torch.BatchNorm) and module.training:  # The home device applies these.
-            continue
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
-                continue
-            # Backward runs all that lies behind a bucket: hooks would fire with None, and old graphs be run again.
-            if tensor.is_leaf and not _torch.has_hooks(tensor):
-                found[id(tensor)] = tensor
-    return list(found.values())
-
-
-def _settle_buffers(modules: Sequence[nn.Module]) -> None:
-    """Gather a split tensor that the model has put straight into its table of buffers, where no hook sees it."""
-    for module in modules:
-        for name, buffer in module._buffers.items():
-            if isinstance(buffer, Split):
-                module._buffers[name] = buffer.full_tensor()
+        return call.run(SplitTransform(group, arguments.batch, self.dim, self._shard))

@@ -41,6 +41,6 @@ def split(tensor: Tensor, devices: Iterable[Device] | None = None, dim: int = 0,
             )
         ranks = group_for(devices := None if devices is None else as_devices(devices))
         if ranks is not None and ranks.size > 1:
-            return split_over(ranks, whole, dim % whole.ndim, batch)
+            return split_over(Split.transform(), ranks, whole, dim % whole.ndim, batch)
         group = group_of(tuple(as_devices(devices)))
-        return scattered(group, whole, dim % whole.ndim, even(whole.shape[dim], group.size))
+        return scattered(None, group, whole, dim % whole.ndim, even(whole.shape[dim], group.size))

@@ -25,7 +25,8 @@ from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._state.tree import leaves
 
-# ProcessGroup's methods, by the names that users know. All but the reductions and `send` take their outputs first.
+# By the names that users know: ProcessGroup's methods, and the operators of the functional collectives.
+# All the methods but the reductions and `send` take their outputs first.
 _METHODS = {
     "all_reduce": "allreduce allreduce_coalesced",
     "reduce": "reduce",
@@ -36,6 +37,12 @@ _METHODS = {
     "reduce_scatter_tensor_coalesced",
     "all_to_all": "alltoall alltoall_base all_to_all_single",
     "send": "send",
+}
+_OPERATORS = {
+    **dict.fromkeys("all_reduce all_reduce_ all_reduce_coalesced all_reduce_coalesced_".split(), "all_reduce"),
+    **{f"all_gather_into_tensor{form}": "all_gather" for form in ("", "_out", "_coalesced")},
+    **{f"reduce_scatter_tensor{form}": "reduce_scatter" for form in ("", "_out", "_coalesced")},
+    "all_to_all_single": "all_to_all",
 }
 _NAMES = {method: name for name, methods in _METHODS.items() for method in methods.split()}
 _IDEMPOTENT = ("MAX", "MIN", "AVG", "BAND", "BOR")
@@ -79,11 +86,8 @@ def region_for(op: Op) -> str:
 
 def _functional_name(op: Op) -> str | None:
     """The kind of `op`, if it is a functional collective that could repeat the batch."""
-    if (name := _torch.functional_collective(op.func)) is None:
-        return None
-    if any(isinstance(argument, str) and argument.upper() in _IDEMPOTENT for argument in op.args):
-        return None
-    return next((kind for kind in _METHODS if name.startswith(kind) and kind != "reduce"), None)
+    name = _OPERATORS.get(_torch.functional_collective(op.func) or "")
+    return None if name is None or any(isinstance(x, str) and x.upper() in _IDEMPOTENT for x in op.args) else name
 
 
 def _refuse(name: str) -> None:

@@ -18,7 +18,7 @@ from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
 from abreast._ops.op import Op
 from abreast._ops.operands import ATOMS
-from abreast._split.arguments import Arguments, by_name
+from abreast._split.arguments import Arguments
 from abreast._split.partition import Partition
 from abreast._split.tensor import Split
 from abreast._state.batch_axis import MemberAxis, is_listed
@@ -102,7 +102,7 @@ def check_arguments(
         return None
     given = set(map(id, (*arguments.args, *arguments.kwargs.values())))
     counts, found = set(world.counts(rows)), None
-    for name, argument in by_name(arguments.function, arguments.args, arguments.kwargs).items():
+    for name, argument in arguments.by_name().items():
         for path, value in _lists(argument, name):
             if value is argument and id(value) not in given:  # It is `*args`.
                 continue

@@ -54,7 +54,7 @@ def lookups(op: Op, name: str) -> Iterator[Lookup]:
     elif name in _WRITING or name in ("index_select", "gather"):
         dim, index = op["dim"], op["index"]
         for lookup in _into(first, dim, index, name in _WRITING):
-            along_rows = name.startswith("index") or getattr(index, "axis", lookup.axis) == lookup.axis
+            along_rows = name in ("index_add", "index_reduce") or getattr(index, "axis", lookup.axis) == lookup.axis
             yield lookup._replace(pools=name in _POOLING and along_rows)
     elif name == "tensor_split":
         yield from _into(first, op["dim"], op.lengths())

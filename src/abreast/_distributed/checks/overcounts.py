@@ -31,6 +31,12 @@ _COMPARISONS = frozenset("gt ge lt le eq ne".split())
 # These keep copies that lie side by side apart, as do reductions over a later axis.
 _POINTWISE = _COMPARISONS | _DIVISIONS | {*"add sub mul neg abs square pow sqrt exp log isfinite isnan isinf".split()}
 _REDUCTIONS = _MEANS | {"sum", "argmax", "argmin"}
+_FACTORIES = frozenset(
+    """
+    empty_like zeros_like ones_like full_like rand_like randn_like randint_like
+    new new_tensor new_empty new_empty_strided new_zeros new_ones new_full
+    """.split()
+)
 _EPSILON = 1e-3
 # What has become of a collective's result on one rank.
 _RIGHT, _UNSEEN, _WRONG = range(3)
@@ -130,7 +136,7 @@ class Overcounts:
             self._refuse(source)
         result = run(op)
         if not is_right and not op.written():
-            if not tensors_in(result) or name.endswith("_like") or name.startswith("new"):
+            if not tensors_in(result) or name in _FACTORIES:
                 return result  # It asked only for a shape or the like.
             self._refuse(source)
         for each in found:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +15,9 @@ from abreast._dispatch.shell import flatten, stand_in
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
 from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
-from abreast._split.neighbours import note_retaining
+from abreast._split.partial_backward import note_retaining
+from abreast._split.pieces import always
 from abreast._split.tensor import Memory, Split, resident
-
-always = partial(Split.rules.family, always=True)
 
 
 @always("torch.detach Tensor.detach Tensor.data")
@@ -79,9 +77,9 @@ class _Rescaled(Memory):
     def __init__(self, shown: Tensor, held: Tensor, scale: int) -> None:
         self.shown, self.held, self.scale = shown, held, scale
 
-    def changed(self, origin: Memory | None = None) -> None:
+    def changed(self, transform: Any, origin: Memory | None = None) -> None:
         self.held.copy_(self.shown * self.scale)
-        super().changed(origin)
+        super().changed(transform, origin)
 
 
 @always("Tensor.grad=")

@@ -14,7 +14,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
-from abreast._split.pieces import first_spread, led_by, rowwise
+from abreast._split.pieces import first_spread, led_by, rowwise, rule
 from abreast._split.tensor import Split
 
 
@@ -73,7 +73,7 @@ class _Normalise(torch.autograd.Function):
         return by_input, torch.stack([-by_shift * scale, by_scale, by_shift])
 
 
-@Split.rules.family("torch.batch_norm")
+@rule("torch.batch_norm")
 def batch_norm(op: Op) -> Any:
     x, axis = first_spread(op)
     require(axis != 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +13,9 @@ from abreast._dispatch.shell import describe, stand_in, with_stand_ins
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
-from abreast._split.pieces import first_spread, led_by, rowwise
+from abreast._split.pieces import always, first_spread, led_by, rowwise, rule
 from abreast._split.tensor import Split
 
-always = partial(Split.rules.family, always=True)
 always(*families.DESCRIPTIONS)(describe)
 
 
@@ -37,7 +35,7 @@ def ask_a_piece(op: Op) -> Any:
     return op.run_on(op.args[0].pieces[0])
 
 
-@Split.rules.family("Tensor.data_ptr Tensor.untyped_storage Tensor.storage Tensor.__dlpack__")
+@rule("Tensor.data_ptr Tensor.untyped_storage Tensor.storage Tensor.__dlpack__")
 def no_address(op: Op) -> Any:
     raise op.transform.refusal(
         f"A split tensor is on several devices, so it has no {op.name}. Mark the function or module that needs one "
@@ -107,20 +105,20 @@ def _on_each_device(op: Op) -> Op:
     return op.like(kwargs={name: value for name, value in op.kwargs.items() if name != "device"})
 
 
-@Split.rules.family("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
+@rule("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
 def like(op: Op) -> Any:
     require(_stays(op, first_spread(op)[0], op.kwargs.get("device")))
     return rowwise(_on_each_device(op), random=op.is_random())
 
 
-@Split.rules.family("Tensor.new_tensor Tensor.new")
+@rule("Tensor.new_tensor Tensor.new")
 def new_plain(op: Op) -> Any:
     first, *others = op.tensors()
     require(not any(isinstance(x, Split) for x in others) and not (op.name == "new" and others))
     return op.run_on(stand_in(first))
 
 
-@Split.rules.family("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full")
+@rule("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full")
 def new(op: Op) -> Any:
     """The result is split if it has an axis as long as the split one."""
     (x, axis), shape = first_spread(op), op.listed("size")

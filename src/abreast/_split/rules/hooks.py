@@ -17,11 +17,11 @@ from abreast._autograd.passes import TOO_LATE, call_hooks, current_pass
 from abreast._ops.op import Op
 from abreast._split.backward import among_shards, returning_plain
 from abreast._split.gradients import Builder, Meeting, cut_like, gradient_builder
-from abreast._split.neighbours import is_needless
-from abreast._split.tensor import Split
+from abreast._split.partial_backward import is_needless
+from abreast._split.pieces import always
 
 
-@Split.rules.family("Tensor.register_hook", always=True)
+@always("Tensor.register_hook")
 def register_hook(op: Op) -> Any:
     """The hook fires once, with the gradient of the whole batch."""
     x, hook = op.args

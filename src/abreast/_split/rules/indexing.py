@@ -13,12 +13,11 @@ from torch import Tensor
 from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
 from abreast._split.partition import Partition
-from abreast._split.pieces import Frame, Pieces, dims_of, first_spread, leader, led_by, rowwise
+from abreast._split.pieces import Frame, Pieces, dims_of, first_spread, leader, led_by, rowwise, rule
 from abreast._split.rules.joins import take_rows
 from abreast._split.rules.views import row, rows, view_of
 from abreast._split.tensor import Split, from_pieces, is_spread
 
-rule = Split.rules.family
 ALL = slice(None)
 
 
@@ -44,21 +43,22 @@ def _width(entry: Any) -> int:
     return int(entry is not None and entry is not Ellipsis)
 
 
-def _parse(x: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
+def _parse(op: Op) -> tuple[Tensor, list[Any]]:
     """As torch does, apply ints, slices and None first. Returns that view, and its index of tensors and ALL, if any."""
+    x, index = op.args[:2]
     entries = [_entry(item) for item in (index if isinstance(index, tuple) else (index,))]
     spare = x.ndim - sum(map(_width, entries))
     dots = [i for i, entry in enumerate(entries) if entry is Ellipsis] or [len(entries)]
     require(spare >= 0 and len(dots) == 1)
     entries[dots[0] : dots[0] + 1] = [ALL] * spare
     if not any(isinstance(entry, Tensor) for entry in entries):
-        return _basic(x, entries), []
+        return _basic(op, x, entries), []
     basic = [each for entry in entries for each in ([ALL] * _width(entry) if isinstance(entry, Tensor) else [entry])]
     advanced = [entry if isinstance(entry, Tensor) else ALL for entry in entries if type(entry) is not int]
-    return x if all(entry == ALL for entry in basic) else _basic(x, basic), advanced
+    return x if all(entry == ALL for entry in basic) else _basic(op, x, basic), advanced
 
 
-def _basic(x: Tensor, entries: list[Any]) -> Tensor:
+def _basic(op: Op, x: Tensor, entries: list[Any]) -> Tensor:
     if not isinstance(x, Split) or x.axis is None:
         return x[tuple(entries)]
     meta = x.meta[tuple(entries)]
@@ -72,7 +72,7 @@ def _basic(x: Tensor, entries: list[Any]) -> Tensor:
         return x if is_all else view_of(x, [piece[others] for piece in x.pieces], axis, x.meta[others])
 
     if type(entry) is int:
-        return row(without_others(), entry % total, meta)
+        return row(op, without_others(), entry % total, meta)
     start, stop, step = entry.indices(total)
     if step != 1:
         partition, local = x.partition.taken(range(start, stop, step))
@@ -156,7 +156,7 @@ class _Advanced:
 
 @rule("Tensor.__getitem__")
 def getitem(op: Op) -> Any:
-    x, index = _parse(*op.args)
+    x, index = _parse(op)
     if not index:
         return x
     tensors = [entry for entry in index if isinstance(entry, Tensor)]
@@ -177,9 +177,9 @@ def getitem(op: Op) -> Any:
 
 @rule("Tensor.__setitem__")
 def setitem(op: Op) -> Any:
-    x, index, value = op.args
-    require(isinstance(x, Split) and isinstance(value, (Tensor, int, float)))
-    x, index = _parse(x, index)
+    value = op.args[2]
+    require(isinstance(op.args[0], Split) and isinstance(value, (Tensor, int, float)))
+    x, index = _parse(op)
     if not index:
         if not isinstance(value, Tensor):
             x.fill_(value)
@@ -219,7 +219,6 @@ def index_select(op: Op) -> Any:
 
 @rule("gather scatter scatter_add scatter_reduce")
 def scatter_gather(op: Op) -> Any:
-    """Scatter and gather, along another axis than the split one."""
     x, index = op.args[0], op["index"]
     frame, axis = led_by(op, leader(op, op.tensors()))
     require(len({tensor.ndim for tensor in op.tensors()}) == 1 and not op.kwargs.get("sparse_grad"))
@@ -231,7 +230,6 @@ def scatter_gather(op: Op) -> Any:
 
 @rule("take_along_dim")
 def take_along_dim(op: Op) -> Any:
-    """Scatter and gather, along another axis than the split one."""
     lead = leader(op, op.tensors())
     frame, axis = led_by(op, lead)
     x, index = op.args[0], op["indices"]
@@ -242,7 +240,6 @@ def take_along_dim(op: Op) -> Any:
 
 @rule("index_add index_copy index_fill")
 def index_write(op: Op) -> Any:
-    """Scatter and gather, along another axis than the split one."""
     x, axis = first_spread(op)
     frame, _ = led_by(op, x)
     require(axis not in dims_of(op["dim"], x.ndim))

@@ -10,24 +10,21 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._dispatch.rules import Decline, require
+from abreast._dispatch.rules import require
 from abreast._ops.op import Op
 from abreast._split.gradients import Meeting
 from abreast._split.partition import Partition
-from abreast._split.pieces import Frame, dims_of, first_spread, leader, led_by, rowwise
+from abreast._split.pieces import Frame, always, dims_of, first_spread, leader, led_by, rowwise, rule
 from abreast._split.tensor import Split, from_pieces, is_spread
 
-rule = Split.rules.family
 
-
-@rule("torch.cat torch.concat torch.concatenate", always=True)
+@always("torch.cat torch.concat torch.concatenate")
 def cat(op: Op) -> Any:
     given = list(op.args[0])
     tensors = [tensor for tensor in given if tensor.shape != (0,)]  # Torch skips these, whatever the others' shape.
     splits = [tensor for tensor in tensors if isinstance(tensor, Split)]
     require(splits and len({tensor.ndim for tensor in tensors}) == 1)
-    if any(tensor.shape == (0,) and tensor.requires_grad for tensor in given):  # It still gets its empty gradient.
-        raise Decline
+    require(not any(x.shape == (0,) and x.requires_grad for x in given))  # Torch gives such a one an empty gradient.
     (dim,) = dims_of(op["dim"], splits[0].ndim)
     if any(tensor.axis not in (None, dim) for tensor in splits):
         frame, axis = led_by(op, leader(op, (tensor for tensor in splits if tensor.axis != dim)))
@@ -75,7 +72,7 @@ def _cat_rows(op: Op, tensors: Sequence[Tensor], splits: Sequence[Split], dim: i
     return from_pieces(group, dim, partition, joined)
 
 
-@rule("torch.stack", always=True)
+@always("torch.stack")
 def stack(op: Op) -> Any:
     tensors = list(op.args[0])
     require(len({tensor.shape for tensor in tensors}) == 1)
@@ -87,7 +84,7 @@ def stack(op: Op) -> Any:
     return frame.result(op.like(torch.stack, ([frame.cut(t, axis) for t in tensors], dim), {}), axis + (dim <= axis))
 
 
-@rule("torch.hstack torch.vstack", always=True)
+@always("torch.hstack torch.vstack")
 def hstack(op: Op) -> Any:
     require(all(tensor.ndim >= 2 for tensor in op.args[0]))
     return torch.cat(op.args[0], int(op.name == "hstack"))

@@ -8,18 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from abreast import _kernels, functional
-from abreast._dispatch.rules import Decline, require
+from abreast._dispatch.rules import require
 from abreast._dispatch.shell import version_of
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.over_rows import over_rows
-from abreast._split.memory import assign
 from abreast._split.partition import Partition
-from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise, rowwise_if_filled
+from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise, rule
 from abreast._split.rules.products import cast_once
 from abreast._split.tensor import Split, aliased, is_spread
-
-rule = Split.rules.family
+from abreast._split.writes import assign
 
 
 @rule(*families.CONVOLUTIONS)
@@ -37,8 +35,8 @@ def convolution(op: Op) -> Any:
     lead, axis = (x, 1) if is_spread(x) else (weight, 0)
     require(is_spread(lead) and lead.axis == axis and lead.shape[axis] % groups == 0)
     each = lead.shape[axis] // groups
-    if any(length % each for _, length in lead.partition.runs) or x.shape[1] % groups or weight.shape[0] % groups:
-        raise Decline
+    require(x.shape[1] % groups == weight.shape[0] % groups == 0)
+    require(not any(length % each for _, length in lead.partition.runs))
     by_group = Partition.of((slot, length // each) for slot, length in lead.partition.runs)
     outputs = weight.shape[1] if op.name in families.TRANSPOSED_CONVOLUTIONS else weight.shape[0] // groups
     inputs, weights, results, counts = (
@@ -87,7 +85,7 @@ def by_rows(op: Op) -> Any:
     if results[0] is None:
         return None
     for x in unaligned:
-        assign(x, copies[id(x)].full_tensor(), unseen=not version_of(copies[id(x)]))
+        assign(op.transform, x, copies[id(x)].full_tensor(), unseen=not version_of(copies[id(x)]))
 
     def joined(pieces: Sequence[Tensor]) -> Tensor:
         for x, own in zip(rows, columns, strict=True):
@@ -100,28 +98,15 @@ def by_rows(op: Op) -> Any:
     return list(map(joined, zip(*results, strict=True)))
 
 
-def _spatial(op: Op, count: int) -> Any:
-    """Run on the last `count` axes. Torch's kernels take an empty batch, but no other empty axis."""
-    x, axis = first_spread(op)
-    require(axis < x.ndim - count)
-    return rowwise(op) if (axis, x.ndim) == (0, count + 2) else rowwise_if_filled(op)
-
-
-@rule(*families.POOLS)
-def pool(op: Op) -> Any:
-    return _spatial(op, families.POOLS[op.name])
-
-
+@rule(*families.POOLS, "F.interpolate pixel_shuffle pixel_unshuffle")
 @rule("tril triu linalg.inv linalg.det linalg.slogdet linalg.cholesky linalg.matrix_exp inverse det logdet")
-def of_matrices(op: Op) -> Any:
-    return _spatial(op, 2)
-
-
-@rule("pixel_shuffle pixel_unshuffle")
-def pixel_shuffle(op: Op) -> Any:
+def on_last_axes(op: Op) -> Any:
+    """Operators on images, and on matrices. Torch's kernels take an empty batch, but no other empty axis."""
     x, axis = first_spread(op)
-    require(axis < x.ndim - 3)
-    return rowwise_if_filled(op)
+    is_shuffle = op.name in ("pixel_shuffle", "pixel_unshuffle")
+    count = x.ndim - 2 if op.name == "interpolate" else 3 if is_shuffle else families.POOLS.get(op.name, 2)
+    require(axis < x.ndim - count)
+    return rowwise(op, takes_empty=(axis, x.ndim) == (0, count + 2) and not is_shuffle)
 
 
 @rule("F.layer_norm torch.layer_norm F.rms_norm torch.rms_norm")
@@ -135,7 +120,7 @@ def layer_norm(op: Op) -> Any:
 @rule("torch.group_norm torch.instance_norm")
 def sample_norm(op: Op) -> Any:
     require(first_spread(op)[1] == 0 and not op.written())
-    return rowwise_if_filled(op) if op.name == "instance_norm" else rowwise(op)
+    return rowwise(op, takes_empty=op.name == "group_norm")
 
 
 @rule("F.pad")
@@ -143,13 +128,7 @@ def pad(op: Op) -> Any:
     x, axis = first_spread(op)
     amounts, start = op["pad"], 2 * (x.ndim - 1 - axis)
     require(not any(amounts[start : start + 2]))
-    takes_no_rows = op["mode"] == "constant" or (axis, x.ndim) == (0, len(amounts) // 2 + 2)
-    return rowwise(op) if takes_no_rows else rowwise_if_filled(op)
-
-
-@rule("F.interpolate")
-def interpolate(op: Op) -> Any:
-    return _spatial(op, op.args[0].ndim - 2)
+    return rowwise(op, takes_empty=op["mode"] == "constant" or (axis, x.ndim) == (0, len(amounts) // 2 + 2))
 
 
 @rule("F.unfold F.fold channel_shuffle prelu")

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
-from abreast._split.pieces import Pieces, first_spread, leader, led_by
+from abreast._split.pieces import Pieces, first_spread, leader, led_by, rule
 from abreast._split.rules.pointwise import pointwise
-from abreast._split.tensor import Split, is_spread
-
-rule = Split.rules.family
+from abreast._split.tensor import is_spread
 
 
 def _unreduced(op: Op) -> tuple[Op, str]:

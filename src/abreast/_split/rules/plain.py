@@ -16,12 +16,12 @@ from abreast._dispatch.rules import Rules
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.backward import returning_plain
-from abreast._split.memory import Mirror, moved
 from abreast._split.rules.autograd import differentiating
 from abreast._split.rules.conversions import convert
 from abreast._split.rules.layers import PER_SAMPLE, sample_axes
 from abreast._split.rules.recurrent import packed_partition
 from abreast._split.tensor import Split, scattered
+from abreast._split.writes import Mirror, moved
 from abreast._state.batch_axis import axis_of_made
 
 rules = Rules()
@@ -142,7 +142,7 @@ def _split_at_a_layer(op: Op) -> Any:
         partition = transform.partition(group, x.shape[axis])
     else:
         partition = packed_partition(group, batch_sizes)
-    return transform.run_rule(op.replace(input=scattered(group, x, axis, partition)))
+    return transform.run_rule(op.replace(input=scattered(transform, group, x, axis, partition)))
 
 
 def _batch_axis(op: Op, x: Tensor) -> int | None:

@@ -10,10 +10,7 @@ from torch import Tensor
 from abreast._dispatch.rules import require
 from abreast._ops import families
 from abreast._ops.op import Op
-from abreast._split.pieces import Frame, first_spread, leader, led_by, rowwise
-from abreast._split.tensor import Split
-
-rule = Split.rules.family
+from abreast._split.pieces import Frame, first_spread, leader, led_by, rowwise, rule
 
 
 def broadcast_all(op: Op) -> tuple[Frame, Op, int]:
@@ -53,7 +50,6 @@ def unary(op: Op) -> Any:
     """
 )
 def random_pointwise(op: Op) -> Any:
-    """Random draws, independent on each device."""
     require(op.name != "normal" or not any(isinstance(value, (tuple, list)) for value in op.args))
     frame, cut, axis = broadcast_all(op)
     return frame.result(cut, axis, random=op.is_random())
@@ -61,7 +57,6 @@ def random_pointwise(op: Op) -> Any:
 
 @rule("feature_dropout feature_alpha_dropout")
 def channel_dropout(op: Op) -> Any:
-    """Random draws, independent on each device."""
     require(first_spread(op)[1] <= 1 or not op.is_random())
     return rowwise(op, random=op.is_random())
 

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
-from abreast._split.pieces import Frame, Pieces, led_by, rowwise
+from abreast._split.pieces import Frame, Pieces, led_by, rowwise, rule
 from abreast._split.tensor import Split, is_spread
 
-rule = Split.rules.family
 Labels = Sequence[Hashable]
 
 

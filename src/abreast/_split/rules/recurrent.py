@@ -17,11 +17,9 @@ from abreast._ops.operands import map_operands, tensors_in
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.partition import Partition
-from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by
+from abreast._split.pieces import Frame, Pieces, always, first_spread, leader, led_by, rule
 from abreast._split.rules.reductions import along
 from abreast._split.tensor import Split, is_spread
-
-rule = Split.rules.family
 
 
 class _Packing:
@@ -81,7 +79,6 @@ def cell(op: Op) -> Any:
 
 @rule("sort")
 def sort(op: Op) -> Any:
-    """Along another axis than the split one."""
     x, _ = first_spread(op)
     lengths = x.argument
     if lengths is None or lengths.device != CPU or x.ndim > 1 or x.is_floating_point():
@@ -91,7 +88,7 @@ def sort(op: Op) -> Any:
     return map_operands(lambda result: result.to(x.device), op.run_on(lengths))
 
 
-@rule("VF._pack_padded_sequence", always=True)
+@always("VF._pack_padded_sequence")
 def pack(op: Op) -> Any:
     x, lengths, batch_first = op["input"], op["lengths"], op["batch_first"]
     # The wrapper moves all arguments to the devices, but torch wants lengths on the CPU.

@@ -12,17 +12,15 @@ from torch import Tensor
 
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
-from abreast._split.pieces import dims_of, first_spread, led_by, named_dims, rowwise, rowwise_if_filled
+from abreast._split.pieces import dims_of, first_spread, led_by, named_dims, rowwise, rule
 from abreast._split.rules.pointwise import pointwise
 from abreast._split.tensor import Split
 
-rule = Split.rules.family
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 @rule("cumsum cumprod cummax cummin logcumsumexp argsort F.glu topk torch.diff Tensor.diff roll")
 def along(op: Op) -> Any:
-    """Along another axis than the split one."""
     require(first_spread(op)[1] not in named_dims(op) and len(op.tensors()) == 1)
     return rowwise(op)
 
@@ -30,7 +28,7 @@ def along(op: Op) -> Any:
 @rule("fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2")
 def fourier(op: Op) -> Any:
     require(first_spread(op)[1] not in named_dims(op))
-    return rowwise_if_filled(op)
+    return rowwise(op, takes_empty=False)
 
 
 @rule("softmax log_softmax special.softmax special.log_softmax")
@@ -48,7 +46,6 @@ def softmax(op: Op) -> Any:
 
 @rule("multinomial")
 def multinomial(op: Op) -> Any:
-    """Random draws, independent on each device."""
     x, axis = first_spread(op)
     require((x.ndim, axis) == (2, 0))
     return rowwise(op, random=True)

@@ -13,12 +13,10 @@ from abreast._explain.report import note_fallback
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
-from abreast._split.memory import MirroredMemory
 from abreast._split.partition import Partition, reshaped
-from abreast._split.pieces import Frame, first_spread, led_by, named_dims, rowwise
+from abreast._split.pieces import Frame, always, first_spread, led_by, named_dims, rowwise, rule
 from abreast._split.tensor import Split, aliased, from_pieces, resident
-
-rule = Split.rules.family
+from abreast._split.writes import MirroredMemory
 
 
 def on_meta(op: Op, meta: Tensor) -> Any:
@@ -49,13 +47,13 @@ def rows(x: Split, start: int, stop: int, meta: Tensor) -> Split:
     return view_of(x, parts, x.axis, meta, partition)
 
 
-def row(x: Split, index: int, meta: Tensor) -> Split:
+def row(op: Op, x: Split, index: int, meta: Tensor) -> Split:
     """One index of the split axis, on the slot that holds it."""
     assert x.axis is not None
     x.group.before_mixing("taking one row")
     if not x.group.is_local:  # With no axis left to be empty along, every rank needs the row.
         one = rows(x, index, index + 1, x.meta.narrow(x.axis, index, 1))
-        result = fallback(Op(Tensor.select, (one, x.axis, 0), {}, x.transform()), name="taking one row")
+        result = fallback(op.like(Tensor.select, (one, x.axis, 0), {}), name="taking one row")
         one.used = False  # Only `result` leads to it, so a gradient may pass it by.
         return result
     x.used, slot = True, x.partition.owners[index]
@@ -141,7 +139,7 @@ def slices(op: Op) -> Any:
         traced = on_meta(op, _tracer(x))
         starts = [int(each.storage_offset()) for each in ([traced] if isinstance(traced, Tensor) else traced)]
         views = [
-            row(x, start, meta) if meta.ndim < x.ndim else rows(x, start, start + meta.shape[axis], meta)
+            row(op, x, start, meta) if meta.ndim < x.ndim else rows(x, start, start + meta.shape[axis], meta)
             for start, meta in zip(starts, metas, strict=True)
         ]
     return views[0] if isinstance(result, Tensor) else tuple(views)
@@ -155,12 +153,12 @@ def windows(op: Op) -> Any:
     return rowwise(op, axis - sum(dim < axis for dim in dims) if op.name == "diagonal" else axis)
 
 
-@rule(*families.SHAPED_AS, always=True)
+@always(*families.SHAPED_AS)
 def shaped_like(op: Op) -> Any:
     return getattr(op.args[0], families.SHAPED_AS[op.name])(op["other"].shape)
 
 
-@rule(*families.IN_PLACE_VIEWS, always=True)
+@always(*families.IN_PLACE_VIEWS)
 def view_in_place(op: Op) -> Any:
     x = op.args[0]
     require(isinstance(x, Split) and not (torch.is_grad_enabled() and x.is_leaf and x.requires_grad))

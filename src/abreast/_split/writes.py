@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,10 @@ from abreast._dispatch.shell import version_of
 from abreast._dispatch.stack import no_modes
 from abreast._explain.report import warn_once
 from abreast._split.gradients import rewritten_from, standing_for
-from abreast._split.scope import Scope
 from abreast._split.tensor import Memory, Split, geometry
+
+if TYPE_CHECKING:
+    from abreast._split.base import SplitBase
 
 _HOOKED_VIEW = (
     "The model writes to an argument that is a view and has a gradient hook. On one device, the gradient of the "
@@ -33,30 +35,29 @@ def _data(x: Tensor) -> Tensor:
     return x.with_parts([piece.data for piece in x.pieces]) if isinstance(x, Split) else x.data
 
 
-def assign(target: Tensor, source: Tensor, *, unseen: bool = False) -> None:
+def assign(transform: SplitBase, target: Tensor, source: Tensor, *, unseen: bool = False) -> None:
     """`target.copy_(source)` for any mix of split and plain tensors, with no word to their aliases.
 
     If `unseen`, it goes through `.data`, so that autograd neither records it nor refuses a tensor that it has saved.
     """
     if any(map(_torch.overlaps_itself, target.pieces if isinstance(target, Split) else [target])):
-        raise Split.transform().refusal(
+        raise transform.refusal(
             f"Cannot write to an expanded tensor of shape {tuple(target.shape)} across devices, as several of its "
             "elements are one place in memory. Call clone() on it first."
         )
     if unseen:
         target, source = _data(target), _data(source)
+    parts = target.pieces if isinstance(target, Split) else [target]
     if isinstance(target, Split) and isinstance(source, Split) and target.lines_up_with(source):
-        for piece, rows in zip(target.pieces, source.pieces, strict=True):
-            piece.copy_(rows)
-        return
-    whole = source.gathered_for("a write to an alias") if isinstance(source, Split) else source
-    if not isinstance(target, Split):
-        target.copy_(send(whole, target.device))
-    elif target.axis is None:
-        target.pieces[0].copy_(send(whole, target.pieces[0].device))
+        values = source.pieces
     else:
-        for piece, rows in zip(target.pieces, target.group.scatter(whole, target.axis, target.partition), strict=True):
-            piece.copy_(rows)
+        whole = source.gathered_for("a write to an alias") if isinstance(source, Split) else source
+        if isinstance(target, Split) and target.axis is not None:
+            values = target.group.scatter(whole, target.axis, target.partition, transform)
+        else:
+            values = [send(whole, parts[0].device)]
+    for part, value in zip(parts, values, strict=True):
+        part.copy_(value)
 
 
 class MirroredMemory(Memory):
@@ -92,7 +93,7 @@ class MirroredMemory(Memory):
         assert self.source is not None
         self.versions = version_of(self.source), version_of(self.copy)
 
-    def _carry(self, *, to_source: bool) -> None:
+    def _carry(self, transform: SplitBase, *, to_source: bool) -> None:
         assert self.source is not None
         target, written = (self.source, self.copy) if to_source else (self.copy, self.source)
         unseen = version_of(written) == self.versions[to_source] and not torch.is_inference_mode_enabled()
@@ -100,34 +101,34 @@ class MirroredMemory(Memory):
         is_view = is_recorded and written.requires_grad and _torch.is_view(target)
         if is_view and _torch.has_hooks(target):
             warn_once(_HOOKED_VIEW, category=UserWarning)
-        assign(target, written, unseen=unseen)
+        assign(transform, target, written, unseen=unseen)
         if is_recorded and written.requires_grad:
             rewritten_from(written, target)
         if is_view and to_source and isinstance(written, Split) and written.group.is_local:
             with _torch.uncounted_writes(tuple(written.pieces)):  # Later uses then lead to the base of the view.
-                assign(written, target)
+                assign(transform, written, target)
         self.note_versions()
 
-    def changed(self, origin: Memory | None = None) -> None:
+    def changed(self, transform: SplitBase, origin: Memory | None = None) -> None:
         """Carry a write to every mirror but `origin`, where it came from."""
         if self.left is not None and self.left() is not None:
             warn_once(_ARGUMENT_LEFT, category=UserWarning)
         if isinstance(self.source, Split):
             if self.source.memory is not origin:
-                self._carry(to_source=True)
-                self.source.shared_memory().changed(origin=self)
+                self._carry(transform, to_source=True)
+                self.source.shared_memory().changed(transform, origin=self)
         elif self.source is not None and origin is not self:
-            self._carry(to_source=True)
-            Split.transform().wrote(self.source, origin=self)
-        super().changed(origin)
+            self._carry(transform, to_source=True)
+            transform.wrote(self.source, origin=self)
+        super().changed(transform, origin)
 
-    def refresh(self, origin: Memory | None = None) -> None:
+    def refresh(self, transform: SplitBase, origin: Memory | None = None) -> None:
         """Follow a write to the source."""
-        self._carry(to_source=False)
-        self.changed(origin or self)
+        self._carry(transform, to_source=False)
+        self.changed(transform, origin or self)
 
 
-def wrote(tensor: Tensor) -> None:
+def wrote(transform: SplitBase, tensor: Tensor) -> None:
     """Must follow every write, so that all copies that stand for the tensor's memory follow it."""
     if isinstance(tensor, Split):
         if torch.is_grad_enabled():  # Its history starts anew.
@@ -142,9 +143,9 @@ def wrote(tensor: Tensor) -> None:
     # A write through `.data` or `detach()` must not enter the history of the aliases either.
     with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
         if isinstance(tensor, Split):
-            tensor.shared_memory().changed()
+            tensor.shared_memory().changed(transform)
         else:
-            Split.transform().wrote(tensor)
+            transform.wrote(tensor)
 
 
 class Mirror(MirroredMemory):
@@ -162,29 +163,29 @@ class Mirror(MirroredMemory):
             return None
         return copy if geometry(copy) == self._geometry else copy.as_strided(*self._geometry)
 
-    def watch(self, scope: Scope) -> None:
-        """Have `scope` report each write to either side."""
+    def watch(self, scope: SplitBase) -> None:
+        """Have `transform` report each write to either side."""
         assert self.source is not None
         scope.mirrors[self._storage] = self
         if not isinstance(self.source, Split):
             scope.arguments.setdefault(_torch.storage_id(self.source), []).append(self)
 
-    def changed(self, origin: Memory | None = None) -> None:
+    def changed(self, transform: SplitBase, origin: Memory | None = None) -> None:
         if self.copy is not None:
-            super().changed(origin)
+            super().changed(transform, origin)
 
-    def refresh(self, origin: Memory | None = None) -> None:
+    def refresh(self, transform: SplitBase, origin: Memory | None = None) -> None:
         if self.copy is not None:
-            super().refresh(origin)
-            Split.transform().wrote(self.copy, origin=self)
+            super().refresh(transform, origin)
+            transform.wrote(self.copy, origin=self)
 
-    def catch_up(self, written: bool = False) -> bool:
+    def catch_up(self, transform: SplitBase, written: bool = False) -> bool:
         """Carry over a write that the version shows, or that the caller knows of. Says whether there was one."""
         source, copy = self.source, self.copy
         if source is None or copy is None or (_torch.version(copy) == self.versions[1] and not written):
             return False
         with torch.set_grad_enabled(torch.is_grad_enabled() and not (source.is_leaf and source.requires_grad)):
-            self.changed()
+            self.changed(transform)
         return True
 
     def track(self) -> None:

@@ -1,4 +1,4 @@
-"""What the rules remember during one call: copies of plain tensors on the slots, and what the host knows."""
+"""What every split transform does: it finds the rule for an operation, and keeps replicas up to date."""
 
 from __future__ import annotations
 
@@ -12,20 +12,26 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd.copies import Copies
 from abreast._devices import send
+from abreast._dispatch.rules import Decline, Entry, decompose
 from abreast._dispatch.stack import SPLIT, suspended
 from abreast._dispatch.transform import Transform
 from abreast._explain.report import user_line
 from abreast._ops.op import Op
 from abreast._split.buckets import Buckets
+from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.partition import Partition, even
+from abreast._split.shards import follow
+from abreast._split.tensor import Split, is_spread
+from abreast._split.writes import wrote
 
 # In elements. A frozen model may fill its device, and nothing is expected to change it.
 _LARGEST_FROZEN = 2**20
+_STEP_BY_STEP = Entry(decompose)
 
 
-class Scope(Transform):
-    """Outside a wrapped call, each operation has a new one, so that nothing is cached."""
+class SplitBase(Transform):
+    """Its caches last for one wrapped call. Outside a call, each operation gets a new transform."""
 
     level = SPLIT
     #: Whether the model's parameters are on several devices.
@@ -36,6 +42,8 @@ class Scope(Transform):
     gathers_buffers = False
     #: Whether one argument may have been computed from another.
     has_related_arguments = False
+    #: Inside an autograd Function: the transform that applied it, which must hear of writes too.
+    outer: SplitBase | None = None
 
     def __init__(self) -> None:
         self.copies = Copies()
@@ -51,6 +59,38 @@ class Scope(Transform):
         self.aranges: dict[int, Tensor] = {}
         #: Whether the user's code has waited for a device. Only then may a rule read an index back.
         self.waited = False
+
+    def run_rule(self, op: Op) -> Any:
+        """Run an operation on split tensors by its rule, or by the fallback if the rule declines."""
+        given, op = op, op.respelled() if op.kwargs else op
+        entry = Split.rules.get(op.func, _STEP_BY_STEP)
+        applies = entry.always or is_spread(op.args[0] if op.args else None) or any(map(is_spread, op.tensors()))
+        if applies and op.kwargs.get("out") is None:
+            written = () if entry.always else op.written()
+            try:
+                result = entry.rule(op)
+            except Decline:
+                pass
+            else:
+                for tensor in written:
+                    wrote(self, tensor)
+                return result
+        return fallback(given)
+
+    shelled = run_rule
+
+    def run_plain(self, op: Op) -> Any:
+        """Run an operation that has no split argument as it is, and note what it writes."""
+        written = op.written()
+        result = follow(op, written, self.shards, self.replica) if self.shards else op.run()
+        for tensor in written:
+            self.wrote(tensor, rebound=op.name == "data=")
+        return result
+
+    def caught(self, op: Op) -> Any:
+        """Run an operation from C++. A copy comes back plain, as `torch.tensor(x)` may then set its `requires_grad`."""
+        result = fallback(op)
+        return result.full_tensor() if op.func is _torch.TO_COPY and isinstance(result, Split) else result
 
     def partition(self, group: Group, rows: int) -> Partition:
         """How to split an axis of `rows` that is not split yet."""
@@ -92,19 +132,22 @@ class Scope(Transform):
 
     def wrote(self, tensor: Tensor, origin: Any = None, rebound: bool = False) -> None:
         """Note a write to a plain tensor; `rebound` if it was given other memory, by `.data =`."""
-        self.copies.drop(tensor, rebound=rebound)
         storage = _torch.storage_id(tensor)
-        self.aranges.pop(storage, None)
-        if self._writes is not None:
-            self._writes.append(storage)
-        mirror, memories = self.mirrors.get(storage), self.arguments.get(storage, ())
-        if mirror is not None or memories:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
-                if mirror is not None and mirror is not origin:
-                    mirror.changed()
-                for memory in memories:
-                    if memory is not origin:
-                        memory.refresh()
+        owner: SplitBase | None = self
+        while owner is not None:
+            owner.copies.drop(tensor, rebound=rebound)
+            owner.aranges.pop(storage, None)
+            if owner._writes is not None:
+                owner._writes.append(storage)
+            mirror, memories = owner.mirrors.get(storage), owner.arguments.get(storage, ())
+            if mirror is not None or memories:
+                with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
+                    if mirror is not None and mirror is not origin:
+                        mirror.changed(self)
+                    for memory in memories:
+                        if memory is not origin:
+                            memory.refresh(self)
+            owner = owner.outer
 
     @contextmanager
     def noting_writes(self) -> Iterator[list[int]]:

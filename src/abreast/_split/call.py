@@ -1,0 +1,104 @@
+"""One call of a DataParallel: split the arguments, run the model, and gather the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._autograd.fingerprints import watch_result
+from abreast._autograd.originals import sent
+from abreast._dispatch.encoder import padding_zeroed
+from abreast._dispatch.gates import for_the_callers_checkpoint
+from abreast._explain.report import note_fallback, warn_once
+from abreast._split.arguments import Arguments
+from abreast._split.buckets import Buckets
+from abreast._split.results import Gatherer, gatherer_for
+from abreast._split.tensor import Split
+from abreast._split.transform import SplitTransform
+from abreast._state.tree import map_tree
+
+
+@dataclass
+class Call:
+    """`function` is `module` or one of its methods. Results go to `output`, and stay split unless `gather`."""
+
+    module: nn.Module
+    function: Callable[..., Any]
+    arguments: Arguments
+    output: torch.device
+    gather: bool
+
+    def run(self, transform: SplitTransform, own_rows: Callable[[Tensor], Tensor] | None = None) -> Any:
+        """Under `batch="local"`, `own_rows` takes this rank's rows of a result."""
+        group, arguments, output = transform.group, self.arguments, self.output
+        modules = list(self.module.modules()) if group.size > 1 else []
+        _check_splittable(transform, modules)
+        args, kwargs = arguments.placed(transform)
+        if group.size == 1:
+            result = self.function(*args, **kwargs)
+        else:
+            transform.buckets = Buckets(modules, group.devices[: transform.batch], lazily=transform.sharded)
+            checkpoint_lock = for_the_callers_checkpoint() if group.is_local else nullcontext()
+            try:
+                with padding_zeroed(modules), checkpoint_lock, transform.running():
+                    result = self.function(*args, **kwargs)
+            finally:
+                _gather_buffers(modules)
+
+        in_func_transform = _torch.in_func_transform()
+        gathers = self.gather or in_func_transform  # `torch.func` can unwrap only plain results.
+        if transform.has_local_rows or in_func_transform:
+            gather = Gatherer([], output, [])
+        else:
+            gather = gatherer_for(result if self.gather else None, output, modules, arguments.splits(), transform)
+
+        def deliver(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, Split):
+                return gather(tensor) if gathers else gather.without_copying(tensor)
+            with recording(_torch.has_history(tensor)):
+                copy = sent(tensor, output) if tensor.device in group.devices else tensor
+            if copy is not tensor and output == group.home and isinstance(_torch.view_base(tensor), nn.Parameter):
+                watch_result(copy)
+            return copy
+
+        def finish(tensor: Tensor) -> Tensor:
+            if own_rows is not None and arguments.ready.get(id(tensor)) is not tensor:  # Not a shared argument.
+                tensor = own_rows(tensor)
+            return deliver(tensor)
+
+        return map_tree(deliver, arguments.hand_back(result, finish, gathers))
+
+
+def _check_splittable(transform: SplitTransform, modules: Sequence[nn.Module]) -> None:
+    """Warn of what cannot work on split tensors. In one process, the call then runs on the home device alone."""
+    if any(map(_torch.has_old_backward_hooks, modules)):
+        cause, repair = "register_backward_hook", "Use register_full_backward_hook."
+    elif modules and _torch.in_transform_other_than_jvp():
+        cause = "torch.func"
+        repair = "Differentiate with torch.autograd, or use abreast.call_each for a weight per sample."
+    else:
+        return
+    if not transform.group.is_local:
+        warn_once(f"{cause} sees only this rank's part of the batch. {repair}", category=UserWarning)
+        return
+    transform.splits, home = False, transform.group.home
+    note_fallback(cause, f"the whole call ran on {home}")
+    warn_once(
+        f"{cause} cannot work on split tensors, so abreast runs the call on {home} alone. The answer is right, but "
+        f"slower. {repair}"
+    )
+
+
+def _gather_buffers(modules: Sequence[nn.Module]) -> None:
+    """Gather each split tensor that the model has put straight into `_buffers`, where `plain_buffer` misses it."""
+    for module in modules:
+        for name, buffer in module._buffers.items():
+            if isinstance(buffer, Split):
+                module._buffers[name] = buffer.full_tensor()
