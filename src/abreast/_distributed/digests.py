@@ -18,7 +18,7 @@ from abreast._state.contents import container_parts, first_items, parts_of
 
 # A prime, so that moving rows, columns or pixels almost always moves elements to other columns of a checksum.
 _COLUMNS = 1021
-# A sum first widens all that it is given to int64, so it gets this many rows at a time: 32 MB once widened.
+# A sum first converts its input to int64, so it gets this many rows at a time, which is 32 MB.
 _ROWS = 4096
 # How far to look for tensors in an object of an unknown class, which may lead to anything.
 _DEPTH, _WIDTH = 3, 32

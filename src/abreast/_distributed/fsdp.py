@@ -66,7 +66,7 @@ def unsharded(tensor: Any, world: World) -> Tensor:
     """All of a weight that is read without calling the module that owns it, differentiably."""
     from torch.distributed.tensor import Partial
 
-    if tensor.placements[0].is_partial():  # A sum over a weight, say, which takes no other partial gradient.
+    if tensor.placements[0].is_partial():  # Such as a sum over a weight. DTensor cannot give it the gradient below.
         return replicated(tensor.full_tensor(), world)
     return tensor.full_tensor(grad_placements=[Partial("avg")])
 
@@ -100,7 +100,7 @@ def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
 
 
 class _Result(torch.autograd.Function):
-    """The identity on a result. Its node comes before FSDP's hook, which could not recover from a refusal."""
+    """The identity on a result. Backward reaches it first, so `begin` can raise before FSDP's state has changed."""
 
     @staticmethod
     def forward(ctx: Any, result: Tensor) -> Tensor:
@@ -185,9 +185,9 @@ class FullyShard:
         blocks = [block for block in dict.fromkeys(blocks) if not isinstance(block, torch.jit.ScriptModule)]
         self._root: Any = _Root(model)
         self._world, self.syncing, self._latest_pass = world, True, -1
-        #: The whole parameters that FSDP gives a unit while it runs: their ids, and their storages.
-        self._whole: set[int] = set()
-        self._whole_storages: set[int] = set()
+        #: The ids and the storages of the unsharded parameters, which FSDP gives a unit while it runs.
+        self._unsharded_ids: set[int] = set()
+        self._unsharded_storages: set[int] = set()
         originals = list(model.parameters())
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # cuDNN would move the weights out of the buffer that FSDP fills.
@@ -205,32 +205,32 @@ class FullyShard:
             parameter.__class__ = _Replaced
         modules_of(model)[0].register_load_state_dict_pre_hook(_shard_loaded)
         world.reducers.add(self)
-        _sharded_models[model] = self._whole
+        _sharded_models[model] = self._unsharded_ids
         _torch.reroute_backward(_backward)
 
     def _note_once(self, unit: nn.Module) -> None:
-        """FSDP makes its whole parameters as a unit first runs, and keeps them."""
+        """Note the unit's unsharded parameters, which FSDP makes as the unit first runs, and then keeps."""
 
         def note(*_: Any) -> None:
-            whole = [p for p in unit.parameters() if not is_sharded(p)]
-            self._whole.update(map(id, whole))
-            self._whole_storages.update(map(_torch.storage_id, whole))
+            parameters = [p for p in unit.parameters() if not is_sharded(p)]
+            self._unsharded_ids.update(map(id, parameters))
+            self._unsharded_storages.update(map(_torch.storage_id, parameters))
             handle.remove()
 
         handle = unit.register_forward_pre_hook(note)
 
     def _safe_result(self, result: Any) -> Any:
-        """Copies each result that is a parameter, which FSDP frees, or a view, whose hook a write would remove."""
+        """Clone each parameter in `result`, which FSDP will free, and each view, whose hook a write would remove."""
 
         def safe(y: Tensor) -> Tensor:
             parts = flatten([y])[0]
-            is_freed = not self._whole_storages.isdisjoint(map(_torch.storage_id, parts))
+            is_freed = not self._unsharded_storages.isdisjoint(map(_torch.storage_id, parts))
             return y.clone() if is_freed or (y.requires_grad and any(map(_torch.is_view, parts))) else y
 
         return map_tree(safe, result)
 
-    def with_whole_weights(self, op: Op) -> Op:
-        """`op`, with sharded weights made whole where they meet other tensors. Refuses a write that would be lost."""
+    def with_unsharded_weights(self, op: Op) -> Op:
+        """`op`, with sharded weights gathered where they meet other tensors. Refuses a write that would be lost."""
         if op.name in ("register_hook", "register_post_accumulate_grad_hook") and op.args[0] in self:
             refuse(f"{op.name} on a parameter inside a call, where it would see this rank's gradient alone")
         if written := op.written():
@@ -248,10 +248,10 @@ class FullyShard:
     def _loses(self, op: Op, written: Tensor) -> bool:
         if is_sharded(written):
             return op.name == "data="
-        return _torch.storage_id(written) in self._whole_storages and not _torch.in_fsdp()
+        return _torch.storage_id(written) in self._unsharded_storages and not _torch.in_fsdp()
 
     def __contains__(self, parameter: object) -> bool:
-        return id(parameter) in self._whole
+        return id(parameter) in self._unsharded_ids
 
     def set_syncing(self, value: bool) -> None:
         self.syncing = value

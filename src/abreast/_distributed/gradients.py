@@ -53,14 +53,14 @@ class IfObserved:
 
 
 def correct_whole_tensors(model: nn.Module, results: list[Tensor], group: Group, nodes: set[Any], first: int) -> None:
-    """For whole tensors that the pieces have used, and that the model has returned or kept in an attribute.
+    """Give true gradients to whole tensors that the pieces have used, if the model has returned or kept them.
 
-    `nodes` made them, in a call whose first node has the number `first`.
+    `nodes` made those tensors, in a call whose first node has the number `first`.
     """
     returned = {id(y): y for y in results if y.grad_fn in nodes}
     kept = {id(x): x for x in _attributes(model) if id(x) not in returned and x.grad_fn in nodes}
     group.correct_gradients(list(returned.values()))
-    for tensor in kept.values():  # The mean takes a collective, and most of these are weights that nobody looks at.
+    for tensor in kept.values():  # Averaging costs a collective, so it is skipped if nothing looks at the gradient.
         IfObserved(tensor, group.true_gradient)
 
     def if_asked(grad: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ def run_per_device(run: Callable[[], Any], scale: int) -> Any:
     for node in nodes:
         if (function := _torch.function_of(node)) is None or _torch.node_number(node) < first:
             continue
-        is_users = not is_built_in(function)  # The others are linear in the gradient.
+        is_users = not is_built_in(function)  # Those of torch and abreast are linear in the gradient.
         if _torch.is_backward_hook(function) or (is_users and not has_hidden_weights):
             node.register_prehook(mapping_hook(lambda grad: grad / scale))
             node.register_hook(mapping_hook(lambda grad: grad * scale))

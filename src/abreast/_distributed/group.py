@@ -1,4 +1,4 @@
-"""The few operations beneath the split tensor's rules, for slots that are ranks."""
+"""The `Group` whose slots are ranks. Its scatter, gather and sums are collectives."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from abreast._state import seeds
 class RankGroup(Group):
     """Slot i is rank i. Every rank has its own copy of each whole tensor, and a piece of each split one."""
 
-    is_local = False
+    is_one_process = False
 
     def __init__(self, world: World, device: torch.device) -> None:
         super().__init__([device] * world.size)
@@ -55,17 +55,17 @@ class RankGroup(Group):
             return unsharded(tensor, self.world)
         if not tensor.requires_grad or not torch.is_grad_enabled():
             return tensor
-        call = transform if isinstance(transform, RankTransform) else None
-        if self._comes_from_weights(tensor, call):
+        transform = transform if isinstance(transform, RankTransform) else None
+        if self._comes_from_weights(tensor, transform):
             return tensor
         make = partial(replicated, tensor, self.world)
-        return make() if call is None else call.copies.get(tensor, replicated, make)
+        return make() if transform is None else transform.copies.get(tensor, replicated, make)
 
-    def _comes_from_weights(self, tensor: Tensor, call: RankTransform | None) -> bool:
-        """Whether `call` made `tensor` only from collectives, and parameters whose gradients a wrapper averages."""
+    def _comes_from_weights(self, tensor: Tensor, transform: RankTransform | None) -> bool:
+        """Whether this call made `tensor` only from collectives, and parameters whose gradients are averaged."""
         if tensor.grad_fn is None:
             return self.world.reduces(tensor)
-        first, known = (0, set()) if call is None else (call.first_node, call.weight_nodes)
+        first, known = (0, set()) if transform is None else (transform.first_node, transform.weight_nodes)
         nodes = []
         for node in graph.walk([tensor.grad_fn], lambda node: node in known or _torch.function_of(node) is Collective):
             leaf = _torch.leaf_of(node)
@@ -104,8 +104,8 @@ class RankGroup(Group):
         shape[axis] = max(partition.rows.values(), default=0) - shape[axis]
         stack = self.stacked([torch.cat([piece, piece.new_zeros(shape)], axis) if shape[axis] else piece]).unbind()
         parts = [stack[slot].narrow(axis, 0, rows) for slot, rows in sorted(partition.rows.items())]
-        if (call := running(RankTransform)) is not None:  # `abreast.gather` comes here too, and has no transform.
-            call.has_gathered = True
+        if (transform := running(RankTransform)) is not None:  # `abreast.gather` comes here too, and has no transform.
+            transform.has_gathered = True
         note_gather((*shape[:axis], partition.total, *shape[axis:][1:]))
         return send(put_together(parts or stack[:1], axis, partition), device)
 

@@ -1,7 +1,7 @@
-"""The way into and out of a call for a rank's own rows, under `batch="local"`.
+"""Joins the ranks' rows as a call begins, and takes a rank's own from its results, under `batch="local"`.
 
-The gradient of rows that came from a model stays scaled by the number of ranks, as the mean over that model's
-parameters expects. The scale is undone on the way to every other input.
+Autograd gives a rank's rows the number of ranks times their true gradient. That scale must stay on the way to an
+earlier model, whose parameters' gradients are averaged. It is undone on the way to every other input.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from abreast._explain.report import user_line, warn_once
 from abreast._ops.op import Op
 from abreast._split.backward import is_built_in
 from abreast._split.partition import Partition
-from abreast._split.pieces import Frame
+from abreast._split.pieces import PieceRunner
 from abreast._split.tensor import Split, from_pieces
 
 #: Keys of `node.metadata`: that the node makes a call's input, and the positions at which it undoes the scale.
@@ -75,7 +75,7 @@ def _unscale(node: Node, leads_to_input: Callable[[Node], bool], world: World) -
 
 
 def _is_about_own_rows(world: World) -> bool:
-    """`autograd.grad(y, x, ones)` on a rank's own rows asks about those, and not about a mean of the ranks' losses."""
+    """Whether the running pass is like `autograd.grad(y, x, ones)` on a rank's own rows. That has no scale to undo."""
     return _has_inputs(world) and world.pass_through_rows == _torch.backward_task()
 
 
@@ -110,18 +110,18 @@ class _Output(torch.autograd.Function):
         return tangent
 
 
-def own_rows(call: RankTransform, member_axes: int, tensor: Tensor) -> Tensor:
+def own_rows(transform: RankTransform, member_axes: int, tensor: Tensor) -> Tensor:
     """This rank's rows of a result, or all of one that has no batch axis. Its first `member_axes` count members."""
-    group, world, rows = call.group, call.world, call.rows
+    group, world, rows = transform.group, transform.world, transform.rows
     if isinstance(tensor, Split) and tensor.axis is not None:
         axis, partition, piece = tensor.axis, tensor.partition, tensor.pieces[0]
         if rows is not None and partition is not rows and partition.rows == rows.rows:  # The model has reordered them.
-            (piece,) = Frame(Op(own_rows, (), {}), group, rows).cut(tensor, axis)
+            (piece,) = PieceRunner(Op(own_rows, (), {}), group, rows).cut(tensor, axis)
     else:
         whole = tensor.full_tensor() if isinstance(tensor, Split) else tensor
-        axis = call.dim if call.dim < 0 else call.dim + member_axes
+        axis = transform.dim if transform.dim < 0 else transform.dim + member_axes
         has_rows = rows is not None and -whole.ndim <= axis < whole.ndim and whole.shape[axis] == rows.total
-        if rows is None or not has_rows or not call.has_gathered or (whole.is_leaf and whole.requires_grad):
+        if rows is None or not has_rows or not transform.has_gathered or (whole.is_leaf and whole.requires_grad):
             return whole if whole.is_leaf else group.shared(whole, None)
         warn_once(
             f"A result of shape {tuple(whole.shape)} was computed whole on every rank. As it has the batch's size on "

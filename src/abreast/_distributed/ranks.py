@@ -47,7 +47,7 @@ def check_batch(batch: str) -> None:
         raise ValueError(f"batch must be 'whole' or 'local', but got {batch!r}.")
 
 
-def check_model(model: nn.Module, *, shard: bool) -> None:
+def _check_model(model: nn.Module, *, shard: bool) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.SyncBatchNorm):
             raise TypeError(
@@ -66,12 +66,24 @@ def group_for(devices: Iterable[Device] | None) -> RankGroup | None:
     return ranks_of(connect(device), device)
 
 
+def own_devices(
+    model: nn.Module, devices: list[torch.device], output: torch.device | None, *, are_named: bool, shard: bool
+) -> tuple[list[torch.device], torch.device | None]:
+    """A wrapper's devices and output device. A rank takes one device, unless it is alone and the user named them."""
+    group = group_for(devices if are_named else None)
+    if group is None or (group.size == 1 and are_named):
+        return devices, output
+    if group.size > 1:
+        _check_model(model, shard=shard)
+    return [group.home], group.home if output in devices else output
+
+
 class Ranks:
-    """Making one is a collective step, after which every rank has the weights of rank 0."""
+    """A DataParallel's state on one rank. All ranks must make theirs together, and then have the weights of rank 0."""
 
     def __init__(self, group: RankGroup, model: nn.Module, *, local: bool, shard: bool) -> None:
         self.group, self.world, self.model, self.local = group, group.world, model, local
-        self.world.batch = "local" if local else "whole"
+        self.world.latest_batch = "local" if local else "whole"
         #: Attributes that have been set on the wrapper since the last call.
         self.assigned: dict[str, Any] = {}
         # The kinds of call, the lists and the uses of indices that have passed their checks.
@@ -178,10 +190,11 @@ class Ranks:
     def _transform(self, arguments: Arguments, partitions: dict[int, Partition]) -> RankTransform:
         """The transform for a call. Under `batch="local"`, this also joins the arguments and sets up their checks."""
         world, dim, rows = self.world, arguments.dim, _batch(arguments, partitions) if self.local else None
-        call = RankTransform(self.group, world, arguments.batch if rows is None else rows.total, dim, rows, self.fsdp)
+        batch = arguments.batch if rows is None else rows.total
+        transform = RankTransform(self.group, world, batch, dim, rows, self.fsdp)
         if rows is None:
-            return call
-        call.sample_list = lists.check_arguments(arguments, partitions, rows, world, self._checked)
+            return transform
+        transform.sample_list = lists.check_arguments(arguments, partitions, rows, world, self._checked)
         names = cache(arguments.names)
         for x in arguments.tensors:
             are_integers = indices.are_integers(x)
@@ -196,8 +209,8 @@ class Ranks:
                 name, passed = names()[id(x)], own if are_integers else None
                 indices.set_origin(joined, Origin(name, world, list(partitions.values()), self._checked, passed))
                 if are_integers and x.ndim == 1 and name not in self._checked:
-                    call.python_indices = indices.PythonIndices(rows, dim)
-        return call
+                    transform.python_indices = indices.PythonIndices(rows, dim)
+        return transform
 
 
 def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition | None:
@@ -211,7 +224,7 @@ def split_over(transform: Any, group: RankGroup, tensor: Tensor, axis: int, batc
     """`abreast.split` in a job."""
     if current_transform() is None:  # Inside a call, every plain tensor is whole.
         arguments = Arguments(lambda tensor: None, (tensor,), {}, axis, {})
-        local = (batch or group.world.batch) == "local"
+        local = (batch or group.world.latest_batch) == "local"
         if partitions := agree(group.world, "calls abreast.split", arguments, local=local)[0]:
             rows, partition = send(tensor, group.home, copy=True), partitions[id(tensor)]
             origin = Origin("the tensor given to abreast.split", group.world, [partition], set(), rows)

@@ -32,7 +32,7 @@ from abreast._split.buckets import fill_buckets
 
 # In bytes, as in DDP. The model's first parameters get their gradients last, when no work is left to hide a long wait.
 BUCKET, FIRST_BUCKET = 25 * 2**20, 2**20
-# The bits in which a turn travels among the flags, and how many kinds of step a reducer keeps the turns of.
+# The number of bits in which a turn is sent among the flags, and the most kinds of step whose turns are kept.
 _BITS, _KINDS_OF_STEP = 24, 64
 
 #: By id.
@@ -53,7 +53,7 @@ def is_reducers_hook(hook: Any) -> bool:
 
 
 class Reducer:
-    """The graph of each call keeps it alive. Its hooks do not, and are removed with it."""
+    """Averages one model's gradients. Each call's graph keeps it alive, and its hooks are removed when it is freed."""
 
     def __init__(self, world: World) -> None:
         self.world = world
@@ -64,7 +64,8 @@ class Reducer:
         self.buckets: list[Parameters] = []
         #: The ids of the parameters whose `.grad` holds something that has not been averaged.
         self.unreduced: set[int] = set()
-        #: Whether the last pass left parameters unused, and whether any has come that the graph did not show.
+        #: Whether the last pass left parameters unused, and whether one ever got a gradient that the graph did not
+        #: show.
         self.left_unused = self.had_unexpected = False
         #: The turn of each bucket, by the number of collectives in the step's forward, which tells kinds of step apart.
         self.turns: dict[int, list[int]] = {}
@@ -101,7 +102,7 @@ class Reducer:
             self._handles[p] = first, p.register_post_accumulate_grad_hook(partial(_call_weakly, after))
 
     def begin(self) -> _Pass:
-        """The running pass. It begins at a call's result, so that it is not a reentrant checkpoint's inner one."""
+        """The running pass. A call's result asks first, so it is the outer pass and not a reentrant checkpoint's."""
         with self._lock:
             # Only autograd holds a pass, so one that failed is forgotten.
             if (current := self._pass()) is None or current.finished:
@@ -139,17 +140,19 @@ class _Pass:
         self.reducer, self.world, self.parameters = reducer, reducer.world, reducer.parameters
         self.finished = self._started = False
         self._buckets, self._awaited = reducer.buckets, set(self.parameters)
-        if reducer.left_unused and not reducer.had_unexpected:  # One that never comes would hold up all later buckets.
+        # Waiting for an unused parameter would hold up all later buckets.
+        if reducer.left_unused and not reducer.had_unexpected:
             self._awaited = {key for key, p in self.parameters.items() if _torch.will_accumulate(p)}
         self._expected = frozenset(self._awaited)
-        # Those that came a second time, or unexpectedly, perhaps after their bucket had left.
+        # The parameters whose gradient came twice or unexpectedly, so perhaps after their bucket had been sent.
         self._late: set[int] = set()
         self._sent: list[tuple[Parameters, Tensor]] = []
         self._unfinished: list[Any] = []
         # The turn at which each parameter last came.
         self._came: dict[int, int] = {}
         self._kind = self.world.forward_turns
-        # When a bucket fills may differ between ranks, so those of two models could cross. Only the first sends early.
+        # Buckets fill at other times on each rank, so two models could send theirs in different orders. Only the first
+        # model that backward reaches sends early.
         leads = (ahead := self.world.leading_pass()) is None or ahead.finished
         if leads and self.parameters:
             self.world.leading_pass = weakref.ref(self)
@@ -168,7 +171,7 @@ class _Pass:
             self._send(bucket)
 
     def send_due_buckets(self) -> None:
-        """One of the rules' collectives comes next, and NCCL wants one group's work done before another's."""
+        """Send and await the buckets that are due before a rule's collective. NCCL needs one order on all ranks."""
         while not self.finished and (bucket := self._due()):
             self._started = True
             self._awaited.difference_update(bucket)

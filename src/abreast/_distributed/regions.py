@@ -1,4 +1,4 @@
-"""Tells which region of a call a thread is in, and watches code that runs while the transform is suspended."""
+"""Tells the checks what kind of code a thread is running, and shows them code that no transform sees."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ T = TypeVar("T")
 #: Runs an operation.
 Run = Callable[[Op], Any]
 
-#: Code that has been given gathered rows; and code whose collectives run as written, as `per_device` code's do.
-#: The region of the rest of a call is its `Overcounts`.
+#: The regions. GATHERED is code that was given gathered rows. In UNCHECKED code, such as `per_device` code, collectives
+#: run as written. For the rest of a call, the region is that call's `Overcounts`.
 GATHERED, UNCHECKED = "gathered", "unchecked"
 
 

@@ -82,7 +82,8 @@ class RankTransform(SplitTransform):
 
     def opaque(self, op: Op, owner: Any) -> Any:
         has_splits = any(isinstance(x, Split) for x in op.tensors())
-        if has_splits and _torch.is_fsdp_hook(owner):  # It returns all arguments but the first, to see their gradients.
+        # FSDP's identity on all arguments but the first. It can take the pieces.
+        if has_splits and _torch.is_fsdp_hook(owner):
             parts, rebuild = flatten(op.args[1:])
             pairs = zip(rebuild(self.handed_down(op, owner).func(op.args[0], *parts)), op.args[1:], strict=True)
             return tuple(y.viewing(x, x._meta) if isinstance(x, Split) else y for y, x in pairs)
@@ -91,13 +92,14 @@ class RankTransform(SplitTransform):
             return super().opaque(op, owner)
         with regions.Watching(partial(collectives.follow, self.overcounts)):
             result = super().opaque(op, owner)
-        return self.group.correct_gradients(result)  # The backward of the model's own Function need not be linear.
+        # The model's own backward may be nonlinear, so it needs true gradients.
+        return self.group.correct_gradients(result)
 
     def _checked(self, op: Op, run: Run, has_indices: bool) -> Any:
         """Have `run` do `op`. Most checks see only the model's own operations, and not those inside a rule."""
         self._depth += 1
         try:
-            op, before = op if self.fsdp is None else self.fsdp.with_whole_weights(op), noted()
+            op, before = op if self.fsdp is None else self.fsdp.with_unsharded_weights(op), noted()
             if has_indices:
                 run = partial(indices.follow, run=run, has_gathered=self.has_gathered, in_python=self.python_indices)
             if op.func in _DIFFERENTIATING:
@@ -110,7 +112,7 @@ class RankTransform(SplitTransform):
             result = collectives.follow(self.overcounts, op, run)
         finally:
             self._depth -= 1
-        # In one process a rule may read an index or a mask at little cost, and says nothing. Here that is a gather.
+        # In one process a rule may gather an index or a mask cheaply, and lists no slow path. Here it is one.
         if before is not None and (after := noted()) is not None and after[0] > before[0] and after[1] == before[1]:
             note_fallback(op.name, "an operand was gathered from all ranks")
         return result

@@ -58,14 +58,14 @@ class World:
         self.reducers: weakref.WeakSet[Container[torch.Tensor]] = weakref.WeakSet()
         #: How many backward passes have reduced gradients.
         self.passes = 0
-        #: The reduction of the first wrapper that the running backward pass has reached, if any.
+        #: The reducer's pass of the first wrapper that the running backward has reached, if any.
         self.leading_pass: Callable[[], Any] = lambda: None
         #: How many collectives on `rows` have run since the last such pass, outside backward and inside it.
         self.forward_turns = self.turn = 0
         #: The latest backward pass with `inputs` to reach a call's result, and the latest to reach a rank's own rows.
         self.pass_with_inputs = self.pass_through_rows = -1
-        #: The `batch` of the latest wrapper.
-        self.batch = "whole"
+        #: The `batch` of the latest wrapper. `abreast.split` documents it as its default.
+        self.latest_batch = "whole"
         atexit.register(self._report_exit)
 
     def is_alive(self) -> bool:

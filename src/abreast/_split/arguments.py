@@ -1,4 +1,4 @@
-"""Which arguments of a call are the batch, and handing back what the call did to them."""
+"""Decides which arguments of a call are the batch, and carries the model's changes to them back to the caller."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def check_dims(dims: Mapping[str, int | None] | None, module: nn.Module) -> Dims
 
 
 class Arguments(Batch):
-    """The arguments of a call: which of them are the batch, what the model gets, and the way back."""
+    """The arguments of one call. `placed` gives the model its copies of them, and `hand_back` undoes that."""
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int, dims: Dims) -> None:
         super().__init__((args, kwargs), dim)
@@ -94,34 +94,34 @@ class Arguments(Batch):
                         "Give its batch axis, or None if it has none."
                     )
 
-    def placed(self, call: SplitTransform) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def placed(self, transform: SplitTransform) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What the model gets: the batch split, and other tensors on the home device."""
         ready = self.ready
         tracked = [x for x in self.tensors if not isinstance(x, Shell) and _torch.has_history(x)]
-        call.has_related_arguments = (
-            call.group.is_local and not all(x.is_leaf for x in tracked) and len(self.tensors) > 1
-        )
+        has_computed = not all(x.is_leaf for x in tracked)
+        transform.has_related_arguments = has_computed and len(self.tensors) > 1 and transform.group.is_one_process
         for tensor in self.tensors:
-            if isinstance(tensor, Split) and not call.splits:
-                Mirror(tensor, ready.setdefault(id(tensor), standing_for(tensor, tensor.full_tensor()))).watch(call)
+            if isinstance(tensor, Split) and not transform.splits:
+                ready[id(tensor)] = whole = standing_for(tensor, tensor.full_tensor())
+                Mirror(tensor, whole).watch(transform)
             elif id(tensor) not in ready and not isinstance(tensor, Shell):
                 with recording() if _torch.has_history(tensor) else nullcontext():  # The model may enable gradients.
-                    given = ready[id(tensor)] = self._place(tensor, call)
+                    given = ready[id(tensor)] = self._place(tensor, transform)
                 if given is not tensor and given.layout == torch.strided and not given.is_nested:
                     self._given.append((tensor, given, *_layout(given)))
         self._map = TreeMap(lambda tensor: ready.get(id(tensor), tensor))
         return tuple(map(self._map, self.args)), {name: self._map(value) for name, value in self.kwargs.items()}
 
-    def _place(self, tensor: Tensor, call: SplitTransform) -> Tensor:
-        axis = self.axis(tensor)
-        if call.group.size > 1 and axis is not None and (id(tensor) in self.named or tensor.shape[axis] == call.batch):
+    def _place(self, tensor: Tensor, transform: SplitTransform) -> Tensor:
+        axis, group = self.axis(tensor), transform.group
+        if group.size > 1 and axis is not None and (id(tensor) in self.named or tensor.shape[axis] == transform.batch):
             if not can_split(tensor):
-                note_fallback(type(tensor).__name__, f"cannot be split, so it went whole to {call.group.home}")
-            elif tensor.shape[axis] > 1 and call.splits:
-                return call.argument(tensor, axis)
-        copy = self.move(tensor, call.group.home)
+                note_fallback(type(tensor).__name__, f"cannot be split, so it went whole to {group.home}")
+            elif tensor.shape[axis] > 1 and transform.splits:
+                return transform.argument(tensor, axis)
+        copy = self.move(tensor, group.home)
         if copy is not tensor:
-            self._moved[-1][0].watch(call)
+            self._moved[-1][0].watch(transform)
         return copy
 
     def move(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -133,17 +133,20 @@ class Arguments(Batch):
         return copy
 
     def splits(self) -> list[tuple[Split, Tensor]]:
-        """Each split tensor that still shares its values with one of the caller's, and that one."""
-        given = [(given, x, memory) for x, given, memory, _ in self._given if isinstance(given, Split)]
-        return [(split, x) for split, x, memory in given if split.memory is memory]
+        """Each split argument that still mirrors the caller's tensor, paired with that tensor."""
+        given = [(given, x, aliases) for x, given, aliases, _ in self._given if isinstance(given, Split)]
+        return [(split, x) for split, x, aliases in given if split.aliases is aliases]
 
     def hand_back(self, result: Any, finish: Callable[[Tensor], Tensor], gathers: bool = True) -> Any:
-        """Carry the call's writes over to the caller's tensors and containers, and return `result` in their terms."""
+        """Carry the call's writes over to the caller's tensors and containers, and return `result`.
+
+        An argument in it becomes the caller's own object again, and any other tensor goes through `finish`.
+        """
         for mirror, _ in self._moved:
             mirror.catch_up(Split.idle())  # The call's transform has ended.
-        for tensor, given, memory, before in self._given:
-            if _layout(given) != (memory, before):
-                _reshape_like(tensor, given, before if _layout(given)[0] == memory else None)
+        for tensor, given, aliases, before in self._given:
+            if _layout(given) != (aliases, before):
+                _reshape_like(tensor, given, before if _layout(given)[0] == aliases else None)
         back = self._map.write_back(finish)
         return _Outward(back, self._map, gathers)(result)
 
@@ -156,7 +159,8 @@ class _Outward(ResultMap):
         self._passed_in, self._gathers = {id(old) for old, _ in inward.pairs()}, gathers
 
     def _map(self, value: Any) -> Any:
-        if isinstance(value, Tensor):  # The model may get such an object again, so its plain tensors are not moved.
+        # An object that was passed in may be passed again, so its plain tensors stay put.
+        if isinstance(value, Tensor):
             stays = self._in_place and not (self._gathers and isinstance(value, Split))
             return value if stays else self.function(value)
         outer, self._in_place = self._in_place, self._in_place or (id(value) in self._passed_in and is_object(value))
@@ -165,9 +169,9 @@ class _Outward(ResultMap):
 
 
 def _layout(tensor: Tensor) -> tuple[Any, Any]:
-    """What tells a tensor's memory from any other, and its shape, strides and offset there."""
+    """What identifies a tensor's memory, and the tensor's shape, strides and offset in it."""
     if isinstance(tensor, Split):
-        return tensor.memory, geometry(tensor.meta)
+        return tensor.aliases, geometry(tensor.meta)
     return _torch.storage_id(tensor), geometry(tensor)
 
 

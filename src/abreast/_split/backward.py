@@ -1,6 +1,6 @@
-"""The user's code that autograd runs: both halves of a custom Function, and hooks.
+"""Runs the user's code that autograd calls: hooks, and the forward and backward of a custom Function.
 
-Autograd must get plain tensors from it, but its closures may hold split tensors, or layers whose weights are sharded.
+Autograd must get plain tensors from that code, but its closures may hold split tensors or sharded layers.
 """
 
 from __future__ import annotations
@@ -22,18 +22,20 @@ from abreast._split.base import SplitBase
 from abreast._split.fallback import fallback
 from abreast._split.opaque import is_per_device, run_marked
 from abreast._split.partial_backward import is_needless
-from abreast._split.tensor import Split, is_spread
+from abreast._split.tensor import Split, is_scattered
 
 #: The devices that a sharded model is on, home first. It is empty if the model is not sharded.
 Shards = Sequence[torch.device]
 
-_UNSEEN = ("backward", "grad", "data=", "grad=")  # Torch looks for overrides among only some of their arguments.
+# Torch calls `__torch_function__` for only some of the arguments of these, so it may miss a split one.
+_UNSEEN = ("backward", "grad", "data=", "grad=")
 
 
-class Unsplit(SplitBase):
-    """Splits nothing. It is the idle split transform, and the one for hooks and for both halves of a Function.
+class PassiveTransform(SplitBase):
+    """Runs operations on existing split tensors, but splits no plain ones. It serves outside a call, in hooks, and
+    inside Functions.
 
-    If it `gathers`, no new tensor stays split, so that a Function sees plain tensors alone. Writes are told to `outer`.
+    If it `gathers`, results come back plain, as a Function must return them. `outer` hears of its writes.
     """
 
     def __init__(self, shards: Shards = (), gathers: bool = False, outer: SplitBase | None = None) -> None:
@@ -47,9 +49,9 @@ class Unsplit(SplitBase):
 
     def shelled(self, op: Op) -> Any:
         def gathered(x: Tensor) -> Tensor:
-            if not isinstance(x, Split) or x.memory is not None or any(x is operand for operand in op.tensors()):
+            if not isinstance(x, Split) or x.aliases is not None or any(x is operand for operand in op.tensors()):
                 return x  # Writes to a view must reach its base.
-            if is_spread(x):
+            if is_scattered(x):
                 note_fallback(op.name, "its result was gathered, inside an autograd Function")
             return x.full_tensor()
 
@@ -63,10 +65,10 @@ class Unsplit(SplitBase):
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
         shards, gathers = self.shards, self._gathers
-        return lambda: Unsplit(shards, gathers).active()
+        return lambda: PassiveTransform(shards, gathers).active()
 
 
-Split.idle = Unsplit
+Split.idle = PassiveTransform
 
 
 def is_built_in(owner: Any, packages: Container[str] = ("abreast", "torch")) -> bool:
@@ -79,14 +81,15 @@ def opaque_on_splits(op: Op, owner: Any) -> Any:
     name, below = getattr(owner, "__name__", None) or getattr(owner, "name", "script"), op.transform.handed_down
     if is_per_device(owner):
         return run_marked(below(op, owner), name, None)
-    if isinstance(owner, torch.ScriptMethod) and not any(map(is_spread, op.tensors())):  # Its weights are at home.
+    # Its weights are on the home device.
+    if isinstance(owner, torch.ScriptMethod) and not any(map(is_scattered, op.tensors())):
         return below(op, owner).run(lambda x: x.full_tensor() if isinstance(x, Split) else x)
-    is_local = next(x for x in op.tensors() if isinstance(x, Split)).group.is_local
-    return fallback(below(watched(op, owner) if is_local else op, owner), name=name, opaque=True)
+    is_one_process = next(x for x in op.tensors() if isinstance(x, Split)).group.is_one_process
+    return fallback(below(watched(op, owner) if is_one_process else op, owner), name=name, opaque=True)
 
 
 def watched(op: Op, owner: Any) -> Op:
-    """`op`, which applies `owner`, with abreast looking on if that is an autograd Function of the user's."""
+    """`op`, which applies `owner`. A Function of the user's, or a module's backward hooks, get a `PassiveTransform`."""
     if _torch.is_backward_hook(owner):
         return op.like(partial(_with_module_hooks, op.func, op.transform.shards))
     if not isinstance(owner, type) or is_built_in(owner):
@@ -94,12 +97,12 @@ def watched(op: Op, owner: Any) -> Op:
     return op.like(partial(_apply, op.func, owner, op.transform))
 
 
-def _apply(apply: Callable[..., Any], function: Any, scope: SplitBase, /, *args: Any, **kwargs: Any) -> Any:
-    with (in_function := Unsplit(scope.shards, True, scope)).active():
+def _apply(apply: Callable[..., Any], function: Any, transform: SplitBase, /, *args: Any, **kwargs: Any) -> Any:
+    with (in_function := PassiveTransform(transform.shards, True, transform)).active():
         result = apply(*args, **kwargs)
     devices = [x.device if isinstance(x, Tensor) else None for x in args]
     for node in {tensor.grad_fn for tensor in tensors_in(result) if not isinstance(tensor, Split)}:
-        _torch.wrap_backward(node, function, in_function.recomputing(), partial(_plain_on, devices, scope.shards))
+        _torch.wrap_backward(node, function, in_function.recomputing(), partial(_plain_on, devices, transform.shards))
     return result
 
 
@@ -113,30 +116,30 @@ def _plain_on(devices: Sequence[torch.device | None], shards: Shards, grads: Any
     return send(grads, device) if isinstance(grads, Tensor) and device and grads.device in shards else grads
 
 
-def among_shards(hook: Callable[..., Any], shards: Shards) -> Callable[..., Any]:
+def hook_across_shards(hook: Callable[..., Any], shards: Shards) -> Callable[..., Any]:
     """`hook`, changed so that it can combine weights from several of `shards` after the call has ended."""
 
     def run(*args: Any) -> Any:
-        with Unsplit(shards).active():
+        with PassiveTransform(shards).active():
             return hook(*args)
 
     return run if shards else hook
 
 
 def returning_plain(hook: Callable[..., Any], shards: Shards) -> Callable[..., Any]:
-    """Likewise, for the hook of a plain tensor or of a node. It may compute its result from split tensors."""
+    """`hook_across_shards`, for the hook of a plain tensor or a node. A split result is gathered."""
 
     def plain(given: Any, *rest: Any) -> Any:
         if is_needless(of_node=isinstance(given, tuple)):
             return None
         devices = [None if grad is None else grad.device for grad in (given if isinstance(given, tuple) else [given])]
-        return _plain_on(devices, shards, among_shards(hook, shards)(given, *rest))
+        return _plain_on(devices, shards, hook_across_shards(hook, shards)(given, *rest))
 
     return hook if _torch.is_fsdp_hook(hook) else plain
 
 
 def _with_module_hooks(apply: Callable[..., Any], shards: Shards, /, *args: Any) -> Any:
-    """Torch hangs a module's backward hooks on this Function's node later, so they are wrapped in backward."""
+    """Apply the Function that carries a module's backward hooks. Torch adds those later, so backward wraps them."""
     result = apply(*args)
     for node in {tensor.grad_fn for tensor in result if _torch.is_backward_hook(_torch.function_of(tensor.grad_fn))}:
         node.register_prehook(partial(_wrap_hooks, _torch.hook_table_of_node(node), set(), shards))

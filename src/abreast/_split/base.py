@@ -21,11 +21,11 @@ from abreast._split.buckets import Buckets
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.partition import Partition, even
-from abreast._split.shards import follow
-from abreast._split.tensor import Split, is_spread
+from abreast._split.shards import run_across_shards
+from abreast._split.tensor import Split, is_scattered
 from abreast._split.writes import wrote
 
-# In elements. A frozen model may fill its device, and nothing is expected to change it.
+# In elements. Larger frozen weights get no snapshot: they may fill the device, and are unlikely to change.
 _LARGEST_FROZEN = 2**20
 _STEP_BY_STEP = Entry(decompose)
 
@@ -36,7 +36,7 @@ class SplitBase(Transform):
     level = SPLIT
     #: Whether the model's parameters are on several devices.
     sharded = False
-    #: If they are, and abreast is to bring them together where they meet, those devices, home first.
+    #: Those devices, home first, if an operation on parameters from several of them is to bring them together.
     shards: Sequence[torch.device] = ()
     #: Whether a split tensor is gathered as it becomes a buffer.
     gathers_buffers = False
@@ -48,23 +48,24 @@ class SplitBase(Transform):
     def __init__(self) -> None:
         self.copies = Copies()
         self.buckets: Buckets | None = None
-        #: The Memory of each split argument, by the storage of the caller's tensor.
+        #: By the storage of a caller's tensor: the `MirroredAliases` of each copy that the model has of it.
         self.arguments: dict[int, list[Any]] = {}
-        #: The Mirror of each plain tensor that the model takes for another, by its storage.
+        #: By the storage of a plain copy, such as an argument that was moved: its `Mirror`.
         self.mirrors: dict[int, Any] = {}
         self._writes: list[int] | None = None
         #: Each error that plain PyTorch would not have raised, with the user's file and line.
         self.refused: list[tuple[str, tuple[str, int]]] = []
         #: Tensors known to hold 0, 1, 2 and so on, by storage.
         self.aranges: dict[int, Tensor] = {}
-        #: Whether the user's code has waited for a device. Only then may a rule read an index back.
+        #: Whether the user's code has made the host wait for a device, as `.item()` does. Only then may a rule wait
+        #: too.
         self.waited = False
 
     def run_rule(self, op: Op) -> Any:
         """Run an operation on split tensors by its rule, or by the fallback if the rule declines."""
         given, op = op, op.respelled() if op.kwargs else op
         entry = Split.rules.get(op.func, _STEP_BY_STEP)
-        applies = entry.always or is_spread(op.args[0] if op.args else None) or any(map(is_spread, op.tensors()))
+        applies = entry.always or is_scattered(op.args[0] if op.args else None) or any(map(is_scattered, op.tensors()))
         if applies and op.kwargs.get("out") is None:
             written = () if entry.always else op.written()
             try:
@@ -82,7 +83,7 @@ class SplitBase(Transform):
     def run_plain(self, op: Op) -> Any:
         """Run an operation that has no split argument as it is, and note what it writes."""
         written = op.written()
-        result = follow(op, written, self.shards, self.replica) if self.shards else op.run()
+        result = run_across_shards(op, written, self.shards, self.replica) if self.shards else op.run()
         for tensor in written:
             self.wrote(tensor, rebound=op.name == "data=")
         return result
@@ -108,7 +109,11 @@ class SplitBase(Transform):
         return self.copies.on(tensor, device)
 
     def replicas(self, tensor: Tensor, devices: Sequence[torch.device], op: Op) -> list[Tensor]:
-        """A replica on each of `devices`, for `op`. If some are copies, backward finds the same values in all."""
+        """A replica on each of `devices`, for `op`.
+
+        If the user then writes to `tensor.data`, the copies keep their old values. So the tensor's own device gets a
+        snapshot, and backward finds the same values everywhere.
+        """
         found = [self.replica(tensor, device) for device in devices]
         if tensor.device not in devices or all(each is tensor for each in found) or not _may_change_unseen(tensor):
             return found
@@ -122,7 +127,7 @@ class SplitBase(Transform):
         return RuntimeError(message)
 
     def on_pieces(self, op: Op) -> Any:
-        """Run code that `per_device` vouches for, on one slot's plain tensors."""
+        """Run code that is marked `per_device`, on one slot's plain tensors."""
         with suspended(SPLIT):
             return op.run()
 
@@ -131,7 +136,7 @@ class SplitBase(Transform):
         return self.copies.get(replica, dtype, lambda: replica.to(dtype))
 
     def wrote(self, tensor: Tensor, origin: Any = None, rebound: bool = False) -> None:
-        """Note a write to a plain tensor; `rebound` if it was given other memory, by `.data =`."""
+        """Note a write to a plain tensor, and carry it to every mirror but `origin`. `rebound` means `.data =`."""
         storage = _torch.storage_id(tensor)
         owner: SplitBase | None = self
         while owner is not None:
@@ -139,14 +144,14 @@ class SplitBase(Transform):
             owner.aranges.pop(storage, None)
             if owner._writes is not None:
                 owner._writes.append(storage)
-            mirror, memories = owner.mirrors.get(storage), owner.arguments.get(storage, ())
-            if mirror is not None or memories:
+            mirror, alias_sets = owner.mirrors.get(storage), owner.arguments.get(storage, ())
+            if mirror is not None or alias_sets:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
                     if mirror is not None and mirror is not origin:
                         mirror.changed(self)
-                    for memory in memories:
-                        if memory is not origin:
-                            memory.refresh(self)
+                    for aliases in alias_sets:
+                        if aliases is not origin:
+                            aliases.refresh(self)
             owner = owner.outer
 
     @contextmanager

@@ -12,9 +12,9 @@ from abreast import _torch
 from abreast._autograd.copies import Copies, recording
 from abreast._devices import send
 from abreast._split.group import dense_like
-from abreast._split.partial_backward import company_of, note_bucket
+from abreast._split.partial_backward import bucket_label, note_bucket
 
-# A bucket is a share of the model, so that its flat copy adds little to the source's peak, but never tiny.
+# A bucket is an eighth of the model, so that its flat copy adds little to the peak memory, but at least 256 KiB.
 _SHARE, _SMALLEST = 8, 2**18
 # In bytes. cuBLAS and cuDNN pick slower kernels for operands that are not aligned.
 _ALIGNMENT = 128
@@ -61,7 +61,7 @@ class _Broadcast(torch.autograd.Function):
 
 
 class Buckets:
-    """The first use of a parameter on another device sends them all, ahead of their use; or, if `lazily`, its bucket.
+    """Sends all parameters as soon as another device first needs one. If `lazily`, it sends only that one's bucket.
 
     A copy between GPUs makes both wait for each other, so copies between the layers would stop them overlapping.
     """
@@ -107,20 +107,21 @@ def _bucketed_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
                 continue
-            # Backward runs all that lies behind a bucket: hooks would fire with None, and old graphs be run again.
+            # Backward visits all tensors of a bucket, even unused ones. Their hooks would fire with None, and the graph
+            # behind a tensor that is no leaf would run again.
             if tensor.is_leaf and not _torch.has_hooks(tensor):
                 found[id(tensor)] = tensor
     return list(found.values())
 
 
 def _kind(tensor: Tensor) -> tuple[torch.device, torch.dtype, bool, int]:
-    return tensor.device, tensor.dtype, tensor.requires_grad, company_of(tensor)
+    return tensor.device, tensor.dtype, tensor.requires_grad, bucket_label(tensor)
 
 
 def fill_buckets(
     tensors: Iterable[Tensor], kind: Callable[[Tensor], Hashable], capacity: int, first: int | None = None
 ) -> list[list[Tensor]]:
-    """`tensors`, in order, in buckets of one `kind`. Each is full at `capacity` bytes, but the first at `first`."""
+    """`tensors`, in order, in buckets of one `kind`. A bucket is full at `capacity` bytes, and the first at `first`."""
     buckets: list[list[Tensor]] = []
     filling: dict[Hashable, tuple[list[Tensor], int]] = {}
     for tensor in tensors:

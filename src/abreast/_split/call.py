@@ -45,7 +45,7 @@ class Call:
             result = self.function(*args, **kwargs)
         else:
             transform.buckets = Buckets(modules, group.devices[: transform.batch], lazily=transform.sharded)
-            checkpoint_lock = for_the_callers_checkpoint() if group.is_local else nullcontext()
+            checkpoint_lock = for_the_callers_checkpoint() if group.is_one_process else nullcontext()
             try:
                 with padding_zeroed(modules), checkpoint_lock, transform.running():
                     result = self.function(*args, **kwargs)
@@ -85,7 +85,7 @@ def _check_splittable(transform: SplitTransform, modules: Sequence[nn.Module]) -
         repair = "Differentiate with torch.autograd, or use abreast.call_each for a weight per sample."
     else:
         return
-    if not transform.group.is_local:
+    if not transform.group.is_one_process:
         warn_once(f"{cause} sees only this rank's part of the batch. {repair}", category=UserWarning)
         return
     transform.splits, home = False, transform.group.home

@@ -1,7 +1,7 @@
-"""Runs any operation on whole tensors, on one device: right for everything, in-place writes and views included.
+"""Runs any operation on whole tensors, on one device. That is right for all, in-place writes and views included.
 
-With a spread operand that means gather, run on the home device, and split again. If all split operands are
-resident, as in a loop over rows, it runs where the first of them is, and is no slow path.
+If an operand is scattered, this gathers it, runs on the home device, and splits the result again. If each split operand
+is on one slot, as in a loop over rows, it runs on the slot of the first, and is not a slow path.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from abreast._devices import send
 from abreast._dispatch.stack import SPLIT, suspended
 from abreast._explain.report import note_fallback, warn_once
 from abreast._ops.op import Op
-from abreast._split.gradients import Meeting, standing_for
-from abreast._split.tensor import Memory, Split, aliased, geometry, is_spread, resident, scattered
-from abreast._split.writes import MirroredMemory, assign, wrote
+from abreast._split.gradients import JointIdentity, standing_for
+from abreast._split.tensor import AliasSet, Split, aliased, geometry, is_scattered, on_one_slot, scattered
+from abreast._split.writes import MirroredAliases, assign, wrote
 from abreast._state.seeds import own_draws
 from abreast._state.tree import TreeMap, leaves
 
@@ -36,21 +36,21 @@ class _Operand:
         self.operand, self.plain = operand, plain
         self.is_copy = plain is not (operand.pieces[0] if isinstance(operand, Split) else operand)
         self.version, self.storage, self.geometry = _torch.version(plain), _torch.storage_id(plain), geometry(plain)
-        self._memory: Memory | None = None
+        self._aliases: AliasSet | None = None
 
-    def memory(self, scope: Any) -> Memory:
-        """What a view of the stand-in belongs to."""
+    def aliases(self, transform: Any) -> AliasSet:
+        """The alias set for a result that is a view of the stand-in."""
         if isinstance(self.operand, Split) and not self.is_copy:
-            return self.operand.shared_memory()
-        if self._memory is None:
-            self._memory = MirroredMemory(self.operand, self.plain)
+            return self.operand.alias_set()
+        if self._aliases is None:
+            self._aliases = MirroredAliases(self.operand, self.plain)
             if not isinstance(self.operand, Split):
-                scope.arguments.setdefault(_torch.storage_id(self.operand), []).append(self._memory)
-        return self._memory
+                transform.arguments.setdefault(_torch.storage_id(self.operand), []).append(self._aliases)
+        return self._aliases
 
 
 def _gathered(x: Split) -> Tensor:
-    """A copy that counts its writes, even in inference mode, and has the strides that the whole would have."""
+    """A whole copy with the strides that one device would give it, whose version counts even in inference mode."""
     recorded = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(recorded):
         whole = x.full_tensor()
@@ -62,7 +62,7 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     """Run `op`. It is `opaque` if it runs code that abreast cannot see, such as an autograd Function."""
     operands, written = leaves((op.args, op.kwargs)), op.written()
     splits = [tensor for tensor in operands if isinstance(tensor, Split)]
-    lead = max(filter(is_spread, splits), key=Split.numel, default=None)
+    lead = max(filter(is_scattered, splits), key=Split.numel, default=None)
     anchor = next(tensor for tensor in [*written, *splits] if isinstance(tensor, Split))
     group = anchor.group
     if lead is not None:
@@ -71,15 +71,15 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     slot = anchor.slots[0] if anchor.axis is None and not writes_plain and (lead is None or written) else 0
     device = written[0].device if writes_plain and written[0].device in group.devices else group.devices[slot]
     if lead is not None and not quietly:
-        _report(name or op.name, [tensor for tensor in splits if is_spread(tensor)], device)
+        _report(name or op.name, [tensor for tensor in splits if is_scattered(tensor)], device)
 
-    scope, written_ids = op.transform, set(map(id, written))
+    transform, written_ids = op.transform, set(map(id, written))
     meets_sparse = any(operand.layout != torch.strided for operand in operands if not isinstance(operand, Split))
     stand_ins: dict[int, _Operand] = {}
     for operand in operands:
-        if is_spread(operand):
+        if is_scattered(operand):
             plain = send(_gathered(operand), device)  # type: ignore[arg-type]
-            plain = Meeting.apply(_dense, plain)[0] if meets_sparse else plain
+            plain = JointIdentity.apply(_dense, plain)[0] if meets_sparse else plain
         elif isinstance(operand, Split):
             operand.used, plain = True, send(operand.pieces[0], device)
         elif id(operand) in written_ids or _must_stay_on_host(op, operand):
@@ -87,35 +87,36 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
         elif opaque:
             plain = sent(operand, device)
         else:
-            plain = scope.replica(operand, device)
-        if opaque and isinstance(operand, Split) and group.is_local:
+            plain = transform.replica(operand, device)
+        if opaque and isinstance(operand, Split) and group.is_one_process:
             standing_for(operand, plain)
         stand_ins[id(operand)] = _Operand(operand, plain)
 
     args, kwargs = TreeMap(lambda tensor: stand_ins[id(tensor)].plain)((op.args, op.kwargs))
     draws = device != group.home and (opaque or op.is_random())
-    noting: AbstractContextManager[list[int]] = scope.noting_writes() if opaque else nullcontext([])
+    noting: AbstractContextManager[list[int]] = transform.noting_writes() if opaque else nullcontext([])
     with (
         own_draws(device, maybe_unused=opaque) if draws else nullcontext(),
         noting as writes,
         suspended(SPLIT) if opaque else nullcontext(),
     ):
         result = group.run_whole(op, op.like(args=args, kwargs=kwargs), opaque)
-    if opaque:  # Its backward need not be linear.
+    if opaque:  # Its backward may be nonlinear in the gradient, so it needs the true one.
         group.correct_gradients(result)
 
     for stand_in in stand_ins.values():
         if _torch.version(stand_in.plain) != stand_in.version or id(stand_in.operand) in written_ids:
-            _write_back(scope, stand_in, slot)
+            _write_back(transform, stand_in, slot)
         elif stand_in.storage in writes or _torch.storage_id(stand_in.plain) != stand_in.storage:  # Through `.data`.
             with torch.no_grad():
                 if stand_in.is_copy:
-                    assign(scope, stand_in.operand, stand_in.plain, unseen=True)
-                wrote(scope, stand_in.operand)
+                    assign(transform, stand_in.operand, stand_in.plain, unseen=True)
+                wrote(transform, stand_in.operand)
 
-    # What the fallback left on one device is spread again by the next layer, as a plain tensor would be.
-    is_left_over = lead is None and slot == 0 and getattr(anchor.memory, "source", None) is not None
-    is_left_over = is_left_over and is_spread(anchor.shared_memory().source)
+    # A view that an earlier fallback took of a scattered tensor is on the home slot. What is computed from it comes
+    # back plain, so that the next layer splits it again.
+    is_left_over = lead is None and slot == 0 and getattr(anchor.aliases, "source", None) is not None
+    is_left_over = is_left_over and is_scattered(anchor.alias_set().source)
     outputs = leaves(result)
 
     def wrap(output: Tensor) -> Tensor:
@@ -123,21 +124,22 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
             if output is stand_in.plain:
                 return stand_in.operand
         source = next((stand_in for stand_in in stand_ins.values() if aliased(output, stand_in.plain)), None)
-        if source is not None and not (opaque and output.requires_grad):  # Torch forbids writing to those views.
+        # Torch forbids writes to a Function's views, so those need no mirror.
+        if source is not None and not (opaque and output.requires_grad):
             if not source.is_copy and not isinstance(source.operand, Split):
                 return output
-            view = resident(group, slot, output)
-            view.memory = source.memory(scope)
+            view = on_one_slot(group, slot, output)
+            view.aliases = source.aliases(transform)
             return view
         if output.device != device or output.layout != torch.strided or output.is_nested or output.is_quantized:
             return output
         if lead is None:
-            return output if is_left_over or writes_plain else resident(group, slot, output)
+            return output if is_left_over or writes_plain else on_one_slot(group, slot, output)
         if source is None and sum(aliased(output, other) for other in outputs) > 1:
             return output
-        again = _split_again(scope, output, lead)
+        again = _split_again(transform, output, lead)
         if isinstance(again, Split) and source is not None:
-            again.is_parted_view = True
+            again.is_copied_view = True
         return again
 
     return TreeMap(wrap)(result)
@@ -154,31 +156,31 @@ def _must_stay_on_host(op: Op, operand: Tensor) -> bool:
     return are_lengths and operand.device.type == "cpu" and not operand.is_floating_point()
 
 
-def _split_again(scope: Any, whole: Tensor, like: Split) -> Tensor:
+def _split_again(transform: Any, whole: Tensor, like: Split) -> Tensor:
     """`whole`, split as `like` is if it has an axis of that length; otherwise as it is."""
     axes = [axis for axis, size in enumerate(whole.shape) if size == like.partition.total]
     if not axes or whole.ndim == 0 or _torch.overlaps_itself(whole):
         return whole
-    result = scattered(scope, like.group, whole, like.axis if like.axis in axes else axes[0], like.partition)
+    result = scattered(transform, like.group, whole, like.axis if like.axis in axes else axes[0], like.partition)
     result.node = whole.grad_fn
     return result
 
 
-def _write_back(scope: Any, stand_in: _Operand, slot: int) -> None:
+def _write_back(transform: Any, stand_in: _Operand, slot: int) -> None:
     operand, plain = stand_in.operand, stand_in.plain
     has_same_storage = _torch.storage_id(plain) == stand_in.storage
     if isinstance(operand, Split) and not (has_same_storage and geometry(plain) == stand_in.geometry):
-        # resize_, set_, out= and their kin have made it another tensor, perhaps still a view of the old.
-        view = resident(operand.group, slot, plain)
+        # `resize_`, `set_` or `out=` has changed its shape or its storage.
+        view = on_one_slot(operand.group, slot, plain)
         if has_same_storage and stand_in.is_copy:
             before = operand.with_parts(operand.pieces).viewing(operand)
-            view.memory = MirroredMemory(before, plain.as_strided(*stand_in.geometry))
+            view.aliases = MirroredAliases(before, plain.as_strided(*stand_in.geometry))
         elif has_same_storage:
-            view.memory = operand.memory
+            view.aliases = operand.aliases
         operand.become(view)
     elif stand_in.is_copy:
-        assign(scope, operand, plain)
-    wrote(scope, operand)
+        assign(transform, operand, plain)
+    wrote(transform, operand)
 
 
 def _report(name: str, gathered: list[Split], device: torch.device) -> None:

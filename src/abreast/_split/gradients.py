@@ -1,4 +1,4 @@
-"""Between the gradient of a split tensor and those of its pieces."""
+"""Converts between the gradient of a split tensor and the gradients of its pieces."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from torch import Tensor
 from abreast._autograd.originals import stands_for, taken_for
 from abreast._devices import send
 from abreast._ops.op import Op
-from abreast._split.pieces import Frame
+from abreast._split.pieces import PieceRunner
 from abreast._split.tensor import Split
 
-#: From each piece's gradient to that of the whole.
+#: Makes the gradient of a split tensor from those of its pieces.
 Builder = Callable[[Sequence[Tensor | None]], Split | None]
 
 
@@ -28,11 +28,11 @@ def parts_like(op: Op, x: Tensor, value: Tensor) -> list[Tensor]:
     if x.axis is None:
         device = x.pieces[0].device
         return [value.gathered_for(op.name, device) if isinstance(value, Split) else send(value, device)]
-    return list(Frame(op, x.group, x.partition).cut(value, x.axis))
+    return list(PieceRunner(op, x.group, x.partition).cut(value, x.axis))
 
 
 def gradient_parts(op: Op, x: Tensor, grad: Tensor) -> list[Tensor]:
-    """From the gradient of the whole to that of each piece."""
+    """The gradient for each piece of `x`, given that of `x`."""
     parts, scale = parts_like(op, x, grad), scale_of(x)
     return parts if scale == 1 else [part * scale for part in parts]
 
@@ -42,7 +42,7 @@ def scale_of(x: Tensor) -> int:
 
 
 def gradient_builder(x: Split) -> Builder:
-    """A piece that took no part has zeros. The builder does not keep `x` alive."""
+    """The `Builder` for `x`, which does not keep `x` alive. A piece with no gradient gets zeros."""
     build, blanks = x.rebuilder(), [(piece.shape, piece.dtype, piece.device) for piece in x.pieces]
     scale, correct = scale_of(x), x.group.true_gradient if x.axis is None else None
 
@@ -58,14 +58,14 @@ def gradient_builder(x: Split) -> Builder:
 
 
 def cut_like(builder: Builder, grads: Sequence[Tensor | None], changed: Tensor) -> list[Tensor]:
-    """The pieces' gradients, once a hook has changed that of the whole."""
+    """The pieces' gradients, after a hook has replaced the joined gradient by `changed`."""
     like = builder(grads)
     assert like is not None
     return gradient_parts(Op(Tensor.register_hook, (), {}, like.transform()), like, changed)
 
 
 def standing_for(x: Split, copy: Tensor) -> Tensor:
-    """Return `copy`, just gathered from `x`. It gets the gradient of `x`, also from uses that it had no part in."""
+    """Return `copy`, just gathered from `x`. Its hooks and `.grad` will show the gradient of all uses of `x`."""
     if copy.grad_fn is None or copy is x.pieces[0]:
         return copy
     builder, device = gradient_builder(x), copy.device
@@ -76,15 +76,15 @@ def standing_for(x: Split, copy: Tensor) -> Tensor:
 
 
 def rewritten_from(source: Tensor, copy: Tensor) -> None:
-    """Note that a write has been carried from `source` to `copy`, which from here on has the gradient of the former."""
+    """A write has been carried from `source` to `copy`. From now on, `copy` shows the gradient of `source`."""
     if not isinstance(source, Split):
         taken_for(copy, source)
-    elif source.group.is_local:
+    elif source.group.is_one_process:
         standing_for(source, copy)
 
 
-class Meeting(torch.autograd.Function):
-    """The identity on all pieces, so that their gradients meet in one node. A piece that was not used gets zeros."""
+class JointIdentity(torch.autograd.Function):
+    """The identity on all pieces, as one node. Backward gives their gradients, zeros for an unused one, to `visit`."""
 
     @staticmethod
     def forward(ctx: Any, visit: Callable[..., Any], *pieces: Tensor) -> tuple[Tensor, ...]:

@@ -19,13 +19,13 @@ from abreast._state.seeds import own_draws
 
 
 class Group:
-    """Slot i is on `devices[i]`. Whole tensors live on `home`, the first. All that is here is differentiable.
+    """Slot i is on `devices[i]`, and `home` is the first. All the methods are differentiable.
 
     Rules reach other slots through these methods alone, so a subclass can put each slot in a process of its own.
     """
 
     #: Whether this process holds every slot. If not, each split tensor has one piece here, which may have no rows.
-    is_local = True
+    is_one_process = True
     #: The gradient that autograd gives a piece is this many times the true one.
     gradient_scale = 1
 
@@ -40,7 +40,7 @@ class Group:
         return partition.slots or (0,)
 
     def has_empty_piece(self, partition: Partition) -> bool:
-        return len(partition.slots) < (1 if self.is_local else self.size)
+        return len(partition.slots) < (1 if self.is_one_process else self.size)
 
     def draws(self, slot: int, *, maybe_unused: bool = False) -> AbstractContextManager[None]:
         """The context for a piece's random draws. See `own_draws`."""
@@ -55,18 +55,18 @@ class Group:
         return grad
 
     def correct_gradients(self, result: Any) -> Any:
-        """Return `result`. The code that made its whole tensors will get their true gradients in backward."""
+        """Return `result`. In backward, the nodes that made its whole tensors will get their true gradients."""
         return result
 
     def before_mixing(self, name: str) -> None:
-        """Told that the operation `name` is about to gather rows, or to single one out. A subclass may refuse."""
+        """Called before the operation `name` gathers rows, or takes a single one. A subclass may raise."""
 
     def run_whole(self, op: Op, whole: Op, opaque: bool) -> Any:
         """Run `whole`, which is `op` with plain tensors in the place of split ones."""
         return whole.run()
 
     def run_piece(self, op: Op, run: Callable[[Op], Any]) -> Any:
-        """Have `run` do `op`, which is code that `per_device` vouches for, on one slot's plain tensors."""
+        """Have `run` do `op`, which is code that is marked `per_device`, on one slot's plain tensors."""
         return run(op)
 
     def scatter(self, tensor: Tensor, axis: int, partition: Partition, transform: Any) -> list[Tensor]:
@@ -91,7 +91,7 @@ class Group:
         return self.stacked(partials).sum(0, dtype=partials[0].dtype)
 
     def counted(self, partition: Partition, counts: Sequence[int]) -> Partition:
-        """The simple `partition`, with each slot's rows changed to its entry in `counts`."""
+        """`partition`, which has one run for each slot, with each slot's number of rows taken from `counts`."""
         rows = dict(zip(self.slots(partition), counts, strict=True))
         return Partition.of((slot, rows[slot]) for slot, _ in partition.runs)
 
@@ -110,7 +110,7 @@ def dense_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _order(partition: Partition) -> Tensor:
-    """The whole's rows, in the order in which the pieces hold them."""
+    """The indices of all rows, in the order in which the pieces hold them."""
     return torch.tensor(partition.owners, device="cpu").argsort(stable=True)
 
 

@@ -1,4 +1,4 @@
-"""Code that abreast cannot see into. It gets whole tensors, unless `per_device` vouches that rows don't interact."""
+"""`per_device`: code that abreast cannot see into gets whole tensors, unless this marks it as fit for pieces."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from abreast._dispatch.stack import SPLIT, no_modes
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
-from abreast._split.pieces import Frame
+from abreast._split.pieces import PieceRunner
 from abreast._split.replicas import Assigned, MarkedCall, assign_all
-from abreast._split.tensor import Split, is_spread
+from abreast._split.tensor import Split, is_scattered
 from abreast._split.writes import wrote
 from abreast._state.tree import TreeMap, leaves
 
@@ -98,21 +98,23 @@ def run_marked(op: Op, name: str, module: nn.Module | None) -> Any:
                 f"its BatchNorm {path!r} mixes the rows of the batch. Mark only the parts of it before and after "
                 "that layer."
             )
-    lead = next(filter(is_spread, marked.splits), None)
+    lead = next(filter(is_scattered, marked.splits), None)
     # A plain tensor of the batch's length may or may not have a row for each sample. A guess could change the answer.
     unclear = lead is not None and any(
-        x.partition.total != lead.partition.total if is_spread(x) else lead.partition.total in x.shape[lead.axis :][:1]
+        x.partition.total != lead.partition.total
+        if is_scattered(x)
+        else lead.partition.total in x.shape[lead.axis :][:1]
         for x in operands
         if not isinstance(x, nn.Parameter)
     )
     if lead is None or unclear or lead.group.has_empty_piece(lead.partition):
         return fallback(op.like(partial(_on_whole, marked)), name=name, opaque=True)
-    frame = Frame(op, lead.group, lead.partition)
-    columns = {id(x): frame.cut(x, x.axis) if is_spread(x) else frame.replicate(x, opaque=True) for x in operands}
+    runner = PieceRunner(op, lead.group, lead.partition)
+    columns = {id(x): runner.cut(x, x.axis) if is_scattered(x) else runner.replicate(x, opaque=True) for x in operands}
     versions = {key: list(map(_torch.version, column)) for key, column in columns.items()}
     results: list[Any] = []
-    assigned: list[Assigned] = [{} for _ in frame.slots]
-    for index, slot in enumerate(frame.slots):
+    assigned: list[Assigned] = [{} for _ in runner.slots]
+    for index, slot in enumerate(runner.slots):
         args, kwargs = TreeMap(lambda x, index=index: columns[id(x)][index])((op.args, op.kwargs))  # type: ignore[misc]
         results.append(_on_slot(marked, op.like(args=args, kwargs=kwargs), lead.group, slot, assigned[index]))
     for x in operands:
@@ -123,8 +125,8 @@ def run_marked(op: Op, name: str, module: nn.Module | None) -> Any:
                     "value instead."
                 )
             wrote(op.transform, x)
-    result = marked.join_results(frame, lead, results)
-    assign_all(assigned, partial(marked.join_attribute, frame, lead))
+    result = marked.join_results(runner, lead, results)
+    assign_all(assigned, partial(marked.join_attribute, runner, lead))
     return result
 
 

@@ -1,8 +1,8 @@
-"""Keeps a backward pass for some parameters from disturbing the others in their bucket.
+"""A backward pass for only some of the parameters in a bucket, as in `loss.backward(inputs=[head.weight])`.
 
-A bucket is one node of the graph. Asked for the gradient of one member, autograd therefore runs, and frees, all that
-leads to any member. So such a pass keeps the graph, and passes over the Functions and hooks that one device would not.
-Later calls put the parameters that it asked for in buckets of their own.
+A bucket is one node of the graph. Asked for the gradient of one of its parameters, autograd runs and frees every node
+that leads to any of them. The nodes that one device would not run are called needless here. Such a pass keeps the
+graph, and skips their Functions and hooks. Later calls give the parameters that it asked for buckets of their own.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from abreast._autograd.passes import current_pass
 _BUCKET = "abreast.bucket"  # A key of `node.metadata`.
 
 _buckets: weakref.WeakValueDictionary[int, _Bucket] = weakref.WeakValueDictionary()
-_companies = WeakIdKeyDictionary()
+_labels = WeakIdKeyDictionary()
 _retaining = WeakIdKeyDictionary()
 #: For each running pass, its needless nodes, and those of them whose output it is asked for.
 _passes: dict[int, tuple[set[Any], set[Any]]] = {}
@@ -33,15 +33,15 @@ _numbers = itertools.count(1)
 
 
 class _Bucket:
-    """Lives as long as its node, which keeps the members alive too."""
+    """The ids of a bucket's parameters. It lives as long as its node, which keeps those parameters alive."""
 
     def __init__(self, members: Sequence[Tensor]) -> None:
         self.members = list(map(id, members))
 
 
-def company_of(tensor: Tensor) -> int:
-    """Equal for parameters that have always been asked for together."""
-    return _companies.get(tensor, 0)
+def bucket_label(tensor: Tensor) -> int:
+    """A number that is equal for parameters whose gradients have always been asked for together."""
+    return _labels.get(tensor, 0)
 
 
 def note_bucket(node: Any, members: Sequence[Tensor]) -> None:
@@ -52,6 +52,7 @@ def note_bucket(node: Any, members: Sequence[Tensor]) -> None:
 
 
 def note_retaining(pieces: Sequence[Tensor]) -> None:
+    """`retain_grad` has been called on these. A needless node must not add to their `.grad`."""
     _retaining.update(dict.fromkeys(pieces))
 
 
@@ -71,7 +72,7 @@ def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
     for bucket in mixed:
         number = next(_numbers)
         for leaf in (asked[key] for key in asked.keys() & bucket.members):
-            _companies[leaf] = number
+            _labels[leaf] = number
     asked_nodes = set(graph.nodes_of(request.inputs))
     needless = _needless(graph.nodes_of(request.roots), asked_nodes, set(asked))
     if (now := current_pass()) is not None:

@@ -1,7 +1,7 @@
 """Which slot holds each row of the split axis. Pure arithmetic, with no tensors.
 
-A partition is a list of runs, (slot, length), in the order of the whole axis. A slot's piece holds that slot's rows in
-the same order, so a slice of the whole is a slice of each piece, and joining wholes joins their pieces:
+A partition is a list of runs, (slot, length), in the order of the rows. A slot's piece holds that slot's rows in the
+same order, so slicing a split tensor slices each piece, and joining split tensors joins their pieces:
 
     5 rows on 2 slots                     0 0 0 1 1              (0, 3) (1, 2)
     cat([x, x]), or [2, 5] flattened      0 0 0 1 1 0 0 0 1 1    (0, 3) (1, 2) (0, 3) (1, 2)
@@ -123,7 +123,7 @@ def reshaped(
         return None
     runs, _ = partition.period
     inner = math.prod(old[axis + 1 :])
-    cycle = inner * sum(length for _, length in runs)  # In elements, as is the grain.
+    cycle = inner * sum(length for _, length in runs)  # `cycle` and `grain` count elements.
     grain = inner * math.gcd(*(length for _, length in runs))
     for candidate, size in enumerate(new):
         row = math.prod(new[candidate + 1 :])

@@ -1,4 +1,4 @@
-"""What rules are made of: cut the operands to match a leading split tensor, run on each slot, and wrap the results.
+"""The steps of a rule: cut the operands to match one split tensor, the lead, run on each slot, and join the results.
 
 A rule puts `Pieces` in the place of each argument that differs between slots. Every other tensor is sent whole.
 """
@@ -19,7 +19,7 @@ from abreast._ops.operands import map_operands, rebuild
 from abreast._ops.signatures import dim_parameters
 from abreast._split.group import Group
 from abreast._split.partition import Partition
-from abreast._split.tensor import Split, aliased, from_pieces, is_spread
+from abreast._split.tensor import Split, aliased, from_pieces, is_scattered
 
 #: Decorators that register a rule. One of `rule` runs only if an operand is scattered, and one of `always` in any case.
 rule, always = Split.rules.family, partial(Split.rules.family, always=True)
@@ -29,8 +29,8 @@ class Pieces(list[Any]):
     """An argument's value on each slot."""
 
 
-class Frame:
-    """The slots that an operation runs on, and the rows that each has."""
+class PieceRunner:
+    """Runs an operation on each slot of `partition`. It cuts operands to those slots' rows, and joins the results."""
 
     __slots__ = ("group", "op", "partition", "slots")
 
@@ -44,12 +44,12 @@ class Frame:
         return self.group.has_empty_piece(self.partition)
 
     def shapes(self, shape: Sequence[int], axis: int) -> Pieces:
-        """The shape of each piece, for a whole of `shape` split on `axis`."""
+        """The shape of each piece of a tensor of `shape` that is split on `axis`."""
         before, after = tuple(shape[:axis]), tuple(shape[axis + 1 :])
         return Pieces([(*before, rows, *after) for rows in self.rows()])
 
     def cut(self, tensor: Tensor, axis: int) -> Pieces:
-        """Each slot's rows of `tensor`, along `axis`. Unless they were there already, they must not be written."""
+        """Each slot's rows of `tensor`, along `axis`. Unless it is split so already, these are read-only copies."""
         if isinstance(tensor, Split):
             if tensor.axis == axis and tensor.partition is self.partition and tensor.group is self.group:
                 tensor.used = True
@@ -78,14 +78,14 @@ class Frame:
         return self.cut(tensor, axis)
 
     def replicate(self, tensor: Tensor, *, opaque: bool = False) -> Pieces:
-        """All of `tensor`, on each slot. `opaque` code may write through `.data`, so it needs the tensor itself."""
+        """All of `tensor`, on each slot. `opaque` code may write through `.data`, so it gets no snapshot."""
         if isinstance(tensor, Split):
             tensor = self._plain(tensor, "sent whole to each device")
-        tensor, scope = self.group.shared(tensor, self.op.transform), self.op.transform
+        tensor, transform = self.group.shared(tensor, self.op.transform), self.op.transform
         devices = [self.group.devices[slot] for slot in self.slots]
         if opaque:
-            return Pieces([scope.replica(tensor, device) for device in devices])
-        return Pieces(scope.replicas(tensor, devices, self.op))
+            return Pieces([transform.replica(tensor, device) for device in devices])
+        return Pieces(transform.replicas(tensor, devices, self.op))
 
     def _plain(self, tensor: Split, how: str) -> Tensor:
         if tensor.axis is None:
@@ -142,16 +142,16 @@ class Frame:
         return self.join(self.run(op, random=random), axis)
 
 
-def led_by(op: Op, lead: Any) -> tuple[Frame, int]:
-    """The frame of `lead`, and its split axis. Declines unless it is spread."""
+def runner_for(op: Op, lead: Any) -> tuple[PieceRunner, int]:
+    """The runner for the slots of `lead`, and its split axis. Declines unless it is scattered."""
     if not isinstance(lead, Split) or lead.axis is None:
         raise Decline
-    return Frame(op, lead.group, lead.partition), lead.axis
+    return PieceRunner(op, lead.group, lead.partition), lead.axis
 
 
 def leader(op: Op, candidates: Iterable[Any]) -> Split:
-    """The operand that the others are cut to match: the one that is written, or else the largest that is spread."""
-    found = [tensor for tensor in op.written() or candidates if is_spread(tensor)]
+    """The operand that the others are cut to match: the one that is written, or else the largest scattered one."""
+    found = [tensor for tensor in op.written() or candidates if is_scattered(tensor)]
     require(found)
     return found[0] if len(found) == 1 else max(found, key=Split.numel)  # type: ignore[return-value, arg-type]
 
@@ -161,15 +161,15 @@ def rowwise(op: Op, axis: int | None = None, *, random: bool = False, takes_empt
 
     `takes_empty` is False for a kernel that goes wrong on a piece with no rows.
     """
-    frame, own = led_by(op, op.args[0])
-    if not takes_empty and frame.has_empty_piece():
+    runner, own = runner_for(op, op.args[0])
+    if not takes_empty and runner.has_empty_piece():
         raise Decline
-    op = op.like(args=(frame.cut(op.args[0], own), *op.args[1:]))
-    return frame.join(frame.run(op, random=random), own if axis is None else axis)
+    op = op.like(args=(runner.cut(op.args[0], own), *op.args[1:]))
+    return runner.join(runner.run(op, random=random), own if axis is None else axis)
 
 
-def first_spread(op: Op) -> tuple[Split, int]:
-    """The first argument and its split axis. Declines unless it is spread."""
+def first_scattered(op: Op) -> tuple[Split, int]:
+    """The first argument and its split axis. Declines unless it is scattered."""
     x = op.args[0] if op.args else None
     if not isinstance(x, Split) or x.axis is None:
         raise Decline
@@ -177,7 +177,7 @@ def first_spread(op: Op) -> tuple[Split, int]:
 
 
 def dims_of(dim: Any, ndim: int) -> list[int]:
-    """A `dim` argument as a list of axes. None and () mean all. Declines what torch should judge."""
+    """A `dim` argument as a list of axes. None and () mean all. Declines a bad one, so that torch raises its error."""
     dims = list(dim) if isinstance(dim, (tuple, list)) else [] if dim is None else [dim]
     require(all(type(each) is int and -ndim <= each < ndim for each in dims))
     return [each % ndim for each in dims] or list(range(ndim))

@@ -17,7 +17,7 @@ from abreast._dispatch.shell import Shell
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
 from abreast._split.group import Group
-from abreast._split.pieces import Frame
+from abreast._split.pieces import PieceRunner
 from abreast._split.tensor import Split
 from abreast._state.batch_axis import row_axes
 from abreast._state.join import Column, Join
@@ -33,7 +33,7 @@ Assigned = dict[tuple[nn.Module, str], Any]
 
 @dataclass
 class MarkedCall:
-    """A call of marked code. `module` is None for a function, and `splits` are the split tensors among the arguments."""
+    """A call of marked code. `module` is None for a function, and `splits` are its split arguments."""
 
     op: Op
     name: str
@@ -74,7 +74,7 @@ class MarkedCall:
         for (real, own), names in zip(pairs, changed, strict=True):
             assigned.update({(real, key): shadows.outward(own.get(key, Missing)) for key in names})
 
-    def join_results(self, frame: Frame, lead: Split, results: list[Any]) -> Any:
+    def join_results(self, runner: PieceRunner, lead: Split, results: list[Any]) -> Any:
         """One result from those of the slots. Each tensor in it must have a row for each row of `lead`."""
         repair = "Work it out outside the marked code."
 
@@ -83,25 +83,25 @@ class MarkedCall:
                 if isinstance(first, (int, float)) and len(set(map(repr, pieces))) > 1:
                     self.refuse(f"returned a number that differs between devices: {list(pieces)}. {repair}")
                 return first
-            if (axis := _row_axis(pieces, frame, lead)) is None:
+            if (axis := _row_axis(pieces, runner, lead)) is None:
                 self.refuse(
-                    f"from {frame.rows()} rows it returned shapes {[tuple(piece.shape) for piece in pieces]}. Each "
+                    f"from {runner.rows()} rows it returned shapes {[tuple(x.shape) for x in pieces]}. Each "
                     "result must keep a row for each row of the batch; reduce outside the marked code."
                 )
-            return frame.join(pieces, axis, self.splits)
+            return runner.join(pieces, axis, self.splits)
 
         def mismatch(values: Column) -> NoReturn:
             self.refuse(f"returned a {type(values[0]).__name__} with other items on each device. {repair}")
 
         return Join(join, mismatch)(results)
 
-    def join_attribute(self, frame: Frame, lead: Split, key: str, values: list[Any]) -> Any:
+    def join_attribute(self, runner: PieceRunner, lead: Split, key: str, values: list[Any]) -> Any:
         """An attribute with a row for each row is joined as a result is. Any other must be the same on all devices."""
         columns = [leaves(value, ResultMap) for value in values]
-        is_regular = len(values) == len(frame.slots) and len(set(map(len, columns))) == 1 and columns[0]
-        has_rows = is_regular and all(_row_axis(each, frame, lead) is not None for each in zip(*columns, strict=True))
+        is_regular = len(values) == len(runner.slots) and len(set(map(len, columns))) == 1 and columns[0]
+        has_rows = is_regular and all(_row_axis(each, runner, lead) is not None for each in zip(*columns, strict=True))
         if has_rows and not (len(values) > 1 and _are_same(columns)):
-            return self.join_results(frame, lead, values)
+            return self.join_results(runner, lead, values)
         if len({repr(value) for value in values if isinstance(value, (int, float))}) > 1 or not _are_same(columns):
             warn_once(
                 f"{self.name} is marked per_device, but its {key} came out differently on each device, and the first "
@@ -122,13 +122,13 @@ def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return {key: x for table in _torch.own_tensors(module) for key, x in table.items() if x is not None}
 
 
-def _row_axis(pieces: Sequence[Tensor], frame: Frame, lead: Split) -> int | None:
+def _row_axis(pieces: Sequence[Tensor], runner: PieceRunner, lead: Split) -> int | None:
     """The axis on which each of `pieces` has its slot's rows, if that is clear."""
-    axes = row_axes([piece.shape for piece in pieces], frame.rows())
+    axes = row_axes([piece.shape for piece in pieces], runner.rows())
     if lead.axis in axes:
         return lead.axis
     # A rank has one piece, and one shape cannot show that the rows have moved to another axis.
-    return axes[0] if len(axes) == 1 and lead.group.is_local else None
+    return axes[0] if len(axes) == 1 and lead.group.is_one_process else None
 
 
 def _are_same(columns: list[list[Tensor]]) -> bool:

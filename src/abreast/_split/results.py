@@ -20,16 +20,16 @@ from abreast._state.tree import leaves
 class Gatherer:
     """Gathers split tensors on `device`. One that is a view of another among `results` becomes a view of its copy.
 
-    `known` are split tensors that have a plain twin already, as an argument and a buffer do, with that twin.
+    `known` pairs split tensors with plain copies that exist already, as those of arguments and buffers do.
     """
 
     def __init__(self, results: Sequence[Tensor], device: torch.device, known: Sequence[tuple[Split, Tensor]]) -> None:
         self._device = device
-        self._copies = {id(x): (x, twin) for x, twin in known if twin.device == device}
+        self._copies = {id(x): (x, plain) for x, plain in known if plain.device == device}
         self._known = list(self._copies.values())
-        memories = [x.memory for x in results if isinstance(x, Split) and x.memory is not None]
+        alias_sets = [x.aliases for x in results if isinstance(x, Split) and x.aliases is not None]
         tensors = [x for x in (*(x for x, _ in self._copies.values()), *results) if isinstance(x, Split)]
-        self._bases = [x for x in tensors if x.memory in memories and _fills_its_memory(x)]
+        self._bases = [x for x in tensors if x.aliases in alias_sets and _fills_its_memory(x)]
         self._bases.sort(key=lambda x: (not x.requires_grad, _torch.is_view(x.pieces[0])))
 
     def __call__(self, x: Split) -> Tensor:
@@ -41,38 +41,39 @@ class Gatherer:
     def _gathered(self, x: Split) -> Tensor:
         if (view := self._mirrored(x)) is not None:
             return view
-        base = next((base for base in self._bases if base.memory is x.memory), x)
+        base = next((base for base in self._bases if base.aliases is x.aliases), x)
         if base is x or not _is_plain_view(x, base) or (copy := self(base)).stride() != base.meta.stride():
             copy = standing_for(x, x.full_tensor(self._device))
-            is_view = x.memory is not None and x.memory.base is not None and x.memory.base() is not x
-            if x.group.is_local and (x.is_parted_view or (is_view and x.hooks)):  # A write to a view unhooks it.
+            is_view = x.aliases is not None and x.aliases.base is not None and x.aliases.base() is not x
+            # On one device, a write to a view would remove its hooks.
+            if x.group.is_one_process and (x.is_copied_view or (is_view and x.hooks)):
                 watch_result(copy)
             return copy
         return _view_like(x, x.meta, copy)
 
     def without_copying(self, x: Split) -> Tensor:
-        """The plain twin of `x` or a view of one, so that writes go on reaching both. Failing that, `x` itself."""
+        """The known plain copy of `x`, or a view of one, so that writes go on reaching both. Failing that, `x`."""
         if id(x) in self._copies:
             return self._copies[id(x)][1]
-        for base, twin in self._known:
-            shares = x.memory is not None and x.memory is base.memory and _fills_its_memory(base)
-            if shares and _is_plain_view(x, base) and twin.stride() == base.meta.stride():
-                return self._copies.setdefault(id(x), (x, _view_like(x, x.meta, twin)))[1]
+        for base, plain in self._known:
+            shares = x.aliases is not None and x.aliases is base.aliases and _fills_its_memory(base)
+            if shares and _is_plain_view(x, base) and plain.stride() == base.meta.stride():
+                return self._copies.setdefault(id(x), (x, _view_like(x, x.meta, plain)))[1]
         return x if (view := self._mirrored(x)) is None else self._copies.setdefault(id(x), (x, view))[1]
 
     def _mirrored(self, x: Split) -> Tensor | None:
-        """If `x` is a plain view that the fallback took of an argument: that view of its plain twin."""
-        memory, piece = x.memory, x.pieces[0]
-        if memory is None or x.axis is not None or not isinstance(memory.source, Split):
+        """If the fallback made `x` as a view of an argument: the same view of the caller's tensor."""
+        aliases, piece = x.aliases, x.pieces[0]
+        if aliases is None or x.axis is not None or not isinstance(aliases.source, Split):
             return None
-        if isinstance(twin := self.without_copying(memory.source), Split):
+        if isinstance(plain := self.without_copying(aliases.source), Split):
             return None
         has_history = _torch.has_history(piece)
-        if has_history and (_is_watched(x) or x.is_parted_view or _torch.view_base(piece) is not memory.copy):
+        if has_history and (_is_watched(x) or x.is_copied_view or _torch.view_base(piece) is not aliases.copy):
             return None
-        if geometry(memory.copy) != (twin.shape, twin.stride(), 0) or not reads_as(piece, twin):
+        if geometry(aliases.copy) != (plain.shape, plain.stride(), 0) or not reads_as(piece, plain):
             return None
-        return _view_like(x, piece, twin)
+        return _view_like(x, piece, plain)
 
 
 def _view_like(x: Split, layout: Tensor, base: Tensor) -> Tensor:
@@ -112,7 +113,7 @@ def _attributes_among(modules: Sequence[nn.Module], results: Sequence[Tensor]) -
         (table, name, x)
         for table in tables
         for name, x in list(table.items())
-        if type(x) is Split and any(x is y or (x.memory is not None and x.memory is y.memory) for y in splits)
+        if type(x) is Split and any(x is y or (x.aliases is not None and x.aliases is y.aliases) for y in splits)
     ]
 
 
@@ -121,7 +122,7 @@ def _fills_its_memory(x: Split) -> bool:
 
 
 def _is_plain_view(x: Split, base: Split) -> bool:
-    """Whether `x` is a view of `base` whose gradient may pass by its own pieces, as no one has used or hooked them."""
+    """Whether `x` is a view of `base` that nothing has used or hooked, so that a view of its copy will do."""
     piece, root = x.pieces[0], _torch.view_base(x.pieces[0])
     if not aliased(x.meta, base.meta) or not reads_as(piece, base):
         return False

@@ -22,6 +22,11 @@ def place(module: nn.Module, devices: Sequence[torch.device], *, shard: bool) ->
     move(module, lambda tensor: owners.get(id(tensor), devices[0]))
 
 
+def adopt(module: nn.Module, devices: Sequence[torch.device], *, shard: bool) -> None:
+    """Move the tensors that a placed model has just been given to the first device. Shards stay where they are."""
+    move(module, lambda tensor: tensor.device if shard and tensor.device in devices else devices[0])
+
+
 def _shard_plan(module: nn.Module, devices: Sequence[torch.device]) -> dict[int, torch.device]:
     """A device for each parameter, by its id: the largest first, each to the device that has least.
 
@@ -58,7 +63,9 @@ _CROSS_DEVICES = frozenset(
 )
 
 
-def follow(op: Op, written: list[Tensor], shards: Sequence[torch.device], replica: Callable[..., Tensor]) -> Any:
+def run_across_shards(
+    op: Op, written: list[Tensor], shards: Sequence[torch.device], replica: Callable[..., Tensor]
+) -> Any:
     """Run `op`. If its operands are on several of `shards`, it runs where it writes, or else on the first."""
     devices = {tensor.device for tensor in op.tensors()}.intersection(shards)
     # `_foreach_add` and the fused optimizers take a list for `self`, and pair up their lists' items by device.

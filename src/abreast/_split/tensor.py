@@ -22,8 +22,8 @@ from abreast._split.partition import Partition
 
 
 class Split(Shell):
-    """Either spread, with a piece for each slot of `partition` along `axis`, or resident: `axis` is None, and one slot
-    holds all of it, as with `x[i]`. Both report the group's home as their device.
+    """It is scattered, with a piece for each slot of `partition` along `axis`; or it is on one slot, as `x[i]` is, and
+    `axis` is None. Both kinds report the group's home as their device.
     """
 
     level = SPLIT
@@ -35,7 +35,7 @@ class Split(Shell):
     partition: Partition
     axis: int | None
 
-    memory: Memory | None = None
+    aliases: AliasSet | None = None
     #: Whether an operation has read the pieces since they were last written. Gradient hooks need to know.
     used = False
     #: The `grad_fn` of the whole tensor that this one was split from, if it came from the fallback.
@@ -45,12 +45,12 @@ class Split(Shell):
     #: This tensor as it was before `unsqueeze_` or its kin. As in torch, a retained gradient keeps that shape.
     retaining: Split | None = None
     #: Whether this is a copy of a view that an autograd Function has returned.
-    is_parted_view = False
+    is_copied_view = False
     _meta: Tensor | None = None
 
     @property
     def meta(self) -> Tensor:
-        """A tensor with no data, and the strides that the whole would have. It decides what is a view."""
+        """A tensor with no data, and the strides that one device would have. They decide what is a view."""
         if self._meta is None:
             piece = max(self.pieces, key=Tensor.numel)
             if self.axis is None:
@@ -64,37 +64,37 @@ class Split(Shell):
     @property
     def argument(self) -> Tensor | None:
         """The caller's tensor, if this is an argument of the current call."""
-        memory = self.memory
-        if memory is None or memory.source is None or not isinstance(memory.copy, Split):
+        aliases = self.aliases
+        if aliases is None or aliases.source is None or not isinstance(aliases.copy, Split):
             return None
-        return memory.source if memory.copy.pieces[0] is self.pieces[0] else None
+        return aliases.source if aliases.copy.pieces[0] is self.pieces[0] else None
 
     def lines_up_with(self, other: Split) -> bool:
-        """Whether both are spread, and in the same way."""
+        """Whether both are scattered, and in the same way."""
         if self.axis is None or self.axis != other.axis:
             return False
         return self.partition is other.partition and self.group is other.group
 
-    def shared_memory(self) -> Memory:
-        if self.memory is None:
-            self.memory = Memory()
-            self.memory.base = weakref.ref(self)
-        return self.memory
+    def alias_set(self) -> AliasSet:
+        if self.aliases is None:
+            self.aliases = AliasSet()
+            self.aliases.base = weakref.ref(self)
+        return self.aliases
 
     def memory_owner(self) -> Any:
-        memory = self.shared_memory()
-        return memory if memory.source is None else memory.source
+        aliases = self.alias_set()
+        return aliases if aliases.source is None else aliases.source
 
     def viewing(self, base: Split, meta: Tensor | None = None) -> Split:
         """Record that this tensor's pieces are views of those of `base`."""
-        self.memory, self._meta = base.shared_memory(), meta
+        self.aliases, self._meta = base.alias_set(), meta
         return self
 
     def become(self, other: Split) -> Split:
-        self.memory = self._meta = self.node = self.hooks = self.retaining = None
+        self.aliases = self._meta = self.node = self.hooks = self.retaining = None
         with _torch.no_interception():
             was_inference = self.is_inference()
-        with torch.inference_mode(was_inference):  # A shell cannot change in that respect.
+        with torch.inference_mode(was_inference):  # A tensor cannot start or stop being an inference tensor.
             super().become(Split.make(other.shape, other.dtype, other.device))
         vars(self).update(vars(other))
         return self
@@ -108,7 +108,7 @@ class Split(Shell):
                     piece.sub_(piece.new_zeros((), requires_grad=True))
 
     def follow_write(self, view: Split) -> None:
-        """Give the rows that `view` leaves out a new history too, or their gradient would count earlier uses."""
+        """After a write to `view`, give the pieces that it leaves out a new `grad_fn` too, as one tensor would get."""
         own = dict(zip(self.slots, self.pieces, strict=True))
         root = own.get(view.slots[0])
         if self.axis is None or root is None or _torch.view_base(root) is not _torch.view_base(view.pieces[0]):
@@ -123,7 +123,7 @@ class Split(Shell):
     def rebuilder(self) -> Callable[[Sequence[Tensor]], Split]:
         if self.axis is None:
             group, slot = self.group, self.slots[0]
-            return lambda pieces: resident(group, slot, pieces[0])
+            return lambda pieces: on_one_slot(group, slot, pieces[0])
         return partial(from_pieces, self.group, self.axis, self.partition)
 
     def full_tensor(self, device: torch.device | None = None) -> Tensor:
@@ -133,30 +133,30 @@ class Split(Shell):
         return self.group.gather(self.pieces, self.axis, self.partition, device or self.device)
 
     def gathered_for(self, operator: str, device: torch.device | None = None) -> Tensor:
-        """`whole`, listed as a slow path. Lengths, indices and masks, which the host often reads, are not."""
+        """`full_tensor`, listed as a slow path unless it has integers or bools, which the host often has to read."""
         if self.axis is not None and (self.dtype.is_floating_point or self.dtype.is_complex):
             note_fallback(operator, f"gathered on {device or self.device}")
         return self.full_tensor(device)
 
 
-def is_spread(value: Any) -> bool:
+def is_scattered(value: Any) -> bool:
     return isinstance(value, Split) and value.axis is not None
 
 
 @cache
-def _keeping(kind: type[Tensor]) -> type[Split]:
+def _split_class_of(kind: type[Tensor]) -> type[Split]:
     """A split tensor that is also an instance of the user's subclass, with its methods."""
     return Split if issubclass(kind, torch.nn.Parameter) else type(f"Split{kind.__name__}", (Split, kind), {})
 
 
 def _shell(group: Group, piece: Tensor, shape: torch.Size) -> Split:
     kind = type(piece)
-    self = (Split if kind is Tensor else _keeping(kind)).make(shape, piece.dtype, group.home)
+    self = (Split if kind is Tensor else _split_class_of(kind)).make(shape, piece.dtype, group.home)
     self.group = group
     return self
 
 
-def resident(group: Group, slot: int, piece: Tensor) -> Split:
+def on_one_slot(group: Group, slot: int, piece: Tensor) -> Split:
     """A split tensor that is all on one slot."""
     self = _shell(group, piece, piece.shape)
     self.pieces, self.slots, self.axis = [piece], (slot,), None
@@ -164,10 +164,10 @@ def resident(group: Group, slot: int, piece: Tensor) -> Split:
 
 
 def from_pieces(group: Group, axis: int, partition: Partition, pieces: Sequence[Tensor]) -> Split:
-    """A split tensor with `pieces` on `group.slots(partition)`. It is resident if it has one slot in all."""
+    """A split tensor with `pieces` on `group.slots(partition)`. If that is one slot, it is not scattered."""
     slots, first = group.slots(partition), pieces[0]
-    if len(partition.slots) < 2 and group.is_local:
-        return resident(group, slots[0], first)
+    if len(partition.slots) < 2 and group.is_one_process:
+        return on_one_slot(group, slots[0], first)
     if group.mixed and any(piece.dtype != first.dtype for piece in pieces):
         raise RuntimeError(
             f"The pieces of a split tensor came out as {[piece.dtype for piece in pieces]} on {group.devices}. "
@@ -204,18 +204,18 @@ def geometry(tensor: Tensor) -> Any:
     return (tensor.shape, tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else None
 
 
-class Memory:
-    """Shared by split tensors whose pieces are views of each other. `memory.py` has the kinds that mirror a tensor."""
+class AliasSet:
+    """Stands for the memory that split tensors share if they are views of each other. See `writes` for mirrors."""
 
     #: The tensor that the first view was taken of.
     base: weakref.ref[Split] | None = None
-    #: The tensor that this memory is a copy of, though plain PyTorch would have a view; and that copy.
+    #: If these tensors mirror another: that tensor, and the copy of it that they are views of.
     source: Tensor | None = None
     copy: Any = None
-    #: The memories that are such copies of this one.
+    #: The alias sets that mirror this one.
     mirrors: Sequence[weakref.ref[Any]] = ()
 
-    def changed(self, transform: Any, origin: Memory | None = None) -> None:
+    def changed(self, transform: Any, origin: AliasSet | None = None) -> None:
         """Carry a write to every mirror but `origin`, where it came from."""
         for reference in self.mirrors:
             if (mirror := reference()) is not None and mirror is not origin:

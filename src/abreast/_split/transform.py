@@ -1,4 +1,4 @@
-"""A DataParallel call: what happens to operations that have no split argument."""
+"""The transform of a DataParallel call. Beyond the rules, it splits plain batches and serves sharded parameters."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.rules import plain
 from abreast._split.tensor import Split, scattered
-from abreast._split.writes import Mirror, MirroredMemory, moved, plain_buffer
+from abreast._split.writes import Mirror, MirroredAliases, moved, plain_buffer
 from abreast._state.tree import leaves
 
 
 class SplitTransform(SplitBase):
     """`batch` is the batch's size, if known, and `dim` its axis."""
 
-    #: False where split tensors would not do. Everything then runs whole, on the home device.
+    #: False if the call cannot work on split tensors. Everything then runs on the home device.
     splits = True
     #: Whether each rank has passed only its own rows, under `batch="local"`.
     has_local_rows = False
@@ -37,7 +37,7 @@ class SplitTransform(SplitBase):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """`active`, and nothing is kept afterwards."""
+        """`active`, for a call or a recomputation. As the block ends, it drops its caches and mirrors."""
         _torch.on_buffer_registration(plain_buffer)
         self.shards, self.gathers_buffers = self.group.devices if self.sharded else (), True
         try:
@@ -45,9 +45,9 @@ class SplitTransform(SplitBase):
                 yield
             self.copies.update_saved()
         finally:
-            for memory in (memory for memories in self.arguments.values() for memory in memories):
-                if not isinstance(memory, Mirror):
-                    memory.leave()
+            for aliases in (aliases for alias_sets in self.arguments.values() for aliases in alias_sets):
+                if not isinstance(aliases, Mirror):
+                    aliases.leave()
             self.arguments.clear()
             self.copies.clear()
         for message, where in self.refused:
@@ -57,8 +57,8 @@ class SplitTransform(SplitBase):
     def argument(self, tensor: Tensor, axis: int) -> Split:
         """The caller's tensor, split. For the length of the call, a write to either reaches the other."""
         x = scattered(self, self.group, tensor, axis, self.partition(self.group, tensor.shape[axis]))
-        x.memory = MirroredMemory(tensor, x.with_parts(x.pieces))
-        self.arguments.setdefault(_torch.storage_id(tensor), []).append(x.memory)
+        x.aliases = MirroredAliases(tensor, x.with_parts(x.pieces))
+        self.arguments.setdefault(_torch.storage_id(tensor), []).append(x.aliases)
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             vars(x).update({name: value for name, value in vars(tensor).items() if not hasattr(x, name)})
         return x
@@ -74,13 +74,13 @@ class SplitTransform(SplitBase):
     def opaque(self, op: Op, owner: Any) -> Any:
         if any(isinstance(x, Split) for x in op.tensors()):
             return opaque_on_splits(op, owner)
-        if self.group.is_local:
+        if self.group.is_one_process:
             op = watched(op, owner)
         if self.shards and not is_built_in(owner) and len({x.device for x in op.tensors()} & {*self.shards}) > 1:
-            return super().opaque(op.like(self._at_home, (op,), {}), owner)
+            return super().opaque(op.like(self._run_at_home, (op,), {}), owner)
         return super().opaque(op, owner)
 
-    def _at_home(self, op: Op) -> Any:
+    def _run_at_home(self, op: Op) -> Any:
         """Run opaque code on sharded parameters, and carry over what it writes to their copies."""
         away = {id(x): x for x in op.tensors() if x.device in self.shards and x.device != self.group.home}
         copies = {key: moved(x, self.group.home) for key, x in away.items()}
@@ -98,15 +98,15 @@ class SplitTransform(SplitBase):
         return super().nested(op)
 
     def maker(self) -> Callable[[], SplitTransform]:
-        """Makes calls with this one's settings, and does not keep this one alive."""
+        """Makes transforms with this one's settings, and does not keep this one alive."""
         return partial(SplitTransform, self.group, self.batch, self.dim, self.sharded)
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
         anew, waited, splits, aranges = self.maker(), self.waited, self.splits, dict(self.aranges)
 
         def again() -> AbstractContextManager[None]:
-            call = anew()
-            call.waited, call.splits, call.aranges = waited, splits, dict(aranges)
-            return call.running()
+            transform = anew()
+            transform.waited, transform.splits, transform.aranges = waited, splits, dict(aranges)
+            return transform.running()
 
         return again

@@ -1,4 +1,8 @@
-"""Writes to split tensors, and to the copies that the model takes for another tensor, reach all that they should."""
+"""Keeps tensors equal that would share memory on one device, but are copies here.
+
+A copy that stands for a tensor, or for a view of one, is called its mirror: a split argument mirrors the caller's
+tensor. A write to either is carried to the other at once.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,14 @@ from abreast._dispatch.shell import version_of
 from abreast._dispatch.stack import no_modes
 from abreast._explain.report import warn_once
 from abreast._split.gradients import rewritten_from, standing_for
-from abreast._split.tensor import Memory, Split, geometry
+from abreast._split.tensor import AliasSet, Split, geometry
 
 if TYPE_CHECKING:
     from abreast._split.base import SplitBase
 
 _HOOKED_VIEW = (
     "The model writes to an argument that is a view and has a gradient hook. On one device, the gradient of the "
-    "written values would pass that hook by, and here the hook gets it. Pass a clone() of the view, and hook that."
+    "written values would not reach that hook, but here it does. Pass a clone() of the view, and hook that."
 )
 _ARGUMENT_LEFT = (
     "This tensor shared its memory with an argument of a call that has ended, and this write does not reach that "
@@ -36,7 +40,7 @@ def _data(x: Tensor) -> Tensor:
 
 
 def assign(transform: SplitBase, target: Tensor, source: Tensor, *, unseen: bool = False) -> None:
-    """`target.copy_(source)` for any mix of split and plain tensors, with no word to their aliases.
+    """`target.copy_(source)` for any mix of split and plain tensors. It does not update mirrors.
 
     If `unseen`, it goes through `.data`, so that autograd neither records it nor refuses a tensor that it has saved.
     """
@@ -60,14 +64,13 @@ def assign(transform: SplitBase, target: Tensor, source: Tensor, *, unseen: bool
         part.copy_(value)
 
 
-class MirroredMemory(Memory):
-    """The memory of a copy that stands for a view of `source`. A write to either side is carried over at once.
+class MirroredAliases(AliasSet):
+    """The aliases of `copy`, which mirrors `source`: a split argument, or a gathered copy that a view was taken of.
 
-    That is so for the arguments of a call, and for views from the fallback. `copy` must not refer to this object, or
-    only the garbage collector could free them.
+    `copy` must not refer to this object, or only the garbage collector could free them.
     """
 
-    #: Of the source and the copy, when they last agreed. A write that leaves its version alone went through `.data`.
+    #: The versions of the source and the copy when they last agreed. A write through `.data` changes neither.
     versions: tuple[int, int]
     #: The base of the argument that this mirrored, once its call has ended.
     left: weakref.ref[Tensor] | None = None
@@ -80,11 +83,11 @@ class MirroredMemory(Memory):
         self.source = source
         self.note_versions()
         if isinstance(source, Split):
-            parent = source.shared_memory()
+            parent = source.alias_set()
             parent.mirrors = [*(mirror for mirror in parent.mirrors if mirror()), weakref.ref(self)]
 
     def leave(self) -> None:
-        """Stop mirroring an argument, which must not outlive its call for the sake of a copy."""
+        """Stop mirroring an argument as its call ends, so that a copy which the model keeps does not keep it alive."""
         if self.source is not None and not isinstance(self.source, Split):
             self.left = weakref.ref(_torch.view_base(self.source))
         self.source = self.copy = None
@@ -104,52 +107,52 @@ class MirroredMemory(Memory):
         assign(transform, target, written, unseen=unseen)
         if is_recorded and written.requires_grad:
             rewritten_from(written, target)
-        if is_view and to_source and isinstance(written, Split) and written.group.is_local:
-            with _torch.uncounted_writes(tuple(written.pieces)):  # Later uses then lead to the base of the view.
+        if is_view and to_source and isinstance(written, Split) and written.group.is_one_process:
+            with _torch.uncounted_writes(tuple(written.pieces)):  # Later uses of the copy then reach the view's base.
                 assign(transform, written, target)
         self.note_versions()
 
-    def changed(self, transform: SplitBase, origin: Memory | None = None) -> None:
+    def changed(self, transform: SplitBase, origin: AliasSet | None = None) -> None:
         """Carry a write to every mirror but `origin`, where it came from."""
         if self.left is not None and self.left() is not None:
             warn_once(_ARGUMENT_LEFT, category=UserWarning)
         if isinstance(self.source, Split):
-            if self.source.memory is not origin:
+            if self.source.aliases is not origin:
                 self._carry(transform, to_source=True)
-                self.source.shared_memory().changed(transform, origin=self)
+                self.source.alias_set().changed(transform, origin=self)
         elif self.source is not None and origin is not self:
             self._carry(transform, to_source=True)
             transform.wrote(self.source, origin=self)
         super().changed(transform, origin)
 
-    def refresh(self, transform: SplitBase, origin: Memory | None = None) -> None:
+    def refresh(self, transform: SplitBase, origin: AliasSet | None = None) -> None:
         """Follow a write to the source."""
         self._carry(transform, to_source=False)
         self.changed(transform, origin or self)
 
 
 def wrote(transform: SplitBase, tensor: Tensor) -> None:
-    """Must follow every write, so that all copies that stand for the tensor's memory follow it."""
+    """Call this after every write, to carry it to the mirrors of `tensor`."""
     if isinstance(tensor, Split):
-        if torch.is_grad_enabled():  # Its history starts anew.
-            tensor.used, tensor.node, tensor.hooks = tensor.memory is not None, None, None
-        if tensor.memory is None:
+        if torch.is_grad_enabled():  # The write gives it a new `grad_fn`, with no uses and no hooks.
+            tensor.used, tensor.node, tensor.hooks = tensor.aliases is not None, None, None
+        if tensor.aliases is None:
             return
-        if torch.is_grad_enabled() and tensor.memory.base is not None and (base := tensor.memory.base()) is not None:
+        if torch.is_grad_enabled() and tensor.aliases.base is not None and (base := tensor.aliases.base()) is not None:
             base.track_evenly()
             base.follow_write(tensor)
-        elif torch.is_grad_enabled() and isinstance(argument := getattr(tensor.memory, "copy", None), Split):
+        elif torch.is_grad_enabled() and isinstance(argument := getattr(tensor.aliases, "copy", None), Split):
             argument.follow_write(tensor)
     # A write through `.data` or `detach()` must not enter the history of the aliases either.
     with torch.set_grad_enabled(torch.is_grad_enabled() and tensor.requires_grad):
         if isinstance(tensor, Split):
-            tensor.shared_memory().changed(transform)
+            tensor.alias_set().changed(transform)
         else:
             transform.wrote(tensor)
 
 
-class Mirror(MirroredMemory):
-    """Carries writes between `source` and a plain `copy`, for as long as someone else keeps the copy."""
+class Mirror(MirroredAliases):
+    """Mirrors `source` with a plain `copy`, such as a moved argument or a gathered buffer, which it holds weakly."""
 
     def __init__(self, source: Tensor, copy: Tensor) -> None:
         self._copy, self._geometry, self._storage = weakref.ref(copy), geometry(copy), _torch.storage_id(copy)
@@ -163,24 +166,24 @@ class Mirror(MirroredMemory):
             return None
         return copy if geometry(copy) == self._geometry else copy.as_strided(*self._geometry)
 
-    def watch(self, scope: SplitBase) -> None:
+    def watch(self, transform: SplitBase) -> None:
         """Have `transform` report each write to either side."""
         assert self.source is not None
-        scope.mirrors[self._storage] = self
+        transform.mirrors[self._storage] = self
         if not isinstance(self.source, Split):
-            scope.arguments.setdefault(_torch.storage_id(self.source), []).append(self)
+            transform.arguments.setdefault(_torch.storage_id(self.source), []).append(self)
 
-    def changed(self, transform: SplitBase, origin: Memory | None = None) -> None:
+    def changed(self, transform: SplitBase, origin: AliasSet | None = None) -> None:
         if self.copy is not None:
             super().changed(transform, origin)
 
-    def refresh(self, transform: SplitBase, origin: Memory | None = None) -> None:
+    def refresh(self, transform: SplitBase, origin: AliasSet | None = None) -> None:
         if self.copy is not None:
             super().refresh(transform, origin)
             transform.wrote(self.copy, origin=self)
 
     def catch_up(self, transform: SplitBase, written: bool = False) -> bool:
-        """Carry over a write that the version shows, or that the caller knows of. Says whether there was one."""
+        """Carry a write to the source, if the copy's version shows one or `written` says so. Returns whether it did."""
         source, copy = self.source, self.copy
         if source is None or copy is None or (_torch.version(copy) == self.versions[1] and not written):
             return False
@@ -189,7 +192,7 @@ class Mirror(MirroredMemory):
         return True
 
     def track(self) -> None:
-        """The model has made the copy require a gradient. The flag is the caller's to see, and so is the gradient."""
+        """The model has called `requires_grad_` on the copy. Set that on the source, and let the gradient reach it."""
         source, copy = self.source, self._copy()
         if source is not None and copy is not None and copy.is_leaf and copy.requires_grad and source.is_leaf:
             with recording():
@@ -199,19 +202,19 @@ class Mirror(MirroredMemory):
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor` on `device`. A copy counts its writes, even in inference mode."""
+    """`tensor` on `device`. The version of a copy counts writes even in inference mode."""
     recorded = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(recorded):
         return sent(tensor, device)
 
 
 def plain_buffer(module: nn.Module, name: str, value: Any) -> Tensor | None:
-    """A hook for the registration of buffers. A split tensor never gets in, so no checkpoint can meet one."""
-    scope = Split.transform()
-    if not isinstance(value, Split) or not scope.gathers_buffers:
+    """The hook that gathers a split tensor as it becomes a buffer, so that no checkpoint holds one."""
+    transform = Split.transform()
+    if not isinstance(value, Split) or not transform.gathers_buffers:
         return None
     with no_modes():
         buffer = standing_for(value, value.full_tensor())
-        scope.mirrors = {key: mirror for key, mirror in scope.mirrors.items() if mirror.copy is not None}
-        Mirror(value, buffer).watch(scope)
+        transform.mirrors = {key: mirror for key, mirror in transform.mirrors.items() if mirror.copy is not None}
+        Mirror(value, buffer).watch(transform)
     return buffer

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._devices import Device, as_device, as_devices, move
+from abreast._devices import Device, as_device, as_devices
 from abreast._distributed.fsdp import refuse
-from abreast._distributed.ranks import Ranks, check_batch, check_model, group_for
+from abreast._distributed.ranks import Ranks, check_batch, group_for, own_devices
 from abreast._split.arguments import Arguments, check_dims
 from abreast._split.call import Call
 from abreast._split.group import group_of
-from abreast._split.shards import place
+from abreast._split.shards import adopt, place
 from abreast._split.transform import SplitTransform
 from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.multi_device import MultiDeviceWrapper
@@ -36,7 +36,7 @@ class DataParallel(MultiDeviceWrapper):
         output_device: Where results go. By default, the first device.
         dim: The batch axis of the arguments.
         dims: The batch axis of particular arguments, by name, or None for one that is not to be split.
-        gather: If False, results stay split, so that the loss is spread too.
+        gather: If False, results stay split, so that the loss is split too.
         shard: If True, each parameter, and so its gradient and optimizer state, lives on one of the devices.
             Under torchrun this is FSDP2.
         batch: Under torchrun, whether each rank passes the "whole" batch or its "local" rows.
@@ -63,12 +63,7 @@ class DataParallel(MultiDeviceWrapper):
             raise TypeError(f"dim is the batch axis, an int, but got {dim!r}. For an axis per argument, use dims=.")
         check_batch(batch)
         self._own(dim=dim, _dims=check_dims(dims, self._wrapped), _gather=gather, _shard=shard, _batch=batch)
-        group = group_for(None if device_ids is None else devices)
-        if group is not None and group.size > 1:
-            check_model(self._wrapped, shard=shard)
-        if group is not None and (group.size > 1 or device_ids is None):
-            output = group.home if output in devices else output
-            devices = [group.home]
+        devices, output = own_devices(self._wrapped, devices, output, are_named=device_ids is not None, shard=shard)
         self._own(device_ids=devices, output_device=output or devices[0])
         self._place()
         self._join()
@@ -113,9 +108,7 @@ class DataParallel(MultiDeviceWrapper):
         if self._ranks is not None and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             self._ranks.assigned[".".join((*path, name))] = value
         if isinstance(value, (nn.Module, nn.Parameter)) or name in module._buffers:
-            home = self._moved_to or self.device_ids[0]
-            keep = {home} if self._moved_to or not self._shard else set(self.device_ids)
-            move(module, lambda tensor: tensor.device if tensor.device in keep else home)
+            adopt(module, [self._moved_to] if self._moved_to else self.device_ids, shard=self._shard)
 
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = descend(self._wrapped, path)

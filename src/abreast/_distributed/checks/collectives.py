@@ -51,13 +51,13 @@ _FOLLOWED = ("all_reduce", "reduce", "all_gather", "gather")
 
 @cache
 def _gathers() -> dict[Any, str]:
-    """The functions that come to a split tensor as one operation."""
+    """The gathers that call `__torch_function__`, and so reach a split tensor as one operation."""
     names = ("all_gather", "all_gather_into_tensor", "all_gather_single", "gather")
     return {getattr(dist, name): name for name in names if hasattr(dist, name)}
 
 
 def follow(overcounts: Overcounts, op: Op, run: regions.Run) -> Any:
-    """Run an operation of the model. The collectives that are no single operation are left to `_gate`."""
+    """Run an operation of the model. Collectives that bypass `__torch_function__` go to `_gate` instead."""
     if (name := _functional_name(op)) is not None:
         is_overcount = _is_overcount(overcounts.world, name, op.tensors(), None)
         result = run(op)
@@ -95,7 +95,7 @@ def _refuse(name: str) -> None:
 
 
 def _is_overcount(world: World, name: str, inputs: list[Tensor], group: Any) -> bool:
-    """Whether all ranks put the same in. Raises if so, unless the result can be followed."""
+    """Whether all ranks pass the same values. If so it raises, unless `Overcounts` can follow the result."""
     objects = _torch.objects_in_flight()
     name += "_object" * bool(objects)
     if objects and all(isinstance(each, (str, bool, type(None))) for each in objects):
@@ -125,7 +125,7 @@ def _gate(method: str, run: Callable[[], Any], group: Any, arguments: tuple[Any,
     region = regions.innermost()
     if region is None or region is regions.UNCHECKED or _torch.backward_task() >= 0:
         return run()
-    if name == "send":  # Only two ranks are here, so values cannot be compared. But rows are the same on all.
+    if name == "send":  # Only two ranks take part, so their values cannot be compared. Only sending rows is refused.
         if region is regions.GATHERED or any(isinstance(x, Shell) for x in arguments[0]):
             _refuse(name)
         return run()

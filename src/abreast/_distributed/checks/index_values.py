@@ -14,7 +14,7 @@ from abreast._distributed.checks.operations import Lookup
 from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
 from abreast._split.partition import Partition
-from abreast._split.tensor import Split, is_spread
+from abreast._split.tensor import Split, is_scattered
 
 _MEANT = "say so by passing the tensor through abreast.gather, in the model, before it is used."
 
@@ -63,8 +63,8 @@ def _rows(lookup: Lookup, origin: Origin, is_table: bool) -> Partition | None:
     target = lookup.target
     if isinstance(target, Split) and target.axis == lookup.axis:
         return target.partition
-    # A plain table may be `eye(len(x))`, but tokens and positions, which have more axes, do not pick from that.
-    if isinstance(target, torch.nn.Parameter) or (is_table and (is_spread(target) or lookup.indices.ndim != 1)):
+    # A plain table such as `eye(len(x))` has the batch's rows. Indices with several axes are tokens or positions.
+    if isinstance(target, torch.nn.Parameter) or (is_table and (is_scattered(target) or lookup.indices.ndim != 1)):
         return None
     return next((partition for partition in origin.partitions if partition.total == lookup.size), None)
 
@@ -72,14 +72,15 @@ def _rows(lookup: Lookup, origin: Origin, is_table: bool) -> Partition | None:
 def check_lookup(operation: str, lookup: Lookup, origin: Origin, may_have_gathered: bool) -> None:
     """Refuse indices that all lie within their own rank's number of rows, or that number its groups from 0."""
     index, target = lookup.indices, lookup.target
-    # Until rows have been gathered, they are only on a split axis, or in a plain tensor that they are written to.
-    may_hold_rows = getattr(target, "axis", None) == lookup.axis or (lookup.writes and not is_spread(target))
+    # Before any gather, the batch's rows can only be on a split axis, or in a plain tensor that is being written.
+    may_hold_rows = getattr(target, "axis", None) == lookup.axis or (lookup.writes and not is_scattered(target))
     is_table = not may_hold_rows and not may_have_gathered
     rows = _rows(lookup, origin, is_table)
     if (rows is None and not lookup.pools) or (use := (origin.name, operation, user_line())) in origin.checked:
         return
     here: Tensor | None = index.pieces[0] if isinstance(index, Split) else index
-    if not is_spread(index) and origin.passed is not None:  # Some of all ranks' values would tell nothing.
+    # A selection from all ranks' values would not show how this rank counts.
+    if not is_scattered(index) and origin.passed is not None:
         here = None
     theirs = origin.exchange([*_summary(here, getattr(index, "axis", 0) or 0), *_summary(origin.passed)])
     can_tell = False
@@ -117,7 +118,7 @@ def _may_be_classes(lookup: Lookup, rows: Partition) -> bool:
 
 
 def _are_groups(values: list[_Values]) -> bool:
-    """With a row to each number they are more likely labels."""
+    """Whether the values number groups of rows. If every row has a number of its own, they are more likely labels."""
     return all(own.are_groups for own in values) and any(own.largest + 1 < own.length for own in values)
 
 
@@ -141,7 +142,7 @@ def error_if_local(operation: str, origin: Origin) -> ValueError | None:
     with _torch.no_interception():
         values, rank = origin.passed.tolist(), origin.world.rank
     counts = [partition.rows.get(rank, 0) for partition in origin.partitions]
-    # Two labels are too often 0 and 1.
+    # Two labels are often 0 and 1 by chance, so a permutation needs three values.
     is_permutation = len(values) > 2 and sorted(values) == list(range(len(values)))
     are_offsets = values[:1] == [0] and sorted(values) == values and len(values) > 1
     fits = [(is_permutation and n == len(values)) or (are_offsets and n == values[-1] != len(values)) for n in counts]

@@ -18,22 +18,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast._dispatch.stack import no_modes
 from abreast._distributed.checks.index_values import Origin, check_lookup, check_masks, error_if_local
-from abreast._distributed.checks.operations import MOVES, lookups, picked_rows, verb
+from abreast._distributed.checks.operations import MOVES, base_name, lookups, picked_rows
 from abreast._distributed.regions import Run, Watching
 from abreast._explain.report import user_line
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
-from abreast._split.backward import Unsplit
+from abreast._split.backward import PassiveTransform
 from abreast._split.partition import Partition
-from abreast._split.tensor import Split, is_spread
+from abreast._split.tensor import Split, is_scattered
 from abreast._state.tree import leaves
 
 _ARITHMETIC = frozenset("add sub mul div truediv floordiv floor_divide mod remainder fmod floor round abs".split())
-# After these the values cannot be followed, nor after a single one is taken, which Python may read.
+# Values cannot be followed into Python, nor through `argsort` or `diff`. Taking one element counts as reading it.
 _READING, _LOSING = ("tolist", "numpy", "array"), ("argsort", "diff")
 # The first result of these holds the values of their operand.
 _ORDERING = frozenset({"sort", "unique", "unique_consecutive"})
-# These take values from their first operand alone. The others say where, or like what.
+# These take values from their first operand alone. The other operands only give positions, a shape or a dtype.
 _FIRST_ONLY = frozenset(
     """
     getitem index_select masked_select masked_fill gather take_along_dim repeat_interleave
@@ -42,15 +42,15 @@ _FIRST_ONLY = frozenset(
 )
 
 
-class _OutsideACall(Unsplit):
+class _PassiveWithIndices(PassiveTransform):
     def shelled(self, op: Op) -> Any:
         return follow(op, self.run_rule)
 
 
 class SplitIndices(Split):
-    """A split tensor that has an origin. Being of a subclass, torch asks it first, also outside a call."""
+    """A split tensor that has an origin. Torch calls a subclass first, so it is checked outside a call too."""
 
-    idle = _OutsideACall
+    idle = _PassiveWithIndices
     origin: Origin | None = None
 
     def rebuilder(self) -> Callable[[Sequence[Tensor]], Any]:
@@ -92,7 +92,7 @@ def follow(op: Op, run: Run, has_gathered: bool | None = None, in_python: Python
 
     `has_gathered` says whether the call has gathered rows, and is None outside a call.
     """
-    operands, name = op.tensors(), verb(op)
+    operands, name = op.tensors(), base_name(op)
     if not any(map(origin_of, operands)):
         return run(op)
     with no_modes():
@@ -105,7 +105,7 @@ def follow(op: Op, run: Run, has_gathered: bool | None = None, in_python: Python
         check_masks(op.name, operands[0], first)
     result = run(op)
     takes_one = name in ("getitem", "select", "unbind") and any(not y.ndim for y in tensors_in(result)[:1])
-    if first is not None and is_spread(operands[0]):
+    if first is not None and is_scattered(operands[0]):
         if takes_one or name in ("max", "amax") or name in _ORDERING:
             first.counted.append(op.name)
         if name in _LOSING or (in_python is None and (takes_one or name in _READING)):
@@ -130,7 +130,7 @@ def _inherited(name: str, operands: list[Tensor]) -> Origin | None:
         return next(filter(None, map(origin_of, operands[:1] if name in _FIRST_ONLY else operands)), None)
     if name not in _ARITHMETIC or (origin := origin_of(operands[0])) is None:
         return None
-    # With other integers, or other rows, it is a new quantity: `arange(B) * T + lengths` counts through the batch.
+    # Combined with other integers or rows, it loses its origin: `arange(B) * T + lengths` is right as it is.
     if any(isinstance(x, Split) or (x.ndim and not x.is_floating_point()) or x.requires_grad for x in operands[1:]):
         return None
     return replace(origin, passed=None)
@@ -142,7 +142,7 @@ def run_opaque(op: Op, whole: Op) -> Any:
     for operand, plain in zip(operands, leaves((whole.args, whole.kwargs)), strict=False):
         if (origin := origin_of(operand)) is not None:
             set_origin(plain, origin)
-    # A backward that differentiates a closure by its arguments would not find these in it, as it has their copies.
+    # The Function gets copies of these. If its closure used the originals, their gradients would be lost.
     copied = {id(x) for x in operands if isinstance(x, Split) and x.requires_grad}
 
     def see(inner: Op, run: Run) -> Any:
@@ -174,7 +174,7 @@ class PythonIndices:
     def __init__(self, rows: Partition, dim: int) -> None:
         self.rows, self.dim = rows, dim
         self.error: Exception | None = None
-        # Whether the model has made a Python list of the rows, into which any index goes unseen.
+        # Whether the model has made a Python list of the rows. Indexing that list cannot be checked.
         self._is_listed = False
         # How often each line has picked each single row.
         self._picked: defaultdict[tuple[str, int], Counter[int]] = defaultdict(Counter)
@@ -183,7 +183,7 @@ class PythonIndices:
         """Operations on the integer arguments themselves pick no rows."""
         if (self.error is None and op.name != "unbind") or not op.args or origin_of(op.args[0]) is not None:
             return
-        name = verb(op)
+        name = base_name(op)
         picked = picked_rows(op, name, self.rows.total, self.dim)
         if self.error is None:
             self._is_listed |= picked is not None
@@ -199,7 +199,7 @@ class PythonIndices:
                         raise self.error
 
     def finish(self) -> None:
-        """A loop over the batch picks every row equally often."""
+        """Raise the error, unless the model picked every row equally often, as a loop over the batch does."""
         rows = range(self.rows.total)
         uneven = (len(counts) > 1 and len({counts[row] for row in rows}) > 1 for counts in self._picked.values())
         if self.error is not None and (self._is_listed or any(uneven)):

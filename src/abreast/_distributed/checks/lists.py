@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from abreast._distributed.checks.operations import picked_rows, verb
+from abreast._distributed.checks.operations import base_name, picked_rows
 from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
 from abreast._ops.op import Op
@@ -49,7 +49,7 @@ class SampleList:
         )
 
     def see(self, op: Op) -> None:
-        name = verb(op)
+        name = base_name(op)
         if name == "pad_sequence" and any(isinstance(x, Split) for x in op.tensors()):
             raise self.error("the model pads sequences to make a batch")
         if self.rows.rows.get(0) == self.length:
@@ -107,7 +107,8 @@ def check_arguments(
             if value is argument and id(value) not in given:  # It is `*args`.
                 continue
             own = [x for x in leaves(value) if id(x) in partitions]
-            # With no other rows to go by, samples of one shape cannot be told from views of one batch.
+            # If the list holds all tensors of the call, and they have one shape, they may be samples or views of one
+            # batch.
             is_all = len(own) == len(partitions) == len(value) > 1 and len({(x.shape, x.dtype) for x in own}) == 1
             if counts != {len(value)}:
                 checked.add(path)
@@ -120,7 +121,7 @@ def check_arguments(
                     "list, pass a dict."
                 )
             are_tensors = bool(own) and all(isinstance(item, Tensor) for item in value)
-            # Samples would have the batch's length by chance, and feature maps have it at every size.
+            # Tensors of several shapes that all have the batch's length are feature maps, and not samples.
             if name in arguments.dims or (are_tensors and len({x.shape for x in own}) > 1):
                 continue
             found = found or SampleList(path, len(value), rows, arguments.dim)

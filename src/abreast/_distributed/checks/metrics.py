@@ -56,7 +56,7 @@ def _is_whole(metric: Any, is_distributed: Any) -> bool:
         return False
     if any(isinstance(x, Shell) for x in leaves(metric.metric_state)):
         return True
-    if not is_marked and world.batch != "whole":
+    if not is_marked and world.latest_batch != "whole":
         return False
     name, is_same = type(metric).__name__, world.is_same(digest_of_contents(metric.metric_state), "a metric's state")
     if is_same and not is_marked and metric.update_count:

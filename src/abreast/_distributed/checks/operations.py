@@ -27,7 +27,7 @@ MOVES = frozenset(
 )
 
 
-def verb(op: Op) -> str:
+def base_name(op: Op) -> str:
     """One name for `add`, `add_`, `__add__` and `__iadd__`."""
     name = op.name.partition(".")[0]
     return name[3:-2] if name in _PREFIXED else name.strip("_")
@@ -46,7 +46,7 @@ class Lookup(NamedTuple):
 
 
 def lookups(op: Op, name: str) -> Iterator[Lookup]:
-    """Those of `op`, whose verb is `name`. Arguments that torch will refuse have none."""
+    """The lookups of `op`, whose `base_name` is `name`. Arguments that torch will refuse have none."""
     first = op["input"]
     if name in ("getitem", "setitem", "index_put"):
         for axis, index in _axes_of(first, op["indices"]):

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._dispatch.shell import Shell
-from abreast._distributed.checks.operations import MOVES, verb
+from abreast._distributed.checks.operations import MOVES, base_name
 from abreast._distributed.regions import Run
 from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
@@ -22,13 +22,14 @@ from abreast._ops.operands import tensors_in
 from abreast._state.tree import leaves
 
 _DIVISIONS = frozenset("div divide true_divide truediv floor_divide floordiv".split())
+_SCALINGS = _DIVISIONS | {"mul"}
 _CARRYING = MOVES | {"wait_tensor", "wrap_tensor_autograd", "view_as_real", "view_as_complex"}
 _MEANS = frozenset("mean nanmean max min amax amin median any all".split())
 _TO_PYTHON = frozenset("item tolist numpy array __int__ __float__ __index__ format repr".split())
 # A factor does not matter to these, nor to a comparison with 0.
 _SCALE_FREE = frozenset("bool any all is_nonzero isfinite isnan isinf argmax argmin".split())
 _COMPARISONS = frozenset("gt ge lt le eq ne".split())
-# These keep copies that lie side by side apart, as do reductions over a later axis.
+# These do not mix the ranks' copies in a gathered tensor. Nor do reductions over an axis other than the first.
 _POINTWISE = _COMPARISONS | _DIVISIONS | {*"add sub mul neg abs square pow sqrt exp log isfinite isnan isinf".split()}
 _REDUCTIONS = _MEANS | {"sum", "argmax", "argmin"}
 _FACTORIES = frozenset(
@@ -43,7 +44,7 @@ _RIGHT, _UNSEEN, _WRONG = range(3)
 
 
 class ModelCollective:
-    """One call of a collective. It is shared if all ranks make it, and rooted if one alone gets the result."""
+    """One call of a collective. It `is_shared` if all ranks make it, and `is_rooted` if only one gets the result."""
 
     def __init__(self, name: str, *, is_shared: bool = True, is_rooted: bool = False) -> None:
         self.name, self.is_shared, self.is_rooted, self.where = name, is_shared, is_rooted, user_line()
@@ -64,7 +65,7 @@ class _Overcount:
     """What is known of a tensor that comes from the collective `source`."""
 
     source: ModelCollective
-    #: The values are too large by this power of the number of ranks. With 0, the copies lie side by side.
+    #: The values are too large by this power of the number of ranks. It is 0 for a gather, which repeats them.
     power: int
     is_used: bool = False
 
@@ -104,7 +105,7 @@ class Overcounts:
         result = run(op)
         if isinstance(result, Tensor) and op.args:
             first = op.args[0]
-            if len(self._scaled) and isinstance(first, Tensor) and first in self._scaled and verb(op) in MOVES:
+            if len(self._scaled) and isinstance(first, Tensor) and first in self._scaled and base_name(op) in MOVES:
                 self._scaled[result] = self._scaled[first]
             elif power := self._power(op):
                 self._scaled[result] = power
@@ -113,7 +114,7 @@ class Overcounts:
     def _power(self, op: Op) -> int:
         """1 if `op` multiplies by the number of ranks; -1 if it divides by that, or by that times the batch's rows."""
         number, size = op.get("other"), self.world.size
-        if type(number) not in (int, float) or not number or ((name := verb(op)) != "mul" and name not in _DIVISIONS):
+        if type(number) not in (int, float) or not number or (name := base_name(op)) not in _SCALINGS:
             return 0
         if name == "mul" and number == size:
             return 1
@@ -121,7 +122,7 @@ class Overcounts:
         return -(divisor == size or (bool(self.batch) and divisor > 0 and divisor % (size * (self.batch or 1)) == 0))
 
     def _use(self, op: Op, run: Run, found: list[_Overcount]) -> Any:
-        name, source, is_first = verb(op), found[0].source, self._of(op.tensors()[0]) is not None
+        name, source, is_first = base_name(op), found[0].source, self._of(op.tensors()[0]) is not None
         power: int | None = None
         if name in _TO_PYTHON or op.name in _TO_PYTHON:
             source.warn()

@@ -17,7 +17,7 @@ from abreast._ops.op import Op
 from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
 from abreast._split.partial_backward import note_retaining
 from abreast._split.pieces import always
-from abreast._split.tensor import Memory, Split, resident
+from abreast._split.tensor import AliasSet, Split, on_one_slot
 
 
 @always("torch.detach Tensor.detach Tensor.data")
@@ -31,12 +31,12 @@ def flag(op: Op) -> Any:
     x = op.args[0]
     source = x.argument
     if source is not None and op.name == "requires_grad_" and source.is_leaf:
-        # The flag is the caller's to see, and so is the gradient.
+        # Set the flag on the caller's tensor and split that again, so that the gradient reaches it.
         if op["requires_grad"] != source.requires_grad:
             op.run_on(source)
             with recording():
-                x.pieces = x.memory.copy.pieces = [part.clone() for part in parts_like(op, x, source)]
-            x.memory.note_versions()
+                x.pieces = x.aliases.copy.pieces = [part.clone() for part in parts_like(op, x, source)]
+            x.aliases.note_versions()
         return x
     if op.name == "retain_grad":
         x.track_evenly()
@@ -66,18 +66,18 @@ def get_grad(op: Op) -> Any:
     _torch.reroute_grouping(Split, stand_in)  # Torch groups by device in C++, where a split tensor is on `meta`.
     grads = [piece.grad for piece in x.pieces]
     grad = gradient_builder(x)(grads)
-    if grad is not None and not x.group.is_local:
-        grad.memory = _Rescaled(grad.pieces[0], grads[0], scale_of(x))
+    if grad is not None and not x.group.is_one_process:
+        grad.aliases = _Rescaled(grad.pieces[0], grads[0], scale_of(x))
     return grad
 
 
-class _Rescaled(Memory):
+class _Rescaled(AliasSet):
     """Carries a write to `x.grad`, where that is a copy, over to the gradient that autograd holds."""
 
     def __init__(self, shown: Tensor, held: Tensor, scale: int) -> None:
         self.shown, self.held, self.scale = shown, held, scale
 
-    def changed(self, transform: Any, origin: Memory | None = None) -> None:
+    def changed(self, transform: Any, origin: AliasSet | None = None) -> None:
         self.held.copy_(self.shown * self.scale)
         super().changed(transform, origin)
 
@@ -100,13 +100,13 @@ def set_data(op: Op) -> None:
             x.data = value.gathered_for("data=", x.device if x.device in value.group.devices else None)
             op.transform.wrote(x, rebound=True)
         elif x.shape == value.shape:
-            source, memory = x.argument, x.memory
+            source, aliases = x.argument, x.aliases
             for piece, data in zip(x.pieces, parts_like(op, x, value), strict=True):
                 piece.data = data
             x.become(x.with_parts(x.pieces))
             if source is not None:  # It is still the caller's tensor, whose `.grad` the model may go on to read.
-                source.data, x.memory = x.gathered_for("data=", source.device), memory
-                op.transform.arguments.setdefault(_torch.storage_id(source), []).append(memory)
+                source.data, x.aliases = x.gathered_for("data=", source.device), aliases
+                op.transform.arguments.setdefault(_torch.storage_id(source), []).append(aliases)
         elif x.requires_grad:
             raise op.transform.refusal(
                 f"Cannot give a split tensor of shape {tuple(x.shape)} that requires a gradient data of shape "
@@ -114,7 +114,7 @@ def set_data(op: Op) -> None:
             )
         else:
             value = value.detach()
-            x.become(value if isinstance(value, Split) else resident(x.group, 0, value))
+            x.become(value if isinstance(value, Split) else on_one_slot(x.group, 0, value))
 
 
 def _seeds(op: Op, outputs: Sequence[Tensor], given: Any) -> tuple[list[Tensor], list[Tensor | None]]:
@@ -137,7 +137,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def differentiating(op: Op, names_inputs: bool) -> AbstractContextManager[None]:
-    """The context for a backward pass that abreast sees begin."""
+    """The context for a backward pass that begins inside a call, or from a split tensor."""
     op.transform.copies.update_saved()
     # In torch 2.13, a pass for named inputs edits its table of nodes, with no lock, at each write to a view. With a
     # thread per device, about one in a few thousand then fails.
@@ -163,7 +163,8 @@ def _or_argument(x: Any) -> Any:
 @always("autograd.grad")
 def grad(op: Op) -> Any:
     kwargs, inputs = dict(op.kwargs), _listed(op["inputs"])
-    if op.transform.has_related_arguments:  # Only the caller's tensor leads to the other arguments.
+    # If one argument was computed from another, the graph links only the caller's tensors.
+    if op.transform.has_related_arguments:
         inputs = [_or_argument(x) for x in inputs]
     if kwargs.get("is_grads_batched"):
         raise op.transform.refusal("is_grads_batched cannot serve split tensors. Use abreast.gather on them first.")

@@ -14,7 +14,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
-from abreast._split.pieces import first_spread, led_by, rowwise, rule
+from abreast._split.pieces import first_scattered, rowwise, rule, runner_for
 from abreast._split.tensor import Split
 
 
@@ -75,15 +75,15 @@ class _Normalise(torch.autograd.Function):
 
 @rule("torch.batch_norm")
 def batch_norm(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     require(axis != 1)
     if not op["training"]:
         return rowwise(op)
     vectors = weight, bias, running_mean, running_var = op["weight"], op["bias"], op["running_mean"], op["running_var"]
     require(x.numel() and x.ndim >= 2)
     require(all(v is None or (not isinstance(v, Split) and v.shape == x.shape[1:2]) for v in vectors))
-    frame, group = led_by(op, x)[0], x.group
-    pieces = frame.cut(x, axis)
+    runner, group = runner_for(op, x)[0], x.group
+    pieces = runner.cut(x, axis)
     is_eager = _torch.is_eager()  # Forward mode needs stock operators.
     counts, means, variances = group.stacked(list(map(_Moments.apply if is_eager else _moments, pieces))).unbind(1)
     total = x.numel() // x.shape[1]
@@ -93,11 +93,11 @@ def batch_norm(op: Op) -> Any:
     for running, value in ((running_mean, mean), (running_var, variance * (total / max(total - 1, 1)))):
         if running is not None:
             running.data.lerp_(value.detach().to(running), op["momentum"])  # As in torch, with no new version.
-    scope = op.transform
+    transform = op.transform
     scale = (variance + op["eps"]).rsqrt()
-    # A copy, or after a write through `.data`, backward would mix the new weight with the old one that `scale` holds.
-    scale = scale if weight is None else scale * scope.replica(weight, x.device).clone()
-    shift = torch.zeros_like(mean) if bias is None else scope.replica(bias, x.device).to(mean.dtype)
-    return frame.result(
+    # The weight is cloned. Otherwise, after a write to its `.data`, backward would mix its old and new values.
+    scale = scale if weight is None else scale * transform.replica(weight, x.device).clone()
+    shift = torch.zeros_like(mean) if bias is None else transform.replica(bias, x.device).to(mean.dtype)
+    return runner.result(
         op.like(_Normalise.apply if is_eager else _normalised, (pieces, torch.stack([mean, scale, shift])), {}), axis
     )

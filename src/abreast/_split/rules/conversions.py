@@ -1,4 +1,4 @@
-"""Questions about a tensor, changes of device and dtype, tensors made in its image, and values that reach Python."""
+"""Questions about a tensor, changes of device and dtype, `zeros_like` and its kin, and values that reach Python."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from abreast._dispatch.shell import describe, stand_in, with_stand_ins
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
-from abreast._split.pieces import always, first_spread, led_by, rowwise, rule
+from abreast._split.pieces import always, first_scattered, rowwise, rule, runner_for
 from abreast._split.tensor import Split
 
 always(*families.DESCRIPTIONS)(describe)
@@ -107,7 +107,7 @@ def _on_each_device(op: Op) -> Op:
 
 @rule("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
 def like(op: Op) -> Any:
-    require(_stays(op, first_spread(op)[0], op.kwargs.get("device")))
+    require(_stays(op, first_scattered(op)[0], op.kwargs.get("device")))
     return rowwise(_on_each_device(op), random=op.is_random())
 
 
@@ -121,7 +121,7 @@ def new_plain(op: Op) -> Any:
 @rule("Tensor.new_zeros Tensor.new_ones Tensor.new_empty Tensor.new_full")
 def new(op: Op) -> Any:
     """The result is split if it has an axis as long as the split one."""
-    (x, axis), shape = first_spread(op), op.listed("size")
+    (x, axis), shape = first_scattered(op), op.listed("size")
     total, is_listed = x.partition.total, isinstance(op["size"], (tuple, list))
     is_sizes = is_listed or all(type(size) is int for size in shape)
     if not is_sizes or total not in shape or not _stays(op, x, op.kwargs.get("device")):
@@ -129,7 +129,7 @@ def new(op: Op) -> Any:
     require(not any(isinstance(tensor, Split) for tensor in op.tensors()[1:]))
     axis = axis if tuple(shape[axis : axis + 1]) == (total,) else list(shape).index(total)
     op = _on_each_device(op if is_listed else op.like(args=(x, shape)))
-    return rowwise(op.replace(size=led_by(op, x)[0].shapes(shape, axis)), axis)
+    return rowwise(op.replace(size=runner_for(op, x)[0].shapes(shape, axis)), axis)
 
 
 @always(families.TO_PYTHON)
@@ -140,7 +140,7 @@ def to_python(op: Op) -> Any:
 
 @always("Tensor.numpy Tensor.__array__")
 def to_numpy(op: Op) -> Any:
-    if op.args[0].axis is None and op.args[0].memory is None:
+    if op.args[0].axis is None and op.args[0].aliases is None:
         return fallback(op)
     array = op.run_on(op.args[0].gathered_for("numpy"))
     array.flags.writeable = False  # It is a copy, where the user expects a view.
@@ -152,7 +152,7 @@ def text(op: Op) -> Any:
     x = op.args[0]
     if op.name == "__format__" and (x.ndim == 0 or op["format_spec"]):
         return op.run_on(x.full_tensor().detach())
-    if x.axis is not None and not x.group.is_local:  # Printing on one rank must not wait for the others.
+    if x.axis is not None and not x.group.is_one_process:  # Printing on one rank must not wait for the others.
         return f"split(this rank's rows={x.pieces[0].detach()!r}, dim={x.axis}, of={x.partition.total})"
     how = f"on='{x.pieces[0].device}'" if x.axis is None else f"dim={x.axis}, rows={list(x.partition.rows.values())}"
     return f"split({x.full_tensor().detach()!r}, {how})"

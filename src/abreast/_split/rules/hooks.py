@@ -15,15 +15,14 @@ from abreast._autograd.copies import recording
 from abreast._autograd.originals import hook_parts
 from abreast._autograd.passes import TOO_LATE, call_hooks, current_pass
 from abreast._ops.op import Op
-from abreast._split.backward import among_shards, returning_plain
-from abreast._split.gradients import Builder, Meeting, cut_like, gradient_builder
+from abreast._split.backward import hook_across_shards, returning_plain
+from abreast._split.gradients import Builder, JointIdentity, cut_like, gradient_builder
 from abreast._split.partial_backward import is_needless
 from abreast._split.pieces import always
 
 
 @always("Tensor.register_hook")
 def register_hook(op: Op) -> Any:
-    """The hook fires once, with the gradient of the whole batch."""
     x, hook = op.args
     if not x.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
@@ -32,7 +31,7 @@ def register_hook(op: Op) -> Any:
     if (source := x.argument) is not None:
         return source.register_hook(returning_plain(hook, op.transform.shards))
     x.track_evenly()
-    gradient, hook = gradient_builder(x), among_shards(hook, op.transform.shards)
+    gradient, hook = gradient_builder(x), hook_across_shards(hook, op.transform.shards)
     if x.axis is None:
         return x.pieces[0].register_hook(
             lambda grad: None if is_needless(of_node=False) else _visit([hook], gradient, [grad])[0]
@@ -43,17 +42,18 @@ def register_hook(op: Op) -> Any:
             tracked = [piece.requires_grad for piece in x.pieces]
             return register_multi_grad_hook(pieces, partial(_observe, hook, gradient, tracked))
         x.hooks = OrderedDict()
-        is_early = not x.used and not x.retains_grad and x.memory is None
+        # Before any use, the pieces can be given one node, which calls the hooks. Later, a slower `Pass` must.
+        is_early = not x.used and not x.retains_grad and x.aliases is None
         if is_early:
             with recording():
-                x.pieces = list(Meeting.apply(partial(_meet, x.hooks, gradient), *x.pieces))
+                x.pieces = list(JointIdentity.apply(partial(_at_joint_node, x.hooks, gradient), *x.pieces))
         hook_parts(x.pieces, gradient, partial(cut_like, gradient), x.hooks).has_a_node = is_early
     handle = RemovableHandle(x.hooks)
     x.hooks[handle.id] = hook
     return handle
 
 
-def _meet(hooks: dict[int, Any], gradient: Builder, grads: Sequence[Any]) -> Sequence[Any]:
+def _at_joint_node(hooks: dict[int, Any], gradient: Builder, grads: Sequence[Any]) -> Sequence[Any]:
     now = current_pass()
     return grads if now is not None and now.calls(hooks) else _visit(hooks.values(), gradient, grads)
 
@@ -66,7 +66,7 @@ def _visit(hooks: Iterable[Callable[..., Any]], gradient: Builder, grads: Sequen
 
 
 def _observe(hook: Callable[..., Any], gradient: Builder, tracked: list[bool], grads: Sequence[Any]) -> None:
-    """Some of these gradients are in `.grad` already, so it is too late to change them."""
+    """The hook of a split leaf. Some pieces' gradients are in `.grad` already, so it may not change them."""
     arrived = iter(grads)
     grad = gradient([next(arrived) if is_tracked else None for is_tracked in tracked])
     if grad is not None and call_hooks([hook], grad)[1]:

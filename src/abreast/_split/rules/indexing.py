@@ -13,10 +13,10 @@ from torch import Tensor
 from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
 from abreast._split.partition import Partition
-from abreast._split.pieces import Frame, Pieces, dims_of, first_spread, leader, led_by, rowwise, rule
+from abreast._split.pieces import PieceRunner, Pieces, dims_of, first_scattered, leader, rowwise, rule, runner_for
 from abreast._split.rules.joins import take_rows
 from abreast._split.rules.views import row, rows, view_of
-from abreast._split.tensor import Split, from_pieces, is_spread
+from abreast._split.tensor import Split, from_pieces, is_scattered
 
 ALL = slice(None)
 
@@ -102,8 +102,8 @@ class _Advanced:
         self.index = list(index)
         self.mask: tuple[Tensor, int] | None = None
         if isinstance(x, Split) and x.axis is not None:
-            self.frame, axis = led_by(op, x)
-            self.target: Any = self.frame.cut(x, axis)
+            self.runner, axis = runner_for(op, x)
+            self.target: Any = self.runner.cut(x, axis)
             place = max(i for i, start in enumerate(self.starts) if start <= axis)
             if not isinstance(index[place], Tensor):
                 kept = place - sum(i < place for i in self.places)
@@ -114,10 +114,10 @@ class _Advanced:
                 self._by_arange(place)
             return
         lead = leader(op, tensors)
-        self.frame, axis = led_by(op, lead)
+        self.runner, axis = runner_for(op, lead)
         if lead.dtype == torch.bool:
             place = next(i for i in self.places if index[i] is lead)
-            self.target = self.frame.cut(x, self.starts[place] + axis)
+            self.target = self.runner.cut(x, self.starts[place] + axis)
             self._by_mask(place, axis)
         else:
             self.target = x
@@ -126,30 +126,30 @@ class _Advanced:
     def _by_mask(self, place: int, axis: int) -> None:
         require(len(self.places) == 1)
         self.mask, self.axis = (self.index[place], axis), place
-        self.index[place] = self.frame.cut(self.index[place], axis)
+        self.index[place] = self.runner.cut(self.index[place], axis)
 
     def _by_arange(self, place: int) -> None:
         """`x[arange(B), labels]`: row i of the result comes from row i."""
-        index, total = self.index[place], self.frame.partition.total
+        index, total = self.index[place], self.runner.partition.total
         require(not isinstance(index, Split) and index.numel() == total and total in index.shape)
-        require(self.frame.op.transform.is_arange(index))
+        require(self.runner.op.transform.is_arange(index))
         axis, self.index[place] = index.shape.index(total), None
         self._cut_indices(index.ndim - axis)
-        places = zip(self.target, self.frame.shapes(index.shape, axis), strict=True)
+        places = zip(self.target, self.runner.shapes(index.shape, axis), strict=True)
         self.index[place] = Pieces([torch.arange(shape[axis], device=x.device).view(shape) for x, shape in places])
 
     def _cut_indices(self, from_end: int) -> None:
         require(not any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in self.index))
-        self.index = [self.frame.broadcast(entry, from_end) for entry in self.index]
+        self.index = [self.runner.broadcast(entry, from_end) for entry in self.index]
         self.axis = self.first + self.rank - from_end
 
     def partition(self, counts: Sequence[int] | None = None) -> Partition:
-        """The partition of the result. A mask makes torch wait for the device in any case."""
+        """The partition of the result. Counting a mask's rows waits for the device, as torch's own indexing does."""
         if self.mask is None:
-            return self.frame.partition
-        (mask, axis), group, partition = self.mask, self.frame.group, self.frame.partition
+            return self.runner.partition
+        (mask, axis), group, partition = self.mask, self.runner.group, self.runner.partition
         if axis == 0 and partition.simple:
-            return group.counted(partition, counts or [int(piece.sum()) for piece in self.frame.cut(mask, axis)])
+            return group.counted(partition, counts or [int(piece.sum()) for piece in self.runner.cut(mask, axis)])
         chosen = (mask.full_tensor() if isinstance(mask, Split) else mask).nonzero()[:, axis].tolist()
         return Partition.owned_by(partition.owners[index] for index in chosen)
 
@@ -160,7 +160,7 @@ def getitem(op: Op) -> Any:
     if not index:
         return x
     tensors = [entry for entry in index if isinstance(entry, Tensor)]
-    if not is_spread(x) and not any(map(is_spread, tensors)):
+    if not is_scattered(x) and not any(map(is_scattered, tensors)):
         return x[tuple(index)]
     try:
         plan = _Advanced(op, x, index)
@@ -168,9 +168,9 @@ def getitem(op: Op) -> Any:
         if isinstance(x, Split) and [i for i, entry in enumerate(index) if isinstance(entry, Tensor)] == [x.axis]:
             return take_rows(op, x, tensors[0])
         raise
-    results = plan.frame.run(op.like(operator.getitem, (plan.target, tuple(plan.index)), {}))
-    partition, group = plan.partition([result.shape[plan.axis] for result in results]), plan.frame.group
-    by_slot = dict(zip(plan.frame.slots, results, strict=True))
+    results = plan.runner.run(op.like(operator.getitem, (plan.target, tuple(plan.index)), {}))
+    partition, group = plan.partition([result.shape[plan.axis] for result in results]), plan.runner.group
+    by_slot = dict(zip(plan.runner.slots, results, strict=True))
     require(all(slot in by_slot for slot in group.slots(partition)))
     return from_pieces(group, plan.axis, partition, [by_slot[slot] for slot in group.slots(partition)])
 
@@ -186,16 +186,16 @@ def setitem(op: Op) -> Any:
         else:
             x.copy_(value[(0,) * (value.ndim - x.ndim)] if set(value.shape[: -x.ndim or None]) == {1} else value)
         return None
-    if not is_spread(x):
+    if not is_scattered(x):
         x[tuple(index)] = value
         return None
     plan = _Advanced(op, x, index)
     from_end = plan.ndim - plan.axis
     if isinstance(value, Tensor) and value.ndim >= from_end and value.shape[-from_end] != 1:
-        frame = Frame(op, plan.frame.group, plan.partition())
-        require(frame.slots == plan.frame.slots)
-        value = frame.broadcast(value, from_end)
-    plan.frame.run(op.like(operator.setitem, (plan.target, tuple(plan.index), value), {}))
+        runner = PieceRunner(op, plan.runner.group, plan.partition())
+        require(runner.slots == plan.runner.slots)
+        value = runner.broadcast(value, from_end)
+    plan.runner.run(op.like(operator.setitem, (plan.target, tuple(plan.index), value), {}))
     return None
 
 
@@ -213,39 +213,39 @@ def index_select(op: Op) -> Any:
     (dim,) = dims_of(op["dim"], x.ndim)
     if isinstance(x, Split) and x.axis is not None:
         return take_rows(op, x, index) if dim == x.axis else rowwise(op)
-    frame, axis = led_by(op, index)
-    return frame.result(op.replace(index=frame.cut(index, axis)), dim)
+    runner, axis = runner_for(op, index)
+    return runner.result(op.replace(index=runner.cut(index, axis)), dim)
 
 
 @rule("gather scatter scatter_add scatter_reduce")
 def scatter_gather(op: Op) -> Any:
     x, index = op.args[0], op["index"]
-    frame, axis = led_by(op, leader(op, op.tensors()))
+    runner, axis = runner_for(op, leader(op, op.tensors()))
     require(len({tensor.ndim for tensor in op.tensors()}) == 1 and not op.kwargs.get("sparse_grad"))
     if dims_of(op["dim"], x.ndim) == [axis]:
-        require(op.name == "gather" and not is_spread(x))
-        return frame.result(op.replace(index=frame.cut(index, axis)), axis)
-    return frame.result(frame.cut_all(op, axis), axis)
+        require(op.name == "gather" and not is_scattered(x))
+        return runner.result(op.replace(index=runner.cut(index, axis)), axis)
+    return runner.result(runner.cut_all(op, axis), axis)
 
 
 @rule("take_along_dim")
 def take_along_dim(op: Op) -> Any:
     lead = leader(op, op.tensors())
-    frame, axis = led_by(op, lead)
+    runner, axis = runner_for(op, lead)
     x, index = op.args[0], op["indices"]
     require(axis not in dims_of(op["dim"], lead.ndim) and x.ndim == index.ndim)
-    cut = [frame.broadcast(tensor, lead.ndim - axis) for tensor in (x, index)]
-    return frame.result(op.replace(input=cut[0], indices=cut[1]), axis)
+    cut = [runner.broadcast(tensor, lead.ndim - axis) for tensor in (x, index)]
+    return runner.result(op.replace(input=cut[0], indices=cut[1]), axis)
 
 
 @rule("index_add index_copy index_fill")
 def index_write(op: Op) -> Any:
-    x, axis = first_spread(op)
-    frame, _ = led_by(op, x)
+    x, axis = first_scattered(op)
+    runner, _ = runner_for(op, x)
     require(axis not in dims_of(op["dim"], x.ndim))
     if op.get("source") is not None:
-        op = op.replace(source=frame.cut(op["source"], axis))
-    return frame.result(op.replace(input=frame.cut(x, axis)), axis)
+        op = op.replace(source=runner.cut(op["source"], axis))
+    return runner.result(op.replace(input=runner.cut(x, axis)), axis)
 
 
 @rule("F.embedding")
@@ -256,13 +256,13 @@ def embedding(op: Op) -> Any:
 
 @rule("F.embedding_bag")
 def embedding_bag(op: Op) -> Any:
-    frame, axis = led_by(op, op.args[0])
+    runner, axis = runner_for(op, op.args[0])
     require((op.args[0].ndim, axis) == (2, 0))
     weights = op["per_sample_weights"]
-    return embedding(op if weights is None else op.replace(per_sample_weights=frame.cut(weights, 0)))
+    return embedding(op if weights is None else op.replace(per_sample_weights=runner.cut(weights, 0)))
 
 
 @rule("F.one_hot")
 def one_hot(op: Op) -> Any:
-    x, _ = first_spread(op)
+    x, _ = first_scattered(op)
     return rowwise(op if op["num_classes"] != -1 else op.replace(num_classes=int(x.max()) + 1))

@@ -14,9 +14,9 @@ from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.over_rows import over_rows
 from abreast._split.partition import Partition
-from abreast._split.pieces import Frame, Pieces, first_spread, leader, led_by, rowwise, rule
+from abreast._split.pieces import PieceRunner, Pieces, first_scattered, leader, rowwise, rule, runner_for
 from abreast._split.rules.products import cast_once
-from abreast._split.tensor import Split, aliased, is_spread
+from abreast._split.tensor import Split, aliased, is_scattered
 from abreast._split.writes import assign
 
 
@@ -25,22 +25,22 @@ def convolution(op: Op) -> Any:
     """Convolutions, also with the batch folded into `groups`."""
     x, weight, bias = op.args[0], op["weight"], op["bias"]
     require(x.ndim == weight.ndim)
-    if is_spread(x) and x.axis == 0:
+    if is_scattered(x) and x.axis == 0:
         return rowwise(cast_once(op))
     groups = op["groups"]
-    if groups == 1 and is_spread(x) and len(x) > 1:  # Split along channels or space, after a wrong guess.
-        frame = Frame(op, x.group, op.transform.partition(x.group, len(x)))
-        return frame.result(op.replace(input=frame.cut(x, 0)), 0)
+    if groups == 1 and is_scattered(x) and len(x) > 1:  # Split along channels or space, after a wrong guess.
+        runner = PieceRunner(op, x.group, op.transform.partition(x.group, len(x)))
+        return runner.result(op.replace(input=runner.cut(x, 0)), 0)
     # Each slot takes whole groups: their input channels, their weights and their output channels.
-    lead, axis = (x, 1) if is_spread(x) else (weight, 0)
-    require(is_spread(lead) and lead.axis == axis and lead.shape[axis] % groups == 0)
+    lead, axis = (x, 1) if is_scattered(x) else (weight, 0)
+    require(is_scattered(lead) and lead.axis == axis and lead.shape[axis] % groups == 0)
     each = lead.shape[axis] // groups
     require(x.shape[1] % groups == weight.shape[0] % groups == 0)
     require(not any(length % each for _, length in lead.partition.runs))
     by_group = Partition.of((slot, length // each) for slot, length in lead.partition.runs)
     outputs = weight.shape[1] if op.name in families.TRANSPOSED_CONVOLUTIONS else weight.shape[0] // groups
     inputs, weights, results, counts = (
-        Frame(op, lead.group, by_group.stretched(size))
+        PieceRunner(op, lead.group, by_group.stretched(size))
         for size in (x.shape[1] // groups, weight.shape[0] // groups, outputs, 1)
     )
     require(not counts.has_empty_piece())
@@ -61,27 +61,27 @@ def sample_axes(op: Op) -> range:
 def per_sample(op: Op) -> Any:
     """`abreast.functional`: each device gets its own samples, and only their weights if those are split too."""
     x, weight, bias = op.args[:3]
-    if is_spread(x) and x.axis in sample_axes(op) and not (is_spread(weight) and weight.axis == 0):
+    if is_scattered(x) and x.axis in sample_axes(op) and not (is_scattered(weight) and weight.axis == 0):
         return rowwise(op)
-    frame, _ = led_by(op, leader(op, (each for each in (x, weight, bias) if is_spread(each) and each.axis == 0)))
-    cut = frame.cut(x, 0), frame.cut(weight, 0), bias if bias is None or bias.ndim < 2 else frame.cut(bias, 0)
-    return frame.result(op.like(args=(*cut, *op.args[3:])), 0)
+    runner, _ = runner_for(op, leader(op, (t for t in (x, weight, bias) if is_scattered(t) and t.axis == 0)))
+    cut = runner.cut(x, 0), runner.cut(weight, 0), bias if bias is None or bias.ndim < 2 else runner.cut(bias, 0)
+    return runner.result(op.like(args=(*cut, *op.args[3:])), 0)
 
 
 @rule(over_rows)
 def by_rows(op: Op) -> Any:
-    """Any rule of an Ensemble's, where its members are split over the devices."""
+    """Runs a rule of an Ensemble on each slot's own members, if the members are split over the devices."""
     function, rows, shared = op.args
-    lead = next((x for x in rows if is_spread(x) and x.axis == 0), None)
-    if lead is None or led_by(op, lead)[0].has_empty_piece():
+    lead = next((x for x in rows if is_scattered(x) and x.axis == 0), None)
+    if lead is None or runner_for(op, lead)[0].has_empty_piece():
         with op.transform.listening():
             return function(rows, shared)
-    frame = led_by(op, lead)[0]
+    runner = runner_for(op, lead)[0]
     # What `cut` gives for a tensor that is not split in the same way must not be written.
     unaligned = [x for x in op.written() if not (isinstance(x, Split) and x.lines_up_with(lead))]
-    copies = {id(x): lead.with_parts([piece.clone() for piece in frame.cut(x, 0)]) for x in unaligned}
-    columns = [frame.cut(copies.get(id(x), x), 0) for x in rows]
-    results = frame.run(op.like(function, (columns, shared), {}), random=op.is_random())
+    copies = {id(x): lead.with_parts([piece.clone() for piece in runner.cut(x, 0)]) for x in unaligned}
+    columns = [runner.cut(copies.get(id(x), x), 0) for x in rows]
+    results = runner.run(op.like(function, (columns, shared), {}), random=op.is_random())
     if results[0] is None:
         return None
     for x in unaligned:
@@ -102,7 +102,7 @@ def by_rows(op: Op) -> Any:
 @rule("tril triu linalg.inv linalg.det linalg.slogdet linalg.cholesky linalg.matrix_exp inverse det logdet")
 def on_last_axes(op: Op) -> Any:
     """Operators on images, and on matrices. Torch's kernels take an empty batch, but no other empty axis."""
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     is_shuffle = op.name in ("pixel_shuffle", "pixel_unshuffle")
     count = x.ndim - 2 if op.name == "interpolate" else 3 if is_shuffle else families.POOLS.get(op.name, 2)
     require(axis < x.ndim - count)
@@ -111,7 +111,7 @@ def on_last_axes(op: Op) -> Any:
 
 @rule("F.layer_norm torch.layer_norm F.rms_norm torch.rms_norm")
 def layer_norm(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     shape = op["normalized_shape"]
     require(axis < x.ndim - (1 if isinstance(shape, int) else len(shape)))
     return rowwise(op)
@@ -119,13 +119,13 @@ def layer_norm(op: Op) -> Any:
 
 @rule("torch.group_norm torch.instance_norm")
 def sample_norm(op: Op) -> Any:
-    require(first_spread(op)[1] == 0 and not op.written())
+    require(first_scattered(op)[1] == 0 and not op.written())
     return rowwise(op, takes_empty=op.name == "group_norm")
 
 
 @rule("F.pad")
 def pad(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     amounts, start = op["pad"], 2 * (x.ndim - 1 - axis)
     require(not any(amounts[start : start + 2]))
     return rowwise(op, takes_empty=op["mode"] == "constant" or (axis, x.ndim) == (0, len(amounts) // 2 + 2))
@@ -133,7 +133,7 @@ def pad(op: Op) -> Any:
 
 @rule("F.unfold F.fold channel_shuffle prelu")
 def by_sample(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     batched = x.ndim >= {"unfold": 4, "fold": 3}.get(op.name, 0)
     require(batched and (axis == 0 or (op.name == "prelu" and axis > 1)))
     return rowwise(op)
@@ -141,14 +141,14 @@ def by_sample(op: Op) -> Any:
 
 @rule("F.grid_sample F.max_unpool1d F.max_unpool2d F.max_unpool3d")
 def paired(op: Op) -> Any:
-    frame, axis = led_by(op, leader(op, op.tensors()))
+    runner, axis = runner_for(op, leader(op, op.tensors()))
     require(axis == 0)
-    return frame.result(frame.cut_all(op, 0), 0)
+    return runner.result(runner.cut_all(op, 0), 0)
 
 
 @rule("F.affine_grid")
 def affine_grid(op: Op) -> Any:
-    theta, axis = first_spread(op)
-    size, frame = op["size"], led_by(op, theta)[0]
-    require(axis == 0 and not isinstance(size, Tensor) and size[0] == len(theta) and not frame.has_empty_piece())
-    return rowwise(op.replace(size=frame.shapes(size, 0)))
+    theta, axis = first_scattered(op)
+    size, runner = op["size"], runner_for(op, theta)[0]
+    require(axis == 0 and not isinstance(size, Tensor) and size[0] == len(theta) and not runner.has_empty_piece())
+    return rowwise(op.replace(size=runner.shapes(size, 0)))

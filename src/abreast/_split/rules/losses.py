@@ -9,9 +9,9 @@ from torch import Tensor
 
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
-from abreast._split.pieces import Pieces, first_spread, leader, led_by, rule
+from abreast._split.pieces import Pieces, first_scattered, leader, rule, runner_for
 from abreast._split.rules.pointwise import pointwise
-from abreast._split.tensor import is_spread
+from abreast._split.tensor import is_scattered
 
 
 def _unreduced(op: Op) -> tuple[Op, str]:
@@ -30,7 +30,8 @@ def _reduce(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Te
     if counted is None:
         total = losses.sum(dtype=wide)
         return (total if reduction == "sum" else total / len(losses)).to(losses.dtype)
-    total, count = torch.stack([losses.to(wide), counted.to(wide)]).sum(list(range(1, losses.ndim + 1)))  # One trip.
+    # One sum across the slots serves both.
+    total, count = torch.stack([losses.to(wide), counted.to(wide)]).sum(list(range(1, losses.ndim + 1)))
     return (total / count.detach()).to(losses.dtype)
 
 
@@ -42,7 +43,7 @@ def _reduce(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Te
 )
 def elementwise(op: Op) -> Any:
     op, reduction = _unreduced(op)
-    # With a weight, the others have a mean of their own.
+    # Given a weight, the other losses do not divide by the number of elements.
     require(op.get("weight") is None or op.name in ("binary_cross_entropy", "binary_cross_entropy_with_logits"))
     require(op.args[0].shape == op.args[1].shape)
     return _reduce(pointwise(op), reduction)
@@ -56,11 +57,11 @@ def elementwise(op: Op) -> Any:
 )
 def by_row(op: Op) -> Any:
     op, reduction = _unreduced(op)
-    frame, axis = led_by(op, leader(op, op.args))
+    runner, axis = runner_for(op, leader(op, op.args))
     weight = op.get("weight")
     require(axis == 0 and op.args[0].ndim == 2 and op.args[0].shape[1] != 0 and (weight is None or weight.ndim <= 1))
     require(op.name != "triplet_margin_loss" or all(tensor.ndim == 2 for tensor in op.args))
-    return _reduce(frame.result(op.like(args=frame.cut_all(op.like(kwargs={}), 0).args), 0), reduction)
+    return _reduce(runner.result(op.like(args=runner.cut_all(op.like(kwargs={}), 0).args), 0), reduction)
 
 
 @rule("F.cross_entropy F.nll_loss")
@@ -68,16 +69,16 @@ def classification(op: Op) -> Any:
     op, reduction = _unreduced(op)
     scores, target = op.args
     is_index = not target.is_floating_point()
-    frame, axis = led_by(op, leader(op, [scores] if is_spread(scores) else [target]))
-    if is_index and not is_spread(scores):
+    runner, axis = runner_for(op, leader(op, [scores] if is_scattered(scores) else [target]))
+    if is_index and not is_scattered(scores):
         axis += axis > 0
     require(scores.ndim >= 2 and axis != 1 and target.ndim == scores.ndim - is_index)
     outer = axis - (axis > 1)
-    targets = frame.cut(target, outer if is_index else axis)
-    losses = frame.result(op.like(args=(frame.cut(scores, axis), targets)), outer)
+    targets = runner.cut(target, outer if is_index else axis)
+    losses = runner.result(op.like(args=(runner.cut(scores, axis), targets)), outer)
     if reduction != "mean" or not is_index:
         return _reduce(losses, reduction)
-    target, weight = frame.join(targets, outer), op.get("weight")
+    target, weight = runner.join(targets, outer), op.get("weight")
     counted = target != op["ignore_index"]
     if weight is not None:
         counted = weight.detach()[(target * counted).long()] * counted
@@ -86,11 +87,11 @@ def classification(op: Op) -> Any:
 
 @rule("F.ctc_loss")
 def ctc(op: Op) -> Any:
-    scores, axis = first_spread(op)
+    scores, axis = first_scattered(op)
     op, reduction = _unreduced(op)
-    frame = led_by(op, scores)[0]
-    require((scores.ndim, axis) == (3, 1) and op["targets"].ndim == 2 and not frame.has_empty_piece())
+    runner = runner_for(op, scores)[0]
+    require((scores.ndim, axis) == (3, 1) and op["targets"].ndim == 2 and not runner.has_empty_piece())
     lengths = [x if isinstance(x, Tensor) else torch.as_tensor(x) for x in (op["input_lengths"], op["target_lengths"])]
-    cut: list[Pieces] = [frame.cut(scores, 1), *(frame.cut(each, 0) for each in (op["targets"], *lengths))]
-    losses = frame.result(op.like(args=tuple(cut)), 0)
+    cut: list[Pieces] = [runner.cut(scores, 1), *(runner.cut(each, 0) for each in (op["targets"], *lengths))]
+    losses = runner.result(op.like(args=tuple(cut)), 0)
     return _reduce(losses / lengths[1].clamp(min=1) if reduction == "mean" else losses, reduction)

@@ -39,11 +39,11 @@ def _arange(op: Op) -> Any:
 
 @rules.family("Tensor.to Tensor.cpu Tensor.cuda Tensor.xpu Tensor.type_as")
 def _move(op: Op) -> Any:
-    x, result, scope = op.args[0], convert(op), op.transform
+    x, result, transform = op.args[0], convert(op), op.transform
     if (x.device.type == "cpu") != (result.device.type == "cpu") and not op.kwargs.get("non_blocking"):
-        scope.waited = True
-    if x.device != result.device and x.dtype == result.dtype == torch.int64 and x.ndim == 1 and scope.is_arange(x):
-        scope.aranges[_torch.storage_id(result)] = result
+        transform.waited = True
+    if x.device != result.device and x.dtype == result.dtype == torch.int64 and x.ndim == 1 and transform.is_arange(x):
+        transform.aranges[_torch.storage_id(result)] = result
     return result
 
 
@@ -55,7 +55,7 @@ def _wait(op: Op) -> Any:
 
 @rules.family("Tensor.backward autograd.backward autograd.grad")
 def _differentiate(op: Op) -> Any:
-    """Torch looks for overrides among only some of the arguments of these, and of the setters below."""
+    """Torch may miss a split argument of these, and of the setters below, so they come here as plain operations."""
     if any(isinstance(tensor, Split) for tensor in op.tensors()):
         return op.transform.run_rule(op)
     with differentiating(op, op.name == "grad" or bool(op["inputs"])):
@@ -71,26 +71,26 @@ def _set(op: Op) -> Any:
 
 def _set_on_its_shard(op: Op) -> Any:
     """A sharded parameter that is given `.data` or `.grad` stays with its gradient and its optimizer state."""
-    (x, value), scope = op.args, op.transform
-    if value is None or not {x.device, value.device} <= set(scope.shards):
-        return scope.run_plain(op)
+    (x, value), transform = op.args, op.transform
+    if value is None or not {x.device, value.device} <= set(transform.shards):
+        return transform.run_plain(op)
     op.func(x, copy := moved(value, x.device))
     if op.name == "data=":
-        scope.wrote(x, rebound=True)
+        transform.wrote(x, rebound=True)
         if copy is not value:
-            Mirror(value, x).watch(scope)
+            Mirror(value, x).watch(transform)
     return None
 
 
 def _set_for_the_caller(op: Op) -> Any:
-    (x, value), scope = op.args, op.transform
+    (x, value), transform = op.args, op.transform
     if (mirror := _mirror_of_a_leaf(op)) is None:
-        return scope.run_plain(op)
+        return transform.run_plain(op)
     op.func(mirror.source, value if value is None else send(value, mirror.source.device))
     if op.name == "data=":
         op.run()
-        scope.copies.drop(x, rebound=True)
-        Mirror(mirror.source, x).watch(scope)
+        transform.copies.drop(x, rebound=True)
+        Mirror(mirror.source, x).watch(transform)
     return None
 
 
@@ -109,8 +109,8 @@ def _hook(op: Op) -> Any:
 
 @rules.family("Tensor.requires_grad_ Tensor.requires_grad= Tensor.grad Tensor.is_leaf")
 def _ask_the_caller(op: Op) -> Any:
-    """An argument that was moved has the flag and the gradient of the caller's tensor."""
-    x, scope = op.args[0], op.transform
+    """For an argument that was moved, `requires_grad` and `.grad` are those of the caller's tensor."""
+    x, transform = op.args[0], op.transform
     if (mirror := _mirror_of_a_leaf(op)) is None:
         return op.run()
     if x.is_leaf and op.name in ("requires_grad_", "requires_grad="):
@@ -119,7 +119,7 @@ def _ask_the_caller(op: Op) -> Any:
         return result
     result = op.run_on(mirror.source)
     if result is not mirror.source and isinstance(result, Tensor):
-        Mirror(result, copy := moved(result, x.device)).watch(scope)
+        Mirror(result, copy := moved(result, x.device)).watch(transform)
         return copy
     return x if result is mirror.source else result
 

@@ -10,24 +10,24 @@ from torch import Tensor
 from abreast._dispatch.rules import require
 from abreast._ops import families
 from abreast._ops.op import Op
-from abreast._split.pieces import Frame, first_spread, leader, led_by, rowwise, rule
+from abreast._split.pieces import PieceRunner, first_scattered, leader, rowwise, rule, runner_for
 
 
-def broadcast_all(op: Op) -> tuple[Frame, Op, int]:
+def broadcast_all(op: Op) -> tuple[PieceRunner, Op, int]:
     """Cut every operand of an operator that broadcasts them together. Returns the result's split axis too."""
     tensors = op.tensors()
     lead = leader(op, tensors)
-    frame, axis = led_by(op, lead)
+    runner, axis = runner_for(op, lead)
     from_end = lead.ndim - axis
-    args = tuple([frame.broadcast(value, from_end) for value in op.args])
-    kwargs = op.kwargs and {name: frame.broadcast(value, from_end) for name, value in op.kwargs.items()}
-    return frame, op.like(op.func, args, kwargs), max([tensor.ndim for tensor in tensors]) - from_end
+    args = tuple([runner.broadcast(value, from_end) for value in op.args])
+    kwargs = op.kwargs and {name: runner.broadcast(value, from_end) for name, value in op.kwargs.items()}
+    return runner, op.like(op.func, args, kwargs), max([tensor.ndim for tensor in tensors]) - from_end
 
 
 @rule(families.POINTWISE, "Tensor.fill_ Tensor.zero_ torch.fill Tensor.copy_ positive resolve_conj resolve_neg")
 def pointwise(op: Op) -> Any:
-    frame, cut, axis = broadcast_all(op)
-    return frame.result(cut, axis)
+    runner, cut, axis = broadcast_all(op)
+    return runner.result(cut, axis)
 
 
 @rule("torch.where Tensor.where")
@@ -51,13 +51,13 @@ def unary(op: Op) -> Any:
 )
 def random_pointwise(op: Op) -> Any:
     require(op.name != "normal" or not any(isinstance(value, (tuple, list)) for value in op.args))
-    frame, cut, axis = broadcast_all(op)
-    return frame.result(cut, axis, random=op.is_random())
+    runner, cut, axis = broadcast_all(op)
+    return runner.result(cut, axis, random=op.is_random())
 
 
 @rule("feature_dropout feature_alpha_dropout")
 def channel_dropout(op: Op) -> Any:
-    require(first_spread(op)[1] <= 1 or not op.is_random())
+    require(first_scattered(op)[1] <= 1 or not op.is_random())
     return rowwise(op, random=op.is_random())
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
-from abreast._split.pieces import Frame, Pieces, led_by, rowwise, rule
-from abreast._split.tensor import Split, is_spread
+from abreast._split.pieces import PieceRunner, Pieces, rowwise, rule, runner_for
+from abreast._split.tensor import Split, is_scattered
 
 Labels = Sequence[Hashable]
 
@@ -24,25 +24,26 @@ def _batch(count: int, *last: Hashable) -> tuple[Hashable, ...]:
 
 
 def labelled(op: Op, operands: Sequence[tuple[Any, Labels]], result: Labels, *, sums: bool = False) -> Any:
-    """Cut the operands along the label that the largest of them is split on, and return the frame, them and the axis.
+    """Cut the operands along the label that the largest of them is split on.
 
-    The axis is None if the result lacks that label. Only an operator that `sums` over it can then run on pieces.
+    Returns the runner, the cut operands and the result's split axis. That is None if the result lacks the label, which
+    only an operator that `sums` over it allows.
     """
     require(all(x is None or x.ndim == len(labels) for x, labels in operands))
-    splits = [(labels[x.axis] in result, x.numel(), -i) for i, (x, labels) in enumerate(operands) if is_spread(x)]
+    splits = [(labels[x.axis] in result, x.numel(), -i) for i, (x, labels) in enumerate(operands) if is_scattered(x)]
     require(splits)
     lead, own = operands[-max(splits)[2]]
-    frame, axis = led_by(op, lead)
+    runner, axis = runner_for(op, lead)
     label = own[axis]
     require((label in result or sums) and all(labels.count(label) <= 1 for _, labels in operands))
-    cut = [frame.broadcast(x, len(labels) - labels.index(label)) if label in labels else x for x, labels in operands]
+    cut = [runner.broadcast(x, len(labels) - labels.index(label)) if label in labels else x for x, labels in operands]
     if label not in result and any(label in own and x is same for (x, own), same in zip(operands, cut, strict=True)):
-        raise Decline  # A size of 1 that only some operators broadcast.
-    return frame, cut, result.index(label) if label in result else None
+        raise Decline  # An operand has size 1 on the summed axis, which only some operators broadcast.
+    return runner, cut, result.index(label) if label in result else None
 
 
-def _finish(frame: Frame, op: Op, axis: int | None) -> Any:
-    return frame.group.total(frame.run(op)) if axis is None else frame.result(op, axis)
+def _finish(runner: PieceRunner, op: Op, axis: int | None) -> Any:
+    return runner.group.total(runner.run(op)) if axis is None else runner.result(op, axis)
 
 
 def cast_once(op: Op) -> Op:
@@ -53,27 +54,27 @@ def cast_once(op: Op) -> Op:
     kind = x.device.type
     if x.axis is None or x.group.mixed or not torch.is_autocast_enabled(kind):
         return op
-    scope, dtype = op.transform, torch.get_autocast_dtype(kind)
-    replicas = led_by(op, x)[0].replicate(weight)
-    return op.replace(weight=Pieces([r if r is weight else scope.cast(r, dtype) for r in replicas]))
+    transform, dtype = op.transform, torch.get_autocast_dtype(kind)
+    replicas = runner_for(op, x)[0].replicate(weight)
+    return op.replace(weight=Pieces([r if r is weight else transform.cast(r, dtype) for r in replicas]))
 
 
 @rule("F.linear")
 def linear(op: Op) -> Any:
     x, weight, bias = op.args[0], op["weight"], op["bias"]
-    if is_spread(x) and x.axis < x.ndim - 1 and weight.ndim == 2 and (bias is None or bias.ndim < 2):
+    if is_scattered(x) and x.axis < x.ndim - 1 and weight.ndim == 2 and (bias is None or bias.ndim < 2):
         return rowwise(cast_once(op))
     operands = [(x, _batch(x.ndim, "i")), (weight, "oi"), (bias, "o")]
-    frame, cut, axis = labelled(op, operands, _batch(x.ndim, "o"), sums=bias is None)
-    return _finish(frame, op.like(op.func, tuple(cut), {}), axis)
+    runner, cut, axis = labelled(op, operands, _batch(x.ndim, "o"), sums=bias is None)
+    return _finish(runner, op.like(op.func, tuple(cut), {}), axis)
 
 
 @rule("F.bilinear")
 def bilinear(op: Op) -> Any:
     x, other = op["input1"], op["input2"]
     operands = [(x, _batch(x.ndim, "i")), (other, _batch(other.ndim, "j"))]
-    frame, cut, axis = labelled(op, operands, _batch(x.ndim, "o"))
-    return frame.result(op.replace(input1=cut[0], input2=cut[1]), axis)
+    runner, cut, axis = labelled(op, operands, _batch(x.ndim, "o"))
+    return runner.result(op.replace(input1=cut[0], input2=cut[1]), axis)
 
 
 def _matmul_labels(a: Tensor, b: Tensor) -> tuple[Labels, Labels, Labels]:
@@ -87,8 +88,8 @@ def matmul(op: Op) -> Any:
     require(len(op.args) == 2)
     a, b = op.args
     left, right, result = _matmul_labels(a, b)
-    frame, cut, axis = labelled(op, [(a, left), (b, right)], result, sums=True)
-    return _finish(frame, op.like(args=tuple(cut)), axis)
+    runner, cut, axis = labelled(op, [(a, left), (b, right)], result, sums=True)
+    return _finish(runner, op.like(args=tuple(cut)), axis)
 
 
 @rule("torch.addmm Tensor.addmm torch.baddbmm Tensor.baddbmm")
@@ -96,14 +97,14 @@ def add_product(op: Op) -> Any:
     require(len(op.args) == 3 and all(isinstance(value, Tensor) for value in op.args))
     added, a, b = op.args
     left, right, result = _matmul_labels(a, b)
-    frame, cut, axis = labelled(op, [(added, result[len(result) - added.ndim :]), (a, left), (b, right)], result)
-    return frame.result(op.like(args=tuple(cut)), axis)
+    runner, cut, axis = labelled(op, [(added, result[len(result) - added.ndim :]), (a, left), (b, right)], result)
+    return runner.result(op.like(args=tuple(cut)), axis)
 
 
 @rule("outer")
 def outer(op: Op) -> Any:
-    frame, cut, axis = labelled(op, [(op.args[0], "m"), (op["vec2"], "n")], "mn")
-    return frame.result(op.like(op.func, tuple(cut), {}), axis)
+    runner, cut, axis = labelled(op, [(op.args[0], "m"), (op["vec2"], "n")], "mn")
+    return runner.result(op.like(op.func, tuple(cut), {}), axis)
 
 
 def _term(term: str, ndim: int) -> Labels:
@@ -122,20 +123,20 @@ def einsum(op: Op) -> Any:
     if not arrow:
         right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
     dotted = max(sum(isinstance(label, int) for label in labels) for _, labels in operands)
-    frame, cut, axis = labelled(op, operands, _term(right, dotted + sum(map(str.isalpha, right))), sums=True)
-    return _finish(frame, op.like(op.func, (equation, *cut), {}), axis)
+    runner, cut, axis = labelled(op, operands, _term(right, dotted + sum(map(str.isalpha, right))), sums=True)
+    return _finish(runner, op.like(op.func, (equation, *cut), {}), axis)
 
 
 @rule("torch.cdist")
 def cdist(op: Op) -> Any:
     a, b = op["x1"], op["x2"]
     result = _batch(max(a.ndim, b.ndim), "m", "n")
-    frame, cut, axis = labelled(op, [(a, _batch(a.ndim, "m", "k")), (b, _batch(b.ndim, "n", "k"))], result)
+    runner, cut, axis = labelled(op, [(a, _batch(a.ndim, "m", "k")), (b, _batch(b.ndim, "n", "k"))], result)
     op = op.replace(x1=cut[0], x2=cut[1])
     # Torch picks a formula by the number of rows, and the two round differently.
     if op["compute_mode"] == "use_mm_for_euclid_dist_if_necessary" and max(a.shape[-2], b.shape[-2]) > 25:
         op = op.replace(compute_mode="use_mm_for_euclid_dist")
-    return frame.result(op, axis)
+    return runner.result(op, axis)
 
 
 @rule("F.cosine_similarity F.pairwise_distance")
@@ -147,8 +148,8 @@ def pairwise(op: Op) -> Any:
     result[dim] = "kept"
     if not op.get("keepdim"):
         del result[dim]
-    frame, cut, axis = labelled(op, [(a, _batch(a.ndim)), (b, _batch(b.ndim))], result)
-    return frame.result(op.replace(x1=cut[0], x2=cut[1]), axis)
+    runner, cut, axis = labelled(op, [(a, _batch(a.ndim)), (b, _batch(b.ndim))], result)
+    return runner.result(op.replace(x1=cut[0], x2=cut[1]), axis)
 
 
 @rule("F.scaled_dot_product_attention")
@@ -165,6 +166,6 @@ def attention(op: Op) -> Any:
     result = list(_batch(max(query.ndim, key.ndim, value.ndim), "rows", "columns"))
     if heads != (-1,):
         result[-3] = "heads"
-    frame, (query, key, value, mask), axis = labelled(op, operands, result)
+    runner, (query, key, value, mask), axis = labelled(op, operands, result)
     op = op.replace(query=query, key=key, value=value, attn_mask=mask)
-    return frame.result(op, axis, random=op.is_random())
+    return runner.result(op, axis, random=op.is_random())

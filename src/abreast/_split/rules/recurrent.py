@@ -17,17 +17,17 @@ from abreast._ops.operands import map_operands, tensors_in
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.partition import Partition
-from abreast._split.pieces import Frame, Pieces, always, first_spread, leader, led_by, rule
+from abreast._split.pieces import PieceRunner, Pieces, always, first_scattered, leader, rule, runner_for
 from abreast._split.rules.reductions import along
-from abreast._split.tensor import Split, is_spread
+from abreast._split.tensor import Split, is_scattered
 
 
 class _Packing:
     """Packed data holds step 0 of every sequence, then step 1 of those that have one, and so on."""
 
     def __init__(self, op: Op, group: Group, owners: Sequence[int], batch_sizes: Tensor) -> None:
-        self.sequences = Frame(op, group, Partition.owned_by(owners))
-        self.data = Frame(op, group, _packed(owners, batch_sizes))
+        self.sequences = PieceRunner(op, group, Partition.owned_by(owners))
+        self.data = PieceRunner(op, group, _packed(owners, batch_sizes))
         require(not self.sequences.has_empty_piece())
         counts = [Counter(owners[:size]) for size in batch_sizes.tolist()]
         self.batch_sizes = [
@@ -36,8 +36,8 @@ class _Packing:
 
     @classmethod
     def of(cls, op: Op, batch_sizes: Tensor) -> _Packing:
-        """That of the first argument, which is packed data."""
-        data, axis = first_spread(op)
+        """The packing of the first argument, which is packed data."""
+        data, axis = first_scattered(op)
         require(axis == 0)
         return cls(op, data.group, data.partition.owners[: int(batch_sizes[0])], batch_sizes)
 
@@ -57,9 +57,9 @@ def packed_partition(group: Group, batch_sizes: Tensor) -> Partition:
 def recurrent(op: Op) -> Any:
     x, hx, batch_sizes = op["input"], op["hx"], op.lengths()
     if batch_sizes is None:
-        axis, lead = 0 if op["batch_first"] else 1, leader(op, [x] if is_spread(x) else tensors_in(hx))
+        axis, lead = 0 if op["batch_first"] else 1, leader(op, [x] if is_scattered(x) else tensors_in(hx))
         require(lead.axis == (axis if lead is x else 1))
-        steps = sequences = led_by(op, lead)[0]
+        steps = sequences = runner_for(op, lead)[0]
     else:
         axis, packing = 0, _Packing.of(op, batch_sizes)
         steps, sequences, op = packing.data, packing.sequences, op.replace(batch_sizes=Pieces(packing.batch_sizes))
@@ -71,19 +71,19 @@ def recurrent(op: Op) -> Any:
 @rule(*families.RNN_CELLS)
 def cell(op: Op) -> Any:
     operands = op["input"], op["hx"]
-    frame, axis = led_by(op, leader(op, tensors_in(operands)))
+    runner, axis = runner_for(op, leader(op, tensors_in(operands)))
     require(axis == 0)
-    x, hx = map_operands(lambda tensor: frame.cut(tensor, 0), operands)
-    return frame.result(op.replace(input=x, hx=hx), 0)
+    x, hx = map_operands(lambda tensor: runner.cut(tensor, 0), operands)
+    return runner.result(op.replace(input=x, hx=hx), 0)
 
 
 @rule("sort")
 def sort(op: Op) -> Any:
-    x, _ = first_spread(op)
+    x, _ = first_scattered(op)
     lengths = x.argument
     if lengths is None or lengths.device != CPU or x.ndim > 1 or x.is_floating_point():
         return along(op)
-    # Lengths from the CPU are sorted there, as they would be without the wrapper, and uploading the order waits.
+    # Lengths that were passed on the CPU are sorted there, as without the wrapper. Uploading the order waits.
     op.transform.waited = True
     return map_operands(lambda result: result.to(x.device), op.run_on(lengths))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
-from abreast._split.pieces import dims_of, first_spread, led_by, named_dims, rowwise, rule
+from abreast._split.pieces import dims_of, first_scattered, named_dims, rowwise, rule, runner_for
 from abreast._split.rules.pointwise import pointwise
 from abreast._split.tensor import Split
 
@@ -21,19 +21,19 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 @rule("cumsum cumprod cummax cummin logcumsumexp argsort F.glu topk torch.diff Tensor.diff roll")
 def along(op: Op) -> Any:
-    require(first_spread(op)[1] not in named_dims(op) and len(op.tensors()) == 1)
+    require(first_scattered(op)[1] not in named_dims(op) and len(op.tensors()) == 1)
     return rowwise(op)
 
 
 @rule("fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2")
 def fourier(op: Op) -> Any:
-    require(first_spread(op)[1] not in named_dims(op))
+    require(first_scattered(op)[1] not in named_dims(op))
     return rowwise(op, takes_empty=False)
 
 
 @rule("softmax log_softmax special.softmax special.log_softmax")
 def softmax(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     dim = op["dim"]
     require(dim is not None)
     if dims_of(dim, x.ndim) != [axis]:
@@ -46,7 +46,7 @@ def softmax(op: Op) -> Any:
 
 @rule("multinomial")
 def multinomial(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     require((x.ndim, axis) == (2, 0))
     return rowwise(op, random=True)
 
@@ -61,20 +61,20 @@ def norm(op: Op) -> Any:
 def reduction(op: Op) -> Any:
     if isinstance(op.get("other"), Tensor):  # max and min of two tensors.
         return pointwise(op)
-    (x, axis), dim = first_spread(op), op.get("dim")
+    (x, axis), dim = first_scattered(op), op.get("dim")
     dims = dims_of(None if isinstance(dim, bool) else dim, x.ndim)  # `var(x, True)` gives `unbiased`.
     require(len(set(dims)) == len(dims) and dim not in ((), []))
     if axis in dims:
         require(op.name in _ACROSS and x.numel())
         return _ACROSS[op.name](op, x, dims)
-    frame, _ = led_by(op, x)
-    results = frame.run(op.replace(input=frame.cut(x, axis)))
+    runner, _ = runner_for(op, x)
+    results = runner.run(op.replace(input=runner.cut(x, axis)))
     first = results[0] if isinstance(results[0], Tensor) else results[0][0]
-    return frame.join(results, axis if first.ndim == x.ndim else axis - sum(dim < axis for dim in dims))
+    return runner.join(results, axis if first.ndim == x.ndim else axis - sum(dim < axis for dim in dims))
 
 
 def _finish(op: Op, x: Split, dims: list[int], *values: Tensor) -> Any:
-    """Give `values` the shape and dtype that torch would, under autocast too, by asking it about a stand-in."""
+    """Give `values` the shape and dtype of torch's result, under autocast too, which a tiny tensor shows."""
     small = x.pieces[0].new_ones([2 if dim == x.axis else 1 for dim in range(x.ndim)])
     model = op.run_on(small)
     models = [model] if isinstance(model, Tensor) else model
@@ -97,15 +97,16 @@ def _sum(op: Op, x: Split, dims: list[int]) -> Any:
 
 
 def _filled(x: Split, neutral: float) -> list[Tensor]:
-    """The pieces, with a row of `neutral` in one that has none. That keeps its rank's graph like the others."""
+    """The pieces, with a row of `neutral` added to one that has none, so that all ranks record the same graph."""
     assert x.axis is not None
     x.used, one_row = True, [1 if dim == x.axis else size for dim, size in enumerate(x.shape)]
     return [p if p.numel() else torch.cat([p, p.new_full(one_row, neutral)], x.axis) for p in x.pieces]
 
 
 def _extreme(reduce: Callable[..., Tensor], op: Op, x: Split, dims: list[int]) -> Any:
-    require(not (x.requires_grad and torch.is_grad_enabled()))  # Ties share a gradient evenly, unlike in two steps.
-    require(op.name not in ("max", "min") or op["dim"] is None)  # Those give an index, a position in the whole.
+    # Tied elements must get equal shares of the gradient, which two steps would not give them.
+    require(not (x.requires_grad and torch.is_grad_enabled()))
+    require(op.name not in ("max", "min") or op["dim"] is None)  # With `dim` they return indices too.
     is_least = reduce in (torch.amin, torch.all)
     if x.dtype == torch.bool or reduce in (torch.all, torch.any):
         neutral: float = is_least

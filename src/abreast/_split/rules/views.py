@@ -14,9 +14,9 @@ from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
 from abreast._split.partition import Partition, reshaped
-from abreast._split.pieces import Frame, always, first_spread, led_by, named_dims, rowwise, rule
-from abreast._split.tensor import Split, aliased, from_pieces, resident
-from abreast._split.writes import MirroredMemory
+from abreast._split.pieces import PieceRunner, always, first_scattered, named_dims, rowwise, rule, runner_for
+from abreast._split.tensor import Split, aliased, from_pieces, on_one_slot
+from abreast._split.writes import MirroredAliases
 
 
 def on_meta(op: Op, meta: Tensor) -> Any:
@@ -42,7 +42,7 @@ def rows(x: Split, start: int, stop: int, meta: Tensor) -> Split:
     pieces, before = dict(zip(x.slots, x.pieces, strict=True)), (slice(None),) * x.axis
     if not partition.total and x.slots[0] not in x.group.slots(partition):
         x.used = True
-        return resident(x.group, x.slots[0], x.pieces[0][(*before, slice(0))]).viewing(x, meta)
+        return on_one_slot(x.group, x.slots[0], x.pieces[0][(*before, slice(0))]).viewing(x, meta)
     parts = [pieces[slot][(*before, slices.get(slot, slice(0)))] for slot in x.group.slots(partition)]
     return view_of(x, parts, x.axis, meta, partition)
 
@@ -51,26 +51,26 @@ def row(op: Op, x: Split, index: int, meta: Tensor) -> Split:
     """One index of the split axis, on the slot that holds it."""
     assert x.axis is not None
     x.group.before_mixing("taking one row")
-    if not x.group.is_local:  # With no axis left to be empty along, every rank needs the row.
+    if not x.group.is_one_process:  # A row has no batch axis to be empty along, so every rank gets a copy.
         one = rows(x, index, index + 1, x.meta.narrow(x.axis, index, 1))
         result = fallback(op.like(Tensor.select, (one, x.axis, 0), {}), name="taking one row")
-        one.used = False  # Only `result` leads to it, so a gradient may pass it by.
+        one.used = False  # Only `result` uses it, so no hook needs to know.
         return result
     x.used, slot = True, x.partition.owners[index]
     piece = x.pieces[x.slots.index(slot)].select(x.axis, x.partition.positions[index])
-    return resident(x.group, slot, piece).viewing(x, meta)
+    return on_one_slot(x.group, slot, piece).viewing(x, meta)
 
 
 @rule("transpose t swapaxes swapdims permute movedim moveaxis adjoint Tensor.T Tensor.mT Tensor.H Tensor.mH")
 def permutation(op: Op) -> Any:
-    x, _ = first_spread(op)
+    x, _ = first_scattered(op)
     meta, axis = on_meta(op, x.meta), on_meta(op, _tracer(x)).stride().index(1)
     return view_of(x, [op.run_on(piece) for piece in x.pieces], axis, meta)
 
 
 @rule("Tensor.view reshape flatten unflatten ravel squeeze unsqueeze")
 def reshape(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     if op.name == "view" and isinstance(op["dtype"], torch.dtype):
         require(axis < x.ndim - 1)
         return rowwise(op)
@@ -81,7 +81,7 @@ def reshape(op: Op) -> Any:
         return x
     is_view, place = aliased(meta, x.meta), reshaped(x.partition, axis, x.shape, meta.shape)
     if place is not None:
-        shapes = Frame(op, x.group, place[1]).shapes(meta.shape, place[0])
+        shapes = PieceRunner(op, x.group, place[1]).shapes(meta.shape, place[0])
         pieces = [piece.reshape(shape) for piece, shape in zip(x.pieces, shapes, strict=True)]
         shared = list(map(aliased, pieces, x.pieces))
         if not is_view:
@@ -93,7 +93,7 @@ def reshape(op: Op) -> Any:
             return view_of(x, pieces, place[0], meta, place[1])
         x.used, pieces = True, [piece.clone(memory_format=torch.contiguous_format) for piece in x.pieces]
         result = from_pieces(x.group, *place, [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)])
-        result.memory, result._meta = MirroredMemory(x, x.with_parts(pieces)), meta
+        result.aliases, result._meta = MirroredAliases(x, x.with_parts(pieces)), meta
         return result
     if is_view:
         return fallback(op)
@@ -103,7 +103,7 @@ def reshape(op: Op) -> Any:
 
 @rule("Tensor.contiguous")
 def contiguous(op: Op) -> Any:
-    x, _ = first_spread(op)
+    x, _ = first_scattered(op)
     memory_format = op.kwargs.get("memory_format", torch.contiguous_format)
     if x.meta.is_contiguous(memory_format=memory_format):
         return x
@@ -114,17 +114,17 @@ def contiguous(op: Op) -> Any:
 
 @rule("Tensor.expand broadcast_to")
 def expand(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     meta = on_meta(op, x.meta)
     axis += meta.ndim - x.ndim
     require(meta.shape[axis] == x.partition.total)
-    shapes = led_by(op, x)[0].shapes(meta.shape, axis)
+    shapes = runner_for(op, x)[0].shapes(meta.shape, axis)
     return view_of(x, [piece.expand(shape) for piece, shape in zip(x.pieces, shapes, strict=True)], axis, meta)
 
 
 @rule("narrow select unbind split split_with_sizes chunk tensor_split")
 def slices(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     if op.name == "narrow":
         op = op.like(args=(x, *(int(value) for value in op.args[1:])))
     (dim,) = named_dims(op)
@@ -147,7 +147,7 @@ def slices(op: Op) -> Any:
 
 @rule("Tensor.unfold torch.diagonal Tensor.diagonal view_as_complex")
 def windows(op: Op) -> Any:
-    x, axis = first_spread(op)
+    x, axis = first_scattered(op)
     dims = named_dims(op) or [x.ndim - 1]
     require(axis not in dims)
     return rowwise(op, axis - sum(dim < axis for dim in dims) if op.name == "diagonal" else axis)
@@ -171,7 +171,7 @@ def view_in_place(op: Op) -> Any:
 
 @rule("as_strided as_strided_copy as_strided_scatter")
 def strided(op: Op) -> Any:
-    """These address storage, of which a gathered view has only its own part."""
+    """These address the storage, and a gathered copy of a view lacks the rest of that."""
     x = op.args[0]
     if isinstance(x, Split) and x.meta.untyped_storage().nbytes() != x.meta.nbytes:
         raise op.transform.refusal(
