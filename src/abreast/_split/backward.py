@@ -32,8 +32,7 @@ _UNSEEN = ("backward", "grad", "data=", "grad=")
 
 
 class PassiveTransform(SplitBase):
-    """Runs operations on existing split tensors, but splits no plain ones. It serves outside a call, in hooks, and
-    inside Functions.
+    """Runs operations on split tensors, but splits no plain ones. It serves outside a call, in hooks and in Functions.
 
     If it `gathers`, results come back plain, as a Function must return them. `outer` hears of its writes.
     """

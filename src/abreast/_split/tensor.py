@@ -22,8 +22,9 @@ from abreast._split.partition import Partition
 
 
 class Split(Shell):
-    """It is scattered, with a piece for each slot of `partition` along `axis`; or it is on one slot, as `x[i]` is, and
-    `axis` is None. Both kinds report the group's home as their device.
+    """A split tensor is scattered, with a piece for each slot of `partition` along `axis`, or else on one slot.
+
+    One that is on one slot, as `x[i]` is, has None for `axis`. Both kinds report the group's home as their device.
     """
 
     level = SPLIT
