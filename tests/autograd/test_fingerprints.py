@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._autograd import graph
+from abreast._autograd import fingerprints, graph
 
 import simdevices
 from helpers.garbage import collect_everything
@@ -64,8 +64,8 @@ def test_a_result_that_is_still_held_costs_another_graph_no_operation(make, diff
 
 
 @pytest.mark.parametrize("trained", [False, True])
-def test_a_step_does_not_walk_its_graph(trained):
-    collect_everything()  # An earlier test's graph with a frozen weight would have to be looked for.
+def test_a_step_does_not_walk_its_graph(trained, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_watches", {})  # A graph that another test still holds would be looked for.
     held, loss = large()(rows(512)), large(trained)(rows(512)).sum()
     with mock.patch.object(graph, "parents", wraps=graph.parents) as visits:
         loss.backward()
