@@ -67,6 +67,7 @@ OPERATIONS = [
     lambda x, w: (x.softmax(1), x.cumsum(1), x.narrow(1, 1, 2), x.sort(1), x.topk(2), x.unbind(1), x.chunk(2, 1)),
     lambda x, w: (F.normalize(x), x.roll(1, 1), x.repeat_interleave(2, 1), x.diagonal(0, 1, 2), x.flip(1), x.tril()),
     lambda x, w: (x.transpose(1, 2), x.movedim(1, 2), x.mT, x.unsqueeze(1).squeeze(1), x.unflatten(1, (2, 2))),
+    lambda x, w: (torch.diag_embed(x), x.diag_embed(1, 0, 2), x[:, 0].diag_embed(offset=-1, dim1=1, dim2=0)),
     lambda x, w: (x.sum(1), x.max(1), x.norm(), torch.linalg.vector_norm(x, dim=1)),
     lambda x, w: (torch.cat([x, x], 1), torch.stack([x, x], 1), torch.hstack([x, x]), x.repeat(1, 2, 1)),
     # Shapes and layout

@@ -31,6 +31,15 @@ def fourier(op: Op) -> Any:
     return rowwise(op, takes_empty=False)
 
 
+@rule("diag_embed")
+def diag_embed(op: Op) -> Any:
+    """The last axis becomes two, `dim1` and `dim2` of the result. The others keep their order around those."""
+    x, axis = first_scattered(op)
+    new = dims_of((op["dim1"], op["dim2"]), x.ndim + 1)
+    require(axis != x.ndim - 1)
+    return rowwise(op, [dim for dim in range(x.ndim + 1) if dim not in new][axis])
+
+
 @rule("softmax log_softmax special.softmax special.log_softmax")
 def softmax(op: Op) -> Any:
     x, axis = first_scattered(op)

@@ -45,6 +45,13 @@ def unsqueeze(op: Op) -> Any:
     return wrap(x.stack.unsqueeze(shifted(op["dim"], x.ndim + 1)))
 
 
+@RULES.family("diag_embed")
+def diag_embed(op: Op) -> Any:
+    ndim = op.args[0].ndim
+    require(ndim)
+    return _on_stack(op.replace(dim1=shifted(op["dim1"], ndim + 1), dim2=shifted(op["dim2"], ndim + 1)))
+
+
 @RULES.family("permute flip")
 def reorder(op: Op) -> Any:
     x = op.args[0]
