@@ -263,7 +263,7 @@ def test_attributes_calls_and_modes_from_outside():
         (lambda seed: setattr(seed, "pair", seed.critics.subset([0, 1])), "take the subset in forward"),
         (lambda seed: seed.critics.register_forward_hook(print), "register them after stacking"),
         (lambda seed: setattr(seed, "critics", Ensemble([Net()] * 1)), r"an Ensemble \(members: 4\)"),
-        (lambda seed: setattr(seed, "first", DataParallel(seed.first, ["cpu"])), "cannot stack"),
+        (lambda seed: setattr(seed, "first", DataParallel(seed.first, ["cpu"])), "wrap the whole Ensemble"),
     ],
 )
 def test_what_cannot_be_stacked(change, message):

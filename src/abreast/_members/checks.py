@@ -102,8 +102,10 @@ def _check_module(module: nn.Module, where: str) -> None:
     if is_wrapper(module) and module._level >= MEMBERS:
         return _check_inner(module, where)
     if isinstance(module, torch.jit.ScriptModule) or "_modules" not in vars(module):
+        then = ", and wrap the whole Ensemble instead" if is_wrapper(module) else ""
         raise TypeError(
-            f"An Ensemble cannot stack {where}, a {type(module).__name__}. Pass the plain module that it was made from."
+            f"An Ensemble cannot stack {where}, of type {type(module).__name__}. "
+            f"Pass the plain module that it was made from{then}."
         )
     for name, value in vars(module).items():
         held = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
