@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -29,8 +29,9 @@ def _stack(column):
     return torch.stack([torch.zeros_like(known) if x is None else x for x in column])
 
 
+@torch.enable_grad()
 def _own_copies(x, y):
-    """A member's copies of shared arguments. They overlap as the arguments do."""
+    """A member's copies of shared arguments. They overlap, and require gradients, as the arguments do."""
     if x is y:
         return [x.clone()] * 2
     if x.untyped_storage().data_ptr() != y.untyped_storage().data_ptr():
@@ -119,10 +120,10 @@ class Single(nn.Module):
 
 
 class Looped(nn.Module):
-    def __init__(self, make, join, chosen=None, step=1):
+    def __init__(self, make, join, chosen=None, step=1, count=MEMBERS):
         super().__init__()
-        self.members, self.join, self.step = nn.ModuleList(map(make, range(MEMBERS))), join, step
-        self.chosen = [self.members[i] for i in chosen or range(MEMBERS)]
+        self.members, self.join, self.step = nn.ModuleList(map(make, range(count))), join, step
+        self.chosen = [self.members[i] for i in chosen or range(count)]
 
     def forward(self, x, y):
         return _loop(self.chosen, x, y, self.join, self.step)
@@ -135,9 +136,9 @@ class Looped(nn.Module):
 
 
 class Fused(nn.Module):
-    def __init__(self, make, chosen=None, **options):
+    def __init__(self, make, chosen=None, wrap=lambda ensemble: ensemble, **options):
         super().__init__()
-        self.ensemble, self.chosen = abreast.Ensemble(list(map(make, range(MEMBERS))), **options), chosen
+        self.ensemble, self.chosen = wrap(abreast.Ensemble(list(map(make, range(MEMBERS))), **options)), chosen
 
     def called(self):
         return self.ensemble if self.chosen is None else self.ensemble.subset(self.chosen)
@@ -147,6 +148,31 @@ class Fused(nn.Module):
 
     def state(self, attributes):
         return state_of(self.ensemble) | (self.called().attributes(attributes) if attributes else {})
+
+
+class _Team(nn.Module):
+    def __init__(self, members):
+        super().__init__()
+        self.inner = abreast.Ensemble(members)
+
+    def forward(self, x, y):
+        return self.inner(x, y)
+
+
+class Nested(nn.Module):
+    """Two members that each have an Ensemble of three, seen as six members."""
+
+    def __init__(self, make, wrap=lambda ensemble: ensemble):
+        super().__init__()
+        self.ensemble = wrap(abreast.Ensemble(_Team(map(make, range(i, i + MEMBERS))) for i in (0, MEMBERS)))
+
+    def forward(self, x, y):
+        return tuple(result.flatten(0, 1).clone() for result in self.ensemble(x, y))
+
+    def state(self, attributes):
+        found = {name.removeprefix("inner."): x for name, x in state_of(self.ensemble).items()}
+        found |= self.ensemble.inner.attributes(attributes) if attributes else {}
+        return {name: x if x is None else x.flatten(0, 1) for name, x in found.items()}
 
 
 class _WithWeights:
@@ -225,11 +251,16 @@ def _spread(wrap, parallel, **options):
     return Subject(partial(Single, wrap=wrap), twins, parallel, "sim:0", meter=_simulated, **options)
 
 
-def _data_parallel(**options):
-    def is_even(ours, plain):
-        return 0 < max(ours.flops[device] for device in sim(3)) <= 0.55 * plain.flops["sim:0"]
+def _is_even(ours, plain):
+    return 0 < max(ours.flops[device] for device in sim(3)) <= 0.55 * plain.flops["sim:0"]
 
-    return _spread(lambda net: abreast.DataParallel(net, sim(3), **options), is_even)
+
+def _is_on_several_devices(ours, plain):
+    return sum(ours.flops[device] > 0 for device in sim(3)) > 1
+
+
+def _data_parallel(**options):
+    return _spread(lambda net: abreast.DataParallel(net, sim(3), **options), _is_even)
 
 
 def _model_parallel(placement=None, recomputed=(), longest=6, **options):
@@ -238,7 +269,7 @@ def _model_parallel(placement=None, recomputed=(), longest=6, **options):
 
     def is_staged(ours, plain):
         is_cut = ours.runs >= options.get("microbatches", 1) * plain.runs
-        return is_cut and sum(ours.flops[device] > 0 for device in sim(3)) > 1
+        return is_cut and _is_on_several_devices(ours, plain)
 
     return _spread(wrap, is_staged, longest=longest)
 
@@ -248,6 +279,14 @@ def _stacked(wrapped, twin, members_per_run=MEMBERS, **options):
     options["backwards"] = partial(twin, join=torch.stack, step=-1)
     options["without_views"] = partial(twin, join=_loop_without_views) if options.get("leading") else None
     return Subject(wrapped, twins, lambda ours, plain: ours.runs * members_per_run <= plain.runs, **options)
+
+
+def _around_an_ensemble(wrap, is_spread, **options):
+    def twin(make, **how):
+        return Looped(make, **how).to("sim:0")
+
+    fused = _stacked(partial(Fused, wrap=wrap), twin, device="sim:0", meter=_simulated, **options)
+    return replace(fused, parallel=lambda ours, plain: fused.parallel(ours, plain) and is_spread(ours, plain))
 
 
 _STAGES = {"": "sim:0", "second": "sim:1", "norm": "sim:1", "third": "sim:2"}
@@ -267,6 +306,11 @@ SUBJECTS = {
     "Ensemble-each": _stacked(Fused, Looped, leading=(MEMBERS,)),
     "Ensemble-unfused": _stacked(partial(Fused, fuse=False), Looped, 1),
     "Ensemble-subset": _stacked(partial(Fused, chosen=[2, 0]), partial(Looped, chosen=[2, 0]), 2),
+    "Ensemble-nested": _stacked(Nested, partial(Looped, count=2 * MEMBERS), 2 * MEMBERS),
+    "DataParallel(Ensemble)": _around_an_ensemble(partial(abreast.DataParallel, device_ids=sim(3)), _is_even),
+    "ModelParallel(Ensemble)": _around_an_ensemble(
+        partial(abreast.ModelParallel, plan=_STAGES), _is_on_several_devices
+    ),
     "call_each": _stacked(WeightSets, WeightSets),
     "call_each-each": _stacked(WeightSets, WeightSets, leading=(MEMBERS,)),
 }

@@ -33,6 +33,8 @@ FLOORS = {
     "ModelParallel-microbatches": (0.25, 0.25),
     "Ensemble": (0.8, 0.5),
     "call_each": (0.8, 0.3),
+    "DataParallel(Ensemble)": (0.8, 0.45),
+    "ModelParallel(Ensemble)": (0.8, 0.45),
 }
 
 
