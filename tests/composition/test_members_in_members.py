@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast import DataParallel, Ensemble, ModelParallel, each
+from abreast._explain import report
 
 from helpers import composition
 from helpers.composition import MEMBERS, members_of, rows
@@ -203,9 +204,9 @@ def test_an_object_of_the_critics_cannot_be_kept_without_a_word():
 
 def test_every_critic_of_every_seed_has_its_own_draws():
     ensemble = Ensemble(agents(lambda self, x: self.critics(x), critic(lambda self, x: torch.rand(3) + 0 * x)))
-    result, report, _ = watched(ensemble, torch.zeros(3))
+    result, explained, _ = watched(ensemble, torch.zeros(3))
     assert len(result.unique()) == SEEDS * CRITICS * 3
-    assert not report.fallbacks
+    assert not explained.fallbacks
 
 
 @every_way
@@ -298,3 +299,108 @@ def test_a_subset_of_a_compiled_ensemble_runs_only_its_own_members():
     expected = ensemble(x)[[2, 0]]
     ensemble.compile(backend="eager")
     assert_same(ensemble.subset([2, 0])(x), expected)
+
+
+NAMES = {}
+
+
+@every_way
+def test_hooks_of_inner_members_see_one_member(fuse):
+    def make():
+        layer = nn.Linear(4, 4)
+        layer.register_forward_pre_hook(lambda module, args: args[0] * module.bias)
+        return nn.Sequential(layer)
+
+    seeds, x = agents(asks_critics, make), torch.randn(CRITICS, 4)
+    ensemble = check(seeds, x, fuse=fuse)
+    layer = ensemble.get_submodule("critics.0")
+    NAMES[layer], hooks = 2, dict(layer._forward_pre_hooks)
+    layer.register_forward_hook(lambda module, args, result: result * NAMES[module])
+    assert_same(ensemble(x), 2 * loop(seeds, x))
+    assert layer._forward_pre_hooks == hooks
+    NAMES.clear()
+
+
+def test_backward_hooks_of_inner_members():
+    def make():
+        layer = nn.Linear(4, 4)
+        layer.register_full_backward_hook(lambda module, into, out: (into[0] * module.bias.detach(),))
+        return layer
+
+    seeds, x = agents(asks_critics, make), torch.randn(CRITICS, 4)
+    ensemble = Ensemble(seeds)
+    for model in (ensemble, *seeds):
+        watched(model, x)[0].square().sum().backward()
+    assert_members_match(ensemble, seeds)
+
+
+@pytest.mark.parametrize("kind", [float, torch.clone])
+def test_inner_members_with_hooks_of_their_own_are_refused(kind):
+    def make():
+        layer, gain = nn.Linear(4, 4), kind(torch.rand(()))
+        layer.register_forward_hook(lambda module, args, result: result * gain)
+        return layer
+
+    with pytest.raises(ValueError, match="whose members differ in theirs"):
+        Ensemble(agents(asks_critics, make))
+
+
+def test_a_gradient_that_inner_members_retain():
+    def forward(self, x):
+        self.hidden = self.a(x)
+        self.hidden.retain_grad()
+        return self.hidden.sin()
+
+    seeds, x = agents(asks_critics, critic(forward)), torch.randn(5, 4)
+    ensemble = Ensemble(seeds)
+    watched(ensemble, x)[0].sum().backward()
+    assert_same(ensemble.critics.hidden.grad, ensemble.critics.hidden.cos())
+
+
+@every_way
+@pytest.mark.parametrize("kind", [abreast.optim.SGD, torch.optim.SGD])
+def test_a_step_warns_if_it_would_move_inner_members_that_took_no_part(fuse, kind):
+    ensemble = Ensemble(agents(lambda self, x, chosen: self.critics.subset(chosen)(x), lambda: mlp(4, 1)), fuse=fuse)
+    optimizer, x = kind(ensemble.parameters(), 0.1, momentum=0.9), torch.randn(5, 4)
+    ensemble(x, [0, 1]).sum().backward()
+    kind(ensemble.parameters(), 0.1).step()
+    ensemble(x, [2, 3]).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    ensemble(x, [0, 1]).sum().backward()
+    report._warned.clear()
+    with pytest.warns(UserWarning, match="inside a member seem to have taken no part"):
+        optimizer.step()
+
+
+def test_inner_weights_that_are_added_on_a_device_have_gradients_of_their_own():
+    make = critic(adds_leaves, b=nn.Parameter(torch.randn(4)), c=nn.Parameter(torch.randn(4)))
+    seeds = agents(lambda self, x: self.critics(x, x), make)
+    composition.check(ModelParallel(Ensemble(seeds), {"": 0}), seeds, rows(4))
+
+
+def test_a_write_of_inner_members_to_one_of_two_split_views_warns():
+    seeds = agents(lambda self, x, y: self.critics(x, y), critic(lambda self, x, y: self.a(x.relu_()) + y))
+    model = DataParallel(Model(lambda self, x: self.seeds(x, x[...]), seeds=Ensemble(seeds)), sim(2))
+    report._warned.clear()
+    with pytest.warns(abreast.SlowPathWarning), pytest.warns(UserWarning, match="Pass a clone"):
+        model(torch.randn(8, 4))
+
+
+def adds_leaves(self, x, y):
+    return self.a(x + y) * (self.b + self.c).sin()
+
+
+@every_way
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_leaves_that_are_added_accumulate_gradients_of_their_own(fuse, is_nested):
+    make = critic(adds_leaves, b=nn.Parameter(torch.randn(4)), c=nn.Parameter(torch.randn(4)))
+    members = agents(lambda self, x, y: self.critics(x, y), make) if is_nested else [make() for _ in range(SEEDS)]
+    ensemble, x, y = Ensemble(members, fuse=fuse), rows(4), rows(4)
+    (expected,) = torch.autograd.grad(loop(members, x, y).square().sum(), x)
+    for _ in range(2):
+        ensemble(x, y).square().sum().backward()
+    assert_same([x.grad, y.grad], [2 * expected] * 2)
+    for member in 2 * members:
+        member(x, y).square().sum().backward()
+    assert_members_match(ensemble, members)

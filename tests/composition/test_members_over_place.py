@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from programs.parts import DoubleInPlace, Product, Rerun
 from torch import nn
 
 import abreast
@@ -128,3 +129,37 @@ def test_an_ensemble_and_call_each_as_layers():
     assert_same_state(model, twin)
     assert not report.fallbacks
     assert len({p.device for p in model.heads.parameters()}) > 1
+
+
+def test_recomputation_of_a_square_layer_when_forward_mode_begins_or_ends():
+    members, x = [mlp(4, 4) for _ in range(N)], rows(4)
+    model = ModelParallel(Ensemble(members), abreast.Plan({"": 0}, recompute=["0"]))
+    with torch.autograd.forward_ad.dual_level():
+        result = model(x)
+    assert_same(*(torch.autograd.grad(probe(y), x) for y in (result, loop(members, x))))
+    result = model(x)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="saved other tensors"):
+        probe(result).backward()
+
+
+def in_place(self, x):
+    return self.c(DoubleInPlace.apply(self.b(self.a(x))))
+
+
+def runs_a_layer_in_backward(self, x):
+    hidden = self.a(x)
+    return self.c(Rerun.apply(lambda z: self.b(z + hidden).sin(), x + 1, hidden, *self.b.parameters()))
+
+
+@pytest.mark.parametrize("forward", [in_place, runs_a_layer_in_backward])
+def test_functions_that_make_members_loop(forward):
+    members = [with_layers(forward)() for _ in range(N)]
+    check(ModelParallel(Ensemble(members), dealt(members[0])), members, rows(4), slow=None)
+
+
+def test_a_function_of_an_inner_members_weight_without_gradients():
+    make = with_layers(lambda self, x: Product.apply(self.b(x), self.a.bias))
+    seeds, x = [Model(lambda self, x: self.inner(x), inner=Ensemble([make(), make()])) for _ in range(N)], rows(4)
+    model = ModelParallel(Ensemble(seeds), {"": 0, "inner.b": 1})
+    with torch.no_grad():
+        assert_same(model(x), loop(seeds, x))

@@ -127,6 +127,14 @@ def test_an_unchanged_model_is_bound_once(monkeypatch):
     assert len(made) == 1
 
 
+def test_what_another_thread_changes_as_a_call_begins_reaches_the_next(monkeypatch):
+    ensemble, start = Ensemble(Plain() for _ in range(N)), Members._start
+    with monkeypatch.context() as patch:
+        patch.setattr(Members, "_start", lambda self: (start(self), setattr(ensemble, "scale", 2))[0])
+        ensemble.ones()
+    assert_same(ensemble.ones(), torch.full((N, 2), 8.0))
+
+
 def test_no_tensor_is_kept_that_the_model_has_let_go_of():
     ensemble, x = Ensemble(Plain() for _ in range(N)), torch.randn(5, 4)
     gc.disable()
@@ -139,6 +147,10 @@ def test_no_tensor_is_kept_that_the_model_has_let_go_of():
         ensemble(x)
         old = weakref.ref(ensemble.shift)
         ensemble.float()
+        assert old() is None
+        ensemble(x.float())
+        old = weakref.ref(ensemble.first.weight)
+        ensemble.load_state_dict(copy.deepcopy(ensemble.state_dict()), assign=True)
         assert old() is None
         ensemble(x.float())
         weight = weakref.ref(ensemble.first.weight)

@@ -17,8 +17,9 @@ from abreast._explain.report import user_depth
 from abreast._members.objects import PerMember
 from abreast._stacked.binding import is_derived
 from abreast._stacked.overlaps import extent
-from abreast._stacked.tensor import marks_of
+from abreast._stacked.tensor import Stacked, marks_of
 from abreast._state.modules import TENSOR_TABLES, call_hooks, is_constant, is_wrapper, modules_of
+from abreast._state.objects import find_in
 
 
 def _kind_of(module: nn.Module) -> str:
@@ -91,7 +92,7 @@ def _check_inner(ensemble: Any, where: str) -> None:
     if ensemble._indices is not None:
         raise ValueError(f"{where.capitalize()} is a subset. Keep the whole Ensemble, and take the subset in forward.")
     hooks = [hook for module in modules_of(ensemble) for table in call_hooks(vars(module)) for hook in table.values()]
-    if any(call_hooks(vars(ensemble))) or any(isinstance(hook, PerMember) for hook in hooks):
+    if any(call_hooks(vars(ensemble))) or find_in(hooks, lambda x: isinstance(x, (PerMember, Stacked))):
         raise ValueError(
             f"{where.capitalize()} is an Ensemble that has hooks of its own, or whose members differ in theirs. Remove "
             "them, and register them after stacking."

@@ -7,8 +7,9 @@ diverge. In their loop each has an ordinary Ensemble of M.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -18,9 +19,9 @@ from torch.distributions import Distribution
 
 from abreast import _torch
 from abreast._autograd.copies import recording
-from abreast._dispatch.shell import memory_id
+from abreast._dispatch.shell import memory_id, memory_of
 from abreast._dispatch.stack import MEMBERS, no_modes, running, suspended
-from abreast._members import run
+from abreast._members import run, training
 from abreast._members.arguments import Each, check_length
 from abreast._members.inner_state import Box, Boxing, Unboxing, shared_by
 from abreast._members.members import Members
@@ -40,6 +41,19 @@ from abreast._state.tree import TreeMap, map_tree
 
 # These are about the very tensor, and an inner member's weight is only a view of the outer Ensemble's.
 _NEEDS_THE_STACK = RESHAPES | set("grad grad= grad_fn is_leaf requires_grad_ requires_grad= register_hook".split())
+# The memory of the gradients that `_unshared` has passed on.
+_passed_on: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _unshared(grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor] | None:
+    """A hook of `flatten`. For `a + b` it gives both a view of one gradient, which autograd would store as it is."""
+    (grad,) = grads
+    if grad is None or not _torch.is_accumulating() or _torch.in_func_transform():
+        return None
+    if (memory := memory_of(grad)) in _passed_on:
+        return (grad.clone(),)
+    _passed_on.add(memory)
+    return None
 
 
 class _Merged:
@@ -55,6 +69,8 @@ class _Merged:
         self.outer.check_counts([tensor])
         with recording() if tensor.requires_grad else nullcontext():
             stack = stack_of(tensor, self.outer.count).flatten(0, 1)
+        if type(stack) is Tensor and (node := stack.grad_fn) is not None:
+            node.register_hook(_unshared)
         if type(tensor) is not Stacked or memory_id(stack) != memory_id(tensor):
             self.unseen[memory_id(stack)] = stack
         return stack
@@ -100,14 +116,22 @@ class _MergedBoxing(Boxing):
         is_outer = type(value) is Stacked and len(value.stack) != self.merged.outer.count * self.merged.inner
         if is_outer or isinstance(value, PerMember):
             raise Diverged("an Ensemble inside a member keeps a value that its members do not each have")
+        if type(value) is Stacked and value.stack.requires_grad and (value.stack.is_leaf or value.stack.retains_grad):
+            raise Diverged("an Ensemble inside a member keeps a tensor that is to have a .grad")
         return Box(self.merged.back(value.stack)) if type(value) is Stacked else super()._map(value)
 
 
+def _lent(root: nn.Module, outer: BoundTransform | None) -> AbstractContextManager[None]:
+    binding = outer and outer.binding
+    return binding.shadows.lending(root) if isinstance(binding, ShadowBinding) else nullcontext()
+
+
 @contextmanager
-def _unboxed(root: nn.Module) -> Iterator[None]:
+def _unboxed(root: nn.Module, outer: BoundTransform | None) -> Iterator[None]:
     Unboxing(root).apply()
     try:
-        yield
+        with _lent(root, outer):
+            yield
     finally:
         Boxing(root).apply()
 
@@ -124,7 +148,8 @@ def _merged(root: nn.Module, merged: _Merged) -> Iterator[None]:
     for state, key, table in tables:
         state[key] = {name: x if x is None else stacks[id(x)][1] for name, x in table.items()}
     try:
-        yield
+        with _lent(root, merged.outer):
+            yield
     finally:
         back = TreeMap(merged.back, [(stack, x) for x, stack in stacks.values()])
         for state, key, table in tables:
@@ -193,7 +218,7 @@ def _members(ensemble: Any, outer: BoundTransform | None, count: int = 1) -> Mem
 
     @contextmanager
     def resumed() -> Iterator[None]:
-        opened = _merged(root, _Merged(outer, total)) if isinstance(outer, MembersTransform) else _unboxed(root)
+        opened = _merged(root, _Merged(outer, total)) if isinstance(outer, MembersTransform) else _unboxed(root, outer)
         with outer.binding.resumed() if outer else nullcontext(), opened:
             yield
 
@@ -210,7 +235,7 @@ def in_one_member(ensemble: Any, action: str) -> Iterator[Members]:
         raise outer.diverged(f"an Ensemble inside a member {action}")
     if outer is not None:
         outer.meets_other_counts = outer.may_keep_other_counts = True
-    with no_modes(MEMBERS), suspended(MEMBERS), _unboxed(ensemble._wrapped):
+    with no_modes(MEMBERS), suspended(MEMBERS), _unboxed(ensemble._wrapped, outer):
         yield _members(ensemble, outer)
 
 
@@ -218,7 +243,10 @@ def call(ensemble: Any, find: run.Finder, args: Any, kwargs: Any, advice: str) -
     """`run.run`, for an inner Ensemble."""
     outer = running(MembersTransform)
     is_ours = outer and isinstance(outer.binding, ShadowBinding) and outer.binding.shadows.has(ensemble._wrapped)
-    if outer is None or not is_ours or not ensemble._fuse:
+    is_fused = is_ours and ensemble._fuse
+    if torch.is_grad_enabled() and (ensemble._indices is not None or not is_fused):
+        training.may_leave_out.add(ensemble._lock)
+    if outer is None or not is_fused:
         with in_one_member(ensemble, "has fuse=False" if is_ours else "is called by another wrapper") as members:
             return run.run(members, find, args, kwargs, fuse=ensemble._fuse, advice=advice)
     outer.meets_other_counts = True

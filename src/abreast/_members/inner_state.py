@@ -8,7 +8,7 @@ each is put in a `Box`, an ordinary object, which is opened for the length of an
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +78,13 @@ def _outermost(root: nn.Module) -> list[Any]:
     wrappers = list(filter(is_wrapper, with_wrappers(root)))
     further_in = {id(module) for wrapper in wrappers for module in with_wrappers(wrapper._wrapped)}
     return [wrapper for wrapper in wrappers if id(wrapper) not in further_in]
+
+
+def inner_ensembles(root: nn.Module, axes: int = 1) -> Iterator[tuple[Any, int]]:
+    """Each Ensemble inside the stacked module `root`, and how many of its parameters' axes count members."""
+    for ensemble in _outermost(root):
+        yield ensemble, axes + 1
+        yield from inner_ensembles(ensemble._wrapped, axes + 1)
 
 
 def shared_by(ensemble: Any) -> tuple[State, str]:

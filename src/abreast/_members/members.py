@@ -106,6 +106,8 @@ class Members:
 
     def fused(self) -> ShadowBinding:
         hold, self._hold = self._hold, None
+        may_repeat = hold is None and self.indices is None and self._shadows is None and not self._wrappers
+        model = ModelState.of(self.modules) if may_repeat else None
         call = self._start() if hold is None else self._call
         binding = self._binding(call.states, self.indices, call.parameters, fused=True)
         binding.stacks, binding.opened, binding.hold = call.stacks, call.opened, hold
@@ -115,8 +117,9 @@ class Members:
             for place, (state, names) in enumerate(zip(call.states, call.names, strict=True)):
                 if unshared := [k for k in names if isinstance(state[k], PerMember) or is_consumed(state[k])]:
                     binding.hide(place, unshared)
-        elif hold is None and self.indices is None and self._shadows is None and not self._wrappers:
-            self._model = ModelState.of(self.modules, [pair for pair in call.stand_ins.values() if pair[0] is not None])
+        elif model is not None and modules_of(self.stacks.root) == self.modules:
+            self._model = model
+            model.watch([tensor for _, tensor in call.stand_ins.values() if tensor is not None])
         return binding
 
     def keep(self, binding: ShadowBinding, transform: MembersTransform | None) -> None:

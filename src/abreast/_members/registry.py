@@ -27,10 +27,15 @@ def any_ensemble() -> bool:
     return bool(_roots)
 
 
-def _modules() -> Iterator[nn.Module]:
+def roots() -> Iterator[nn.Module]:
+    """The module of each ensemble, the newest first."""
     for reference in reversed(_roots.valuerefs()):  # A copy of the list, since another thread may add to it.
         if (root := reference()) is not None:
-            yield from modules_of(root)
+            yield root
+
+
+def _modules() -> Iterator[nn.Module]:
+    return (module for root in roots() for module in modules_of(root))
 
 
 def stacked_parameters() -> Iterator[Tensor]:

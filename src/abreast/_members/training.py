@@ -19,6 +19,7 @@ from abreast import _torch
 from abreast._dispatch.stack import in_members
 from abreast._explain.report import warn_once
 from abreast._members import registry
+from abreast._members.inner_state import inner_ensembles
 from abreast._stacked.absence import anyone_absent, present
 from abreast._stacked.constants import is_capturing
 
@@ -30,6 +31,8 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _untrained: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Parameter]]] = weakref.WeakKeyDictionary()
 # Set on an optimizer after its one warning, so that later steps need not look. Optimizers do not pickle it.
 _WARNED = "_abreast_warned"
+#: The locks of the Ensembles inside members that have run a subset, or may have looped, with gradients on.
+may_leave_out: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def watch(stacked: nn.Module, members: Sequence[nn.Module] = ()) -> None:
@@ -80,9 +83,10 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     compiling = torch.compiler.is_compiling()
     if not compiling and _untrained:
         _refuse_originals(optimizer)
-    if getattr(optimizer, "_keeps_members_apart", False) or getattr(optimizer, _WARNED, False):
+    keeps_apart = getattr(optimizer, "_keeps_members_apart", False)
+    if getattr(optimizer, _WARNED, False) or (keeps_apart and (compiling or not may_leave_out)):
         return None
-    if not _is_elementwise(type(optimizer)):
+    if not keeps_apart and not _is_elementwise(type(optimizer)):
         ids = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
         if _warn_of_mixing(type(optimizer), *ids) and not compiling:
             setattr(optimizer, _WARNED, True)
@@ -140,12 +144,36 @@ def _after_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
 
 def _ignores_zeros(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Whether a gradient of zero is the same as none, in this step and in later ones."""
-    plain = isinstance(optimizer, (torch.optim.SGD, torch.optim.Adagrad))
+    is_our_sgd = getattr(optimizer, "_keeps_members_apart", False) and "momentum" in optimizer.defaults
+    plain = is_our_sgd or isinstance(optimizer, (torch.optim.SGD, torch.optim.Adagrad))
     return plain and not any(group.get(name) for name in ("momentum", "weight_decay", "lr_decay"))
 
 
+def _warn_of_absent_inner_members(optimizer: Optimizer) -> None:
+    """Only the outermost members are counted in backward, so here a gradient of all zeros has to tell."""
+    held = {id(p) for group in optimizer.param_groups if not _ignores_zeros(optimizer, group) for p in group["params"]}
+    found = [
+        p.grad.ne(0).reshape(*p.shape[:axes], -1).any(-1)
+        for root in registry.roots()
+        for ensemble, axes in inner_ensembles(root)
+        if ensemble._lock in may_leave_out
+        for p in ensemble.parameters()
+        if id(p) in held and p.grad is not None and p.numel() and not is_capturing(p.device)
+    ]
+    if found and torch.stack([(has.any(-1) & ~has.all(-1)).any().to(found[0].device) for has in found]).any():
+        warn_once(
+            "Some members of an Ensemble inside a member seem to have taken no part in this step. "
+            f"{type(optimizer).__name__} takes that for a gradient of zero, so its momentum, running averages or "
+            "weight decay change them too. Train all of the inner members in each step, or use SGD without these.",
+            category=UserWarning,
+        )
+        setattr(optimizer, _WARNED, True)
+
+
 def _warn_of_absent_members(optimizer: Optimizer) -> None:
-    if not anyone_absent():
+    if may_leave_out:
+        _warn_of_absent_inner_members(optimizer)
+    if not anyone_absent() or getattr(optimizer, "_keeps_members_apart", False):
         return
     groups = [group for group in optimizer.param_groups if not _ignores_zeros(optimizer, group)]
     masks = [present(p, p.grad) for group in groups for p in group["params"] if p.grad is not None]

@@ -220,7 +220,7 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
 
 def _writes_to_copies(op: Op, rows: dict[int, Sequence[Tensor]]) -> bool:
     """Whether code that has raised writes to its arguments. Autograd refuses that for rows, but not for copies."""
-    copies = {key: row[0].clone() for key, row in rows.items()}
+    copies = {key: row[0].detach().requires_grad_(row[0].requires_grad).clone() for key, row in rows.items()}
     with suspended(MEMBERS), suppress(RuntimeError):
         op.run(lambda x: copies[id(x)])
     return any(map(version_of, copies.values()))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from abreast import _torch
 from abreast._dispatch.shell import Shell, memory_id, shell_among
+
+# By their memory, the copies of shells that may overlap. Those of one group have the same value.
+_copied_apart: dict[int, object] = {}
 
 
 def extent(tensor: Tensor) -> tuple[int, int]:
@@ -18,8 +22,10 @@ def extent(tensor: Tensor) -> tuple[int, int]:
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:
-    """Whether a write to one may reach the other."""
-    if memory_id(first) != memory_id(second) or not (first.numel() and second.numel()):
+    """Whether a write to one may reach the other, or should, as they are copies of two that may overlap."""
+    if (memory := memory_id(first)) != (other := memory_id(second)):
+        return memory in _copied_apart and _copied_apart[memory] is _copied_apart.get(other)
+    if not (first.numel() and second.numel()):
         return False
     if isinstance(first, Shell) or isinstance(second, Shell):  # Where it lies in that memory is not known.
         return True
@@ -41,7 +47,13 @@ def cloned_together(tensors: Sequence[Tensor]) -> list[Tensor]:
 def _cloned(group: list[Tensor]) -> list[Tensor]:
     tracked = list({id(base): base for x in group if (base := _torch.view_base(x)).requires_grad}.values())
     is_mixed = len(tracked) > 1 or len({x.dtype for x in group}) > 1
-    if len(group) == 1 or is_mixed or shell_among(group) or not _torch.is_eager():
+    if len(group) > 1 and shell_among(group):  # An Ensemble inside the member must also know that these overlapped.
+        copies, mark = [tensor.clone() for tensor in group], object()
+        for copy in copies:
+            _copied_apart[memory_id(copy)] = mark
+            weakref.finalize(copy, _copied_apart.pop, memory_id(copy), None)
+        return copies
+    if len(group) == 1 or is_mixed or not _torch.is_eager():
         return [tensor.clone() for tensor in group]
     starts, ends = zip(*map(extent, group), strict=True)
     start, end = min(starts) // group[0].itemsize, max(ends) // group[0].itemsize

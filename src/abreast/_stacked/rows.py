@@ -19,6 +19,8 @@ from abreast._stacked.rules.embeddings import warn_of_dense_gradient
 
 #: For each result of `stack_kept` that has a history, the members' own tensors.
 made_from = WeakIdKeyDictionary()
+# For each such result that the members of an outer Ensemble keep in turn, their stack of it and its row there.
+_kept_in = WeakIdKeyDictionary()
 
 
 class _Unbind(torch.autograd.Function):
@@ -117,6 +119,8 @@ def stack_kept(tensors: list[Tensor]) -> Tensor:
             if tensor.requires_grad and not isinstance(tensor, nn.Parameter):
                 register = tensor.register_post_accumulate_grad_hook if tensor.is_leaf else tensor.register_hook
                 register(partial(_show_gradient, weakref.ref(stack), index))
+                if tensor in made_from:
+                    _kept_in[tensor] = weakref.ref(stack), index
     return stack
 
 
@@ -124,9 +128,16 @@ def _show_gradient(reference: weakref.ref[Tensor], index: int, given: Tensor | N
     """`given` is a leaf that has got its gradient, or a gradient that another tensor is about to retain."""
     if (stack := reference()) is not None and given is not None:
         own = made_from[stack][index]
-        if stack.grad is None:
-            stack.grad = torch.zeros_like(stack)
-        stack.grad.data[index] = own.grad if own.is_leaf else given if own.grad is None else own.grad + given
+        _set_gradient(stack, index, own.grad if own.is_leaf else given if own.grad is None else own.grad + given)
+
+
+def _set_gradient(stack: Tensor, index: int, grad: Tensor) -> None:
+    if stack.grad is None:
+        stack.grad = torch.zeros_like(stack)
+    stack.grad.data[index] = grad
+    reference, row = _kept_in.get(stack, (None, 0))
+    if reference is not None and (outer := reference()) is not None:
+        _set_gradient(outer, row, stack.grad)
 
 
 def standing_for(stack: Tensor, own: Sequence[Tensor]) -> Tensor:

@@ -40,8 +40,10 @@ class SharedTensors:
 
     def borrow(self, tensor: Tensor) -> Tensor:
         """The call's own handle on a shared argument, which it must copy before it writes."""
+        # Not `detach`, which would drop a forward-mode tangent. Nor `view_as`, whose gradient is a view: two arguments
+        # that are added would then end up with one `.grad`.
         with recording() if tensor.requires_grad else nullcontext():
-            handle = tensor.view_as(tensor)  # Not `detach`, which would drop a forward-mode tangent.
+            handle = tensor[...]
         self._add(handle, None)
         self._borrowed.add(id(handle))
         self._arguments.append(weakref.ref(handle))

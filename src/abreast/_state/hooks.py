@@ -13,7 +13,9 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -48,6 +50,11 @@ def proxy_of(shadow: nn.Module, module: nn.Module) -> Proxy:
     return _proxy_class(kind)(shadow, module)
 
 
+def on_proxy(hook: Hook, module: nn.Module, shadow: nn.Module, /, *rest: Any) -> Any:
+    """Run a hook of `module` on `shadow`."""
+    return hook(proxy_of(shadow, module), *rest)
+
+
 # A handle refers weakly to the `HookTable` that gave it. This keeps that alive for as long as the module's own table.
 _with_handles = WeakIdKeyDictionary()
 
@@ -62,6 +69,18 @@ class HookTable(MutableMapping[int, Hook]):
     def close(self) -> None:
         """Drop `adapt`, which keeps the call's tensors alive. Handles go on working."""
         self._adapt = None
+
+    @contextmanager
+    def adapting(self, adapt: Callable[[Hook], Hook]) -> Iterator[None]:
+        """Use another `adapt` for a block."""
+        own, self._adapt = self._adapt, adapt
+        try:
+            yield
+        finally:
+            self._adapt = own
+
+    def copy(self) -> OrderedDict[int, Hook]:
+        return OrderedDict(self)
 
     def __getitem__(self, key: int) -> Hook:
         hook = (self._table() or {})[key]

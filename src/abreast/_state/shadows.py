@@ -6,7 +6,9 @@ finds it with its own tensors.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from torch.jit import ScriptModule
 
 from abreast import _torch
 from abreast._state.contents import Contents, blank_like, package_of, parts_of, refill
-from abreast._state.hooks import Hook, HookTable, proxy_of
+from abreast._state.hooks import Hook, HookTable, on_proxy, proxy_of
 from abreast._state.modules import (
     TENSOR_TABLES,
     State,
@@ -197,7 +199,7 @@ class Shadows:
                     state[name] = self.outward(state[name])
             if any(tables := call_hooks(state)):  # The call may have registered some.
                 for table in tables:
-                    table.update({key: self.outward(hook) for key, hook in table.items()})
+                    table.update({key: new for key, hook in table.items() if (new := self.outward(hook)) is not hook})
         self._states, self._before, self._hooks = [], None, []
         return assigned
 
@@ -260,6 +262,23 @@ class Shadows:
                     assign(vars(module), name, before.get(name, Missing))
 
         return run
+
+    @contextmanager
+    def lending(self, root: nn.Module) -> Iterator[None]:
+        """For a block, a call of an inner Ensemble makes shadows of the shadows under `root`, and adapts their hooks.
+
+        An `adapted` hook would see this call's tensors, and not that one's.
+        """
+        with ExitStack() as stack:
+            for shadow in filter(self.has, modules_of(root)) if self._hooks else ():
+                for table in call_hooks(vars(shadow)):
+                    if isinstance(table, HookTable):
+                        stack.enter_context(table.adapting(partial(self._lent, self._real[id(shadow)])))
+            yield
+
+    def _lent(self, module: nn.Module, hook: Hook) -> Hook:
+        needs_shadows = self._to_proxies(hook) is not hook or package_of(hook) == "torch"
+        return self.inward(hook) if needs_shadows else partial(on_proxy, hook, module)
 
 
 class _ToProxies(ObjectMap):

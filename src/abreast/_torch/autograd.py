@@ -68,10 +68,11 @@ def wrap_backward(
     """If `node` is a step of the autograd Function `function`, run its backward inside `context()`, then `finish`."""
     if function_of(node) is function:
         stock, reference = type(node).apply, weakref.ref(node)
+        wrapped = vars(node).get("apply")  # By another transform, which needs its own context too.
 
         def apply(*grads: Any) -> Any:
             with context():
-                grads = stock(reference(), *grads)
+                grads = stock(reference(), *grads) if wrapped is None else wrapped(*grads)
             return finish(grads)
 
         node.apply = apply

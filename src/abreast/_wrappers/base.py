@@ -208,7 +208,7 @@ class Part(Proxy):
     __slots__ = ("_part",)
 
     def __init__(self, wrapper: Wrapper, path: Path, module: nn.Module) -> None:
-        super().__init__(module, module)
+        super().__init__(module, unwrap(module))
         object.__setattr__(self, "_part", (wrapper, path, module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

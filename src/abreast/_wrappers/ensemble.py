@@ -317,6 +317,7 @@ class Ensemble(Wrapper):
     def _rename_keys(self, state: dict[str, Any], prefix: str) -> None:
         """Also stack the `0.`, `1.` keys of a ModuleList."""
         self._warn_of_subset("load_state_dict")  # Every way of loading passes here first.
+        self._lock.last = None  # With assign=True it would keep the old weights alive.
         super()._rename_keys(state, prefix)
         if loading.stack_numbered_keys(self._wrapped, self._total, state, prefix):
             rename_versions(state, f"{prefix}0.", prefix)

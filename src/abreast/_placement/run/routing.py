@@ -88,7 +88,8 @@ def can_replay(op: Op) -> bool:
     if _torch.is_dispatcher_op(op.func) or op.kwargs.get("generator") is not None:
         return False
     # The user's checkpoint must see every saved tensor, and the tensors of `torch.func` are invalid once it returns.
-    if _torch.saved_tensor_hooks() is not None or _torch.in_func_transform():
+    # Under forward mode, abreast's kernels save other tensors than they would in the replay.
+    if _torch.saved_tensor_hooks() is not None or not _torch.is_eager():
         return False
     is_setter = getattr(op.func, "__name__", None) in ("__set__", "__delete__")
     if is_setter or op.name in AUTOGRAD or op.name in ("set_", "requires_grad_"):

@@ -81,6 +81,11 @@ class _Step:
         results.update((number, x) for number, x in zip(self.results, made, strict=True) if number is not None)
 
 
+def _is_own(step: _Step) -> bool:
+    """Whether it is one of abreast's operators, such as `functional.linear`."""
+    return (getattr(step.op.func, "__module__", None) or "").partition(".")[0] == "abreast"
+
+
 class _Tape:
     """The recorded operations of one call of a module. It lives for as long as the graph refers to it."""
 
@@ -117,7 +122,9 @@ class _Tape:
                     if isinstance(number, int) and last_use.get(number, position) <= position:
                         results.pop(number, None)
         found, saved[:] = list(saved), []  # The replay's graph holds the hook, which would keep these tensors alive.
-        if [(tensor.shape, tensor.dtype) for tensor, _ in found] != self.saved:
+        # In a `dual_level`, abreast's linear layer saves its weight transposed, which a square one's shape would hide.
+        took_other_path = not _torch.is_eager() and any(map(_is_own, self.steps))
+        if took_other_path or [(tensor.shape, tensor.dtype) for tensor, _ in found] != self.saved:
             raise RuntimeError(
                 "A recomputed module saved other tensors in backward than in forward. Perhaps a backend setting "
                 "changed in between. Run backward under the same settings, or take the module out of plan.recompute."
