@@ -379,6 +379,14 @@ def test_inner_weights_that_are_added_on_a_device_have_gradients_of_their_own():
     composition.check(ModelParallel(Ensemble(seeds), {"": 0}), seeds, rows(4))
 
 
+def test_batched_gradients():
+    seeds, x = agents(asks_critics, lambda: nn.Linear(4, 1)), torch.randn(2, 4)
+    ensemble, directions = Ensemble(seeds), torch.randn(5, SEEDS, CRITICS, 2, 1)
+    weight, result = ensemble.get_parameter("critics.weight"), ensemble(x)
+    expected = [torch.autograd.grad(result, weight, own, retain_graph=True)[0] for own in directions]
+    assert_same(torch.autograd.grad(result, weight, directions, is_grads_batched=True)[0], torch.stack(expected))
+
+
 def test_a_write_of_inner_members_to_one_of_two_split_views_warns():
     seeds = agents(lambda self, x, y: self.critics(x, y), critic(lambda self, x, y: self.a(x.relu_()) + y))
     model = DataParallel(Model(lambda self, x: self.seeds(x, x[...]), seeds=Ensemble(seeds)), sim(2))

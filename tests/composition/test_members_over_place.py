@@ -10,7 +10,7 @@ from torch import nn
 import abreast
 from abreast import Ensemble, ModelParallel, each
 
-from helpers.composition import MEMBERS, B, N, check, members_of, rows, with_layers
+from helpers.composition import MEMBERS, B, N, check, checkpoints, members_of, rows, with_layers
 from helpers.members import Model, loop, mlp, nets
 from helpers.twins import assert_same, assert_same_state, probe, sim
 
@@ -163,3 +163,11 @@ def test_a_function_of_an_inner_members_weight_without_gradients():
     model = ModelParallel(Ensemble(seeds), {"": 0, "inner.b": 1})
     with torch.no_grad():
         assert_same(model(x), loop(seeds, x))
+
+
+def test_a_mode_of_the_users_is_not_taken_for_a_transform():
+    members, x = [with_layers(checkpoints(False))() for _ in range(N)], rows(4)
+    ensemble = Ensemble(members)
+    with torch.device("cpu"):
+        result = ensemble(x)
+    assert_same(*(torch.autograd.grad(probe(y), x) for y in (result, loop(members, x))))

@@ -227,3 +227,10 @@ def test_a_subset_is_live():
     ensemble.float()
     assert_same(view(x.float()), ensemble(x.float())[[2, 0]], 1e-6)
     assert_same(ensemble.subset(torch.tensor([True, False, True]))(x.float()), view(x.float()).flip(0), 1e-6)
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_an_argument_requires_a_gradient_under_no_grad_too(fuse):
+    members = [Model(lambda self, x: self.a.bias * 0 + x.requires_grad, a=nn.Linear(1, 1)) for _ in range(2)]
+    with torch.no_grad():
+        assert Ensemble(members, fuse=fuse)(torch.ones(1, requires_grad=True)).all()

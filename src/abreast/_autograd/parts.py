@@ -38,7 +38,7 @@ class Original:
         self._tables = {index: weakref.ref(table) for index, table in tables if isinstance(table, OrderedDict)}
         _alive[self.number] = self
         for index, part in enumerate(parts):
-            if _torch.has_history(part):
+            if part.requires_grad and (part.grad_fn is not None or _torch.has_history(part)):
                 node, output = _torch.edge_of(part)
                 marks = node.metadata.setdefault(PART_OF, weakref.WeakKeyDictionary())
                 marks.setdefault(self, []).append((index, output))

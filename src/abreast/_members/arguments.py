@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from abreast._autograd.copies import recording
 from abreast._dispatch.gather import gather
 from abreast._dispatch.shell import Shell, version_of
 from abreast._explain.report import warn_once
@@ -169,7 +170,8 @@ class Arguments(TreeMap):
     def of_member(self, index: int, slices: Slices) -> tuple[Any, Any]:
         """(args, kwargs) for one turn of a loop."""
         shared = list(self.shared.values())
-        copies = list(zip(shared, cloned_together(shared), strict=True))
+        with recording(any(tensor.requires_grad for tensor in shared)):  # An argument says so under `no_grad` too.
+            copies = list(zip(shared, cloned_together(shared), strict=True))
         for tensor, copy in copies:
             slices.stand_for(copy, tensor)
             if isinstance(tensor, Shell) and sum(overlap(tensor, other) for other in shared) > 1:

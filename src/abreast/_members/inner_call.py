@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -48,11 +48,11 @@ _passed_on: weakref.WeakSet[Any] = weakref.WeakSet()
 def _unshared(grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor] | None:
     """A hook of `flatten`. For `a + b` it gives both a view of one gradient, which autograd would store as it is."""
     (grad,) = grads
-    if grad is None or not _torch.is_accumulating() or _torch.in_func_transform():
-        return None
-    if (memory := memory_of(grad)) in _passed_on:
-        return (grad.clone(),)
-    _passed_on.add(memory)
+    with suppress(NotImplementedError):  # A batched gradient has no memory to ask for, and is never stored.
+        if grad is not None:
+            if (memory := memory_of(grad)) in _passed_on:
+                return (grad.clone(),)
+            _passed_on.add(memory)
     return None
 
 

@@ -12,6 +12,8 @@ from torch.overrides import has_torch_function_variadic
 
 from abreast import functional
 from abreast._dispatch.rules import Decline, require
+from abreast._dispatch.shell import Shell
+from abreast._dispatch.stack import MEMBERS, runs_below
 from abreast._kernels.checks import autocast
 from abreast._kernels.linear import unchecked_linear
 from abreast._ops.op import Op
@@ -38,12 +40,18 @@ def linear(op: Op) -> Any:
     return wrap(linear_of(stack_of(x, count), stack_of(weight, count), stack_of(bias, count)))
 
 
+def _any_shell(*tensors: Tensor | None) -> bool:
+    return any(isinstance(x, Shell) for x in tensors)
+
+
 def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`stack` [N, *, in] through `weight` [N, out, in] and `bias` [N, out]."""
     shape, (_, out, features) = stack.shape, weight.shape
     if bias is not None and shape.numel() == shape[0] * features:
         bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient is a view. See `aligned`.
-    if has_torch_function_variadic(stack, weight, bias):  # A transform below gets the layer as one operator.
+    # A transform below gets the layer as one operator. A user's mode must not change the path: it is off when a
+    # checkpoint recomputes, and a square weight would then be saved transposed with no error.
+    if has_torch_function_variadic(stack, weight, bias) and (runs_below(MEMBERS) or _any_shell(stack, weight, bias)):
         return functional.linear(stack, weight, bias)
     is_narrow = features <= _NARROW and 2 * features <= out
     if bias is not None and len(shape) == 3 and (is_narrow or shape.numel() * out <= _TINY):
