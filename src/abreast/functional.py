@@ -4,7 +4,8 @@ Arguments mean what they do in `torch.nn.functional`, but `weight` and `bias` ha
 result is what the twin gives for `input[i]`, `weight[i]` and `bias[i]`. A bias without the leading axis is shared.
 In the shapes, N counts weights, n the samples of each weight and C channels.
 
-A convolution runs by whichever method is fastest for its shape and device, unless `method` names one.
+A convolution runs by the method that suits its shape and device, unless `method` names one. With
+`torch.backends.cudnn.benchmark = True` the methods are timed, and the fastest runs.
 """
 
 from __future__ import annotations

@@ -139,3 +139,13 @@ def three_by_three(draw, **choices):
     padding = (0,) * (len(size) - 2) + draw(st.tuples(st.integers(0, 3), st.integers(0, 3)))
     options = {"padding": padding, "groups": case.options["groups"]}
     return dataclasses.replace(case, size=size, taps=(1, 3, 3)[-len(size) :], options=options)
+
+
+@st.composite
+def one_by_one(draw, **choices):
+    """Cases for the pointwise method. Most have the dense pixels that its own kernel needs."""
+    case = draw(cases(**choices))
+    size = (*case.size[:-1], draw(st.integers(1, 70)))
+    layouts = draw(st.sampled_from([("contiguous", *case.layouts[1:3], "contiguous")] * 3 + [case.layouts]))
+    options = {"groups": case.options["groups"]}
+    return dataclasses.replace(case, size=size, taps=(1,) * len(size), layouts=layouts, options=options)

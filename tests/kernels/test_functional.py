@@ -132,7 +132,8 @@ def test_meta_and_inference(name):
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_results_keep_the_input_s_layout_and_may_be_written_to(method, memory_format, float64):
     input = randn(3, 2, 5, 5).contiguous(memory_format=memory_format).requires_grad_()
-    weight = randn(3, 4, 2, 3, 3, requires_grad=True)
+    taps = 1 if method == "pointwise" else 3
+    weight = randn(3, 4, 2, taps, taps, requires_grad=True)
     output = each.conv2d(input, weight, method=method).relu_()
     gradients = torch.autograd.grad(output.sum(), (input, weight))
     assert output.is_contiguous(memory_format=memory_format)
@@ -209,7 +210,10 @@ MISTAKES = [
     (lambda: each.conv_transpose2d(X, W[:, :2], output_padding=1), "output_padding must be less than stride (1, 1)"),
     (lambda: each.conv2d(X.double(), W), "input is torch.float64 but weight is torch.float32"),
     (lambda: each.conv2d(X, W.to("sim:0")), "input is on cpu and weight on sim:0"),
-    (lambda: each.conv2d(X, W, method="triton"), "on cpu, method must be one of direct, depthwise, winograd, grouped"),
+    (
+        lambda: each.conv2d(X, W, method="triton"),
+        "on cpu, method must be one of direct, depthwise, winograd, pointwise, grouped",
+    ),
     (lambda: each.linear(X, W[..., 0, 0]), "expected input [3, *, 2], but got [3, 2, 5, 5]"),
     (lambda: each.linear(X, X[0, 0]), "expected weight [N, out, in], but got [5, 5]; to share one weight"),
     (lambda: each.linear(X, X[:, 0], torch.zeros(3, 1)), "expected bias [3, 5], or [5] to share it, but got [3, 1]"),

@@ -106,7 +106,7 @@ class TestArithmetic:
             input, weight = (torch.ones(1, 1, 1, size, device=DEVICE).expand(count, 1, 1, size) for size in (3, 2))
             problem = Problem(input, weight, None, None, (count, 1, 1, 2), "contiguous", (1,), (0,), (1,), 1)
             assert Trial(problem).fault(method) is None
-            variants.append(choice._kind(problem))
+            variants.append(choice._traits(problem).kind)
         assert list(map(str, variants[::2])) == ["int32", "int64"]
         assert variants[1] != variants[3]
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 import abreast
 from abreast._kernels import compositions, methods, native
 
-from helpers.convolutions import GENERAL_METHODS, LAYOUTS, Case, cases, three_by_three, with_gradients
+from helpers.convolutions import GENERAL_METHODS, LAYOUTS, Case, cases, one_by_one, three_by_three, with_gradients
 
 KERNELS = ["direct", "depthwise"]
 
@@ -41,9 +41,25 @@ def test_winograd_refuses_other_filters():
         Case((6, 6), (3, 3), options={"stride": (1, 2)}).check("winograd")
 
 
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@settings(max_examples=30)
+@given(case=one_by_one(lengths=(3, 4, 3)))
+def test_pointwise_matches_the_loop(vector_bytes, case, unchecked):
+    with narrowed(vector_bytes):
+        case.check("pointwise")
+
+
+@pytest.mark.parametrize("case", [Case((6,), (2,)), *(Case((6,), (1,), options={k: 2}) for k in ("stride", "padding"))])
+def test_pointwise_refuses_other_filters(case):
+    with pytest.raises(RuntimeError, match="needs a 1x1 filter, with stride 1 and no padding"):
+        case.check("pointwise")
+
+
+@pytest.mark.parametrize("timed", [False, True])
 @settings(max_examples=25)
 @given(case=cases())
-def test_the_chosen_method_matches_the_loop_and_none_fails_its_trial(case):
+def test_the_chosen_method_matches_the_loop_and_none_fails_its_trial(timed, case, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", timed)
     with abreast.explain() as report:
         case.check()
     assert report.fallbacks == []
@@ -102,6 +118,31 @@ def test_more_threads_than_weights(method, threads, unchecked):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("channels", [(19, 5), (5, 19), (131, 21)])
+@pytest.mark.parametrize("pixels", [16, 17, 41, 4101])
+def test_pointwise_on_several_tiles_with_any_number_of_threads(channels, pixels, threads, unchecked):
+    case = Case((pixels,), (1,), channels, count=1)
+    case.check("pointwise")
+    tensors = case.tensors()
+    incoming, results = torch.randn_like(case.twin(*tensors)), []
+    for count in (1, 7):
+        threads(count)
+        results.append(with_gradients(functools.partial(case.ours, method="pointwise"), tensors, incoming)[:3])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("place", range(3), ids=["input", "weight", "incoming"])
+def test_pointwise_counts_a_value_once_where_vectors_overlap(value, place, unchecked):
+    case = Case((19,), (1,), (10, 3), bias=False)
+    tensors = case.tensors()
+    tensors.append(torch.randn_like(case.twin(*tensors)))
+    tensors[place][1, 1, ..., 0 if place == 1 else 15].view(-1)[1] = value
+    *tensors, incoming = tensors
+    results = with_gradients(functools.partial(case.ours, method="pointwise"), tensors, incoming)
+    torch.testing.assert_close(results, with_gradients(case.twin, tensors, incoming), equal_nan=True)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_unfold_in_parts(transposed, unchecked, monkeypatch):
     monkeypatch.setattr(compositions, "unfold_budget", lambda device: 16_000)
@@ -112,7 +153,8 @@ def test_unfold_in_parts(transposed, unchecked, monkeypatch):
 @pytest.mark.parametrize("layout", LAYOUTS[:3])
 @pytest.mark.parametrize(("channels", "groups"), [((3, 5), 1), ((1, 1), 3)])
 def test_a_nan_stays_with_its_weight(method, layout, channels, groups):
-    case = Case((6, 7), (3, 3), channels, 5, layouts=(layout, *["contiguous"] * 3), options={"groups": groups})
+    taps = (1, 1) if method == "pointwise" else (3, 3)
+    case = Case((6, 7), taps, channels, 5, layouts=(layout, *["contiguous"] * 3), options={"groups": groups})
     tensors = case.tensors()
     incoming = torch.randn_like(case.twin(*tensors))
     expected = with_gradients(case.twin, tensors, incoming)

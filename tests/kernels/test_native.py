@@ -16,7 +16,7 @@ from hypothesis import given, settings
 
 from abreast._kernels import native, sources
 
-from helpers.convolutions import Case, cases, three_by_three
+from helpers.convolutions import Case, cases, one_by_one, three_by_three
 
 ROOT = Path(__file__).parents[2]
 
@@ -82,6 +82,13 @@ def test_64_byte_vectors(method, case, wide_library, unchecked, monkeypatch):
 def test_64_byte_winograd(case, wide_library, unchecked, monkeypatch):
     monkeypatch.setattr(native, "_load", lambda: wide_library)
     case.check("winograd")
+
+
+@settings(max_examples=15)
+@given(case=one_by_one(channels=(1, 3, 16, 35), lengths=(3, 3, 2), counts=(2,)))
+def test_64_byte_pointwise(case, wide_library, unchecked, monkeypatch):
+    monkeypatch.setattr(native, "_load", lambda: wide_library)
+    case.check("pointwise")
 
 
 def test_the_sdist_carries_the_sources_and_installs_without_a_compiler(tmp_path):

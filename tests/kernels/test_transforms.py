@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._kernels import trial
+from abreast._kernels import methods, trial
+from abreast._kernels.problem import LAYOUTS
 from abreast._ops.operands import tensors_in
 
 from helpers.convolutions import GENERAL_METHODS, Case, loop
@@ -184,6 +186,7 @@ def assert_is_the_network(network, count):
 
 @pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.sweep)])
 def test_compiles_whole_for_any_n_and_times_nothing(dynamic, forgetful, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     monkeypatch.setattr(trial.Trial, "fastest", lambda *_: pytest.fail("timed"))
     torch.compiler.reset()
     compiled = torch.compile(Network(), fullgraph=True, dynamic=dynamic, backend="aot_eager")
@@ -246,6 +249,20 @@ def test_results_have_the_strides_that_compilers_are_told(method, layout):
     ]:
         meta = [each.to("meta") if isinstance(each, torch.Tensor) else each for each in arguments]
         assert torch.ops.abreast.convolve(*arguments).stride() == torch.ops.abreast.convolve(*meta).stride()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("method", methods.offered("cpu"))
+def test_axes_of_length_0_or_1_have_those_strides_too(method, dtype, unchecked):
+    taps = 1 if method == "pointwise" else 3
+    for count, samples, channels, height, layout in itertools.product((0, 1, 2), (1, 2), (1, 3), (1, 4), LAYOUTS):
+        shapes = [(count, samples, channels, height, 17), (count, channels, channels, taps, taps)]
+        for role in range(3):
+            tensors = [torch.ones(shapes[place % 2], dtype=dtype) if place != role else None for place in range(3)]
+            rest = (None, shapes[role % 2], layout, [1, 1], [taps // 2] * 2, [1, 1], 1, method)
+            real = torch.ops.abreast.convolve(*tensors, *rest)
+            fake = torch.ops.abreast.convolve(*(each if each is None else each.to("meta") for each in tensors), *rest)
+            assert (real.stride(), real.storage_offset(), real.dtype) == (fake.stride(), 0, fake.dtype)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

@@ -81,11 +81,6 @@ def differentiable(problem: Problem) -> Tensor:
     return result.contiguous() if problem.layout == "contiguous" else result
 
 
-def is_pointwise(problem: Problem) -> bool:
-    """Whether the input is its own unfolded form."""
-    return math.prod(problem.shapes[1][3:]) == 1 and max(problem.stride) == 1 and max(problem.padding) == 0
-
-
 def unfolded_bytes(problem: Problem) -> int:
     """The size of one weight's input, unfolded or merely padded, whichever is larger."""
     input, weight, output = problem.shapes
@@ -139,7 +134,7 @@ def _unfold_at_once(problem: Problem) -> Tensor:
     assert weight is not None
     if input is not None:
         result = _from_matrices(product(weight, input), problem.shape, rank)
-    elif is_pointwise(problem):
+    elif problem.is_pointwise:
         assert output is not None
         result = _from_matrices(product(weight.mT, output), problem.shape, rank)
     else:
@@ -171,7 +166,7 @@ def in_parts(problem: Problem, size: int) -> Iterator[tuple[slice, Problem]]:
 def unfold(problem: Problem) -> Tensor:
     """Batched matrix products with the unfolded input, for as many weights at a time as the budget allows."""
     size = max(1, unfold_budget(problem.operands[0].device) // unfolded_bytes(problem))
-    if size >= problem.shape[0] or (is_pointwise(problem) and problem.shapes[0][1] == 1):
+    if size >= problem.shape[0] or (problem.is_pointwise and problem.shapes[0][1] == 1):
         return _unfold_at_once(problem)
     result = prefer_huge_pages(problem.empty())
     for rows, part in in_parts(problem, size):

@@ -86,7 +86,8 @@ def conv_nd(
     first, third = (None, input) if transposed else (input, None)
     bias = bias if bias is None or bias.ndim == 2 else bias.expand(shape[0], -1)
     layout = "folded" if fold else "channels_last" if last else "contiguous"
-    request = method or (choice.FIXED if torch.compiler.is_compiling() else choice.TIMED)
+    timed = not torch.compiler.is_compiling() and torch.backends.cudnn.benchmark
+    request = method or (choice.TIMED if timed else choice.FIXED)
     result = convolve(Problem(first, weight, third, bias, shape, layout, stride, padding, dilation, groups), request)
     return result.squeeze(1) if single else result
 

@@ -1,4 +1,4 @@
-"""The methods that can serve a problem, and which of them are worth trying."""
+"""The methods that can serve a problem, and which of them are worth choosing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from abreast._kernels.problem import Problem, precisions, strides_of
 
 
 class Method(NamedTuple):
-    """`run` is right for every problem on `device` (any, if None). It is timed only where `suits` holds."""
+    """`run` is right for every problem on `device` (any, if None). It is chosen only where `suits` holds."""
 
     run: Callable[[Problem], Tensor]
     device: str | None = None
@@ -26,14 +26,13 @@ def _triton(module: str) -> Callable[[Problem], Tensor]:
     return lambda problem: importlib.import_module(f"abreast._kernels.gpu.{module}").launch(problem)
 
 
-def _group_channels(problem: Problem) -> tuple[int, int]:
-    """The output and input channels of one group."""
-    weight = problem.shapes[1]
-    return weight[1] // problem.groups, weight[2]
-
-
 def _has_few_channels(problem: Problem) -> bool:
-    return min(_group_channels(problem)) <= 8 and max(_group_channels(problem)) <= 64
+    return min(problem.group_channels) <= 8 and max(problem.group_channels) <= 64
+
+
+def _packs_across_groups(problem: Problem) -> bool:
+    """`depthwise` packs a vector for each element, which must stay near the cache. `direct` fills its vectors at 16."""
+    return _packs_well(problem) and min(problem.group_channels) < 16 and max(problem.group_channels) <= 512
 
 
 def _packs_well(problem: Problem) -> bool:
@@ -43,11 +42,7 @@ def _packs_well(problem: Problem) -> bool:
 
 def _transforms_well(problem: Problem) -> bool:
     """Winograd's transforms pay for themselves only with enough channels."""
-    return native.is_three_by_three(problem) and min(_group_channels(problem)) >= 8
-
-
-def _is_depthwise(problem: Problem) -> bool:
-    return min(_group_channels(problem)) == 1 and max(_group_channels(problem)) <= 8
+    return native.is_three_by_three(problem) and min(problem.group_channels) >= 8
 
 
 def _unfolds_well(problem: Problem) -> bool:
@@ -56,14 +51,15 @@ def _unfolds_well(problem: Problem) -> bool:
     if like.itemsize == 4 and matmul in ("tf32", "bf16") and matmul != conv:
         return False  # The user allowed less precision in matrix products, not in convolutions.
     fits = compositions.unfolded_bytes(problem) <= compositions.unfold_budget(like.device)
-    return (fits or compositions.is_pointwise(problem)) and _group_channels(problem) != (1, 1)
+    return (fits or problem.is_pointwise) and problem.group_channels != (1, 1)
 
 
 METHODS = {
     "direct": Method(native.direct, "cpu", _packs_well),
-    "depthwise": Method(native.depthwise, "cpu", lambda problem: _packs_well(problem) and _has_few_channels(problem)),
+    "depthwise": Method(native.depthwise, "cpu", _packs_across_groups),
     "winograd": Method(native.winograd, "cpu", _transforms_well),
-    "triton": Method(_triton("dense"), "cuda", lambda problem: _group_channels(problem) != (1, 1)),
+    "pointwise": Method(native.pointwise, "cpu", lambda problem: problem.is_pointwise),
+    "triton": Method(_triton("dense"), "cuda", lambda problem: problem.group_channels != (1, 1)),
     "triton_depthwise": Method(_triton("depthwise"), "cuda", _has_few_channels),
     "grouped": Method(compositions.grouped),
     "unfold": Method(compositions.unfold, None, _unfolds_well),
@@ -74,18 +70,6 @@ METHODS = {
 def offered(device: str) -> list[str]:
     """The methods for a type of device."""
     return [name for name, method in METHODS.items() if method.device in (None, device)]
-
-
-def by_rule(problem: Problem) -> list[str]:
-    """The methods in order of preference, where nothing may be timed. The order does not depend on N."""
-    if problem.operands[0].device.type == "cuda":
-        return ["triton_depthwise" if _is_depthwise(problem) else "triton", "grouped", "loop"]
-    if not _packs_well(problem):
-        return ["grouped", "loop"]
-    if _transforms_well(problem) and min(_group_channels(problem)) >= 16:
-        return ["winograd", "direct", "grouped", "loop"]
-    columns = _group_channels(problem)[problem.role == "input"]
-    return ["depthwise" if columns <= 4 and _has_few_channels(problem) else "direct", "grouped", "loop"]
 
 
 def run(name: str, problem: Problem) -> Tensor:

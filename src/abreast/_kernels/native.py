@@ -21,7 +21,7 @@ from abreast._kernels.sources import digest
 # `Call` of csrc/call.h: four operands, each an address and 12 words; three points and 4 words; 3 more words.
 _CALL = struct.Struct("q96s" * 4 + "128s3q")
 _ROLES = {"output": 0, "input": 1, "weight": 2}
-_DIRECT, _DEPTHWISE, _WINOGRAD = range(3)
+_DIRECT, _DEPTHWISE, _WINOGRAD, _POINTWISE = range(4)
 HUGE_BYTES = 4 << 20
 # Far beyond any use, and far below where the sizes of buffers would overflow.
 _LARGEST_FOOTPRINT = 1 << 24
@@ -125,6 +125,13 @@ def direct(problem: Problem) -> Tensor:
 def depthwise(problem: Problem) -> Tensor:
     """A vector holds one channel of several groups or weights, so it is full however few channels a group has."""
     return _convolve(problem, _DEPTHWISE)
+
+
+def pointwise(problem: Problem) -> Tensor:
+    """A vector holds pixels, and no tensor is transposed. Where a channel's pixels are not one run, it is `direct`."""
+    if not problem.is_pointwise:
+        raise ValueError("it needs a 1x1 filter, with stride 1 and no padding")
+    return _convolve(problem, _POINTWISE)
 
 
 def is_three_by_three(problem: Problem) -> bool:

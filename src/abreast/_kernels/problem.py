@@ -63,6 +63,17 @@ class Problem(NamedTuple):
         )
 
     @property
+    def group_channels(self) -> tuple[int, int]:
+        """The output and input channels of one group."""
+        weight = self.shapes[1]
+        return weight[1] // self.groups, weight[2]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each pixel of the output depends on the same pixel of the input, and on no other."""
+        return math.prod(self.shapes[1][3:]) == 1 and max(self.stride) == 1 and max(self.padding) == 0
+
+    @property
     def flops(self) -> int:
         _, weight, output = self.shapes
         return 2 * math.prod(output) * math.prod(weight[2:])

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast._kernels import compositions, methods
+from abreast._kernels.checks import convolved_size
 from abreast._kernels.operands import extent, real_extent
-from abreast._kernels.problem import ROLES, Problem, is_channels_last, precisions, strides_of
+from abreast._kernels.problem import ROLES, Problem, Shape, is_channels_last, precisions, strides_of
 
 # The weight that is fed NaNs. Some library kernels pad groups with their neighbours' channels times zero.
 _NAN_WEIGHT = 1
@@ -27,15 +29,46 @@ def _small_integers_like(tensor: Tensor, shape: Sequence[int], generator: torch.
         layout = "folded" if tensor.stride(0) < tensor.stride(-1) else "channels_last"
     own = (1 if shared else shape[0], *shape[1:])
     # Drawing is slower than the kernels, so a draw repeats. Its length is a prime, so that no two rows are alike.
-    drawn = torch.randint(-2, 3, (65521,), generator=generator, device="cpu").to(tensor.device, tensor.dtype)
-    values = drawn.repeat(math.prod(own) // len(drawn) + 1)
+    drawn = torch.randint(-2, 3, (min(65521, math.prod(own)),), generator=generator, device="cpu")
+    values = drawn.to(tensor.device, tensor.dtype).repeat(math.ceil(math.prod(own) / len(drawn)))
     values = values.as_strided(own, strides_of(own, layout) if tensor.ndim > 2 else (own[1], 1))
     values[_NAN_WEIGHT : _NAN_WEIGHT + 1] = math.nan
     return values.expand(shape)
 
 
-def _sample(problem: Problem) -> Problem:
-    """A problem like this one, large enough to stand for any N and small enough to try quickly."""
+class Form(NamedTuple):
+    """The sizes of a made-up problem: the shapes of input, weight and output, then the fields of a `Problem`."""
+
+    shapes: tuple[Shape, Shape, Shape]
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+
+
+def miniature(problem: Problem) -> Form:
+    """A form that takes milliseconds to check, and that many layers share, whatever the size of their images.
+
+    Its numbers of weights, channels and pixels fill the widest vector once, and leave a remainder.
+    """
+    input, weight, _ = problem.shapes
+    count, samples, groups = 17, min(input[1], 2), min(problem.groups, 2)
+    outputs, inputs = (min(channels, 19) for channels in problem.group_channels)
+    taps, stride, padding, dilation = (
+        tuple(min(each, most) for each in sizes)
+        for sizes, most in zip((weight[3:], *problem[6:9]), (3, 2, 1, 2), strict=True)
+    )
+    size = [(37,), (7, 9), (5, 5, 7)][len(taps) - 1]
+    shapes = (
+        (count, samples, groups * inputs, *size),
+        (count, groups * outputs, inputs, *taps),
+        (count, samples, groups * outputs, *convolved_size(size, taps, stride, padding, dilation)),
+    )
+    return Form(shapes, stride, padding, dilation, groups)
+
+
+def _full_size(problem: Problem) -> Form:
+    """The problem's own form, with enough weights and samples to stand for any N, and few enough to try quickly."""
     like = problem.operands[0]
     most_bytes, most_weights = (24 << 20, 64) if like.device.type == "cpu" else (256 << 20, 256)
     input, weight, output = problem.shapes
@@ -43,14 +76,18 @@ def _sample(problem: Problem) -> Problem:
     samples = min(input[1], max(2, most_bytes // 8 // sample_bytes))
     fitting = most_bytes // (samples * sample_bytes + math.prod(weight[1:]) * like.itemsize)
     count = max(min(input[0], 2), min(fitting, most_weights, max(input[0], 8)))
-    shapes = [(count, samples, *input[2:]), (count, *weight[1:]), (count, samples, *output[2:])]
-    shape = shapes[ROLES.index(problem.role)]
+    return Form(((count, samples, *input[2:]), (count, *weight[1:]), (count, samples, *output[2:])), *problem[6:])
+
+
+def _made_up(problem: Problem, form: Form) -> Problem:
+    """A problem of the given form, with this one's role, dtype, device and layouts."""
+    shape = form.shapes[ROLES.index(problem.role)]
     generator = torch.Generator().manual_seed(0)
     a, b, c, bias = (
         None if tensor is None else _small_integers_like(tensor, size, generator)
-        for tensor, size in zip(problem[:4], [*shapes, (count, shape[2])], strict=True)
+        for tensor, size in zip(problem[:4], [*form.shapes, (shape[0], shape[2])], strict=True)
     )
-    return Problem(a, b, c, bias, shape, *problem[5:])
+    return Problem(a, b, c, bias, shape, problem.layout, *form[1:])
 
 
 def _without_nans(tensor: Tensor) -> Tensor:
@@ -71,8 +108,8 @@ def _reference(problem: Problem, least: torch.dtype) -> Tensor:
 class Trial:
     """A made-up problem like the given one, and the answer that a loop of torch's own convolutions gives."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = _sample(problem)
+    def __init__(self, problem: Problem, form: Form | None = None) -> None:
+        self.problem = _made_up(problem, form or _full_size(problem))
         like = problem.operands[0]
         self.device, self.extent = like.device, extent(problem)
         coarse = _COARSE.get(precisions(like.device.type)[0], 0.0) if like.is_cpu or like.is_cuda else 0.0
@@ -135,6 +172,11 @@ class Trial:
 
 def availability(device: torch.device) -> dict[str, str | None]:
     """Each convolution method for a device, with why it cannot be used there, or None if it gives the answer."""
-    input, weight = torch.zeros(3, 1, 8, 6, 6, device=device), torch.zeros(3, 8, 8, 3, 3, device=device)
-    trial = Trial(Problem(input, weight, None, None, input.shape, "contiguous", (1, 1), (1, 1), (1, 1), 1))
-    return {name: trial.fault(name) for name in methods.offered(device.type)}
+
+    def fault(name: str) -> str | None:
+        taps = 1 if name == "pointwise" else 3
+        input, weight = torch.zeros(3, 1, 8, 6, 6, device=device), torch.zeros(3, 8, 8, taps, taps, device=device)
+        geometry = (1, 1), (taps // 2,) * 2, (1, 1), 1
+        return Trial(Problem(input, weight, None, None, input.shape, "contiguous", *geometry)).fault(name)
+
+    return {name: fault(name) for name in methods.offered(device.type)}

@@ -38,9 +38,10 @@ struct Operand {
 // Which tensor is the target. `operands.py` says what source and factor then are.
 enum Role : Index { kOutput, kInput, kWeight };
 
-// A vector's lanes hold different columns of one group, except under kDepthwise, where they hold different groups.
-// kWinograd needs 3x3 taps in height and width, with stride and dilation 1.
-enum Method : Index { kDirect, kDepthwise, kWinograd };
+// A vector's lanes hold different columns of one group. Under kDepthwise they hold groups, and under kPointwise pixels.
+// kWinograd needs 3x3 taps in height and width, with stride and dilation 1. kPointwise needs one tap, stride 1 and no
+// padding, and runs as kDirect unless a channel's pixels lie in one run of a vector or more.
+enum Method : Index { kDirect, kDepthwise, kWinograd, kPointwise };
 
 // `torch_parallel_for` of torch's stable C interface, so that the kernels run on torch's own threads.
 using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (*)(Index, Index, void*), void* context);
@@ -51,6 +52,12 @@ struct Call {
   Index role, weights, groups, item_size;
   Index method, threads;
   ParallelFor parallel_for;
+
+  // `index` counts the groups of all weights.
+  template <class T>
+  T* group_of(const Operand& tensor, Index index) const {
+    return static_cast<T*>(tensor.data) + index / groups * tensor.weight_stride + index % groups * tensor.group_stride;
+  }
 };
 
 // `adam.py` mirrors this one.

@@ -3,6 +3,7 @@
 #include "multiply.h"
 #include "pack.h"
 #include "plan.h"
+#include "pointwise.h"
 #include "winograd.h"
 
 namespace abreast::ABREAST_ISA {
@@ -38,7 +39,7 @@ class Worker {
   void run(Index task) {
     const Index problem = task / plan.tasks_of_problem, ranges = ceil_div(plan.columns, plan.task_columns);
     task %= plan.tasks_of_problem;
-    if (task == 0) look_ahead(problem + 1);
+    if (task == 0 && !kAcrossGroups) ahead.aim_at<T>(call, problem + 1);
     // Consecutive tasks share the buffer that costs most to pack: the weight, or, for its gradient, the source.
     const Index tiles = volume(plan.tiles), range = call.role == kWeight ? task % ranges : task / tiles;
     const Range columns = nth(range, plan.task_columns, plan.columns);
@@ -70,19 +71,6 @@ class Worker {
 
   static Range nth(Index index, Index size, Index total) {
     return {index * size, std::min(size, total - index * size)};
-  }
-
-  // Only tensors that are dense and small are worth fetching early.
-  void look_ahead(Index problem) {
-    ahead.count = 0;
-    if (kAcrossGroups || problem == plan.problems) return;
-    for (const Operand* tensor : {&call.target, &call.factor, &call.source}) {
-      Index size = (tensor->channels - 1) * tensor->channel_stride + 1;
-      for (int axis = 0; axis < kAxes; ++axis) size += (tensor->size[axis] - 1) * tensor->stride[axis];
-      const char* const first = reinterpret_cast<const char*>(group_of(*tensor, problem));
-      if (size <= tensor->channels * volume(tensor->size) && size * Index(sizeof(T)) <= kPrefetchBytes)
-        ahead.spans[ahead.count++] = {first, first + size * sizeof(T)};
-    }
   }
 
   void fill_tile(Index problem, Range columns, Index index) {
@@ -222,10 +210,7 @@ class Worker {
     }
   }
 
-  T* group_of(const Operand& tensor, Index index) const {
-    return static_cast<T*>(tensor.data) + index / call.groups * tensor.weight_stride +
-           index % call.groups * tensor.group_stride;
-  }
+  T* group_of(const Operand& tensor, Index index) const { return call.group_of<T>(tensor, index); }
 
   Lanes<T> lanes_of_groups(const Operand& tensor, Index problem, Index offset) const {
     Lanes<T> lanes;
@@ -237,7 +222,7 @@ class Worker {
 
 // Each thread starts on the share that torch's own operators would give it, which its cache may still hold. Then it
 // helps with the others', so that all finish together even if one core is slower.
-template <class T, bool kAcrossGroups>
+template <class T, class Worker, class Plan>
 struct Job {
   struct alignas(64) Share { std::atomic<Index> taken{0}; };
 
@@ -250,7 +235,7 @@ struct Job {
   explicit Job(const Call& call) : call(call) {}
 
   void work(Index thread) {
-    Worker<T, kAcrossGroups> worker(call, plan);
+    Worker worker(call, plan);
     for (Index turn = 0; turn < threads; ++turn) {
       const Index share = (thread + turn) % threads;
       const Index first = share * tasks / threads, last = (share + 1) * tasks / threads;
@@ -270,11 +255,15 @@ struct Job {
   bool run() { return call.parallel_for(0, threads, 1, start, this) == 0 && !failed; }
 };
 
+template <class T>
+bool run_job(const Call& call) {
+  if (PointwisePlan::takes(call, Vectors<T>::kLanes)) return Job<T, Pointwise<T>, PointwisePlan>(call).run();
+  if (call.method == kDepthwise) return Job<T, Worker<T, true>, Plan>(call).run();
+  return Job<T, Worker<T, false>, Plan>(call).run();
+}
+
 bool convolve(const Call& call) {
-  const bool across_groups = call.method == kDepthwise;
-  if (call.item_size == sizeof(float))
-    return across_groups ? Job<float, true>(call).run() : Job<float, false>(call).run();
-  return across_groups ? Job<double, true>(call).run() : Job<double, false>(call).run();
+  return call.item_size == sizeof(float) ? run_job<float>(call) : run_job<double>(call);
 }
 
 }  // namespace abreast::ABREAST_ISA

@@ -7,6 +7,7 @@
 // Elements of factor and target are vectors. Those of the source are vectors too if lanes hold different groups, and
 // else scalars, which are broadcast. Lanes never mix, so neither do one weight's NaNs with another's numbers.
 #pragma once
+#include "plan.h"
 #include "vectors.h"
 
 namespace abreast::ABREAST_ISA {
@@ -19,6 +20,20 @@ struct Prefetcher {
   struct Span { const char *next, *end; };
   Span spans[3];
   int count = 0;
+
+  // Only tensors that are dense and small are worth fetching early.
+  template <class T>
+  void aim_at(const Call& call, Index group) {
+    count = 0;
+    if (group == call.weights * call.groups) return;
+    for (const Operand* tensor : {&call.target, &call.factor, &call.source}) {
+      Index size = (tensor->channels - 1) * tensor->channel_stride + 1;
+      for (int axis = 0; axis < kAxes; ++axis) size += (tensor->size[axis] - 1) * tensor->stride[axis];
+      const char* const first = reinterpret_cast<const char*>(call.group_of<T>(*tensor, group));
+      if (size <= tensor->channels * volume(tensor->size) && size * Index(sizeof(T)) <= kPrefetchBytes)
+        spans[count++] = {first, first + size * sizeof(T)};
+    }
+  }
 
   ABREAST_INLINE void fetch(Index lines) {
     if (count == 0) return;

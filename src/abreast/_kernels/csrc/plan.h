@@ -5,7 +5,8 @@
 namespace abreast::ABREAST_ISA {
 
 // Tuned on AMD Zen 3, which has 512 KB of second-level cache a core, with `python -m benchmarks per_sample`.
-constexpr Index kSourceBytes = 160 << 10, kFactorBytes = 160 << 10, kTargetBytes = 128 << 10, kPrefetchBytes = 128 << 10;
+constexpr Index kSourceBytes = 160 << 10, kFactorBytes = 160 << 10, kTargetBytes = 128 << 10;
+constexpr Index kPrefetchBytes = 512 << 10;
 constexpr Index kMostPixels = 2600, kFewestPixels = 200, kMostWeightRows = 1200;
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }

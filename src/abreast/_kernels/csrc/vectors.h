@@ -24,6 +24,24 @@ struct Vectors {
 
   static ABREAST_INLINE Vector broadcast(T value) { return value - Vector{}; }
 
+  static ABREAST_INLINE Vector zero_first(Vector value, Index lanes) {
+    Vector index;
+    ABREAST_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane;
+    return index < broadcast(lanes) ? Vector{} : value;
+  }
+
+  static ABREAST_INLINE T sum(Vector value) {
+    typedef T Piece __attribute__((vector_size(16)));
+    Piece pieces[kBytes / 16];
+    std::memcpy(pieces, &value, kBytes);
+    ABREAST_UNROLL
+    for (int i = 1; i < kBytes / 16; ++i) pieces[0] += pieces[i];
+    const Piece all = pieces[0];
+    if constexpr (kPiece == 2) return all[0] + all[1];
+    else return (all[0] + all[2]) + (all[1] + all[3]);
+  }
+
   // Piece i comes from row i * kPiece.
   static ABREAST_INLINE Vector load_pieces(T* const* rows, Index at) {
 #if defined(ABREAST_AVX)

@@ -14,7 +14,7 @@ from abreast._explain.report import note_fallback
 from abreast._kernels.checks import check_problem
 from abreast._kernels.compositions import grouped, summing_dtype
 from abreast._kernels.operands import arrange, extent, geometry, real_extent
-from abreast._kernels.problem import Problem, cached_by_metadata
+from abreast._kernels.problem import Problem, cached_by_metadata, strides_of
 
 # Offsets are 32-bit, which is quicker, while they fit with room for a block that overhangs the end.
 _NARROW_OFFSETS = 2**30
@@ -106,4 +106,6 @@ class Launch:
             return self._without_kernel()
         sums = torch.empty((parts * shape[0], *shape[1:]), dtype=summing_dtype(self.dtype), device=device)
         self._run(kernel, blocks * parts, sums, blocks, part, **constants)
-        return (sums if parts == 1 else sums.unflatten(0, (parts, -1)).sum(0)).to(self.dtype)
+        total = (sums if parts == 1 else sums.unflatten(0, (parts, -1)).sum(0)).to(self.dtype)
+        fits = list(total.stride()) == strides_of(shape, self.problem.layout)
+        return total if fits else self.problem.empty().copy_(total)
