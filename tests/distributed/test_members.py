@@ -129,6 +129,7 @@ def test_subsets_children_and_single_members(batch, shard):
     given = x if batch == "whole" else own_rows(x, uneven(B))
     for call, twins in [
         (model.subset([2, 0]), [members[2], members[0]]),
+        (model.subset([1]), [members[1]]),
         (model.encoder, [member.encoder for member in members]),
         (model.encoder[0], [member.encoder[0] for member in members]),
         (model, members),

@@ -55,3 +55,27 @@ def test_micro_batches_write_to_an_argument_in_inference_mode():
     forward = "k = x + self.gain; x.fill_(0.7); y = k + (x + self.gain); return a, b"
     caller = "with torch.inference_mode(): p, q = model(x, y)"
     assert verdict(SUBJECTS["ModelParallel-microbatches"], forward, caller).kind == "equal"
+
+
+@pytest.mark.parametrize("name", ["Ensemble", "DataParallel(Ensemble)", "ModelParallel(Ensemble)"])
+def test_a_hooked_member_takes_a_gradient_inside_the_callers_checkpoint(name):
+    program = """
+def prepare(self):
+    self.first.register_forward_pre_hook(lambda module, args: args[0] + module.shift)
+
+def forward(self, x, y):
+    b = (x + self.norm.running_mean).detach().requires_grad_()
+    return self.third(grad(self.first(b).sin().sum(), b)[0] + y), b * 1
+
+def caller(model, x, y, see):
+    with set_checkpoint_early_stop(False):
+        p, q = checkpoint(model, x, y, use_reentrant=False)
+    backward(score(p, q))
+    see(p, q)
+"""
+    assert judge(program, SUBJECTS[name]).kind == "equal"
+
+
+def test_a_member_writes_through_data_to_one_of_two_split_arguments_that_overlap():
+    caller = "p, q = model(x, x.detach())"
+    assert verdict(SUBJECTS["DataParallel(Ensemble)"], "y.data.add_(1); return a, x.t()", caller).kind == "warned"

@@ -20,7 +20,7 @@ from abreast._members.distributions import (
 from abreast._members.objects import Merger, PerMember, is_consumed, stacked_in
 from abreast._members.slices import Slices
 from abreast._stacked.journal import Journal
-from abreast._stacked.overlaps import cloned_together, overlap
+from abreast._stacked.overlaps import cloned_together, overlap, same_values
 from abreast._stacked.shared import is_ordinary, own_copies
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 from abreast._state.batch_axis import MemberAxis, is_listed
@@ -109,8 +109,8 @@ class Arguments(TreeMap):
         #: An argument that gives something new each time that it is used, if there is one.
         self.consumed: Any = None
         self._inner: list[TreeMap] = []
-        # Members' copies of split arguments that may overlap. Unlike those of plain ones, the copies do not.
-        self._unlinked: list[Tensor] = []
+        # (A member's copy, the argument) for split arguments that may overlap. Unlike plain ones, the copies do not.
+        self._unlinked: list[tuple[Tensor, Tensor]] = []
         #: Whether there is nothing but tensors and numbers.
         self.simple = True
         self.args = tuple(map(self, args))
@@ -175,13 +175,13 @@ class Arguments(TreeMap):
         for tensor, copy in copies:
             slices.stand_for(copy, tensor)
             if isinstance(tensor, Shell) and sum(overlap(tensor, other) for other in shared) > 1:
-                self._unlinked.append(copy)
+                self._unlinked.append((copy, tensor))
         pick = slices.picker(index, [*self._not_copied(), *copies])
         return tuple(map(pick, self.args)), {key: pick(value) for key, value in self.kwargs.items()}
 
     def join(self, turns: list[tuple[Any, Any]], slices: Slices) -> None:
         """Carry what members did to their copies of mutable arguments over to the arguments themselves."""
-        if any(map(version_of, self._unlinked)):
+        if any(version_of(copy) or not same_values(copy, x) for copy, x in self._unlinked):  # `.data` has no version.
             warn_once(_UNLINKED, category=UserWarning)
         restore, merge = slices.restorer(self._not_copied(), copies=True), Merger(by_leaf=True)
         columns = zip(*([*args, *kwargs.values()] for args, kwargs in turns), strict=True)

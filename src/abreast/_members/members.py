@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,7 @@ from abreast._stacked.binding import ShadowBinding
 from abreast._stacked.tensor import Stacked, cannot_save, has_marks, marks_of
 from abreast._stacked.transform import MembersTransform
 from abreast._state.contents import Closed
+from abreast._state.hooks import Hook, HookTable
 from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, assign, modules_of
 from abreast._state.overlays import without_overlays
 from abreast._state.shadows import Hold, Shadows
@@ -172,7 +174,8 @@ class Members:
             for key in HOOK_TABLES:  # A hook that every member registers must be there once.
                 state[key] = hooks(state[key]) if key in _torch.CALL_HOOKS and state[key] else state[key]
                 state[key] = state[key].copy() if index else state[key]
-            state["_state_dict_hooks"] = {**state["_state_dict_hooks"], "abreast": _forbid_saving}
+            saving = state["_state_dict_hooks"]
+            state["_state_dict_hooks"] = OrderedDict(saving, abreast=_forbid_saving) if index else _NoSaving(saving)
             states.append(state)
         parameters = {key: (stack, pick(stacked)) for key, (stack, stacked) in self._call.parameters.items()}
         return self._binding(states, [index if self.indices is None else self.indices[index]], parameters, fused=False)
@@ -212,6 +215,16 @@ def _again(
 
 def _marks(stand_ins: StandIns) -> list[Any]:
     return [mark for _, tensor in stand_ins.values() if has_marks(tensor) for mark in marks_of(tensor).values()]
+
+
+class _NoSaving(HookTable):
+    """The first member's state dict hooks. Those that it adds or removes are added to the module's, or removed."""
+
+    def __init__(self, table: Any) -> None:
+        super().__init__(table, lambda hook: hook)
+
+    def values(self) -> list[Hook]:  # type: ignore[override]
+        return [*super().values(), _forbid_saving]
 
 
 def _forbid_saving(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
+import traceback
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import stateless
 
 from abreast._stacked.tensor import OWN_ATTRIBUTES
 from abreast._state.contents import Contents
@@ -15,6 +18,7 @@ from abreast._state.modules import TENSOR_TABLES, call_hooks
 
 _tables = operator.itemgetter(*TENSOR_TABLES, "_modules")
 _form = operator.attrgetter("shape", "dtype", "device")
+_FUNCTIONAL_CALLS = [inspect.unwrap(f).__code__ for f in (torch.func.functional_call, stateless.functional_call)]
 
 
 class ModelState:
@@ -32,9 +36,11 @@ class ModelState:
 
     @classmethod
     def of(cls, modules: list[nn.Module]) -> ModelState | None:
-        """None while something else stands in for the parameters, as under `functional_call`. That must not be kept."""
+        """None while something else stands in for the tensors, as under `functional_call`. That must not be kept."""
         if not all(isinstance(table, dict) for module in modules for table in _tables(vars(module))):
             return None
+        if any(frame.f_code in _FUNCTIONAL_CALLS for frame, _ in traceback.walk_stack(None)):
+            return None  # The caller's buffers look like the model's own.
         parameters = [x for module in modules for x in module._parameters.values() if x is not None]
         buffers = [x for module in modules for x in module._buffers.values() if x is not None]
         return cls(modules, parameters + buffers) if all(type(x) is nn.Parameter for x in parameters) else None

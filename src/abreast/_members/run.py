@@ -64,7 +64,7 @@ def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool,
 def _called(call: BoundTransform, find: Finder, args: Any, kwargs: Any, simple: bool) -> Any:
     """The function's result, in terms of the real modules. `simple` arguments hold only tensors and numbers."""
     binding = call.binding
-    with binding, padding_zeroed(binding.modules, binding.inward):
+    with binding, binding.for_the_callers_checkpoint(), padding_zeroed(binding.modules, binding.inward):
         if not simple:
             args, kwargs = binding.inward((args, kwargs))
         function = find(binding)
@@ -72,6 +72,11 @@ def _called(call: BoundTransform, find: Finder, args: Any, kwargs: Any, simple: 
             result = function(*args, **kwargs)
             call.finish(result)
     return result if isinstance(result, Tensor) else binding.outward(result)
+
+
+def _is_recomputing() -> bool:
+    """A checkpoint ends its recomputation by an exception. What the call has done until then must stay done."""
+    return _torch.backward_task() != -1
 
 
 def fused(
@@ -97,17 +102,22 @@ def fused(
     journal = Journal(stacks, stacks[0].device if stacks else CPU, generators)
     call, memories = transform(binding, shared, journal), journal.memories
     call.given.update(map(id, stacks if binding.is_given else arguments.stacks))
+    is_kept = False
     try:
         try:
             result = _called(call, find, arguments.args, arguments.kwargs, arguments.simple)
         except Exception:
             call.check_together()  # The model may have caught `Diverged`, and raised this instead.
+            if _is_recomputing():
+                members.keep(binding, call)
+                is_kept = True
             raise
         if not arguments.simple:
             arguments.check_lists(journal)
         members.keep(binding, call)
     except BaseException as error:
-        binding.undo()
+        if not is_kept:
+            binding.undo()
         if isinstance(error, Diverged):
             journal.undo()
             undo(opened)
@@ -124,10 +134,15 @@ def looped(members: MemberSet, find: Finder, args: Any, kwargs: Any, slices: Sli
     arguments = Arguments(args, kwargs, members.count)
     arguments.opened()
     slices.expect(arguments.stacks)
-    turns, results = [], []
-    for index, binding in enumerate(members.turns(slices)):
-        turns.append(arguments.of_member(index, slices))
-        results.append(_called(OneMember(binding), find, *turns[-1], arguments.simple))
+    turns, results, bindings = [], [], members.turns(slices)
+    try:
+        for index, binding in enumerate(bindings):
+            turns.append(arguments.of_member(index, slices))
+            results.append(_called(OneMember(binding), find, *turns[-1], arguments.simple))
+    except Exception:
+        if _is_recomputing():
+            list(bindings)  # The other members do nothing, and then all turns are kept.
+        raise
     arguments.join(turns, slices)
     arguments.finish()
     return joined_results(results, map(id, members.modules))

@@ -120,7 +120,7 @@ def _like(values: Tensor, like: Tensor) -> Tensor:
     return values.requires_grad_(like.requires_grad and like.is_leaf)
 
 
-def _stack_leaves(tensors: list[Tensor]) -> Tensor:
+def stack_leaves(tensors: list[Tensor]) -> Tensor:
     return _like(torch.stack([x.detach() for x in tensors]).contiguous(), tensors[0])
 
 
@@ -154,7 +154,7 @@ def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
     """A module of the members' class that holds their stacks, and the objects that all members share."""
     trees = [with_wrappers(member) for member in members]
     shared = _shared_objects(trees)
-    template = _blanks(trees[0], lambda i, table, name: _stack_leaves([getattr(t[i], table)[name] for t in trees]))
+    template = _blanks(trees[0], lambda i, table, name: stack_leaves([getattr(t[i], table)[name] for t in trees]))
     states, stale = [], StaleHandle()
     for member, tree in zip(members, trees, strict=True):
         # Closures and bound methods that refer to a member must come to refer to the template.
@@ -162,7 +162,7 @@ def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
         boxed = inner_state.boxed_states(member)
         own_states = (_own_state(module) | boxed.get(id(module), {}) for module in modules_of(member))
         states.append([{key: adopt(value) for key, value in state.items()} for state in own_states])
-    merge = Merger((id(new) for _, new in _counterparts(trees[0], template, shared)), _stack_leaves)
+    merge = Merger((id(new) for _, new in _counterparts(trees[0], template, shared)), stack_leaves)
     detach = ObjectMap(_copy_leaf, _counterparts(template, template, shared))
     for module, column in zip(template, zip(*states, strict=True), strict=False):  # The wrappers come last.
         own = {key: column[0][key] for key in column[0].keys() & {*MODULE_INTERNALS, "dynamo_ctx"}}

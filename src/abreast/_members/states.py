@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._dispatch.stack import MEMBERS, runs_below
 from abreast._explain.report import warn_once
 from abreast._members import subsets
 from abreast._members.objects import DeepMap, Merger, PerMember
@@ -127,10 +128,14 @@ class CallStates:
             is_fixed = isinstance(original, nn.Parameter) and _torch.in_func_transform()
             if original is None or key in self.earlier or is_fixed:
                 continue
-            if call is None or call.journal.was_written(stacked.stack):
-                if call is not None:
-                    call.protect(wrap(stack_or_plain(original)))
-                subsets.put(stack_or_plain(original), indices, stacked.stack)
+            stack = stack_or_plain(original)
+            if call is None:
+                # Comparing waits for the device, so it is only for a transform below, which may refuse a write.
+                if not (runs_below(MEMBERS) and subsets.has_rows(stack, indices, stacked.stack)):
+                    subsets.put(stack, indices, stacked.stack)
+            elif call.journal.was_written(stacked.stack):
+                call.protect(wrap(stack))
+                subsets.put(stack, indices, stacked.stack)
 
     def _to_store(self, call: MembersTransform | None, tensor: Tensor) -> Tensor:
         """A plain tensor that the call made is one for each member from now on, as they may come to write to it."""
@@ -140,7 +145,7 @@ class CallStates:
         return wrap(own_copies(tensor, self._count)) if made else tensor
 
     def _write_buffers(self, own: dict[str, Any], buffers: dict[str, Any]) -> None:
-        for name in own.keys() | buffers.keys():
+        for name in {**own, **buffers}:  # New buffers keep their order.
             old, new = own.get(name), buffers.get(name)
             if isinstance(new, PerMember):
                 raise RuntimeError(

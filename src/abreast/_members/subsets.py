@@ -16,7 +16,8 @@ from abreast._dispatch.shell import memory_id
 from abreast._explain.report import warn_once
 from abreast._members.objects import MemberMap, Merger, PerMember
 from abreast._stacked import absence
-from abreast._stacked.constants import constant
+from abreast._stacked.constants import constant, is_capturing
+from abreast._stacked.overlaps import same_values
 from abreast._stacked.rows import made_from, stack_kept
 from abreast._stacked.tensor import Stacked
 
@@ -67,6 +68,13 @@ def warn_of_views(stacks: Sequence[Tensor | None]) -> None:
             "copies, so a write to one does not reach the other. Take the view where it is used.",
             category=UserWarning,
         )
+
+
+def has_rows(stack: Tensor, indices: Sequence[int], rows: Tensor) -> bool:
+    """Whether `put` is known to change nothing. Versions would miss a write through `.data`."""
+    if rows.is_meta or is_capturing(rows.device) or (rows.shape[1:], rows.dtype) != (stack.shape[1:], stack.dtype):
+        return False
+    return same_values(stack.detach().index_select(0, _index(indices, stack.device)), rows)
 
 
 def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:

@@ -22,6 +22,7 @@ from abreast._split.buckets import Buckets
 from abreast._split.results import Gatherer, gatherer_for
 from abreast._split.tensor import Split
 from abreast._split.transform import SplitTransform
+from abreast._split.writes import as_buffer
 from abreast._state.tree import map_tree
 
 
@@ -50,7 +51,7 @@ class Call:
                 with padding_zeroed(modules), checkpoint_lock, transform.running():
                     result = self.function(*args, **kwargs)
             finally:
-                _gather_buffers(modules)
+                _gather_buffers(transform, modules)
 
         in_func_transform = _torch.in_func_transform()
         gathers = self.gather or in_func_transform  # `torch.func` can unwrap only plain results.
@@ -96,9 +97,9 @@ def _check_splittable(transform: SplitTransform, modules: Sequence[nn.Module]) -
     )
 
 
-def _gather_buffers(modules: Sequence[nn.Module]) -> None:
-    """Gather each split tensor that the model has put straight into `_buffers`, where `plain_buffer` misses it."""
+def _gather_buffers(transform: SplitTransform, modules: Sequence[nn.Module]) -> None:
+    """Gather each split tensor that was put straight into `_buffers`, as an Ensemble does. `plain_buffer` misses it."""
     for module in modules:
         for name, buffer in module._buffers.items():
             if isinstance(buffer, Split):
-                module._buffers[name] = buffer.full_tensor()
+                module._buffers[name] = as_buffer(transform, buffer)

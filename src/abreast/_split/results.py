@@ -12,8 +12,10 @@ from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._autograd.fingerprints import watch_result
 from abreast._autograd.views import reads_as, shows_its_gradient, view_like
+from abreast._dispatch.shell import LEVELS, Shell
 from abreast._split.gradients import standing_for
 from abreast._split.tensor import Split, aliased, geometry
+from abreast._state.modules import WrapperBase, modules_of
 from abreast._state.tree import leaves
 
 
@@ -99,22 +101,33 @@ def gatherer_for(
             buffer.data = alias.detach()
     gather = Gatherer([*results, *(x for _, _, x in attributes)], output, [*given, *buffers])
     for table, name, x in attributes:
-        table[name] = gather(x)
+        table[name] = _holding(table[name], gather(x))
     for table, name, x in _attributes_among(holders, [x for x, _ in given]):
-        table[name] = gather.without_copying(x)
+        table[name] = _holding(table[name], gather.without_copying(x))
     return gather
 
 
 def _attributes_among(modules: Sequence[nn.Module], results: Sequence[Tensor]) -> list[tuple[Any, str, Split]]:
     """The attributes of `modules` that are among `results`, or share memory with one: the table, name and value."""
     splits = [x for x in results if isinstance(x, Split)]
-    tables = [vars(module) for module in modules if splits and Split in map(type, vars(module).values())]
+    states = [vars(modules_of(m)[0] if isinstance(m, WrapperBase) else m) for m in modules if splits]
+    tables = [state for state in states if not LEVELS.keys().isdisjoint(map(type, state.values()))]
+    found = [(table, name, _held(value)) for table in tables for name, value in table.items()]
     return [
         (table, name, x)
-        for table in tables
-        for name, x in list(table.items())
+        for table, name, x in found
         if type(x) is Split and any(x is y or (x.aliases is not None and x.aliases is y.aliases) for y in splits)
     ]
+
+
+def _held(value: Any) -> Any:
+    """An Ensemble keeps its members' attribute in a shell of its own, around the split tensor."""
+    return value.parts()[0] if LEVELS.get(type(value), 0) > Split.level else value
+
+
+def _holding(attribute: Shell, tensor: Tensor) -> Tensor:
+    """`attribute`, with `tensor` for what `_held` gives."""
+    return tensor if type(attribute) is Split else attribute.with_parts([tensor])
 
 
 def _fills_its_memory(x: Split) -> bool:

@@ -211,8 +211,11 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 def plain_buffer(module: nn.Module, name: str, value: Any) -> Tensor | None:
     """The hook that gathers a split tensor as it becomes a buffer, so that no checkpoint holds one."""
     transform = Split.transform()
-    if not isinstance(value, Split) or not transform.gathers_buffers:
-        return None
+    return as_buffer(transform, value) if isinstance(value, Split) and transform.gathers_buffers else None
+
+
+def as_buffer(transform: SplitBase, value: Split) -> Tensor:
+    """`value`, gathered into a mirror."""
     with no_modes():
         buffer = standing_for(value, value.full_tensor())
         transform.mirrors = {key: mirror for key, mirror in transform.mirrors.items() if mirror.copy is not None}

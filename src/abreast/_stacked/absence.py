@@ -40,8 +40,9 @@ class _Record:
         #: The gradient that is on its way from some members, and those members.
         self.coming: tuple[Tensor, set[int]] | None = None
         self._parameter, self._known = weakref.ref(parameter), False
-        _torch.register_first_hook(parameter, unserializable_hook(lambda grad: self._before(grad)))
-        parameter.register_post_accumulate_grad_hook(self._after)
+        with _torch.no_interception():  # A transform below would take these hooks for the model's, and may refuse them.
+            _torch.register_first_hook(parameter, unserializable_hook(lambda grad: self._before(grad)))
+            parameter.register_post_accumulate_grad_hook(self._after)
 
     def describes(self, grad: Tensor | None) -> bool:
         return self.grad is not None and self.grad() is grad

@@ -6,9 +6,10 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from abreast import _torch
 from abreast._dispatch.stack import MEMBERS, suspended
@@ -17,6 +18,7 @@ from abreast._stacked.tensor import Stacked, diverged
 from abreast._state.hooks import Hook
 from abreast._state.modules import State, object_names
 from abreast._state.objects import find_in
+from abreast._state.overlays import without_overlays
 from abreast._state.shadows import Hold, Shadows
 
 
@@ -71,6 +73,10 @@ class Binding:
         """The context for code that backward runs, such as a hook. It finds the same parameters as the call did,
         and the modules' other attributes as they are by then.
         """
+        return nullcontext()
+
+    def for_the_callers_checkpoint(self) -> AbstractContextManager[Any]:
+        """A context for the call. A member's own backward pass may make a checkpoint around the call recompute."""
         return nullcontext()
 
     def undo(self) -> None:
@@ -129,8 +135,22 @@ class ShadowBinding(Binding):
         self._users -= 1
         super().__exit__()
         self.assigned = self.shadows.release()
+        for _, wrapper in self.shadows.pairs()[len(self.modules) :]:
+            vars(wrapper).pop(_torch.COMPILED_CALL, None)  # It leads back to the shadow, and so would make a cycle.
         for state, key in self._hidden:
             state.setdefault(str(key), state.pop(key))
+
+    def for_the_callers_checkpoint(self) -> AbstractContextManager[Any]:
+        """The caller's code must then find the stacks in the real modules, and not what the overlay shows."""
+        if not self.shadows.has_code or not (hooks := _torch.saved_tensor_hooks()):
+            return nullcontext()
+        (pack, unpack), root = hooks, self.shadows.overlay().root
+
+        def unpack_outside(saved: Any) -> Any:
+            with without_overlays(cast(nn.Module, root)):
+                return unpack(saved)
+
+        return saved_tensors_hooks(pack, unpack_outside)
 
     def inward(self, value: Any) -> Any:
         shadow = self.shadows.of(value)

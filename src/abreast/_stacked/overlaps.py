@@ -33,6 +33,12 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return start < other_end and other_start < end
 
 
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """`torch.equal` for two tensors of one shape, but NaN equals NaN."""
+    first, second = first.detach(), second.detach()
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
 def cloned_together(tensors: Sequence[Tensor]) -> list[Tensor]:
     """A copy of each, differentiably. The copies of plain tensors that overlap do so too."""
     groups: list[list[Tensor]] = []

@@ -20,6 +20,7 @@ from abreast._distributed.fsdp import refuse_member_copy
 from abreast._explain.report import warn_once
 from abreast._members import attributes, checks, inner_call, loading, stacking, training
 from abreast._members.inner_state import INNER
+from abreast._members.layout import Layouts
 from abreast._members.members import CallLock, Members
 from abreast._members.objects import runs_later
 from abreast._members.run import Finder, looped, run
@@ -240,15 +241,25 @@ class Ensemble(Wrapper):
     def _apply_to(self, path: Path, fn: Callable[[nn.Module], None]) -> None:
         def find(binding: Binding) -> Callable[[], None]:
             def visit() -> None:
-                descend(binding.inward(self._wrapped), path).apply(binding.inward(fn))
+                with layouts.turn(root := binding.inward(self._wrapped)):
+                    descend(root, path).apply(binding.inward(fn))
 
             return visit
 
         with self._held("runs apply") as members:
-            looped(members, find, (), {}, Slices(len(self), leaves=True))
+            layouts = Layouts(members.stacks, len(self))
+            try:
+                looped(members, find, (), {}, Slices(len(self), leaves=True))
+            except BaseException:
+                layouts.undo()
+                raise
+            layouts.keep()
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Ensemble:
-        """Call `fn` on every module of every member in turn. It sees each member's own shapes."""
+        """Call `fn` on every module of every member in turn. It sees each member's own shapes.
+
+        It may add and remove parameters and children, as pruning and `weight_norm` do, if it treats all members alike.
+        """
         self._apply_to((), fn)
         return self
 
