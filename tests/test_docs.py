@@ -21,6 +21,7 @@ def run_page(page, folder):
     """The blocks, in one namespace. A traceback gives the page's own lines."""
     os.chdir(folder)
     warnings.filterwarnings("ignore", module="lightning|torch.utils.data")  # Their advice, and their own deprecations.
+    warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")  # From torch 2.13's ONNX exporter.
     torch.set_default_dtype(torch.float32)
     text, names = page.read_text(), vars(__import__("__main__"))
     for block in BLOCK.finditer(text):

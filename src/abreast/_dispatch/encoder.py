@@ -52,6 +52,6 @@ def _zero_padding(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], o
         return None
     padding = padding != 0
     if getattr(encoder, "mask_check", True):  # The fast path needs all padding to be at the ends.
-        padding = padding & ~(padding[:, :-1] & ~padding[:, 1:]).any()
+        padding = padding & ~((padding.cumsum(1) > 0) & ~padding).any()
     blank = torch.zeros(1, 1, output.shape[-1], dtype=output.dtype, device=output.device)
     return torch.where(padding.unsqueeze(-1), blank if encoder.norm is None else encoder.norm(blank), output)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -139,7 +140,7 @@ class Shell(StandIn):
         return self.ndim
 
     def numel(self) -> int:
-        return self.shape.numel()
+        return math.prod(self.shape)  # `Size.numel` would fix a dynamic size.
 
     def get_device(self) -> int:
         return -1 if self.device.index is None else self.device.index

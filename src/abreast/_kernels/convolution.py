@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from abreast._kernels import choice
+from abreast import _torch
+from abreast._kernels import choice, portable
 from abreast._kernels.autograd import convolve
 from abreast._kernels.checks import Sizes, autocast, check_convolution, check_dtypes, convolved_size, per_axis
 from abreast._kernels.problem import Problem, is_channels_last
@@ -40,8 +41,12 @@ def conv_nd(
     groups: int,
     method: str | None = None,
     fold: bool = False,
+    stock_export: bool = False,
 ) -> Tensor:
-    """A convolution over `rank` axes. With `fold`, the result is laid out as "folded" and not as torch's would be."""
+    """A convolution over `rank` axes. With `fold`, the result is laid out as "folded" and not as torch's would be.
+
+    With `stock_export`, an exported program gets torch's own operators and not abreast's. ONNX always does.
+    """
     name = f"conv_transpose{rank}d" if transposed else f"conv{rank}d"
     (groups,) = per_axis(name, "groups", groups, 1, 1)
     check_convolution(name, rank, input, weight, bias, transposed, groups)
@@ -88,7 +93,11 @@ def conv_nd(
     layout = "folded" if fold else "channels_last" if last else "contiguous"
     timed = not torch.compiler.is_compiling() and torch.backends.cudnn.benchmark
     request = method or (choice.TIMED if timed else choice.FIXED)
-    result = convolve(Problem(first, weight, third, bias, shape, layout, stride, padding, dilation, groups), request)
+    problem = Problem(first, weight, third, bias, shape, layout, stride, padding, dilation, groups)
+    if _torch.is_exporting() and (stock_export or torch.onnx.is_in_onnx_export()):
+        result = portable.convolve(problem)
+    else:
+        result = convolve(problem, request)
     return result.squeeze(1) if single else result
 
 
@@ -107,4 +116,4 @@ def convolution(
     geometry = (stride, padding, dilation, transposed, output_padding, groups)
     if has_torch_function_variadic(input, weight, bias):
         return handle_torch_function(convolution, (input, weight, bias), input, weight, bias, *geometry)
-    return conv_nd(input.ndim - 3, input, weight, bias, *geometry, fold=input.shape[1] > 1)
+    return conv_nd(input.ndim - 3, input, weight, bias, *geometry, fold=input.shape[1] > 1, stock_export=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._dispatch.gather import gather
 from abreast._dispatch.shell import Shell, version_of
@@ -28,8 +29,8 @@ from abreast._state.contents import has_changed, parts_of, refill
 from abreast._state.tree import TreeMap, leaves
 
 _UNLINKED = (
-    "A member writes to a split argument that lies in the same memory as another argument. If the two overlap, the "
-    "other does not show the write, as it would on one device. Pass a clone() of the argument that is written."
+    "A member writes to a split or exported argument that lies in the same memory as another argument. If the two "
+    "overlap, the other does not show the write, as it would in a plain call. Pass a clone() of the written one."
 )
 
 
@@ -41,6 +42,14 @@ class Each(MemberAxis):
 
     def __repr__(self) -> str:
         return f"each({self[0]!r})"
+
+    def __reduce__(self) -> Any:
+        """A saved program holds its example arguments, and a `weights_only` load appends only to plain lists."""
+        return Each, (list(self),)
+
+
+_torch.register_list_class(Each, "abreast.each")
+torch.serialization.add_safe_globals([Each])
 
 
 def each(values: Any) -> Any:
@@ -109,7 +118,7 @@ class Arguments(TreeMap):
         #: An argument that gives something new each time that it is used, if there is one.
         self.consumed: Any = None
         self._inner: list[TreeMap] = []
-        # (A member's copy, the argument) for split arguments that may overlap. Unlike plain ones, the copies do not.
+        # (A member's copy, the argument) for split or exported arguments that may overlap. Their copies do not.
         self._unlinked: list[tuple[Tensor, Tensor]] = []
         #: Whether there is nothing but tensors and numbers.
         self.simple = True
@@ -174,14 +183,16 @@ class Arguments(TreeMap):
             copies = list(zip(shared, cloned_together(shared), strict=True))
         for tensor, copy in copies:
             slices.stand_for(copy, tensor)
-            if isinstance(tensor, Shell) and sum(overlap(tensor, other) for other in shared) > 1:
+            is_apart = isinstance(tensor, Shell) or _torch.is_exported(tensor)
+            if is_apart and sum(overlap(tensor, other) for other in shared) > 1:
                 self._unlinked.append((copy, tensor))
         pick = slices.picker(index, [*self._not_copied(), *copies])
         return tuple(map(pick, self.args)), {key: pick(value) for key, value in self.kwargs.items()}
 
     def join(self, turns: list[tuple[Any, Any]], slices: Slices) -> None:
         """Carry what members did to their copies of mutable arguments over to the arguments themselves."""
-        if any(version_of(copy) or not same_values(copy, x) for copy, x in self._unlinked):  # `.data` has no version.
+        compared = [pair for pair in self._unlinked if not _torch.is_exported(pair[0])]  # `.data` has no version.
+        if any(version_of(copy) for copy, _ in self._unlinked) or not all(same_values(*pair) for pair in compared):
             warn_once(_UNLINKED, category=UserWarning)
         restore, merge = slices.restorer(self._not_copied(), copies=True), Merger(by_leaf=True)
         columns = zip(*([*args, *kwargs.values()] for args, kwargs in turns), strict=True)

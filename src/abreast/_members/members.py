@@ -160,7 +160,7 @@ class Members:
                     assign(merged, key, merge([restore(row.get(key, Missing)) for row in rows]))
         for turn in turns:
             turn.close()
-        call.write_back(None, assigned=True)
+        call.write_back(None, assigned=True, unwritten=slices.unwritten)
         call.write_marks()
         call.warn_of_copies(lambda stack: id(stack) in slices.written)
 

@@ -13,6 +13,7 @@ from abreast._dispatch import gates
 from abreast._dispatch.encoder import padding_zeroed
 from abreast._explain.report import note_fallback, warn_once
 from abreast._members.arguments import Arguments
+from abreast._members.export import ExportedMembers, ExportedSlices
 from abreast._members.results import fused_result, joined_results
 from abreast._members.slices import Slices
 from abreast._stacked.binding import Binding
@@ -47,9 +48,10 @@ class MemberSet(Protocol):
 def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice: str) -> Any:
     """Call the function that `find` gives in every member, and stack the results. `advice` ends any warning."""
     gates.install()
+    exporting = _torch.is_exporting()
     if fuse and members.count > 1:
         try:
-            return fused(members, find, args, kwargs)
+            return fused(members, find, args, kwargs, ExportedMembers if exporting else MembersTransform)
         except Diverged as error:
             reason, where = error.reason, error.where
         note_fallback("the whole call", f"ran member by member, because {reason}", where)
@@ -58,6 +60,9 @@ def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool,
             f"were undone, but Python side effects before this line ran again. {advice}",
             where,
         )
+    if exporting:
+        with (slices := ExportedSlices(members.count)).watching():
+            return looped(members, find, args, kwargs, slices)
     return looped(members, find, args, kwargs, Slices(members.count))
 
 

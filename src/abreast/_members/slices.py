@@ -49,6 +49,8 @@ class Slices:
         self.count, self.leaves = count, leaves
         #: The ids of the stacks that members have changed. Known after `write_back`.
         self.written: set[int] = set()
+        #: The ids of those that they certainly have not changed, where that is known.
+        self.unwritten: set[int] = set()
         self._rows: dict[tuple[int, bool], _Rows] = {}
         self._sharers: dict[int, dict[int, Tensor]] = {}
         # From the id of what a member was handed to that, and what it stands for.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -100,8 +100,8 @@ class CallStates:
                 self.stand_ins[id(value)] = value, rows
         return self.stand_ins.get(id(value), (None, value))[1]
 
-    def write_back(self, call: MembersTransform | None, assigned: bool) -> None:
-        """Give the modules what is in the states now. With no `call`, any tensor may have been written."""
+    def write_back(self, call: MembersTransform | None, assigned: bool, unwritten: Container[int] = ()) -> None:
+        """Give the modules what is in the states now. With no `call`, all but `unwritten` may have been written."""
         pairs = list(zip(self._modules, self.states, strict=True))
         for module, state in pairs:
             check_layout(module, vars(module), state)
@@ -111,7 +111,7 @@ class CallStates:
             for name in module._buffers.keys() & state["_buffers"].keys() if self._indices is not None else ():
                 subsets.check_fits(name, module._buffers[name], state["_buffers"][name])
         if self._indices is not None:
-            self._write_rows(self._indices, call)
+            self._write_rows(self._indices, call, unwritten)
         back = None
         for (module, state), names in zip(pairs, self.names, strict=True):
             if state["_buffers"] or module._buffers:
@@ -122,11 +122,11 @@ class CallStates:
                     back = DeepMap(partial(self._to_store, call), [*self._known, *inverse])
                 self._write_attributes(vars(module), state, back)
 
-    def _write_rows(self, indices: Sequence[int], call: MembersTransform | None) -> None:
+    def _write_rows(self, indices: Sequence[int], call: MembersTransform | None, unwritten: Container[int]) -> None:
         """A subset works on copies of its rows."""
         for key, (original, stacked) in self.stand_ins.items():
             is_fixed = isinstance(original, nn.Parameter) and _torch.in_func_transform()
-            if original is None or key in self.earlier or is_fixed:
+            if original is None or key in self.earlier or is_fixed or id(stacked.stack) in unwritten:
                 continue
             stack = stack_or_plain(original)
             if call is None:

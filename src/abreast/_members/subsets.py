@@ -79,7 +79,7 @@ def has_rows(stack: Tensor, indices: Sequence[int], rows: Tensor) -> bool:
 
 def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:
     """Write `rows` back. An earlier call's backward must see that too, as it would without a copy."""
-    stack.data.index_copy_(0, _index(indices, stack.device), rows.detach())
+    _torch.data_of(stack).index_copy_(0, _index(indices, stack.device), rows.detach())
     for copy, (source, chosen) in list(_taken.items()):
         if source() is stack and copy is not rows and (copy.device, copy.dtype) == (stack.device, stack.dtype):
             copy.data.copy_(stack.data.index_select(0, _index(chosen, stack.device)))

@@ -55,7 +55,7 @@ def match(module: nn.Module, weights: Mapping[str, Tensor]) -> tuple[int, dict[i
             raise TypeError(
                 f"The weights for {name!r} must be one tensor, but are a {type(stack).__name__}. Stack them."
             )
-        count = len(stack) if count is None and stack.ndim > own[name].ndim else count
+        count = stack.shape[0] if count is None and stack.ndim > own[name].ndim else count
         if stack.shape != (count, *own[name].shape):
             expected = ", ".join(map(str, ["N" if count is None else count, *own[name].shape]))
             raise ValueError(
@@ -240,7 +240,7 @@ def _update_in_turn(norm: Any, own: list[Tensor]) -> None:
     calls = tracked[0] - before
     total = before + count * calls
     for name, stack in zip(_STATISTICS, stacks, strict=False):
-        start = getattr(norm, name).data
+        start = _torch.data_of(getattr(norm, name))
         if norm.momentum is None:
             mean = (before * start + (tracked[0] * stack - before * start).sum(0)) / total.clamp(min=1)
             start.copy_(torch.where(calls > 0, mean, start))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast._dispatch.rules import Decline, Rule, require
 from abreast._dispatch.stack import MEMBERS
 from abreast._dispatch.transform import Transform
@@ -48,7 +49,7 @@ class StackedRules(Transform):
         except Decline:
             failure = None
         except _FAULTS as error:
-            if entry.raises or isinstance(error, torch.OutOfMemoryError):
+            if entry.raises or isinstance(error, torch.OutOfMemoryError) or _torch.is_exporting():
                 raise
             failure = f"{type(error).__name__}: {error}"
         # Outside the handlers, so that the user's traceback shows no stack's shape.

@@ -50,6 +50,8 @@ def check_writable(op: Op) -> None:
 
 
 def _suits_vmap(op: Op, stacked: list[Stacked], tensors: list[Tensor]) -> bool:
+    if _torch.is_exporting():  # The graph would hold vmap's own bookkeeping.
+        return False
     # The loop follows a refusal, so nothing may be written before one: only a kernel's write to its operand is safe.
     written = op.written()
     if written and (len(written) > 1 or written[0] is not op["input"] or hasattr(op.func, "__code__")):
@@ -155,7 +157,7 @@ def assign(op: Op, target: Any, values: Tensor) -> None:
         with torch.no_grad():  # As these functions write.
             target.stack.copy_(values)
     elif updates_statistics(op.func):  # Running statistics, whose updates autograd does not count.
-        target.stack.data.copy_(values)
+        _torch.data_of(target.stack).copy_(values)
     else:
         target.stack.copy_(values)
 

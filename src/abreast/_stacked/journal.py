@@ -76,7 +76,7 @@ class Journal:
 
 def _restorer(stack: Tensor) -> Callable[[], None]:
     """What puts back the values of `stack`, its memory and its place in the graph."""
-    memory, requires_grad, history = stack.data, stack.requires_grad, stack.grad_fn
+    memory, requires_grad, history = _torch.data_of(stack), stack.requires_grad, stack.grad_fn
     saved = stack.clone() if history is not None else memory.clone()
 
     def restore() -> None:

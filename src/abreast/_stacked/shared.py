@@ -123,7 +123,9 @@ class SharedTensors:
 
 def is_ordinary(value: Any) -> TypeGuard[Tensor]:
     """Whether `value` is a tensor of no subclass, or stands for one, as a split tensor and a dry run's tensor do."""
-    return type(value) is Tensor or (isinstance(value, StandIn) and type(value) is not Stacked)
+    if isinstance(value, StandIn):
+        return type(value) is not Stacked
+    return type(value) is Tensor or _torch.is_exported(value)
 
 
 def own_copies(tensor: Tensor, count: int) -> Tensor:

@@ -169,5 +169,7 @@ def is_folded(stack: Tensor) -> bool:
     """Whether members are interleaved in memory, as convolutions leave them. A lone member's layout is then unknown."""
     if stack.is_contiguous():
         return False
+    if _torch.is_exporting():  # Comparing strides would narrow the range of a dynamic size.
+        return True
     outer, *strides = stack.stride()
     return outer > 0 and any(s > outer and size > 1 for s, size in zip(strides, stack.shape[1:], strict=True))

@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from abreast._torch.autograd import *
 from abreast._torch.distributed import *
+from abreast._torch.export import *
 from abreast._torch.modes import *
 from abreast._torch.modules import *
 from abreast._torch.operators import *

@@ -11,6 +11,8 @@ import torch
 import torch.utils._pytree
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
+from abreast._torch.export import is_exporting
+
 _C = TypeVar("_C", bound=Callable[..., Any])
 _functorch: Any = torch._C._functorch
 
@@ -60,7 +62,7 @@ def needs_stock_operators() -> bool:
 
 def is_eager() -> bool:
     """Whether this is eager code under no transform, where any autograd Function will do."""
-    return not (in_func_transform() or in_forward_mode() or is_jit_tracing())
+    return not (in_func_transform() or in_forward_mode() or is_jit_tracing() or is_exporting())
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, *
         weights: From the names of some or all of its parameters and buffers to tensors [N, *shape].
         args, kwargs: The arguments of the call. All N see the same, but for those marked by `abreast.each`.
     """
-    module = unwrap(module)
+    module = unwrap(_torch.behind_proxy(module))
     if not isinstance(module, nn.Module) or any(isinstance(child, ScriptModule) for child in module.modules()):
         raise TypeError(f"call_each takes an nn.Module that is not scripted, but got a {type(module).__name__}.")
 
@@ -50,4 +51,5 @@ def call_each(module: nn.Module, weights: Mapping[str, Tensor], /, *args: Any, *
                 return call_with_none(module, stacks, args, kwargs)
             return run(Weights(module, count, stacks), lambda _: module, args, kwargs, fuse=True, advice=_ADVICE)
 
-    return call_at(MEMBERS, Op(invoke, (weights, *args), kwargs))
+    with _torch.no_module_proxies() if _torch.is_exporting() else nullcontext():
+        return call_at(MEMBERS, Op(invoke, (weights, *args), kwargs))

@@ -6,7 +6,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +18,7 @@ from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.stack import MEMBERS, current_transform, suspended
 from abreast._distributed.fsdp import refuse_member_copy
 from abreast._explain.report import warn_once
-from abreast._members import attributes, checks, inner_call, loading, stacking, training
+from abreast._members import attributes, checks, export, inner_call, loading, stacking, training
 from abreast._members.inner_state import INNER
 from abreast._members.layout import Layouts
 from abreast._members.members import CallLock, Members
@@ -93,6 +93,12 @@ class Ensemble(Wrapper):
         self._lock.originals.update((id(p), p) for member in members for p in member.parameters() if p.requires_grad)
         training.watch(stacked, members)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if _torch.is_module_proxy(cls):  # It would hand out the members' children bare, with whole stacks for weights.
+            cls.__getattr__ = Wrapper.__getattr__  # type: ignore[method-assign]
+            cls._modules = property(lambda self: self._wrapped._modules)  # type: ignore[assignment]
+
     def _members(self) -> Members:
         stacks = stacking.Stacks(
             self._wrapped, self._total, self._shared, self._copied, self._lock.originals, self._lock.shadows
@@ -131,6 +137,9 @@ class Ensemble(Wrapper):
         return result if type(result) is Tensor else self._finished(result, method)
 
     def _run(self, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _torch.is_exporting():
+            with self._exported():
+                return run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
         if self._indices is not None or not self._fuse or current_transform() is not None:
             return run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
         last, self._lock.last = self._lock.last, None
@@ -226,7 +235,7 @@ class Ensemble(Wrapper):
         return super().requires_grad_(requires_grad)
 
     def _view(self, rows: tuple[int, ...] | None) -> Ensemble:
-        view = object.__new__(type(self))
+        view = object.__new__(type(_torch.behind_proxy(self)))
         view._own(**{**vars(self), "_indices": rows})
         vars(view).pop(_torch.COMPILED_CALL, None)  # It is bound to this ensemble, and would run all its members.
         return view
@@ -281,7 +290,16 @@ class Ensemble(Wrapper):
         self._lock.last = None  # It would keep the old buffers alive.
         return super()._apply(fn if getattr(fn, "only_moves", False) else convert, recurse)
 
+    def _exported(self) -> AbstractContextManager[None]:
+        """The context in which the modules have the attributes that a running export has given them."""
+        is_outermost = _torch.is_exporting() and self._level != INNER
+        return export.leaving_as_it_was(self._wrapped, self._shared) if is_outermost else nullcontext()
+
     def _read(self, path: Path, module: nn.Module, name: str) -> Any:
+        with self._exported():
+            return self._attribute(path, module, name)
+
+    def _attribute(self, path: Path, module: nn.Module, name: str) -> Any:
         if name == "apply":
             return functools.partial(self._apply_to, path)
         if name in ("train", "eval") and _overrides_train(module):
@@ -304,7 +322,7 @@ class Ensemble(Wrapper):
             self._call(path, "__setattr__", name, value)
             return
         is_boxed = self._level == INNER and type(value) not in ATOMS and name != "training"
-        with self._held(f"is given the attribute {name!r}") if is_boxed else nullcontext():
+        with self._exported(), self._held(f"is given the attribute {name!r}") if is_boxed else nullcontext():
             own = module if is_boxed else _innermost(module)
             super()._write(path, own, name, attributes.to_store(own, name, unwrap(value), self._total, self._shared))
 

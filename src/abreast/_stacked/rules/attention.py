@@ -10,7 +10,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._dispatch.rules import decompose, require
 from abreast._ops.op import Op
-from abreast._stacked.rules.layers import GRID_LIMIT
+from abreast._stacked.rules.layers import GRID_LIMIT, is_over_limit
 from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, stack_of, wrap
 
 _OPERANDS = ("query", "key", "value")
@@ -38,10 +38,10 @@ def attention(op: Op) -> Any:
     require(ndim >= 2 and all(x.ndim == ndim for x in operands) and (mask is None or mask.ndim <= ndim))
     merged = ndim == 4 and all(x.shape[0] == batch for x in operands)
     query, key, value = (stack_of(x, count).flatten(0, 1) if merged else stack_of(x, count) for x in operands)
-    if merged and mask is not None and (type(mask) is Stacked or (mask.ndim == 4 and len(mask) > 1)):
+    if merged and mask is not None and (type(mask) is Stacked or (mask.ndim == 4 and mask.shape[0] > 1)):
         mask = aligned(mask, 4).expand(count, batch, -1, -1, -1).flatten(0, 1)
     op = op.replace(query=query, key=key, value=value, attn_mask=aligned(mask, ndim))
-    if ndim == 3 and (batch > GRID_LIMIT or _torch.needs_stock_operators()):
+    if ndim == 3 and (is_over_limit(batch) or _torch.needs_stock_operators()):
         # The fast kernels limit the heads too, and have no forward mode. With five axes it gets a lone member's kernel.
         return wrap(op.run(lambda x: x.unsqueeze(1) if x.ndim == 4 else x).squeeze(1))
     result = _in_chunks(op)
@@ -51,7 +51,7 @@ def attention(op: Op) -> Any:
 def _in_chunks(op: Op) -> Tensor:
     """CUDA's fast kernels limit the batch."""
     query = op["query"]
-    if query.ndim != 4 or len(query) <= GRID_LIMIT:
+    if query.ndim != 4 or not is_over_limit(query.shape[0]):
         return op.run()
     chunks = {id(x): x.split(GRID_LIMIT) for x in op.tensors() if x.ndim == 4 and len(x) > 1}
 

@@ -104,7 +104,7 @@ def reduction_of_one_axis(op: Op) -> Any:
     require(not op.kwargs and len(op.args) == 1 and op.name != "median")
     # Over a whole tensor, max and min share their gradient among ties, as amax and amin do.
     name = {"max": "amax", "min": "amin"}.get(op.name, op.name)
-    return wrap(getattr(x.stack.reshape(len(x.stack), x.numel()), name)(1))
+    return wrap(getattr(x.stack.reshape(x.stack.shape[0], x.numel()), name)(1))
 
 
 @RULES.family("cat concat concatenate torch.stack")

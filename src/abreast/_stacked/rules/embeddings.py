@@ -84,9 +84,9 @@ def embedding_bag(op: Op) -> Any:
     closed = offsets is not None and op["include_last_offset"]
     if offsets is not None:
         offsets = stack_of(offsets, count)
-        offsets = (offsets + _starts(count, len(ids), offsets)).flatten()
+        offsets = (offsets + _starts(count, ids.shape[0], offsets)).flatten()
     scales = None if scales is None else stack_of(scales, count).flatten(0, 1)
     options.update(mode=op["mode"], per_sample_weights=scales, padding_idx=padding)
     bags = F.embedding_bag(rows.flatten(0, 1), table, offsets, **options)
-    bags = bags.unflatten(0, (count, len(bags) // count))
+    bags = bags.unflatten(0, (count, bags.shape[0] // count))
     return wrap(bags[:, :-1].contiguous() if closed else bags)

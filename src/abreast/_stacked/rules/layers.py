@@ -5,6 +5,7 @@ Convolutions leave members folded into the channels, as [B, N * C, *space], and 
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, is_folded
 
 #: The most that some CUDA kernels take on one axis, which they lay along y or z of their grid.
 GRID_LIMIT = 65535
+
+
+def is_over_limit(size: int) -> bool:
+    """False for an export's dynamic size, whose range a comparison would narrow."""
+    return type(size) is int and size > GRID_LIMIT
 
 
 def fold(stack: Tensor) -> Tensor:
@@ -76,14 +82,14 @@ def per_channel(op: Op) -> Any:
     require(x.ndim >= 3 and len(op.tensors()) == 1)
     if not is_folded(x.stack):
         return on_batch(op)
-    return map_operands(lambda y: unfold(y, len(x.stack)), op.run_on(fold(x.stack)))
+    return map_operands(lambda y: unfold(y, x.stack.shape[0]), op.run_on(fold(x.stack)))
 
 
 @RULES.family("F.pad")
 def pad(op: Op) -> Any:
     x, axes = op.args[0], len(op["pad"]) // 2
     mode = op["mode"]
-    if mode == "reflect" and axes == 1 and x.ndim in (2, 3) and x.stack.shape[:-1].numel() > GRID_LIMIT:
+    if mode == "reflect" and axes == 1 and x.ndim in (2, 3) and is_over_limit(math.prod(x.stack.shape[:-1])):
         # In torch 2.11, CUDA's backward takes no more rows or channels than that.
         parts = [op.run_on(rows) for rows in x.stack.flatten(0, -2).split(GRID_LIMIT)]
         return wrap(torch.cat(parts).unflatten(0, x.stack.shape[:-1]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ _REDUCTIONS = ("none", "sum", "mean")
 
 
 def _per_member(values: Tensor) -> Tensor:
-    return values.reshape(len(values), values.shape[1:].numel())
+    return values.reshape(values.shape[0], math.prod(values.shape[1:]))
 
 
 @RULES.family("F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.soft_margin_loss")
@@ -35,11 +36,11 @@ def by_class(op: Op) -> Any:
     x, target = op.args
     weight, reduction = op["weight"], op["reduction"]
     require(op.reduction() in _REDUCTIONS and type(weight) is not Stacked)
-    require(x.ndim >= 2 and target.ndim >= 1 and len(x) == len(target))
+    require(x.ndim >= 2 and target.ndim >= 1 and x.shape[0] == target.shape[0])
     count = count_of(x, target)
     targets = stack_of(target, count)
     losses = op.replace(input=stack_of(x, count).flatten(0, 1), target=targets.flatten(0, 1), reduction="none").run()
-    losses = losses.unflatten(0, (count, len(x)))
+    losses = losses.unflatten(0, (count, x.shape[0]))
     if reduction == "none":
         return wrap(losses)
     if reduction == "sum" or target.is_floating_point():

@@ -12,7 +12,7 @@ from abreast import _torch
 from abreast._dispatch.rules import Decline, decompose, require
 from abreast._ops.op import Op
 from abreast._stacked.below import merges_members
-from abreast._stacked.rules.layers import GRID_LIMIT, fold, on_batch, unfold
+from abreast._stacked.rules.layers import fold, is_over_limit, on_batch, unfold
 from abreast._stacked.tensor import RULES, aligned, count_of, is_folded, stack_of, wrap
 
 RULES.family("F.local_response_norm", raises=True)(decompose)
@@ -60,7 +60,7 @@ def by_group(op: Op) -> Any:
     if weight is None and bias is None and not is_folded(stack):
         return on_batch(op)
     eps = op["eps"]
-    if count * groups > GRID_LIMIT:  # CUDA's backward takes no more groups than that, but any batch.
+    if is_over_limit(count * groups):  # CUDA's backward takes no more groups than that, but any batch.
         normalised = F.group_norm(stack.flatten(0, 1), groups, eps=eps).unflatten(0, stack.shape[:2])
         shape = (count, 1, x.shape[1], *[1] * (x.ndim - 2))
         return _scale_and_shift(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import string
 from typing import Any
 
@@ -47,14 +48,15 @@ def _any_shell(*tensors: Tensor | None) -> bool:
 def linear_of(stack: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`stack` [N, *, in] through `weight` [N, out, in] and `bias` [N, out]."""
     shape, (_, out, features) = stack.shape, weight.shape
-    if bias is not None and shape.numel() == shape[0] * features:
+    size = math.prod(shape)
+    if bias is not None and size == shape[0] * features:
         bias = bias.expand(1, *bias.shape)[0]  # With one row to sum over, its gradient is a view. See `aligned`.
     # A transform below gets the layer as one operator. A user's mode must not change the path: it is off when a
     # checkpoint recomputes, and a square weight would then be saved transposed with no error.
     if has_torch_function_variadic(stack, weight, bias) and (runs_below(MEMBERS) or _any_shell(stack, weight, bias)):
         return functional.linear(stack, weight, bias)
     is_narrow = features <= _NARROW and 2 * features <= out
-    if bias is not None and len(shape) == 3 and (is_narrow or shape.numel() * out <= _TINY):
+    if bias is not None and len(shape) == 3 and (is_narrow or (type(size) is int and size * out <= _TINY)):
         # With an axis of 1, a transposed gradient would be stored with strides that DDP warns of.
         matrices = weight.mT if min(out, features) > 1 else weight.reshape(shape[0], features, out)
         return torch.baddbmm(bias.unsqueeze(1), stack, matrices)
@@ -72,7 +74,7 @@ def matmul(op: Op) -> Any:
     left, right = stack_of(a, count), stack_of(b, count)
     right = right.unsqueeze(-1) if b.ndim == 1 else right
     if right.ndim == 3:  # One matrix a member, which broadcasting would copy for each batch of the other operand.
-        rows = left.reshape(count, a.shape[:-1].numel(), a.shape[-1])
+        rows = left.reshape(count, math.prod(a.shape[:-1]), a.shape[-1])
         result = torch.bmm(rows, right).view(*left.shape[:-1], right.shape[-1])
     else:
         left = left.unsqueeze(1) if a.ndim == 1 else left

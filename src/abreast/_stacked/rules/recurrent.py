@@ -51,7 +51,7 @@ def _fits(x: Tensor, state: Sequence[Tensor], batch: int) -> bool:
 def cell(op: Op) -> Any:
     x, hx = op["input"], op["hx"]
     count, state = count_of(*op.tensors()), [hx] if isinstance(hx, Tensor) else hx
-    require(x.ndim == 2 and _fits(x, state, len(x)))
+    require(x.ndim == 2 and _fits(x, state, x.shape[0]))
     w_ih, w_hh, b_ih, b_hh = (stack_of(op[name], count) for name in ("w_ih", "w_hh", "b_ih", "b_hh"))
     gates = linear_of(stack_of(x, count), w_ih, b_ih)
     new = _CELLS[families.RNN_CELLS[op.name]](gates, tuple(stack_of(s, count) for s in state), w_hh, b_hh)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._dispatch.rules import require
 from abreast._ops import families
@@ -23,9 +24,15 @@ def _unfolded(op: Op, x: Stacked) -> Tensor:
     return copy
 
 
+def _as_size(size: Any) -> Any:
+    """An export's dynamic size, and the tensor that a trace has for one, must not become a fixed number."""
+    is_traced = type(size) is Tensor and _torch.is_jit_tracing()
+    return size if is_traced or type(size) is torch.SymInt else operator.index(size)
+
+
 def _reshape(op: Op, x: Stacked, shape: Any, *, view: bool = False) -> Stacked:
     stack = _unfolded(op, x) if is_folded(x.stack) else x.stack
-    shape = (stack.shape[0], *map(operator.index, shape))
+    shape = (stack.shape[0], *[size if type(size) is int else _as_size(size) for size in shape])
     return wrap(stack.view(shape) if view else stack.reshape(shape))
 
 
