@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from abreast import DataParallel, Ensemble, ModelParallel
+from abreast._explain import report
 
 from helpers.composition import N, check, rows
 from helpers.members import Model, loop, mlp
@@ -155,3 +156,33 @@ def test_a_change_that_cannot_be_stacked_is_refused_and_leaves_the_ensemble_as_i
         action(ensemble)
     check(ensemble, members, rows(4))
     assert list(map(type, ensemble.children())) == list(map(type, members[0]))
+
+
+def globally(layer):
+    prune.global_unstructured([(layer, "weight")], prune.L1Unstructured, amount=0.5)
+
+
+@pytest.mark.parametrize(
+    "change", [by_magnitude, globally, parametrizations.weight_norm, nn.utils.weight_norm, nn.utils.spectral_norm]
+)
+@pytest.mark.parametrize("find", [lambda e: e.get_submodule("0"), lambda e: list(e.modules())[1]], ids=["name", "list"])
+def test_a_tool_that_is_given_a_whole_stack_warns(find, change):
+    ensemble = Ensemble(nets())
+    report._warned.clear()
+    with pytest.warns(UserWarning, match=r"mixes the members.*ensemble\.apply"):
+        change(find(ensemble))
+
+
+def test_pruning_a_whole_stack_again_is_not_silent():
+    ensemble = Ensemble(net.apply(on_layers(by_magnitude)) for net in nets())
+    with pytest.raises((UserWarning, RuntimeError, IndexError)):
+        by_magnitude(list(ensemble.modules())[1])
+
+
+@pytest.mark.parametrize("change", [by_a_mask, square("weight")])
+def test_a_tool_that_keeps_members_apart_may_be_given_a_whole_stack(change):
+    members = nets()
+    ensemble = Ensemble(members)
+    for model in ensemble, *members:
+        change(model.get_submodule("0"))
+    check(ensemble, members, rows(4))

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import abreast
 from abreast import DataParallel, Ensemble, ModelParallel, each
 
-from helpers.composition import B, N, rows
+from helpers.composition import B, N, rows, with_layers
 from helpers.garbage import collect_everything
 from helpers.members import Model, assert_members_match, loop, mlp
 from helpers.twins import assert_same, probe, sim
@@ -122,3 +122,46 @@ def test_placed_members_inside_members_are_freed_without_the_collector():
         assert reference() is None
     finally:
         gc.enable()
+
+
+SPREAD = pytest.mark.parametrize(
+    "wrap", [lambda e: DataParallel(e, sim(2)), lambda e: ModelParallel(e, {"a": 1, "": 2})], ids=["split", "placed"]
+)
+
+
+@SPREAD
+@pytest.mark.parametrize("way", ["grad", "retain_grad", "hook"])
+def test_the_gradient_of_an_argument_that_a_loop_has_written_includes_its_use_inside(way, wrap):
+    def forward(self, x):
+        x.clamp_(min=-0.3)
+        return self.b(self.a(x).tanh())
+
+    def gradient(model, x):
+        loss = model(wanted := x * 1).square().sum()
+        if way == "grad":
+            return torch.autograd.grad(loss, wanted)[0]
+        seen = []
+        wanted.retain_grad() if way == "retain_grad" else wanted.register_hook(seen.append)
+        loss.backward()
+        return wanted.grad if way == "retain_grad" else seen[0]
+
+    members, leaf = [with_layers(forward)() for _ in range(N)], torch.randn(N, B, 4, requires_grad=True)
+    model = wrap(Ensemble(members, fuse=False))
+    expected = torch.stack([gradient(member, x) for member, x in zip(members, leaf, strict=True)])
+    actual = gradient(lambda x: model(each(x)), leaf.to("sim:0"))
+    assert_same(actual, expected)
+
+
+@SPREAD
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_checkpoint_that_ran_in_forward_mode_is_recomputed_without_it(bias, wrap):
+    def forward(self, x):
+        return checkpoint(self.a, x, use_reentrant=False)
+
+    members, x = [Model(forward, a=nn.Linear(4, 4, bias), b=nn.Linear(4, 4)) for _ in range(N)], rows(4)
+    model, grads = wrap(Ensemble(members)), []
+    for run in model, lambda x: loop(members, x):
+        with torch.autograd.forward_ad.dual_level():
+            y = run(x)
+        grads.append(torch.autograd.grad(probe(y), x))
+    assert_same(*grads)

@@ -79,3 +79,16 @@ def caller(model, x, y, see):
 def test_a_member_writes_through_data_to_one_of_two_split_arguments_that_overlap():
     caller = "p, q = model(x, x.detach())"
     assert verdict(SUBJECTS["DataParallel(Ensemble)"], "y.data.add_(1); return a, x.t()", caller).kind == "warned"
+
+
+@pytest.mark.parametrize("name", ["DataParallel", "DataParallel-shard", "DataParallel(Ensemble)"])
+def test_a_weight_is_written_after_its_use_inside_the_callers_checkpoint(name):
+    caller = """with set_checkpoint_early_stop(False): p, q = checkpoint(model, x, y, use_reentrant=False)
+    backward(score(p, q))"""
+    assert verdict(SUBJECTS[name], "self.second.weight.detach()[1:].neg_(); return a, b", caller).kind == "equal"
+
+
+@pytest.mark.parametrize("name", ["DataParallel(Ensemble)", "ModelParallel(Ensemble)"])
+def test_a_weight_gets_other_memory_after_its_use(name):
+    forward = "self.second.weight.data = self.second.weight.data * 0.5; return a, b"
+    assert verdict(SUBJECTS[name], forward).kind == "equal"

@@ -134,12 +134,15 @@ class Copies:
             if (entry := self._forget(key)) is not None and (source := entry.source()) is not None:
                 self._outdated += [(source, copy, rebound and source is written) for copy in entry.copies()]
 
-    def update_saved(self) -> None:
-        """Write the new values to the dropped copies, as backward on one device reads them after a `.data` write."""
+    def update_saved(self, *, counted_too: bool = False) -> None:
+        """Write the new values to the dropped copies, as backward on one device reads them after a `.data` write.
+
+        Under saved-tensor hooks, such as a checkpoint's, it also does so after a write that autograd has counted.
+        """
         outdated, self._outdated = self._outdated, []
         for source, copy, rebound in outdated:
             saved = copy.tensor() if rebound else copy.memory()
-            if saved is not None and _torch.version(source) == copy.source_version:
+            if saved is not None and (counted_too or _torch.version(source) == copy.source_version):
                 if rebound:
                     saved.data = self.on(source, saved.device).data
                 elif saved.shape == source.shape:

@@ -43,6 +43,42 @@ class Original:
                 marks = node.metadata.setdefault(PART_OF, weakref.WeakKeyDictionary())
                 marks.setdefault(self, []).append((index, output))
 
+    def look_through_copies(self) -> None:
+        """Where a part is itself a copy, such as the stack of a loop's rows, have that one's parts in its place."""
+        for index, reference in enumerate(self.parts.copy()):
+            part = reference()
+            inner = original_of(part)
+            if part is None or inner is None or inner.copy is None or inner.copy() is not part:
+                continue
+            node, output = _torch.edge_of(part)
+            marks = node.metadata.get(PART_OF, {}).get(self, [])
+            if (index, output) in marks and not (self.hooks or inner.hooks or part.retains_grad):
+                marks.remove((index, output))
+                self._replace(index, inner, node)
+
+    def _replace(self, index: int, inner: Original, node: graph.Node) -> None:
+        """Add the parts of `inner`, whose copy `node` makes, and make the gradient of part `index` from theirs."""
+        start, join, cut, inner_join, inner_cut = len(self.parts), self.join, self.cut, inner.join, inner.cut
+
+        def makes_a_part(node: graph.Node) -> bool:
+            return inner in node.metadata.get(PART_OF, ())
+
+        def outer(grads: Sequence[Any]) -> list[Any]:
+            own = inner_join(grads[start:]) if any(grad is not None for grad in grads[start:]) else None
+            return [*grads[:index], own, *grads[index + 1 : start]]
+
+        def cut_both(grads: Sequence[Any], gradient: Tensor) -> list[Any]:
+            new = cut(outer(grads), gradient)
+            return [*new, *inner_cut(grads[start:], new[index])]
+
+        for maker in filter(makes_a_part, graph.walk([node], stop=makes_a_part)):
+            marks = maker.metadata[PART_OF]
+            marks.setdefault(self, []).extend((start + place, output) for place, output in marks[inner])
+        self.parts += inner.parts
+        self._tables.pop(index, None)
+        self._tables |= {start + place: table for place, table in inner._tables.items()}
+        self.join, self.cut = lambda grads: join(outer(grads)), cut_both
+
     def set_hooks(self, hooks: Mapping[int, Callable[..., Any]], nodes: Iterable[graph.Node]) -> None:
         """`nodes` make the parts, or come from them. The parts keep this alive, as a hook outlives its tensor."""
 

@@ -14,25 +14,30 @@ from abreast._kernels import compositions, native
 from abreast._kernels.checks import autocast, check_dtypes, check_linear
 
 
-def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.bmm(input, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(-2), input, weight.mT)
+def _product(input: Tensor, matrices: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.bmm(input, matrices) if bias is None else torch.baddbmm(bias.unsqueeze(-2), input, matrices)
 
 
 class _Linear(torch.autograd.Function):
-    """torch's own backward would give the weight's gradient transposed, and then copy it to store it."""
+    """torch's own backward would give the weight's gradient transposed, and then copy it to store it.
+
+    It saves what `_product` does, in the same order. A checkpoint that first ran in forward mode, and so without this
+    Function, recomputes with it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(input, weight if ctx.needs_input_grad[0] else None)
-        return _product(input, weight, bias)
+    def forward(ctx: Any, input: Tensor, matrices: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.order = -1 if bias is None else 1
+        ctx.save_for_backward(*(input, matrices if ctx.needs_input_grad[0] else None)[:: ctx.order])
+        return _product(input, matrices, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        (gradient,), (input, weight) = gradients, ctx.saved_tensors
+        (gradient,), (input, matrices) = gradients, ctx.saved_tensors[:: ctx.order]
         of_input, _, of_bias = ctx.needs_input_grad
         return (
-            torch.bmm(gradient, weight) if of_input else None,
-            _weight_gradient(gradient, input),
+            torch.bmm(gradient, matrices.mT) if of_input else None,
+            _weight_gradient(gradient, input).mT,
             gradient.sum(1) if of_bias else None,  # Autograd sums over N too, for a shared bias.
         )
 
@@ -67,7 +72,7 @@ def unchecked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     if eager:
         note_kernel("linear", "bmm")
     if eager and weight.requires_grad and weight.is_floating_point() and torch.is_grad_enabled() and _torch.is_eager():
-        result = _Linear.apply(rows, weight, bias)
+        result = _Linear.apply(rows, weight.mT, bias)
     else:
-        result = _product(rows, weight, bias)
+        result = _product(rows, weight.mT, bias)
     return result if len(shape) == 3 else result.view(*shape[:-1], weight.shape[1])

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from abreast import _torch
 from abreast._dispatch.stack import in_members
 from abreast._explain.report import warn_once
-from abreast._members import registry
+from abreast._members import registry, whole_stacks
 from abreast._members.inner_state import inner_ensembles
 from abreast._stacked.absence import anyone_absent, present
 from abreast._stacked.constants import is_capturing
@@ -39,6 +39,8 @@ def watch(stacked: nn.Module, members: Sequence[nn.Module] = ()) -> None:
     """Watch the training of an ensemble's module. `members` are the originals, if it has just been made from them."""
     _torch.before_optimizer_step(_before_step)
     _torch.watch_norm_clipping(_before_clipping)
+    _torch.on_parameter_registration(whole_stacks.on_registration)
+    _torch.on_buffer_registration(whole_stacks.on_registration)
     registry.register(stacked)
     if members:
         _untrained[stacked] = [weakref.ref(parameter) for member in members for parameter in member.parameters()]

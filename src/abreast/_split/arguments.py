@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from abreast import _torch
 from abreast._autograd.copies import recording
+from abreast._autograd.parts import original_of
 from abreast._devices import send
 from abreast._dispatch.shell import Shell
 from abreast._explain.report import note_fallback
@@ -145,6 +146,8 @@ class Arguments(Batch):
         for mirror, _ in self._moved:
             mirror.catch_up(Split.idle())  # The call's transform has ended.
         for tensor, given, aliases, before in self._given:
+            if _torch.has_history(tensor) and (original := original_of(tensor)) is not None:
+                original.look_through_copies()  # A loop of members has used rows of its own, and then written them.
             if _layout(given) != (aliases, before):
                 _reshape_like(tensor, given, before if _layout(given)[0] == aliases else None)
         back = self._map.write_back(finish)

@@ -43,7 +43,7 @@ class SplitTransform(SplitBase):
         try:
             with self.active():
                 yield
-            self.copies.update_saved()
+            self.copies.update_saved(counted_too=bool(_torch.saved_tensor_hooks()))
         finally:
             for aliases in (aliases for alias_sets in self.arguments.values() for aliases in alias_sets):
                 if not isinstance(aliases, Mirror):

@@ -15,7 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from abreast._torch import function_apply, reroutes, self_tests
@@ -131,9 +134,16 @@ wrap_module_backward_hooks = Patch(
 )
 on_buffer_registration = Patch(
     "the global hooks of `nn.Module.register_buffer`",
-    "a split tensor that is assigned to a buffer is gathered first",
+    "a split tensor that is assigned to a buffer is gathered first, and pruning a whole stack gives a warning",
     register_module_buffer_registration_hook,
     self_tests.buffer_registration,
+)
+on_parameter_registration = Patch(
+    "the global hooks of `nn.Module.register_parameter`",
+    "`weight_norm` and its kin give a warning if they would mix an ensemble's members",
+    register_module_parameter_registration_hook,
+    self_tests.parameter_registration,
+    raises=False,
 )
 before_optimizer_step = Patch(
     "the global hooks of `Optimizer.step`",

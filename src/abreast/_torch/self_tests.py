@@ -82,6 +82,13 @@ def buffer_registration(use: _Use) -> bool:
     return module.get_buffer("count").item() == 2
 
 
+def parameter_registration(use: _Use) -> bool:
+    seen = list[Any]()
+    use(lambda module, name, value: seen.append(name))
+    torch.nn.Module().weight = torch.nn.Parameter(torch.ones(()))
+    return seen == ["weight"]
+
+
 def optimizer_step(use: _Use) -> bool:
     use(lambda optimizer, args, kwargs: ((optimizer, lambda: 2), {}))
     return torch.optim.SGD([_one()]).step() == 2

@@ -17,6 +17,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd import originals
 from abreast._autograd.copies import recording
+from abreast._autograd.parts import original_of
 from abreast._devices import send
 from abreast._dispatch.stack import no_modes
 from abreast._ops import families
@@ -222,6 +223,8 @@ class ArgumentCopies:
             source.connected_node, copy.connected_node = source.tensor.grad_fn, copy.tensor.grad_fn
         elif not _torch.is_view(source.tensor):
             originals.taken_for(source.tensor, copy.tensor)
+            if (original := original_of(source.tensor)) is not None:
+                original.look_through_copies()  # A loop of members has used rows of its own, and then written them.
 
 
 def _drop_freed(reference: weakref.ref[ArgumentCopies], _: object) -> None:
