@@ -1,6 +1,7 @@
 """A backward pass looks for unseen writes only in the calls that it differentiates."""
 
 import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._autograd import fingerprints, graph
+from abreast._autograd import fingerprints, graph, parts
 
 import simdevices
 from helpers.garbage import collect_everything
@@ -65,7 +66,9 @@ def test_a_result_that_is_still_held_costs_another_graph_no_operation(make, diff
 
 @pytest.mark.parametrize("trained", [False, True])
 def test_a_step_does_not_walk_its_graph(trained, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_watches", {})  # A graph that another test still holds would be looked for.
+    # A graph or a hooked result that another test still holds would be looked for.
+    monkeypatch.setattr(fingerprints, "_watches", {})
+    monkeypatch.setattr(parts, "_alive", weakref.WeakValueDictionary())
     held, loss = large()(rows(512)), large(trained)(rows(512)).sum()
     with mock.patch.object(graph, "parents", wraps=graph.parents) as visits:
         loss.backward()
