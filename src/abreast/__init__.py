@@ -7,6 +7,7 @@ from abreast._members.arguments import each
 from abreast._placement.plan.plan import Plan
 from abreast._split.opaque import per_device
 from abreast._wrappers.call_each import call_each
+from abreast._wrappers.compile import compile
 from abreast._wrappers.data_parallel import DataParallel
 from abreast._wrappers.ensemble import Ensemble
 from abreast._wrappers.model_parallel import ModelParallel
@@ -20,6 +21,7 @@ __all__ = [
     "Plan",
     "SlowPathWarning",
     "call_each",
+    "compile",
     "each",
     "explain",
     "functional",

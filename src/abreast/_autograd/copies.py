@@ -120,7 +120,7 @@ class Copies:
             self.made_from(tensor)["source"] = tensor  # `update_saved` needs it, even a temporary like `weight.T`.
             return alias
 
-        return self.get(tensor, tensor.device, make)
+        return tensor if _torch.is_recording() else self.get(tensor, tensor.device, make)
 
     def drop(self, written: Tensor, *, rebound: bool = False) -> None:
         """Forget what was made from `written` or shares its memory; `rebound` if `.data =` gives it other memory."""

@@ -182,7 +182,7 @@ def _write_rows(given: _Rows) -> bool:
 
 
 def _known_equal(values: Tensor, stack: Tensor) -> bool:
-    return is_ordinary(values) and not values.is_meta and torch.equal(values, stack)
+    return is_ordinary(values) and not values.is_meta and not _torch.is_watched() and torch.equal(values, stack)
 
 
 def _common(name: str, values: list[Any]) -> Any:

@@ -26,6 +26,7 @@ from abreast._placement.run.pipeline import Forecast
 from abreast._placement.run.placement import Placement
 from abreast._placement.run.shared import before_reading_weights, shared_state
 from abreast._placement.run.transform import PlaceTransform
+from abreast._state.contents import Closed
 
 #: Gives the transform for one call.
 MakeTransform = Callable[[Placement, Forecast, Arguments], PlaceTransform]
@@ -37,7 +38,7 @@ _ONLY_INFERENCE = (
 
 
 @dataclass
-class Placer:
+class Placer(Closed):
     """The current plan, and what is needed to make the next. It is pickled with the wrapper."""
 
     options: PlanOptions

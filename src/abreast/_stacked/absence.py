@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._stacked.constants import constant
+from abreast._state.contents import Closed
 
 ABSENT = -0.0
 
@@ -30,7 +31,7 @@ _entrances = WeakIdKeyDictionary()
 _lock = threading.Lock()
 
 
-class _Record:
+class _Record(Closed):
     """The members that have a gradient in `parameter.grad`. It must not keep the parameter alive."""
 
     def __init__(self, parameter: Tensor) -> None:
@@ -121,6 +122,11 @@ def set_present(parameter: Tensor, members: Iterable[int]) -> None:
     if parameter.grad is not None and parameter.requires_grad and (parameter in _records or members):
         record = _record_of(parameter)
         record.members, record.grad = members, weakref.ref(parameter.grad)
+
+
+def recorded_members(parameter: Tensor) -> set[int] | None:
+    """What `set_present` would need to be told. None if no gradient of this parameter has ever lacked a member."""
+    return set(record.members) if (record := _records.get(parameter)) is not None else None
 
 
 def anyone_absent(among: Container[int] | None = None) -> bool:

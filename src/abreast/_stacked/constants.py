@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
+import weakref
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from abreast import _torch
+
 # A CUDA graph reads its operands' memory at every replay, for as long as it lives.
 _captured: dict[int, Tensor] = {}
+_constants = weakref.WeakValueDictionary[int, Tensor]()
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -19,8 +24,15 @@ def is_capturing(device: torch.device) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _made(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    with torch.inference_mode(False), _torch.no_dispatch_modes() if _torch.is_recording() else nullcontext():
+        tensor = torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    _constants[id(tensor)] = tensor
+    return tensor
+
+
+def is_constant(tensor: Tensor) -> bool:
+    """Whether `constant` has made `tensor`."""
+    return id(tensor) in _constants
 
 
 def constant(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -29,7 +29,7 @@ from abreast._stacked.tensor import REFUSALS, Diverged, Stacked, stack_or_plain
 from abreast._stacked.turns import BoundTransform
 from abreast._state.contents import package_of_class
 from abreast._state.objects import find_in
-from abreast._state.seeds import set_generators
+from abreast._state.seeds import same_states, set_generators
 from abreast._state.tree import leaves
 
 # After these, a plain tensor's gradient is looked at, and each member has its own.
@@ -200,7 +200,7 @@ class MembersTransform(BoundTransform):
         self.note_draws()
 
     def check_generator(self) -> None:
-        if self.attempting and not torch.equal(torch.get_rng_state(), self._drawn_to):
+        if self.attempting and not same_states([torch.get_rng_state()], [self._drawn_to]):
             raise self.diverged(
                 "the generator is seeded or drawn from out of sight, which each member must do for itself"
             )
@@ -279,7 +279,7 @@ class MembersTransform(BoundTransform):
         # Such code may draw random numbers. One run shows whether it does, and serves all members if not.
         before = torch_states(self.journal.device)
         first = fallback.opaque(op, owner, 1)
-        if all(map(torch.equal, before.values(), torch_states(self.journal.device).values())):
+        if same_states(before.values(), torch_states(self.journal.device).values()):
             result = fallback.only_member(first)
             self.shared.note(op, result)
             return result

@@ -148,7 +148,7 @@ def is_standard(value: Any) -> bool:
 def _attributes(value: Any) -> Parts | None:
     """What is in its `__dict__` and its `__slots__`. None if it has neither."""
     kind: type = type(value)
-    slots = _slots_of(kind)
+    slots = slots_of(kind)
     if not slots and not hasattr(value, "__dict__"):
         return None
     found = dict(getattr(value, "__dict__", ()))
@@ -159,7 +159,7 @@ def _attributes(value: Any) -> Parts | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots_of(kind: type) -> list[Any]:
+def slots_of(kind: type) -> list[Any]:
     bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return [slot for base in bases for slot in vars(base).values() if isinstance(slot, types.MemberDescriptorType)]
 
@@ -218,7 +218,7 @@ def blank_like(value: Any) -> Any:
     """An object of the class of `value` with an empty `__dict__`, and the same values in any `__slots__`."""
     kind: type = type(value)
     new: Any = object.__new__(kind)
-    for slot in _slots_of(kind):
+    for slot in slots_of(kind):
         with contextlib.suppress(AttributeError):
             slot.__set__(new, slot.__get__(value))
     return new

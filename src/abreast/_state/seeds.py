@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast._devices import CPU
 
 Generators = dict[torch.device, Tensor]
@@ -32,6 +33,12 @@ def set_generators(states: Generators) -> None:
             torch.set_rng_state(state)
         else:
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+def same_states(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
+    """Whether generators' states are equal. That is no work of the model's, so no mode sees it."""
+    with _torch.no_interception(), _torch.no_dispatch():
+        return all(map(torch.equal, first, second))
 
 
 @contextmanager
@@ -75,10 +82,54 @@ def own_draws(device: torch.device, *, maybe_unused: bool = False) -> Iterator[N
     if device == CPU:
         yield
         return
+    if _torch.is_watched() and not maybe_unused:
+        BEGIN_DRAWS(device)
+        try:
+            yield
+        finally:
+            END_DRAWS()
+        return
     with lock:
         host = generators_of([CPU] if maybe_unused else [])
         with seeded([device], draw_seed()):
             start = generators_of([CPU, device] if maybe_unused else [])
             yield
-            if all(map(torch.equal, start.values(), generators_of(start).values())):
+            if same_states(start.values(), generators_of(start).values()):
                 set_generators(host)
+
+
+# `own_draws` as two operators, so that a recorded graph holds it.
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.blocks: list[ExitStack] = []
+
+
+_thread = _Thread()
+
+
+def _begin_draws(device: torch.device) -> None:
+    with _torch.no_dispatch(), ExitStack() as block:
+        block.enter_context(lock)
+        block.enter_context(seeded([device], draw_seed()))
+        _thread.blocks.append(block.pop_all())
+
+
+def _end_draws() -> None:
+    with _torch.no_dispatch():
+        _thread.blocks.pop().close()
+
+
+def end_all_draws() -> None:
+    """For a graph that has raised between the two operators."""
+    while _thread.blocks:
+        _end_draws()
+
+
+_library = torch.library.Library("abreast", "FRAGMENT")
+_library.define("begin_draws(Device device) -> ()")
+_library.define("end_draws() -> ()")
+_library.impl("begin_draws", _begin_draws, "CompositeExplicitAutograd")
+_library.impl("end_draws", _end_draws, "CompositeExplicitAutograd")
+BEGIN_DRAWS, END_DRAWS = torch.ops.abreast.begin_draws.default, torch.ops.abreast.end_draws.default

@@ -49,6 +49,14 @@ def leaf_of(node: Any) -> torch.Tensor | None:
     return node.variable if type(node) is _AccumulateGrad else None
 
 
+def read_saved_tensors(node: Any) -> None:
+    """Raises as the node's backward would, if its saved tensors have been freed or changed."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_") and name != "_raw_saved_tensors":
+            getattr(node, name.removeprefix("_raw"))
+    getattr(node, "saved_tensors", None)
+
+
 def node_number(node: Any) -> int:
     """Counts up as a thread makes autograd nodes."""
     return node._sequence_nr()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._compile.function import CompiledFunction
 from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.stack import MEMBERS, PLACE, thread
 from abreast._dispatch.transform import call_at
@@ -75,7 +76,16 @@ class Wrapper(WrapperBase):
         return self if result is self._wrapped else result
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call((), "__call__", *args, **kwargs)
+        return (self._compiled_call if torch.compiler.is_compiling() else self._call)((), "__call__", *args, **kwargs)
+
+    @_torch.never_compiled
+    def _compiled_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Where `torch.compile` leads. Dynamo cannot trace the transforms, so the call is recorded below them."""
+        if torch.compiler.is_compiling():  # `torch.export` is running this code itself.
+            return self._call(*args, **kwargs)
+        if "_compiled" not in vars(self):
+            self._own(_compiled=CompiledFunction(Wrapper._call, compiles=True, name=type(self).__name__))
+        return self._compiled(self, *args, **kwargs)
 
     # Attributes
 
@@ -116,6 +126,9 @@ class Wrapper(WrapperBase):
 
     def __dir__(self) -> list[str]:
         return sorted({*object.__dir__(self), *dir(self._wrapped)})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("_compiled", _torch.COMPILED_CALL)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

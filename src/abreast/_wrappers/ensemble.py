@@ -334,7 +334,7 @@ class Ensemble(Wrapper):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ensemble:
         new = memo[id(self)] = object.__new__(type(self))
-        new._own(**copy.deepcopy(vars(self), memo))
+        new._own(**copy.deepcopy(self.__getstate__(), memo))
         stacking.rebind_closures(self._wrapped, new._wrapped, new._shared)
         training.watch(new._wrapped)
         return new

@@ -120,15 +120,19 @@ def _step_by_formula(
     eps: Operand,
 ) -> None:
     mean, square, *maximum = moments
-    mean.lerp_(grad, broadcast(where_active(active, 1 - betas[0], 0), mean))
-    square.mul_(broadcast(where_active(active, betas[1], 1), square))
-    square.addcmul_(grad, grad * broadcast(1 - betas[1], grad))
+    first, second = (1 - beta ** step.to(precise_dtype(step.device)) for beta in betas)
+    factors = [where_active(active, 1 - betas[0], 0), where_active(active, betas[1], 1), 1 - betas[1]]
+    factors += [second.rsqrt(), eps, lr / first]
+    # Inductor stores a stack, where it would work out each power again for every element.
+    if _torch.is_recording() and all(isinstance(factor, Tensor) for factor in factors):
+        factors = list(torch.stack([x.to(mean.dtype) for x in torch.broadcast_tensors(*factors)]).unbind())
+    into_mean, of_square, into_square, unbias, eps, rate = (broadcast(factor, mean) for factor in factors)
+    mean.lerp_(grad, into_mean)
+    square.mul_(of_square).addcmul_(grad, grad * into_square)
     if maximum:
         square = torch.maximum(maximum[0], square, out=maximum[0])
-    first, second = (1 - beta ** step.to(precise_dtype(step.device)) for beta in betas)
-    change = square.sqrt().div_(broadcast(second.sqrt(), square)).add_(broadcast(eps, square))
-    change = torch.div(mean, change, out=change).mul_(broadcast(lr / first, change))
-    parameter.sub_(masked(active, change))
+    change = square.sqrt().mul_(unbias).add_(eps)
+    parameter.sub_(masked(active, torch.div(mean, change, out=change).mul_(rate)))
 
 
 def _has_kernel(*tensors: Tensor) -> bool:

@@ -159,7 +159,15 @@ class MemberOptimizer(torch.optim.Optimizer):
                     active = send(mask, grad.device) if active is None else active & send(mask, grad.device)
             batches.setdefault((grad.device, grad.dtype), []).append(Update(data, grad, state, active))
         for (device, _), work in batches.items():
-            self._update(work, first, functools.partial(_value, groups, device))
+            self._update(work, first, functools.partial(self._operand, groups, device))
+
+    def _operand(self, groups: list[Group], device: torch.device, name: str) -> Operand:
+        """A hyperparameter of the members' `groups`, or a pair of them for betas."""
+        values = tuple(map(operator.itemgetter(name), groups))
+        if name != "betas":
+            return as_operand(values, device)
+        alike = values.count(values[0]) == len(values)
+        return tuple(as_operand(betas, device) for betas in zip(*(values[:1] if alike else values), strict=True))
 
     def _unscale(self) -> Tensor | None:
         """Under GradScaler: take its scale out of the gradients, and return which members' are finite."""
@@ -204,14 +212,6 @@ class MemberOptimizer(torch.optim.Optimizer):
 def _warn_if_plain(name: str, groups: list[Group]) -> None:
     parameters = [parameter for group in groups if not group.get("stacked") for parameter in group["params"]]
     warn_if_plain(name, parameters, 'add "stacked": True to its parameter group')
-
-
-def _value(groups: list[Group], device: torch.device, name: str) -> Operand:
-    values = tuple(map(operator.itemgetter(name), groups))
-    if name != "betas":
-        return as_operand(values, device)
-    alike = values.count(values[0]) == len(values)
-    return tuple(as_operand(betas, device) for betas in zip(*(values[:1] if alike else values), strict=True))
 
 
 def _unfrozen(first: Group, like: Tensor) -> Tensor | None:

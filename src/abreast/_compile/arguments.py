@@ -1,0 +1,87 @@
+"""A call's arguments, as tensors that may be others next time, and a structure that may not."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast import _torch
+from abreast._dispatch.shell import Shell
+from abreast._state.contents import container_parts, is_mutable, parts_of
+from abreast._state.modules import is_constant
+
+_PLAIN = frozenset({Tensor, nn.Parameter})
+
+
+class Arguments:
+    """Takes `args` and `kwargs` apart, but for those whose position or name is in `unused`.
+
+    `values` has the others and, depth first, all that is inside each. Two calls with an equal `structure` have
+    their `tensors` in the same places.
+    """
+
+    __slots__ = ("objects", "structure", "tensors", "values")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], unused: Container[Any] = ()) -> None:
+        #: Objects that are neither tensors, containers nor constants. They must be the very same next time.
+        self.objects: list[Any] = []
+        if not kwargs and not unused and _PLAIN.issuperset(map(type, args)):
+            self.values = self.tensors = list(args)
+            self.structure: list[Any] = [len(args)]
+        else:
+            self.values, self.tensors, self.structure = [], [], [len(args), *kwargs]
+            for key, value in (*enumerate(args), *kwargs.items()):
+                if key not in unused:
+                    self._add(value)
+        if len(set(map(id, self.tensors))) < len(self.tensors):  # One tensor that is given twice is one input.
+            self.structure.append([[id(x) for x in self.tensors].index(id(x)) for x in self.tensors])
+
+    def _add(self, value: Any) -> None:
+        self.values.append(value)
+        if type(value) in _PLAIN:
+            self.tensors.append(value)
+            self.structure.append(None)
+        elif is_constant(value):
+            self.structure.append((type(value), repr(value)))
+        elif not isinstance(value, Shell) and (parts := container_parts(value)) is not None and _is_data(value):
+            self.structure.append((type(value), *parts))
+            for part in parts.values():
+                self._add(part)
+        else:
+            self.objects.append(value)
+            self.structure.append(id(value))
+
+    def containers(self) -> list[tuple[Any, Any]]:
+        """Each container that code could change, with its parts."""
+        found = [x for x in self.values if not isinstance(x, Tensor) and container_parts(x) is not None]
+        return [(value, parts_of(value)) for value in found if is_mutable(value)]
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a container has nothing but its parts. A packed sequence hides its batch sizes."""
+    is_packed = isinstance(value, torch.nn.utils.rnn.PackedSequence)
+    return not is_packed and len(parts_of(value) or ()) == len(container_parts(value) or ())
+
+
+class Signature:
+    """Tells whether other arguments can take the place of these, which it does not keep alive.
+
+    A tensor that the function also reaches in another way, as `known` says by id, must be the very same.
+    """
+
+    def __init__(self, arguments: Arguments, known: Container[int]) -> None:
+        self._structure, self._objects = arguments.structure, arguments.objects  # The objects keep their ids in use.
+        self._are_alike = _torch.tensor_check(arguments.tensors)
+        self._pinned = [(i, x) for i, x in enumerate(arguments.tensors) if id(x) in known]
+        self._tracked = [(i, x.is_leaf) for i, x in enumerate(arguments.tensors) if x.requires_grad]
+
+    def fits(self, arguments: Arguments) -> bool:
+        tensors = arguments.tensors
+        if arguments.structure != self._structure or not self._are_alike(*tensors):
+            return False
+        if self._pinned and any(tensors[i] is not tensor for i, tensor in self._pinned):
+            return False
+        return not self._tracked or all(tensors[i].is_leaf == is_leaf for i, is_leaf in self._tracked)

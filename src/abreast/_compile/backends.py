@@ -1,0 +1,101 @@
+"""The ways to run a recorded graph: compiled by Inductor, or operator by operator."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from abreast import _torch
+from abreast._compile.guards import sharing_of
+from abreast._compile.obstacles import Obstacle
+from abreast._explain.report import warn_once
+from abreast._state import seeds
+
+#: Takes a graph's inputs, and gives its outputs.
+Runner = Callable[..., Sequence[Tensor]]
+
+#: How many different graphs one function may have compiled.
+MOST_GRAPHS = 16
+# A compilation that takes longer than this many seconds says that it is at work.
+_PATIENCE = 5.0
+_INDUCTOR_DEVICES = frozenset({"cpu", "cuda", "xpu"})
+
+
+def replayed(graph: GraphModule) -> Runner:
+    """Runs the very kernels that the recording did."""
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        try:
+            with torch.no_grad():
+                return graph.forward(*inputs)
+        except BaseException:
+            seeds.end_all_draws()
+            raise
+
+    return run
+
+
+def seeds_its_draws(graph: GraphModule) -> bool:
+    """Whether it seeds devices from the CPU. A compiler would reorder that, and a CUDA graph would not repeat it."""
+    return bool(graph.graph.find_nodes(op="call_function", target=seeds.BEGIN_DRAWS))
+
+
+def can_compile(devices: set[torch.device]) -> bool:
+    """Whether Inductor serves these devices here."""
+    if not (kinds := {device.type for device in devices}) <= _INDUCTOR_DEVICES:
+        return False
+    if "cpu" in kinds and not _torch.has_cpp_compiler():
+        warn_once(
+            "abreast.compile found no C++ compiler, so it replays the recorded operators one by one, which is slower "
+            "than compiled code. Install g++ or clang++, or set CXX."
+        )
+        return False
+    return True
+
+
+class Compiler:
+    """Compiles the graphs of the function `name`. One that is recorded again, as after loading state, is kept."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._compiled: dict[Any, Runner] = {}
+
+    def runner(self, graph: GraphModule) -> Runner:
+        """It compiles at its first call, when it has the inputs."""
+        found: list[Runner] = []
+
+        def run(*inputs: Tensor) -> Sequence[Tensor]:
+            found[:] = found or [self.compile(graph, inputs)]
+            return found[0](*inputs)
+
+        return run
+
+    def compile(self, graph: GraphModule, inputs: Sequence[Tensor]) -> Runner:
+        owners = [owner for owner, _ in sharing_of(list(inputs))]
+        key = graph.code, *owners, *((x.shape, x.stride(), x.dtype, x.device) for x in inputs), torch.get_num_threads()
+        if key not in self._compiled:
+            if len(self._compiled) >= MOST_GRAPHS:
+                raise Obstacle(f"it has been compiled for {MOST_GRAPHS} other cases, which is the limit", "changing")
+            self._compiled[key] = self._by_inductor(graph, inputs)
+        return self._compiled[key]
+
+    def _by_inductor(self, graph: GraphModule, inputs: Sequence[Tensor]) -> Runner:
+        message = f"abreast is compiling {self._name}, a graph of {len(graph.graph.nodes):,} operators. Please wait."
+        timer = threading.Timer(_PATIENCE, logging.getLogger("abreast").warning, [message])
+        options = {
+            "fallback_random": True,  # Then the draws are the very ones of the eager step.
+            "size_asserts": False,  # The guards have checked the inputs.
+            "cpp_wrapper": all(x.is_cpu for x in inputs),  # On a GPU, a CUDA graph takes its place.
+        }
+        timer.start()
+        try:
+            with torch.no_grad(), _torch.no_autocast():
+                return _torch.compile_graph(graph, [x.detach() for x in inputs], **options)
+        finally:
+            timer.cancel()

@@ -1,0 +1,235 @@
+"""`CompiledFunction`: finds the case that a call is in, or else observes the call to make one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from itertools import islice
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from abreast import _torch
+from abreast._compile import observer
+from abreast._compile.arguments import Arguments
+from abreast._compile.backends import Compiler
+from abreast._compile.bytecode import names_between, parameters_of
+from abreast._compile.case import Args, Case, Kwargs
+from abreast._compile.guards import Guards
+from abreast._compile.observer import Observer, Point
+from abreast._compile.obstacles import Obstacle
+from abreast._compile.reach import Place, Reach
+from abreast._compile.reads import Ran, Reads
+from abreast._dispatch.stack import thread
+from abreast._explain.meter import Meter
+from abreast._explain.report import is_library, note_fallback, warn_once
+from abreast._state.contents import Closed
+
+#: How many cases are remembered.
+MOST_CASES = 32
+# After this many calls in a row that had to be observed, as many are not. That pause doubles each time.
+_PATIENCE = 8
+_END = sys.maxsize
+# Torch's recorder patches nn.Module for as long as it runs.
+_recording = threading.Lock()
+
+
+@dataclass
+class _Head:
+    """All the code and the optimizers that have been seen to run before one cut."""
+
+    ran: dict[int, Ran] = field(default_factory=dict)
+    stepped: dict[int, Collection[str]] = field(default_factory=dict)
+
+
+class CompiledFunction(Closed):
+    """Calls `function`, or replays it. Unless it `compiles`, a graph runs operator by operator."""
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any], compiles: bool, name: str | None = None) -> None:
+        self.__wrapped__ = function
+        if isinstance(function, (FunctionType, MethodType)):
+            functools.update_wrapper(self, function, updated=())
+        self.__name__ = name or getattr(function, "__name__", type(function).__name__)
+        self._function: Any = function.__func__ if isinstance(function, MethodType) else function
+        self._first = (function.__self__,) if isinstance(function, MethodType) else ()
+        is_users = isinstance(self._function, FunctionType) and not is_library(self._function.__code__.co_filename)
+        self._code = self._function.__code__ if is_users else None
+        self.compiles, self._compiler = compiles, Compiler(self.__name__) if compiles else None
+        self._cases: list[Case] = []  # The one that was used last comes first.
+        self._heads = {_END: _Head()}
+        self._obstacle: Obstacle | None = None  # That of the last call, if it was observed.
+        self._change = Place("an argument", None)  # Why that call had no case.
+        self._observed, self._pause, self._next_pause, self._has_warned = 0, 0, _PATIENCE, False
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None or self._first else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """A decorated function is found by its name. Recordings are neither copied nor pickled."""
+        named = getattr(sys.modules.get(self.__module__), self.__name__, None)
+        return self.__name__ if named is self else (type(self), (self.__wrapped__, self.compiles))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._call_outside_dynamo(*args, **kwargs)
+        args = self._first + args
+        if thread.stack or observer.thread.before_step is not None or not _torch.is_eager():
+            return self._function(*args, **kwargs)  # It is a part of another call, which sees all that it does.
+        functions, dispatches = _torch.mode_stacks()
+        if dispatches or functions:
+            return self._call_under_modes(functions, dispatches, args, kwargs)
+        case, given = self._find(args, kwargs)
+        if case is not None and (program := case.program) is not None and not case.is_outdated():
+            if (pool := program.pool_for(given)) is not None:
+                self._observed = 0
+                return case.replay(program, given, pool, args, kwargs)
+            self._cases.remove(case)
+            case = None
+        return self._call_eagerly(case, args, kwargs)
+
+    @_torch.never_compiled
+    def _call_outside_dynamo(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*self._first, *args, **kwargs) if torch.compiler.is_exporting() else self(*args, **kwargs)
+
+    def _call_under_modes(self, functions: list[Any], dispatches: list[Any], args: Args, kwargs: Kwargs) -> Any:
+        """A mode must see every operator. The exception is the one behind `torch.set_default_device`."""
+        if any(type(mode) not in (Meter, _torch.DeviceContext) for mode in (*functions, *dispatches)):
+            return self._function(*args, **kwargs)
+        with _torch.no_dispatch_modes():
+            case, given = self._find(args, kwargs)
+        if case is None or case.program is None or case.is_outdated():
+            return self._call_eagerly(case, args, kwargs)
+        if dispatches or (pool := case.program.pool_for(given)) is None:
+            self._report(case)
+            return self._function(*args, **kwargs)
+        return case.replay(case.program, given, pool, args, kwargs)
+
+    def _find(self, args: Args, kwargs: Kwargs) -> tuple[Case | None, Any]:
+        arguments, unused, change = None, None, None
+        for case in tuple(self._cases):
+            if arguments is None or case.unused != unused:
+                arguments, unused = Arguments(args, kwargs, case.unused), case.unused
+            if not case.signature.fits(arguments):
+                continue
+            if (found := case.guards.change()) is None:
+                if (given := case.given(arguments)) is not None:
+                    if case is not self._cases[0]:
+                        self._cases = [case, *(other for other in self._cases if other is not case)]
+                    return case, given
+            elif found.is_lasting:  # The case would keep the old objects alive, such as an optimizer's state.
+                self._cases = [other for other in self._cases if other is not case]
+            change = change or found
+        self._change = change.place if change else Place("the shape or the value of an argument", None)
+        return None, None
+
+    def _call_eagerly(self, case: Case | None, args: Args, kwargs: Kwargs) -> Any:
+        """Each such call brings the function a step nearer to being replayed, if it can be."""
+        if case is None and self._pause:
+            self._pause -= 1
+            self._note(self._obstacle)
+        elif case is not None and case.is_eager:
+            self._report(case)
+        elif sys.getprofile() is None and _recording.acquire(blocking=False):  # A profiler could not be put back.
+            try:
+                if case is None:
+                    return self._observe(args, kwargs)
+                self._observed, result = 0, case.prepare(self._compiler, args, kwargs)
+            finally:
+                _recording.release()
+            self._report(case)
+            return result
+        return self._function(*args, **kwargs)
+
+    def _guards(self, head: _Head, arguments: Arguments) -> Guards:
+        place = Place("an argument", None)
+        roots = [(self._function, Place("the function", None)), *((value, place) for value in arguments.objects)]
+        return Guards(Reach(Reads(head.ran.values()), roots, head.stepped))
+
+    def _case_for(self, cut: int, args: Args, kwargs: Kwargs) -> tuple[Case, Arguments]:
+        """The case as the call begins, should it be cut at `cut` and run only code that has run before."""
+        arguments = Arguments(args, kwargs, unused := self._unused(cut, args, kwargs))
+        return Case(self._function, self._guards(self._heads[cut], arguments), arguments, unused), arguments
+
+    def _unused(self, cut: int, args: Args, kwargs: Kwargs) -> frozenset[Any]:
+        """The positions and keywords of the arguments that nothing before `cut` mentions, such as a step number."""
+        if (code := self._code) is None:
+            return frozenset()
+        names, used = parameters_of(code), names_between(code, 0, cut).variables
+        named = code.co_argcount + code.co_kwonlyargcount
+        starred = names[named] if code.co_flags & inspect.CO_VARARGS else None
+        by_position = [i for i in range(len(args)) if (names[i] if i < code.co_argcount else starred) not in used]
+        by_name = [key for key in kwargs if key in names[code.co_posonlyargcount : named] and key not in used]
+        return frozenset((*by_position, *by_name))
+
+    def _observe(self, args: Args, kwargs: Kwargs) -> Any:
+        with _torch.no_dispatch_modes():
+            cases = {cut: self._case_for(cut, args, kwargs) for cut in self._heads}
+        whole, arguments = cases[_END]
+        seen = Observer(self._code, whole.guards, arguments.containers())
+        result = seen.run(functools.partial(self._function, *args, **kwargs))
+        whole.points = [*seen.points, seen.point()]
+        if seen.obstacle is not None:
+            whole.cut_before(seen.obstacle, _END)
+        head = self._head_until(next(point for point in whole.points if point.offset == whole.cut), seen)
+        is_known = self._learn(whole.cut, head) & self._learn(_END, self._head_until(whole.points[-1], seen))
+        case, arguments = cases.get(whole.cut, cases[_END])
+        with _torch.no_dispatch_modes():
+            if is_known and case.guards.change(rebinding=False) is None:  # Leave out what only other calls have read.
+                case.narrow(self._guards(head, arguments))
+        case.points = whole.points
+        if obstacle := seen.obstacle:
+            case.cut_before(obstacle, _END)
+        if is_known and case.guards.obstacle is not None and not case.is_eager:
+            case.cut_before(obstacle := case.guards.obstacle, 0)
+        if is_known:
+            self._cases = [case, *self._cases[: MOST_CASES - 1]]
+        # A first step may do more than the others, such as fill a cache. So an obstacle counts once it is met again.
+        if obstacle and self._obstacle and obstacle.is_like(self._obstacle):
+            self._report(case)
+        self._obstacle = obstacle
+        self._count_observation()
+        return result
+
+    def _head_until(self, point: Point, seen: Observer) -> _Head:
+        ran = islice(seen.ran.items(), point.codes)
+        stopped = {key: each._replace(stop=point.offset) if each.code is self._code else each for key, each in ran}
+        return _Head(stopped, dict(islice(seen.stepped.items(), point.optimizers)))
+
+    def _learn(self, cut: int, head: _Head) -> bool:
+        """Note what has run before `cut`. Says whether the guards that were made before the call cover it all."""
+        known = self._heads.setdefault(cut, _Head())
+        is_known = head.ran.keys() <= known.ran.keys() and head.stepped.keys() <= known.stepped.keys()
+        known.ran |= head.ran
+        known.stepped |= head.stepped
+        return is_known
+
+    def _count_observation(self) -> None:
+        self._observed += 1
+        if self._observed >= _PATIENCE:
+            self._observed, self._pause, self._next_pause = 0, self._next_pause, 2 * self._next_pause
+            if self._obstacle is None or not self._has_warned:
+                name, where = self._change
+                self._obstacle = Obstacle(f"{name} is different at every call", "changing", where)
+                self._warn(self._obstacle, self.__name__)
+
+    def _report(self, case: Case) -> None:
+        if case.obstacle is not None and case.is_slow:
+            self._warn(case.obstacle, self.__name__ if case.is_eager else f"the last lines of {self.__name__}")
+
+    def _note(self, obstacle: Obstacle | None) -> None:
+        if obstacle is not None:
+            note_fallback(self.__name__, f"was not replayed, {obstacle.explanation}", obstacle.where)
+
+    def _warn(self, obstacle: Obstacle, what: str) -> None:
+        self._note(obstacle)
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"abreast.compile runs {what} eagerly, which is right but no faster, {obstacle.explanation}"
+            warn_once(message, obstacle.where)

@@ -1,0 +1,50 @@
+"""Cuts graphs that take all their tensors as inputs out of a recorded one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+_aten = torch.ops.aten
+
+
+def extract(
+    nodes: Iterable[Node], outputs: Sequence[Node], position_of: Callable[[Node], int]
+) -> tuple[GraphModule, list[int | Node]]:
+    """A graph of `nodes`, and what each of its inputs is: a position in the pool, or one of the other nodes.
+
+    A view of another node is taken again, so that no two inputs are one memory.
+    """
+    graph, copies, inputs = Graph(), dict[Any, Node](), list[int | Node]()
+    first = graph.placeholder("unused")
+
+    def copy_of(node: Node) -> Node:
+        key = position_of(node) if node.op == "get_attr" else node
+        if key not in copies and key is node and _is_view(node):
+            add(node)
+        elif key not in copies:
+            with graph.inserting_before(first):
+                copies[key] = graph.placeholder(f"input_{len(inputs)}")
+            inputs.append(key)
+        return copies[key]
+
+    def add(node: Node) -> None:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copy_of)
+        target: Any = _aten.clone.default if node.target is _aten.lift_fresh_copy.default else node.target
+        copies[node] = graph.call_function(target, args, kwargs)
+
+    for node in nodes:
+        if node.op == "call_function":
+            add(node)
+    graph.output(tuple(map(copy_of, outputs)))
+    graph.erase_node(first)
+    return GraphModule(torch.nn.Module(), graph), inputs
+
+
+def _is_view(node: Node) -> bool:
+    target = node.args[0].target if node.target is operator.getitem else node.target  # type: ignore[union-attr]
+    return getattr(target, "is_view", False)

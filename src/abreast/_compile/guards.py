@@ -1,0 +1,186 @@
+"""`Guards`: tells whether all that some code can have read is still as it was. A replay is right only while it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, compress
+from operator import attrgetter, is_not, ne
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast import _torch
+from abreast._compile.reach import Place, Reach, Table
+from abreast._state.contents import package_of
+from abreast._state.modules import is_constant
+from abreast._state.variables import Missing, Variable
+
+_contents = attrgetter("cell_contents")
+SETTINGS = Place("grad mode, autocast or another setting of torch", None)
+
+
+class Change(NamedTuple):
+    """`is_lasting` if an object has been replaced, so that the old state will hardly come back."""
+
+    place: Place
+    is_lasting: bool = False
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """Whether code could not tell the two apart. 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if old is new:
+        return True
+    is_value = is_constant(old) or type(old) is bytes or (package_of(old) == "numpy" and old.__hash__ is not None)
+    return is_value and type(old) is type(new) and repr(old) == repr(new)
+
+
+class Guards:
+    """A check takes microseconds while nothing has been written, as each dict has a version and all loops are in C.
+
+    `tensors` are those that were reached. If the user binds a name to another tensor of the same kind, such as a global
+    to the next batch, that one takes its place.
+    """
+
+    def __init__(self, reach: Reach) -> None:
+        self._reach, self.generators, self.obstacle = reach, reach.generators, reach.obstacle
+        self.tensors = [tensor for tensor, _ in reach.tensors]
+        #: Those that may have a `.grad`.
+        self.leaves = [x for x in self.tensors if x.is_leaf and (x.requires_grad or x.grad is not None)]
+        #: Counts the checks that found a free item of a table, such as a learning rate, perhaps changed.
+        self.edits = 0
+        self._positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
+        self._dicts = [each.table for each in reach.tables]
+        self._versions = list(map(_torch.dict_version, self._dicts))
+        self._collections, self._cells = [x for x, _ in reach.collections], [x for x, _ in reach.cells]
+        self._lengths, self._items = list(map(len, self._collections)), list(chain(*self._collections))
+        self._values = list(map(_contents, self._cells))
+        self._read = [reader() for reader, _ in reach.readers]
+        self._owners, self._hooks = self._owners_now(), self._hooks_now()
+        self._addresses, self._sharing = list(map(Tensor.data_ptr, self.tensors)), sharing_of(self.tensors)
+        self._are_alike, self._is_as_set = _torch.tensor_check(self.tensors), _torch.settings_check()
+        self._settings = _other_settings()
+        kinds = filter(_torch.has_autocast, {"cpu", *(tensor.device.type for tensor in self.tensors)})
+        self._autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
+
+    @property
+    def objects(self) -> dict[int, Any]:
+        """By id, all that was reached."""
+        return self._reach.objects
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """A context in which autocast is as it was when these guards were made."""
+        with ExitStack() as stack:
+            for kind, (enabled, dtype) in self._autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, enabled))
+            yield
+
+    def _owners_now(self) -> list[Any]:
+        return [*map(type, self._reach.owners), *map(id, map(vars, self._reach.owners))]
+
+    def _hooks_now(self) -> list[Any]:
+        return list(chain(*map(_torch.hook_tables, self.leaves)))
+
+    def change(self, *, rebinding: bool = True) -> Change | None:
+        """Something that has changed, or None. Without `rebinding`, no tensor may take another's place."""
+        if not self._is_as_set() or _other_settings() != self._settings:
+            return Change(SETTINGS)
+        if (versions := list(map(_torch.dict_version, self._dicts))) != self._versions:
+            for position in list(compress(range(len(versions)), map(ne, versions, self._versions))):
+                if found := self._change_in(self._reach.tables[position], rebinding):
+                    return found
+                self._versions[position] = versions[position]
+        try:
+            is_rebound = any(map(is_not, map(_contents, self._cells), self._values))
+        except ValueError:  # A cell has been emptied.
+            is_rebound = True
+        if is_rebound and (found := self._change_in_cells(rebinding)):
+            return found
+        items = chain(*self._collections)
+        if list(map(len, self._collections)) != self._lengths or any(map(is_not, items, self._items)):
+            return self._change_in_collections()
+        for (reader, place), old in zip(self._reach.readers, self._read, strict=True):
+            if (new := reader()) is not old and not is_same(old, new):
+                return Change(place)
+        if self._owners_now() != self._owners:
+            return Change(Place("the class or the __dict__ of an object", None), True)
+        return self._change_in_tensors(rebinding)
+
+    def _change_in(self, table: Table, rebinding: bool) -> Change | None:
+        now = table.read()
+        for key in {**table.items, **now}:
+            old, new = table.items.get(key, Missing), now.get(key, Missing)
+            is_free = key in table.free and Missing not in (type(old), type(new)) and type(new) is not Tensor
+            if old is not new and not is_free and not self._accepts(old, new, rebinding):
+                return Change(self._reach.place_of(table, key), _is_lasting(old))
+            table.items[key] = new
+        self.edits += bool(table.free)
+        return Change(table.place) if list(now) != list(table.items) else None
+
+    def _change_in_cells(self, rebinding: bool) -> Change | None:
+        for position, (cell, place) in enumerate(self._reach.cells):
+            old, new = self._values[position], Variable(cell, "cell_contents").value
+            if not self._accepts(old, new, rebinding):
+                return Change(place, _is_lasting(old))
+            self._values[position] = new
+        return None
+
+    def _change_in_collections(self) -> Change | None:
+        items = iter(self._items)
+        for (collection, place), length in zip(self._reach.collections, self._lengths, strict=True):
+            old = [next(items) for _ in range(length)]
+            if len(collection) != length or not all(map(is_same, old, collection)):
+                return Change(place)
+        self._items = list(chain(*self._collections))
+        return self.change()
+
+    def _accepts(self, old: Any, new: Any, rebinding: bool) -> bool:
+        """Whether `new` can be where `old` was. A tensor can, if it is data that nothing else leads to."""
+        if is_same(old, new):
+            return True
+        if not (rebinding and type(old) is type(new) is Tensor and id(old) in self._positions):
+            return False
+        is_data = not (old.requires_grad or new.requires_grad or vars(old) or vars(new) or old.grad is not None)
+        if not is_data or self._reach.ways[id(old)] > 1 or id(new) in self.objects or new.layout != torch.strided:
+            return False
+        position = self._positions[id(new)] = self._positions.pop(id(old))
+        self.tensors[position] = self.objects[id(new)] = new
+        self._reach.tensors[position] = new, self._reach.tensors[position][1]
+        self._reach.ways[id(new)] = self._reach.ways.pop(id(old))
+        del self.objects[id(old)]
+        return True
+
+    def _change_in_tensors(self, rebinding: bool) -> Change | None:
+        if not self._are_alike(*self.tensors):
+            return Change(Place("the shape, dtype, device or requires_grad of a tensor", None))
+        if any(map(is_not, self._hooks_now(), self._hooks)):
+            return Change(Place("the hooks of a tensor", None), True)
+        if (addresses := list(map(Tensor.data_ptr, self.tensors))) != self._addresses:
+            moved = [i for i, (new, old) in enumerate(zip(addresses, self._addresses, strict=True)) if new != old]
+            if not rebinding or not all(addresses[i] for i in moved) or sharing_of(self.tensors) != self._sharing:
+                name, where = self._reach.tensors[moved[0]][1]
+                return Change(Place(f"the .data of a tensor in {name}", where))
+            self._addresses = addresses
+        return None
+
+
+def _is_lasting(old: Any) -> bool:
+    return not is_constant(old) and old is not Missing and not callable(old)
+
+
+def _other_settings() -> tuple[Any, ...]:
+    """Those that torch's own check leaves out."""
+    modes = _torch.mode_stacks()[0]
+    return torch.is_inference_mode_enabled(), torch.is_anomaly_enabled(), _torch.saved_tensor_hooks(), modes
+
+
+def sharing_of(tensors: list[Tensor]) -> list[Any]:
+    """Equal for lists in which the same positions share memory, at the same distances."""
+    first: dict[int, tuple[int, int]] = {}
+    found = []
+    for position, tensor in enumerate(tensors):
+        owner, offset = first.setdefault(_torch.storage_id(tensor), (position, tensor.data_ptr()))
+        found.append((owner, tensor.data_ptr() - offset))
+    return found

@@ -1,0 +1,61 @@
+"""`Reads`: the names by which some code that has run may have read the program's state."""
+
+from __future__ import annotations
+
+import math
+import sys
+import sysconfig
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple
+
+from abreast._compile.bytecode import names_between, reflects
+
+#: Whose code a frame runs. An installed library's counts as the user's.
+Author = Literal["user", "stdlib", "torch", "abreast"]
+Line = tuple[str, int]
+
+_STDLIB = (sysconfig.get_path("stdlib"), "<frozen")
+
+
+def author_of(frame: FrameType) -> Author:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if package in ("torch", "abreast"):
+        return package  # type: ignore[return-value]
+    if package == "typing_extensions":  # It patches `typing`, which torch uses.
+        return "stdlib"
+    return "stdlib" if package in sys.stdlib_module_names and frame.f_code.co_filename.startswith(_STDLIB) else "user"
+
+
+class Ran(NamedTuple):
+    """Code that has run, up to the offset `stop`. The standard library's is listed only if the user's has called it."""
+
+    code: CodeType
+    globals: dict[str, Any]
+    author: Author
+    stop: float = math.inf
+
+
+class Reads:
+    """Each name is given with a line that mentions it, for messages."""
+
+    def __init__(self, ran: Iterable[Ran]) -> None:
+        #: The attributes that the user's code names, and those that any code does.
+        self.users_attributes: dict[str, Line] = {}
+        self.attributes: set[str] = set()
+        #: Whether the user's code may have read any other attribute too.
+        self.reflects = False
+        #: By the id of a module's globals: those, and the ones that the user's code names.
+        self.globals: dict[int, tuple[dict[str, Any], dict[str, Line]]] = {}
+        #: By the id of a function's code: the variables of its closure that it names.
+        self.variables: dict[int, dict[str, Line]] = {}
+        for code, namespace, author, stop in ran:
+            names = names_between(code, 0, stop)
+            in_globals, attributes, variables = ({k: (code.co_filename, n) for k, n in x.items()} for x in names)
+            self.attributes.update(attributes, [code.co_name])  # Python calls `__call__` and its kin by no name.
+            self.variables[id(code)] = variables
+            if author != "torch":
+                self.reflects |= reflects(code)
+            if author == "user":
+                self.users_attributes.update(attributes)
+                self.globals.setdefault(id(namespace), (namespace, {}))[1].update(in_globals)

@@ -1,0 +1,146 @@
+"""A compiled call, which the caller differentiates."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import abreast
+from abreast import DataParallel
+from abreast._compile import backends
+
+from helpers.members import Model, mlp
+from helpers.steps import WARM_UP, cnn, counting_replays, ensemble, slow_path_warnings
+from helpers.twins import assert_same, probe
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def run_twins(model, use, compile=lambda model: abreast.compile(model, backend="eager"), steps=WARM_UP + 1):
+    """`use(model, x)` leaves equal results, gradients and buffers. Returns how many calls the last use replayed."""
+    twin, compiled = copy.deepcopy(model), compile(model)
+    for step in range(steps):
+        outcomes, x = [], torch.randn(5, 4)
+        for each, call in ((twin, twin), (model, compiled)):
+            each.zero_grad()
+            leaf = x.clone().requires_grad_()
+            with torch.random.fork_rng([]), counting_replays() as replays:
+                torch.manual_seed(step)
+                result = use(call, leaf * 1)
+            outcomes.append([result, leaf.grad, each.state_dict(), [p.grad for p in each.parameters()]])
+        assert_same(outcomes[1], outcomes[0])
+    return replays()
+
+
+def once(model, x):
+    probe(y := model(x)).backward()
+    return y
+
+
+def twice(model, x):
+    y = model(x)
+    y.mul_(2)
+    probe(model(x * y.sum())).backward()
+
+
+def without_gradients(model, x):
+    with torch.no_grad():
+        first = model(x)
+    with torch.inference_mode():
+        return first, model(x).clone()
+
+
+def retains(model, x):
+    loss = probe(model(x))
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def dropping():
+    return nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 2))
+
+
+MODELS = {"plain": cnn, "Ensemble": lambda: ensemble(cnn), "DataParallel": lambda: DataParallel(cnn(), ["cpu"] * 2)}
+MODELS["dropout"] = lambda: ensemble(dropping)
+
+
+@pytest.mark.parametrize(("use", "replays"), [(once, 1), (twice, 2), (without_gradients, 2), (retains, 1)])
+@pytest.mark.parametrize("name", MODELS)
+def test_forward_and_backward(name, use, replays):
+    assert run_twins(MODELS[name](), use) == replays
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gradient_penalty_after_the_call_was_compiled(name):
+    calls = iter([False] * 2 * WARM_UP + [True] * 6)
+
+    def use(model, x):
+        y = model(x * model(x).mean())  # The argument itself comes from the weights.
+        (slope,) = torch.autograd.grad(probe(y), x, create_graph=next(calls), retain_graph=True)
+        (probe(y) + slope.square().sum()).backward()
+
+    with slow_path_warnings() as caught:
+        run_twins(MODELS[name](), use, steps=WARM_UP + 3)
+    assert len(caught) == 1 and "create_graph=True. Compile the whole step" in str(caught[0].message)
+
+
+def test_the_results_that_the_caller_uses_are_learnt():
+    def forward(self, x):
+        return {"first": self.first(x), "unused": (self.second(x) * 0).log(), "count": len(x)}
+
+    def use(model, x):
+        probe(model(x)["first"]).backward()
+
+    assert run_twins(Model(forward, first=mlp(4, 2), second=mlp(4, 2)), use, steps=WARM_UP + 3) == 1
+
+
+def test_a_weight_that_is_changed_before_backward_raises_as_in_torch():
+    model = abreast.compile(mlp(4, 4, 2), backend="eager")
+    for _ in range(WARM_UP):
+        loss = model(torch.randn(5, 4)).sum()
+    with torch.no_grad():
+        model[2].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def in_place(model):
+    model.compile()
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it of any argument.
+@pytest.mark.parametrize("compile", [torch.compile, in_place])
+@pytest.mark.parametrize("name", ["Ensemble", "DataParallel"])
+def test_torch_compile_leads_here(name, compile, monkeypatch):
+    monkeypatch.setattr(backends, "can_compile", lambda devices: False)
+    model = MODELS[name]()
+    assert run_twins(model, once, compile) == 1
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        other.zero_grad()
+        once(other, torch.randn(5, 4))
+        assert all(parameter.grad is not None for parameter in other.parameters())
+
+
+def test_the_compiled_module_shares_all_with_the_original():
+    model = ensemble(cnn)
+    compiled = abreast.compile(model, backend="eager").eval()
+    assert isinstance(compiled, abreast.Ensemble) and not model.training and len(compiled) == len(model)
+    assert list(map(id, compiled.parameters())) == list(map(id, model.parameters()))
+    assert list(compiled.state_dict()) == list(model.state_dict())
+    x = torch.randn(5, 4)
+    assert_same(compiled.subset([1])(x), model(x)[[1]])
+    for other in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
+        with counting_replays() as replays:
+            for _ in range(WARM_UP):
+                assert_same(other(x), model(x))
+        assert replays() and other.get_parameter("1.weight") is not model.get_parameter("1.weight")
+
+
+@pytest.mark.parametrize("wrap", [abreast.Ensemble, lambda members: DataParallel(members[0], ["cpu"] * 2)])
+def test_a_compiled_module_inside_a_wrapper(wrap):
+    members, x = [mlp(4, 4, 2) for _ in range(2)], torch.randn(5, 4)
+    model = wrap([abreast.compile(member, backend="eager") for member in members])
+    assert_same(model(x), wrap(members)(x))
