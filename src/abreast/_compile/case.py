@@ -53,6 +53,8 @@ class Case:
         self._trials: list[tuple[str, bool]] | None = None
         self._used: list[int] | None = None
         self._changes_of_use = 0
+        # A CUDA graph is captured again once it has been out of use for this many calls.
+        self._patience = 8
 
     def narrow(self, guards: Guards) -> None:
         """Take `guards`, which are of the same state but of less code."""
@@ -93,7 +95,11 @@ class Case:
         return result if self._tail is None else self._tail.run(result, args, kwargs)
 
     def is_outdated(self) -> bool:
-        """Whether backward passes start from other results than the recorded one did. The program is then dropped."""
+        """Whether weights have left a CUDA graph's addresses, or backward passes start from other results than the
+        recorded one did. The program is then dropped."""
+        if self.program is not None and getattr(self.program.run, "misses", 0) >= self._patience:
+            self.program, self._trials, self._patience = None, None, 4 * self._patience
+            return True
         if not isinstance(self.program, DifferentiableProgram) or (wanted := self.program.backward.wanted) is None:
             return False
         self.program, self._trials, self._used = None, None, wanted

@@ -7,56 +7,179 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from abreast import _torch
+from abreast._compile import capture
 from abreast._compile.backends import Runner
 from abreast._compile.program import Program
 from abreast._compile.undo import Undo
+from abreast._devices import CPU
+
+# The graph keeps its memory, and eager calls need theirs beside it: the trial's, for one. They may take a few times as
+# much as compiled code. A step that leaves no room for that is too large to gain from a CUDA graph.
+_ROOM = 4
 
 
 def suits(program: Program) -> bool:
     """A CUDA graph is on one device. It reuses its memory, so it cannot keep tensors for a backward pass."""
-    if len(program.devices) != 1 or type(program) is not Program:
+    devices = program.devices - {CPU}
+    if len(devices) != 1 or type(program) is not Program:
         return False
-    return hasattr(torch.get_device_module(next(iter(program.devices))), "CUDAGraph")
+    return hasattr(torch.get_device_module(devices.pop()), "CUDAGraph")
 
 
 def captured(program: Program, pool: list[Tensor], undo: Undo) -> Runner:
-    """`program.run` as a CUDA graph. That reads and writes fixed addresses, so what changes is copied in and out."""
-    (device,), run = program.devices, program.run
-    module: Any = torch.get_device_module(device)
-    changing = [index for index, position in enumerate(program.inputs) if position in program.changing]
-    written = [index for index in changing if program.inputs[index] in program.written]
-    static = [program.uncounting(pool)[position].detach() for position in program.inputs]
-    for index in changing:
-        static[index] = torch.empty_like(static[index]).copy_(static[index])
-        if static[index].stride() != pool[program.inputs[index]].stride():
-            raise ValueError("an argument is not dense in memory; pass argument.contiguous()")
-    fixed = [index for index in range(len(static)) if index not in changing]
-    addresses, graph = [static[index].data_ptr() for index in fixed], module.CUDAGraph()
-    with torch.accelerator.device_index(device.index):
+    """`program.run` as a CUDA graph, or as it is if the device has no room for one."""
+    (device,) = program.devices - {CPU}
+    tensors = program.uncounting(pool)
+    inputs = [tensors[position] for position in program.inputs]
+    _check_devices(program, device, inputs)
+    _check_arguments(program, inputs)
+    graph, module = CapturedGraph(program, device, inputs), torch.get_device_module(device)
+    with torch.accelerator.device_index(device.index), _torch.no_autocast():
         with undo:  # Kernels are compiled and tuned at their first run, which a capture does not allow.
-            run(*static)
-        with undo, module.graph(graph):
-            outputs = run(*static)
-    if any(x.untyped_storage().nbytes() != x.nbytes for x in outputs) or not _are_apart([*outputs], static):
-        raise ValueError("a result or a gradient is a view")
-    counted = [index for index, position in enumerate(program.inputs) if position in program.written]
-
-    def replay(*inputs: Tensor) -> Sequence[Tensor]:
-        if [inputs[index].data_ptr() for index in fixed] != addresses:
-            return run(*inputs)
-        with torch.no_grad(), torch.accelerator.device_index(device.index):
-            for index in changing:
-                static[index].copy_(inputs[index])
-            graph.replay()
-            for index in written:
-                inputs[index].copy_(static[index])
-            torch.autograd.graph.increment_version([inputs[index] for index in counted])
-            return [output.clone() for output in outputs]  # The next run overwrites the graph's own.
-
-    return replay
+            program.run(*graph.loaded(inputs))
+        module.empty_cache()
+        reserved = module.memory_reserved(device)
+        with undo:
+            outputs = program.run(*graph.loaded(inputs))
+            needed = module.memory_reserved(device) - reserved
+            del outputs
+        if _ROOM * needed > module.mem_get_info(device)[0] + needed:
+            return program.run
+        with undo:
+            graph.capture(inputs)
+    return graph
 
 
-def _are_apart(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
-    memory = [x.untyped_storage().data_ptr() for x in outputs if x.numel()]
-    return len(set(memory)) == len(memory) and set(memory).isdisjoint(x.untyped_storage().data_ptr() for x in inputs)
+def _check_devices(program: Program, device: torch.device, inputs: list[Tensor]) -> None:
+    """Work on the CPU would run once, during the capture, and every replay would repeat its result.
+
+    That is right only for a constant, such as the one in `x[0] = 1`, unless a copy goes on reading its address.
+    """
+    nodes = [node for node in program.graph.graph.nodes if node.op == "call_function"]
+    on_cpu = [(position, x) for position, x in zip(program.inputs, inputs, strict=True) if x.is_cpu]
+    may_freeze = not any(map(_copies_without_waiting, nodes))
+    is_frozen = all(may_freeze and position >= program.first_constant and not x.ndim for position, x in on_cpu)
+    if not is_frozen or any(_leaves(node, device) for node in nodes):
+        raise ValueError(
+            f"the step uses a tensor that is not on {device}. Make its tensors there, and move batches and results "
+            "outside the compiled function"
+        )
+    for node in nodes:
+        if torch.Tag.cudagraph_unsafe in getattr(node.target, "tags", ()):
+            raise ValueError(f"{node.target} says that it cannot be captured")
+
+
+def _copies_without_waiting(node: Node) -> bool:
+    return bool(node.kwargs.get("non_blocking") or (node.target is torch.ops.aten.copy_.default and any(node.args[2:])))
+
+
+def _leaves(node: Node, device: torch.device) -> bool:
+    """Whether `node` makes a tensor elsewhere than on `device`, where its operands are."""
+    if not node.users and node.target is torch.ops.aten.empty.memory_format:  # A checkpoint makes one.
+        return False
+    if not isinstance(target := node.kwargs.get("device"), torch.device):
+        return not node.all_input_nodes
+    index = torch.accelerator.current_device_index() if target.index is None else target.index
+    return (target.type, index) != (device.type, device.index)
+
+
+def _check_arguments(program: Program, inputs: list[Tensor]) -> None:
+    """The graph is given a copy of each argument, which shares no memory and begins a storage of its own."""
+    storages = _torch.storage_ids(inputs)
+    for position, tensor, storage in zip(program.inputs, inputs, storages, strict=True):
+        if position in program.changing:
+            if position in program.written and storages.count(storage) > 1:
+                raise ValueError("the step writes to an argument or a gradient that shares memory with another tensor")
+            if program.uses_offsets and not _fills_storage(tensor):
+                raise ValueError("the step uses as_strided, and an argument is a view. Pass argument.clone()")
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    """Whether a clone has the same layout, and all of the storage."""
+    is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+    return is_dense and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """Also for two tensors that are expanded alike, which `copy_` refuses."""
+    if 0 in (strides := target.stride()):
+        first = tuple(slice(None if stride else 1) for stride in strides)
+        target, source = target[first], source[first]
+    target.copy_(source)
+
+
+class CapturedGraph:
+    """A `Runner`. A CUDA graph reads and writes fixed addresses, so what changes between calls is copied in and out."""
+
+    def __init__(self, program: Program, device: torch.device, inputs: list[Tensor]) -> None:
+        self._run, self._pool = program.run, capture.pool_on(device)
+        self._module: Any = torch.get_device_module(device)
+        changing, written = set(program.changing), set(program.written)
+        self._fixed = [index for index, position in enumerate(program.inputs) if position not in changing]
+        self._written = [index for index, position in enumerate(program.inputs) if position in written]
+        self._static = {
+            index: x.new_empty_strided(x.shape, x.stride())
+            for index, (x, position) in enumerate(zip(inputs, program.inputs, strict=True))
+            if position in changing
+        }
+        self._written_static = [(index, self._static[index]) for index in self._written if index in self._static]
+        self._addresses = self._last_addresses = [inputs[index].data_ptr() for index in self._fixed]
+        #: How many calls in a row have found the weights at the same other addresses, as after `weight.data = new`.
+        self.misses = 0
+
+    def loaded(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """What the graph reads in place of `inputs`."""
+        with torch.no_grad():
+            for index, static in self._static.items():
+                _copy(static, inputs[index])
+        return [self._static.get(index, x).detach() for index, x in enumerate(inputs)]
+
+    def capture(self, inputs: Sequence[Tensor]) -> None:
+        static = self.loaded(inputs)
+        self._graph, outputs = self._pool.capture(lambda: self._run(*static))
+        self._copied = _Outputs(outputs, static)
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        addresses = [inputs[index].data_ptr() for index in self._fixed]
+        if addresses != self._addresses:
+            self.misses, self._last_addresses = self.misses + 1 if addresses == self._last_addresses else 1, addresses
+            return self._run(*inputs)
+        self.misses = 0
+        if self._module.is_current_stream_capturing():  # The caller's own capture cannot hold a replay.
+            return self._run(*inputs)
+        with self._pool.lock, torch.no_grad():
+            self._pool.follow_last_replay()
+            for index, static in self._static.items():
+                _copy(static, inputs[index])
+            self._graph.replay()
+            for index, static in self._written_static:
+                _copy(inputs[index], static)
+            torch.autograd.graph.increment_version([inputs[index] for index in self._written])
+            return self._copied()
+
+
+class _Outputs:
+    """A call gives copies of a graph's `outputs`, which share memory with each other as those do."""
+
+    def __init__(self, outputs: Sequence[Tensor], inputs: list[Tensor]) -> None:
+        if not set(_torch.storage_ids(outputs)).isdisjoint(_torch.storage_ids(inputs)):
+            raise ValueError("the step returns a view of a weight or of an argument. Return its clone()")
+        self._bases: list[Tensor] = []
+        # For each output, the position of its base, and its layout unless it is that base.
+        self._views: list[tuple[int, Any]] = []
+        positions: dict[int, int] = {}
+        for x in outputs:
+            if (position := positions.setdefault(_torch.storage_id(x), len(positions))) == len(self._bases):
+                size = x.untyped_storage().nbytes() // x.itemsize
+                self._bases.append(x if _fills_storage(x) else x.as_strided((size,), (1,), 0))
+            base = self._bases[position]
+            if (x.dtype, x.is_conj(), x.is_neg()) != (base.dtype, base.is_conj(), base.is_neg()):
+                raise ValueError("the step returns one tensor as two dtypes. Return a clone() of one")
+            self._views.append((position, None if x is base else (x.shape, x.stride(), x.storage_offset())))
+
+    def __call__(self) -> list[Tensor]:
+        bases = list(map(Tensor.clone, self._bases))
+        return [bases[at] if layout is None else bases[at].as_strided(*layout) for at, layout in self._views]

@@ -49,7 +49,7 @@ class Program:
     def __init__(self, recorder: Recorder, guards: Guards, given: Given) -> None:
         self._guards, self._edits = guards, guards.edits
         self._hyperparameters, self._constants = recorder.hyperparameters, recorder.pool[len(given.tensors) :]
-        self.written, self.dtypes, self._uses_offsets = sorted(recorder.written), recorder.dtypes, recorder.uses_offsets
+        self.written, self.dtypes, self.uses_offsets = sorted(recorder.written), recorder.dtypes, recorder.uses_offsets
 
     def note_outputs(self, result: Result, outputs: list[Tensor], given: Given, positions: dict[int, int]) -> None:
         """As the dry run ends, note where its result and its gradients come from. The pool is counted from the end."""
@@ -74,6 +74,7 @@ class Program:
         self._grads_are_alike = _torch.tensor_check([pool[position] for position in self._grads])
         #: The inputs that are other tensors at each call.
         self.changing = [position for position in inputs if self._fixed <= position < len(given.tensors)]
+        self.first_constant = len(given.tensors)
         self._writes_to_changing = not set(self.changing).isdisjoint(self.written)  # Or to memory that one shares.
         self._written_memory = set(_torch.storage_ids([pool[position] for position in self.written]))
         self._layout = self._layout_of(pool)
@@ -95,7 +96,7 @@ class Program:
         inputs = [pool[position] for position in self.inputs]
         sharing = sharing_of(inputs)
         owners = {owner for (owner, _), position in zip(sharing, self.inputs, strict=True) if position in self.written}
-        offsets = [x.storage_offset() for x in inputs] if self._uses_offsets else []
+        offsets = [x.storage_offset() for x in inputs] if self.uses_offsets else []
         return [*(each if each[0] in owners else None for each in sharing), *offsets]
 
     def pool_for(self, given: Given) -> list[Tensor] | None:
@@ -108,7 +109,7 @@ class Program:
         if self._grads and not self._grads_are_alike(*[pool[position] for position in self._grads]):
             return None
         memory = _torch.storage_ids([pool[position] for position in self.changing])
-        is_apart = not (self._writes_to_changing or self._uses_offsets) and self._written_memory.isdisjoint(memory)
+        is_apart = not (self._writes_to_changing or self.uses_offsets) and self._written_memory.isdisjoint(memory)
         return pool if is_apart or self._layout_of(pool) == self._layout else None
 
     def uncounting(self, pool: list[Tensor]) -> list[Tensor]:

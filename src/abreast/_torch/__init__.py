@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from abreast._torch.autograd import *
 from abreast._torch.compiler import *
+from abreast._torch.cuda import *
 from abreast._torch.distributed import *
 from abreast._torch.export import *
 from abreast._torch.modes import *
