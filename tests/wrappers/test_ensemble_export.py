@@ -232,9 +232,42 @@ def test_cross_entropy():
 @torch.no_grad()
 def test_an_encoder_with_a_dynamic_length():
     members, shapes = members_of(encoder), {0: Dim("batch"), 1: Dim("length", max=6)}
-    program = torch.export.export(Ensemble(members), ids_and_padding(4), dynamic_shapes={"args": (shapes, shapes)})
+    by_name = {"args": (shapes, shapes)}  # These members take *args.
+    program = torch.export.export(Ensemble(members), ids_and_padding(4), dynamic_shapes=by_name)
     args = [each[:, :3] for each in ids_and_padding(5)]
     assert_same(program.module()(*args), loop(members, *args), 2e-5)
+
+
+class Shifted(nn.Linear):
+    def forward(self, x, shift):
+        return super().forward(x) + shift
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_dynamic_shapes_are_given_as_for_one_member(by_name):
+    members, rows = members_of(lambda: Shifted(4, 2)), {0: Dim("batch")}
+    shapes = {"shift": rows, "x": rows} if by_name else (rows, rows)
+    example = (torch.randn(EXAMPLE, 4),), {"shift": torch.randn(EXAMPLE, 2)}
+    program = torch.export.export(Ensemble(members), *example, dynamic_shapes=shapes)
+    assert program.graph_signature.user_inputs == ("x", "shift")
+    x, shift = torch.randn(2, 4), torch.randn(2, 2)
+    assert_same(program.module()(x, shift=shift), loop(members, x, shift=shift), 2e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dynamic_shapes": {"x": {0: "batch"}, "shift": None}},
+        pytest.param({"input_names": ["x", "shift"], "dynamic_axes": {"x": {0: "batch"}}}, marks=pytest.mark.sweep),
+    ],
+)
+def test_onnx_inputs_have_the_members_names(options):
+    members, x, shift = members_of(lambda: Shifted(4, 2)), torch.randn(2, 4), torch.randn(2)
+    model = torch.onnx.export(Ensemble(members), rows(4)(EXAMPLE), kwargs={"shift": shift}, verbose=False, **options)
+    session = onnxruntime.InferenceSession(model.model_proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    (answer,) = session.run(None, {"x": x.numpy(), "shift": shift.numpy()})
+    assert_same(torch.from_numpy(answer), loop(members, x, shift=shift), 2e-5)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
@@ -242,6 +275,13 @@ def test_a_trace_does_not_fix_the_batch_in_a_view():
     members = members_of(lambda: Model(lambda self, x: self.f(x).view(x.size(0), -1), f=nn.Conv1d(2, 2, 1)))
     traced, (x,) = torch.jit.trace(Ensemble(members), rows(2, 2)(2), check_trace=False), rows(2, 2)(4)
     assert_same(traced(x), loop(members, x), 2e-5)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_of_the_first_call_passes_its_own_check():
+    members, (x,) = members_of(lambda: nn.Linear(4, 2)), rows(4)(2)
+    for traced in (Ensemble(members), Ensemble(members).forward):
+        assert_same(torch.jit.trace(traced, x)(x), loop(members, x), 2e-5)
 
 
 def test_an_example_that_is_expanded_does_not_make_members_share():

@@ -21,6 +21,7 @@ from abreast._explain.report import user_depth
 from abreast._ops.op import Op
 from abreast._state.modules import WrapperBase, is_wrapper
 from abreast._state.proxies import Proxy, target_of
+from abreast._wrappers.signature import WithModelsSignature
 
 W = TypeVar("W", bound="Wrapper")
 
@@ -75,6 +76,7 @@ class Wrapper(WrapperBase):
             return Part(self, path, result)  # A subset of an Ensemble runs on the same devices as the whole.
         return self if result is self._wrapped else result
 
+    @WithModelsSignature
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return (self._compiled_call if torch.compiler.is_compiling() else self._call)((), "__call__", *args, **kwargs)
 

@@ -140,7 +140,8 @@ class Ensemble(Wrapper):
         if _torch.is_exporting():
             with self._exported():
                 return run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
-        if self._indices is not None or not self._fuse or current_transform() is not None:
+        # `torch.jit.trace` requires that a second call give the very graph of the first.
+        if self._indices is not None or not self._fuse or current_transform() is not None or _torch.is_jit_tracing():
             return run(self._members(), find, args, kwargs, fuse=self._fuse, advice=_ADVICE)
         last, self._lock.last = self._lock.last, None
         members = last if last is not None and last.can_repeat(self._wrapped) else self._members()

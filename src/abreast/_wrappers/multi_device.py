@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,24 +14,11 @@ from abreast._wrappers.base import Wrapper
 S = TypeVar("S", bound="MultiDeviceWrapper")
 
 
-class _Forward:
-    """`Wrapper.forward`, with the signature of the model's. Trainers read it to choose which columns to pass."""
-
-    def __get__(self, wrapper: Wrapper | None, owner: type) -> Callable[..., Any]:
-        if wrapper is None:
-            return Wrapper.forward
-        forward: Any = partial(Wrapper.forward, wrapper)
-        forward.__name__, forward.__wrapped__ = "forward", wrapper._wrapped.forward
-        return forward
-
-
 class MultiDeviceWrapper(Wrapper):
     """A subclass gives `_target_devices` and `_place`, and calls the model directly while `_moved_to` is set."""
 
     #: Where `to()` has put the whole model, when that is not the kind of device that it is spread over.
     _moved_to: torch.device | None = None
-
-    forward = _Forward()
 
     def __init__(self, module: nn.Module) -> None:
         if isinstance(module, MultiDeviceWrapper):
