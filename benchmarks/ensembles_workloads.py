@@ -61,6 +61,7 @@ def encoder() -> nn.Module:
 
 
 WORKLOADS = {
+    "tiny8": mlps(8, 16, 8, 32, 32, 1),
     "mlp32": mlps(32, 32, 16, 64, 64, 1),
     "mlp256": mlps(256, 32, 8, 32, 32, 1),
     "critics10": mlps(10, 256, 23, 256, 256, 1),
@@ -74,7 +75,7 @@ WORKLOADS = {
 class Contenders:
     """Each public method builds a step from the same members and data.
 
-    All but `abreast` and `jax` use torch's fused Adam with one learning rate, which is the cheapest optimizer there is.
+    All but `abreast`, `compiled` and `jax` use torch's fused Adam with one learning rate, which is the cheapest optimizer there is.
     """
 
     def __init__(self, workload: Workload, device: torch.device = DEVICE) -> None:
@@ -104,6 +105,9 @@ class Contenders:
     def abreast(self) -> Step:
         ensemble = abreast.Ensemble(self.members)
         return self._step(lambda: ensemble(abreast.each(self.xs)), list(ensemble.parameters()), self.rates)
+
+    def compiled(self) -> Step:
+        return abreast.compile(self.abreast())
 
     def abreast_stock_adam(self) -> Step:
         ensemble = abreast.Ensemble(self.members)
