@@ -75,7 +75,8 @@ WORKLOADS = {
 class Contenders:
     """Each public method builds a step from the same members and data.
 
-    All but `abreast`, `compiled` and `jax` use torch's fused Adam with one learning rate, which is the cheapest optimizer there is.
+    `abreast`, `compiled` and `jax` have a learning rate for each member. The others use torch's fused Adam with one
+    rate, which is the cheapest optimizer there is.
     """
 
     def __init__(self, workload: Workload, device: torch.device = DEVICE) -> None:

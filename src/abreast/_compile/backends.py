@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Interpreter
 
 from abreast import _torch
+from abreast._compile import lowerings, ranges
 from abreast._compile.guards import sharing_of
 from abreast._compile.obstacles import Obstacle
 from abreast._explain.report import warn_once
+from abreast._ops.op import Op
 from abreast._state import seeds
 
 #: Takes a graph's inputs, and gives its outputs.
@@ -59,6 +61,21 @@ def can_compile(devices: set[torch.device]) -> bool:
     return True
 
 
+class _Rewriter(Interpreter):
+    def __init__(self, graph: GraphModule) -> None:
+        super().__init__(graph)
+        self._checks = ranges.Checks()
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return lowerings.run(self._checks.before(Op(target, args, dict(kwargs))))
+
+
+def _for_inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> GraphModule:
+    if not any(lowerings.covers(node.target) or ranges.covers(node.target) for node in graph.graph.nodes):
+        return graph
+    return _torch.trace_graph(_Rewriter(graph).run, inputs)
+
+
 class Compiler:
     """Compiles the graphs of the function `name`. One that is recorded again, as after loading state, is kept."""
 
@@ -96,6 +113,7 @@ class Compiler:
         timer.start()
         try:
             with torch.no_grad(), _torch.no_autocast():
-                return _torch.compile_graph(graph, [x.detach() for x in inputs], **options)
+                inputs = [x.detach() for x in inputs]
+                return _torch.compile_graph(_for_inductor(graph, inputs), inputs, **options)
         finally:
             timer.cancel()

@@ -65,6 +65,23 @@ def record_graph(function: Callable[[], Sequence[torch.Tensor]]) -> torch.fx.Gra
     return make_fx(lambda: function(), _error_on_data_dependent_ops=False)()
 
 
+def trace_graph(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+    """The operators that `function` runs on tensors like `inputs`, but without data."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph = make_fx(lambda *inputs: function(*inputs), tracing_mode="fake")(*inputs)
+    for node in graph.graph.nodes:
+        node.meta.clear()  # The compiler would take up these fake tensors, and not its own.
+    return graph
+
+
+def stored(tensor: torch.Tensor) -> torch.Tensor:
+    """In a graph for Inductor: compute `tensor` once, and not again inside each loop that reads it."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order(tensor, torch.empty_like(tensor).stride())
+
+
 def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor], **options: Any) -> Callable[..., Any]:
     """`graph` compiled by Inductor for inputs like these, or read from Inductor's cache on disk."""
     from torch._inductor import standalone_compile
