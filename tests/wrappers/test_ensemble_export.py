@@ -20,7 +20,10 @@ from helpers.members import Model, loop, mlp
 from helpers.twins import assert_same
 from helpers.users import small_bert
 
-pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
+    pytest.mark.filterwarnings("ignore:The given buffer is not writable"),  # From `torch.export.load` in torch 2.11.
+]
 
 N, EXAMPLE = 3, 6
 BATCHES = (1, 2, N, 9)

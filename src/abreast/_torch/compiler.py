@@ -10,6 +10,8 @@ import torch
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from abreast._torch.inductor import writes_after_reads
+
 _guards: Any = torch._C._dynamo.guards
 
 #: A number that changes whenever the dict is written to.
@@ -87,7 +89,8 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor], *
     from torch._inductor import standalone_compile
 
     patches = {"config_patches": options}
-    return standalone_compile(graph, list(inputs), dynamic_shapes="from_example_inputs", options=patches)
+    with writes_after_reads():
+        return standalone_compile(graph, list(inputs), dynamic_shapes="from_example_inputs", options=patches)
 
 
 def has_cpp_compiler() -> bool:

@@ -1,0 +1,37 @@
+"""Repairs of Inductor, which last for one compilation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def writes_after_reads() -> Iterator[None]:
+    """In torch 2.11, a CPU loop that is reshaped for a fusion forgets which readers its write must wait for.
+
+    An optimizer then steps a weight before the backward pass has read it. At a small rate, no trial would notice.
+    """
+    if torch.__version__ >= "2.13":
+        yield
+        return
+    from torch._inductor import dependencies, scheduler
+
+    kind: Any = scheduler.SchedulerNode
+    stock = kind.recompute_size_and_body
+
+    def reshape(node: Any, *args: Any, **kwargs: Any) -> None:
+        order = [dep for dep in node.read_writes.reads if isinstance(dep, (dependencies.WeakDep, dependencies.StarDep))]
+        stock(node, *args, **kwargs)
+        for dep in order:
+            node.add_fake_dep(dep)
+        node.update_mutated_names(node.mutation_renames)
+
+    kind.recompute_size_and_body = reshape
+    try:
+        yield
+    finally:
+        kind.recompute_size_and_body = stock
