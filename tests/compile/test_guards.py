@@ -281,3 +281,46 @@ def test_loaded_state_does_not_keep_the_old_alive():
     step(*batch())
     gc.collect()
     assert old() is None
+
+
+def test_an_argument_that_the_function_tells_to_require_a_gradient():
+    def attack(x):
+        x.requires_grad_()
+        x.sin().sum().backward()
+
+    compiled = abreast.compile(attack, backend="eager")
+    with counting_replays() as replays:
+        for _ in range(WARM_UP):
+            compiled(x := torch.randn(3))
+            assert x.requires_grad and torch.equal(x.grad, x.cos())
+    assert replays()
+
+
+def test_a_hook_on_an_argument_runs():
+    compiled = abreast.compile(lambda x: x.sum().backward(), backend="eager")
+    for _ in range(WARM_UP):
+        compiled(torch.ones(3, requires_grad=True))
+    (x := torch.ones(3, requires_grad=True)).register_hook(lambda grad: 2 * grad)
+    compiled(x)
+    assert_same(x.grad, torch.full((3,), 2.0))
+
+
+def test_a_leaf_beside_an_argument_with_a_graph():
+    compiled = abreast.compile(lambda x, y: (x.detach() * y).sum().backward(), backend="eager")
+    with counting_replays() as replays:
+        for _ in range(WARM_UP):
+            compiled(x := torch.randn(3, requires_grad=True) * 2, y := torch.ones(3, requires_grad=True))
+            assert_same(y.grad, x)
+    assert replays()
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x.unsqueeze_(0), lambda x: setattr(x, "data", x + 1), torch.Tensor.detach_]
+)
+def test_an_argument_whose_header_is_changed(change):
+    compiled = abreast.compile(lambda x: (change(x), x * 2)[1], backend="eager")
+    with slow_path_warnings() as caught:
+        for values in torch.randn(WARM_UP, 3):
+            x, twin = (values.clone().requires_grad_() * 1 for _ in range(2))
+            assert_same((compiled(x), x), (change(twin), twin * 2, twin)[1:])
+    assert len(caught) == 1 and "Do that to a clone" in str(caught[0].message)

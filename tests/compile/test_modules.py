@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast import DataParallel
@@ -144,3 +146,94 @@ def test_a_compiled_module_inside_a_wrapper(wrap):
     members, x = [mlp(4, 4, 2) for _ in range(2)], torch.randn(5, 4)
     model = wrap([abreast.compile(member, backend="eager") for member in members])
     assert_same(model(x), wrap(members)(x))
+
+
+def test_one_tensor_may_be_given_twice():
+    model = Model(lambda self, x, y: self.f(x) * y.sum(), f=mlp(4, 2))
+    assert run_twins(model, lambda model, x: probe(model(x, x)).backward()) == 1
+
+
+def with_features():
+    def forward(self, x):
+        features = self.second(early := self.first(x.tanh())).tanh()
+        return self.third(features + early).sin(), features, early
+
+    return Model(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4), third=nn.Linear(4, 2))
+
+
+def hooks_features(y, features, early):
+    features.register_hook(torch.tanh)
+    probe(y).backward()
+
+
+def retains_features(y, features, early):
+    early.retain_grad()
+    (probe(y) + features.square().sum()).backward()
+    return early.grad
+
+
+def differentiates_by_features(y, features, early):
+    return torch.autograd.grad(probe(y), [features, early])
+
+
+@pytest.mark.parametrize("ask", [hooks_features, retains_features, differentiates_by_features])
+@pytest.mark.parametrize("wrap", [lambda make: make(), ensemble, lambda make: DataParallel(make(), ["cpu"] * 2)])
+def test_a_result_has_the_gradient_of_those_that_were_computed_from_it(wrap, ask):
+    uses = iter([lambda y, *_: probe(y).backward()] * 2 * (WARM_UP - 1) + [ask] * 2)
+    assert run_twins(wrap(with_features), lambda model, x: next(uses)(*model(x)), steps=WARM_UP) == 1
+
+
+def test_an_argument_may_be_written_before_a_pass_that_was_not_recorded():
+    def use(model, x):
+        results = model(x)
+        x.mul_(2)
+        probe(results).backward()
+
+    assert run_twins(with_features(), use, steps=WARM_UP + 2) == 1
+
+
+def test_such_a_pass_raises_if_a_weight_has_changed():
+    model = abreast.compile(with_features(), backend="eager")
+    for _ in range(WARM_UP):
+        _, features, _ = model(torch.randn(5, 4))
+    with torch.no_grad():
+        model.first.bias.add_(1)
+    with pytest.raises(RuntimeError, match=r"shape \[4\] that it read has changed since. Run backward before"):
+        features.sum().backward()
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -torch.clamp(grad, max=1) * (ctx.scale if isinstance(ctx.scale, float) else 1), None
+
+
+def test_a_backward_function_of_tensors_and_constants_is_replayed():
+    assert run_twins(Model(lambda self, x: Reverse.apply(self.f(x), 0.5), f=mlp(4, 2)), once) == 1
+
+
+def test_a_hook_with_an_effect_sees_each_true_gradient_and_no_other():
+    def forward(self, x):
+        (y := self.f(x)).register_hook(lambda grad: self.log.append(grad))
+        return y.sin()
+
+    def use(model, x):
+        once(model, x)
+        return model.log
+
+    model = Model(forward, f=mlp(4, 2))
+    model.log = []
+    with slow_path_warnings() as caught:
+        assert run_twins(model, use) == 0
+    assert len(caught) == 1 and "backward pass runs <lambda>" in str(caught[0].message)
+
+
+def test_a_call_inside_a_checkpoint_runs_eagerly():
+    with slow_path_warnings() as caught:
+        assert run_twins(dropping(), lambda model, x: once(partial(checkpoint, model, use_reentrant=False), x)) == 0
+    assert len(caught) == 1 and "Put the checkpoint, or the hooks, inside" in str(caught[0].message)

@@ -39,13 +39,16 @@ def draws_twice(run, x):
 
 
 CAUSES = {
-    "branch": (lambda run, x: x if x.sum() > 0 else -x, "value reaches Python. Use torch.where"),
+    "branch": (lambda run, x: x if run.model(x).sum() > 0 else -x, "value reaches Python. Use torch.where"),
     "item": (lambda run, x: x * x.max().item(), "value reaches Python"),
     "tolist": (lambda run, x: x * x.tolist()[0][0], "value reaches Python"),
     "mapped tolist": (lambda run, x: x * next(map(torch.Tensor.tolist, [x]))[0][0], "value reaches Python"),
     "tensor of tensors": (lambda run, x: x * torch.tensor([x[0, 0]]), "tensors in a list. Use torch.stack"),
     "mask": (lambda run, x: x * x[x > 0].sum(), "depends on a tensor's values. Keep the shape fixed"),
-    "distribution": (lambda run, x: Normal(x, 1, validate_args=True).rsample(), "Pass validate_args=False"),
+    "distribution": (
+        lambda run, x: Normal(run.model(x)[:, :1] + x, 1, validate_args=True).rsample(),
+        "Pass validate_args=False",
+    ),
     "numpy": (lambda run, x: torch.from_numpy(np.tanh(x.numpy())), "to NumPy"),
     "random": (lambda run, x: x * random.random(), "Draw from torch's default generator"),
     "numpy.random": (lambda run, x: x * np.random.rand(), "generator of Python or NumPy"),

@@ -25,8 +25,9 @@ WARM_UP = 6
 @contextmanager
 def counting_replays():
     """Yields a function that gives how many calls have been replayed in the block."""
-    with mock.patch.object(Case, "replay", autospec=True, side_effect=Case.replay) as replay:
-        yield lambda: replay.call_count
+    calls, replay = [], Case.replay
+    with mock.patch.object(Case, "replay", lambda *args: calls.append(None) or replay(*args)):
+        yield calls.__len__
 
 
 def batch(rows=5):

@@ -11,6 +11,7 @@ from torch import nn
 
 import abreast
 
+from helpers.steps import WARM_UP
 from helpers.twins import sim
 
 MEMBERS = 3
@@ -226,7 +227,7 @@ class Subject:
     wrapped: Callable
     #: The same for each meaning that the manual allows. The wrapper must equal one of them.
     twins: list[Callable]
-    #: Whether the `Work` of the wrapper, beside the twin's, was spread or fused.
+    #: Whether the `Work` of the wrapper, beside the twin's, was spread, fused or replayed.
     parallel: Callable
     device: str = "cpu"
     #: The arguments' axes before [ROWS, WIDTH].
@@ -238,6 +239,10 @@ class Subject:
     backwards: Callable | None = None
     #: For a loop, the twin whose members get no views of the arguments of `each`.
     without_views: Callable | None = None
+    #: How often the caller runs, each time on new arguments and after a step of descent.
+    rounds: int = 1
+    #: What is done to the caller, as a function of `x` and `y`.
+    around_caller: Callable = lambda caller: caller
 
 
 def _simulated():
@@ -289,6 +294,25 @@ def _around_an_ensemble(wrap, is_spread, **options):
     return replace(fused, parallel=lambda ours, plain: fused.parallel(ours, plain) and is_spread(ours, plain))
 
 
+_compile = partial(abreast.compile, backend="eager")
+
+
+def _compiled(name, kind, wrap, device="cpu", **options):
+    """Subjects whose calls are compiled, and whose whole caller is. The twin is the same wrapper, run eagerly."""
+    eager = partial(kind, wrap=wrap)
+    calls = Subject(
+        partial(kind, wrap=lambda net: _compile(wrap(net))),
+        [eager],
+        lambda ours, plain: ours.replays > 0,
+        device,
+        longest=3,
+        rounds=WARM_UP + 1,
+        **options,
+    )
+    steps = replace(calls, wrapped=partial(eager), around_caller=_compile)
+    return {f"compile-{name}": calls, f"compile_step-{name}": steps}
+
+
 _STAGES = {"": "sim:0", "second": "sim:1", "norm": "sim:1", "third": "sim:2"}
 _SCATTERED = {"first": "sim:2", "second": "sim:0", "second.bias": "sim:1", "": "sim:1"}
 
@@ -314,6 +338,16 @@ SUBJECTS = {
     "call_each": _stacked(WeightSets, WeightSets),
     "call_each-each": _stacked(WeightSets, WeightSets, leading=(MEMBERS,)),
 }
+
+COMPILED = {
+    **_compiled("plain", Single, lambda net: net),
+    **_compiled("Ensemble", Fused, lambda ensemble: ensemble),
+    **_compiled("Ensemble-each", Fused, lambda ensemble: ensemble, leading=(MEMBERS,)),
+    **_compiled("DataParallel", Single, partial(abreast.DataParallel, device_ids=sim(2)), "sim:0"),
+    **_compiled("ModelParallel", Single, partial(abreast.ModelParallel, plan=_STAGES), "sim:0"),
+    **_compiled("DataParallel(Ensemble)", Fused, partial(abreast.DataParallel, device_ids=sim(2)), "sim:0"),
+}
+SUBJECTS |= COMPILED
 
 #: For each of two ranks, which have 4 and 3 of the rows.
 ON_RANKS = Subject(

@@ -8,6 +8,9 @@ state, or abreast itself must raise or warn. A failure is shrunk, and printed as
     python tests/programs DataParallel --file program.py  # one that was printed, and perhaps edited
     python tests/programs DataParallel-ranks              # on two gloo ranks, which no wildcard selects
 
+The subjects named compile-* have the model compiled, and those named compile_step-* the whole caller. Their twin is the
+same wrapper run eagerly, and a program runs for several rounds, so that it is replayed.
+
 Backward runs on one thread and the programs draw no random numbers, so this shows neither races nor wrong draws.
 """
 
@@ -15,7 +18,7 @@ import pytest
 import torch
 from programs import statements
 from programs.generator import generate, shrink, source
-from programs.subjects import SUBJECTS, Single, Subject
+from programs.subjects import COMPILED, SUBJECTS, Single, Subject
 from programs.survey import Survey, on_two_ranks, survey_on_a_rank
 from programs.verdicts import judge
 
@@ -26,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 QUICK = range(32)
 LONG = [range(start, start + 250) for start in range(QUICK.stop, 1000, 250)]
 
-#: Of the programs that PyTorch accepts, the least shares that are equal, and that are also spread or fused.
+#: Of the programs that PyTorch accepts, the least shares that are equal, and that are also spread, fused or replayed.
 FLOORS = {
     "DataParallel": (0.75, 0.65),
     "ModelParallel": (0.75, 0.7),
@@ -35,6 +38,8 @@ FLOORS = {
     "call_each": (0.8, 0.3),
     "DataParallel(Ensemble)": (0.8, 0.45),
     "ModelParallel(Ensemble)": (0.8, 0.45),
+    "compile": (0.9, 0.4),
+    "compile_step": (0.9, 0.4),
 }
 
 
@@ -48,9 +53,21 @@ def check(survey):
     assert survey.counts["parallel"] >= parallel * accepted, survey.summary()
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", [name for name in SUBJECTS if name not in COMPILED])
 @pytest.mark.parametrize("seeds", [QUICK, *(pytest.param(seeds, marks=pytest.mark.sweep) for seeds in LONG)], ids=str)
 def test_a_wrapper_equals_its_twin(name, seeds):
+    check(Survey(name, SUBJECTS[name], seeds))
+
+
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    [
+        *((name, range(8)) for name in ("compile-Ensemble", "compile_step-plain")),
+        *(pytest.param(name, range(8, 158), marks=pytest.mark.sweep) for name in COMPILED),
+    ],
+    ids=str,
+)
+def test_a_compiled_call_equals_the_eager_one(name, seeds):
     check(Survey(name, SUBJECTS[name], seeds))
 
 

@@ -21,6 +21,8 @@ from torch.utils.checkpoint import checkpoint
 import abreast
 from abreast._explain import report
 
+from helpers.steps import counting_replays
+
 SOURCE = str(Path(abreast.__file__).parent)
 FILE = "<program>"
 #: As a share of the tensor's largest element, or of 1.
@@ -36,6 +38,8 @@ class Work:
     #: Whether it has changed the history of an argument, and whether it has begun while it was under way.
     wrote_argument: bool = False
     nested: bool = False
+    #: How many compiled calls the last round has replayed.
+    replays: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ def _snapshot(value):
 
 def _run(text, build, subject):
     """All that can be seen after the program, by name, and the work that it took."""
-    names, work, seen, running = dict(vars(parts)), Work(), [], []
+    names, work, running, found = dict(vars(parts)), Work(), [], {}
     linecache.cache[FILE] = (len(text), None, text.splitlines(keepends=True), FILE)
     exec(compile(text, FILE, "exec"), names)
 
@@ -72,6 +76,14 @@ def _run(text, build, subject):
                 running.pop()
                 work.wrote_argument |= before != (x.grad_fn, y.grad_fn)
 
+    if subject.rounds > 1:  # To count its runs would be a side effect, which is not replayed.
+        Model.forward = names["forward"]
+
+    def caller(x, y):
+        seen = []
+        names["caller"](model, x, y, lambda *values: seen.extend(map(_snapshot, values)))
+        return seen
+
     def make(seed):
         net = Model(seed)
         names.get("prepare", id)(net)
@@ -79,16 +91,19 @@ def _run(text, build, subject):
 
     model = build(make)
     torch.manual_seed(100)
-    x, y = (
-        torch.randn(*subject.leading, parts.ROWS, parts.WIDTH).to(subject.device).requires_grad_() for _ in range(2)
-    )
-    with subject.meter() as meter:
-        names["caller"](model, x, y, lambda *values: seen.extend(map(_snapshot, values)))
-    work.flops = meter.flops if meter else Counter()
-    found = {f"seen[{index}]": value for index, value in enumerate(seen)}
-    found |= {"x": x, "y": y, "x.grad": x.grad, "y.grad": y.grad}
-    found |= model.state(sorted(set(re.findall(r"\b(?:kept|caught|retained)\d+", text))))
-    return {name: _snapshot(value) for name, value in found.items()}, work
+    call = subject.around_caller(caller) if build is subject.wrapped else caller
+    for turn in range(subject.rounds):
+        if turn:
+            parts.descend(model)
+        shape = *subject.leading, parts.ROWS, parts.WIDTH
+        x, y = (torch.randn(shape).to(subject.device).requires_grad_() for _ in range(2))
+        with subject.meter() as meter, counting_replays() as replays:
+            now = {f"seen[{index}]": value for index, value in enumerate(call(x, y))}
+        work.flops, work.replays = meter.flops if meter else Counter(), replays()
+        now |= {"x": x, "y": y, "x.grad": x.grad, "y.grad": y.grad}
+        now |= model.state(sorted(set(re.findall(r"\b(?:kept|caught|retained)\d+", text))))
+        found |= {f"round {turn}: " * bool(turn) + name: _snapshot(value) for name, value in now.items()}
+    return found, work
 
 
 def _difference(ours, plain):
@@ -113,7 +128,7 @@ def _compare(ours, plain):
         where = [int(i) for i in torch.unravel_index((ours - plain).abs().argmax(), ours.shape)]
         ours, plain = ours[tuple(where)].item(), plain[tuple(where)].item()
     ours, plain = (f"{x.dtype} {list(x.shape)}" if isinstance(x, torch.Tensor) else x for x in (ours, plain))
-    detail = f"{name}{where} is {ours}, and should be {plain}. Wrong: {', '.join(wrong)}"
+    detail = f"{name}{where} is {ours}, and should be {plain}. Wrong: {', '.join(list(wrong)[:20])}"
     return Verdict("failed", f"{what} {wrong[name]}", detail)
 
 
@@ -186,6 +201,13 @@ def _is_allowed(found, text, subject):
     return False
 
 
+def _is_ambiguous(twin, text, subject):
+    """Whether it has several rounds, each of which may take either of the values that `_is_allowed` accepts."""
+    with parts.saving_copies():
+        other = _twin(text, subject.twins[0], subject) if subject.rounds > 1 else None
+    return other is not None and _compare(other[0], twin[0]) is not None
+
+
 def _is_an_effect_of_looping(found, twin, text, subject):
     """Whether the twin's answer comes from how the loop is written, where a lone member would have another.
 
@@ -225,7 +247,7 @@ def judge(text, subject):
         else:
             if (failure := _compare(found, twin[0])) is None or _is_allowed(found, text, subject):
                 return Verdict("equal", parallel=subject.parallel(work, twin[1]))
-            if _is_an_effect_of_looping(found, twin, text, subject):
+            if _is_an_effect_of_looping(found, twin, text, subject) or _is_ambiguous(twin, text, subject):
                 return Verdict("skipped")
         if warned:
             return Verdict("warned", detail=warned[0])

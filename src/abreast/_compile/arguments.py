@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+import weakref
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class Arguments:
                     self._add(value)
         if len(set(map(id, self.tensors))) < len(self.tensors):  # One tensor that is given twice is one input.
             self.structure.append([[id(x) for x in self.tensors].index(id(x)) for x in self.tensors])
+            self.tensors = list({id(x): x for x in self.tensors}.values())
 
     def _add(self, value: Any) -> None:
         self.values.append(value)
@@ -70,18 +72,32 @@ class Signature:
     """Tells whether other arguments can take the place of these, which it does not keep alive.
 
     A tensor that the function also reaches in another way, as `known` says by id, must be the very same.
+    `on_death` is called when an object among them, such as a model, is freed.
     """
 
-    def __init__(self, arguments: Arguments, known: Container[int]) -> None:
-        self._structure, self._objects = arguments.structure, arguments.objects  # The objects keep their ids in use.
+    def __init__(self, arguments: Arguments, known: Container[int], on_death: Callable[[Any], None]) -> None:
+        self._structure = arguments.structure
+        # The id of an object is its own only while it lives.
+        self._kept = [x for x in arguments.objects if not type(x).__weakrefoffset__]
+        self._watched = [weakref.ref(x, on_death) for x in arguments.objects if type(x).__weakrefoffset__]
         self._are_alike = _torch.tensor_check(arguments.tensors)
         self._pinned = [(i, x) for i, x in enumerate(arguments.tensors) if id(x) in known]
-        self._tracked = [(i, x.is_leaf) for i, x in enumerate(arguments.tensors) if x.requires_grad]
+        self._tracked = [(i, _tracking(x)) for i, x in enumerate(arguments.tensors) if x.requires_grad]
+
+    def is_dead(self) -> bool:
+        return any(reference() is None for reference in self._watched)
 
     def fits(self, arguments: Arguments) -> bool:
         tensors = arguments.tensors
         if arguments.structure != self._structure or not self._are_alike(*tensors):
             return False
+        if self._watched and self.is_dead():
+            return False
         if self._pinned and any(tensors[i] is not tensor for i, tensor in self._pinned):
             return False
-        return not self._tracked or all(tensors[i].is_leaf == is_leaf for i, is_leaf in self._tracked)
+        return not self._tracked or all(_tracking(tensors[i]) == tracking for i, tracking in self._tracked)
+
+
+def _tracking(x: Tensor) -> tuple[bool, list[Any]]:
+    """A recorded backward pass has run the hooks of a leaf. It never goes into any other."""
+    return x.is_leaf, _torch.hooks_of(x) if x.is_leaf else []

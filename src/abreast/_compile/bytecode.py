@@ -72,6 +72,12 @@ def reflects(code: CodeType) -> bool:
     return not set(_REFLECTION).isdisjoint(_WITH_FIXED_NAME.sub("", " ".join(words)).split())
 
 
+def catches(code: CodeType) -> bool:
+    """Whether it has an `except` clause. Python 3.10 does not tell that from a `finally`."""
+    words = " ".join(each.opname for each in _instructions(code))
+    return any(sign in words for sign in ("CHECK_EXC_MATCH", "PUSH_EXC_INFO POP_TOP", "SETUP_FINALLY"))
+
+
 @lru_cache(maxsize=256)
 def cuts_of(code: CodeType) -> frozenset[int]:
     """The offsets of the statements that are inside no loop, `with` or `try`."""
@@ -142,7 +148,7 @@ def at_each_cut(code: CodeType | None, reached: Callable[[FrameType], None]) -> 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:
         if event == "line" and frame.f_lasti in cuts:
             reached(frame)
-        return on_line
+        return frame.f_trace  # To name itself would make a cycle, which would keep the arguments.
 
     def on_call(frame: FrameType, *_: Any) -> Any:
         return on_line if waiting and frame.f_code is waiting[0] and waiting.pop() else None

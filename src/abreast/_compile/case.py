@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -16,10 +16,11 @@ from abreast._compile.backends import Compiler
 from abreast._compile.bytecode import Tail, run_head
 from abreast._compile.dry_run import DryRun
 from abreast._compile.gradients import DifferentiableProgram
-from abreast._compile.guards import SETTINGS, Guards
+from abreast._compile.guards import Guards
 from abreast._compile.observer import Point
 from abreast._compile.obstacles import Obstacle
 from abreast._compile.program import Given, Program
+from abreast._compile.reruns import changed_since_the_call
 from abreast._compile.results import Result
 from abreast._compile.trial import Trial
 from abreast._explain.report import warn_once
@@ -36,9 +37,11 @@ class Case:
     It runs eagerly until `prepare` has set `program`. If `cut` has an obstacle and no `tail`, it always does.
     """
 
-    def __init__(self, function: Any, guards: Guards, arguments: Arguments, unused: Container[Any]) -> None:
+    def __init__(
+        self, function: Any, guards: Guards, arguments: Arguments, unused: Container[Any], on_death: Callable[..., None]
+    ) -> None:
         self._function, self.guards, self.unused = function, guards, unused
-        self.signature = Signature(arguments, guards.objects)
+        self.signature = Signature(arguments, guards.objects, on_death)
         given = Given(guards, arguments)
         self._has_grads = list(map(type, given.grads))
         self.program: Program | None = None
@@ -47,6 +50,8 @@ class Case:
         self.is_eager = False
         #: The statements at which it could be cut, and the function's end.
         self.points: list[Point] = []
+        #: Those of its branches on data. Until there is a program, nothing tells whether a call will have the same.
+        self.outcomes: list[bool] = []
         self._cut = 0
         self._tail: Tail | None = None
         # The ways that have yet to be tried, each with whether to measure the effect of rounding first.
@@ -64,14 +69,16 @@ class Case:
 
     def cut_before(self, obstacle: Obstacle, offset: int) -> None:
         """Replay only what comes before `offset`, if that is most of the work, and else nothing."""
-        *points, end = self.points
-        point = next((point for point in reversed(points) if point.offset <= offset), None)
+        point = next((point for point in reversed(self.points[:-1]) if point.offset <= offset), None)
         self.obstacle, self.is_eager, self._tail = obstacle, True, None
-        if point is not None and point.backward_passes == end.backward_passes and point.operators:
-            # An optimizer that is not recorded runs many operators, which are cheap beside the model's.
-            is_mostly_head = 2 * point.operators > end.operators or point.backward_passes > 0
-            self.is_eager = not is_mostly_head
-            self._cut, self._tail = point.offset, Tail(self._function, point.offset) if is_mostly_head else None
+        if point is not None and self.can_be_cut_at(point):
+            self.is_eager, self._cut, self._tail = False, point.offset, Tail(self._function, point.offset)
+
+    def can_be_cut_at(self, point: Point) -> bool:
+        end = self.points[-1]
+        # An optimizer that is not recorded runs many operators, which are cheap beside the model's.
+        is_mostly_head = 2 * point.operators > end.operators or point.backward_passes > 0
+        return is_mostly_head and point.backward_passes == end.backward_passes and point.operators > 0
 
     @property
     def cut(self) -> int:
@@ -79,16 +86,20 @@ class Case:
         return self.points[-1].offset if self._tail is None else self._cut
 
     @property
+    def point(self) -> Point:
+        return next(point for point in self.points if point.offset == self.cut)
+
+    @property
     def is_slow(self) -> bool:
         """Whether the user should hear of the obstacle: it keeps a step or more from being replayed."""
-        cut = next(point for point in self.points if point.offset == self.cut)
-        misses_step = cut.optimizers < self.points[-1].optimizers
-        return self.is_eager or misses_step
+        return self.is_eager or self.point.optimizers < self.points[-1].optimizers
 
     def given(self, arguments: Arguments) -> Given | None:
-        """None unless the same tensors have a gradient as had when the function was seen."""
+        """None unless the same tensors have a gradient as had when the function was seen, and the branches are its."""
         given = Given(self.guards, arguments)
-        return given if list(map(type, given.grads)) == self._has_grads else None
+        if list(map(type, given.grads)) != self._has_grads:
+            return None
+        return given if self.program is None or self.program.takes_its_branches(given) else None
 
     def replay(self, program: Program, given: Given, pool: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
         result = program(given, pool, partial(self._rerun, args, kwargs))
@@ -102,10 +113,10 @@ class Case:
             return True
         if not isinstance(self.program, DifferentiableProgram) or (wanted := self.program.backward.wanted) is None:
             return False
-        self.program, self._trials, self._used = None, None, wanted
+        self.program, self._trials, self._used = None, None, None if isinstance(wanted, str) else wanted
         self._changes_of_use += 1
-        if not wanted or self._changes_of_use > 2:
-            how = "in changing ways" if wanted else "with create_graph=True"
+        if isinstance(wanted, str) or self._changes_of_use > 2:
+            how = wanted if isinstance(wanted, str) else "in changing ways"
             self.cut_before(Obstacle(f"the caller differentiates its results {how}", "step"), 0)
         return True
 
@@ -121,11 +132,8 @@ class Case:
     def _rerun(self, args: Args, kwargs: Kwargs, others: dict[int, Tensor]) -> list[Tensor]:
         """For a backward pass that was not recorded."""
         with self.guards.settings():
-            if (change := self.guards.change(rebinding=False)) and change.place is not SETTINGS:
-                raise RuntimeError(
-                    f"This backward pass needs the compiled call to run again, but {change.place.name} has changed "
-                    "since. Run backward before that change, or compile the whole step with abreast.compile."
-                )
+            if change := self.guards.change_in_state(rebinding=False):
+                raise changed_since_the_call(change.place.name)
             args, kwargs = map_tree(lambda x: others.get(id(x), x), (args, kwargs))
             return self._result(Arguments(args, kwargs, self.unused), self._head(args, kwargs)).tensors
 
@@ -153,7 +161,7 @@ class Case:
         args, kwargs = map_tree(lambda x: leaves.get(id(x), x), (args, kwargs)) if leaves else (args, kwargs)
         given = Given(self.guards, Arguments(args, kwargs, self.unused))
         code = self._function.__code__ if isinstance(self._function, FunctionType) else None
-        dry_run = DryRun(self.guards, given, code, self._used)
+        dry_run = DryRun(self.guards, given, code, self._used, self.outcomes[: self.point.branches])
         try:
             program = dry_run.record(partial(self._head, args, kwargs))
             if program.assigns_grad_of([i for i, x in enumerate(given.leaves) if any(x is y for y in leaves.values())]):
@@ -161,7 +169,7 @@ class Case:
         except Exception as error:  # If the error is the user's own, the eager call raises it again.
             obstacle = dry_run.recorder.obstacle or error
             if not isinstance(obstacle, Obstacle):
-                obstacle = Obstacle(f"recording it raised {type(error).__name__}: {error}")
+                obstacle = Obstacle(f"recording it raised {type(error).__name__}: {_first_line(error)}")
             self.cut_before(obstacle.with_traceback(None), min(dry_run.recorder.offset, self.cut - 1))
             return None
         if self._trials is None:
@@ -187,7 +195,7 @@ class Case:
             self.cut_before(obstacle.with_traceback(None), 0)
             return None
         except Exception as error:
-            self._give_up(way, f"raised {type(error).__name__}: {str(error).strip().splitlines()[0][:200]}")
+            self._give_up(way, f"raised {type(error).__name__}: {_first_line(error)}")
             return None
 
         def compare(value: Any) -> None:
@@ -205,6 +213,10 @@ class Case:
             warn_once(f"abreast.compile will not use its {_WAYS[way]}, which {what}. The step is right, but slower.")
         else:
             self.cut_before(Obstacle(f"its {_WAYS[way]} {what}"), 0)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
 
 
 class _Returned(Exception):

@@ -14,6 +14,8 @@ from torch.fx import GraphModule, Node
 from abreast import _torch
 from abreast._autograd import graph as autograd_graph
 from abreast._compile import gradients, graphs
+from abreast._compile.backward_code import only_plain_backward_code
+from abreast._compile.branches import condition_at
 from abreast._compile.gradients import Backward, DifferentiableProgram
 from abreast._compile.guards import Guards
 from abreast._compile.obstacles import Obstacle
@@ -28,32 +30,39 @@ class DryRun:
     """`given` must have no tensor with a graph among its arguments, or the recorded backward pass would go on into it.
 
     `used` are the positions of the results that the caller's backward pass is expected to start from, if that is known.
+    `outcomes` are those of the branches that the function was seen to take.
     """
 
-    def __init__(self, guards: Guards, given: Given, code: CodeType | None, used: list[int] | None) -> None:
-        self._guards, self._given, self._used = guards, given, used
+    def __init__(
+        self, guards: Guards, given: Given, code: CodeType | None, used: list[int] | None, outcomes: list[bool]
+    ) -> None:
+        self._guards, self._given, self._used, self._outcomes = guards, given, used, outcomes
         self._undo = Undo(given.leaves, {tensor.device for tensor in given.tensors})
-        self.recorder = Recorder(given.tensors, self._undo, code)
+        self.recorder = Recorder(given.tensors, self._undo, code, outcomes)
         self._tracked: list[int] = []
 
     def record(self, head: Callable[[], Any]) -> Program:
         """Raises an `Obstacle` if `head` cannot be replayed."""
         recorder, given = self.recorder, self._given
         versions = list(map(_torch.version, given.tensors))
+        untracked = [i for i, leaf in enumerate(given.leaves) if not leaf.requires_grad]
         with self._undo:
-            recorded = recorder.record(lambda: self._outputs(head()))
+            recorded = recorder.record(lambda: self._outputs(head()) + recorder.conditions)
             uncounted = {i for i in recorder.written if _torch.version(given.tensors[i]) == versions[i]}
             program = (DifferentiableProgram if self._tracked else Program)(recorder, self._guards, given)
             program.note_outputs(self._result, self._first, given, recorder.positions)
+            program.marked = [i for i in untracked if given.leaves[i].requires_grad]
         if change := self._guards.change(rebinding=False):
             raise Obstacle(f"it changes {change.place.name}", "effect", change.place.where)
         nodes: list[Node] = list(recorded.graph.nodes)
         outputs: list[Node] = list(cast(Any, nodes[-1].args[0]))
-
-        def position_of(node: Node) -> int:
-            return recorder.positions[id(operator.attrgetter(str(node.target))(recorded))]
-
-        count = len(self._first)
+        held = {node: operator.attrgetter(str(node.target))(recorded) for node in nodes if node.op == "get_attr"}
+        position_of = {node: recorder.positions[id(tensor)] for node, tensor in held.items()}.__getitem__
+        for name in {str(node.target) for node in held}:  # A graph is a cycle, which would keep the batch for long.
+            delattr(recorded, name)
+        count, end = len(self._first), len(outputs) - len(self._outcomes)
+        program.conditions = [condition_at(*x, position_of) for x in zip(outputs[end:], self._outcomes, strict=True)]
+        del outputs[end:]
         if isinstance(program, DifferentiableProgram):
             middle = nodes.index(outputs[count])
             second, sources = graphs.extract(nodes[middle + 1 :], outputs[count + 1 :], position_of)
@@ -85,7 +94,8 @@ class DryRun:
             raise Obstacle("it returns two views of one tensor, with gradients")
         if not targets or any(map(_torch.has_hooks, targets)):
             raise Obstacle("its results lead to a gradient hook, to a subset of members, or to no weight or argument")
-        self._used = self._used or [self._tracked[i] for i in gradients.last_among(tracked)]
+        self._upstream = gradients.upstream_among(dict(zip(self._tracked, tracked, strict=True)))
+        self._used = self._used or [i for i in self._tracked if not any(i in x for x in self._upstream.values())]
         roots, generator = [tensors[position] for position in self._used], torch.Generator().manual_seed(0)
         with _torch.no_dispatch_modes(), _torch.no_interception():
             noise = [torch.randn(x.shape, generator=generator, device="cpu") for x in roots]
@@ -95,7 +105,7 @@ class DryRun:
             recorder.add(seed)
         mark = torch.empty(0, device="cpu")
         recorder.begin_gradients()
-        with _torch.no_autocast():
+        with _torch.no_autocast(), only_plain_backward_code(self._guards.codes):
             found = torch.autograd.grad(roots, targets, self._seeds, allow_unused=True)
         if any(absence.recorded_members(leaf) is not None for leaf in targets):
             raise Obstacle("the caller differentiates a subset of the members")
@@ -106,6 +116,7 @@ class DryRun:
     def _backward(self, graph: GraphModule, inputs: Sequence[int | Node], outputs: list[Node]) -> Backward:
         recorder, first_seed = self.recorder, self._first_seed
         saved = {node: position for position, node in enumerate(outputs)}
+        arguments = {recorder.positions[id(x)] for x in self._given.arguments.tensors}
 
         def source(x: int | Node) -> int:
             if isinstance(x, Node):
@@ -117,11 +128,13 @@ class DryRun:
             graph,
             self._tracked,
             self._used or [],
+            self._upstream,
             list(map(source, inputs)),
             self._targets,
             list(self._grads),
             self._seeds,
             list(self._grads.values()),
             sorted(recorder.written - recorder.statistics),
+            [at for at in arguments if at >= len(self._guards.tensors) and at not in recorder.written],
             recorder.draws,
         )

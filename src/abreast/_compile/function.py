@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import islice
@@ -18,8 +19,10 @@ from abreast import _torch
 from abreast._compile import observer
 from abreast._compile.arguments import Arguments
 from abreast._compile.backends import Compiler
+from abreast._compile.branches import MOST_BRANCHES, Branches, OtherBranch
 from abreast._compile.bytecode import names_between, parameters_of
 from abreast._compile.case import Args, Case, Kwargs
+from abreast._compile.changes import Changes
 from abreast._compile.guards import Guards
 from abreast._compile.observer import Observer, Point
 from abreast._compile.obstacles import Obstacle
@@ -66,6 +69,7 @@ class CompiledFunction(Closed):
         self._heads = {_END: _Head()}
         self._obstacle: Obstacle | None = None  # That of the last call, if it was observed.
         self._change = Place("an argument", None)  # Why that call had no case.
+        self._changes, self._other_branches = Changes(self._code), 0
         self._observed, self._pause, self._next_pause, self._has_warned = 0, 0, _PATIENCE, False
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -112,14 +116,16 @@ class CompiledFunction(Closed):
         return case.replay(case.program, given, pool, args, kwargs)
 
     def _find(self, args: Args, kwargs: Kwargs) -> tuple[Case | None, Any]:
-        arguments, unused, change = None, None, None
+        arguments, unused, change, unsure = None, None, None, None
         for case in tuple(self._cases):
             if arguments is None or case.unused != unused:
                 arguments, unused = Arguments(args, kwargs, case.unused), case.unused
             if not case.signature.fits(arguments):
                 continue
             if (found := case.guards.change()) is None:
-                if (given := case.given(arguments)) is not None:
+                if (given := case.given(arguments)) is not None and case.outcomes and case.program is None:
+                    unsure = unsure or (case, given)
+                elif given is not None:
                     if case is not self._cases[0]:
                         self._cases = [case, *(other for other in self._cases if other is not case)]
                     return case, given
@@ -127,7 +133,9 @@ class CompiledFunction(Closed):
                 self._cases = [other for other in self._cases if other is not case]
             change = change or found
         self._change = change.place if change else Place("the shape or the value of an argument", None)
-        return None, None
+        if change and not unsure:
+            self._changes.note(change)
+        return unsure or (None, None)
 
     def _call_eagerly(self, case: Case | None, args: Args, kwargs: Kwargs) -> Any:
         """Each such call brings the function a step nearer to being replayed, if it can be."""
@@ -135,27 +143,44 @@ class CompiledFunction(Closed):
             self._pause -= 1
             self._note(self._obstacle)
         elif case is not None and case.is_eager:
+            self._observed = 0
             self._report(case)
+        elif _torch.saved_tensor_hooks():  # The hooks must be given the very tensors that the eager call saves.
+            self._warn(Obstacle("it is called inside a checkpoint, or other hooks on saved tensors", "saving"))
         elif sys.getprofile() is None and _recording.acquire(blocking=False):  # A profiler could not be put back.
             try:
                 if case is None:
                     return self._observe(args, kwargs)
-                self._observed, result = 0, case.prepare(self._compiler, args, kwargs)
+                return self._prepare(case, args, kwargs)
             finally:
                 _recording.release()
-            self._report(case)
-            return result
         return self._function(*args, **kwargs)
 
-    def _guards(self, head: _Head, arguments: Arguments) -> Guards:
+    def _prepare(self, case: Case, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            result = case.prepare(self._compiler, args, kwargs)
+        except BaseException as error:  # One bad batch says nothing about the others.
+            self._cases = [other for other in self._cases if other is not case]
+            if not isinstance(error, OtherBranch):
+                raise
+            self._other_branches += 1
+        else:
+            self._report(case)
+            return result
+        return self._observe(args, kwargs)
+
+    def _reach(self, head: _Head, arguments: Arguments) -> Reach:
         place = Place("an argument", None)
         roots = [(self._function, Place("the function", None)), *((value, place) for value in arguments.objects)]
-        return Guards(Reach(Reads(head.ran.values()), roots, head.stepped))
+        reach = Reach(Reads(head.ran.values()), roots, head.stepped)
+        reach.let_go_of(arguments.objects)
+        return reach
 
     def _case_for(self, cut: int, args: Args, kwargs: Kwargs) -> tuple[Case, Arguments]:
         """The case as the call begins, should it be cut at `cut` and run only code that has run before."""
         arguments = Arguments(args, kwargs, unused := self._unused(cut, args, kwargs))
-        return Case(self._function, self._guards(self._heads[cut], arguments), arguments, unused), arguments
+        guards, on_death = Guards(self._reach(self._heads[cut], arguments)), functools.partial(_bury, weakref.ref(self))
+        return Case(self._function, guards, arguments, unused, on_death), arguments
 
     def _unused(self, cut: int, args: Args, kwargs: Kwargs) -> frozenset[Any]:
         """The positions and keywords of the arguments that nothing before `cut` mentions, such as a step number."""
@@ -172,20 +197,24 @@ class CompiledFunction(Closed):
         with _torch.no_dispatch_modes():
             cases = {cut: self._case_for(cut, args, kwargs) for cut in self._heads}
         whole, arguments = cases[_END]
-        seen = Observer(self._code, whole.guards, arguments.containers())
+        branches = Branches(MOST_BRANCHES if self._other_branches < _PATIENCE else 0)
+        seen = Observer(self._code, whole.guards, arguments, branches)
         result = seen.run(functools.partial(self._function, *args, **kwargs))
         whole.points = [*seen.points, seen.point()]
         if seen.obstacle is not None:
             whole.cut_before(seen.obstacle, _END)
-        head = self._head_until(next(point for point in whole.points if point.offset == whole.cut), seen)
+        self._changes.note_arguments(args, kwargs)
+        with _torch.no_dispatch_modes():
+            restless = None if whole.is_eager else self._cut_before_restless(whole, seen, args, kwargs)
+        head = self._head_until(whole.point, seen)
         is_known = self._learn(whole.cut, head) & self._learn(_END, self._head_until(whole.points[-1], seen))
         case, arguments = cases.get(whole.cut, cases[_END])
         with _torch.no_dispatch_modes():
             if is_known and case.guards.change(rebinding=False) is None:  # Leave out what only other calls have read.
-                case.narrow(self._guards(head, arguments))
-        case.points = whole.points
-        if obstacle := seen.obstacle:
-            case.cut_before(obstacle, _END)
+                case.narrow(Guards(self._reach(head, arguments)))
+        case.points, case.outcomes = whole.points, branches.outcomes
+        if obstacle := restless or seen.obstacle:
+            case.cut_before(obstacle, whole.cut if restless else _END)
         if is_known and case.guards.obstacle is not None and not case.is_eager:
             case.cut_before(obstacle := case.guards.obstacle, 0)
         if is_known:
@@ -196,6 +225,25 @@ class CompiledFunction(Closed):
         self._obstacle = obstacle
         self._count_observation()
         return result
+
+    def _cut_before_restless(self, case: Case, seen: Observer, args: Args, kwargs: Kwargs) -> Obstacle | None:
+        """If only the last lines read what keeps changing, as `if step % 100 == 0` does, they are the tail."""
+        found = None
+        for slot, (name, where) in self._changes.restless.items() if self._code else ():
+            for point in reversed(case.points[: case.points.index(case.point) + 1]):
+                if not case.can_be_cut_at(point):
+                    break
+                if slot[0] is None:
+                    is_read = slot[1] in names_between(self._code, 0, point.offset).variables
+                else:
+                    arguments = Arguments(args, kwargs, self._unused(point.offset, args, kwargs))
+                    is_read = self._reach(self._head_until(point, seen), arguments).has(slot)
+                if not is_read:
+                    if point.offset < case.cut:
+                        found = Obstacle(f"{name} is different at every call", "changing", where)
+                        case.cut_before(found, point.offset)
+                    break
+        return found
 
     def _head_until(self, point: Point, seen: Observer) -> _Head:
         ran = islice(seen.ran.items(), point.codes)
@@ -216,20 +264,28 @@ class CompiledFunction(Closed):
             self._observed, self._pause, self._next_pause = 0, self._next_pause, 2 * self._next_pause
             if self._obstacle is None or not self._has_warned:
                 name, where = self._change
+                if where is None:  # Then it is an argument, if any is restless.
+                    name, where = next(iter(self._changes.restless.values()), self._change)
                 self._obstacle = Obstacle(f"{name} is different at every call", "changing", where)
-                self._warn(self._obstacle, self.__name__)
+                self._warn(self._obstacle)
 
     def _report(self, case: Case) -> None:
         if case.obstacle is not None and case.is_slow:
-            self._warn(case.obstacle, self.__name__ if case.is_eager else f"the last lines of {self.__name__}")
+            self._warn(case.obstacle, "" if case.is_eager else "the last lines of ")
 
     def _note(self, obstacle: Obstacle | None) -> None:
         if obstacle is not None:
             note_fallback(self.__name__, f"was not replayed, {obstacle.explanation}", obstacle.where)
 
-    def _warn(self, obstacle: Obstacle, what: str) -> None:
+    def _warn(self, obstacle: Obstacle, part: str = "") -> None:
         self._note(obstacle)
         if not self._has_warned:
             self._has_warned = True
-            message = f"abreast.compile runs {what} eagerly, which is right but no faster, {obstacle.explanation}"
-            warn_once(message, obstacle.where)
+            message = f"abreast.compile runs {part}{self.__name__} eagerly, which is right but no faster, "
+            warn_once(message + obstacle.explanation, obstacle.where)
+
+
+def _bury(reference: weakref.ref[CompiledFunction], _: Any) -> None:
+    """Drop the cases of an argument that has been freed, as they keep its tensors."""
+    if (function := reference()) is not None:
+        function._cases = [case for case in function._cases if not case.signature.is_dead()]

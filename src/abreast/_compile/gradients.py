@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
@@ -12,17 +15,23 @@ from torch.fx import GraphModule
 
 from abreast import _torch
 from abreast._autograd import graph
+from abreast._autograd.parts import PART_OF, original_of
 from abreast._compile.backends import Runner
 from abreast._compile.program import Given, Program, Rerun
-from abreast._compile.undo import Undo
-from abreast._devices import CPU
-from abreast._state.seeds import drawing_from, generators_of
+from abreast._compile.reruns import Call
 
 
-def last_among(tensors: Sequence[Tensor]) -> list[int]:
-    """The positions of those from which no other was computed: the loss, and not the logits beside it."""
-    upstream = set(graph.walk(parent for x in tensors if x.grad_fn for parent in graph.parents(x.grad_fn)))
-    return [position for position, x in enumerate(tensors) if x.grad_fn is not None and x.grad_fn not in upstream]
+def upstream_among(tensors: dict[int, Tensor]) -> dict[int, list[int]]:
+    """For each that was computed from others, as the loss is from the logits, the keys of those. They come first."""
+    marks = {key: original_of(x) or graph.edges_of([x])[0] for key, x in tensors.items()}
+    found = {}
+    for key, x in tensors.items():
+        nodes = list(graph.walk([x.grad_fn]))
+        met = {edge for node in nodes for edge in graph.inputs(node).values()}
+        met.update(original for node in nodes for original in node.metadata.get(PART_OF, ()))
+        found[key] = [other for other, mark in marks.items() if other != key and mark in met]
+    found = {key: [x for x in others if x < key or key not in found[x]] for key, others in found.items()}
+    return {key: found[key] for key in TopologicalSorter(found).static_order() if found[key]}
 
 
 def is_spent(tensor: Tensor) -> bool:
@@ -44,6 +53,8 @@ class Backward:
     #: Positions among the result's tensors: of all that have a graph, and of those that the recording started from.
     tracked: list[int]
     used: list[int]
+    #: See `upstream_among`.
+    upstream: dict[int, list[int]]
     #: For each input, its position among the first graph's outputs, then the pool, then the seeds.
     sources: list[int]
     #: Positions in the pool: of all tensors that the results depend on, and of those that the graph gives gradients of.
@@ -52,98 +63,109 @@ class Backward:
     #: What the dry run started from, and what it got.
     seeds: list[Tensor]
     expected: list[Tensor]
-    #: Positions in the pool of what the function writes and may also read.
+    #: Positions in the pool of what the function writes and may also read, and of the arguments that it only reads.
     state: list[int]
+    arguments: list[int]
     draws: bool
     run: Runner = field(init=False)
-    #: Set to the `used` that a backward pass has needed, if that was another.
-    wanted: list[int] | None = None
+    #: Set to the `used` that a backward pass has needed, if that was another, or to how it was unlike any recording.
+    wanted: list[int] | str | None = None
+    #: Whether one has been the recorded one.
+    is_confirmed: bool = False
 
 
 class DifferentiableProgram(Program):
     backward: Backward
+    _is_trusted = False
 
     def use(self, backend: Callable[[GraphModule], Runner]) -> None:
         self.run, self.backward.run = backend(self.graph), backend(self.backward.graph)
 
     def trusted(self) -> Program:
-        self.backward.expected = []
+        self.backward.expected, self.backward.is_confirmed, self._is_trusted = [], False, True
         return self
 
     def __call__(self, given: Given, pool: list[Tensor], rerun: Rerun) -> Any:
-        sources: list[Tensor] = []
-        targets = [pool[position] for position in self.backward.targets]
-        tracked = _Replay.apply(_Call(self, pool, sources, rerun), *targets)
-        for position, tensor in zip(self.backward.tracked, tracked, strict=True):
+        backward, sources = self.backward, list[Tensor]()
+        self.begin(given)
+        # The first backward pass may well be another than was recorded, and the caller may write to an argument first.
+        copied = [] if backward.is_confirmed else [pool[position] for position in backward.arguments]
+        call = Call(self, pool, rerun, backward.state, copied, backward.draws)
+        targets = [pool[position] for position in backward.targets]
+        results = dict(zip(backward.tracked, _Replay.apply((self, call, sources), *targets), strict=True))
+        for position, earlier in backward.upstream.items() if self._is_trusted else ():
+            link = backward, call, position
+            results[position] = _Link.apply(link, results[position], *map(results.get, earlier), *targets)
+        for position, tensor in results.items():
             sources[self.results[position]] = tensor
         return self.finish(given, sources)
 
 
-@dataclass
-class _Call:
-    """Autograd does not look inside. `sources` is filled with the graph's outputs and the pool."""
-
-    program: DifferentiableProgram
-    pool: list[Tensor]
-    sources: list[Tensor]
-    rerun: Rerun
-
-
 class _Replay(torch.autograd.Function):
+    """Autograd does not look inside the first argument. Its list is filled with the graph's outputs and the pool."""
+
     @staticmethod
-    def forward(ctx: Any, call: _Call, *targets: Tensor) -> tuple[Tensor, ...]:
-        program, pool, backward = call.program, call.pool, call.program.backward
+    def forward(ctx: Any, context: tuple[DifferentiableProgram, Call, list[Tensor]], *targets: Tensor) -> Any:
+        program, call, sources = context
+        pool, backward = call.pool, program.backward
         ctx.set_materialize_grads(False)
-        ctx.program, ctx.rerun, ctx.pool = program, call.rerun, pool
-        ctx.state = [pool[position].clone() for position in backward.state]
-        ctx.generators = generators_of({CPU, *program.devices} if backward.draws else ())
-        call.sources += [*program.outputs_for(pool), *pool]
-        known = [*call.sources[: -len(pool) or None], *program.uncounting(pool)]
+        ctx.recorded, ctx.call = backward, call
+        sources += [*program.outputs_for(pool), *pool]
+        known = [*sources[: -len(pool) or None], *program.uncounting(pool)]
         ctx.save_for_backward(*(known[source] for source in backward.sources if source < len(known)))
         ctx.first_seed = len(known)
         # A view that a Function returns could not be written to.
-        return tuple(call.sources[program.results[position]].detach() for position in backward.tracked)
+        return tuple(sources[program.results[position]].detach() for position in backward.tracked)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        backward, saved = ctx.program.backward, iter(ctx.saved_tensors)
+        backward = ctx.recorded
         given = {position: grad for position, grad in zip(backward.tracked, grads, strict=True) if grad is not None}
         if not given:
-            return (None,) * (1 + len(backward.targets))
-        if list(given) != backward.used or torch.is_grad_enabled() or _torch.in_func_transform():
-            backward.wanted = [] if torch.is_grad_enabled() else list(given)
-            return None, *_eager_gradients(ctx, given)
-        seeds = [_laid_out(given[position], like) for position, like in zip(backward.used, backward.seeds, strict=True)]
-        inputs = [next(saved) if at < ctx.first_seed else seeds[at - ctx.first_seed] for at in backward.sources]
-        with _torch.no_autocast():
-            found = dict(zip(backward.reached, backward.run(*inputs), strict=True))
-        return None, *map(found.get, backward.targets)
+            found: list[Any] = [None] * len(backward.targets)
+        elif list(given) != backward.used or torch.is_grad_enabled() or _torch.in_func_transform():
+            backward.wanted = "with create_graph=True" if torch.is_grad_enabled() else list(given)
+            found = ctx.call.gradients(given, backward.targets)
+        else:
+            saved, seeds = iter(ctx.saved_tensors), list(map(_laid_out, given.values(), backward.seeds))
+            inputs = [next(saved) if at < ctx.first_seed else seeds[at - ctx.first_seed] for at in backward.sources]
+            with _torch.no_autocast():
+                reached = dict(zip(backward.reached, backward.run(*inputs), strict=True))
+            found, backward.is_confirmed = list(map(reached.get, backward.targets)), True
+        if not _torch.keeps_graph():
+            ctx.call.release()
+        return None, *found
+
+
+class _Link(torch.autograd.Function):
+    """Has a result depend on the results that it was computed from, as the loss does on the logits beside it.
+
+    The recorded pass goes from a result straight to the weights. That will do unless someone asks for the gradient of
+    one of those others, by a hook, `retain_grad` or `inputs`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, link: tuple[Backward, Call, int], result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.link, earlier = link, inputs[: len(link[0].upstream[link[2]])]
+        for x in earlier:  # A hook outlives its tensor, so the table is kept.
+            if _torch.hook_table(x) is None:
+                _torch.set_hook_table(x, OrderedDict())
+                _torch.attach_hook_table(x)
+        ctx.earlier = [(weakref.ref(x), _torch.hook_table(x)) for x in earlier]
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        backward, call, position = ctx.link
+        is_asked = any(hooks or getattr(x(), "retains_grad", False) for x, hooks in ctx.earlier)
+        if grad is None or not (is_asked or _torch.backward_has_inputs()):
+            return None, grad, *[None] * (len(ctx.earlier) + len(backward.targets))
+        backward.wanted = "and may ask for the gradient of one that another was computed from"
+        return None, None, *call.gradients({position: grad}, backward.targets, backward.upstream[position])
 
 
 def _laid_out(grad: Tensor, like: Tensor) -> Tensor:
     if grad.stride() == like.stride():
         return grad
     return torch.empty_strided(like.shape, like.stride(), dtype=grad.dtype, device=grad.device).copy_(grad)
-
-
-def _eager_gradients(ctx: Any, given: dict[int, Tensor]) -> Sequence[Tensor | None]:
-    """For a pass that was not recorded, as with `create_graph`: run the function again, as a checkpoint does."""
-    program, pool, backward = ctx.program, ctx.pool, ctx.program.backward
-    is_differentiated, undo = torch.is_grad_enabled(), Undo([], [])
-    for position in program.written:
-        undo.guard(pool[position])
-    with undo, torch.enable_grad():
-        for position, values in zip(backward.state, ctx.state, strict=True):
-            pool[position].data.copy_(values)
-        views = {id(x): x.view_as(x) for x in (pool[position] for position in backward.targets) if x.grad_fn}
-        with drawing_from(ctx.generators):
-            results = ctx.rerun(views)
-        # An argument may itself come from the same weights. The caller's pass follows that way, so this one must not.
-        stops = [view.grad_fn.register_prehook(lambda grads: (None,)) for view in views.values()]
-        targets = [views.get(id(pool[position]), pool[position]) for position in backward.targets]
-        try:
-            outputs, seeds = [results[position] for position in given], list(given.values())
-            return torch.autograd.grad(outputs, targets, seeds, True, is_differentiated, allow_unused=True)
-        finally:
-            for stop in stops:
-                stop.remove()

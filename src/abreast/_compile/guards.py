@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, compress
 from operator import attrgetter, is_not, ne
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._compile.reach import Place, Reach, Table
+from abreast._compile.reach import CLASS, Place, Reach, Slot, Table
 from abreast._state.contents import package_of
 from abreast._state.modules import is_constant
 from abreast._state.variables import Missing, Variable
@@ -26,6 +26,8 @@ class Change(NamedTuple):
 
     place: Place
     is_lasting: bool = False
+    slot: Slot | None = None
+    value: Any = Missing
 
 
 def is_same(old: Any, new: Any) -> bool:
@@ -69,6 +71,11 @@ class Guards:
         """By id, all that was reached."""
         return self._reach.objects
 
+    @property
+    def codes(self) -> Container[int]:
+        """The ids of the code whose reads are guarded."""
+        return self._reach.reads.variables
+
     @contextmanager
     def settings(self) -> Iterator[None]:
         """A context in which autocast is as it was when these guards were made."""
@@ -87,6 +94,9 @@ class Guards:
         """Something that has changed, or None. Without `rebinding`, no tensor may take another's place."""
         if not self._is_as_set() or _other_settings() != self._settings:
             return Change(SETTINGS)
+        return self.change_in_state(rebinding)
+
+    def change_in_state(self, rebinding: bool) -> Change | None:
         if (versions := list(map(_torch.dict_version, self._dicts))) != self._versions:
             for position in list(compress(range(len(versions)), map(ne, versions, self._versions))):
                 if found := self._change_in(self._reach.tables[position], rebinding):
@@ -100,12 +110,12 @@ class Guards:
             return found
         items = chain(*self._collections)
         if list(map(len, self._collections)) != self._lengths or any(map(is_not, items, self._items)):
-            return self._change_in_collections()
+            return self._change_in_collections(rebinding)
         for (reader, place), old in zip(self._reach.readers, self._read, strict=True):
             if (new := reader()) is not old and not is_same(old, new):
                 return Change(place)
         if self._owners_now() != self._owners:
-            return Change(Place("the class or the __dict__ of an object", None), True)
+            return Change(CLASS, True)
         return self._change_in_tensors(rebinding)
 
     def _change_in(self, table: Table, rebinding: bool) -> Change | None:
@@ -114,7 +124,7 @@ class Guards:
             old, new = table.items.get(key, Missing), now.get(key, Missing)
             is_free = key in table.free and Missing not in (type(old), type(new)) and type(new) is not Tensor
             if old is not new and not is_free and not self._accepts(old, new, rebinding):
-                return Change(self._reach.place_of(table, key), _is_lasting(old))
+                return Change(self._reach.place_of(table, key), _is_lasting(old), (id(table.table), key), new)
             table.items[key] = new
         self.edits += bool(table.free)
         return Change(table.place) if list(now) != list(table.items) else None
@@ -123,18 +133,18 @@ class Guards:
         for position, (cell, place) in enumerate(self._reach.cells):
             old, new = self._values[position], Variable(cell, "cell_contents").value
             if not self._accepts(old, new, rebinding):
-                return Change(place, _is_lasting(old))
+                return Change(place, _is_lasting(old), (id(cell), None), new)
             self._values[position] = new
         return None
 
-    def _change_in_collections(self) -> Change | None:
+    def _change_in_collections(self, rebinding: bool) -> Change | None:
         items = iter(self._items)
         for (collection, place), length in zip(self._reach.collections, self._lengths, strict=True):
             old = [next(items) for _ in range(length)]
             if len(collection) != length or not all(map(is_same, old, collection)):
-                return Change(place)
+                return Change(place, False, (id(collection), None), collection)
         self._items = list(chain(*self._collections))
-        return self.change()
+        return self.change_in_state(rebinding)
 
     def _accepts(self, old: Any, new: Any, rebinding: bool) -> bool:
         """Whether `new` can be where `old` was. A tensor can, if it is data that nothing else leads to."""
@@ -167,7 +177,7 @@ class Guards:
 
 
 def _is_lasting(old: Any) -> bool:
-    return not is_constant(old) and old is not Missing and not callable(old)
+    return not is_constant(old) and old is not Missing and (isinstance(old, nn.Module) or not callable(old))
 
 
 def _other_settings() -> tuple[Any, ...]:

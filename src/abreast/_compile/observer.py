@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Collection
-from types import CodeType, FrameType, ModuleType
+from itertools import takewhile
+from types import BuiltinFunctionType, ClassMethodDescriptorType, CodeType, FrameType, MethodDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +16,13 @@ from torch.optim import Optimizer
 
 from abreast import _torch
 from abreast._compile import optimizers
-from abreast._compile.bytecode import at_each_cut
+from abreast._compile.arguments import Arguments
+from abreast._compile.branches import Branches
+from abreast._compile.bytecode import at_each_cut, catches
 from abreast._compile.guards import Guards
 from abreast._compile.obstacles import Obstacle
-from abreast._compile.operators import UNSEEN, draws, obstacle_in_operator
-from abreast._compile.reads import Line, Ran, author_of
+from abreast._compile.operators import UNSEEN, draws, is_plain, obstacle_in_operator
+from abreast._compile.reads import Line, Ran, author_of, profiled
 from abreast._dispatch.shell import Shell
 from abreast._ops.op import Op
 from abreast._state.contents import has_changed, package_of_class
@@ -30,10 +32,13 @@ from abreast._state.generators import PythonStates
 _PURE = frozenset(
     """
     builtins math cmath _operator operator itertools _functools functools _collections collections _abc _weakref
-    _thread _contextvars _warnings re _sre _struct _typing _heapq _bisect _string unicodedata sys numpy torch
+    _thread _contextvars _warnings re _sre _struct _typing _heapq _bisect _string unicodedata sys types numpy torch
     """.split()
 )
 _IMPURE = frozenset("print input open eval exec locals globals breakpoint start_new_thread".split())
+
+# A class may override such a method in Python, and call it by `super()`.
+_C_METHODS = (MethodDescriptorType, ClassMethodDescriptorType, BuiltinFunctionType)
 
 
 class _Thread(threading.local):
@@ -56,17 +61,20 @@ class Point(NamedTuple):
     optimizers: int
     operators: int
     backward_passes: int
+    branches: int
 
 
 class Observer(_torch.WatchingMode):
-    """`code` is the function's own. `before` guards the state, and `containers` have the arguments' parts.
+    """`code` is the function's own. `before` guards the state, and `branches` is given the outcomes of those on data.
 
     After `run`, `obstacle` is the first, and `points` are the statements before it at which the state was as `before`.
     """
 
-    def __init__(self, code: CodeType | None, before: Guards, containers: list[Any]) -> None:
+    def __init__(self, code: CodeType | None, before: Guards, arguments: Arguments, branches: Branches) -> None:
         super().__init__()
-        self._code, self._before, self._containers = code, before, containers
+        self._code, self._before, self._branches = code, before, branches
+        self._containers = arguments.containers()
+        self._arguments = [(x, _header(x), x.requires_grad) for x in arguments.tensors if is_plain(x)]
         self._python = PythonStates(before.generators)
         self.ran: dict[int, Ran] = {}
         #: By the id of each optimizer that has stepped: its numeric hyperparameters.
@@ -80,25 +88,19 @@ class Observer(_torch.WatchingMode):
 
     def point(self, offset: int = sys.maxsize) -> Point:
         """How much has run so far."""
-        return Point(offset, len(self.ran), len(self.stepped), self._operators, self._passes)
+        branches = len(self._branches.outcomes)
+        return Point(offset, len(self.ran), len(self.stepped), self._operators, self._passes, branches)
 
     def run(self, call: Callable[[], Any]) -> Any:
         _torch.before_optimizer_step(_before_step)
-        collects = gc.isenabled()
         try:
-            gc.disable()  # The finalizers of other garbage would pass for the function's own code.
             thread.before_step = self._before_step
             # Hooks and Functions must run backward on this thread, to be seen.
-            with torch.autograd.set_multithreading_enabled(False), self, at_each_cut(self._code, self._reach):
-                sys.setprofile(self._profile)
-                try:
-                    result = call()
-                finally:
-                    sys.setprofile(None)
+            one_thread = torch.autograd.set_multithreading_enabled(False)
+            with one_thread, self, at_each_cut(self._code, self._reach), profiled(self._profile):
+                result = call()
         finally:
             thread.before_step = None
-            if collects:
-                gc.enable()
         self.obstacle = self.obstacle or self._effect()
         return result
 
@@ -118,6 +120,8 @@ class Observer(_torch.WatchingMode):
                 return Obstacle(f"it changes {change.place.name}", "effect", change.place.where or where)
         if any(has_changed(*pair) for pair in self._containers):
             return Obstacle("it changes a list or a dict among its arguments", "effect", where)
+        if any(_header(x) != header or x.requires_grad < tracked for x, header, tracked in self._arguments):
+            return Obstacle("it changes the shape, the .data, the hooks or the graph of an argument", "argument", where)
         if self._python.moved():
             return Obstacle("it draws from the generator of Python or NumPy", "random", where)
         return None
@@ -172,13 +176,38 @@ class Observer(_torch.WatchingMode):
         try:
             op = Op(func, args, kwargs or {})
             self._operators += 1
-            if self.obstacle is None and not (func is _torch.ITEM and (self._in_one_hot or _in_stock_step())):
+            matters = self.obstacle is None and not (func is _torch.ITEM and (self._in_one_hot or _in_stock_step()))
+            is_condition = matters and self._branches.is_condition(op)
+            if matters and not is_condition:
                 self._draws |= draws(op)
-                self._meet(obstacle_in_operator(op) or self._repeats_draws())
+                self._meet(obstacle_in_operator(op) or self._repeats_draws() or _caught_error(func))
             with _torch.as_without_modes(func, bool(types)):
-                return op.run()
+                result = op.run()
+            if is_condition:
+                self._branches.outcomes.append(result)
+            elif self.obstacle is None:
+                with _torch.no_interception():
+                    self._branches.note(op, result)
+            return result
         finally:
             sys.setprofile(profile)
+
+
+def _header(x: torch.Tensor) -> tuple[Any, ...]:
+    """What a replay would not change in an argument. A view's `grad_fn` is made anew after any write to its base."""
+    with _torch.no_interception():
+        history = x.is_leaf or _torch.version(x)
+        return x.shape, x.stride(), x.data_ptr(), x.is_leaf, history, len(_torch.hooks_of(x))
+
+
+def _caught_error(func: Any) -> Obstacle | None:
+    """A factorisation fails for some values, and the function may then try another way."""
+    if func is _torch.CHECK_LINALG:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        inside = takewhile(lambda frame: frame.f_code is not Observer.run.__code__, frames)
+        if any(author_of(frame) == "user" and catches(frame.f_code) for frame in inside):
+            return Obstacle("it may catch an error from torch.linalg", "linalg")
+    return None
 
 
 def _in_stock_step() -> bool:
@@ -201,4 +230,5 @@ def _package_of(function: Any) -> str:
     if isinstance(function.__module__, str) or owner is None or isinstance(owner, ModuleType):
         return (function.__module__ or getattr(owner, "__name__", "builtins")).partition(".")[0]
     classes = (*(owner.__mro__ if issubclass(type(owner), type) else ()), *type(owner).__mro__)
-    return package_of_class(next((kind for kind in classes if function.__name__ in vars(kind)), type(owner)))
+    makers = (kind for kind in classes if isinstance(vars(kind).get(function.__name__), _C_METHODS))
+    return package_of_class(next(makers, type(owner)))

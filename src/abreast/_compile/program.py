@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from abreast import _torch
 from abreast._compile.arguments import Arguments
 from abreast._compile.backends import Runner
+from abreast._compile.branches import Condition
 from abreast._compile.guards import Guards, sharing_of
 from abreast._compile.obstacles import Obstacle
 from abreast._compile.recorder import Recorder
@@ -29,10 +30,8 @@ class Given:
     __slots__ = ("arguments", "grads", "leaves", "tensors")
 
     def __init__(self, guards: Guards, arguments: Arguments) -> None:
-        self.arguments, self.leaves = arguments, guards.leaves
-        if own := [x for x in arguments.tensors if x.requires_grad and x.is_leaf]:
-            self.leaves = self.leaves + own
-        self.grads = list(map(_grad, self.leaves))
+        self.arguments, self.leaves = arguments, guards.leaves + arguments.tensors
+        self.grads = [*map(_grad, guards.leaves), *[x.grad if x.is_leaf else None for x in arguments.tensors]]
         self.tensors = [*guards.tensors, *arguments.tensors, *[grad for grad in self.grads if grad is not None]]
 
 
@@ -45,6 +44,9 @@ class Program:
 
     #: Runs `graph`.
     run: Runner
+    #: What its branches took for granted, and the given leaves that it tells to require a gradient.
+    conditions: list[Condition]
+    marked: list[int]
 
     def __init__(self, recorder: Recorder, guards: Guards, given: Given) -> None:
         self._guards, self._edits = guards, guards.edits
@@ -99,6 +101,9 @@ class Program:
         offsets = [x.storage_offset() for x in inputs] if self.uses_offsets else []
         return [*(each if each[0] in owners else None for each in sharing), *offsets]
 
+    def takes_its_branches(self, given: Given) -> bool:
+        return not self.conditions or all(each.holds(given.tensors + self._constants) for each in self.conditions)
+
     def pool_for(self, given: Given) -> list[Tensor] | None:
         """None if the program does not fit this call, though the guards hold."""
         if self._edits != self._guards.edits:
@@ -121,7 +126,12 @@ class Program:
             return self.run(*map(self.uncounting(pool).__getitem__, self.inputs))
 
     def __call__(self, given: Given, pool: list[Tensor], rerun: Rerun) -> Any:
+        self.begin(given)
         return self.finish(given, [*self.outputs_for(pool), *pool])
+
+    def begin(self, given: Given) -> None:
+        for index in self.marked:
+            given.leaves[index].requires_grad_()
 
     def finish(self, given: Given, sources: list[Tensor]) -> Any:
         """Assign the gradients, and return the result."""

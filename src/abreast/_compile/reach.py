@@ -32,12 +32,22 @@ _MOST_OBJECTS, _MOST_BYTES = 200_000, 1 << 16
 _IMMUTABLE = (str, bytes, int, float, complex, range, CodeType, BuiltinFunctionType)
 _CACHE: type = type(functools.cache(len))
 
+#: Where a value is kept: the id of a dict and a key, or the id of a cell or a collection and None.
+Slot = tuple[int | None, Any]
+
 
 class Place(NamedTuple):
     """The name by which the user's code reaches a value, and a line that mentions it."""
 
     name: str
     where: Line | None
+
+
+CLASS = Place("the class or the __dict__ of an object", None)
+
+
+def _identity(reference: weakref.ref[Any]) -> int:
+    return id(type(value := reference())) ^ id(getattr(value, "__dict__", None))
 
 
 class Table:
@@ -61,7 +71,7 @@ class Reach:
     """
 
     def __init__(self, reads: Reads, roots: Iterable[tuple[Any, Place]], stepped: dict[int, Collection[str]]) -> None:
-        self._reads, self._stepped = reads, stepped
+        self.reads, self._stepped = reads, stepped
         self.tables: list[Table] = []
         #: Lists, sets and the like, and the cells of closures.
         self.collections: list[tuple[Any, Place]] = []
@@ -94,12 +104,28 @@ class Reach:
         if self._waiting:
             self._refuse(f"it can reach over {_MOST_OBJECTS:,} Python objects, as by", self._waiting[-1][1])
 
+    def let_go_of(self, values: Iterable[Any]) -> None:
+        """Refer to these only weakly, so that the caller can free them. Their attributes are still kept."""
+        for value in values:
+            if type(value).__weakrefoffset__ and self.objects.get(id(value)) is not None:
+                self.objects[id(value)] = None
+                if any(owner is value for owner in self.owners):
+                    self.owners = [owner for owner in self.owners if owner is not value]
+                    self.readers.append((functools.partial(_identity, weakref.ref(value)), CLASS))
+
+    def has(self, slot: Slot) -> bool:
+        """Whether a change in `slot` would be noticed."""
+        holder, key = slot
+        if key is None:
+            return holder in self.objects
+        return any(id(x.table) == holder and key in x.items and key not in x.free for x in self.tables)
+
     def _refuse(self, reason: str, place: Place, kind: str = "other") -> None:
         self.obstacle = self.obstacle or Obstacle(f"{reason} {place.name}", kind, place.where)
 
     def place_of(self, table: Table, key: Any) -> Place:
         """A name that the user's code mentions says more than the name of what holds it."""
-        lines = table.names if isinstance(table.names, dict) else self._reads.users_attributes
+        lines = table.names if isinstance(table.names, dict) else self.reads.users_attributes
         return Place(repr(key), lines[key]) if type(key) is str and key in lines else table.place
 
     def _add_table(self, table: Any, names: Collection[Any] | None, place: Place, free: Container[Any] = ()) -> None:
@@ -128,8 +154,8 @@ class Reach:
                     self._add_table(gc.get_referents(vars(base))[0], self._names_of(base), place)  # The real dict.
         elif issubclass(kind, ModuleType):
             if (package := value.__name__.partition(".")[0]) != "abreast":
-                is_open = self._reads.reflects and package == "__main__"
-                self._add_table(vars(value), None if is_open else self._reads.users_attributes, place)
+                is_open = self.reads.reflects and package == "__main__"
+                self._add_table(vars(value), None if is_open else self.reads.users_attributes, place)
         elif not self._visit_code(value, place) and not issubclass(kind, _IMMUTABLE):
             self._visit_items(value, place)
             self._visit_attributes(value, place)
@@ -139,23 +165,24 @@ class Reach:
             return self._follow(tensor.parts(), place)
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
             return self._refuse("it may read a sparse tensor, or one of a subclass, by", place)
+        tensor.data_ptr()  # It raises for a tensor that has escaped from `torch.func`.
         self.tensors.append((tensor, place))
         self._follow(_torch.hook_tables(tensor), place)
         if isinstance(tensor, nn.Parameter) or vars(tensor):
-            self._add_table(vars(tensor), self._reads.users_attributes, place)
+            self._add_table(vars(tensor), self.reads.users_attributes, place)
 
     def _visit_code(self, value: Any, place: Place) -> bool:
         """Says whether `value` is code."""
         if isinstance(value, FunctionType):
-            if (variables := self._reads.variables.get(id(value.__code__))) is not None:
+            if (variables := self.reads.variables.get(id(value.__code__))) is not None:
                 for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                     if name in variables and name != "__class__":
-                        is_users = id(value.__globals__) in self._reads.globals
+                        is_users = id(value.__globals__) in self.reads.globals
                         self._add_cell(cell, Place(repr(name), variables[name]) if is_users else place)
                 self._follow([value.__defaults__, value.__kwdefaults__], place)
-                if id(value.__globals__) in self._reads.globals:  # A notebook's autoreload replaces the code.
+                if id(value.__globals__) in self.reads.globals:  # A notebook's autoreload replaces the code.
                     self.readers.append((functools.partial(getattr, value, "__code__"), place))
-                    self._add_table(vars(value), self._reads.users_attributes, place)
+                    self._add_table(vars(value), self.reads.users_attributes, place)
             self._follow([vars(value).get("__wrapped__")], place)
         elif isinstance(value, (MethodType, staticmethod, classmethod)):
             self._follow([value.__func__, getattr(value, "__self__", None)], place)
@@ -205,8 +232,8 @@ class Reach:
             self._refuse("it runs TorchScript, by", place)
 
     def _names_of(self, kind: type) -> Collection[str] | None:
-        is_open = self._reads.reflects and package_of_class(kind) not in (*sys.stdlib_module_names, "torch")
-        return None if is_open else self._reads.attributes
+        is_open = self.reads.reflects and package_of_class(kind) not in (*sys.stdlib_module_names, "torch")
+        return None if is_open else self.reads.attributes
 
     def _visit_attributes(self, value: Any, place: Place) -> None:
         kind: type = type(value)
@@ -219,7 +246,7 @@ class Reach:
             names = None
         elif isinstance(value, nn.Module) and names is not None:
             names = self._module_names
-        elif package_of(value) in ("types", "argparse") and self._reads.reflects:
+        elif package_of(value) in ("types", "argparse") and self.reads.reflects:
             names = None
         self._follow([kind], place)
         for slot in slots_of(kind):
@@ -231,13 +258,13 @@ class Reach:
 
     @functools.cached_property
     def _module_names(self) -> set[str]:
-        return {*self._reads.attributes, *MODULE_INTERNALS, "training", "_wrapped"}
+        return {*self.reads.attributes, *MODULE_INTERNALS, "training", "_wrapped"}
 
     def _visit_optimizer(self, optimizer: Optimizer, place: Place) -> Collection[str]:
         """Returns the attributes to follow. `zero_grad` alone reads only the lists of parameters."""
-        numbers, users = self._stepped.get(id(optimizer)), self._reads.users_attributes
+        numbers, users = self._stepped.get(id(optimizer)), self.reads.users_attributes
         for group in () if "param_groups" in users else optimizer.param_groups:
             self.objects[id(group)] = group
             self._add_table(group, ["params"] if numbers is None else None, place, numbers or ())
         left_out = {"_opt_called", *(() if numbers is not None else ["state"])}
-        return {*(self._reads.attributes - left_out), *users, "param_groups", *({"state"} - left_out)}
+        return {*(self.reads.attributes - left_out), *users, "param_groups", *({"state"} - left_out)}

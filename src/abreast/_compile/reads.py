@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -22,9 +24,23 @@ def author_of(frame: FrameType) -> Author:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     if package in ("torch", "abreast"):
         return package  # type: ignore[return-value]
-    if package == "typing_extensions":  # It patches `typing`, which torch uses.
+    if package == "typing_extensions" or package.startswith("namedtuple_"):  # The first patches `typing`.
         return "stdlib"
     return "stdlib" if package in sys.stdlib_module_names and frame.f_code.co_filename.startswith(_STDLIB) else "user"
+
+
+@contextmanager
+def profiled(function: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Tell `function` of each call. The collector waits, or finalizers would pass for the block's own code."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        sys.setprofile(function)
+        yield
+    finally:
+        sys.setprofile(None)
+        if collects:
+            gc.enable()
 
 
 class Ran(NamedTuple):

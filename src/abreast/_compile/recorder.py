@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._compile import observer
+from abreast._compile.branches import Branches, OtherBranch
 from abreast._compile.obstacles import Obstacle
 from abreast._compile.operators import draws, obstacle_in_function, obstacle_in_operator
 from abreast._compile.optimizers import Hyperparameters
@@ -31,12 +32,15 @@ class Recorder(_torch.WatchingMode):
     """Sits above torch's recorder, which takes any tensor that it has not seen for a constant. This one makes sure
     that each such tensor is among the `given`, which a replay is given too, and tells `undo` before one is written.
 
-    `code` is the function's own. `offset` tells how far that had got at the `obstacle`.
+    `code` is the function's own. `offset` tells how far that had got at the `obstacle`. Its branches must have the
+    `outcomes`.
     """
 
-    def __init__(self, given: Sequence[Tensor], undo: Undo, code: CodeType | None) -> None:
+    def __init__(self, given: Sequence[Tensor], undo: Undo, code: CodeType | None, outcomes: list[bool]) -> None:
         super().__init__()
-        self._undo, self._code = undo, code
+        self._undo, self._code, self._outcomes, self._branches = undo, code, outcomes, Branches(len(outcomes))
+        #: The condition of each branch.
+        self.conditions: list[Tensor] = []
         #: The given tensors, and then the constants that the run has come across.
         self.pool = list(given)
         self.hyperparameters = Hyperparameters()
@@ -111,7 +115,14 @@ class Recorder(_torch.WatchingMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, Shell) for kind in types):
             return NotImplemented
-        op = Op(func, args, kwargs or {})
+        profile = sys.getprofile()
+        sys.setprofile(None)  # Torch's recorder is none of the user's code.
+        try:
+            return self._record(Op(func, args, kwargs or {}), func)
+        finally:
+            sys.setprofile(profile)
+
+    def _record(self, op: Op, func: Any) -> Any:
         if self.obstacle is not None and _torch.backward_task() != -1:  # It could reach a graph of the caller's.
             raise self.obstacle
         with _torch.no_interception():
@@ -122,16 +133,34 @@ class Recorder(_torch.WatchingMode):
                 with _torch.no_dispatch():
                     op = op.mapped(Tensor.clone)
                 self.add(op.args[0])
+            if self.obstacle is None and self._branches.is_condition(op):
+                return self._branch(op)
             self.meet(obstacle_in_operator(op))
             op = op.mapped(self._for_the_graph)
             self._before(op)
-            result = op.run()
+            try:
+                result = op.run()
+            except Exception:  # If the function catches it, other values may not raise.
+                self.meet(Obstacle(f"{_torch.kernel_name(func)} raised an error"))
+                raise
+            if self._outcomes:
+                self._branches.note(op, result)
             for tensor in tensors_in(result):
                 self._known[tensor] = _torch.storage_id(tensor)
                 self.dtypes.update([tensor.dtype] if tensor.is_floating_point() else [])
                 if self._made_for_gradients is not None and _torch.makes_new_tensors(func):
                     self._made_for_gradients.add(_torch.storage_id(tensor))
             return result
+
+    def _branch(self, op: Op) -> bool:
+        first, *other = map(self._for_the_graph, op.args)
+        self.conditions.append(condition := first.eq(*other).all() if other else first.clone())
+        self._known[condition] = _torch.storage_id(condition)
+        with _torch.no_dispatch_modes():
+            self._branches.outcomes.append(outcome := op.run())
+        if outcome is not self._outcomes[len(self.conditions) - 1]:
+            raise OtherBranch
+        return outcome
 
     def _before(self, op: Op) -> None:
         self.draws |= draws(op)

@@ -22,7 +22,7 @@ class Undo:
     """Context manager, which may be entered again: afterwards, all is as it was when this was made."""
 
     def __init__(self, leaves: Iterable[Tensor], devices: Iterable[torch.device]) -> None:
-        self._grads = [(leaf, leaf.grad) for leaf in leaves]
+        self._grads = [(leaf, leaf.grad, leaf.requires_grad) for leaf in leaves]
         self._generators = generators_of({CPU, *(device for device in devices if device.type != "meta")})
         #: By the id of each tensor that is guarded: that, and its values.
         self.saved: dict[int, tuple[Tensor, Tensor]] = {}
@@ -47,6 +47,8 @@ class Undo:
             for tensor, values in reversed(self.saved.values()):
                 if not _torch.overlaps_itself(tensor):
                     tensor.data.copy_(values)
-        for leaf, grad in self._grads:
+        for leaf, grad, requires_grad in self._grads:
             leaf.grad = grad
+            if leaf.requires_grad and not requires_grad:
+                leaf.requires_grad_(False)
         set_generators(self._generators)

@@ -15,6 +15,8 @@ next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
 #: A number for the backward pass that is running, or -1 outside backward.
 backward_task = torch._C._current_graph_task_id
+#: Whether the backward pass that is running retains the graph.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 

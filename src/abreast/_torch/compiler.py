@@ -24,6 +24,8 @@ no_dispatch_modes = _disable_current_modes
 BACKWARD_PASS = torch.autograd.graph._engine_run_backward.__code__
 #: The operator behind `torch.tensor`, and the one behind `.item()`.
 LIFT_FRESH, ITEM = torch.ops.aten.lift_fresh.default, torch.ops.aten._local_scalar_dense.default
+#: The one behind `torch.equal`, and the one that raises the errors of `torch.linalg`.
+EQUAL, CHECK_LINALG = torch.ops.aten.equal.default, torch.ops.aten._linalg_check_errors.default
 
 
 def tensor_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -62,9 +64,20 @@ def is_recording() -> bool:
 
 def record_graph(function: Callable[[], Sequence[torch.Tensor]]) -> torch.fx.GraphModule:
     """Run `function` on real tensors, and return the operators that ran. Tensors from outside become attributes."""
-    from torch.fx.experimental.proxy_tensor import make_fx  # Slow to import.
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx  # Slow to import.
 
-    return make_fx(lambda: function(), _error_on_data_dependent_ops=False)()
+    modes: list[Any] = []
+
+    def run() -> Sequence[torch.Tensor]:
+        modes.append(get_proxy_mode())
+        return function()
+
+    # Without a mode at hand, the recorder makes one to describe each tensor, which is most of its time.
+    with torch._guards.tracing(torch._guards.TracingContext(FakeTensorMode(allow_fallback_kernels=True))):
+        graph = make_fx(run, _error_on_data_dependent_ops=False)()
+    vars(modes.pop().tracer).clear()  # It is in a cycle, and holds every tensor from outside.
+    return graph
 
 
 def trace_graph(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
