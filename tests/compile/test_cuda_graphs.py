@@ -119,11 +119,31 @@ def test_batch_norm_and_a_checkpoint():
     assert is_captured(twins_of(model=ensemble(lambda: nn.Sequential(cnn(), Model(forward, f=mlp(2, 4, 2))))))
 
 
+def test_momentum():
+    assert is_captured(twins_of(optimizer=partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.2)))
+
+
 def test_gradients_that_accumulate():
     def make_step(run):
         return lambda x, y: loss_of(run.model, x, y).backward()
 
     assert is_captured(twins_of(make_step))
+
+
+@pytest.mark.sweep
+def test_gradients_that_are_zeroed_and_clipped_and_a_loss_that_is_read():
+    def make_step(run):
+        def step(x, y):
+            run.optimizer.zero_grad(set_to_none=False)
+            loss = loss_of(run.model, x, y)
+            loss.backward()
+            abreast.optim.clip_grad_norm_(run.model.parameters(), 0.1)
+            run.optimizer.step()
+            return loss.item()
+
+        return step
+
+    assert is_captured(twins_of(make_step, ensemble(), optimizer=member_adam))
 
 
 def test_a_constant_on_the_cpu():
@@ -195,6 +215,14 @@ def test_results_that_share_memory_still_do():
     _, (column, whole, transposed, _) = twins.steps[1](*batch())
     whole.zero_()
     assert not column.any() and not transposed.any()
+
+
+def test_results_that_are_views_of_an_argument_and_of_a_weight():
+    twins = with_result(lambda run, x, y: (x[1:, 2], run.model.weight.detach()[1]))
+    assert is_captured(twins)
+    x, y = (rows[4:] for rows in batch(9))
+    _, (column, row) = twins.steps[1](x, y)
+    assert (column.data_ptr(), row.data_ptr()) == (x[1:, 2].data_ptr(), twins.runs[1].model.weight[1].data_ptr())
 
 
 # Memory
@@ -311,11 +339,6 @@ def test_a_write_to_one_of_two_arguments_that_overlap():
         return x, x[:, :2]
 
     assert_refused(with_result(lambda run, x, y: x.mul_(1).sum() + y.sum()), "shares memory", overlapping)
-
-
-@pytest.mark.sweep
-def test_a_result_that_is_a_view_of_an_argument():
-    assert_refused(with_result(lambda run, x, y: x[0]), "Return its clone()")
 
 
 def test_a_capture_that_fails_leaves_torch_in_order():

@@ -158,28 +158,31 @@ class CapturedGraph:
             for index, static in self._written_static:
                 _copy(inputs[index], static)
             torch.autograd.graph.increment_version([inputs[index] for index in self._written])
-            return self._copied()
+            return self._copied(inputs)
 
 
 class _Outputs:
-    """A call gives copies of a graph's `outputs`, which share memory with each other as those do."""
+    """Copies of a graph's `outputs`, which share memory with each other and with the `inputs` as those do."""
 
     def __init__(self, outputs: Sequence[Tensor], inputs: list[Tensor]) -> None:
-        if not set(_torch.storage_ids(outputs)).isdisjoint(_torch.storage_ids(inputs)):
-            raise ValueError("the step returns a view of a weight or of an argument. Return its clone()")
-        self._bases: list[Tensor] = []
-        # For each output, the position of its base, and its layout unless it is that base.
+        self._owned: list[Tensor] = []
+        # For each output: the position of its base among the inputs and then the owned, and its layout in that.
         self._views: list[tuple[int, Any]] = []
-        positions: dict[int, int] = {}
+        positions = {storage: position for position, storage in enumerate(_torch.storage_ids(inputs))}
         for x in outputs:
-            if (position := positions.setdefault(_torch.storage_id(x), len(positions))) == len(self._bases):
-                size = x.untyped_storage().nbytes() // x.itemsize
-                self._bases.append(x if _fills_storage(x) else x.as_strided((size,), (1,), 0))
-            base = self._bases[position]
+            if (storage := _torch.storage_id(x)) not in positions:
+                positions[storage], size = len(inputs) + len(self._owned), x.untyped_storage().nbytes() // x.itemsize
+                self._owned.append(x if _fills_storage(x) else x.as_strided((size,), (1,), 0))
+            base = [*inputs, *self._owned][positions[storage]]
             if (x.dtype, x.is_conj(), x.is_neg()) != (base.dtype, base.is_conj(), base.is_neg()):
-                raise ValueError("the step returns one tensor as two dtypes. Return a clone() of one")
-            self._views.append((position, None if x is base else (x.shape, x.stride(), x.storage_offset())))
+                raise ValueError("the step returns a view with another dtype than its base. Return its clone()")
+            layout = None if x is base else (x.shape, x.stride(), x.storage_offset() - base.storage_offset())
+            self._views.append((positions[storage], layout))
 
-    def __call__(self) -> list[Tensor]:
-        bases = list(map(Tensor.clone, self._bases))
-        return [bases[at] if layout is None else bases[at].as_strided(*layout) for at, layout in self._views]
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        bases = [*inputs, *map(Tensor.clone, self._owned)]
+        return [bases[at] if layout is None else _view(bases[at], *layout) for at, layout in self._views]
+
+
+def _view(base: Tensor, shape: Sequence[int], strides: Sequence[int], distance: int) -> Tensor:
+    return base.detach().as_strided(shape, strides, base.storage_offset() + distance)

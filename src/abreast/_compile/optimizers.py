@@ -103,6 +103,8 @@ class Hyperparameters:
                     real = [torch.view_as_real(x) if x.is_complex() else x for x in (parameter, parameter.grad)]
                     # The formula of SGD adds a count of steps to the state, which torch's has no use for.
                     update = Update(real[0], real[1], dict(optimizer.state.get(parameter, {})), None)
+                    if update.state.get("momentum_buffer") is not None:  # On the CPU, it would bar a CUDA graph.
+                        update.state.setdefault("step", torch.ones((), dtype=torch.float32, device=parameter.device))
                     batches.setdefault(parameter.device, []).append(update)
                 for device, work in batches.items():
                     counts = [item.state.get("step") for item in work]
