@@ -141,8 +141,8 @@ class Copies:
         """
         outdated, self._outdated = self._outdated, []
         for source, copy, rebound in outdated:
-            saved = copy.tensor() if rebound else copy.memory()
-            if saved is not None and (counted_too or _torch.version(source) == copy.source_version):
+            is_unseen = counted_too or _torch.version(source) == copy.source_version
+            if is_unseen and (saved := copy.tensor() if rebound else copy.memory()) is not None:
                 if rebound:
                     saved.data = self.on(source, saved.device).data
                 elif saved.shape == source.shape:
