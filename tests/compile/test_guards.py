@@ -1,12 +1,14 @@
 """Whatever changes between two steps takes effect."""
 
+import array
 import contextvars
 import copy
+import ctypes
 import functools
 import gc
 import sys
 import weakref
-from types import SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +21,17 @@ from abreast import optim
 from abreast._compile import function
 
 from helpers.members import mlp
-from helpers.steps import WARM_UP, Twins, batch, cnn, counting_replays, ensemble, plain_step, slow_path_warnings
+from helpers.steps import (
+    WARM_UP,
+    Twins,
+    batch,
+    cnn,
+    counting_replays,
+    each_once,
+    ensemble,
+    plain_step,
+    slow_path_warnings,
+)
 from helpers.twins import assert_same
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -39,8 +51,8 @@ HAND_EDITS += [(kind, {"momentum": 0.5, "dampening": 0.2, "lr": np.float64(0.05)
 
 @pytest.mark.parametrize(("optimizer", "values"), HAND_EDITS)
 def test_a_hyperparameter_needs_no_new_recording(optimizer, values):
-    twins = Twins(optimizer=optimizer)
-    assert twins.train()
+    twins = Twins(model=ensemble(lambda: mlp(4, 2)), optimizer=optimizer)
+    assert twins.train(steps=4)
     twins.edit(set_in_groups(**values))
     assert twins.step(*batch())
 
@@ -59,6 +71,14 @@ def test_momentum_that_is_turned_on():
     twins = Twins(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1))
     assert twins.train()
     twins.edit(set_in_groups(momentum=0.9))
+    assert twins.train()
+
+
+def test_a_rate_that_becomes_a_tensor_and_a_number_again():
+    twins = Twins(model=mlp(4, 2), optimizer=lambda parameters: torch.optim.Adam(parameters, torch.tensor(0.1)))
+    for rate in (0.01, torch.tensor(0.2), 0.3):
+        assert twins.train(steps=4)
+        twins.edit(set_in_groups(lr=rate))
     assert twins.train()
 
 
@@ -87,7 +107,7 @@ def inside(run):
 def reload(run):
     state = copy.deepcopy(run.optimizer.state_dict())
     for each in state["state"].values():
-        each["exp_avg"].zero_()
+        each["momentum_buffer"].zero_()
     run.optimizer.load_state_dict(state)
 
 
@@ -126,13 +146,13 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("wrap", [lambda make: make(), ensemble], ids=["plain", "Ensemble"])
-@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_an_edit_takes_effect_and_is_replayed_in_turn(edit, wrap):
-    twins = Twins(model=wrap(Scaled), optimizer=lambda parameters: torch.optim.Adam(parameters, 0.01, eps=1e-3))
+@pytest.mark.parametrize(("name", "wrapper"), each_once(EDITS, ["plain", "Ensemble"]))
+def test_an_edit_takes_effect_and_is_replayed_in_turn(name, wrapper):
+    model = Scaled() if wrapper == "plain" else ensemble(Scaled)
+    twins = Twins(model=model, optimizer=lambda parameters: torch.optim.SGD(parameters, 0.01, 0.9))
     assert twins.train(steps=4)
-    twins.edit(edit)
-    assert twins.train()
+    twins.edit(EDITS[name])
+    assert twins.train(steps=5)
 
 
 def test_frozen_members():
@@ -220,6 +240,48 @@ def test_closures_classes_and_names_that_are_computed(monkeypatch):
     )
 
 
+def test_an_import_in_the_function_and_state_that_is_kept_in_c(monkeypatch):
+    monkeypatch.setitem(sys.modules, "options", options := ModuleType("options"))
+    options.scale, shared, numbers, view = (
+        1,
+        ctypes.c_double(1),
+        array.array("d", [1]),
+        MappingProxyType(table := {0: 1}),
+    )
+
+    def function(x):
+        from options import scale
+
+        return x * scale * shared.value * numbers[0] * view[0]
+
+    assert_follows(
+        function,
+        lambda: setattr(options, "scale", 2),
+        lambda: setattr(shared, "value", 3),
+        lambda: numbers.__setitem__(0, 5),
+        lambda: table.update({0: 7}),
+    )
+
+
+def test_a_numpy_number_is_a_value_and_a_default_device_is_a_setting():
+    compiled = abreast.compile(lambda x, scale: x * scale + torch.ones(2), backend="eager")
+    with counting_replays() as replays:
+        for scale in [2] * WARM_UP + [3]:
+            with torch.device("cpu"):
+                assert_same(compiled(torch.ones(2), np.float32(scale)), torch.full((2,), scale + 1.0))
+    assert replays() >= 2
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it of any argument.
+def test_a_step_may_call_what_torch_has_compiled():
+    def make_step(run):
+        run.model.compile(backend="eager")
+        return plain_step(run)
+
+    twins = Twins(make_step, mlp(4, 2), lambda parameters: torch.optim.SGD(parameters, 0.1))
+    assert twins.train()
+
+
 def test_the_environment(monkeypatch):
     import os
 
@@ -270,13 +332,32 @@ def test_a_number_that_changes_at_every_step_is_not_recorded_for_ever():
     assert len(caught) == 1 and "different at every call. Pass a tensor" in str(caught[0].message)
 
 
+def test_nor_is_one_that_changes_at_every_few_steps(monkeypatch):
+    monkeypatch.setattr(function, "MOST_CASES", 2)
+    compiled = abreast.compile(lambda x, beta: x * beta, backend="eager")
+    with slow_path_warnings() as caught, counting_replays() as replays:
+        for step in range(100):
+            assert_same(compiled(torch.ones(2), step // 5), torch.full((2,), step // 5.0))
+    assert 8 <= replays() <= 12 and len(caught) == 1 and "'beta' keeps changing" in str(caught[0].message)
+
+
+def test_one_autocast_object_serves_every_step():
+    autocast = torch.autocast("cpu")
+
+    def product(x):
+        with autocast:
+            return x.float() @ x.float().t()
+
+    assert_follows(product, lambda: setattr(autocast, "fast_dtype", torch.half), arguments=lambda: [torch.randn(3, 3)])
+
+
 def test_loaded_state_does_not_keep_the_old_alive():
     run = SimpleNamespace(model=mlp(4, 2))
-    run.optimizer = torch.optim.Adam(run.model.parameters())
+    run.optimizer = torch.optim.SGD(run.model.parameters(), 0.1, 0.9)
     step = abreast.compile(plain_step(run), backend="eager")
     for _ in range(WARM_UP):
         step(*batch())
-    old = weakref.ref(next(iter(run.optimizer.state.values()))["exp_avg"])
+    old = weakref.ref(next(iter(run.optimizer.state.values()))["momentum_buffer"])
     reload(run)
     step(*batch())
     gc.collect()

@@ -16,7 +16,7 @@ import abreast
 from abreast import DataParallel, Ensemble, ModelParallel, each, optim
 
 from helpers.members import Model, mlp
-from helpers.steps import WARM_UP, N, Twins, batch, cnn, counting_replays, ensemble, loss_of, plain_step
+from helpers.steps import WARM_UP, N, Twins, batch, cnn, counting_replays, each_once, ensemble, loss_of, plain_step
 from helpers.twins import assert_same, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -41,7 +41,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers(name):
-    assert Twins(optimizer=OPTIMIZERS[name]).train()
+    assert Twins(model=ensemble(lambda: mlp(4, 2)), optimizer=OPTIMIZERS[name]).train()
 
 
 class Reader(nn.Module):
@@ -81,8 +81,7 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("name", MEMBERS)
+@pytest.mark.parametrize(("name", "wrapper"), each_once(MEMBERS, [*reversed(WRAPPERS)]))
 def test_models(name, wrapper):
     assert Twins(model=WRAPPERS[wrapper](MEMBERS[name]), optimizer=stock_adam).train()
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -28,6 +29,15 @@ def counting_replays():
     calls, replay = [], Case.replay
     with mock.patch.object(Case, "replay", lambda *args: calls.append(None) or replay(*args)):
         yield calls.__len__
+
+
+def each_once(cases, variants):
+    """Parameters for every pair. Each case is quick with one variant, in turn, and the other pairs are in the sweep."""
+    return [
+        pytest.param(case, variant, marks=() if i % len(variants) == j else pytest.mark.sweep)
+        for i, case in enumerate(cases)
+        for j, variant in enumerate(variants)
+    ]
 
 
 def batch(rows=5):

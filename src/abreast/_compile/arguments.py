@@ -17,6 +17,12 @@ from abreast._state.modules import is_constant
 _PLAIN = frozenset({Tensor, nn.Parameter})
 
 
+def is_value(value: Any) -> bool:
+    """Whether its class and its `repr` are all there is to it."""
+    is_numpy_scalar = type(value).__module__ in ("numpy", "numpy.dtypes") and type(value).__hash__ is not None
+    return is_numpy_scalar or is_constant(value) or type(value) is bytes
+
+
 class Arguments:
     """Takes `args` and `kwargs` apart, but for those whose position or name is in `unused`.
 
@@ -46,7 +52,7 @@ class Arguments:
         if type(value) in _PLAIN:
             self.tensors.append(value)
             self.structure.append(None)
-        elif is_constant(value):
+        elif is_value(value):
             self.structure.append((type(value), repr(value)))
         elif not isinstance(value, Shell) and (parts := container_parts(value)) is not None and _is_data(value):
             self.structure.append((type(value), *parts))

@@ -72,6 +72,11 @@ def reflects(code: CodeType) -> bool:
     return not set(_REFLECTION).isdisjoint(_WITH_FIXED_NAME.sub("", " ".join(words)).split())
 
 
+@lru_cache(maxsize=4096)
+def imports_of(code: CodeType) -> list[str]:
+    return [each.argval for each in _instructions(code) if each.opname == "IMPORT_NAME"]
+
+
 def catches(code: CodeType) -> bool:
     """Whether it has an `except` clause. Python 3.10 does not tell that from a `finally`."""
     words = " ".join(each.opname for each in _instructions(code))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from types import CodeType
 from typing import Any
 
+from abreast._compile.arguments import Arguments, is_value
 from abreast._compile.bytecode import names_between, parameters_of
 from abreast._compile.guards import Change
 from abreast._compile.reach import Place, Slot
-from abreast._state.modules import is_constant
 
-# A flag has two values, and each is worth a recording.
-_MOST_VALUES = 2
+# A flag has two values, and each is worth a recording. So is a value that lasts for many calls.
+_MOST_VALUES, _RECENT_CALLS = 2, 32
 
 
 class Changes:
@@ -20,7 +19,9 @@ class Changes:
 
     def __init__(self, code: CodeType | None) -> None:
         self._code = code
-        self._values: dict[Slot, set[Any]] = defaultdict(set)
+        #: How often the function has been called.
+        self.calls = 0
+        self._values: dict[Slot, dict[Any, int]] = {}
         #: The slots that have had many values.
         self.restless: dict[Slot, Place] = {}
 
@@ -28,12 +29,16 @@ class Changes:
         if (code := self._code) is not None:
             positional, used = parameters_of(code)[: code.co_argcount], names_between(code).variables
             for name, value in (*zip(positional, args, strict=False), *kwargs.items()):
-                if name in used and is_constant(value):
-                    self.note(Change(Place(repr(name), (code.co_filename, used[name])), False, (None, name), value))
+                if name in used:
+                    parts = Arguments((value,), {})
+                    kind = repr((parts.structure, [x.shape for x in parts.tensors if not x.is_nested]))
+                    self.note(Change(Place(repr(name), (code.co_filename, used[name])), False, (None, name), kind))
 
     def note(self, change: Change) -> None:
-        if change.slot is not None and change.slot not in self.restless:
-            values = self._values[change.slot]
-            values.add(repr(change.value) if is_constant(change.value) else len(values))
+        slot, value = change.slot, change.value
+        if slot is not None and slot not in self.restless:
+            values = {x: call for x, call in self._values.get(slot, {}).items() if call > self.calls - _RECENT_CALLS}
+            values[repr(value) if is_value(value) else (id(value), type(value) is list and len(value))] = self.calls
+            self._values[slot] = values
             if len(values) > _MOST_VALUES:
-                self.restless[change.slot] = change.place
+                self.restless[slot] = change.place

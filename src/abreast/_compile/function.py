@@ -37,6 +37,8 @@ from abreast._state.contents import Closed
 MOST_CASES = 32
 # After this many calls in a row that had to be observed, as many are not. That pause doubles each time.
 _PATIENCE = 8
+# A recording takes as long as a hundred calls. After twice `MOST_CASES`, there is one for each so many calls.
+_CALLS_PER_RECORDING = 1000
 _END = sys.maxsize
 # Torch's recorder patches nn.Module for as long as it runs.
 _recording = threading.Lock()
@@ -69,7 +71,7 @@ class CompiledFunction(Closed):
         self._heads = {_END: _Head()}
         self._obstacle: Obstacle | None = None  # That of the last call, if it was observed.
         self._change = Place("an argument", None)  # Why that call had no case.
-        self._changes, self._other_branches = Changes(self._code), 0
+        self._changes, self._other_branches, self._recordings = Changes(self._code), 0, 0
         self._observed, self._pause, self._next_pause, self._has_warned = 0, 0, _PATIENCE, False
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -86,6 +88,7 @@ class CompiledFunction(Closed):
         args = self._first + args
         if thread.stack or observer.thread.before_step is not None or not _torch.is_eager():
             return self._function(*args, **kwargs)  # It is a part of another call, which sees all that it does.
+        self._changes.calls += 1
         functions, dispatches = _torch.mode_stacks()
         if dispatches or functions:
             return self._call_under_modes(functions, dispatches, args, kwargs)
@@ -142,6 +145,8 @@ class CompiledFunction(Closed):
         if case is None and self._pause:
             self._pause -= 1
             self._note(self._obstacle)
+        elif case is None and self._recordings >= 2 * MOST_CASES + self._changes.calls // _CALLS_PER_RECORDING:
+            self._warn(self._changing("keeps changing"))
         elif case is not None and case.is_eager:
             self._observed = 0
             self._report(case)
@@ -157,6 +162,7 @@ class CompiledFunction(Closed):
         return self._function(*args, **kwargs)
 
     def _prepare(self, case: Case, args: Args, kwargs: Kwargs) -> Any:
+        self._recordings += 1
         try:
             result = case.prepare(self._compiler, args, kwargs)
         except BaseException as error:  # One bad batch says nothing about the others.
@@ -263,11 +269,14 @@ class CompiledFunction(Closed):
         if self._observed >= _PATIENCE:
             self._observed, self._pause, self._next_pause = 0, self._next_pause, 2 * self._next_pause
             if self._obstacle is None or not self._has_warned:
-                name, where = self._change
-                if where is None:  # Then it is an argument, if any is restless.
-                    name, where = next(iter(self._changes.restless.values()), self._change)
-                self._obstacle = Obstacle(f"{name} is different at every call", "changing", where)
+                self._obstacle = self._changing("is different at every call")
                 self._warn(self._obstacle)
+
+    def _changing(self, how: str) -> Obstacle:
+        name, where = self._change
+        if where is None:  # Then it is an argument, if any is restless.
+            name, where = next(iter(self._changes.restless.values()), self._change)
+        return Obstacle(f"{name} {how}", "changing", where)
 
     def _report(self, case: Case) -> None:
         if case.obstacle is not None and case.is_slow:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._compile.arguments import is_value
 from abreast._compile.reach import CLASS, Place, Reach, Slot, Table
-from abreast._state.contents import package_of
 from abreast._state.modules import is_constant
 from abreast._state.variables import Missing, Variable
 
@@ -34,8 +34,7 @@ def is_same(old: Any, new: Any) -> bool:
     """Whether code could not tell the two apart. 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if old is new:
         return True
-    is_value = is_constant(old) or type(old) is bytes or (package_of(old) == "numpy" and old.__hash__ is not None)
-    return is_value and type(old) is type(new) and repr(old) == repr(new)
+    return is_value(old) and type(old) is type(new) and repr(old) == repr(new)
 
 
 class Guards:
@@ -122,9 +121,11 @@ class Guards:
         now = table.read()
         for key in {**table.items, **now}:
             old, new = table.items.get(key, Missing), now.get(key, Missing)
-            is_free = key in table.free and Missing not in (type(old), type(new)) and type(new) is not Tensor
+            is_free = key in table.free and not any(x is Missing or isinstance(x, Tensor) for x in (old, new))
             if old is not new and not is_free and not self._accepts(old, new, rebinding):
-                return Change(self._reach.place_of(table, key), _is_lasting(old), (id(table.table), key), new)
+                return Change(
+                    self._reach.place_of(table, key, exactly=True), _is_lasting(old), (id(table.table), key), new
+                )
             table.items[key] = new
         self.edits += bool(table.free)
         return Change(table.place) if list(now) != list(table.items) else None
@@ -182,7 +183,7 @@ def _is_lasting(old: Any) -> bool:
 
 def _other_settings() -> tuple[Any, ...]:
     """Those that torch's own check leaves out."""
-    modes = _torch.mode_stacks()[0]
+    modes = [getattr(mode, "device", mode) for mode in _torch.mode_stacks()[0]]
     return torch.is_inference_mode_enabled(), torch.is_anomaly_enabled(), _torch.saved_tensor_hooks(), modes
 
 

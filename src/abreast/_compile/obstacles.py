@@ -16,7 +16,7 @@ _REPAIRS = {
     "call": _OUTSIDE,
     "numpy": "Use torch's functions in place of NumPy's. " + _OUTSIDE,
     "random": "Draw from torch's default generator, and do not seed it here. Or draw outside, and pass a tensor.",
-    "changing": "Pass a tensor in place of a number, and pad batches to a few shapes.",
+    "changing": "Pass a tensor in place of a number or an array, leave out ids and names, and pad to a few shapes.",
     "linalg": "Use the function whose name ends in _ex, such as cholesky_ex, and torch.where on its info.",
     "argument": "Do that to a clone of the argument.",
     "saving": "Put the checkpoint, or the hooks, inside the compiled function.",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import contextvars
+import ctypes
 import functools
 import gc
 import io
@@ -10,7 +12,7 @@ import sys
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +32,8 @@ from abreast._state.variables import Missing, Variable
 # Checking more than this at each call would cost more than a replay saves.
 _MOST_OBJECTS, _MOST_BYTES = 200_000, 1 << 16
 _IMMUTABLE = (str, bytes, int, float, complex, range, CodeType, BuiltinFunctionType)
+_BUFFERS = (bytearray, memoryview, array.array, ctypes.Array.__mro__[1])  # The last is the base of all ctypes.
+_VIEWS: Any = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _CACHE: type = type(functools.cache(len))
 
 #: Where a value is kept: the id of a dict and a key, or the id of a cell or a collection and None.
@@ -89,6 +93,7 @@ class Reach:
         self.ways: dict[int, int] = {}
         self._waiting = deque(roots)
         self._waiting += [(table, Place("the hooks of all modules", None)) for table in _torch.global_hook_tables()]
+        self._waiting += [(sys.modules[name], Place(name, None)) for name in reads.imports if name in sys.modules]
         for namespace, names in reads.globals.values():
             self._add_table(namespace, names, Place("a global", None))
         while self._waiting and len(self.objects) < _MOST_OBJECTS:
@@ -123,14 +128,19 @@ class Reach:
     def _refuse(self, reason: str, place: Place, kind: str = "other") -> None:
         self.obstacle = self.obstacle or Obstacle(f"{reason} {place.name}", kind, place.where)
 
-    def place_of(self, table: Table, key: Any) -> Place:
-        """A name that the user's code mentions says more than the name of what holds it."""
+    def place_of(self, table: Table, key: Any, *, exactly: bool = False) -> Place:
+        """A name that the user's code mentions says more than the name of what holds it. `exactly` gives both."""
         lines = table.names if isinstance(table.names, dict) else self.reads.users_attributes
-        return Place(repr(key), lines[key]) if type(key) is str and key in lines else table.place
+        if type(key) is str and key in lines:
+            return Place(repr(key), lines[key])
+        return (
+            table.place._replace(name=f"{key!r} in {table.place.name}") if exactly and type(key) is str else table.place
+        )
 
     def _add_table(self, table: Any, names: Collection[Any] | None, place: Place, free: Container[Any] = ()) -> None:
         self.tables.append(added := Table(table, names, place, free))
-        self._waiting += [(x, self.place_of(added, key)) for key, x in added.items.items() if key not in free]
+        followed = [(key, x) for key, x in added.items.items() if key not in free or isinstance(x, Tensor)]
+        self._waiting += [(x, self.place_of(added, key)) for key, x in followed]
 
     def _follow(self, values: Iterable[Any], place: Place) -> None:
         self._waiting += [(value, place) for value in values]
@@ -222,7 +232,9 @@ class Reach:
             self.generators.append(value)
         elif isinstance(value, contextvars.ContextVar):
             self._add_reader(functools.partial(value.get, None), place)
-        elif isinstance(value, (bytearray, memoryview)) or hasattr(type(value), "__array_interface__"):
+        elif isinstance(value, _VIEWS):
+            self._follow(gc.get_referents(value), place)
+        elif isinstance(value, _BUFFERS) or hasattr(type(value), "__array_interface__"):
             if memoryview(value).nbytes > _MOST_BYTES:
                 return self._refuse("it may read a large array by", place, "numpy")
             self.readers.append((lambda: (view := memoryview(value)).tobytes() + repr(view.shape).encode(), place))
@@ -242,6 +254,8 @@ class Reach:
             return
         if isinstance(value, Optimizer):
             names = self._visit_optimizer(value, place)
+        elif isinstance(value, torch.autocast):  # The others hold the state that it has replaced for the moment.
+            names = [name for name in vars(value) if not name.startswith("prev")]
         elif package_of(value) == "abreast" or (isinstance(value, nn.Module) and package_of(value) == "torch"):
             names = None
         elif isinstance(value, nn.Module) and names is not None:

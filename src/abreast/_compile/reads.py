@@ -8,10 +8,11 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
-from abreast._compile.bytecode import names_between, reflects
+from abreast._compile.bytecode import imports_of, names_between, reflects
 
 #: Whose code a frame runs. An installed library's counts as the user's.
 Author = Literal["user", "stdlib", "torch", "abreast"]
@@ -65,6 +66,8 @@ class Reads:
         self.globals: dict[int, tuple[dict[str, Any], dict[str, Line]]] = {}
         #: By the id of a function's code: the variables of its closure that it names.
         self.variables: dict[int, dict[str, Line]] = {}
+        #: The modules that an `import` in the user's code may have meant, whether or not it was relative.
+        self.imports: set[str] = set()
         for code, namespace, author, stop in ran:
             names = names_between(code, 0, stop)
             in_globals, attributes, variables = ({k: (code.co_filename, n) for k, n in x.items()} for x in names)
@@ -74,4 +77,7 @@ class Reads:
                 self.reflects |= reflects(code)
             if author == "user":
                 self.users_attributes.update(attributes)
+                for name in imports_of(code):
+                    packages = accumulate(str(namespace.get("__package__")).split("."), "{}.{}".format)
+                    self.imports.update([name, name.partition(".")[0]], (f"{x}.{name}".rstrip(".") for x in packages))
                 self.globals.setdefault(id(namespace), (namespace, {}))[1].update(in_globals)

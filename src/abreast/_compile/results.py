@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
+from enum import Enum
 from operator import itemgetter
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
 
+from abreast._compile.arguments import is_value
 from abreast._compile.obstacles import Obstacle
 from abreast._dispatch.shell import Shell
-from abreast._state.contents import object_parts, package_of, with_parts
-from abreast._state.modules import is_constant
+from abreast._state.contents import object_parts, with_parts
 
 #: Given the graph's outputs and the `values` of the call's `Arguments`, a part of the result.
 Builder = Callable[[Sequence[Tensor], Sequence[Any]], Any]
@@ -33,7 +34,7 @@ class Result:
         self.build = self._builder(value)
 
     def _builder(self, value: Any) -> Builder:
-        if id(value) in self._arguments and not is_constant(value):
+        if id(value) in self._arguments and not is_value(value):
             index = self._arguments[id(value)]
             return lambda _, arguments: arguments[index]
         if isinstance(value, Shell):
@@ -60,5 +61,4 @@ class Result:
 def _is_fixed(value: Any) -> bool:
     is_code = isinstance(value, (type, ModuleType, BuiltinFunctionType))
     is_code |= isinstance(value, FunctionType) and not value.__closure__ and not value.__defaults__
-    is_number = isinstance(value, (complex, bytes)) or (package_of(value) == "numpy" and value.__hash__ is not None)
-    return is_constant(value) or is_code or is_number or hasattr(value, "_value_")  # The last is an enum's member.
+    return is_value(value) or is_code or isinstance(value, (complex, Enum))

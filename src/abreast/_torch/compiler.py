@@ -74,9 +74,11 @@ def record_graph(function: Callable[[], Sequence[torch.Tensor]]) -> torch.fx.Gra
         return function()
 
     # Without a mode at hand, the recorder makes one to describe each tensor, which is most of its time.
-    with torch._guards.tracing(torch._guards.TracingContext(FakeTensorMode(allow_fallback_kernels=True))):
+    context = torch._guards.TracingContext(FakeTensorMode(allow_fallback_kernels=True))
+    # What was given to `torch.compile` is recorded as the code that it is.
+    with torch._guards.tracing(context), torch._dynamo.config.patch(error_on_nested_fx_trace=False):
         graph = make_fx(run, _error_on_data_dependent_ops=False)()
-    vars(modes.pop().tracer).clear()  # It is in a cycle, and holds every tensor from outside.
+    vars(modes.pop().tracer).update(root=None, tensor_attrs={})  # It is in a cycle, and these hold the batch.
     return graph
 
 
