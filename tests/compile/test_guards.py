@@ -31,6 +31,7 @@ from helpers.steps import (
     ensemble,
     plain_step,
     slow_path_warnings,
+    tiny,
 )
 from helpers.twins import assert_same
 
@@ -51,7 +52,7 @@ HAND_EDITS += [(kind, {"momentum": 0.5, "dampening": 0.2, "lr": np.float64(0.05)
 
 @pytest.mark.parametrize(("optimizer", "values"), HAND_EDITS)
 def test_a_hyperparameter_needs_no_new_recording(optimizer, values):
-    twins = Twins(model=ensemble(lambda: mlp(4, 2)), optimizer=optimizer)
+    twins = Twins(model=tiny(), optimizer=optimizer)
     assert twins.train(steps=4)
     twins.edit(set_in_groups(**values))
     assert twins.step(*batch())
@@ -59,7 +60,7 @@ def test_a_hyperparameter_needs_no_new_recording(optimizer, values):
 
 @pytest.mark.parametrize("optimizer", ADAMS + SGDS)
 def test_a_scheduler_needs_no_new_recording(optimizer):
-    twins, replayed = Twins(optimizer=optimizer), []
+    twins, replayed = Twins(model=tiny(), optimizer=optimizer), []
     twins.edit(lambda run: setattr(run, "scheduler", torch.optim.lr_scheduler.OneCycleLR(run.optimizer, 0.1, 20)))
     for _ in range(WARM_UP + 3):
         replayed.append(twins.step(*batch()))
@@ -87,7 +88,8 @@ class Scaled(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.net, self.shift, self.sizes, self.act = cnn(), 0, [1.0], torch.tanh
+        self.net = nn.Sequential(nn.Linear(4, 2, bias=False), nn.BatchNorm1d(2, affine=False), nn.PReLU(), nn.ReLU())
+        self.shift, self.sizes, self.act = 0, [1.0], torch.tanh
         self.config, self.table = SimpleNamespace(inner={"power": 1}), np.ones(2)
         self.register_buffer("offset", torch.zeros(2))
 
@@ -112,17 +114,17 @@ def reload(run):
 
 
 def replace_data(run):
-    weight = run.model.get_parameter("net.5.weight")
+    weight = run.model.get_parameter("net.0.weight")
     weight.data = weight.data * 2
 
 
 def hook_a_weight(run):
-    run.model.get_parameter("net.5.bias").register_hook(lambda grad: grad * 3)
+    run.model.get_parameter("net.2.weight").register_hook(lambda grad: grad * 3)
 
 
 EDITS = {
     "eval": lambda run: run.model.eval(),
-    "requires_grad": lambda run: run.model.get_parameter("net.1.weight").requires_grad_(False),
+    "requires_grad": lambda run: run.model.get_parameter("net.0.weight").requires_grad_(False),
     "number": lambda run: setattr(run.model, "shift", 0.5),
     "new attribute": lambda run: setattr(run.model, "extra", 2),
     "hidden class attribute": lambda run: setattr(run.model, "gain", 3),
@@ -132,7 +134,7 @@ EDITS = {
     "object": lambda run: inside(run).config.inner.update(power=2),
     "array": lambda run: inside(run).table.fill(2),
     "buffer": lambda run: setattr(run.model, "offset", run.model.offset + 1),
-    "layer's attribute": lambda run: setattr(run.model.net[2], "momentum", 0.5),
+    "layer's attribute": lambda run: setattr(run.model.net[1], "momentum", 0.5),
     "child": lambda run: inside(run).net.__setitem__(3, nn.Tanh()),
     "hook": lambda run: inside(run).net[3].register_forward_hook(lambda module, args, y: y * 2),
     "weight's hook": hook_a_weight,
@@ -156,7 +158,7 @@ def test_an_edit_takes_effect_and_is_replayed_in_turn(name, wrapper):
 
 
 def test_frozen_members():
-    twins = Twins()
+    twins = Twins(model=tiny())
     assert twins.train()
     twins.edit(lambda run: run.optimizer.freeze([1]))
     assert twins.train()

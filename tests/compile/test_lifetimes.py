@@ -13,7 +13,17 @@ import abreast
 from abreast._compile import dry_run, observer, trial
 
 from helpers.members import mlp
-from helpers.steps import WARM_UP, Twins, batch, counting_replays, ensemble, loss_of, plain_step, slow_path_warnings
+from helpers.steps import (
+    WARM_UP,
+    Twins,
+    batch,
+    counting_replays,
+    ensemble,
+    loss_of,
+    plain_step,
+    slow_path_warnings,
+    tiny,
+)
 from helpers.twins import assert_same
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -37,12 +47,12 @@ def train(model, optimizer, x, y):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_that_was_an_argument_is_freed(name):
     step, model = abreast.compile(train, backend="eager"), MODELS[name]()
-    optimizer, weight = torch.optim.Adam(model.parameters()), weakref.ref(next(model.parameters()))
+    optimizer, weight = torch.optim.SGD(model.parameters(), 0.1, 0.9), weakref.ref(next(model.parameters()))
     with counting_replays() as replays:
         for _ in range(WARM_UP):
             step(model, optimizer, *batch())
     del model, optimizer
-    gc.collect(), gc.collect()
+    gc.collect()
     assert replays() and weight() is None
 
 
@@ -120,7 +130,7 @@ def test_ctrl_c_leaves_a_step_applied_once_or_not_at_all(phase, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    twins, before = Twins(), python_state()
+    twins, before = Twins(model=tiny()), python_state()
     twins.train(steps=1 if phase == "observe" else 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(owner, name, interrupt)

@@ -14,7 +14,7 @@ from abreast import DataParallel
 from abreast._compile import backends
 
 from helpers.members import Model, mlp
-from helpers.steps import WARM_UP, cnn, counting_replays, ensemble, slow_path_warnings
+from helpers.steps import WARM_UP, cnn, counting_replays, each_once, ensemble, slow_path_warnings
 from helpers.twins import assert_same, probe
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -68,10 +68,13 @@ MODELS = {"plain": cnn, "Ensemble": lambda: ensemble(cnn), "DataParallel": lambd
 MODELS["dropout"] = lambda: ensemble(dropping)
 
 
-@pytest.mark.parametrize(("use", "replays"), [(once, 1), (twice, 2), (without_gradients, 2), (retains, 1)])
-@pytest.mark.parametrize("name", MODELS)
-def test_forward_and_backward(name, use, replays):
-    assert run_twins(MODELS[name](), use) == replays
+#: How many calls each makes.
+USES = {once: 1, twice: 2, without_gradients: 2, retains: 1}
+
+
+@pytest.mark.parametrize(("name", "use"), each_once(MODELS, USES))
+def test_forward_and_backward(name, use):
+    assert run_twins(MODELS[name](), use) == USES[use]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -114,8 +117,7 @@ def in_place(model):
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it of any argument.
-@pytest.mark.parametrize("compile", [torch.compile, in_place])
-@pytest.mark.parametrize("name", ["Ensemble", "DataParallel"])
+@pytest.mark.parametrize(("name", "compile"), each_once(["Ensemble", "DataParallel"], [torch.compile, in_place]))
 def test_torch_compile_leads_here(name, compile, monkeypatch):
     monkeypatch.setattr(backends, "can_compile", lambda devices: False)
     model = MODELS[name]()

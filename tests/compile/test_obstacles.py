@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import abreast
 
 from helpers.members import mlp
-from helpers.steps import WARM_UP, Twins, batch, loss_of, slow_path_warnings
+from helpers.steps import WARM_UP, Twins, batch, loss_of, slow_path_warnings, tiny
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -148,7 +148,7 @@ def schedules(run):
 
 @pytest.mark.parametrize("make_step", [returns_an_item, logs, appends, schedules])
 def test_the_last_lines_may_log_and_cost_nothing(make_step):
-    twins, numbers = Twins(make_step), itertools.count()
+    twins, numbers = Twins(make_step, tiny()), itertools.count()
     assert twins.train(lambda: (*batch(), next(numbers), 7) if make_step is logs else batch())
     assert twins.train(lambda: (*batch(), next(numbers), 8) if make_step is logs else batch(), steps=2)
 

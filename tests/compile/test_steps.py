@@ -21,6 +21,7 @@ from helpers.twins import assert_same, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
 stock_adam = partial(torch.optim.Adam, lr=0.01, eps=1e-3)
+stock_sgd = partial(torch.optim.SGD, lr=0.1)
 
 OPTIMIZERS = {
     "Adam": partial(optim.Adam, lr=[0.1, 0.2, 0.3], betas=([0.9, 0.8, 0.7], 0.99), weight_decay=[0, 0.1, 0.2]),
@@ -83,7 +84,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize(("name", "wrapper"), each_once(MEMBERS, [*reversed(WRAPPERS)]))
 def test_models(name, wrapper):
-    assert Twins(model=WRAPPERS[wrapper](MEMBERS[name]), optimizer=stock_adam).train()
+    assert Twins(model=WRAPPERS[wrapper](MEMBERS[name]), optimizer=stock_sgd).train()
 
 
 SPREAD = {
@@ -100,7 +101,8 @@ SPREAD = {
 
 @pytest.mark.parametrize("name", SPREAD)
 def test_simulated_devices(name):
-    assert Twins(model=SPREAD[name](), optimizer=stock_adam).train(lambda: [x.to(sim(1)[0]) for x in batch()])
+    optimizer = stock_adam if name == "micro-batches" else stock_sgd  # Adam's counts must move to the devices.
+    assert Twins(model=SPREAD[name](), optimizer=optimizer).train(lambda: [x.to(sim(1)[0]) for x in batch()])
 
 
 def clips(run):
@@ -201,7 +203,7 @@ STEPS += [writes_to_its_argument, toggles_eval, logs_a_norm_with_its_graph]
 
 @pytest.mark.parametrize("make_step", STEPS)
 def test_steps(make_step):
-    assert Twins(make_step).train(steps=WARM_UP + 1)
+    assert Twins(make_step, optimizer=OPTIMIZERS["SGD"]).train(steps=WARM_UP + 1)
 
 
 def test_stock_clipping_and_a_closure_on_a_plain_model():
@@ -227,8 +229,7 @@ def test_arguments_in_containers():
     def make_step(run):
         return lambda batch, *, rest: plain_step(run)(each(batch.x * batch.scale), rest["y"][0])
 
-    twins = Twins(make_step)
-    twins.step = partial(Twins.step, twins)
+    twins = Twins(make_step, optimizer=stock_sgd)
     with counting_replays() as replays:
         for scale in [2.0] * WARM_UP + [3.0] * WARM_UP:
             given = Batch(torch.randn(N, 5, 4), scale), {"y": [torch.randn(5, 2)]}

@@ -53,6 +53,11 @@ def ensemble(make=lambda: mlp(4, 8, 2)):
     return abreast.Ensemble([make() for _ in range(N)])
 
 
+def tiny():
+    """It has one weight, as the time of a recording grows with their number."""
+    return ensemble(lambda: nn.Linear(4, 2, bias=False))
+
+
 def member_adam(parameters):
     return abreast.optim.Adam(parameters, [0.01, 0.02, 0.03])
 
