@@ -6,20 +6,22 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 RESULTS, PICTURE = Path(__file__).with_name("results"), Path(__file__).parents[1] / "docs" / "speed.png"
-BLUE, ORANGE, GREY = "#2a6fbb", "#e08a1e", "#555555"
+BLUE, PALE, ORANGE, GREY = "#2a6fbb", "#9cc3e6", "#e08a1e", "#555555"
+WAYS = {"Ensemble, compiled": "compiled", "Ensemble": "abreast", "torch.vmap": "vmap", "JAX jit": "jax"}
 
 
 def bars(axes: plt.Axes, title: str, series: dict[str, dict[str, float]]) -> None:
     """Speed-ups on a logarithmic axis, so that a loss shows as plainly as a gain."""
     names, height = list(next(iter(series.values()))), 0.8 / len(series)
-    for index, ((label, values), colour) in enumerate(zip(series.items(), (BLUE, ORANGE), strict=False)):
+    for index, ((label, values), colour) in enumerate(zip(series.items(), (BLUE, PALE, ORANGE, GREY), strict=False)):
         places = [names.index(name) - 0.4 + (index + 0.5) * height for name in values]
         axes.barh(places, [value - 1 for value in values.values()], height, left=1, color=colour, label=label)
         for place, value in zip(places, values.values(), strict=True):
-            axes.annotate(f"{value:.2f}x" if value < 2 else f"{value:.1f}x", (max(value, 1) * 1.04, place), va="center")
-    axes.set(title=title, xscale="log", xlim=(0.7, 50), ylim=(len(names) - 0.4, -0.6))
+            text = f"{value:.2f}x" if value < 2 else f"{value:.1f}x"
+            axes.annotate(text, (max(value, 1) * 1.04, place), va="center", fontsize=8)
+    axes.set(title=title, xscale="log", xlim=(0.7, 150), ylim=(len(names) - 0.4, -0.6))
     axes.set_yticks(range(len(names)), names)
-    axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100], [f"{tick}x" for tick in ticks])
     axes.minorticks_off()
     axes.axvline(1, color=GREY, linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
@@ -32,14 +34,14 @@ def main() -> None:
     )
     times = {name: row["ms"] for name, row in ensembles["rows"].items() if "abreast" in row["ms"]}
     over = {
-        label: {name: ms[peer]["median"] / ms["abreast"]["median"] for name, ms in times.items() if peer in ms}
-        for label, peer in (("over the loop", "loop"), ("over torch.vmap", "vmap"))
+        label: {name: ms["loop"]["median"] / ms[way]["median"] for name, ms in times.items() if way in ms}
+        for label, way in WAYS.items()
     }
     best = {
         name: row["speedup"] for name, row in per_sample["rows"].items() if "best_peer" in row and "maml" not in name
     }
-    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
-    bars(left, "Ensemble: speed of a training step", over)
+    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 6), layout="constrained")
+    bars(left, "Many models: speed of a training step, over the Python loop", over)
     bars(right, "A weight per sample: speed, forward and backward", {"over the best known trick": best})
     machine = ensembles["machine"]
     note = (

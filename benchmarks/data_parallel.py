@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 import abreast
 from examples.vision import declare_missing_operators
 
-from benchmarks.harness import DEVICE, race, save
+from benchmarks.harness import DEVICE, WARM_UP, race, save
 
 
 def bert(**sizes: int) -> nn.Module:
@@ -50,8 +51,14 @@ def host_cost(count: int) -> dict[str, Any]:
         for chunk in tokens.chunk(count):
             plain(chunk, labels=chunk).loss.backward()
 
-    contenders = {"abreast": lambda: _step(model, tokens, tokens), "once per chunk": chunks}
-    return _row(f"host cost, {count} devices", contenders, "once per chunk", 31)
+    def row(name: str, step: Any) -> dict[str, Any]:
+        contenders = {"abreast": lambda: step(model, tokens, tokens), "once per chunk": chunks}
+        return _row(f"host cost, {count} devices{name}", contenders, "once per chunk", 31)
+
+    eager, compiled = row("", _step), abreast.compile(_step)
+    for _ in range(WARM_UP):
+        torch.testing.assert_close(compiled(model, tokens, tokens), _step(plain, tokens, tokens))
+    return eager | row(", compiled", compiled)
 
 
 def one_device() -> dict[str, Any]:
@@ -75,6 +82,7 @@ def several_gpus() -> dict[str, Any]:
 
 if __name__ == "__main__":
     declare_missing_operators()
+    warnings.filterwarnings("error", "abreast.compile")  # A step that is not compiled must not be timed as one.
     torch.manual_seed(0)
     rows = host_cost(4) | host_cost(8) | one_device()
     save("data_parallel", rows | (several_gpus() if torch.cuda.device_count() > 1 else {}))

@@ -16,33 +16,36 @@ from typing import Any
 import torch
 
 from benchmarks.ensembles_workloads import WORKLOADS, Contenders, Step, Workload
-from benchmarks.harness import DEVICE, race, save
+from benchmarks.harness import DEVICE, WARM_UP, race, save
 
 
 def peak_megabytes(workload: Workload, name: str) -> float:
-    """The most memory that tensors take from the building of a contender to the end of its second step."""
+    """The most memory that a contender's tensors take in a step, once it has warmed up."""
     contenders = Contenders(workload)
     gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:
         step = getattr(contenders, name)()
-        step()
-        step()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        if event.device_type().name.lower() == DEVICE.type:
+        for _ in range(WARM_UP if name == "compiled" else 1):
+            step()
+        gc.collect()
+        with torch.profiler.record_function("measured"):
+            step()
+    held, peak, is_measured = 0, 0, False
+    for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        is_measured |= event.name() == "measured"
+        if event.name() == "[memory]" and event.device_type().name.lower() == DEVICE.type:
             held += event.nbytes()
-            peak = max(peak, held)
+            peak = max(peak, held) if is_measured else held
     return round(peak / 1e6, 2)
 
 
 def agreeing(contenders: Contenders, names: list[str]) -> tuple[dict[str, Step], dict[str, str]]:
-    """The steps that run and give the loop's first three losses, and the error of each peer that raises."""
+    """The steps that run and give the loop's first losses, and the error of each peer that raises."""
     steps, refused, expected = {}, {}, None
     for name in ["loop", *names]:
         try:
             step = getattr(contenders, name)()
-            losses = [float(step()) for _ in range(3)]
+            losses = [float(step()) for _ in range(WARM_UP)]
         except RuntimeError as error:
             if "vmap" not in name:
                 raise
@@ -56,16 +59,16 @@ def agreeing(contenders: Contenders, names: list[str]) -> tuple[dict[str, Step],
 
 
 def compare(workload: Workload, compiled: bool) -> dict[str, Any]:
-    names = ["abreast", "abreast_stock_adam", "vmap", *["compiled_vmap"] * compiled]
+    names = [*["compiled"] * compiled, "abreast", "abreast_stock_adam", "vmap", *["compiled_vmap"] * compiled]
     if workload.widths:
         names += ["by_hand", *["jax"] * (importlib.util.find_spec("jax") is not None)]
     steps, refused = agreeing(Contenders(workload), names)
     times = race(steps, rounds=21)
     for name, time in times.items():
-        print(f"  {name:20}{time!s:32}{time.median / times['abreast'].median:6.2f}x abreast's time")
+        print(f"  {name:20}{time!s:32}{time.median / times[names[0]].median:6.2f}x {names[0]}")
     for name, error in refused.items():
         print(f"  {name:20}raises: {error}")
-    peaks = {name: peak_megabytes(workload, name) for name in ("abreast", "loop", "vmap") if name in steps}
+    peaks = {name: peak_megabytes(workload, name) for name in ("compiled", "abreast", "loop", "vmap") if name in steps}
     print(f"  peak memory: {peaks} MB", flush=True)
     return {"ms": times, "raises": refused, "peak_mb": peaks}
 
@@ -83,11 +86,12 @@ def main() -> None:
     rows = [*WORKLOADS, "scaling"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="row", help=f"any of {', '.join(rows)}")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, and save nothing")
+    parser.add_argument("--no-compile", action="store_true", help="leave out what is compiled, and save nothing")
     options = parser.parse_args()
     if unknown := [row for row in options.rows if row not in rows]:
         parser.error(f"no row is called {unknown[0]!r}; choose from {', '.join(rows)}")
     warnings.filterwarnings("ignore", "There is a performance drop")  # vmap's, for attention.
+    warnings.filterwarnings("error", "abreast.compile")  # A step that is not compiled must not be timed as one.
     for row in options.rows or rows:
         print(row, flush=True)
         result = scaling() if row == "scaling" else compare(WORKLOADS[row], not options.no_compile)

@@ -17,6 +17,8 @@ import torch
 
 RESULTS = Path(__file__).with_name("results")
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+#: Enough calls for a compiled step to be replayed twice.
+WARM_UP = 7
 
 
 @dataclass(frozen=True)

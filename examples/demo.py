@@ -1,4 +1,4 @@
-"""Trains 32 networks as one, then one BatchNorm network over every device, on handwritten digits."""
+"""Trains 32 networks as one in a compiled step, then one BatchNorm network over every device, on handwritten digits."""
 
 import copy
 import time
@@ -16,39 +16,51 @@ ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 DEVICE = ACCELERATOR or torch.device("cpu")
 
 
-def bootstrap_ensemble(train: digits.Digits, test: digits.Digits, steps: int, count: int = 32) -> tuple[float, float]:
-    """Returns the held-out accuracy, and how many times faster a step is than the loop's."""
+def bootstrap_ensemble(
+    train: digits.Digits, test: digits.Digits, steps: int, count: int = 32, backend: str = "inductor"
+) -> tuple[float, float]:
+    """Returns the held-out accuracy, and how many times faster a compiled step is than the loop's."""
     members = [nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)) for _ in range(count)]
     loop = nn.ModuleList(copy.deepcopy(members)).to(DEVICE)
     ensemble = abreast.Ensemble(members).to(DEVICE)
     images, labels = train.images.to(DEVICE), train.labels.to(DEVICE)
     resamples = torch.randint(len(labels), (count, len(labels)), device=DEVICE)  # Each member has its own data set.
 
-    def fit(name, model, predict, steps):
-        optimizer, seconds = torch.optim.Adam(model.parameters(), 3e-3, fused=True), []
-        for _ in trange(steps, desc=name, ncols=80):
-            start = time.perf_counter()
-            rows = resamples[:, torch.randint(len(labels), (32,))]
-            loss = F.cross_entropy(predict(images[rows]).flatten(0, 1), labels[rows].flatten())
+    def stepper(model, predict):
+        optimizer = torch.optim.Adam(model.parameters(), 3e-3, fused=True)
+
+        def step(x, y):
             optimizer.zero_grad()
+            loss = F.cross_entropy(predict(x).flatten(0, 1), y.flatten())
             (loss * count).backward()
             optimizer.step()
-            loss.item()  # Waits for the device, so that the time is true.
-            seconds.append(time.perf_counter() - start)
-        return torch.tensor(seconds).median().item()
+            return loss.item()  # Waits for the device, so that the time is true.
 
-    fused = fit("abreast.Ensemble", ensemble, lambda x: ensemble(abreast.each(x)), steps)
-    looped = fit(
-        "Python loop", loop, lambda x: torch.stack([m(each) for m, each in zip(loop, x, strict=True)]), steps // 5
-    )
+        return step
+
+    def fit(name, step, steps):
+        """Returns the median milliseconds of a step."""
+        seconds = []
+        for _ in trange(steps, desc=name, ncols=80):
+            rows = resamples[:, torch.randint(len(labels), (32,))]
+            batch, start = (images[rows], labels[rows]), time.perf_counter()
+            step(*batch)
+            seconds.append(time.perf_counter() - start)
+        return 1e3 * torch.tensor(seconds).median().item()
+
+    step = stepper(ensemble, lambda x: ensemble(abreast.each(x)))
+    plain = stepper(loop, lambda x: torch.stack([member(each) for member, each in zip(loop, x, strict=True)]))
+    looped, fused = fit("Python loop", plain, steps // 10), fit("abreast.Ensemble", step, steps // 5)
+    compiled = fit("abreast.compile", abreast.compile(step, backend=backend), steps)
     with torch.no_grad(), abreast.explain() as report:
         chances = ensemble(test.images.to(DEVICE)).softmax(-1).cpu()
     accuracy = (chances.mean(0).argmax(-1) == test.labels).float().mean().item()
     alone = (chances.argmax(-1) == test.labels).float().mean().item()
     print(f"Held-out accuracy: {accuracy:.1%} together, {alone:.1%} for the average member")
-    print(f"A step takes {1e3 * fused:.1f} ms, against the loop's {1e3 * looped:.1f} ms: {looped / fused:.1f}x as fast")
+    print(f"A step takes {looped:.2f} ms in the loop, {fused:.2f} ms as an Ensemble, and {compiled:.2f} ms compiled")
+    print(f"The compiled step is {looped / compiled:.1f}x as fast as the loop")
     print(f"Slow paths: {len(report.fallbacks)}")
-    return accuracy, looped / fused
+    return accuracy, looped / compiled
 
 
 def over_every_device(train: digits.Digits, test: digits.Digits, steps: int) -> float:
@@ -91,6 +103,6 @@ if __name__ == "__main__":
     print(digits.CREDIT)
     data = digits.load()
     print("\n1. A bootstrap ensemble of 32 networks, trained as one", flush=True)
-    bootstrap_ensemble(*data, steps=1500)
+    bootstrap_ensemble(*data, steps=1250)
     print("\n2. A BatchNorm network over every device, beside its twin on one", flush=True)
     over_every_device(*data, steps=300)

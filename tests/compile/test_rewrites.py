@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from abreast import _torch
-from abreast._compile import backends, lowerings, ranges
+from abreast._compile import backends, ranges
 from abreast._ops.op import Op
 
 from helpers.twins import assert_same, sim
@@ -28,10 +28,9 @@ def with_gradients(function, count):
     return run
 
 
-def assert_lowered(function, inputs, is_lowered=True):
+def assert_lowered(function, inputs, is_lowered=True, words=("batch_norm", "max_pool", "attention")):
     graph, copies = rewritten(function, inputs), [x.clone() for x in inputs]
-    left = [node.target for node in graph.graph.nodes if lowerings.covers(node.target) and "sum" not in node.name]
-    assert bool(left) != is_lowered
+    assert any(word in graph.code for word in words) != is_lowered
     actual, expected = graph(*inputs), function(*copies)
     torch.testing.assert_close((actual, inputs), (expected, copies), rtol=1e-9, atol=1e-9, equal_nan=True)
     for got, wanted in zip(actual, expected, strict=True):
@@ -79,6 +78,15 @@ def test_pooling_backward_in_a_graph_of_its_own():
         return [torch.ops.aten.max_pool2d_with_indices_backward(grad, x, [2, 2], [], [0], [1], False, indices)]
 
     assert_lowered(backward, [y, x, indices])
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_layer_with_one_output(outputs):
+    def layer(bias, x, weight):
+        return torch.baddbmm(bias, x, weight), torch.bmm(x @ weight, weight.mT)
+
+    inputs = [torch.randn(2, 1, outputs), torch.randn(2, 5, 3), torch.randn(2, 3, outputs)]
+    assert_lowered(layer, inputs, outputs == 1, ["bmm"])
 
 
 def test_the_sum_over_a_folded_batch():

@@ -8,7 +8,7 @@ import digits
 
 def test_demo(capsys):
     data = digits.load()
-    accuracy, _ = demo.bootstrap_ensemble(*data, steps=100, count=4)
+    accuracy, _ = demo.bootstrap_ensemble(*data, steps=100, count=4, backend="eager")
     assert accuracy > 0.85
     assert demo.over_every_device(*data, steps=3) < 1e-9
     printed = capsys.readouterr().out

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
 from abreast import _torch
-from abreast._compile import lowerings, ranges
+from abreast._compile import graphs, lowerings, ranges, segments
 from abreast._compile.guards import sharing_of
 from abreast._compile.obstacles import Obstacle
 from abreast._explain.report import warn_once
@@ -24,6 +25,8 @@ Runner = Callable[..., Sequence[Tensor]]
 
 #: How many different graphs one function may have compiled.
 MOST_GRAPHS = 16
+#: In operators. A smaller graph is compiled whole. A smaller segment is replayed, as each compilation takes seconds.
+LARGE_GRAPH, SMALL_SEGMENT = 600, 100
 # A compilation that takes longer than this many seconds says that it is at work.
 _PATIENCE = 5.0
 _INDUCTOR_DEVICES = frozenset({"cpu", "cuda", "xpu"})
@@ -76,6 +79,22 @@ def _for_inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> GraphModule:
     return _torch.trace_graph(_Rewriter(graph).run, inputs)
 
 
+def _key_of(graph: GraphModule, inputs: Sequence[Tensor]) -> Any:
+    owners = [owner for owner, _ in sharing_of(list(inputs))]
+    return graph.code, *owners, *((x.shape, x.stride(), x.dtype, x.device) for x in inputs), torch.get_num_threads()
+
+
+def _lazy(make: Callable[[Sequence[Tensor]], Runner]) -> Runner:
+    found: list[Runner] = []
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        if not found:
+            found.append(make(inputs))
+        return found[0](*inputs)
+
+    return run
+
+
 class Compiler:
     """Compiles the graphs of the function `name`. One that is recorded again, as after loading state, is kept."""
 
@@ -85,22 +104,35 @@ class Compiler:
 
     def runner(self, graph: GraphModule) -> Runner:
         """It compiles at its first call, when it has the inputs."""
-        found: list[Runner] = []
-
-        def run(*inputs: Tensor) -> Sequence[Tensor]:
-            found[:] = found or [self.compile(graph, inputs)]
-            return found[0](*inputs)
-
-        return run
+        return _lazy(partial(self.compile, graph))
 
     def compile(self, graph: GraphModule, inputs: Sequence[Tensor]) -> Runner:
-        owners = [owner for owner, _ in sharing_of(list(inputs))]
-        key = graph.code, *owners, *((x.shape, x.stride(), x.dtype, x.device) for x in inputs), torch.get_num_threads()
-        if key not in self._compiled:
+        if (key := _key_of(graph, inputs)) not in self._compiled:
             if len(self._compiled) >= MOST_GRAPHS:
                 raise Obstacle(f"it has been compiled for {MOST_GRAPHS} other cases, which is the limit", "changing")
-            self._compiled[key] = self._by_inductor(graph, inputs)
+            self._compiled[key] = self._in_segments(graph, inputs) or self._by_inductor(graph, inputs)
         return self._compiled[key]
+
+    def _in_segments(self, graph: GraphModule, inputs: Sequence[Tensor]) -> Runner | None:
+        """None unless it is a large graph in which several slots do the same work."""
+        if (size := graphs.size_of(graph)) < LARGE_GRAPH or not any(_torch.LABEL in x.meta for x in graph.graph.nodes):
+            return None
+        parts = segments.cut(graph, [owner for owner, _ in sharing_of(list(inputs))])
+        if 3 * sum({each.graph.code: graphs.size_of(each.graph) for each in parts}.values()) > 2 * size:
+            return None
+        compiled: dict[Any, Runner] = {}
+
+        def compile_once(segment: GraphModule, given: Sequence[Tensor]) -> Runner:
+            if (key := _key_of(segment, given)) not in compiled:
+                compiled[key] = self._by_inductor(segment, given)
+            return compiled[key]
+
+        def runner(segment: GraphModule) -> Runner:
+            return (
+                _lazy(partial(compile_once, segment)) if graphs.size_of(segment) >= SMALL_SEGMENT else replayed(segment)
+            )
+
+        return segments.joined(graph, parts, [runner(each.graph) for each in parts])
 
     def _by_inductor(self, graph: GraphModule, inputs: Sequence[Tensor]) -> Runner:
         message = f"abreast is compiling {self._name}, a graph of {len(graph.graph.nodes):,} operators. Please wait."

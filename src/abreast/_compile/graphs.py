@@ -9,22 +9,49 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from abreast import _torch
+from abreast._ops.op import Op
+
 _aten = torch.ops.aten
 
 
+def is_view(node: Node) -> bool:
+    target = node.args[0].target if node.target is operator.getitem else node.target  # type: ignore[union-attr]
+    return getattr(target, "is_view", False)
+
+
+def size_of(graph: GraphModule) -> int:
+    """How many of its operators compute something."""
+    return sum(
+        x.op == "call_function" and x.target is not operator.getitem and not is_view(x) for x in graph.graph.nodes
+    )
+
+
+def _must_run(node: Node) -> bool:
+    """Whether a node does more than give its result."""
+    func: Any = node.target
+    if node.op != "call_function" or func is operator.getitem:
+        return node.op != "call_function"
+    is_check = not _torch.schemas_of(func)[0].returns
+    return is_check or func.namespace != "aten" or Op(func, (), {}).has_effects() or node.is_impure()
+
+
 def extract(
-    nodes: Iterable[Node], outputs: Sequence[Node], position_of: Callable[[Node], int]
+    nodes: Iterable[Node],
+    outputs: Sequence[Node],
+    position_of: Callable[[Node], Any] = lambda node: node,
+    retakes: Callable[[Node], bool] = is_view,
 ) -> tuple[GraphModule, list[int | Node]]:
     """A graph of `nodes`, and what each of its inputs is: a position in the pool, or one of the other nodes.
 
-    A view of another node is taken again, so that no two inputs are one memory.
+    A view of another node is taken again if it `retakes` that, so that no two inputs are one memory.
     """
     graph, copies, inputs = Graph(), dict[Any, Node](), list[int | Node]()
     first = graph.placeholder("unused")
 
     def copy_of(node: Node) -> Node:
         key = position_of(node) if node.op == "get_attr" else node
-        if key not in copies and key is node and _is_view(node):
+        if key not in copies and key is node and retakes(node):
             add(node)
         elif key not in copies:
             with graph.inserting_before(first):
@@ -36,15 +63,13 @@ def extract(
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copy_of)
         target: Any = _aten.clone.default if node.target is _aten.lift_fresh_copy.default else node.target
         copies[node] = graph.call_function(target, args, kwargs)
+        if _torch.LABEL in node.meta:
+            copies[node].meta[_torch.LABEL] = node.meta[_torch.LABEL]
 
     for node in nodes:
         if node.op == "call_function":
             add(node)
     graph.output(tuple(map(copy_of, outputs)))
     graph.erase_node(first)
+    graph.eliminate_dead_code(_must_run)
     return GraphModule(torch.nn.Module(), graph), inputs
-
-
-def _is_view(node: Node) -> bool:
-    target = node.args[0].target if node.target is operator.getitem else node.target  # type: ignore[union-attr]
-    return getattr(target, "is_view", False)

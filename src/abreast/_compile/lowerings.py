@@ -62,6 +62,20 @@ def _laid_out(x: Tensor, like: Tensor | None) -> Tensor | None:
     return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.ndim)])
 
 
+@_lowers(_aten.bmm.default)
+def _thin_product(op: Op) -> Tensor:
+    """A layer with one output, such as a critic's last, is then fused with its neighbours."""
+    first, second = op.args[:2]
+    require(first.shape[2] == 1 or second.shape[2] == 1)
+    return first * second if first.shape[2] == 1 else (first * second.mT).sum(2, keepdim=True)
+
+
+@_lowers(_aten.baddbmm.default)
+def _thin_layer(op: Op) -> Tensor:
+    require(not op.kwargs and op.args[1].numel())
+    return op.args[0] + _thin_product(op.like(args=op.args[1:]))
+
+
 def _has_channels_last(x: Tensor) -> bool:
     return x.ndim == 4 and x.shape[1] > 1 and x.is_contiguous(memory_format=torch.channels_last)
 

@@ -19,6 +19,7 @@ _ALONG_A_DIM = (
 )
 _BY_TENSORS = ("index", "index_put", "_index_put_impl")
 _LOSSES = "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward multi_margin_loss".split()
+_ONE_TABLE = " In an Ensemble, the members' tables count as one, and any bad id as the one after its last."
 
 
 class _Range(NamedTuple):
@@ -90,7 +91,8 @@ def _in_range(x: Tensor, name: str, least: int, most: int, ignored: int | None) 
     for value in map(Tensor.item, found):
         if not least <= value <= most:
             kind = RuntimeError if x.is_floating_point() else IndexError
-            raise kind(f"{name} takes values from {least} to {most} here, but got {value}.")
+            message = f"{name} takes values from {least} to {most} here, but got {value}."
+            raise kind(message + _ONE_TABLE if name == "embedding" else message)
     return x.clone()
 
 
@@ -100,5 +102,5 @@ def _same(x: Tensor, *_: Any) -> Tensor:
 
 _library = torch.library.Library("abreast", "FRAGMENT")
 _library.define("in_range(Tensor x, str name, int least, int most, int? ignored) -> Tensor")
-_library.impl("in_range", _in_range, "CPU")
+_library.impl("in_range", _torch.keeps_its_errors(_in_range), "CPU")
 torch.library.register_fake("abreast::in_range", _same, lib=_library)

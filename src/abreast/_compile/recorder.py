@@ -136,6 +136,8 @@ class Recorder(_torch.WatchingMode):
             if self.obstacle is None and self._branches.is_condition(op):
                 return self._branch(op)
             self.meet(obstacle_in_operator(op))
+            if func is torch.ops.aten.empty_like.default and self.obstacle is None:
+                op = _by_shape(op)
             op = op.mapped(self._for_the_graph)
             self._before(op)
             try:
@@ -143,6 +145,8 @@ class Recorder(_torch.WatchingMode):
             except Exception:  # If the function catches it, other values may not raise.
                 self.meet(Obstacle(f"{_torch.kernel_name(func)} raised an error"))
                 raise
+            if "_foreach_" in op.name:  # Under a dispatch mode, torch forgets to count their writes.
+                torch.autograd.graph.increment_version(op.written())
             if self._outcomes:
                 self._branches.note(op, result)
             for tensor in tensors_in(result):
@@ -176,6 +180,14 @@ class Recorder(_torch.WatchingMode):
                 self._undo.guard(self.pool[position])
                 self.written.add(position)
                 self._not_statistics.update([] if updates_statistics(op.func) else [position])
+
+
+def _by_shape(op: Op) -> Op:
+    """`empty_like` without its tensor. A dropout mask can then be drawn before its layer has run."""
+    with _torch.no_dispatch():
+        like = op.run()
+    options = {"dtype": like.dtype, "device": like.device}
+    return op.like(torch.ops.aten.empty_strided.default, (like.shape, like.stride()), options)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -206,7 +206,8 @@ def _fake(*arguments: Any) -> Tensor:
     return problem.empty()
 
 
-_library.impl("convolve", lambda *arguments: _run(*_parse(*arguments)), "CompositeExplicitAutograd")
+_kernel = _torch.keeps_its_errors(lambda *arguments: _run(*_parse(*arguments)))
+_library.impl("convolve", _kernel, "CompositeExplicitAutograd")
 _library.impl("convolve", _differentiated, "Autograd")
 torch.library.register_fake(_operator, _fake, lib=_library)
 torch.library.register_vmap(_operator, functools.partial(_batched, _dispatched), lib=_library)

@@ -179,6 +179,8 @@ def from_pieces(group: Group, axis: int, partition: Partition, pieces: Sequence[
     shape[axis] = partition.total
     self = _shell(group, first, torch.Size(shape))
     self.pieces, self.slots, self.axis, self.partition = list(pieces), slots, axis, partition
+    if _torch.is_recording():
+        _torch.label(pieces, slots)  # So that abreast.compile finds the work that is the same on every slot.
     return self
 
 

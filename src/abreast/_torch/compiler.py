@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from abreast._torch.inductor import writes_after_reads
+from abreast._torch.inductor import keeps_its_errors as keeps_its_errors
+from abreast._torch.inductor import with_kept_errors, writes_after_reads
 
 _guards: Any = torch._C._dynamo.guards
 
@@ -22,6 +23,8 @@ hook_tables = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hook
 no_dispatch_modes = _disable_current_modes
 #: The code that every backward pass runs.
 BACKWARD_PASS = torch.autograd.graph._engine_run_backward.__code__
+#: The key in `node.meta` that `label` sets.
+LABEL = "abreast"
 #: The operator behind `torch.tensor`, and the one behind `.item()`.
 LIFT_FRESH, ITEM = torch.ops.aten.lift_fresh.default, torch.ops.aten._local_scalar_dense.default
 #: The one behind `torch.equal`, and the one that raises the errors of `torch.linalg`.
@@ -60,6 +63,15 @@ def is_watched() -> bool:
 def is_recording() -> bool:
     """Whether `record_graph` is running on this thread."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def label(tensors: Iterable[torch.Tensor], labels: Iterable[int]) -> None:
+    """While `record_graph` runs, note a label on the node that has made each tensor, unless it has one."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    for tensor, each in zip(tensors, labels, strict=True):
+        if (found := get_proxy_slot(tensor, get_proxy_mode().tracer, None)) is not None:  # type: ignore[union-attr]
+            found.proxy.node.meta.setdefault(LABEL, each)
 
 
 def record_graph(function: Callable[[], Sequence[torch.Tensor]]) -> torch.fx.GraphModule:
@@ -105,7 +117,8 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[torch.Tensor], *
 
     patches = {"config_patches": options}
     with writes_after_reads():
-        return standalone_compile(graph, list(inputs), dynamic_shapes="from_example_inputs", options=patches)
+        compiled = standalone_compile(graph, list(inputs), dynamic_shapes="from_example_inputs", options=patches)
+    return with_kept_errors(compiled)
 
 
 def has_cpp_compiler() -> bool:

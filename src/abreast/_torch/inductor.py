@@ -1,12 +1,47 @@
-"""Repairs of Inductor, which last for one compilation."""
+"""Repairs of Inductor."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+_thread = threading.local()
+
+
+def keeps_its_errors(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """For an operator's kernel in Python. Inductor's C++ turns all that it raises into a RuntimeError, even Ctrl-C."""
+
+    @functools.wraps(kernel)
+    def run(*args: Any) -> Any:
+        try:
+            return kernel(*args)
+        except BaseException as error:
+            getattr(_thread, "errors", []).append(error)
+            raise
+
+    return run
+
+
+def with_kept_errors(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """`compiled`, raising what such a kernel has raised."""
+
+    def run(*inputs: Any) -> Any:
+        _thread.errors = []
+        try:
+            return compiled(*inputs)
+        except RuntimeError:
+            if _thread.errors:
+                raise _thread.errors.pop() from None
+            raise
+        finally:
+            del _thread.errors
+
+    return run
 
 
 @contextmanager
