@@ -2,9 +2,10 @@
 
 import logging
 import os
+import queue
 import subprocess
 import sys
-import threading
+import weakref
 from functools import partial
 
 import pytest
@@ -110,18 +111,31 @@ def test_with_no_compiler_it_replays_and_says_so():
     assert "no C++ compiler" in str(warning.message)
 
 
+def test_old_gradients_are_freed_before_the_graph_runs(monkeypatch):
+    old, were_alive = [], []
+
+    def looks(graph):
+        return lambda *inputs: (were_alive.append(any(x() is not None for x in old)), graph.forward(*inputs))[1]
+
+    compiling_by(monkeypatch, lambda graph: torch.no_grad()(looks(graph)))
+    twins = Twins(backend="inductor")
+    assert twins.train()
+    old += [weakref.ref(parameter.grad) for parameter in twins.runs[1].model.parameters()]
+    assert twins.step(*batch()) and not were_alive[-1]
+
+
 def test_a_long_compilation_says_that_it_is_at_work(monkeypatch):
-    messages, has_spoken = [], threading.Event()
+    messages = queue.Queue()
 
     def waits(graph):
-        assert has_spoken.wait(60)
+        while "abreast is compiling step" not in messages.get(timeout=60):
+            pass
         return backends.replayed(graph)
 
     compiling_by(monkeypatch, waits)
     monkeypatch.setattr(backends, "_PATIENCE", 0)
-    monkeypatch.setattr(logging.getLogger("abreast"), "warning", lambda text: (messages.append(text), has_spoken.set()))
+    monkeypatch.setattr(logging.getLogger("abreast"), "warning", messages.put)
     assert Twins(backend="inductor").train()
-    assert len(messages) == 1 and "abreast is compiling step" in messages[0]
 
 
 def test_further_shapes_than_the_limit_run_eagerly(monkeypatch):

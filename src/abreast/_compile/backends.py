@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,9 +28,20 @@ Runner = Callable[..., Sequence[Tensor]]
 MOST_GRAPHS = 16
 #: In operators. A smaller graph is compiled whole. A smaller segment is replayed, as each compilation takes seconds.
 LARGE_GRAPH, SMALL_SEGMENT = 600, 100
-# A compilation that takes longer than this many seconds says that it is at work.
+# In seconds.
 _PATIENCE = 5.0
 _INDUCTOR_DEVICES = frozenset({"cpu", "cuda", "xpu"})
+
+
+@contextmanager
+def at_work(task: str) -> Iterator[None]:
+    """If the block takes long, say so."""
+    timer = threading.Timer(_PATIENCE, logging.getLogger("abreast").warning, [f"abreast is {task}. Please wait."])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def replayed(graph: GraphModule) -> Runner:
@@ -135,17 +147,12 @@ class Compiler:
         return segments.joined(graph, parts, [runner(each.graph) for each in parts])
 
     def _by_inductor(self, graph: GraphModule, inputs: Sequence[Tensor]) -> Runner:
-        message = f"abreast is compiling {self._name}, a graph of {len(graph.graph.nodes):,} operators. Please wait."
-        timer = threading.Timer(_PATIENCE, logging.getLogger("abreast").warning, [message])
         options = {
             "fallback_random": True,  # Then the draws are the very ones of the eager step.
             "size_asserts": False,  # The guards have checked the inputs.
             "cpp_wrapper": all(x.is_cpu for x in inputs),  # On a GPU, a CUDA graph takes its place.
         }
-        timer.start()
-        try:
-            with torch.no_grad(), _torch.no_autocast():
-                inputs = [x.detach() for x in inputs]
-                return _torch.compile_graph(_for_inductor(graph, inputs), inputs, **options)
-        finally:
-            timer.cancel()
+        task = f"compiling {self._name}, a graph of {graphs.size_of(graph):,} operators"
+        with at_work(task), torch.no_grad(), _torch.no_autocast():
+            inputs = [x.detach() for x in inputs]
+            return _torch.compile_graph(_for_inductor(graph, inputs), inputs, **options)

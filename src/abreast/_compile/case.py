@@ -54,7 +54,7 @@ class Case:
         self.outcomes: list[bool] = []
         self._cut = 0
         self._tail: Tail | None = None
-        # The ways that have yet to be tried, each with whether to measure the effect of rounding first.
+        # The ways that have yet to be tried, each twice.
         self._trials: list[tuple[str, bool]] | None = None
         self._used: list[int] | None = None
         self._changes_of_use = 0
@@ -102,6 +102,7 @@ class Case:
         return given if self.program is None or self.program.takes_its_branches(given) else None
 
     def replay(self, program: Program, given: Given, pool: list[Tensor], args: Args, kwargs: Kwargs) -> Any:
+        program.drop_old_grads(given, pool)
         result = program(given, pool, partial(self._rerun, args, kwargs))
         return result if self._tail is None else self._tail.run(result, args, kwargs)
 
@@ -163,7 +164,8 @@ class Case:
         code = self._function.__code__ if isinstance(self._function, FunctionType) else None
         dry_run = DryRun(self.guards, given, code, self._used, self.outcomes[: self.point.branches])
         try:
-            program = dry_run.record(partial(self._head, args, kwargs))
+            with backends.at_work("recording a step"):
+                program = dry_run.record(partial(self._head, args, kwargs))
             if program.assigns_grad_of([i for i, x in enumerate(given.leaves) if any(x is y for y in leaves.values())]):
                 raise Obstacle("its backward pass goes on into the graph of an argument")
         except Exception as error:  # If the error is the user's own, the eager call raises it again.
@@ -176,9 +178,10 @@ class Case:
             can_compile = compiler is not None and backends.can_compile(program.devices)
             ways = ["capture"] * cuda_graphs.suits(program) + ["compile"] * can_compile + ["replay"]
             ways = ["replay"] if backends.seeds_its_draws(program.graph) else ways
-            self._trials = [(way, measures) for way in ways for measures in (False, True)]
+            self._trials = [(way, is_last) for way in ways for is_last in (False, True)]
             self._compiles = can_compile
-        way, measures = self._trials.pop(0)
+        way, is_last = self._trials.pop(0)
+        measures = is_last or way != "replay"  # A replay runs the eager kernels, so it seldom differs by rounding.
         pool = program.pool_for(given)
         assert pool is not None
         trial = Trial(program, given, pool, partial(self._result, given.arguments))
@@ -202,7 +205,7 @@ class Case:
             gradients = program.backward.expected if isinstance(program, DifferentiableProgram) else []
             if trial.agree(trial.outcome(self._result(arguments, value), gradients), actual, noise):
                 self.program = program.trusted()
-            elif measures:
+            elif is_last:
                 self._give_up(way, "gave another result than the eager call")
 
         return compare

@@ -80,6 +80,10 @@ class Program:
         self._writes_to_changing = not set(self.changing).isdisjoint(self.written)  # Or to memory that one shares.
         self._written_memory = set(_torch.storage_ids([pool[position] for position in self.written]))
         self._layout = self._layout_of(pool)
+        taken = [*self.results, *(source for _, source in self._assigned if source is not None)]
+        old_grads = range(first_grad - len(pool), len(given.tensors) - len(pool))
+        is_needed = self._grads or any(source in old_grads for source in taken)
+        self._old_grads = None if is_needed else slice(first_grad, len(given.tensors))
         self.devices = {pool[position].device for position in inputs}
 
     def assigns_grad_of(self, indices: list[int]) -> bool:
@@ -116,6 +120,14 @@ class Program:
         memory = _torch.storage_ids([pool[position] for position in self.changing])
         is_apart = not (self._writes_to_changing or self.uses_offsets) and self._written_memory.isdisjoint(memory)
         return pool if is_apart or self._layout_of(pool) == self._layout else None
+
+    def drop_old_grads(self, given: Given, pool: list[Any]) -> None:
+        """As `zero_grad` does, free the gradients that the graph replaces before it makes the new ones."""
+        if (old := self._old_grads) is not None:
+            pool[old] = [None] * (old.stop - old.start)
+            del given.tensors[old], given.grads[:]
+            for index, _ in self._assigned:
+                given.leaves[index].grad = None
 
     def uncounting(self, pool: list[Tensor]) -> list[Tensor]:
         """BatchNorm's writes do not count, so that an earlier call's backward pass can still run. A graph's would."""
