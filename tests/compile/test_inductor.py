@@ -45,7 +45,7 @@ def test_a_compiled_step_equals_the_eager_one_and_refuses_what_that_refuses():
         for step in twins.steps:
             with pytest.raises(IndexError):
                 step(*wrong)
-        assert twins.step(*draw())  # Nothing has been stepped or counted.
+        assert twins.train(draw)  # Nothing has been stepped or counted.
     assert len(twins.steps[1]._compiler._compiled) == 1
 
 

@@ -13,6 +13,21 @@ from abreast import _torch
 from abreast._ops.op import Op
 
 _aten = torch.ops.aten
+_FACTORIES = {
+    _aten.empty_like.default: _aten.empty_strided.default,  # As for a dropout mask.
+    _aten.new_ones.default: _aten.ones.default,
+    _aten.new_zeros.default: _aten.zeros.default,
+}
+
+
+def without_example(op: Op) -> Op:
+    """A factory that takes only the kind of a tensor, without that tensor. It need then not wait for it."""
+    if op.func not in _FACTORIES:
+        return op
+    with _torch.no_dispatch():
+        like = op.run()
+    sizes = op.args[1:] or (like.shape, like.stride())
+    return op.like(_FACTORIES[op.func], sizes, {"dtype": like.dtype, "device": like.device})
 
 
 def is_view(node: Node) -> bool:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
-from abreast._compile import observer
+from abreast._compile import graphs, observer
 from abreast._compile.branches import Branches, OtherBranch
 from abreast._compile.obstacles import Obstacle
 from abreast._compile.operators import draws, obstacle_in_function, obstacle_in_operator
@@ -136,9 +136,7 @@ class Recorder(_torch.WatchingMode):
             if self.obstacle is None and self._branches.is_condition(op):
                 return self._branch(op)
             self.meet(obstacle_in_operator(op))
-            if func is torch.ops.aten.empty_like.default and self.obstacle is None:
-                op = _by_shape(op)
-            op = op.mapped(self._for_the_graph)
+            op = (op if self.obstacle else graphs.without_example(op)).mapped(self._for_the_graph)
             self._before(op)
             try:
                 result = op.run()
@@ -180,14 +178,6 @@ class Recorder(_torch.WatchingMode):
                 self._undo.guard(self.pool[position])
                 self.written.add(position)
                 self._not_statistics.update([] if updates_statistics(op.func) else [position])
-
-
-def _by_shape(op: Op) -> Op:
-    """`empty_like` without its tensor. A dropout mask can then be drawn before its layer has run."""
-    with _torch.no_dispatch():
-        like = op.run()
-    options = {"dtype": like.dtype, "device": like.device}
-    return op.like(torch.ops.aten.empty_strided.default, (like.shape, like.stride()), options)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -97,8 +97,6 @@ def _slots(nodes: list[Node]) -> dict[Node, int]:
     sums: set[Node] = set()
     for node in nodes:
         found = {slots.get(x, _WHOLE) for x in node.all_input_nodes} - {_WHOLE}
-        if getattr(node.target, "__name__", "").startswith("new_"):  # It takes only the dtype and device of a piece.
-            found.clear()
         # Autograd adds each slot's gradient to the sum of the others' so far.
         if node.target in _SUMS and (len(found) > 1 or not sums.isdisjoint(node.all_input_nodes)):
             sums.add(node)
