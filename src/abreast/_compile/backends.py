@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
 from abreast import _torch
-from abreast._compile import graphs, lowerings, ranges, segments
+from abreast._compile import draws, graphs, lowerings, ranges, segments
 from abreast._compile.guards import sharing_of
 from abreast._compile.obstacles import Obstacle
+from abreast._devices import CPU
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
 from abreast._state import seeds
@@ -155,4 +156,8 @@ class Compiler:
         task = f"compiling {self._name}, a graph of {graphs.size_of(graph):,} operators"
         with at_work(task), torch.no_grad(), _torch.no_autocast():
             inputs = [x.detach() for x in inputs]
-            return _torch.compile_graph(_for_inductor(graph, inputs), inputs, **options)
+            graph, found = draws.taken_out(graph, inputs)
+            with seeds.drawing_from(seeds.generators_of({CPU, *(x.device for x in inputs)})):
+                inputs += [draw() for draw in found]
+            run = _torch.compile_graph(_for_inductor(graph, inputs), inputs, **options)
+        return (lambda *inputs: run(*inputs, *[draw() for draw in found])) if found else run
