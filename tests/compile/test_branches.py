@@ -69,6 +69,32 @@ def test_a_dry_run_does_not_enter_a_branch_with_an_effect():
     assert replayed and twins.runs[1].log == [0, 1]
 
 
+def test_a_dry_run_that_ends_early_leaves_nothing_half_done():
+    def make_step(run):
+        run.depths = []
+
+        def step(x, y):
+            before = loss_of(run.model, x, y) * (run.model.training + len(run.depths))
+            before.backward()
+            run.model.eval().requires_grad_(False)
+            run.depths.append(None)
+            torch.set_grad_enabled(False)
+            after = loss_of(run.model, x if (x > 0).all() else -x, y)
+            torch.set_grad_enabled(True)
+            run.depths.pop()
+            run.model.train().requires_grad_()
+            return before.detach(), after
+
+        return step
+
+    twins = twins_of(make_step)
+    for index in range(2 * WARM_UP):
+        twins.edit(lambda run: run.model.zero_grad())
+        x, y = batch()
+        replayed = twins.step(x.abs() if index == 2 else x, y)
+    assert replayed
+
+
 @pytest.mark.parametrize(
     "condition", [lambda x: x.mul_(-1).sum() > 0, lambda x: torch.rand(()) > 0.5], ids=["write", "draw"]
 )

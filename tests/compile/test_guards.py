@@ -284,6 +284,20 @@ def test_a_step_may_call_what_torch_has_compiled():
     assert twins.train()
 
 
+def test_a_default_value_and_an_attribute_of_an_argument():
+    def function(x, scale=1):
+        return x * scale * x.unit
+
+    def arguments():
+        (x := torch.randn(3)).unit = units[-1]
+        return [x]
+
+    units = [1]
+    assert_follows(
+        function, lambda: setattr(function, "__defaults__", (2,)), lambda: units.append(3), arguments=arguments
+    )
+
+
 def test_the_environment(monkeypatch):
     import os
 

@@ -194,7 +194,32 @@ def test_an_argument_may_be_written_before_a_pass_that_was_not_recorded():
     assert run_twins(with_features(), use, steps=WARM_UP + 2) == 1
 
 
-def test_such_a_pass_raises_if_a_weight_has_changed():
+def test_results_that_share_no_graph_may_each_have_a_pass():
+    def use(model, x):
+        for y in model(x.detach()):
+            probe(y).backward()
+
+    model = Model(lambda self, x: (self.actor(x), self.critic(x)), actor=mlp(4, 2), critic=mlp(4, 1))
+    with slow_path_warnings() as caught:
+        run_twins(model, use)
+    assert len(caught) == 1 and "in several passes. Compile the whole step" in str(caught[0].message)
+
+
+def test_a_call_that_runs_again_does_not_count_its_writes_twice():
+    def forward(self, x):
+        self.f.weight.detach().clamp_(min=-0.3)
+        return self.f(x).sin()
+
+    calls = iter([False] * 2 * (WARM_UP - 1) + [True] * 2)
+
+    def use(model, x):
+        (slope,) = torch.autograd.grad(probe(y := model(x)), x, create_graph=next(calls), retain_graph=True)
+        (probe(y) + slope.square().sum()).backward()
+
+    assert run_twins(Model(forward, f=nn.Linear(4, 2)), use, steps=WARM_UP) == 1
+
+
+def test_a_pass_that_was_not_recorded_raises_if_a_weight_has_changed():
     model = abreast.compile(with_features(), backend="eager")
     for _ in range(WARM_UP):
         _, features, _ = model(torch.randn(5, 4))

@@ -197,11 +197,15 @@ def test_a_grad_scaler_steps_eagerly_after_a_replayed_backward_pass():
 
         def step(x, y):
             run.optimizer.zero_grad()
-            scaler.scale(loss_of(run.model, x, y)).backward()
+            with torch.autocast("cpu", torch.half):
+                loss = loss_of(run.model, x.float(), y.float())
+            scaler.scale(loss).backward()
+            scaler.unscale_(run.optimizer)
+            nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
             scaler.step(run.optimizer)
             scaler.update()
 
         return step
 
     with slow_path_warnings():
-        assert Twins(make_step, mlp(4, 2), sgd).train(steps=WARM_UP + 2)
+        assert Twins(make_step, mlp(4, 2).float(), sgd).train(steps=WARM_UP + 2)

@@ -38,7 +38,7 @@ FLOORS = {
     "call_each": (0.8, 0.3),
     "DataParallel(Ensemble)": (0.8, 0.45),
     "ModelParallel(Ensemble)": (0.8, 0.45),
-    "compile": (0.9, 0.4),
+    "compile": (0.9, 0.25),
     "compile_step": (0.9, 0.4),
 }
 

@@ -35,7 +35,7 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], unused: Container[Any] = ()) -> None:
         #: Objects that are neither tensors, containers nor constants. They must be the very same next time.
         self.objects: list[Any] = []
-        if not kwargs and not unused and _PLAIN.issuperset(map(type, args)):
+        if not kwargs and not unused and _PLAIN.issuperset(map(type, args)) and not any(map(vars, args)):
             self.values = self.tensors = list(args)
             self.structure: list[Any] = [len(args)]
         else:
@@ -52,6 +52,8 @@ class Arguments:
         if type(value) in _PLAIN:
             self.tensors.append(value)
             self.structure.append(None)
+            if vars(value):
+                self._add(vars(value))
         elif is_value(value):
             self.structure.append((type(value), repr(value)))
         elif not isinstance(value, Shell) and (parts := container_parts(value)) is not None and _is_data(value):

@@ -46,7 +46,7 @@ class DryRun:
         recorder, given = self.recorder, self._given
         versions = list(map(_torch.version, given.tensors))
         untracked = [i for i, leaf in enumerate(given.leaves) if not leaf.requires_grad]
-        with self._undo:
+        with self._undo, self._guards.undoing_a_failure():
             recorded = recorder.record(lambda: self._outputs(head()) + recorder.conditions)
             uncounted = {i for i in recorder.written if _torch.version(given.tensors[i]) == versions[i]}
             program = (DifferentiableProgram if self._tracked else Program)(recorder, self._guards, given)

@@ -108,6 +108,7 @@ class CompiledFunction(Closed):
     def _call_under_modes(self, functions: list[Any], dispatches: list[Any], args: Args, kwargs: Kwargs) -> Any:
         """A mode must see every operator. The exception is the one behind `torch.set_default_device`."""
         if any(type(mode) not in (Meter, _torch.DeviceContext) for mode in (*functions, *dispatches)):
+            self._note(Obstacle("it is called under a mode of torch, which must see each operator", "mode"))
             return self._function(*args, **kwargs)
         with _torch.no_dispatch_modes():
             case, given = self._find(args, kwargs)

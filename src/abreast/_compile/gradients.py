@@ -109,7 +109,7 @@ class _Replay(torch.autograd.Function):
         program, call, sources = context
         pool, backward = call.pool, program.backward
         ctx.set_materialize_grads(False)
-        ctx.recorded, ctx.call = backward, call
+        ctx.recorded, ctx.call, ctx.is_freed = backward, call, False
         sources += [*program.outputs_for(pool), *pool]
         known = [*sources[: -len(pool) or None], *program.uncounting(pool)]
         ctx.save_for_backward(*(known[source] for source in backward.sources if source < len(known)))
@@ -121,20 +121,22 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         backward = ctx.recorded
         given = {position: grad for position, grad in zip(backward.tracked, grads, strict=True) if grad is not None}
+        is_later, ctx.is_freed = ctx.is_freed, ctx.is_freed or not _torch.keeps_graph()
         if not given:
-            found: list[Any] = [None] * len(backward.targets)
-        elif list(given) != backward.used or torch.is_grad_enabled() or _torch.in_func_transform():
-            backward.wanted = "with create_graph=True" if torch.is_grad_enabled() else list(given)
-            found = ctx.call.gradients(given, backward.targets)
-        else:
-            saved, seeds = iter(ctx.saved_tensors), list(map(_laid_out, given.values(), backward.seeds))
-            inputs = [next(saved) if at < ctx.first_seed else seeds[at - ctx.first_seed] for at in backward.sources]
-            with _torch.no_autocast():
-                reached = dict(zip(backward.reached, backward.run(*inputs), strict=True))
-            found, backward.is_confirmed = list(map(reached.get, backward.targets)), True
-        if not _torch.keeps_graph():
+            return (None,) * (1 + len(backward.targets))
+        if is_later or list(given) != backward.used or torch.is_grad_enabled() or _torch.in_func_transform():
+            # Results that share no part of their graph, as an actor's and a critic's, may each have a pass.
+            how = "with create_graph=True" if torch.is_grad_enabled() else "in several passes" if is_later else None
+            backward.wanted = how or (backward.wanted if isinstance(backward.wanted, str) else list(given))
+            return None, *ctx.call.gradients(given, backward.targets)
+        saved, seeds = iter(ctx.saved_tensors), list(map(_laid_out, given.values(), backward.seeds))
+        inputs = [next(saved) if at < ctx.first_seed else seeds[at - ctx.first_seed] for at in backward.sources]
+        with _torch.no_autocast():
+            found = dict(zip(backward.reached, backward.run(*inputs), strict=True))
+        backward.is_confirmed = True
+        if ctx.is_freed:
             ctx.call.release()
-        return None, *found
+        return None, *map(found.get, backward.targets)
 
 
 class _Link(torch.autograd.Function):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from operator import attrgetter, is_not, ne
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._compile.arguments import is_value
 from abreast._compile.reach import CLASS, Place, Reach, Slot, Table
+from abreast._state.contents import refill
 from abreast._state.modules import is_constant
 from abreast._state.variables import Missing, Variable
 
@@ -82,6 +83,28 @@ class Guards:
             for kind, (enabled, dtype) in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             yield
+
+    @contextmanager
+    def undoing_a_failure(self) -> Iterator[None]:
+        """A run that ends early may not have put back what it changed for a while, as `train()` does after `eval()`."""
+        tracks = [(x, x.requires_grad) for x in self.tensors if x.is_leaf]
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                yield
+        except BaseException:
+            items = iter(self._items)
+            for table in self._reach.tables:
+                table.write_back()
+            for cell, value in zip(self._cells, self._values, strict=True):
+                cell.cell_contents = value
+            for collection, length in zip(self._collections, self._lengths, strict=True):
+                old = dict(enumerate(islice(items, length)))
+                if not isinstance(collection, dict):
+                    refill(collection, old)
+            for x, requires_grad in tracks:
+                if x.is_leaf and x.requires_grad != requires_grad:
+                    x.requires_grad_(requires_grad)
+            raise
 
     def _owners_now(self) -> list[Any]:
         return [*map(type, self._reach.owners), *map(id, map(vars, self._reach.owners))]

@@ -19,9 +19,11 @@ _REPAIRS = {
     "changing": "Pass a tensor in place of a number or an array, leave out ids and names, and pad to a few shapes.",
     "linalg": "Use the function whose name ends in _ex, such as cholesky_ex, and torch.where on its info.",
     "argument": "Do that to a clone of the argument.",
+    "mode": "Call it outside that block.",
     "saving": "Put the checkpoint, or the hooks, inside the compiled function.",
     "step": "Compile the whole step with abreast.compile, with its backward passes inside.",
-    "optimizer": "Only SGD, Adam and AdamW are recorded. Give any other its step after all backward passes.",
+    "optimizer": "Give it its step after all backward passes. Only SGD, Adam and AdamW "
+    "are recorded, and not for half-precision weights or under a GradScaler.",
     "other": "Compile a part of the function that does not do that.",
 }
 

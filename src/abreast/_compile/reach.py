@@ -23,7 +23,7 @@ from abreast import _torch
 from abreast._compile.obstacles import Obstacle
 from abreast._compile.reads import Line, Reads
 from abreast._dispatch.shell import Shell
-from abreast._state.contents import Closed, package_of, package_of_class, slots_of
+from abreast._state.contents import Closed, changes, package_of, package_of_class, put, slots_of
 from abreast._state.generators import is_generator
 from abreast._state.modules import MODULE_INTERNALS, is_constant
 from abreast._state.proxies import is_proxy, target_of
@@ -60,12 +60,21 @@ class Table:
     def __init__(self, table: Any, names: Collection[Any] | None, place: Place, free: Container[Any] = ()) -> None:
         self.table, self.names, self.place, self.free = table, names, place, free
         self.items = self.read()
+        #: The class whose attributes it has, if any. Python must be told when those are assigned.
+        self.kind: type | None = None
 
     def read(self) -> dict[Any, Any]:
         table, names = self.table, self.names
         if names is None:
             return dict(dict.items(table))
         return {key: table[key] for key in sorted(dict.keys(table) & names)}
+
+    def write_back(self) -> None:
+        for key, value in changes(self.read(), self.items).items():
+            if self.kind is not None:
+                delattr(self.kind, key) if value is Missing else setattr(self.kind, key, value)
+            elif key not in self.free:
+                put(self.table, {key: value})
 
 
 class Reach:
@@ -162,6 +171,7 @@ class Reach:
                 if package_of_class(base) not in ("abreast", "builtins") and self.objects.get(-id(base)) is None:
                     self.objects[-id(base)] = base
                     self._add_table(gc.get_referents(vars(base))[0], self._names_of(base), place)  # The real dict.
+                    self.tables[-1].kind = base
         elif issubclass(kind, ModuleType):
             if (package := value.__name__.partition(".")[0]) != "abreast":
                 is_open = self.reads.reflects and package == "__main__"
@@ -190,8 +200,9 @@ class Reach:
                         is_users = id(value.__globals__) in self.reads.globals
                         self._add_cell(cell, Place(repr(name), variables[name]) if is_users else place)
                 self._follow([value.__defaults__, value.__kwdefaults__], place)
-                if id(value.__globals__) in self.reads.globals:  # A notebook's autoreload replaces the code.
-                    self.readers.append((functools.partial(getattr, value, "__code__"), place))
+                if id(value.__globals__) in self.reads.globals:  # A notebook's autoreload replaces these.
+                    names = (name for name in ("__code__", "__defaults__", "__kwdefaults__") if getattr(value, name))
+                    self.readers += [(functools.partial(getattr, value, name), place) for name in names]
                     self._add_table(vars(value), self.reads.users_attributes, place)
             self._follow([vars(value).get("__wrapped__")], place)
         elif isinstance(value, (MethodType, staticmethod, classmethod)):

@@ -44,16 +44,24 @@ class Call:
         pass ends, and then those of the `targets` in the pool.
         """
         if not vars(self):
-            raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True.")
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. All results of a compiled call share one graph, "
+                "so pass retain_graph=True to the earlier pass."
+            )
         program, pool, is_differentiated, undo = self._program, self.pool, torch.is_grad_enabled(), Undo([], [])
-        for position, version in zip(program.inputs, self._versions, strict=True):
+        versions = dict(zip(program.inputs, self._versions, strict=True))
+        for position, version in versions.items():
             is_kept = position in program.written or id(pool[position]) in self._copies
             if not is_kept and _torch.version(pool[position]) != version:
                 raise changed_since_the_call(f"a tensor of shape {list(pool[position].shape)} that it read")
         for position in program.written:
             undo.guard(pool[position])
         shares: dict[int, Tensor] = {}
-        with undo, torch.enable_grad(), ExitStack() as hooks:
+        with undo, torch.enable_grad(), ExitStack() as stack:
+            # Its writes must not count twice, as other graphs have saved those tensors.
+            for position in versions.keys() & program.written:
+                stack.enter_context(_torch.uncounted_writes(pool[position]))
+                _torch.set_version(pool[position], versions[position])
             for position, values in self._state.items():
                 pool[position].data.copy_(values)
             others = {id(x): x.clone() for x in map(pool.__getitem__, targets) if x.grad_fn} | self._copies
@@ -61,9 +69,9 @@ class Call:
                 results = self._rerun(others)
             # An argument may itself come from the same weights. The caller's pass follows that way, so this must not.
             for node in filter(None, (x.grad_fn for x in others.values())):
-                hooks.enter_context(node.register_prehook(lambda grads: (None,)))
+                stack.enter_context(node.register_prehook(lambda grads: (None,)))
             for position in stops:
-                hooks.enter_context(results[position].register_hook(_taking(shares, position)))
+                stack.enter_context(results[position].register_hook(_taking(shares, position)))
             inputs = [others.get(id(pool[position]), pool[position]) for position in targets]
             outputs, seeds = [results[position] for position in given], list(given.values())
             found = torch.autograd.grad(outputs, inputs, seeds, True, is_differentiated, allow_unused=True)

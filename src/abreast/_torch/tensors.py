@@ -64,6 +64,10 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def set_version(tensor: torch.Tensor, count: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
