@@ -298,6 +298,23 @@ def test_a_default_value_and_an_attribute_of_an_argument():
     )
 
 
+def test_super_reads_the_object():
+    class Base:
+        def apply(self, x):
+            return x * self.scale
+
+    class Derived(Base):
+        @abreast.compile(backend="eager")
+        def apply(self, x):
+            return super().apply(x)
+
+    scaler = Derived()
+    with counting_replays() as replays:
+        for scaler.scale in [2.0] * WARM_UP + [3.0]:
+            assert_same(scaler.apply(torch.ones(2)), torch.full((2,), scaler.scale))
+    assert replays()
+
+
 def test_the_environment(monkeypatch):
     import os
 

@@ -5,5 +5,6 @@
     from then   replay    While the `guards` hold, the `program` runs in the function's place.
 
 If only the function's last lines cannot be replayed, as when they log the loss, it is cut there. The head is replayed,
-and the tail runs as Python. `function` has the whole sequence.
+and the tail runs as Python. A condition on the data alone is computed ahead, by `branches`, and picks the recording.
+`function` has the whole sequence.
 """

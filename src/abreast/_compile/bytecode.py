@@ -61,6 +61,8 @@ def names_between(code: CodeType, start: int = 0, stop: float = math.inf) -> Nam
         for name in each.argval if type(each.argval) is tuple else (each.argval,):
             if isinstance(name, str) and (name not in table or each.opname.startswith("STORE")):
                 table[name] = line
+    if "super" in names.globals and code.co_argcount:  # It reads the first argument by no name.
+        names.variables.setdefault(code.co_varnames[0], names.globals["super"])
     return names
 
 

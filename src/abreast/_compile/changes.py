@@ -8,7 +8,7 @@ from typing import Any
 from abreast._compile.arguments import Arguments, is_value
 from abreast._compile.bytecode import names_between, parameters_of
 from abreast._compile.guards import Change
-from abreast._compile.reach import Place, Slot
+from abreast._compile.tables import Place, Slot
 
 # A flag has two values, and each is worth a recording. So is a value that lasts for many calls.
 _MOST_VALUES, _RECENT_CALLS = 2, 32

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -20,14 +17,13 @@ from abreast._compile import observer
 from abreast._compile.arguments import Arguments
 from abreast._compile.backends import Compiler
 from abreast._compile.branches import MOST_BRANCHES, Branches, OtherBranch
-from abreast._compile.bytecode import names_between, parameters_of
 from abreast._compile.case import Args, Case, Kwargs
 from abreast._compile.changes import Changes
 from abreast._compile.guards import Guards
-from abreast._compile.observer import Observer, Point
+from abreast._compile.heads import END, Heads
+from abreast._compile.observer import Observer
 from abreast._compile.obstacles import Obstacle
-from abreast._compile.reach import Place, Reach
-from abreast._compile.reads import Ran, Reads
+from abreast._compile.tables import Place
 from abreast._dispatch.stack import thread
 from abreast._explain.meter import Meter
 from abreast._explain.report import is_library, note_fallback, warn_once
@@ -39,17 +35,8 @@ MOST_CASES = 32
 _PATIENCE = 8
 # A recording takes as long as a hundred calls. After twice `MOST_CASES`, there is one for each so many calls.
 _CALLS_PER_RECORDING = 1000
-_END = sys.maxsize
 # Torch's recorder patches nn.Module for as long as it runs.
 _recording = threading.Lock()
-
-
-@dataclass
-class _Head:
-    """All the code and the optimizers that have been seen to run before one cut."""
-
-    ran: dict[int, Ran] = field(default_factory=dict)
-    stepped: dict[int, Collection[str]] = field(default_factory=dict)
 
 
 class CompiledFunction(Closed):
@@ -68,7 +55,7 @@ class CompiledFunction(Closed):
         self._code = self._function.__code__ if is_users else None
         self.compiles, self._compiler = compiles, Compiler(self.__name__) if compiles else None
         self._cases: list[Case] = []  # The one that was used last comes first.
-        self._heads = {_END: _Head()}
+        self._heads = Heads(self._function, self._code)
         self._obstacle: Obstacle | None = None  # That of the last call, if it was observed.
         self._change = Place("an argument", None)  # Why that call had no case.
         self._changes, self._other_branches, self._recordings = Changes(self._code), 0, 0
@@ -97,7 +84,7 @@ class CompiledFunction(Closed):
             if (pool := program.pool_for(given)) is not None:
                 self._observed = 0
                 return case.replay(program, given, pool, args, kwargs)
-            self._cases.remove(case)
+            self._drop(case)
             case = None
         return self._call_eagerly(case, args, kwargs)
 
@@ -121,7 +108,7 @@ class CompiledFunction(Closed):
 
     def _find(self, args: Args, kwargs: Kwargs) -> tuple[Case | None, Any]:
         arguments, unused, change, unsure = None, None, None, None
-        for case in tuple(self._cases):
+        for case in (cases := self._cases):
             if arguments is None or case.unused != unused:
                 arguments, unused = Arguments(args, kwargs, case.unused), case.unused
             if not case.signature.fits(arguments):
@@ -130,16 +117,20 @@ class CompiledFunction(Closed):
                 if (given := case.given(arguments)) is not None and case.outcomes and case.program is None:
                     unsure = unsure or (case, given)
                 elif given is not None:
-                    if case is not self._cases[0]:
+                    if case is not cases[0]:
                         self._cases = [case, *(other for other in self._cases if other is not case)]
                     return case, given
             elif found.is_lasting:  # The case would keep the old objects alive, such as an optimizer's state.
-                self._cases = [other for other in self._cases if other is not case]
+                self._drop(case)
             change = change or found
         self._change = change.place if change else Place("the shape or the value of an argument", None)
         if change and not unsure:
             self._changes.note(change)
         return unsure or (None, None)
+
+    def _drop(self, case: Case) -> None:
+        """The list is replaced, and never changed, as another thread may be going through it."""
+        self._cases = [other for other in self._cases if other is not case]
 
     def _call_eagerly(self, case: Case | None, args: Args, kwargs: Kwargs) -> Any:
         """Each such call brings the function a step nearer to being replayed, if it can be."""
@@ -167,7 +158,7 @@ class CompiledFunction(Closed):
         try:
             result = case.prepare(self._compiler, args, kwargs)
         except BaseException as error:  # One bad batch says nothing about the others.
-            self._cases = [other for other in self._cases if other is not case]
+            self._drop(case)
             if not isinstance(error, OtherBranch):
                 raise
             self._other_branches += 1
@@ -176,52 +167,38 @@ class CompiledFunction(Closed):
             return result
         return self._observe(args, kwargs)
 
-    def _reach(self, head: _Head, arguments: Arguments) -> Reach:
-        place = Place("an argument", None)
-        roots = [(self._function, Place("the function", None)), *((value, place) for value in arguments.objects)]
-        reach = Reach(Reads(head.ran.values()), roots, head.stepped)
-        reach.let_go_of(arguments.objects)
-        return reach
-
     def _case_for(self, cut: int, args: Args, kwargs: Kwargs) -> tuple[Case, Arguments]:
         """The case as the call begins, should it be cut at `cut` and run only code that has run before."""
-        arguments = Arguments(args, kwargs, unused := self._unused(cut, args, kwargs))
-        guards, on_death = Guards(self._reach(self._heads[cut], arguments)), functools.partial(_bury, weakref.ref(self))
+        heads, on_death = self._heads, functools.partial(_bury, weakref.ref(self))
+        arguments = Arguments(args, kwargs, unused := heads.unused(cut, args, kwargs))
+        guards = Guards(heads.reach(heads.by_cut[cut], arguments))
         return Case(self._function, guards, arguments, unused, on_death), arguments
 
-    def _unused(self, cut: int, args: Args, kwargs: Kwargs) -> frozenset[Any]:
-        """The positions and keywords of the arguments that nothing before `cut` mentions, such as a step number."""
-        if (code := self._code) is None:
-            return frozenset()
-        names, used = parameters_of(code), names_between(code, 0, cut).variables
-        named = code.co_argcount + code.co_kwonlyargcount
-        starred = names[named] if code.co_flags & inspect.CO_VARARGS else None
-        by_position = [i for i in range(len(args)) if (names[i] if i < code.co_argcount else starred) not in used]
-        by_name = [key for key in kwargs if key in names[code.co_posonlyargcount : named] and key not in used]
-        return frozenset((*by_position, *by_name))
-
     def _observe(self, args: Args, kwargs: Kwargs) -> Any:
+        heads, changes = self._heads, self._changes
         with _torch.no_dispatch_modes():
-            cases = {cut: self._case_for(cut, args, kwargs) for cut in self._heads}
-        whole, arguments = cases[_END]
+            cases = {cut: self._case_for(cut, args, kwargs) for cut in heads.by_cut}
+        whole, arguments = cases[END]
         branches = Branches(MOST_BRANCHES if self._other_branches < _PATIENCE else 0)
         seen = Observer(self._code, whole.guards, arguments, branches)
         result = seen.run(functools.partial(self._function, *args, **kwargs))
         whole.points = [*seen.points, seen.point()]
         if seen.obstacle is not None:
-            whole.cut_before(seen.obstacle, _END)
-        self._changes.note_arguments(args, kwargs)
+            whole.cut_before(seen.obstacle, END)
+        changes.note_arguments(args, kwargs)
         with _torch.no_dispatch_modes():
-            restless = None if whole.is_eager else self._cut_before_restless(whole, seen, args, kwargs)
-        head = self._head_until(whole.point, seen)
-        is_known = self._learn(whole.cut, head) & self._learn(_END, self._head_until(whole.points[-1], seen))
-        case, arguments = cases.get(whole.cut, cases[_END])
+            restless = (
+                None if whole.is_eager else heads.cut_before_restless(whole, seen, changes.restless, args, kwargs)
+            )
+        head = heads.until(whole.point, seen)
+        is_known = heads.learn(whole.cut, head) & heads.learn(END, heads.until(whole.points[-1], seen))
+        case, arguments = cases.get(whole.cut, cases[END])
         with _torch.no_dispatch_modes():
             if is_known and case.guards.change(rebinding=False) is None:  # Leave out what only other calls have read.
-                case.narrow(Guards(self._reach(head, arguments)))
+                case.narrow(Guards(heads.reach(head, arguments)))
         case.points, case.outcomes = whole.points, branches.outcomes
         if obstacle := restless or seen.obstacle:
-            case.cut_before(obstacle, whole.cut if restless else _END)
+            case.cut_before(obstacle, whole.cut if restless else END)
         if is_known and case.guards.obstacle is not None and not case.is_eager:
             case.cut_before(obstacle := case.guards.obstacle, 0)
         if is_known:
@@ -232,38 +209,6 @@ class CompiledFunction(Closed):
         self._obstacle = obstacle
         self._count_observation()
         return result
-
-    def _cut_before_restless(self, case: Case, seen: Observer, args: Args, kwargs: Kwargs) -> Obstacle | None:
-        """If only the last lines read what keeps changing, as `if step % 100 == 0` does, they are the tail."""
-        found = None
-        for slot, (name, where) in self._changes.restless.items() if self._code else ():
-            for point in reversed(case.points[: case.points.index(case.point) + 1]):
-                if not case.can_be_cut_at(point):
-                    break
-                if slot[0] is None:
-                    is_read = slot[1] in names_between(self._code, 0, point.offset).variables
-                else:
-                    arguments = Arguments(args, kwargs, self._unused(point.offset, args, kwargs))
-                    is_read = self._reach(self._head_until(point, seen), arguments).has(slot)
-                if not is_read:
-                    if point.offset < case.cut:
-                        found = Obstacle(f"{name} is different at every call", "changing", where)
-                        case.cut_before(found, point.offset)
-                    break
-        return found
-
-    def _head_until(self, point: Point, seen: Observer) -> _Head:
-        ran = islice(seen.ran.items(), point.codes)
-        stopped = {key: each._replace(stop=point.offset) if each.code is self._code else each for key, each in ran}
-        return _Head(stopped, dict(islice(seen.stepped.items(), point.optimizers)))
-
-    def _learn(self, cut: int, head: _Head) -> bool:
-        """Note what has run before `cut`. Says whether the guards that were made before the call cover it all."""
-        known = self._heads.setdefault(cut, _Head())
-        is_known = head.ran.keys() <= known.ran.keys() and head.stepped.keys() <= known.stepped.keys()
-        known.ran |= head.ran
-        known.stepped |= head.stepped
-        return is_known
 
     def _count_observation(self) -> None:
         self._observed += 1

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._compile.arguments import is_value
-from abreast._compile.reach import CLASS, Place, Reach, Slot, Table
+from abreast._compile.reach import Reach
+from abreast._compile.tables import CLASS, Place, Slot, Table
 from abreast._state.contents import refill
 from abreast._state.modules import is_constant
 from abreast._state.variables import Missing, Variable

@@ -13,7 +13,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +21,10 @@ from torch.optim import Optimizer
 
 from abreast import _torch
 from abreast._compile.obstacles import Obstacle
-from abreast._compile.reads import Line, Reads
+from abreast._compile.reads import Reads
+from abreast._compile.tables import CLASS, Place, Slot, Table
 from abreast._dispatch.shell import Shell
-from abreast._state.contents import Closed, changes, package_of, package_of_class, put, slots_of
+from abreast._state.contents import Closed, package_of, package_of_class, slots_of
 from abreast._state.generators import is_generator
 from abreast._state.modules import MODULE_INTERNALS, is_constant
 from abreast._state.proxies import is_proxy, target_of
@@ -36,45 +37,9 @@ _BUFFERS = (bytearray, memoryview, array.array, ctypes.Array.__mro__[1])  # The 
 _VIEWS: Any = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _CACHE: type = type(functools.cache(len))
 
-#: Where a value is kept: the id of a dict and a key, or the id of a cell or a collection and None.
-Slot = tuple[int | None, Any]
-
-
-class Place(NamedTuple):
-    """The name by which the user's code reaches a value, and a line that mentions it."""
-
-    name: str
-    where: Line | None
-
-
-CLASS = Place("the class or the __dict__ of an object", None)
-
 
 def _identity(reference: weakref.ref[Any]) -> int:
     return id(type(value := reference())) ^ id(getattr(value, "__dict__", None))
-
-
-class Table:
-    """The items of a dict that may have been read: those in `names`, or all. Those in `free` may have any value."""
-
-    def __init__(self, table: Any, names: Collection[Any] | None, place: Place, free: Container[Any] = ()) -> None:
-        self.table, self.names, self.place, self.free = table, names, place, free
-        self.items = self.read()
-        #: The class whose attributes it has, if any. Python must be told when those are assigned.
-        self.kind: type | None = None
-
-    def read(self) -> dict[Any, Any]:
-        table, names = self.table, self.names
-        if names is None:
-            return dict(dict.items(table))
-        return {key: table[key] for key in sorted(dict.keys(table) & names)}
-
-    def write_back(self) -> None:
-        for key, value in changes(self.read(), self.items).items():
-            if self.kind is not None:
-                delattr(self.kind, key) if value is Missing else setattr(self.kind, key, value)
-            elif key not in self.free:
-                put(self.table, {key: value})
 
 
 class Reach:
