@@ -185,6 +185,13 @@ def test_a_result_has_the_gradient_of_those_that_were_computed_from_it(wrap, ask
     assert run_twins(wrap(with_features), lambda model, x: next(uses)(*model(x)), steps=WARM_UP) == 1
 
 
+def test_the_gradients_of_the_weights_alone_need_no_eager_call():
+    def use(model, x):
+        return torch.autograd.grad(probe(model(x)[0]), list(model.parameters()))
+
+    assert run_twins(with_features(), use) == 1
+
+
 def test_an_argument_may_be_written_before_a_pass_that_was_not_recorded():
     def use(model, x):
         results = model(x)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
+from itertools import chain
 from typing import Any
 
 import torch
@@ -76,13 +77,12 @@ class Backward:
 
 class DifferentiableProgram(Program):
     backward: Backward
-    _is_trusted = False
 
     def use(self, backend: Callable[[GraphModule], Runner]) -> None:
         self.run, self.backward.run = backend(self.graph), backend(self.backward.graph)
 
     def trusted(self) -> Program:
-        self.backward.expected, self.backward.is_confirmed, self._is_trusted = [], False, True
+        self.backward.expected, self.backward.is_confirmed = [], False
         return self
 
     def __call__(self, given: Given, pool: list[Tensor], rerun: Rerun) -> Any:
@@ -93,7 +93,8 @@ class DifferentiableProgram(Program):
         call = Call(self, pool, rerun, backward.state, copied, backward.draws)
         targets = [pool[position] for position in backward.targets]
         results = dict(zip(backward.tracked, _Replay.apply((self, call, sources), *targets), strict=True))
-        for position, earlier in backward.upstream.items() if self._is_trusted else ():
+        for position, earlier in backward.upstream.items():
+            _torch.reroute_backward(_noting_inputs)
             link = backward, call, position
             results[position] = _Link.apply(link, results[position], *map(results.get, earlier), *targets)
         for position, tensor in results.items():
@@ -160,11 +161,28 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         backward, call, position = ctx.link
-        is_asked = any(hooks or getattr(x(), "retains_grad", False) for x, hooks in ctx.earlier)
-        if grad is None or not (is_asked or _torch.backward_has_inputs()):
+        if grad is None or not any(hooks or _is_asked_for(x()) for x, hooks in ctx.earlier):
             return None, grad, *[None] * (len(ctx.earlier) + len(backward.targets))
-        backward.wanted = "and may ask for the gradient of one that another was computed from"
+        backward.wanted = "and asks for the gradient of one that another was computed from"
         return None, None, *call.gradients({position: grad}, backward.targets, backward.upstream[position])
+
+
+#: The `inputs` of the backward passes that are running.
+_inputs: dict[int, Sequence[Any]] = {}
+
+
+def _noting_inputs(run: Callable[..., Any], request: _torch.Backward) -> Any:
+    try:
+        _inputs[id(request)] = request.inputs
+        return run(request)
+    finally:
+        _inputs.pop(id(request), None)
+
+
+def _is_asked_for(x: Tensor | None) -> bool:
+    """An input that is a GradientEdge may be anyone's."""
+    is_input = any(each is x or not isinstance(each, Tensor) for each in chain(*_inputs.values()))
+    return is_input or (x is not None and x.retains_grad)
 
 
 def _laid_out(grad: Tensor, like: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ def obstacle_in_operator(op: Op) -> Obstacle | None:
         return Obstacle("it communicates with other processes")
     if any(isinstance(x, torch.Generator) for x in (*op.args, *op.kwargs.values())):
         return Obstacle("it draws from a torch.Generator of its own", "random")
+    if any(isinstance(x, torch.UntypedStorage) for x in op.args):
+        return Obstacle("it uses a storage, as DataParallel does for a write to .data or for members that take turns")
     if not all(map(is_plain, op.tensors())):
         return Obstacle(f"{name} is given a sparse, nested or quantized tensor, or one of a subclass")
     return None
