@@ -145,6 +145,8 @@ class Recorder(_torch.WatchingMode):
                 raise
             if "_foreach_" in op.name:  # Under a dispatch mode, torch forgets to count their writes.
                 torch.autograd.graph.increment_version(op.written())
+            if func is torch.ops.aten.cat.default and result.is_contiguous() and _is_one_tensor(op.args[0]):
+                result = result.clone(memory_format=torch.contiguous_format)
             if self._outcomes:
                 self._branches.note(op, result)
             for tensor in tensors_in(result):
@@ -178,6 +180,11 @@ class Recorder(_torch.WatchingMode):
                 self._undo.guard(self.pool[position])
                 self.written.add(position)
                 self._not_statistics.update([] if updates_statistics(op.func) else [position])
+
+
+def _is_one_tensor(parts: Sequence[Tensor]) -> bool:
+    """Inductor gives the `cat` of these, as in an empty cache of keys, that tensor's strides. A `view` then fails."""
+    return sum(x.numel() > 0 for x in parts) == 1
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
