@@ -63,7 +63,7 @@ def test_a_wrapper_equals_its_twin(name, seeds):
     ("name", "seeds"),
     [
         *((name, range(8)) for name in ("compile-Ensemble", "compile_step-plain")),
-        *(pytest.param(name, range(8, 158), marks=pytest.mark.sweep) for name in COMPILED),
+        *(pytest.param(name, range(8, 158), marks=[pytest.mark.sweep, pytest.mark.timeout(900)]) for name in COMPILED),
     ],
     ids=str,
 )
