@@ -192,6 +192,19 @@ def test_the_gradients_of_the_weights_alone_need_no_eager_call():
     assert run_twins(with_features(), use) == 1
 
 
+def test_an_argument_that_backward_does_not_need_may_be_written():
+    def forward(self, x):
+        (y := self.f(x.tanh())).register_hook(lambda grad: grad / (1 + grad.norm()))
+        return y
+
+    def use(model, x):
+        y = model(x)
+        x.detach().add_(1)
+        probe(y).backward()
+
+    assert run_twins(DataParallel(Model(forward, f=nn.Linear(4, 2)), ["cpu"] * 2), use) == 1
+
+
 def test_an_argument_may_be_written_before_a_pass_that_was_not_recorded():
     def use(model, x):
         results = model(x)

@@ -54,6 +54,9 @@ class DryRun:
             program.marked = [i for i in untracked if given.leaves[i].requires_grad]
         if change := self._guards.change(rebinding=False):
             raise Obstacle(f"it changes {change.place.name}", "effect", change.place.where)
+        for node in reversed(recorded.graph.nodes):  # Such a view would have the backward pass save a tensor in vain.
+            if node.op == "call_function" and not node.users and graphs.is_view(node):
+                recorded.graph.erase_node(node)
         nodes: list[Node] = list(recorded.graph.nodes)
         outputs: list[Node] = list(cast(Any, nodes[-1].args[0]))
         held = {node: operator.attrgetter(str(node.target))(recorded) for node in nodes if node.op == "get_attr"}
