@@ -25,7 +25,7 @@ def bars(axes: plt.Axes, title: str, series: dict[str, dict[str, float]]) -> Non
     axes.minorticks_off()
     axes.axvline(1, color=GREY, linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="center right", frameon=False)
 
 
 def main() -> None:

@@ -40,7 +40,7 @@ def _step(model: nn.Module, x: torch.Tensor, labels: torch.Tensor) -> torch.Tens
     return loss
 
 
-def host_cost(count: int) -> dict[str, Any]:
+def host_cost(count: int, compiles: bool = False) -> dict[str, Any]:
     """A BERT so narrow that all its time is the host's, against the plain model run once on each chunk."""
     plain = bert(vocab_size=100, hidden_size=16, num_hidden_layers=12, num_attention_heads=2, intermediate_size=64)
     model, tokens = abreast.DataParallel(copy.deepcopy(plain), ["cpu"] * count), torch.randint(100, (8, 6))
@@ -55,10 +55,12 @@ def host_cost(count: int) -> dict[str, Any]:
         contenders = {"abreast": lambda: step(model, tokens, tokens), "once per chunk": chunks}
         return _row(f"host cost, {count} devices{name}", contenders, "once per chunk", 31)
 
-    eager, compiled = row("", _step), abreast.compile(_step)
+    if not compiles:
+        return row("", _step)
+    compiled = abreast.compile(_step)
     for _ in range(WARM_UP):
         torch.testing.assert_close(compiled(model, tokens, tokens), _step(plain, tokens, tokens))
-    return eager | row(", compiled", compiled)
+    return row(", compiled", compiled)
 
 
 def one_device() -> dict[str, Any]:
@@ -84,5 +86,5 @@ if __name__ == "__main__":
     declare_missing_operators()
     warnings.filterwarnings("error", "abreast.compile")  # A step that is not compiled must not be timed as one.
     torch.manual_seed(0)
-    rows = host_cost(4) | host_cost(8) | one_device()
+    rows = host_cost(4) | host_cost(8) | host_cost(8, compiles=True) | one_device()
     save("data_parallel", rows | (several_gpus() if torch.cuda.device_count() > 1 else {}))
