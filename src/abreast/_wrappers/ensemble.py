@@ -30,6 +30,7 @@ from abreast._stacked.binding import Binding
 from abreast._state.modules import MODULE_INTERNALS, is_wrapper, modules_of
 from abreast._state.overlays import without_overlays
 from abreast._wrappers.base import Part, Path, Wrapper, descend, rename_versions, unwrap
+from abreast._wrappers.member_edits import MemberEdits
 
 # What a subset's methods do to the members that it leaves out, and the repair.
 _FOR_ALL_MEMBERS = {
@@ -48,7 +49,7 @@ def _innermost(module: nn.Module) -> nn.Module:
     return _innermost(module._wrapped) if is_wrapper(module) else unwrap(module)
 
 
-class Ensemble(Wrapper):
+class Ensemble(MemberEdits):
     """N modules of one architecture, run as one fused model that behaves as the loop over them does.
 
     `ensemble(x)` gives [N, *one member's result], and so does any other method or child of the members. Every member
@@ -196,13 +197,6 @@ class Ensemble(Wrapper):
         refuse_member_copy(self._wrapped)
         with self._held("copies a member") as members, suspended(), torch.inference_mode(False):
             return stacking.extract(self._wrapped, members.stacks.shared, self._row(index))
-
-    def load_member(self, index: int, source: nn.Module | Mapping[str, Any]) -> None:
-        """Overwrite one member's parameters and buffers with those of a module or a state dict."""
-        row = self._row(index)
-        if not isinstance(source, (nn.Module, Mapping)):
-            raise TypeError(f"load_member takes a module or a state dict, but got a {type(source).__name__}.")
-        loading.load_row(self._wrapped, row, self.member(index), source)
 
     def subset(self, indices: Iterable[int] | slice | Tensor) -> Ensemble:
         """A live view that computes only these members, in this order. Gradients and writes reach this ensemble.
