@@ -90,11 +90,11 @@ def test_pruned_members(fuse):
 @pytest.mark.parametrize(
     ("value", "use"),
     [
-        (lambda i: i + 1.0, lambda value, y: y * value),
+        (lambda i: i + 1.0, lambda value, y: y * float(value)),
         (lambda i: [torch.relu, torch.tanh, torch.sin][i], lambda value, y: value(y)),
         (lambda i: lambda y: y * i, lambda value, y: value(y)),
-        (lambda i: {"deep": [0, i]}, lambda value, y: y + value["deep"][1]),
-        (Settings, lambda value, y: y * value.factor),
+        (lambda i: {"deep": [0, i]}, lambda value, y: y + int(value["deep"][1])),
+        (Settings, lambda value, y: y * float(value.factor)),
         (lambda i: np.arange(4.0) * i, lambda value, y: y + torch.from_numpy(value)),
         (lambda i: torch.ones(i + 1), lambda value, y: y + value.sum()),
         (lambda i: torch.Generator().manual_seed(i), lambda value, y: y + torch.rand((), generator=value)),
@@ -110,13 +110,14 @@ def test_members_that_differ_in_an_attribute_are_fused_until_it_is_read(value, u
 
 
 def test_the_warning_names_the_attribute():
-    ensemble = Ensemble(nn.LeakyReLU(slope) for slope in (0.1, 0.2, 0.2))
+    ensemble = Ensemble(nn.GELU(way) for way in ("none", "tanh", "tanh"))
     _, _, (warning,) = watched(ensemble, torch.randn(4))
-    assert "'negative_slope' of LeakyReLU" in str(warning.message)
-    assert ensemble.negative_slope == (0.1, 0.2, 0.2)
+    assert "'approximate' of GELU" in str(warning.message)
+    assert ensemble.approximate == ("none", "tanh", "tanh")
     assert path_of(watched(ensemble.subset([1, 2]), torch.randn(4))[1]) == "rules"
-    ensemble.negative_slope = 0.3
+    ensemble.approximate = "none"
     assert path_of(watched(ensemble, torch.randn(4))[1]) == "rules"
+    ensemble = Ensemble(nn.LeakyReLU() for _ in range(N))
     ensemble.negative_slope = each([0.0, 1.0, 2.0])
     assert watched(ensemble, -torch.ones(()))[0].tolist() == [0, -1, -2]
 

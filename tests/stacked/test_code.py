@@ -156,7 +156,7 @@ def test_python_values_that_differ_come_back_as_a_list():
 def test_each_takes_python_values_and_tensors_of_different_shapes():
     forward = lambda self, x, power: self.f(x).sum(0) ** power  # noqa: E731
     check(members_of(forward), each([torch.randn(5, 4) for _ in range(N)]), each([2, 2, 2]))
-    check(members_of(forward), torch.randn(5, 4), each([1, 2, 3]), path="call loop")
+    check(members_of(forward), torch.randn(5, 4), each([1, 2, 3]))
     check(members_of(forward), each([torch.randn(size, 4) for size in (1, 2, 3)]), 2, path="call loop")
 
 

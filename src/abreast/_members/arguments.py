@@ -14,6 +14,7 @@ from abreast._autograd.copies import recording
 from abreast._dispatch.gather import gather
 from abreast._dispatch.shell import Shell, version_of
 from abreast._explain.report import warn_once
+from abreast._members.differences import Blend, Unlike, added_to
 from abreast._members.distributions import (
     has_member_axis,
     without_member_axis,
@@ -21,11 +22,13 @@ from abreast._members.distributions import (
 from abreast._members.objects import Merger, PerMember, is_consumed, stacked_in
 from abreast._members.slices import Slices
 from abreast._stacked.journal import Journal
+from abreast._stacked.numbers import Numbers
 from abreast._stacked.overlaps import cloned_together, overlap, same_values
 from abreast._stacked.shared import is_ordinary, own_copies
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 from abreast._state.batch_axis import MemberAxis, is_listed
 from abreast._state.contents import has_changed, parts_of, refill
+from abreast._state.objects import find_in
 from abreast._state.tree import TreeMap, leaves
 
 _UNLINKED = (
@@ -95,6 +98,12 @@ class _EachMap(TreeMap):
         return without_member_axis(value, self) if isinstance(value, Distribution) else super()._map(value)
 
 
+def _stack_alike(tensors: list[Tensor]) -> Tensor:
+    if any(x.dtype != tensors[0].dtype or x.layout != torch.strided for x in tensors):
+        raise Unlike
+    return torch.stack(tensors)
+
+
 def _has_each(value: Any) -> bool:
     return any(isinstance(item, PerMember) for item in stacked_in(value)[0])
 
@@ -115,6 +124,8 @@ class Arguments(TreeMap):
         self.stacks: list[Tensor] = []
         self.shared: dict[int, Tensor] = {}
         self.differ = False
+        #: Whether some that differ only in numbers have been made one.
+        self.has_numbers = False
         #: An argument that gives something new each time that it is used, if there is one.
         self.consumed: Any = None
         self._inner: list[TreeMap] = []
@@ -133,6 +144,10 @@ class Arguments(TreeMap):
                 self.stacks.append(value[0])
                 return _stacked(value[0], self.count)
             result, mapper = expand_each(value[0], self.count, merge=self._fused)
+            if self._fused and isinstance(result, PerMember):
+                result = (blend := Blend(stack=_stack_alike)).of(result, "an abreast.each")
+                self.has_numbers |= not isinstance(result, PerMember)
+                self._merged_parts += blend.watched
             self.differ |= isinstance(result, PerMember)
             self.simple = False
             found, parts = stacked_in(result)
@@ -153,6 +168,8 @@ class Arguments(TreeMap):
                 value = self.function(value)
                 self.shared[id(value)] = value
             return value
+        if type(value) is Numbers:
+            raise value.part()
         self.simple = False
         self.consumed = value if is_consumed(value) else self.consumed
         return super()._map(value)
@@ -172,6 +189,11 @@ class Arguments(TreeMap):
         """Diverge if the call has changed something that an `each` listed."""
         if any(map(journal.was_written, self._merged)) or any(has_changed(*pair) for pair in self._merged_parts):
             raise Diverged("it changes an item of the list in an abreast.each")
+
+    def check_numbers(self, opened: list[tuple[Any, dict[Any, Any]]]) -> None:
+        """Diverge if the call has put Numbers in one of the `opened` values, where they would outlive it."""
+        if find_in(added_to(opened), lambda x: type(x) is Numbers):
+            raise Diverged("it stores a number in which members differ in a list, a dict or an object")
 
     def _not_copied(self) -> list[tuple[Any, Any]]:
         return [(old, old) for old, _ in self._seen.values() if isinstance(old, nn.Module) or callable(old)]

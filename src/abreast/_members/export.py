@@ -17,9 +17,9 @@ from abreast._explain.report import warn_once
 from abreast._members.slices import Slices
 from abreast._ops.op import Op
 from abreast._ops.operands import ATOMS
+from abreast._stacked.number_rules import NumbersTransform
 from abreast._stacked.rules.pointwise import to_python
 from abreast._stacked.tensor import REFUSALS, RULES, Stacked, cannot_resize, marks_of, stack_or_plain
-from abreast._stacked.transform import MembersTransform
 from abreast._state.contents import Parts, changes, has_changed, is_mutable, object_parts, parts_of, put, refill, undo
 from abreast._state.modules import modules_of
 from abreast._state.tree import leaves
@@ -94,7 +94,7 @@ def _write_buffers_in_place(module: nn.Module, before: dict[str, Tensor | None])
         module._buffers[name] = old.copy_(new.detach())
 
 
-class ExportedMembers(MembersTransform):
+class ExportedMembers(NumbersTransform):
     """The fused attempt. Wherever it would need values it gives way to the loop, which torch takes for plain code."""
 
     def run_rule(self, op: Op) -> Any:

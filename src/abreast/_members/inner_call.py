@@ -29,6 +29,7 @@ from abreast._members.objects import PerMember, stacked_in
 from abreast._members.stacking import Stacks
 from abreast._ops.op import Op
 from abreast._stacked.binding import ShadowBinding
+from abreast._stacked.number_rules import NumbersTransform
 from abreast._stacked.shared import is_ordinary
 from abreast._stacked.tensor import Diverged, Stacked, marks_of, stack_of, wrap
 from abreast._stacked.transform import RESHAPES, MembersTransform
@@ -184,7 +185,7 @@ class _MergedArguments(TreeMap):
         return self.merged.argument(self.merged.own(tensor))
 
 
-class _InnerTransform(MembersTransform):
+class _InnerTransform(NumbersTransform):
     """The outer call may yet diverge, so its journal guards all that this one writes."""
 
     meets_other_counts = True
@@ -269,6 +270,8 @@ def _fused(ensemble: Any, outer: MembersTransform, find: run.Finder, args: Any, 
         members = _members(ensemble, outer, outer.count)
         result = run.fused(members, find, args, kwargs, partial(_InnerTransform, merged))
     outer.note_draws()
+    if members.has_numbers and not isinstance(result, Tensor):  # It may hold a list of N * M.
+        raise Diverged("the members of an Ensemble inside a member differ in a number, and return more than a tensor")
     outer.may_keep_other_counts |= members.has_code or not is_simple
     if any(has_changed(*pair) for pair in mutable):
         raise Diverged("an Ensemble inside a member changes a list, a dict or an object among its arguments")

@@ -16,6 +16,7 @@ from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._dispatch.shell import memory_id
 from abreast._explain.report import warn_once
+from abreast._members.differences import Differences, may_ask_for_type
 from abreast._members.member_hooks import HOOK_TABLES, hook_numbers, keep_hooks
 from abreast._members.model_state import ModelState
 from abreast._members.objects import Merger, PerMember, is_consumed
@@ -27,7 +28,7 @@ from abreast._stacked.tensor import Stacked, cannot_save, has_marks, marks_of
 from abreast._stacked.transform import MembersTransform
 from abreast._state.contents import Closed
 from abreast._state.hooks import Hook, HookTable
-from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, assign, modules_of
+from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, assign, modules_of, object_names
 from abreast._state.overlays import without_overlays
 from abreast._state.shadows import Hold, Shadows
 from abreast._state.variables import Missing
@@ -57,6 +58,7 @@ class Members:
     #: After a fused call that assigned nothing: its hold of the states, and the model that they were made from.
     _hold: Hold | None = None
     _model: ModelState | None = None
+    _differences: Differences | None = None
 
     def __init__(
         self,
@@ -76,6 +78,11 @@ class Members:
     def has_code(self) -> bool:
         """After a call: whether the members have hooks or functions among their attributes."""
         return bool(self._call.code)
+
+    @property
+    def has_numbers(self) -> bool:
+        """After a fused call: whether it has seen numbers in which the members differ."""
+        return self._differences is not None
 
     @property
     def may_repeat(self) -> bool:
@@ -116,17 +123,42 @@ class Members:
         if self.indices is not None:
             binding.is_subset, self._old_hooks = True, hook_numbers(self.modules)
         if any(call.names):
-            for place, (state, names) in enumerate(zip(call.states, call.names, strict=True)):
-                if unshared := [k for k in names if isinstance(state[k], PerMember) or is_consumed(state[k])]:
-                    binding.hide(place, unshared)
+            self._blend_or_hide(binding)
         elif model is not None and modules_of(self.stacks.root) == self.modules:
             self._model = model
             model.watch([tensor for _, tensor in call.stand_ins.values() if tensor is not None])
         return binding
 
+    def _blend_or_hide(self, binding: ShadowBinding) -> None:
+        """Deal with the attributes that members cannot share."""
+        call, unshared = self._call, {}
+        for place, (state, names) in enumerate(zip(call.states, call.names, strict=True)):
+            if found := [name for name in names if isinstance(state[name], PerMember) or is_consumed(state[name])]:
+                unshared[place] = found
+        if not unshared:
+            return
+        old = [state[name] for state, names in zip(call.states, call.names, strict=True) for name in names]
+        differences = Differences((id(value) for value, _ in self._known), old)
+        # An Ensemble inside the members has another number of them.
+        skipped = [module for wrapper in self._wrappers for module in modules_of(wrapper)]
+        skipped_ids = set(map(id, self.modules if may_ask_for_type(self.modules, call.code) else skipped))
+        for place, names in unshared.items():
+            module, state = self.modules[place], call.states[place]
+            hidden = names if id(module) in skipped_ids else [x for x in names if not differences.put(module, state, x)]
+            if hidden:
+                binding.hide(place, hidden)
+            binding.has_numbers |= hidden != names
+        binding.opened = [*binding.opened, *differences.blend.watched]
+        self._differences = differences if binding.has_numbers else None
+
     def keep(self, binding: ShadowBinding, transform: MembersTransform | None) -> None:
         """Carry what a fused call did to its states over to the modules. With no `transform`, all may be written."""
         call, model = self._call, self._model
+        if binding.has_numbers:
+            differences = self._differences or Differences(id(value) for value, _ in self._known)
+            if transform is not None:
+                differences.check(call.states if binding.assigned else (), binding.opened)
+            differences.take_out(call.states, map(object_names, call.states) if binding.assigned else call.names)
         wrote = transform is None or (transform.journal.wrote and (model is None or model.has_changed()))
         if model is not None and not binding.assigned and not binding.shadows.has_code:
             self._hold = binding.hold

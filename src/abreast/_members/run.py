@@ -13,11 +13,13 @@ from abreast._dispatch import gates
 from abreast._dispatch.encoder import padding_zeroed
 from abreast._explain.report import note_fallback, warn_once
 from abreast._members.arguments import Arguments
+from abreast._members.differences import OwnNumbers, may_ask_for_type
 from abreast._members.export import ExportedMembers, ExportedSlices
 from abreast._members.results import fused_result, joined_results
 from abreast._members.slices import Slices
 from abreast._stacked.binding import Binding
 from abreast._stacked.journal import Journal
+from abreast._stacked.number_rules import NumbersTransform
 from abreast._stacked.shared import SharedTensors
 from abreast._stacked.tensor import Diverged
 from abreast._stacked.transform import MembersTransform
@@ -51,7 +53,7 @@ def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool,
     exporting = _torch.is_exporting()
     if fuse and members.count > 1:
         try:
-            return fused(members, find, args, kwargs, ExportedMembers if exporting else MembersTransform)
+            return fused(members, find, args, kwargs, ExportedMembers if exporting else None)
         except Diverged as error:
             reason, where = error.reason, error.where
         note_fallback("the whole call", f"ran member by member, because {reason}", where)
@@ -89,7 +91,7 @@ def fused(
     find: Finder,
     args: Any,
     kwargs: Any,
-    transform: Callable[..., MembersTransform] = MembersTransform,
+    transform: Callable[..., MembersTransform] | None = None,
 ) -> Any:
     """The fused attempt. If it raises `Diverged`, it has been undone."""
     shared = SharedTensors(members.count)
@@ -101,6 +103,11 @@ def fused(
     binding = members.fused()
     if binding.code and any(map(_torch.has_old_backward_hooks, members.modules)):  # These hang on the last node.
         raise Diverged("a module has a backward hook, which must see one member's gradients")
+    if arguments.has_numbers:
+        if may_ask_for_type(binding.modules, binding.code):
+            raise Diverged("the numbers in an abreast.each differ, and the code asks for the type of something")
+        binding.has_numbers = True
+    transform = transform or (NumbersTransform if binding.has_numbers else MembersTransform)
     opened = arguments.opened() + binding.opened
     stacks = binding.stacks + arguments.stacks
     generators = generators_in_reach(binding.modules, binding.code)
@@ -111,14 +118,19 @@ def fused(
     try:
         try:
             result = _called(call, find, arguments.args, arguments.kwargs, arguments.simple)
-        except Exception:
+        except Exception as error:
             call.check_together()  # The model may have caught `Diverged`, and raised this instead.
+            if binding.has_numbers and isinstance(error, (TypeError, ValueError, KeyError, AssertionError)):
+                raise Diverged(f"it raises {type(error).__name__}, perhaps as members differ in a number") from None
             if _is_recomputing():
                 members.keep(binding, call)
                 is_kept = True
             raise
         if not arguments.simple:
             arguments.check_lists(journal)
+        if binding.has_numbers:
+            arguments.check_numbers(opened)
+            result = OwnNumbers(binding.modules)(result)
         members.keep(binding, call)
     except BaseException as error:
         if not is_kept:

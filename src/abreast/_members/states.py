@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
@@ -166,7 +167,15 @@ class CallStates:
             if self._indices is not None and new is not old:
                 full = {id(original) for original, _ in self.stand_ins.values()}
                 new = subsets.merged(old, new, self._indices, self._total, self._known, full)
-            assign(own, name, new)
+            if new is not old and not self._are_same(old, new):
+                assign(own, name, new)
+
+    def _are_same(self, old: Any, new: Any) -> bool:
+        """Whether each member has what it had. A compiled step would take a new object for a change."""
+        if not isinstance(old, PerMember) or not isinstance(new, PerMember):
+            return False
+        merge = Merger((id(value) for value, _ in self._known), None)
+        return not any(isinstance(merge(pair), PerMember) for pair in zip(old, new, strict=True))
 
     def write_marks(self) -> None:
         """Give the parameters the attributes that the call has put on their stand-ins."""
@@ -202,6 +211,8 @@ class _Narrowed(ObjectMap):
         if not isinstance(value, PerMember):
             return super()._map(value)
         own = [self(value[index]) for index in self._indices or range(len(value))]
+        if not self._indices and all(map(operator.is_, own, value)):
+            return value
         same = self._indices and Merger((id(x) for x, _ in self._known), None)(own)
         return PerMember(own) if not self._indices or isinstance(same, PerMember) else same
 

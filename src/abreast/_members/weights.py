@@ -18,6 +18,7 @@ from abreast._members.objects import is_consumed
 from abreast._members.run import looped
 from abreast._members.slices import Slices
 from abreast._stacked.binding import Binding, is_derived
+from abreast._stacked.numbers import Numbers
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Diverged, Stacked, diverged, wrap
 from abreast._stacked.transform import MembersTransform
@@ -214,6 +215,7 @@ class Weights:
         names = [(module, name) for module, _, name, _ in binding.assigned_tensors()]
         for module, key, old in binding.assigned_attributes():
             carried = isinstance(old, (int, float, Tensor)) and not isinstance(old, bool)
+            carried |= binding.has_numbers and bool(find_in(vars(module).get(key), lambda x: type(x) is Numbers))
             if not is_derived(module, key) and (carried or leaves(vars(module).get(key))):
                 names.append((module, key))
         for module, name in names[:1]:

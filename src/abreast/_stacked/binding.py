@@ -32,6 +32,8 @@ class Binding:
 
     #: Whether only some of an ensemble's members run, and whether the stacks are the caller's, as call_each's are.
     is_subset = is_given = False
+    #: Whether the call's code may meet `Numbers`.
+    has_numbers = False
 
     def __init__(self, modules: list[nn.Module]) -> None:
         #: The real modules, the root first.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class StackedRules(Transform):
     #: Whether this is a fused attempt at a call. Only that can start again, member by member.
     attempting = False
     #: Why and where the members first diverged. The model's own `except:` may have swallowed the exception.
-    divergence: tuple[str, tuple[str, int]] | None = None
+    divergence: tuple[str, tuple[str, int], Sequence[Hashable]] | None = None
     journal: Journal | None = None
 
     def shelled(self, op: Op) -> Any:
@@ -64,7 +65,9 @@ class StackedRules(Transform):
             return fallback.opaque(self.handed_down(op, owner), owner)
         return super().opaque(op, owner)
 
-    def diverged(self, reason: str, where: tuple[str, int] | None = None) -> BaseException:
+    def diverged(
+        self, reason: str, where: tuple[str, int] | None = None, keys: Sequence[Hashable] = ()
+    ) -> BaseException:
         """What to raise where the members cannot go on as one."""
         return RuntimeError(
             f"This tensor stands for one value in each member, and {reason}. "

@@ -17,6 +17,7 @@ from abreast._explain.report import note_fallback
 from abreast._ops.op import Op, updates_statistics
 from abreast._ops.operands import map_operands, rebuild, tensors_in
 from abreast._stacked.below import as_one_operator, holds_shell
+from abreast._stacked.numbers import of_member
 from abreast._stacked.tensor import REFUSALS, Stacked, count_of, is_folded, wrap, wrap_all
 
 # In torch 2.13, vmap lets an id that is out of range read another member's table, and mistakes `padding_idx`. For the
@@ -110,13 +111,13 @@ def loop(op: Op, count: int) -> Any:
         own = {key: operands[key].stack[index].clone() for key in written}  # type: ignore[attr-defined]
         mine = {**operands, **{key: row[index] for key, row in rows.items()}, **own}
         taken.append(mine)
-        return op.run(lambda x: mine[id(x)])
+        return of_member(op, index).run(lambda x: mine[id(x)])
 
     results = _in_turn(op, op.name, turn, count)
     for key in written:
         _write_back(op, operands[key], [mine[key] for mine in taken])
-    same = {id(member): operands[key] for key, member in taken[0].items()}
-    shared = {memory_id(member) for member in taken[0].values()}
+    same = {id(member): operands[key] for mine in taken for key, member in mine.items()}
+    shared = {memory_id(member) for mine in taken for member in mine.values()}
     return _combine(op, op.name, results, same, shared)
 
 
@@ -163,18 +164,18 @@ def assign(op: Op, target: Any, values: Tensor) -> None:
 
 
 def _combine(op: Op, name: str, results: Sequence[Any], same: dict[int, Tensor], shared: set[int]) -> Any:
-    """One result from each member's. `same` maps member 0's operands to the call's; `shared` is their memory."""
+    """One result from each member's. `same` maps their operands to the call's; `shared` is their memory."""
     first = results[0]
     if isinstance(first, Tensor):
         if not is_dense(first):
             raise op.transform.diverged(f"{name} gives a kind of tensor that cannot be stacked")
         if any(not isinstance(x, Tensor) or x.shape != first.shape or x.dtype != first.dtype for x in results):
             raise op.transform.diverged(f"the shape of the result of {name} depends on a member's own data")
-        if id(first) in same:
+        if id(first) in same and all(same.get(id(x)) is same[id(first)] for x in results):
             return same[id(first)]
         result = wrap(torch.stack(list(results)))
-        if memory_id(first) in shared:
-            for operand in same.values():
+        if not shared.isdisjoint(map(memory_id, results)):
+            for operand in {id(x): x for x in same.values()}.values():
                 op.transform.note_false_copy(result.stack, operand)
         return result
     if isinstance(first, (tuple, list)) and tensors_in(first):
@@ -205,7 +206,7 @@ def opaque(op: Op, owner: Any, count: int | None = None) -> Any:
                 rows[key] = [x.clone()] * count
     before = [version_of(row[0]) for row in rows.values()]
     try:
-        results = _in_turn(op, name, lambda index: op.run(lambda x: rows[id(x)][index]), count)
+        results = _in_turn(op, name, lambda index: of_member(op, index).run(lambda x: rows[id(x)][index]), count)
     except RuntimeError:
         if not _writes_to_copies(op, rows):
             raise
@@ -224,7 +225,7 @@ def _writes_to_copies(op: Op, rows: dict[int, Sequence[Tensor]]) -> bool:
     """Whether code that has raised writes to its arguments. Autograd refuses that for rows, but not for copies."""
     copies = {key: row[0].detach().requires_grad_(row[0].requires_grad).clone() for key, row in rows.items()}
     with suspended(MEMBERS), suppress(RuntimeError):
-        op.run(lambda x: copies[id(x)])
+        of_member(op, 0).run(lambda x: copies[id(x)])
     return any(map(version_of, copies.values()))
 
 

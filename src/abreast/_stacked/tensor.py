@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -24,11 +24,14 @@ REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 
 class Diverged(BaseException):
-    """The members cannot go on as one. Not an `Exception`, so that the model's own `except` does not swallow it."""
+    """The members cannot go on as one. Not an `Exception`, so that the model's own `except` does not swallow it.
 
-    def __init__(self, reason: str, where: tuple[str, int] | None = None) -> None:
+    If there are `keys`, one for each member, those with equal keys could have gone on together.
+    """
+
+    def __init__(self, reason: str, where: tuple[str, int] | None = None, keys: Sequence[Hashable] = ()) -> None:
         super().__init__(reason)
-        self.reason, self.where = reason, where or user_line()
+        self.reason, self.where, self.keys = reason, where or user_line(), keys
 
 
 class Stacked(Shell):
@@ -80,9 +83,9 @@ class Stacked(Shell):
         return _restore, (self.stack.detach(),)
 
 
-def diverged(reason: str) -> BaseException:
+def diverged(reason: str, keys: Sequence[Hashable] = ()) -> BaseException:
     """What to raise where members cannot go on as one, for code that is no rule and so has no `op.transform`."""
-    return Stacked.transform().diverged(reason)
+    return Stacked.transform().diverged(reason, keys=keys)
 
 
 def cannot_save() -> RuntimeError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -71,11 +71,13 @@ class MembersTransform(BoundTransform):
         self.journal.close()
         self.binding.close()
 
-    def diverged(self, reason: str, where: tuple[str, int] | None = None) -> BaseException:
+    def diverged(
+        self, reason: str, where: tuple[str, int] | None = None, keys: Sequence[Hashable] = ()
+    ) -> BaseException:
         if not self.attempting:
             return super().diverged(reason)
-        error = Diverged(reason, where)
-        self.divergence = self.divergence or (reason, error.where)
+        error = Diverged(reason, where, keys)
+        self.divergence = self.divergence or (reason, error.where, keys)
         return error
 
     def check_counts(self, tensors: Iterable[Any]) -> None:
