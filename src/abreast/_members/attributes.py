@@ -12,6 +12,7 @@ from abreast._members.arguments import Each, expand_each
 from abreast._members.distributions import with_member_axis
 from abreast._members.inner_state import Box
 from abreast._members.objects import PerMember, stacked_in
+from abreast._members.trunks import shared_names
 from abreast._ops.operands import ATOMS
 from abreast._stacked.tensor import Stacked, stack_of, wrap
 from abreast._state.contents import Closed
@@ -59,6 +60,10 @@ class Unstacked(ObjectMap):
 def to_store(module: nn.Module, name: str, value: Any, count: int, shared: list[Any]) -> Any:
     """What `module` must hold when the user sets `name` to `value`. An object is added to `shared`."""
     old, is_tensor = vars(module).get(name), any(name in getattr(module, table) for table in TENSOR_TABLES)
+    if name in shared_names(module):
+        if isinstance(value, Each):
+            raise ValueError(f"The members share {name!r}, so it cannot be given a value for each. Set one tensor.")
+        return value
     if isinstance(value, Each):
         value = expand_each(value[0], count)[0]
         return value.stack if is_tensor and type(value) is Stacked else value

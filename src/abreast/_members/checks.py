@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from abreast import _torch
 from abreast._dispatch.stack import MEMBERS
 from abreast._explain.report import user_depth
+from abreast._members import trunks
 from abreast._members.objects import PerMember
 from abreast._stacked.binding import is_derived
 from abreast._stacked.overlaps import extent
@@ -53,19 +54,19 @@ def _describe(member: nn.Module) -> dict[str, str]:
     return found
 
 
-def check(members: Sequence[nn.Module]) -> None:
-    """Raise unless `members` can be stacked."""
+def check(members: Sequence[nn.Module], shared: Container[str] = ()) -> None:
+    """Raise unless `members` can be stacked. `shared` are the names of the tensors that will not be."""
     owners: dict[int, int] = {}
     for index, member in enumerate(members):
         for path, module in member.named_modules():
             _check_module(module, f"member {index}" + (f"'s {path}" if path else ""))
         _check_tensors(member, f"member {index}")
         for name, parameter in member.named_parameters():
-            if parameter.requires_grad and owners.setdefault(id(parameter), index) != index:
+            if parameter.requires_grad and name not in shared and owners.setdefault(id(parameter), index) != index:
                 raise ValueError(
                     f"Members {owners[id(parameter)]} and {index} share the parameter {name!r}, and stacking would "
-                    "give each its own. Pass copy.deepcopy(member) for each, or keep the shared part outside the "
-                    "Ensemble and pass its output in."
+                    "give each its own. Pass copy.deepcopy(member) for each, or name the part that they share, as in "
+                    f"shared={[name.partition('.')[0]]}."
                 )
             if _torch.has_hooks(parameter):
                 warnings.warn(
@@ -91,6 +92,11 @@ def check(members: Sequence[nn.Module]) -> None:
 def _check_inner(ensemble: Any, where: str) -> None:
     if ensemble._indices is not None:
         raise ValueError(f"{where.capitalize()} is a subset. Keep the whole Ensemble, and take the subset in forward.")
+    if any(trunks.MARK in vars(module) for module in modules_of(ensemble)):
+        raise ValueError(
+            f"{where.capitalize()} is an Ensemble with a shared trunk, which cannot be stacked again. Keep the trunk "
+            "in the outer member, and pass its output to an Ensemble of the heads."
+        )
     hooks = [hook for module in modules_of(ensemble) for table in call_hooks(vars(module)) for hook in table.values()]
     if any(call_hooks(vars(ensemble))) or find_in(hooks, lambda x: isinstance(x, (PerMember, Stacked))):
         raise ValueError(

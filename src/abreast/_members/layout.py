@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from abreast import _torch
-from abreast._members import checks, stacking
+from abreast._members import checks, stacking, trunks
 from abreast._state.contents import refill
 from abreast._state.modules import call_hooks, modules_of
 from abreast._state.objects import find_in
@@ -95,8 +95,11 @@ class Layouts:
         before, column = self._before[place], [turn[place] for turn in self._left]
         first, *others = (self._outline(layout, before) for layout in column)
         problem = None
-        if self._count < self._stacks.total:
-            if any(outline != self._outline(self._given[0][place], before) for outline in (first, *others)):
+        is_changed = any(outline != self._outline(self._given[0][place], before) for outline in (first, *others))
+        if is_changed and trunks.MARK in vars(self._modules[place]):
+            problem = "in the trunk that the members share. Change that before stacking"
+        elif self._count < self._stacks.total:
+            if is_changed:
                 problem = "in a subset alone. Call apply on the whole ensemble"
         elif any(outline != first for outline in others):
             problem = "in another way for each member. Change all alike, or build one Ensemble for each kind"

@@ -16,6 +16,7 @@ from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._dispatch.shell import memory_id
 from abreast._explain.report import warn_once
+from abreast._members import trunks
 from abreast._members.differences import Differences, may_ask_for_type
 from abreast._members.member_hooks import HOOK_TABLES, hook_numbers, keep_hooks
 from abreast._members.model_state import ModelState
@@ -23,6 +24,7 @@ from abreast._members.objects import Merger, PerMember, is_consumed
 from abreast._members.slices import Slices
 from abreast._members.stacking import Stacks
 from abreast._members.states import CallStates, StandIns, check_layout
+from abreast._members.statistics import SharedNorms
 from abreast._stacked.binding import ShadowBinding
 from abreast._stacked.tensor import Stacked, cannot_save, has_marks, marks_of
 from abreast._stacked.transform import MembersTransform
@@ -59,6 +61,7 @@ class Members:
     _hold: Hold | None = None
     _model: ModelState | None = None
     _differences: Differences | None = None
+    _norms: SharedNorms | None = None
 
     def __init__(
         self,
@@ -73,6 +76,9 @@ class Members:
         self.modules = modules_of(stacks.root, self._wrappers)
         self._earlier, self._shadows = earlier, shadows
         self._known = [(value, value) for value in (*stacks.shared, *self.modules, *self._wrappers)]
+        #: The places of the modules that have tensors with no member axis.
+        self._trunk = [place for place, module in enumerate(self.modules) if trunks.shared_names(module)]
+        self._known += [(x, x) for place in self._trunk for x in trunks.own_shared(self.modules[place])]
 
     @property
     def has_code(self) -> bool:
@@ -122,6 +128,11 @@ class Members:
         binding.stacks, binding.opened, binding.hold = call.stacks, call.opened, hold
         if self.indices is not None:
             binding.is_subset, self._old_hooks = True, hook_numbers(self.modules)
+        if self._trunk and hold is None and self._shadows is None and not _torch.is_exporting():
+            self._norms = norms = SharedNorms(self.modules, call.states)
+            if norms.copies:
+                binding.statistics, binding.statistics_ids, model = norms.copies, norms.ids, None
+                binding.watched = {*binding.watched, *norms.ids}
         if any(call.names):
             self._blend_or_hide(binding)
         elif model is not None and modules_of(self.stacks.root) == self.modules:
@@ -154,6 +165,8 @@ class Members:
     def keep(self, binding: ShadowBinding, transform: MembersTransform | None) -> None:
         """Carry what a fused call did to its states over to the modules. With no `transform`, all may be written."""
         call, model = self._call, self._model
+        if self._trunk and binding.assigned and transform is not None:
+            trunks.check_unassigned(self.modules, call.states, binding.statistics_ids)
         if binding.has_numbers:
             differences = self._differences or Differences(id(value) for value, _ in self._known)
             if transform is not None:
@@ -164,6 +177,8 @@ class Members:
             self._hold = binding.hold
         if binding.assigned or wrote or self.indices is not None or any(call.names):
             call.write_back(transform, binding.assigned)
+        if binding.statistics and self._norms is not None:
+            self._norms.keep(self.count)
         if self.indices is not None:
             for module, state in zip(self.modules, call.states, strict=True):
                 keep_hooks(module, [state], [self.indices], self.total, self._old_hooks)
@@ -177,7 +192,10 @@ class Members:
         call, old_hooks = self._start(), hook_numbers(self.modules)
         slices.expect(call.stacks)
         turns = [self._turn(slices, index) for index in range(self.count)]
-        yield from turns
+        for turn, following in zip(turns, [*turns[1:], None], strict=True):
+            yield turn
+            for place in self._trunk:
+                trunks.pass_on(self.modules[place], turn.states[place], following.states[place] if following else None)
         for index, turn in enumerate(turns):
             self._take_new_parameters(turn, slices, index)
         slices.write_back()
@@ -187,8 +205,9 @@ class Members:
         for place, state in enumerate(call.states):
             column = [turn.states[place] for turn in turns]
             keep_hooks(self.modules[place], column, owners, self.total, old_hooks)
+            skipped = MODULE_INTERNALS.union(trunks.shared_names(self.modules[place]))
             for merged, rows in [(state, column), (state["_buffers"], [own["_buffers"] for own in column])]:
-                for key in {key: None for row in (merged, *rows) for key in row if key not in MODULE_INTERNALS}:
+                for key in {key: None for row in (merged, *rows) for key in row if key not in skipped}:
                     assign(merged, key, merge([restore(row.get(key, Missing)) for row in rows]))
         for turn in turns:
             turn.close()

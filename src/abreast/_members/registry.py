@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._dispatch.shell import Shell
+from abreast._members.trunks import own_shared, shared_names
 from abreast._stacked.tensor import Stacked
 from abreast._state.modules import modules_of
 
@@ -39,20 +40,23 @@ def _modules() -> Iterator[nn.Module]:
 
 
 def stacked_parameters() -> Iterator[Tensor]:
-    """The parameters of all ensembles, the newest first."""
+    """The parameters of all ensembles that have a member axis, the newest first."""
     for module in _modules():
-        for parameter in _torch.own_tensors(module)[0].values():
-            if parameter is not None and not isinstance(parameter, Shell):
+        shared = shared_names(module)
+        for name, parameter in _torch.own_tensors(module)[0].items():
+            if parameter is not None and not isinstance(parameter, Shell) and name not in shared:
                 yield parameter
 
 
 def outside_ensembles(tensors: list[Tensor]) -> list[Tensor]:
-    """Those of `tensors` that are no ensemble's parameter, buffer or tensor attribute."""
+    """Those of `tensors` that are no ensemble's parameter, buffer or tensor attribute, or are in a shared trunk."""
     left = {id(tensor): tensor for tensor in tensors}
     for parameter in stacked_parameters():
         if left.pop(id(parameter), None) is not None and not left:
             return []
+    trunk = {id(tensor) for module in _modules() for tensor in own_shared(module)}
     for module in _modules():
         for value in (*_torch.own_tensors(module)[1].values(), *vars(module).values()):
-            left.pop(id(value.stack if type(value) is Stacked else value), None)
+            if id(value) not in trunk:
+                left.pop(id(value.stack if type(value) is Stacked else value), None)
     return list(left.values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch
 from abreast._explain.report import warn_once
-from abreast._members import inner_state
+from abreast._members import inner_state, trunks
 from abreast._members.inner_state import with_wrappers
 from abreast._members.objects import DeepMap, MemberMap, Merger, PerMember
 from abreast._ops.operands import ATOMS
@@ -55,7 +55,7 @@ def _own_state(module: nn.Module) -> State:
     if is_wrapper(module):
         return {}
     compiled = ["forward", "_forward"] if _torch.is_compiled(module) else []
-    left_out = {*TENSOR_TABLES, "_modules", *_torch.DERIVED_STATE, *compiled}
+    left_out = {*TENSOR_TABLES, "_modules", trunks.MARK, *_torch.DERIVED_STATE, *compiled}
     return {key: value for key, value in vars(module).items() if key not in left_out}
 
 
@@ -150,11 +150,24 @@ class _Adopting(ObjectMap):
         return super()._map(value)
 
 
-def stack(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Any]]:
-    """A module of the members' class that holds their stacks, and the objects that all members share."""
+def stack(
+    members: Sequence[nn.Module], marks: Mapping[int, tuple[str, ...]] | None = None
+) -> tuple[nn.Module, list[Any]]:
+    """A module of the members' class that holds their stacks, and the objects that all members share.
+
+    `marks` are a `Trunk`'s.
+    """
     trees = [with_wrappers(member) for member in members]
     shared = _shared_objects(trees)
-    template = _blanks(trees[0], lambda i, table, name: stack_leaves([getattr(t[i], table)[name] for t in trees]))
+    unstacked = {place: marks[id(module)] for place, module in enumerate(trees[0]) if marks and id(module) in marks}
+
+    def tensor(place: int, table: str, name: str) -> Tensor:
+        own = [getattr(tree[place], table)[name] for tree in trees]
+        return _copy_leaf(own[0]) if name in unstacked.get(place, ()) else stack_leaves(own)
+
+    template = _blanks(trees[0], tensor)
+    for place, names in unstacked.items():
+        vars(template[place])[trunks.MARK] = names
     states, stale = [], StaleHandle()
     for member, tree in zip(members, trees, strict=True):
         # Closures and bound methods that refer to a member must come to refer to the template.
@@ -183,7 +196,8 @@ def copied_tensors(members: Sequence[nn.Module], stacked: nn.Module) -> list[tup
     for module, *own in zip(modules_of(stacked), *map(modules_of, members), strict=True):
         for table in TENSOR_TABLES:
             for name, stack in getattr(module, table).items():
-                if stack is not None and len({id(getattr(each, table)[name]) for each in own}) < len(own):
+                is_stacked = stack is not None and name not in trunks.shared_names(module)
+                if is_stacked and len({id(getattr(each, table)[name]) for each in own}) < len(own):
                     found.append((module, name))
     return found
 
@@ -220,8 +234,12 @@ def extract(root: nn.Module, shared: list[Any], index: int) -> nn.Module:
     def pick(value: Any) -> Any:
         return row(value.stack) if type(value) is Stacked else _copy_leaf(value)
 
+    def tensor(place: int, table: str, name: str) -> Tensor:
+        take = _copy_leaf if name in trunks.shared_names(template[place]) else row
+        return take(getattr(template[place], table)[name])
+
     template = with_wrappers(root)
-    tree = _blanks(template, lambda place, table, name: row(getattr(template[place], table)[name]))
+    tree = _blanks(template, tensor)
     mapper = MemberMap(index, pick, _counterparts(template, tree, shared), copying=True, thorough=True)
     for old, new in zip(template, tree, strict=True):
         state = {key: value if type(value) in ATOMS else mapper(value) for key, value in _own_state(old).items()}

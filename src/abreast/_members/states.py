@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._dispatch.stack import MEMBERS, runs_below
 from abreast._explain.report import warn_once
-from abreast._members import subsets
+from abreast._members import subsets, trunks
 from abreast._members.objects import DeepMap, Merger, PerMember
 from abreast._members.stacking import Stacks
 from abreast._stacked.rows import made_from
@@ -55,8 +55,9 @@ class CallStates:
         self.code: list[Any] = []
         self.states = [vars(module).copy() for module in modules]
         for state in self.states:
+            shared = state.get(trunks.MARK, ())
             for table in TENSOR_TABLES:
-                state[table] = {name: self._for_stack(stack, name) for name, stack in state[table].items()}
+                state[table] = {key: x if key in shared else self._for_stack(x, key) for key, x in state[table].items()}
         self.parameters = {key: pair for key, pair in self.stand_ins.items() if isinstance(pair[0], nn.Parameter)}
         #: The `object_names` of each state.
         self.names = list(map(object_names, self.states))
@@ -106,22 +107,24 @@ class CallStates:
         pairs = list(zip(self._modules, self.states, strict=True))
         for module, state in pairs:
             check_layout(module, vars(module), state)
+            shared = trunks.shared_names(module)
             for name, new in state["_parameters"].items():
-                if new is not self.stand_ins[id(module._parameters[name])][1]:
+                if name not in shared and new is not self.stand_ins[id(module._parameters[name])][1]:
                     raise cannot_resize(f"replaces {type(module).__name__}.{name}")
             for name in module._buffers.keys() & state["_buffers"].keys() if self._indices is not None else ():
-                subsets.check_fits(name, module._buffers[name], state["_buffers"][name])
+                if name not in shared:
+                    subsets.check_fits(name, module._buffers[name], state["_buffers"][name])
         if self._indices is not None:
             self._write_rows(self._indices, call, unwritten)
         back = None
         for (module, state), names in zip(pairs, self.names, strict=True):
             if state["_buffers"] or module._buffers:
-                self._write_buffers(module._buffers, state["_buffers"])
+                self._write_buffers(module._buffers, state["_buffers"], trunks.shared_names(module))
             if names or assigned:
                 if back is None:
                     inverse = [(new, old) for old, new in self.stand_ins.values()]
                     back = DeepMap(partial(self._to_store, call), [*self._known, *inverse])
-                self._write_attributes(vars(module), state, back)
+                self._write_attributes(module, state, back)
 
     def _write_rows(self, indices: Sequence[int], call: MembersTransform | None, unwritten: Container[int]) -> None:
         """A subset works on copies of its rows."""
@@ -145,8 +148,8 @@ class CallStates:
         made = call is not None and type(tensor) is not Stacked and call.shared.root(tensor) is not None
         return wrap(own_copies(tensor, self._count)) if made else tensor
 
-    def _write_buffers(self, own: dict[str, Any], buffers: dict[str, Any]) -> None:
-        for name in {**own, **buffers}:  # New buffers keep their order.
+    def _write_buffers(self, own: dict[str, Any], buffers: dict[str, Any], shared: Container[str]) -> None:
+        for name in [name for name in {**own, **buffers} if name not in shared]:  # New buffers keep their order.
             old, new = own.get(name), buffers.get(name)
             if isinstance(new, PerMember):
                 raise RuntimeError(
@@ -161,7 +164,8 @@ class CallStates:
                 new = subsets.replaced(name, old, self._indices, new)
             assign(own, name, new if name in buffers else Missing)
 
-    def _write_attributes(self, own: State, state: State, back: ObjectMap) -> None:
+    def _write_attributes(self, module: nn.Module, state: State, back: ObjectMap) -> None:
+        own = vars(module)
         for name in (own.keys() | state.keys()) - MODULE_INTERNALS:
             old, new = own.get(name, Missing), back(state.get(name, Missing))
             if self._indices is not None and new is not old:
@@ -169,6 +173,8 @@ class CallStates:
                 new = subsets.merged(old, new, self._indices, self._total, self._known, full)
             if new is not old and not self._are_same(old, new):
                 assign(own, name, new)
+                if trunks.MARK in own:
+                    trunks.warn_if_carried(module, name, old, new)
 
     def _are_same(self, old: Any, new: Any) -> bool:
         """Whether each member has what it had. A compiled step would take a new object for a change."""
@@ -193,8 +199,8 @@ class CallStates:
                 warn_once(
                     f"The members shared one {type(module).__name__}, but the Ensemble has a copy of it for each, and "
                     f"these now {'change' if changed else 'train'} apart. Keep the shared part frozen and in eval "
-                    "mode, or keep it outside the Ensemble and pass its output in. If each member is to have its own, "
-                    "pass copy.deepcopy(member) for each.",
+                    "mode, or name it in the Ensemble's shared=[...]. If each member is to have its own, pass "
+                    "copy.deepcopy(member) for each.",
                     category=UserWarning,
                 )
                 return

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import difflib
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from abreast import _torch
@@ -17,10 +15,11 @@ from abreast._members.arguments import Each
 from abreast._members.objects import is_consumed
 from abreast._members.run import looped
 from abreast._members.slices import Slices
-from abreast._stacked.binding import Binding, is_derived
+from abreast._members.statistics import STATISTICS, is_updating, update_in_turn
+from abreast._stacked.binding import Binding, is_derived, only_in_batch_norm
 from abreast._stacked.numbers import Numbers
 from abreast._stacked.shared import own_copies
-from abreast._stacked.tensor import Diverged, Stacked, diverged, wrap
+from abreast._stacked.tensor import Diverged, Stacked, wrap
 from abreast._stacked.transform import MembersTransform
 from abreast._state.contents import changes, has_changed, refill
 from abreast._state.generators import is_generator
@@ -37,8 +36,6 @@ from abreast._state.objects import ObjectMap, find_in
 from abreast._state.overlays import Overlay
 from abreast._state.tree import TreeMap, leaves, map_tree
 from abreast._state.variables import Missing
-
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def match(module: nn.Module, weights: Mapping[str, Tensor]) -> tuple[int, dict[int, Tensor]]:
@@ -84,7 +81,7 @@ class _Overlaid(Binding):
     ) -> None:
         super().__init__(modules)
         self.given, self.norms, self.count = given, norms, count
-        statistics: list[Any] = [module._buffers[name] for module in norms for name in _STATISTICS]
+        statistics: list[Any] = [module._buffers[name] for module in norms for name in STATISTICS]
         #: Each set's own copy of the statistics of `norms`.
         self.copies = {id(x): wrap(own_copies(x, count)) for x in statistics}
         self.watched = set(map(id, self.copies.values()))
@@ -135,8 +132,8 @@ class _Overlaid(Binding):
     def keep(self, order: int = 1) -> None:
         """Leave the modules as the last set of weights has. With an `order` of -1, that is set 0."""
         for module in self.norms:
-            stacks = [self.copies[id(module._buffers[name])].stack for name in _STATISTICS]
-            _update_in_turn(module, stacks if order == 1 else [stack.flip(0) for stack in stacks])
+            stacks = [self.copies[id(module._buffers[name])].stack for name in STATISTICS]
+            update_in_turn(module, stacks if order == 1 else [stack.flip(0) for stack in stacks])
         last = -1 if order == 1 else 0
         for module, key, name, new in list(self.assigned_tensors()):
             if id(getattr(module, key).get(name)) not in self.given:
@@ -145,10 +142,8 @@ class _Overlaid(Binding):
             if type(new := vars(module).get(key)) is Stacked:
                 vars(module)[key] = new.stack[last]
 
-    def on_watched(self, name: str) -> None:
-        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _torch.BatchNorm.forward.__code__)
-        if not any(frame.f_locals["self"].training for frame in frames):
-            raise diverged(f"{name} uses BatchNorm's statistics, which each set of weights updates in its turn")
+    def on_watched(self, name: str, key: int) -> None:
+        only_in_batch_norm(name, "set of weights")
 
     def is_reached_from(self, value: Any) -> bool:
         own = set(map(id, self.modules))
@@ -186,16 +181,10 @@ class Weights:
         objects = [vars(module)[name] for module in self.modules for name in object_names(vars(module))]
         if consumed := [value for value in objects if is_consumed(value) and not is_generator(value)]:
             raise Diverged(f"the module holds a {type(consumed[0]).__name__}, which each set must read in its turn")
-        # BatchNorm does not read its statistics while it updates them. So each member may update a copy, and the
-        # updates can be put in order afterwards.
         norms = [
             module
-            for module in self.modules
-            if type(module).forward is _torch.BatchNorm.forward
-            and module.training
-            and not _torch.in_func_transform()
-            and all(module._buffers.get(name) is not None for name in _STATISTICS)
-            and not any(id(module._buffers[name]) in self._stacked for name in _STATISTICS)
+            for module in filter(is_updating, self.modules)
+            if not any(id(module._buffers[name]) in self._stacked for name in STATISTICS)
         ]
         binding = _Overlaid(self.modules, self._stacked, norms, self.count)
         binding.stacks = [tensor.stack for tensor in self._stacked.values()]
@@ -233,24 +222,6 @@ class Weights:
             binding.keep() if self.keeps_writes else binding.undo()
             binding.close()
         slices.write_back()
-
-
-def _update_in_turn(norm: Any, own: list[Tensor]) -> None:
-    """Give BatchNorm the statistics that it would have after one member's updates had followed another's."""
-    *stacks, tracked = own
-    count, before = len(tracked), norm.num_batches_tracked
-    calls = tracked[0] - before
-    total = before + count * calls
-    for name, stack in zip(_STATISTICS, stacks, strict=False):
-        start = _torch.data_of(getattr(norm, name))
-        if norm.momentum is None:
-            mean = (before * start + (tracked[0] * stack - before * start).sum(0)) / total.clamp(min=1)
-            start.copy_(torch.where(calls > 0, mean, start))
-        else:
-            decay = (1 - norm.momentum) ** calls.to(stack.dtype)
-            later = torch.arange(count - 1, -1, -1, device=stack.device)
-            start.copy_(decay**count * start + ((decay**later).unsqueeze(1) * (stack - decay * start)).sum(0))
-    before.copy_(total)
 
 
 def _one_row(empty: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, cast
@@ -27,6 +28,13 @@ def is_derived(module: nn.Module, name: str) -> bool:
     return f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters
 
 
+def only_in_batch_norm(name: str, user: str) -> None:
+    """The operation `name` uses the statistics of a BatchNorm that all share. Diverge unless it is their update."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _torch.BatchNorm.forward.__code__)
+    if not any(frame.f_locals["self"].training for frame in frames):
+        raise diverged(f"{name} uses BatchNorm's statistics, which each {user} updates in its turn")
+
+
 class Binding:
     """Context manager: inside it, `self.inward(module)` has the call's tensors. This base binds no module."""
 
@@ -34,6 +42,9 @@ class Binding:
     is_subset = is_given = False
     #: Whether the call's code may meet `Numbers`.
     has_numbers = False
+    #: The call's plain copies of the statistics of a trunk's BatchNorms, and the ids of the copies and the originals.
+    statistics: Collection[Tensor] = ()
+    statistics_ids: Collection[int] = ()
 
     def __init__(self, modules: list[nn.Module]) -> None:
         #: The real modules, the root first.
@@ -46,8 +57,8 @@ class Binding:
         #: The ids of tensors that the user's code is not expected to use.
         self.watched: Collection[int] = ()
 
-    def on_watched(self, name: str) -> None:
-        """The operation `name` is about to use one of `watched`."""
+    def on_watched(self, name: str, key: int) -> None:
+        """The operation `name` is about to use the tensor that has this `key` in `watched`."""
 
     def __enter__(self) -> None:
         self._cached = _torch.swap_parametrizations({})  # They were computed from other weights.
@@ -86,7 +97,7 @@ class Binding:
 
     def close(self) -> None:
         """The graph may keep a binding for long, so let go of all that `resumed` does not need."""
-        self.stacks, self.opened, self.code, self.watched = [], [], [], ()
+        self.stacks, self.opened, self.code, self.watched, self.statistics = [], [], [], (), ()
 
 
 class ShadowBinding(Binding):
@@ -169,7 +180,9 @@ class ShadowBinding(Binding):
         skipped = set(map(id, (*self._shared, *self.shadows.all())))
         return find_in((result, attributes), lambda x: type(x) is Stacked or id(x) in skipped)
 
-    def on_watched(self, name: str) -> None:
+    def on_watched(self, name: str, key: int) -> None:
+        if key in self.statistics_ids:
+            return only_in_batch_norm(name, "member")
         warn_once(
             f"{name} uses a parameter of one of the original members, which an Ensemble does not train. If that is "
             "not meant, the member reaches it through something that could not be copied, such as a cache or an "

@@ -74,8 +74,8 @@ class Numbers(Closed, metaclass=_Kind):
             raise self.part(keys)
         return Numbers(results, self.name)
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         """For `isinstance`. Torch's C code asks too, whenever it looks for tensors, so that must not diverge."""
         frame: Any = sys._getframe(1)
         while frame.f_code.co_name == "__instancecheck__":

@@ -49,6 +49,10 @@ class SharedTensors:
         self._arguments.append(weakref.ref(handle))
         return handle
 
+    def adopt(self, tensor: Tensor) -> None:
+        """Treat `tensor` as if the call had made it."""
+        self._add(tensor, None)
+
     def _add(self, tensor: Tensor, view: _View | None) -> None:
         key, made, borrowed = id(tensor), self._made, self._borrowed
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -64,6 +64,14 @@ class MembersTransform(BoundTransform):
         # linked in that way, and those that have missed a write because of it. Reading one of the latter diverges.
         self._false_copies: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] | None = None
         self._stale: weakref.WeakSet[Any] | None = None
+
+        for tensor in binding.statistics:
+            shared.adopt(tensor)
+
+    def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
+        if self.binding.statistics:
+            raise self.diverged("a checkpoint may run a shared BatchNorm again, which each member must do in its turn")
+        return super().recomputing()
 
     def close(self) -> None:
         """The attempt is over. A checkpointed region keeps this call until backward, so let go of all else."""

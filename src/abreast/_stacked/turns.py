@@ -37,8 +37,9 @@ class BoundTransform(StackedRules):
             yield
 
     def check_watched(self, op: Op) -> None:
-        if any(id(x) in self.binding.watched for x in op.tensors()):
-            self.binding.on_watched(op.name)
+        for x in op.tensors():
+            if id(x) in self.binding.watched:
+                self.binding.on_watched(op.name, id(x))
 
     def finish(self, result: Any) -> None:
         """The function has returned `result`."""

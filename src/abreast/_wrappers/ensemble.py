@@ -18,7 +18,7 @@ from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.stack import MEMBERS, current_transform, suspended
 from abreast._distributed.fsdp import refuse_member_copy
 from abreast._explain.report import warn_once
-from abreast._members import attributes, checks, export, inner_call, loading, stacking, training
+from abreast._members import attributes, checks, export, inner_call, loading, stacking, training, trunks
 from abreast._members.inner_state import INNER
 from abreast._members.layout import Layouts
 from abreast._members.members import CallLock, Members
@@ -59,6 +59,9 @@ class Ensemble(MemberEdits):
     Args:
         members: The N modules.
         fuse: If False, every call is the plain loop over members.
+        shared: The names of modules, parameters or buffers that are the same in all members, or "frozen" for all that
+            does not train. The ensemble has one copy of them, with no member axis, and behaves as the loop over members
+            that hold that very copy does. What depends only on them and on shared arguments is computed once.
     """
 
     _reserved = ("member", "load_member", "subset")
@@ -70,7 +73,9 @@ class Ensemble(MemberEdits):
     _lock: CallLock
     _copied: Sequence[tuple[nn.Module, str]] = ()
 
-    def __init__(self, members: Iterable[nn.Module], *, fuse: bool = True) -> None:
+    def __init__(
+        self, members: Iterable[nn.Module], *, fuse: bool = True, shared: Iterable[str] | str | None = None
+    ) -> None:
         if isinstance(members, (nn.Sequential, nn.ModuleDict, Mapping)) or not isinstance(members, Iterable):
             raise TypeError(
                 f"An Ensemble takes a list of modules, but got a {type(members).__name__}. "
@@ -84,12 +89,15 @@ class Ensemble(MemberEdits):
                 raise TypeError(
                     f"Member {index} is {member!r}, but must be an nn.Module. Pass instances of your model."
                 )
-        checks.check(members)
+        trunk = None if shared is None else trunks.Trunk(members, shared)
+        checks.check(members, trunk.names if trunk else ())
+        if trunk:
+            trunk.check_alike()
         gates.install()
         with torch.inference_mode(False):
-            stacked, shared = stacking.stack(members)
+            stacked, objects = stacking.stack(members, trunk.marks if trunk else None)
         super().__init__(stacked)
-        self._own(_total=len(members), _indices=None, _shared=shared, _fuse=fuse, _lock=CallLock())
+        self._own(_total=len(members), _indices=None, _shared=objects, _fuse=fuse, _lock=CallLock())
         self._own(_copied=stacking.copied_tensors(members, stacked))
         self._lock.originals.update((id(p), p) for member in members for p in member.parameters() if p.requires_grad)
         training.watch(stacked, members)
@@ -345,3 +353,4 @@ class Ensemble(MemberEdits):
         super()._rename_keys(state, prefix)
         if loading.stack_numbered_keys(self._wrapped, self._total, state, prefix):
             rename_versions(state, f"{prefix}0.", prefix)
+        trunks.drop_member_axis(self._wrapped, self._total, state, prefix)
