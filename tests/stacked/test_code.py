@@ -149,8 +149,8 @@ def test_a_backward_hook_sees_one_members_gradients():
 def test_python_values_that_differ_come_back_as_a_list():
     members = members_of(lambda self, x: (self.scale.item(), "same"))
     assert watched(Ensemble(members), None)[0] == ([member.scale.item() for member in members], "same")
-    with pytest.raises(ValueError, match=r"shapes \[\[1\], \[2\], \[3\]\]"):
-        watched(Ensemble(members_of(lambda self, size: torch.ones(size))), each([1, 2, 3]))
+    ragged = watched(Ensemble(members_of(lambda self, size: torch.ones(size))), each([1, 2, 3]))[0]
+    assert [y.tolist() for y in ragged] == [[1], [1, 1], [1, 1, 1]]
 
 
 def test_each_takes_python_values_and_tensors_of_different_shapes():

@@ -14,7 +14,7 @@ from abreast._autograd.copies import recording
 from abreast._dispatch.gather import gather
 from abreast._dispatch.shell import Shell, version_of
 from abreast._explain.report import warn_once
-from abreast._members.differences import Blend, Unlike, added_to
+from abreast._members.differences import Blend, added_to, kinds_of, stack_alike
 from abreast._members.distributions import (
     has_member_axis,
     without_member_axis,
@@ -98,12 +98,6 @@ class _EachMap(TreeMap):
         return without_member_axis(value, self) if isinstance(value, Distribution) else super()._map(value)
 
 
-def _stack_alike(tensors: list[Tensor]) -> Tensor:
-    if any(x.dtype != tensors[0].dtype or x.layout != torch.strided for x in tensors):
-        raise Unlike
-    return torch.stack(tensors)
-
-
 def _has_each(value: Any) -> bool:
     return any(isinstance(item, PerMember) for item in stacked_in(value)[0])
 
@@ -120,10 +114,10 @@ class Arguments(TreeMap):
         # The stacks and the mutable things in what was merged from lists. The caller would not see them change.
         self._merged: list[Tensor] = []
         self._merged_parts: list[tuple[Any, dict[Any, Any]]] = []
-        #: The caller's stacks, the ids of what `share` gave, and whether any Python value differs between members.
+        #: The caller's stacks, the ids of what `share` gave, and the values that differ in more than numbers.
         self.stacks: list[Tensor] = []
         self.shared: dict[int, Tensor] = {}
-        self.differ = False
+        self.differing: list[PerMember] = []
         #: Whether some that differ only in numbers have been made one.
         self.has_numbers = False
         #: An argument that gives something new each time that it is used, if there is one.
@@ -145,10 +139,10 @@ class Arguments(TreeMap):
                 return _stacked(value[0], self.count)
             result, mapper = expand_each(value[0], self.count, merge=self._fused)
             if self._fused and isinstance(result, PerMember):
-                result = (blend := Blend(stack=_stack_alike)).of(result, "an abreast.each")
+                result = (blend := Blend(stack=stack_alike)).of(result, "an abreast.each")
                 self.has_numbers |= not isinstance(result, PerMember)
                 self._merged_parts += blend.watched
-            self.differ |= isinstance(result, PerMember)
+            self.differing += [result] if isinstance(result, PerMember) else []
             self.simple = False
             found, parts = stacked_in(result)
             stacks = [x.stack for x in found if type(x) is Stacked]
@@ -183,7 +177,12 @@ class Arguments(TreeMap):
             return self._merged_parts
         found, opened = stacked_in((self.args, self.kwargs), self._not_copied())
         self.stacks += [x.stack for x in found if type(x) is Stacked]
+        self.differing = self.differing or [x for x in found if isinstance(x, PerMember)]  # In an earlier result.
         return opened
+
+    def kinds(self) -> list[tuple[int, ...]]:
+        """A key for each member. Those with equal keys could be given their arguments as one."""
+        return list(zip(*(kinds_of(values, stacking=True) for values in self.differing), strict=False))
 
     def check_lists(self, journal: Journal) -> None:
         """Diverge if the call has changed something that an `each` listed."""

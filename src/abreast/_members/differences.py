@@ -22,7 +22,7 @@ from abreast._state.objects import ObjectMap, find_in
 from abreast._state.variables import CodeSearch
 
 
-class Unlike(Exception):
+class _Unlike(Exception):
     """The values differ in more than numbers."""
 
 
@@ -41,10 +41,10 @@ class Blend(Merger):
             return value
         if isinstance(value, PerMember):
             if not all(map(is_number, value)):
-                raise Unlike
+                raise _Unlike
             return Numbers(value, self._name)
         if is_consumed(value) or (is_flat(value) and not isinstance(value, set) and not is_number(value)):
-            raise Unlike  # A change to these would not show.
+            raise _Unlike  # A change to these would not show.
         if not isinstance(value, (Tensor, *CODE)) and is_mutable(value) and (parts := parts_of(value)) is not None:
             self.watched.append((value, parts))
         return value
@@ -54,19 +54,26 @@ class Blend(Merger):
         self._name = name
         try:
             return self(values)
-        except Unlike:
+        except _Unlike:
             self._started.clear()
             return values
+
+
+def stack_alike(tensors: list[Tensor]) -> Tensor:
+    """`torch.stack`, for a `Blend`."""
+    if any(x.dtype != tensors[0].dtype or x.layout != torch.strided for x in tensors):
+        raise _Unlike
+    return torch.stack(tensors)
 
 
 def kinds_of(values: Sequence[Any], kept: Iterable[int] = (), *, stacking: bool = False) -> list[int]:
     """A key for each of `values`, equal among those that blend. With `stacking`, tensors of one shape do."""
     kept, firsts, keys = set(kept), list[Any](), []
-    stack = (lambda own: own[0].unsqueeze(0)) if stacking else None
+    stack = stack_alike if stacking else None
 
     def is_like(first: Any, value: Any) -> bool:
-        if isinstance(first, Tensor) and isinstance(value, Tensor) and first.dtype != value.dtype:
-            return False
+        if stacking and isinstance(first, Tensor) and isinstance(value, Tensor):
+            return (first.shape, first.dtype, first.device) == (value.shape, value.dtype, value.device)
         return Blend(kept, stack).of(pair := [first, value]) is not pair
 
     with torch.no_grad():

@@ -23,6 +23,7 @@ from abreast._dispatch.shell import memory_id, memory_of
 from abreast._dispatch.stack import MEMBERS, no_modes, running, suspended
 from abreast._members import run, training
 from abreast._members.arguments import Each, check_length
+from abreast._members.attempts import Finder
 from abreast._members.inner_state import Box, Boxing, Unboxing, shared_by
 from abreast._members.members import Members
 from abreast._members.objects import PerMember, stacked_in
@@ -240,7 +241,7 @@ def in_one_member(ensemble: Any, action: str) -> Iterator[Members]:
         yield _members(ensemble, outer)
 
 
-def call(ensemble: Any, find: run.Finder, args: Any, kwargs: Any, advice: str) -> Any:
+def call(ensemble: Any, find: Finder, args: Any, kwargs: Any, advice: str) -> Any:
     """`run.run`, for an inner Ensemble."""
     outer = running(MembersTransform)
     is_ours = outer and isinstance(outer.binding, ShadowBinding) and outer.binding.shadows.has(ensemble._wrapped)
@@ -258,7 +259,7 @@ def call(ensemble: Any, find: run.Finder, args: Any, kwargs: Any, advice: str) -
             raise outer.diverged(error.reason, error.where) from None
 
 
-def _fused(ensemble: Any, outer: MembersTransform, find: run.Finder, args: Any, kwargs: Any) -> Any:
+def _fused(ensemble: Any, outer: MembersTransform, find: Finder, args: Any, kwargs: Any) -> Any:
     outer.check_generator()
     outer.check_fresh((args, kwargs))
     merged = _Merged(outer, ensemble._total)

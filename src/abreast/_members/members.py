@@ -17,20 +17,20 @@ from abreast._autograd.copies import recording
 from abreast._dispatch.shell import memory_id
 from abreast._explain.report import warn_once
 from abreast._members import trunks
-from abreast._members.differences import Differences, may_ask_for_type
+from abreast._members.differences import Differences, kinds_of, may_ask_for_type
 from abreast._members.member_hooks import HOOK_TABLES, hook_numbers, keep_hooks
 from abreast._members.model_state import ModelState
 from abreast._members.objects import Merger, PerMember, is_consumed
 from abreast._members.slices import Slices
 from abreast._members.stacking import Stacks
 from abreast._members.states import CallStates, StandIns, check_layout
-from abreast._members.statistics import SharedNorms
-from abreast._stacked.binding import ShadowBinding
+from abreast._members.statistics import SharedNorms, is_updating
+from abreast._stacked.binding import Binding, ShadowBinding
 from abreast._stacked.tensor import Stacked, cannot_save, has_marks, marks_of
 from abreast._stacked.transform import MembersTransform
 from abreast._state.contents import Closed
 from abreast._state.hooks import Hook, HookTable
-from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, assign, modules_of, object_names
+from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, assign, call_hooks, modules_of, object_names
 from abreast._state.overlays import without_overlays
 from abreast._state.shadows import Hold, Shadows
 from abreast._state.variables import Missing
@@ -157,21 +157,26 @@ class Members:
             module, state = self.modules[place], call.states[place]
             hidden = names if id(module) in skipped_ids else [x for x in names if not differences.put(module, state, x)]
             if hidden:
-                binding.hide(place, hidden)
+                binding.hide(place, hidden, partial(_kinds, differences.blend.kept))
             binding.has_numbers |= hidden != names
         binding.opened = [*binding.opened, *differences.blend.watched]
         self._differences = differences if binding.has_numbers else None
 
+    def check(self, binding: ShadowBinding) -> None:
+        """Diverge if what a fused call did to its states cannot be carried over."""
+        if self._trunk and binding.assigned:
+            trunks.check_unassigned(self.modules, self._call.states, binding.statistics_ids)
+        if binding.has_numbers:
+            self._blended().check(self._call.states if binding.assigned else (), binding.opened)
+
+    def _blended(self) -> Differences:
+        return self._differences or Differences(id(value) for value, _ in self._known)
+
     def keep(self, binding: ShadowBinding, transform: MembersTransform | None) -> None:
         """Carry what a fused call did to its states over to the modules. With no `transform`, all may be written."""
         call, model = self._call, self._model
-        if self._trunk and binding.assigned and transform is not None:
-            trunks.check_unassigned(self.modules, call.states, binding.statistics_ids)
         if binding.has_numbers:
-            differences = self._differences or Differences(id(value) for value, _ in self._known)
-            if transform is not None:
-                differences.check(call.states if binding.assigned else (), binding.opened)
-            differences.take_out(call.states, map(object_names, call.states) if binding.assigned else call.names)
+            self._blended().take_out(call.states, map(object_names, call.states) if binding.assigned else call.names)
         wrote = transform is None or (transform.journal.wrote and (model is None or model.has_changed()))
         if model is not None and not binding.assigned and not binding.shadows.has_code:
             self._hold = binding.hold
@@ -186,6 +191,30 @@ class Members:
             call.write_marks()
         if transform is not None and self.stacks.copied:
             call.warn_of_copies(lambda stack: memory_id(stack) in transform.written)
+
+    def may_part(self) -> bool:
+        """Whether subsets can stand for these members. Their rows are copies."""
+        if self._shadows is not None or any(is_updating(self.modules[place]) for place in self._trunk):
+            return False
+        stacks = CallStates(self.stacks, self.modules, self._known, None, None).stacks
+        memories = [memory_id(stack) for stack in stacks if stack.numel()]
+        return len(set(memories)) == len(memories)
+
+    def part(self, places: Sequence[int]) -> Members:
+        """Some of these members."""
+        return Members(self.stacks, [place if self.indices is None else self.indices[place] for place in places])
+
+    def drop_new_hooks(self) -> bool:
+        """After a part's attempt: remove the hooks that it has registered, and say whether there were any."""
+        tables = [table for state in (*map(vars, self.modules), *self._call.states) for table in call_hooks(state)]
+        new = [(table, number) for table in tables for number in table if number not in self._old_hooks]
+        for table, number in new:
+            table.pop(number, None)
+        return bool(new)
+
+    def keeps_only_values(self, binding: Binding) -> bool:
+        """After a part's attempt: whether it has replaced no tensor, and has kept none that it made."""
+        return self._call.has_same_tensors(binding.stacked_in(None, and_attributes=True))
 
     def turns(self, slices: Slices) -> Iterator[ShadowBinding]:
         """Give each member a turn with states of its own, then make one state of them again for each module."""
@@ -238,6 +267,10 @@ class Members:
             for name, new in state["_parameters"].items():
                 if type(old := shared["_parameters"][name]) is Stacked:
                     slices.replace(old, index, new)
+
+
+def _kinds(kept: set[int], value: Any) -> list[int]:
+    return kinds_of(value, kept) if isinstance(value, PerMember) else []
 
 
 @contextmanager

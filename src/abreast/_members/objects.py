@@ -30,7 +30,7 @@ class PerMember(Leaf):
     """A Python value that differs between members: item i is member i's."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise diverged("members differ in a hook")
+        raise diverged("members differ in a hook", list(map(id, self)))
 
 
 class MemberMap(ObjectMap):

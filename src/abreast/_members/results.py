@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 from abreast._autograd.originals import stands_for
 from abreast._dispatch.shell import flatten, memory_id
 from abreast._members.distributions import drawing_for_each_member, with_member_axis
-from abreast._members.objects import Merger, PerMember
+from abreast._members.objects import Merger, PerMember, stacked_in
 from abreast._stacked.rows import is_row, standing_for
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Stacked
@@ -40,13 +40,13 @@ class _Result(TreeMap):
 
     def _map(self, value: Any) -> Any:
         if isinstance(value, Distribution):
+            if any(isinstance(item, PerMember) for item in stacked_in(value)[0]):
+                raise ValueError(
+                    f"Members returned {type(value).__name__}s that differ in their shapes or in a plain number, which "
+                    "cannot be made one. Return the tensors that they are made from."
+                )
             return with_member_axis(value, self, self.count)
         if isinstance(value, PerMember):
-            if all(isinstance(item, Tensor) for item in value):
-                raise ValueError(
-                    f"Members returned tensors of shapes {[list(item.shape) for item in value]}, which cannot be "
-                    "stacked. Pad them to one shape, or call each ensemble.member(i)."
-                )
             return list(value)
         if dataclasses.is_dataclass(value) or not (is_object(value) or is_registered(value)):
             return super()._map(value)
@@ -58,7 +58,7 @@ def _stack(count: int, existing: Container[int], tensor: Tensor, *, linked: bool
     """If `linked`, another result may have been computed from this one, so a copy must show that gradient too."""
     if type(tensor) is not Stacked:
         copy = own_copies(tensor, count).contiguous()
-        return _link(copy, tensor, _refuse, _refuse) if linked and tensor.grad_fn else copy
+        return _link(copy, tensor, refuse_gradient, refuse_gradient) if linked and tensor.grad_fn else copy
     stack = tensor.stack
     if stack.layout != torch.strided:
         return stack
@@ -82,7 +82,7 @@ def _listed(_: Any, grad: Tensor) -> list[Tensor]:
     return [grad]
 
 
-def _refuse(*_: Any) -> NoReturn:
+def refuse_gradient(*_: Any) -> NoReturn:
     raise RuntimeError(
         "This result is the same in all members, so abreast computed it once, and cannot give each member's own "
         "gradient of it. Pass the input as abreast.each(x.expand(len(ensemble), *x.shape))."

@@ -1,50 +1,26 @@
-"""Runs a function for all members: fused if it can be, and else member by member."""
+"""Runs a function for all members: fused if it can be, and else in groups or member by member."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
-
-from torch import Tensor, nn
+from typing import Any
 
 from abreast import _torch
-from abreast._devices import CPU
 from abreast._dispatch import gates
-from abreast._dispatch.encoder import padding_zeroed
 from abreast._explain.report import note_fallback, warn_once
 from abreast._members.arguments import Arguments
-from abreast._members.differences import OwnNumbers, may_ask_for_type
+from abreast._members.attempts import Attempt, Finder, MakeTransform, MemberSet, called, is_recomputing
 from abreast._members.export import ExportedMembers, ExportedSlices
+from abreast._members.groups import grouped
+from abreast._members.members import Members
 from abreast._members.results import fused_result, joined_results
 from abreast._members.slices import Slices
-from abreast._stacked.binding import Binding
-from abreast._stacked.journal import Journal
-from abreast._stacked.number_rules import NumbersTransform
-from abreast._stacked.shared import SharedTensors
 from abreast._stacked.tensor import Diverged
-from abreast._stacked.transform import MembersTransform
-from abreast._stacked.turns import BoundTransform, OneMember
-from abreast._state.contents import undo
-from abreast._state.generators import generators_in_reach
+from abreast._stacked.turns import OneMember
 
-#: Given a binding that has been entered, the function to call.
-Finder = Callable[[Binding], Callable[..., Any]]
-
-
-class MemberSet(Protocol):
-    """`count` members that share one tree of modules."""
-
-    count: int
-    modules: list[nn.Module]
-
-    def fused(self) -> Binding:
-        """The binding for a fused call."""
-
-    def keep(self, binding: Any, call: MembersTransform) -> None:
-        """Keep what a fused call did to it. If this raises `Diverged`, it has kept nothing."""
-
-    def turns(self, slices: Slices) -> Iterator[Binding]:
-        """The binding for each member's turn. After the last, it calls `slices.write_back` and keeps what they did."""
+_UNDONE = (
+    "The fused attempt's tensor writes and random draws were undone, but Python side effects before this line ran "
+    "again."
+)
 
 
 def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice: str) -> Any:
@@ -55,94 +31,37 @@ def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool,
         try:
             return fused(members, find, args, kwargs, ExportedMembers if exporting else None)
         except Diverged as error:
-            reason, where = error.reason, error.where
+            reason, where, keys, has_run = error.reason, error.where, error.keys, error.has_run
+        if keys and isinstance(members, Members):
+            try:
+                result, count = grouped(members, find, args, kwargs, keys)
+            except Diverged:
+                pass
+            else:
+                note_fallback("the whole call", f"ran in {count} groups, because {reason}", where)
+                if has_run:
+                    how = "in groups, which is faster than member by member but slower than all at once"
+                    warn_once(f"This call runs {how}, because {reason}. {_UNDONE}", where)
+                return result
         note_fallback("the whole call", f"ran member by member, because {reason}", where)
-        warn_once(
-            f"This call runs member by member, because {reason}. The fused attempt's tensor writes and random draws "
-            f"were undone, but Python side effects before this line ran again. {advice}",
-            where,
-        )
+        warn_once(f"This call runs member by member, because {reason}. {_UNDONE} {advice}", where)
     if exporting:
         with (slices := ExportedSlices(members.count)).watching():
             return looped(members, find, args, kwargs, slices)
     return looped(members, find, args, kwargs, Slices(members.count))
 
 
-def _called(call: BoundTransform, find: Finder, args: Any, kwargs: Any, simple: bool) -> Any:
-    """The function's result, in terms of the real modules. `simple` arguments hold only tensors and numbers."""
-    binding = call.binding
-    with binding, binding.for_the_callers_checkpoint(), padding_zeroed(binding.modules, binding.inward):
-        if not simple:
-            args, kwargs = binding.inward((args, kwargs))
-        function = find(binding)
-        with call.active():
-            result = function(*args, **kwargs)
-            call.finish(result)
-    return result if isinstance(result, Tensor) else binding.outward(result)
-
-
-def _is_recomputing() -> bool:
-    """A checkpoint ends its recomputation by an exception. What the call has done until then must stay done."""
-    return _torch.backward_task() != -1
-
-
-def fused(
-    members: MemberSet,
-    find: Finder,
-    args: Any,
-    kwargs: Any,
-    transform: Callable[..., MembersTransform] | None = None,
-) -> Any:
+def fused(members: MemberSet, find: Finder, args: Any, kwargs: Any, transform: MakeTransform | None = None) -> Any:
     """The fused attempt. If it raises `Diverged`, it has been undone."""
-    shared = SharedTensors(members.count)
-    arguments = Arguments(args, kwargs, members.count, shared.borrow)
-    if arguments.differ:
-        raise Diverged("the values in an abreast.each differ in more than the numbers in their tensors")
-    if arguments.consumed is not None:
-        raise Diverged(f"an argument is a {type(arguments.consumed).__name__}, which members must draw from in turn")
-    binding = members.fused()
-    if binding.code and any(map(_torch.has_old_backward_hooks, members.modules)):  # These hang on the last node.
-        raise Diverged("a module has a backward hook, which must see one member's gradients")
-    if arguments.has_numbers:
-        if may_ask_for_type(binding.modules, binding.code):
-            raise Diverged("the numbers in an abreast.each differ, and the code asks for the type of something")
-        binding.has_numbers = True
-    transform = transform or (NumbersTransform if binding.has_numbers else MembersTransform)
-    opened = arguments.opened() + binding.opened
-    stacks = binding.stacks + arguments.stacks
-    generators = generators_in_reach(binding.modules, binding.code)
-    journal = Journal(stacks, stacks[0].device if stacks else CPU, generators)
-    call, memories = transform(binding, shared, journal), journal.memories
-    call.given.update(map(id, stacks if binding.is_given else arguments.stacks))
-    is_kept = False
+    attempt = Attempt(members, args, kwargs, transform)
     try:
-        try:
-            result = _called(call, find, arguments.args, arguments.kwargs, arguments.simple)
-        except Exception as error:
-            call.check_together()  # The model may have caught `Diverged`, and raised this instead.
-            if binding.has_numbers and isinstance(error, (TypeError, ValueError, KeyError, AssertionError)):
-                raise Diverged(f"it raises {type(error).__name__}, perhaps as members differ in a number") from None
-            if _is_recomputing():
-                members.keep(binding, call)
-                is_kept = True
-            raise
-        if not arguments.simple:
-            arguments.check_lists(journal)
-        if binding.has_numbers:
-            arguments.check_numbers(opened)
-            result = OwnNumbers(binding.modules)(result)
-        members.keep(binding, call)
+        result = attempt.run(find)
     except BaseException as error:
-        if not is_kept:
-            binding.undo()
-        if isinstance(error, Diverged):
-            journal.undo()
-            undo(opened)
+        attempt.abandon(error)
         raise
-    finally:
-        call.close()
-    arguments.finish()
-    return fused_result(result, members.count, memories)
+    attempt.keep()
+    attempt.arguments.finish()
+    return fused_result(result, members.count, attempt.memories)
 
 
 def looped(members: MemberSet, find: Finder, args: Any, kwargs: Any, slices: Slices) -> Any:
@@ -155,9 +74,9 @@ def looped(members: MemberSet, find: Finder, args: Any, kwargs: Any, slices: Sli
     try:
         for index, binding in enumerate(bindings):
             turns.append(arguments.of_member(index, slices))
-            results.append(_called(OneMember(binding), find, *turns[-1], arguments.simple))
+            results.append(called(OneMember(binding), find, *turns[-1], arguments.simple))
     except Exception:
-        if _is_recomputing():
+        if is_recomputing():
             list(bindings)  # The other members do nothing, and then all turns are kept.
         raise
     arguments.join(turns, slices)

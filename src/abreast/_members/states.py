@@ -19,6 +19,7 @@ from abreast._stacked.rows import made_from
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Stacked, cannot_resize, has_marks, marks_of, stack_or_plain, wrap
 from abreast._stacked.transform import MembersTransform
+from abreast._state.contents import has_changed
 from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, assign, call_hooks, object_names
 from abreast._state.objects import ObjectMap
 from abreast._state.tree import Pair
@@ -101,6 +102,18 @@ class CallStates:
                 self.stacks.append(rows.stack)
                 self.stand_ins[id(value)] = value, rows
         return self.stand_ins.get(id(value), (None, value))[1]
+
+    def has_same_tensors(self, attributes: list[Any]) -> bool:
+        """Whether the states hold the tensors and children that they began with, and `attributes` no other stacked."""
+        given = {id(stand_in) for _, stand_in in self.stand_ins.values()}
+        if any(type(x) is Stacked and id(x) not in given for x in attributes):
+            return False
+        for module, state in zip(self._modules, self.states, strict=True):
+            for key in (*TENSOR_TABLES, "_modules"):
+                before = {name: self.stand_ins.get(id(x), (x, x))[1] for name, x in vars(module)[key].items()}
+                if has_changed(state[key], before):
+                    return False
+        return True
 
     def write_back(self, call: MembersTransform | None, assigned: bool, unwritten: Container[int] = ()) -> None:
         """Give the modules what is in the states now. With no `call`, all but `unwritten` may have been written."""

@@ -197,7 +197,7 @@ class Weights:
         binding.opened = walk.opened
         return binding
 
-    def keep(self, binding: _Overlaid, call: MembersTransform) -> None:
+    def check(self, binding: _Overlaid) -> None:
         for value, parts in binding.opened:
             if has_changed(value, parts):
                 raise Diverged(f"it changes a {type(value).__name__} of the module, which the next weights would see")
@@ -209,6 +209,8 @@ class Weights:
                 names.append((module, key))
         for module, name in names[:1]:
             raise Diverged(f"it assigns {type(module).__name__}.{name}, which the next weights would see")
+
+    def keep(self, binding: _Overlaid, call: MembersTransform) -> None:
         binding.keep()
 
     def turns(self, slices: Slices) -> Iterator[Binding]:

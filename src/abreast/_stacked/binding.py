@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -123,12 +124,16 @@ class ShadowBinding(Binding):
         self._hidden: list[tuple[State, _Tripwire]] = []
         self._users, self._counting = 0, threading.Lock()
 
-    def hide(self, place: int, hidden: list[str]) -> None:
-        """Make reading these attributes, which members cannot share, end the fused attempt. Many are never read."""
+    def hide(self, place: int, hidden: list[str], kinds: Callable[[Any], Sequence[Hashable]]) -> None:
+        """Make reading these attributes, which members cannot share, end the fused attempt. Many are never read.
+
+        `kinds` gives the `keys` of `Diverged` for an attribute's value.
+        """
         state, self._names = self.states[place], self._names.copy()
         self._names[place] = [name for name in self._names[place] if name not in hidden]
         for name in hidden:
-            state[key := _Tripwire(name, type(self.modules[place]))] = state.pop(name)
+            value = state.pop(name)
+            state[key := _Tripwire(name, type(self.modules[place]), partial(kinds, value))] = value
             self._hidden.append((state, key))
 
     def __enter__(self) -> None:
@@ -225,9 +230,9 @@ class _Tripwire(str):
     A property would do the same, but needs another class than the user's.
     """
 
-    def __new__(cls, name: str, owner: type = object) -> _Tripwire:
+    def __new__(cls, name: str, owner: type = object, keys: Callable[[], Sequence[Hashable]] = tuple) -> _Tripwire:
         self = super().__new__(cls, name)
-        vars(self).update(owner=owner.__name__, is_armed=True)
+        vars(self).update(owner=owner.__name__, keys=keys, is_armed=True)
         return self
 
     __hash__ = str.__hash__
@@ -237,5 +242,6 @@ class _Tripwire(str):
         if sys._getframe(1).f_code is nn.Module.__setattr__.__code__:  # An assignment needs no old value.
             own["is_armed"] = False
         if own["is_armed"] and str.__eq__(self, other) is True:
-            raise diverged(f"members differ in what they get from the attribute {str(self)!r} of {own['owner']}")
+            reason = f"members differ in what they get from the attribute {str(self)!r} of {own['owner']}"
+            raise diverged(reason, own["keys"]())
         return other is self

@@ -35,6 +35,8 @@ class StackedRules(Transform):
     #: Why and where the members first diverged. The model's own `except:` may have swallowed the exception.
     divergence: tuple[str, tuple[str, int], Sequence[Hashable]] | None = None
     journal: Journal | None = None
+    #: Whether the call may have drawn random numbers.
+    has_drawn = False
 
     def shelled(self, op: Op) -> Any:
         return self.run_rule(op)

@@ -21,6 +21,8 @@ RULES = Rules()
 
 #: What torch raises for arguments that it does not take.
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
+#: Members run in groups only if those have two on average.
+FEWEST_TO_GROUP = 4
 
 
 class Diverged(BaseException):
@@ -28,6 +30,9 @@ class Diverged(BaseException):
 
     If there are `keys`, one for each member, those with equal keys could have gone on together.
     """
+
+    #: Whether any of the model's code had run by then.
+    has_run = True
 
     def __init__(self, reason: str, where: tuple[str, int] | None = None, keys: Sequence[Hashable] = ()) -> None:
         super().__init__(reason)

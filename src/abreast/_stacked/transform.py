@@ -273,7 +273,7 @@ class MembersTransform(BoundTransform):
             self.journal.before_write(tensor.stack)
 
     def note_draws(self) -> None:
-        self._drawn_to = torch.get_rng_state()
+        self._drawn_to, self.has_drawn = torch.get_rng_state(), True
 
     def opaque(self, op: Op, owner: Any) -> Any:
         if Stacked in map(type, op.tensors()):

@@ -19,11 +19,12 @@ from abreast._dispatch.stack import MEMBERS, current_transform, suspended
 from abreast._distributed.fsdp import refuse_member_copy
 from abreast._explain.report import warn_once
 from abreast._members import attributes, checks, export, inner_call, loading, stacking, training, trunks
+from abreast._members.attempts import Finder
 from abreast._members.inner_state import INNER
 from abreast._members.layout import Layouts
 from abreast._members.members import CallLock, Members
 from abreast._members.objects import runs_later
-from abreast._members.run import Finder, looped, run
+from abreast._members.run import looped, run
 from abreast._members.slices import Slices
 from abreast._ops.operands import ATOMS
 from abreast._stacked.binding import Binding

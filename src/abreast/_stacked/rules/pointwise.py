@@ -11,7 +11,7 @@ from abreast._dispatch.rules import Decline, require
 from abreast._dispatch.shell import describe, stand_in, with_stand_ins
 from abreast._ops import families
 from abreast._ops.op import Op
-from abreast._stacked.tensor import RULES, Stacked, aligned, count_of, rewrap, stack_of, wrap, wrap_all
+from abreast._stacked.tensor import FEWEST_TO_GROUP, RULES, Stacked, aligned, count_of, rewrap, stack_of, wrap, wrap_all
 
 RULES.family(*families.DESCRIPTIONS)(describe)
 
@@ -151,7 +151,10 @@ def to_python(op: Op) -> Any:
     if op.transform.divergence:  # The attempt is lost already. A model that retries must get out.
         return first
     if not ((stack == stack[0]) | (stack.isnan() & stack[0].isnan())).all():
-        raise op.transform.diverged("members' own values reach Python, and differ")
+        # Groups would draw again, and those in which members then agree are no fair sample.
+        has_keys = op.transform.attempting and not op.transform.has_drawn and len(stack) >= FEWEST_TO_GROUP
+        keys = [repr(op.func(row)) for row in stack.unbind()] if has_keys else ()
+        raise op.transform.diverged("members' own values reach Python, and differ", keys=keys)
     return first
 
 
