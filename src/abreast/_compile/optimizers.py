@@ -22,6 +22,8 @@ _FORMULAS: dict[Any, type[MemberOptimizer]] = {
     inspect.unwrap(torch.optim.Adam.step): optim.Adam,
     inspect.unwrap(torch.optim.SGD.step): optim.SGD,
 }
+# Schedulers keep these in the groups. No step reads them, and they change when members are selected.
+_OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
 #: The code of those steps. They read their count of steps, which the formulas do not.
 STOCK_STEPS = frozenset(id(step.__code__) for step in _FORMULAS)
 
@@ -32,7 +34,7 @@ def numbers_of(optimizer: Optimizer) -> Collection[str] | None:
     if any(p.dtype.itemsize < 4 for group in optimizer.param_groups for p in group["params"]):
         return None  # In half precision, a tensor cannot hold a beta of 0.999.
     if step is inspect.unwrap(MemberOptimizer.step):
-        return optimizer._numbers  # type: ignore[attr-defined]
+        return (*optimizer._numbers, *_OF_SCHEDULERS)  # type: ignore[attr-defined]
     is_special = hasattr(optimizer, "found_inf") or any(g.get("differentiable") for g in optimizer.param_groups)
     return _FORMULAS[step]._numbers if step in _FORMULAS and not is_special else None
 

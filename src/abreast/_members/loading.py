@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +10,27 @@ import torch
 from torch import Tensor, nn
 
 from abreast._members.objects import Merger
+from abreast._members.trunks import shared_tensors
+from abreast._stacked.overlaps import same_values
 
 
 def load_row(root: nn.Module, row: int, member: nn.Module, source: nn.Module | Mapping[str, Any]) -> None:
     """Overwrite one row of each stack. `member`, a copy, loads first, so a source that does not fit changes nothing."""
-    member.load_state_dict(source.state_dict() if isinstance(source, nn.Module) else source)
+    state, trunk = source.state_dict() if isinstance(source, nn.Module) else source, shared_tensors(root)
+    if trunk:  # A checkpoint of a head or an adapter need not hold it.
+        state = copy.copy(state) if isinstance(state, dict) else dict(state)
+        state.update({name: x for name, x in member.state_dict().items() if name in trunk and name not in state})
+    member.load_state_dict(state)
     unsaved = dict(source.named_buffers()) if isinstance(source, nn.Module) else {}
     values = {**dict(member.named_buffers()), **unsaved, **dict(member.named_parameters())}
-    stacks = [*root.named_parameters(), *root.named_buffers()]
+    for name in trunk.keys() & values.keys():
+        own, given = trunk[name].detach(), values[name].detach()
+        if own.shape != given.shape or not same_values(own, given.to(own)):
+            raise ValueError(
+                f"The members share {name!r}, but the source has other values for it, which would change all of them. "
+                "Pass a state dict without the shared keys, or load those with ensemble.load_state_dict."
+            )
+    stacks = [(name, x) for name, x in (*root.named_parameters(), *root.named_buffers()) if name not in trunk]
     for name, stack in stacks:
         if values[name].shape != stack.shape[1:]:  # Some layers resize their buffers as they load them.
             raise RuntimeError(

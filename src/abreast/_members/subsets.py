@@ -16,7 +16,8 @@ from abreast._dispatch.shell import memory_id
 from abreast._explain.report import warn_once
 from abreast._members.objects import MemberMap, Merger, PerMember
 from abreast._stacked import absence
-from abreast._stacked.constants import constant, is_capturing
+from abreast._stacked.constants import is_capturing
+from abreast._stacked.few_rows import index_of
 from abreast._stacked.overlaps import same_values
 from abreast._stacked.rows import made_from, stack_kept
 from abreast._stacked.tensor import Stacked
@@ -25,38 +26,32 @@ from abreast._stacked.tensor import Stacked
 _taken = WeakIdKeyDictionary()
 
 
-def _index(indices: Sequence[int], device: torch.device) -> Tensor:
-    return constant(tuple(indices), device, torch.int64)
-
-
 class _Take(torch.autograd.Function):
     """`index_select`, whose gradient says that the other members took no part."""
 
     @staticmethod
     def forward(ctx: Any, stack: Tensor, indices: Sequence[int]) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.stack, ctx.indices, ctx.members = stack, indices, set()
-        return stack.index_select(0, _index(indices, stack.device))
+        absence.begin(ctx, stack)
+        ctx.indices = tuple(indices)
+        return stack.index_select(0, index_of(indices, stack.device))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        if grad is None:
-            return None, None
         # A loop says which of these members it has reached. A fused call reaches them all.
         chosen, ctx.members = ctx.members, set()
-        absence.reached(ctx.stack, [ctx.indices[place] for place in chosen] or ctx.indices)
-        whole = grad.new_full(ctx.stack.shape, absence.ABSENT)
-        rows = grad if chosen else absence.unmarked(grad)
-        return whole.index_copy_(0, _index(ctx.indices, grad.device), rows), None
+        if grad is not None:  # A copy, which clipping may write to.
+            grad = grad.clone() if chosen else absence.unmarked(grad)
+        return absence.passed_on(ctx, [ctx.indices[place] for place in chosen] or ctx.indices, grad, ctx.indices), None
 
 
 def take(stack: Tensor, indices: Sequence[int]) -> Tensor:
     with recording():
         if stack.requires_grad and _torch.is_eager():
-            rows = _Take.apply(absence.entrance(stack), indices)
+            rows = _Take.apply(stack, indices)
             _taken[rows] = weakref.ref(stack), indices
             return rows
-        return stack.index_select(0, _index(indices, stack.device))
+        return stack.index_select(0, index_of(indices, stack.device))
 
 
 def warn_of_views(stacks: Sequence[Tensor | None]) -> None:
@@ -74,15 +69,15 @@ def has_rows(stack: Tensor, indices: Sequence[int], rows: Tensor) -> bool:
     """Whether `put` is known to change nothing. Versions would miss a write through `.data`."""
     if rows.is_meta or is_capturing(rows.device) or (rows.shape[1:], rows.dtype) != (stack.shape[1:], stack.dtype):
         return False
-    return same_values(stack.detach().index_select(0, _index(indices, stack.device)), rows)
+    return same_values(stack.detach().index_select(0, index_of(indices, stack.device)), rows)
 
 
 def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:
     """Write `rows` back. An earlier call's backward must see that too, as it would without a copy."""
-    _torch.data_of(stack).index_copy_(0, _index(indices, stack.device), rows.detach())
+    _torch.data_of(stack).index_copy_(0, index_of(indices, stack.device), rows.detach())
     for copy, (source, chosen) in list(_taken.items()):
         if source() is stack and copy is not rows and (copy.device, copy.dtype) == (stack.device, stack.dtype):
-            copy.data.copy_(stack.data.index_select(0, _index(chosen, stack.device)))
+            copy.data.copy_(stack.data.index_select(0, index_of(chosen, stack.device)))
 
 
 def check_fits(name: str, old: Tensor | None, new: Any) -> None:
@@ -102,7 +97,7 @@ def replaced(name: str, old: Tensor | None, indices: Sequence[int], rows: Tensor
     """The stack of a buffer that some members have assigned."""
     if old is None or rows is None:
         raise _misfit(name)
-    return old.index_copy(0, _index(indices, old.device), rows)
+    return old.index_copy(0, index_of(indices, old.device), rows)
 
 
 def merged(old: Any, new: Any, indices: Sequence[int], total: int, known: list[tuple[Any, Any]], full: set[int]) -> Any:

@@ -31,6 +31,8 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _untrained: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Parameter]]] = weakref.WeakKeyDictionary()
 # Set on an optimizer after its one warning, so that later steps need not look. Optimizers do not pickle it.
 _WARNED = "_abreast_warned"
+#: abreast's optimizers, and the others that have stepped while an Ensemble lived.
+optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 #: The locks of the Ensembles inside members that have run a subset, or may have looped, with gradients on.
 may_leave_out: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -83,6 +85,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if not _is_watching():
         return None
     compiling = torch.compiler.is_compiling()
+    if not compiling and type(optimizer).__hash__ is not None:
+        optimizers.add(optimizer)
     if not compiling and _untrained:
         _refuse_originals(optimizer)
     keeps_apart = getattr(optimizer, "_keeps_members_apart", False)
@@ -131,8 +135,9 @@ def _warn_of_mixing(kind: type[Optimizer], *ids: int) -> bool:
         warn_once(
             f"{kind.__name__} holds the parameters of an Ensemble, and is not known to treat each element "
             "by itself. A norm or a mean over a whole parameter, as in Adafactor, LBFGS, Muon, LAMB and LARS, mixes "
-            "the members. Use abreast.optim.SGD, Adam or AdamW, or train each ensemble.member(i) with an optimizer of "
-            "its own. If this one does treat each element by itself, and no subset is trained, the result is right.",
+            "the members. Use abreast.optim.SGD, Adam or AdamW, or abreast.optim.PerMember, which gives each member an "
+            "optimizer of its own. If this one does treat each element by itself, and no subset is trained, the "
+            "result is right.",
             category=UserWarning,
         )
     return found
@@ -146,7 +151,7 @@ def _after_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
 
 def _ignores_zeros(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Whether a gradient of zero is the same as none, in this step and in later ones."""
-    is_our_sgd = getattr(optimizer, "_keeps_members_apart", False) and "momentum" in optimizer.defaults
+    is_our_sgd = "dampening" in getattr(optimizer, "_numbers", ())
     plain = is_our_sgd or isinstance(optimizer, (torch.optim.SGD, torch.optim.Adagrad))
     return plain and not any(group.get(name) for name in ("momentum", "weight_decay", "lr_decay"))
 

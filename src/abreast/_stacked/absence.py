@@ -9,9 +9,10 @@ all-reduce leaves as it is only if every rank has it.
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 import torch
@@ -20,13 +21,14 @@ from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
+from abreast._stacked import few_rows, sources
 from abreast._stacked.constants import constant
+from abreast._stacked.few_rows import ABSENT as ABSENT
 from abreast._state.contents import Closed
 
-ABSENT = -0.0
-
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_records = WeakIdKeyDictionary()
+# By a parameter's id.
+_records: dict[int, _Record] = {}
 _entrances = WeakIdKeyDictionary()
 _lock = threading.Lock()
 
@@ -40,7 +42,9 @@ class _Record(Closed):
         self.grad: weakref.ref[Tensor] | None = None
         #: The gradient that is on its way from some members, and those members.
         self.coming: tuple[Tensor, set[int]] | None = None
-        self._parameter, self._known = weakref.ref(parameter), False
+        self.memory = few_rows.Memory()
+        self._parameter, self._known, self._stays_sealed = weakref.ref(parameter), False, False
+        weakref.finalize(parameter, _records.pop, id(parameter), None).atexit = False
         with _torch.no_interception():  # A transform below would take these hooks for the model's, and may refuse them.
             _torch.register_first_hook(parameter, unserializable_hook(lambda grad: self._before(grad)))
             parameter.register_post_accumulate_grad_hook(self._after)
@@ -54,7 +58,11 @@ class _Record(Closed):
         if grad is None or parameter is None:
             return
         # Autograd cannot add to a tensor that `coming` holds, so a sum with any other gradient is a new tensor.
-        members = coming[1] if coming is not None and coming[0] is grad else set(range(len(grad)))
+        is_ours = coming is not None and coming[0] is grad
+        members = coming[1] if coming is not None and is_ours else set(range(len(grad)))
+        self._stays_sealed = is_ours and grad.is_sparse and self.memory.holds(parameter.grad)
+        if len(members) == len(grad):
+            self.memory.release()
         self._known = parameter.grad is None or self.describes(parameter.grad)
         if parameter.grad is None:
             self.members = members
@@ -63,33 +71,74 @@ class _Record(Closed):
 
     def _after(self, parameter: Tensor) -> None:
         self.grad = weakref.ref(parameter.grad) if self._known and parameter.grad is not None else None
+        if self._stays_sealed:
+            self.memory.seal([*self.memory.rows, *sorted(self.members)])
+            self._stays_sealed = False
+
+    def gradient(self, parameter: Tensor, pieces: list[few_rows.Piece], shape: torch.Size) -> Tensor:
+        """What backward gives `parameter`, where only `pieces` have reached it."""
+        if torch.is_grad_enabled() or _among_ranks():
+            return few_rows.spread(pieces, shape)
+        if parameter.grad is None or not self.memory.holds(parameter.grad):
+            return self.memory.gradient(pieces, shape)
+        # A hook of the user's, or the caller of `autograd.grad`, must be given a dense tensor.
+        is_unseen = len(_torch.hooks_of(parameter)) == 2 and _torch.will_accumulate(parameter)
+        is_sparse = is_unseen and self.describes(parameter.grad) and few_rows.runs_as_written(pieces[0][1])
+        return (few_rows.as_sparse if is_sparse else few_rows.spread)(pieces, shape)
+
+
+def _among_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _record_of(parameter: Tensor) -> _Record:
-    if parameter not in _records:
-        _records[parameter] = _Record(parameter)
-    return _records[parameter]
+    if (record := _records.get(id(parameter))) is None:
+        record = _records[id(parameter)] = _Record(parameter)
+    return record
 
 
 class _Entrance(torch.autograd.Function):
-    """The one node through which all uses of some members reach a stack, so that their gradients arrive as one."""
+    """The one node through which all turns of the members reach a stack, so that their gradients arrive as one."""
 
     @staticmethod
     def forward(ctx: Any, stack: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.stack, ctx.members = stack, set()
+        begin(ctx, stack)
         return stack.data
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
         members, ctx.members = ctx.members, set()
-        if grad is not None and (len(members) < len(grad) or ctx.stack in _records):
-            _record_of(ctx.stack).coming = grad, members
-        return grad
+        return passed_on(ctx, members, grad)
+
+
+def begin(ctx: Any, stack: Tensor) -> None:
+    """In the forward of a Function that uses only some rows of `stack`. Its backward ends with `passed_on`."""
+    ctx.stack, ctx.shape, ctx.members = stack, stack.shape, set()
+    ctx.sources = sources.join(ctx, stack) if stack.is_leaf else None
+
+
+def passed_on(ctx: Any, members: Collection[int], grad: Tensor | None, rows: few_rows.Rows = ()) -> Tensor | None:
+    """What that backward returns for the stack. `grad` is of `members`, and has all N rows, or else just `rows`."""
+    stack, shape = ctx.stack, ctx.shape
+    if ctx.sources is None:
+        reached(stack, members if grad is not None else ())
+        return few_rows.spread([(rows, grad)], shape) if rows and grad is not None else grad
+    if not (shares := ctx.sources.collect(ctx, None if grad is None else (members, rows, grad))):
+        return None
+    members, pieces = set().union(*[share[0] for share in shares]), [share[1:] for share in shares if share[1]]
+    if len(pieces) == len(shares) and len(members) < shape[0]:
+        whole = _record_of(stack).gradient(stack, pieces, shape)
+    else:
+        grads = [share[2] for share in shares if not share[1]] + ([few_rows.spread(pieces, shape)] if pieces else [])
+        whole = functools.reduce(Tensor.add, grads)
+    if len(members) < shape[0] or id(stack) in _records:
+        _record_of(stack).coming = whole, members
+    return whole
 
 
 def entrance(stack: Tensor) -> Tensor:
-    """What a Function that uses only some rows of `stack` takes in its place. Its backward calls `reached`."""
+    """What a Function that hands out the rows of `stack` takes in its place. Its backward calls `reached`."""
     if not (stack.is_leaf and stack.requires_grad):
         return stack
     with _lock:
@@ -119,30 +168,45 @@ def unmarked(grad: Tensor) -> Tensor:
 def set_present(parameter: Tensor, members: Iterable[int]) -> None:
     """Note that just these members have a gradient in `parameter.grad`, which was not made by backward."""
     members = set(members)
-    if parameter.grad is not None and parameter.requires_grad and (parameter in _records or members):
+    if parameter.grad is not None and parameter.requires_grad and (id(parameter) in _records or members):
         record = _record_of(parameter)
         record.members, record.grad = members, weakref.ref(parameter.grad)
 
 
+def forget(parameter: Tensor) -> None:
+    """Let go of what was kept for the rows that `parameter` has had until now."""
+    _entrances.pop(parameter, None)
+    sources.forget(parameter)
+    if (record := _records.get(id(parameter))) is not None:
+        record.members, record.grad = set(), None
+        record.memory.release()
+
+
+def sealed(parameter: Tensor) -> tuple[few_rows.Memory, set[int]] | None:
+    """The memory of `parameter.grad` and the members that have a gradient, if the host knows those for certain."""
+    record = _records.get(id(parameter))
+    if record is None or not record.describes(grad := parameter.grad) or not record.memory.holds(grad):
+        return None
+    return record.memory, record.members
+
+
 def recorded_members(parameter: Tensor) -> set[int] | None:
     """What `set_present` would need to be told. None if no gradient of this parameter has ever lacked a member."""
-    return set(record.members) if (record := _records.get(parameter)) is not None else None
+    return set(record.members) if (record := _records.get(id(parameter))) is not None else None
 
 
 def anyone_absent(among: Container[int] | None = None) -> bool:
     """Whether the gradient of any living parameter, or of one whose id is `among` these, may lack a member."""
-    return bool(_records) if among is None else any(id(parameter) in among for parameter in list(_records))
+    return bool(_records) if among is None else any(key in among for key in list(_records))
 
 
 def present(parameter: Tensor, grad: Tensor) -> Tensor | None:
     """[N]: which members have a gradient. None if all must have."""
-    record = _records.get(parameter)
+    record = _records.get(id(parameter))
     if record is None or not grad.numel() or len(record.members) >= len(grad):
         return None
     rows = grad.reshape(len(grad), -1)
-    if record.describes(parameter.grad) and not (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    ):
+    if record.describes(parameter.grad) and not _among_ranks():
         filled = rows.any(1)  # The user's own code may have given it one since.
     else:  # As an integer, negative zero is the least there is.
         bits = rows.view(_INTEGERS[grad.element_size()])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -12,14 +13,29 @@ from torch.optim.optimizer import ParamsT
 
 from abreast import _torch
 from abreast._kernels import adam
+from abreast._stacked.few_rows import Rows, index_of, runs_as_written
 from abreast.optim._base import MemberOptimizer, Update, buffer, count_step
 from abreast.optim._state import Group
-from abreast.optim._values import Operand, Values, add_scaled, broadcast, masked, parse, precise_dtype, where_active
+from abreast.optim._values import (
+    Operand,
+    Values,
+    add_scaled,
+    as_operand,
+    broadcast,
+    check_kernel_choice,
+    masked,
+    parse,
+    precise_dtype,
+    where_active,
+)
 
 Betas = tuple[Values, Values] | Sequence[tuple[float, float]]
 
 # How many elements of a step are held at once: few enough for a CPU's cache, and enough to fill a GPU.
 _CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
+# Calling the kernel for one member takes as long as the formula does for this many elements. Starting the formula's
+# operators takes as long as this many calls. Both are for one core of an AMD EPYC.
+_CALL_IN_ELEMENTS, _FORMULA_IN_CALLS = 2500, 40
 _dtype = attrgetter("dtype")
 
 
@@ -28,7 +44,8 @@ class Adam(MemberOptimizer):
 
     `lr`, `eps`, `weight_decay` and each of `betas` are one value, or a list or tensor of N. `betas` may also be a list
     of N pairs. With any such list, `param_groups[i]` holds member i's values. A member that took no part in a step,
-    or that `freeze` has stopped, keeps its weights and its state.
+    or that `freeze` has stopped, keeps its weights and its state. `foreach` and `fused` are accepted and change
+    nothing.
     """
 
     _numbers = ("lr", "eps", "weight_decay", "betas")
@@ -46,8 +63,11 @@ class Adam(MemberOptimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
+        check_kernel_choice(foreach, fused)
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         numbers = self._parse({"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         super().__init__(params, {**numbers, **flags})
@@ -76,6 +96,37 @@ class Adam(MemberOptimizer):
         if fusable:
             _step_by_kernel(fusable, lr, betas, eps)
 
+    def _update_in_place(self, work: list[Update], groups: list[Group], rows: Rows) -> bool:
+        flags, like = groups[0], work[0].grad
+        if torch.compiler.is_compiling() or not (like.is_cpu and runs_as_written(like)):
+            return False
+        if (len(rows) - _FORMULA_IN_CALLS) * _CALL_IN_ELEMENTS > sum(item.grad.numel() for item in work):
+            return False
+        own = [groups[row % len(groups)] for row in rows]
+        try:
+            settings = [(float(g["lr"]), float(g["betas"][0]), float(g["betas"][1]), float(g["eps"])) for g in own]
+            decays = tuple(float(group["weight_decay"]) for group in own)
+        except TypeError:  # The general way says what is wrong with them.
+            return False
+        parameters = [item.parameter for item in work]
+        moments = [[buffer(item, name) for item in work] for name in self._buffers[: 2 + flags["amsgrad"]]]
+        if not all(map(_has_kernel, parameters, [item.grad for item in work], *moments)):
+            return False
+        if not adam.can_step([*parameters, *(item.grad for item in work), *chain(*moments)]):
+            return False
+        is_all = len(rows) == len(like)
+        grads = [item.grad if is_all else item.gradient_of(rows) for item in work]
+        grads = [-grad for grad in grads] if flags["maximize"] else grads
+        if any(decays) and not flags["decoupled_weight_decay"]:
+            index, decay = index_of(rows, like.device), as_operand(decays, like.device)
+            weights = parameters if is_all else [x.index_select(0, index) for x in parameters]
+            grads = [add_scaled(grad, weight, decay) for grad, weight in zip(grads, weights, strict=True)]
+        elif any(decays):
+            rates = tuple(-lr * decay for (lr, *_), decay in zip(settings, decays, strict=True))
+            _shrink(parameters, rows, rates)
+        adam.step_rows([parameters, grads, count_step(work), *moments], rows, settings)
+        return True
+
 
 class AdamW(Adam):
     """`torch.optim.AdamW` for parameters [N, *shape]. The arguments are those of `abreast.optim.Adam`."""
@@ -90,7 +141,10 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
+        check_kernel_choice(foreach, fused)
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
 
 
@@ -133,6 +187,19 @@ def _step_by_formula(
         square = torch.maximum(maximum[0], square, out=maximum[0])
     change = square.sqrt().mul_(unbias).add_(eps)
     parameter.sub_(masked(active, torch.div(mean, change, out=change).mul_(rate)))
+
+
+def _shrink(parameters: list[Tensor], rows: Rows, rates: tuple[float, ...]) -> None:
+    """Add to each of these rows its rate times itself."""
+    if len(rows) == len(parameters[0]):
+        factor = 1 + as_operand(rates, parameters[0].device)
+        for parameter in parameters:
+            parameter.mul_(broadcast(factor, parameter))
+        return
+    stacks = [parameter.data for parameter in parameters]
+    for row, rate in zip(rows, rates, strict=True):
+        own = [stack[row] for stack in stacks]
+        _torch.add_all(own, own, alpha=rate)
 
 
 def _has_kernel(*tensors: Tensor) -> bool:

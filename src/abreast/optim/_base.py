@@ -5,10 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-import warnings
-import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,34 +14,24 @@ from torch import Tensor
 from abreast import _torch
 from abreast._devices import send
 from abreast._distributed.fsdp import for_member_optimizer
-from abreast._explain.report import user_depth
-from abreast._stacked.absence import ABSENT, anyone_absent, present, set_present
-from abreast._stacked.constants import constant, is_capturing
-from abreast.optim._state import Group, check_group_count, check_loaded, check_step, member_groups
-from abreast.optim._values import Operand, as_operand, broadcast, check_count, member_count, warn_if_plain
-
-# Under GradScaler, a member is reported if its gradient has overflowed in this many steps in a row.
-_MOST_SKIPS = 8
-
-
-class Update(NamedTuple):
-    """One parameter's step. `active` is [N], which members take it, or None if all do."""
-
-    parameter: Tensor
-    grad: Tensor
-    state: dict[str, Any]
-    active: Tensor | None
+from abreast._members import training
+from abreast._members.axes import shared_among
+from abreast._stacked.absence import anyone_absent, sealed
+from abreast._stacked.constants import constant
+from abreast._stacked.few_rows import Memory, Rows
+from abreast.optim import _groups, _schedulers
+from abreast.optim._population import Population, mask_of, warn_of_plain_groups
+from abreast.optim._rows import Update as Update
+from abreast.optim._rows import only_rows, with_gradient
+from abreast.optim._state import Group, check_group_count, check_loaded, check_step, member_groups, stacks_of
+from abreast.optim._values import Operand, as_operand, check_count, member_count
 
 
-class MemberOptimizer(torch.optim.Optimizer):
+class MemberOptimizer(Population):
     """A group with a value for each member becomes N groups: the first holds the parameters, and group i holds
     member i's values as plain floats. Stock schedulers then treat each member as they would treat it alone.
     """
 
-    # GradScaler then leaves it to `step` to skip, which it does for each member by itself.
-    _step_supports_amp_scaling = True
-    # Other optimizers get a warning when they step an ensemble in a way that may mix its members.
-    _keeps_members_apart = True
     #: The hyperparameters that may have a value for each member, and those that all share.
     _numbers: ClassVar[tuple[str, ...]]
     _flags: ClassVar[tuple[str, ...]]
@@ -60,20 +48,36 @@ class MemberOptimizer(torch.optim.Optimizer):
         """Step parameters of one device and dtype. `value(name)` gives a hyperparameter, or a pair for betas."""
         raise NotImplementedError
 
+    def _update_in_place(self, work: list[Update], groups: list[Group], rows: Rows) -> bool:
+        """Step only the members `rows`, with no copy of them. Returns False, with nothing done, if there is no way."""
+        return False
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here, as unpickling does, and has changed nothing yet."""
         check_loaded(state["param_groups"], state["state"], self._numbers, self._buffers)
         super().__setstate__(state)
         for group, flag in itertools.product(self.param_groups, self._flags):  # An older torch saved fewer.
             group.setdefault(flag, self.defaults[flag])
+        training.optimizers.add(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch. State that does not fit the parameters is refused, and the optimizer stays as it was."""
+        before, saved = self.param_groups, state_dict.get("param_groups", self.param_groups)
+        groups, sources = _groups.split_like(before, saved)
+        if len(expanded := _groups.split_like(saved, before)[0]) > len(saved):
+            saved, state_dict = expanded, {**state_dict, "param_groups": expanded}
+        schedulers = _schedulers.schedulers_of(self) if len(groups) > len(before) else []
         try:
+            self.param_groups = groups
             super().load_state_dict(state_dict)
-        except ValueError as error:  # Not checked beforehand, because a hook may yet adapt the state.
-            check_group_count(state_dict.get("param_groups", self.param_groups), self.param_groups, error)
+        except BaseException as error:  # Not checked beforehand, because a hook may yet adapt the state.
+            self.param_groups = before
+            if isinstance(error, ValueError):
+                check_group_count(saved, groups, error)
             raise
+        _schedulers.follow(schedulers, len(before), sources)
+        for old, new in zip(groups, self.param_groups, strict=True):  # Torch's optimizers save no such key.
+            new.update({"shared": old["shared"]} if "shared" in old else {})
 
     def add_param_group(self, param_group: Group) -> None:
         """As in torch. Each numeric hyperparameter is one value, or one for each member.
@@ -83,83 +87,98 @@ class MemberOptimizer(torch.optim.Optimizer):
         values = self._parse({**self.defaults, **param_group})
         super().add_param_group({**param_group, **values})
         first = self.param_groups.pop()
+        if shared := shared_among(first["params"]):
+            first["shared"] = [place for place, parameter in enumerate(first["params"]) if id(parameter) in shared]
         lists = {name: value for name, value in values.items() if isinstance(value, list)}
         for name, value in lists.items():
-            check_count(name, len(value), first["params"])
+            _groups.refuse_shared(first, f"{name} has a value for each member")
+            check_count(name, len(value), stacks_of(first))
         oldest = self.param_groups[0] if self.param_groups else {}
-        if oldest.get("frozen") and member_count([*oldest["params"], *first["params"]]):
+        if oldest.get("frozen") and member_count([*stacks_of(oldest), *stacks_of(first)]):
             first["frozen"] = oldest["frozen"]
         if lists or first.get("frozen"):
-            _warn_if_plain(f"A list for {next(iter(lists))}" if lists else "freeze", [first])
-        if not lists:
-            self.param_groups.append(first)
-            return
-        empty: Group = {key: [] for key in ("params", "param_names") if key in first}
-        members = list(zip(*lists.values(), strict=True))
-        for member, own in enumerate(members):
-            group = {**first, **dict(zip(lists, own, strict=True)), "member": member, "members": len(members)}
-            self.param_groups.append({**group, **{key: [] for key in empty}} if member else group)
+            warn_of_plain_groups(f"A list for {next(iter(lists))}" if lists else "freeze", [first])
+        members = [{**first, **dict(zip(lists, own, strict=True))} for own in zip(*lists.values(), strict=True)]
+        self.param_groups += _groups.for_each_member(first, members) if lists else [first]
+        training.optimizers.add(self)
 
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+    def _frozen(self) -> list[int]:
+        return self.param_groups[0].get("frozen", [])
 
-    def freeze(self, indices: Iterable[int] | Tensor) -> None:
-        """Stop these members for good: their weights and optimizer state stay as they are. `state_dict` records it.
-
-        Args:
-            indices: Members' numbers, or a mask [N] of bools.
-        """
-        parameters = self._parameters()
-        count = len(parameters[0]) if parameters[0].ndim else 0
-        check_count("freeze", count, parameters)
-        chosen = indices.tolist() if hasattr(indices, "tolist") else indices
-        if not isinstance(chosen, Iterable):
-            raise TypeError(f"freeze takes a list of members, but got {chosen!r}. Write freeze([{chosen!r}]).")
-        chosen = list(chosen)
-        if len(chosen) == count and all(isinstance(flag, bool) for flag in chosen):
-            chosen = [index for index, flag in enumerate(chosen) if flag]
-        for index in chosen:
-            if isinstance(index, bool) or not -count <= operator.index(index) < count:
-                raise IndexError(f"There is no member {index}: this optimizer has members 0 to {count - 1}.")
-        if chosen:
-            _warn_if_plain("freeze", self.param_groups)
+    def _set_frozen(self, members: list[int]) -> None:
         for first, *_ in member_groups(self.param_groups):
-            first["frozen"] = sorted({*first.get("frozen", ()), *(operator.index(index) % count for index in chosen)})
+            if first.get("frozen") != members:
+                first["frozen"] = list(members)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch. Either way, a member that then takes no part in a backward pass is left alone."""
-        for parameter in self._parameters():
-            if parameter.grad is not None:
-                parameter.grad = None if set_to_none else parameter.grad.detach().fill_(ABSENT)
-                set_present(parameter, ())
+    def _groups_by_member(self, *, apart: bool = False) -> list[dict[int, Group]]:
+        places, count = _groups.places_of_members(self.param_groups)
+        sets, size = list(member_groups(self.param_groups)), len(self.param_groups)
+        if apart and any("members" not in sets[place][0] for place in places):
+            for place in places:
+                _groups.refuse_shared(sets[place][0], "Each member is to have its own hyperparameters")
+            schedulers = _schedulers.schedulers_of(self)
+            _schedulers.warn_of_unknown_lists(schedulers, size)
+            self.param_groups[:], sources = _groups.split(self.param_groups, places, count)
+            _schedulers.follow(schedulers, size, sources)
+            sets = list(member_groups(self.param_groups))
+        return [{place: sets[place][member % len(sets[place])] for place in places} for member in range(count)]
+
+    def _checked(self, group: Group, values: Group) -> Group:
+        numbers = self._parse({**group, **values})
+        for name in (name for name, value in numbers.items() if isinstance(value, list)):
+            raise ValueError(f"One member has one {name}, but got {values.get(name, group[name])!r}.")
+        return {name: numbers.get(name, value) for name, value in values.items()}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step each member that has a gradient and is not frozen."""
         loss = None if closure is None else torch.enable_grad()(closure)()
         check_step(self.param_groups, self.state, self._buffers, self._needs_one_dtype)
         with torch.no_grad(), for_member_optimizer(self._parameters()):
-            finite = self._unscale() if hasattr(self, "found_inf") else None
+            finite = self._unscale() if hasattr(self, "found_inf") else (None, None)
             for groups in member_groups(self.param_groups):
-                self._step_groups(groups, finite)
+                self._step_groups(groups, *finite)
         return loss
 
-    def _step_groups(self, groups: list[Group], finite: Tensor | None) -> None:
+    def _step_groups(self, groups: list[Group], finite: Tensor | None, shared_finite: Tensor | None) -> None:
         first = groups[0]
-        needs_mask = finite is not None or first.get("frozen") or anyone_absent()
-        batches: dict[tuple[torch.device, torch.dtype], list[Update]] = {}
-        for parameter in first["params"]:
+        shared, frozen = set(first.get("shared", ())), set(first.get("frozen", ()))
+        needs_mask = finite is not None or frozen or anyone_absent()
+        batches: dict[tuple[torch.device, torch.dtype, Rows | None], list[Update]] = {}
+        for place, parameter in enumerate(first["params"]):
             if (grad := parameter.grad) is None:
                 continue
             state, grad = self.state[parameter], grad.to_dense() if grad.is_sparse else grad
-            data, active = parameter, None
+            data, rows, active, memory = parameter, None, None, None
             if grad.is_complex():
                 data, grad = torch.view_as_real(parameter), torch.view_as_real(grad.resolve_conj())
-            for mask in (present(parameter, grad), _unfrozen(first, parameter), finite) if needs_mask else ():
-                if mask is not None:
-                    active = send(mask, grad.device) if active is None else active & send(mask, grad.device)
-            batches.setdefault((grad.device, grad.dtype), []).append(Update(data, grad, state, active))
-        for (device, _), work in batches.items():
-            self._update(work, first, functools.partial(self._operand, groups, device))
+            if place in shared:
+                active = None if shared_finite is None else send(shared_finite, grad.device)
+            elif needs_mask and finite is None and (memory := _memory_of(parameter, frozen)) is not None:
+                rows = memory.rows
+            elif needs_mask:
+                rows, active = _taking_part(parameter, grad, frozen, finite)
+            if rows is None and active is None and isinstance(step := state.get("step"), Tensor) and step.ndim:
+                rows = tuple(range(len(grad)))
+            batches.setdefault((grad.device, grad.dtype, rows), []).append(Update(data, grad, state, active, memory))
+        for (device, _, rows), work in batches.items():
+            if rows is None:
+                self._update(work, first, functools.partial(self._operand, groups, device))
+            elif rows:
+                self._step_rows(work, groups, rows)
+
+    def _step_rows(self, work: list[Update], groups: list[Group], rows: Rows) -> None:
+        like = work[0].grad
+        if len(rows) < len(like):
+            active = mask_of(rows, like)
+            work = [Update(*item[:3], active, item.memory) for item in work]
+        if self._update_in_place(work, groups, rows):
+            return
+        if 2 * len(rows) > len(like) or type(like) is not Tensor:  # Masks then cost less than copies.
+            self._update(work, groups[0], functools.partial(self._operand, groups, like.device))
+            return
+        own = [groups[row] for row in rows] if len(groups) > 1 else groups
+        with only_rows(work, rows, self._buffers) as parts:
+            self._update(parts, groups[0], functools.partial(self._operand, own, like.device))
 
     def _operand(self, groups: list[Group], device: torch.device, name: str) -> Operand:
         """A hyperparameter of the members' `groups`, or a pair of them for betas."""
@@ -169,62 +188,30 @@ class MemberOptimizer(torch.optim.Optimizer):
         alike = values.count(values[0]) == len(values)
         return tuple(as_operand(betas, device) for betas in zip(*(values[:1] if alike else values), strict=True))
 
-    def _unscale(self) -> Tensor | None:
-        """Under GradScaler: take its scale out of the gradients, and return which members' are finite."""
-        self._zero_frozen_gradients()
-        grads = [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            for grad in grads:
-                grad.div_(send(scale, grad.device))
-        count = member_count(grads)
-        checks = [send(grad.isfinite().reshape(count or 1, -1).all(1), grads[0].device) for grad in grads]
-        finite = torch.stack(checks).all(0) if checks else None
-        if count and finite is not None:
-            _warn_if_plain("Under GradScaler, this optimizer", self.param_groups)
-            self._warn_of_overflows(finite)
-        return finite if count or finite is None else finite[0]
 
-    def _warn_of_overflows(self, finite: Tensor) -> None:
-        """Warn of a member that has diverged. It halves the shared scale at every step, until all gradients vanish."""
-        steps, ever_finite = vars(self).get("_overflows", (0, finite))
-        ever_finite = ever_finite | finite
-        if steps + 1 < _MOST_SKIPS or is_capturing(finite.device):
-            vars(self)["_overflows"] = steps + 1, ever_finite
-            return
-        del vars(self)["_overflows"]
-        if 0 < len(stuck := (~ever_finite).nonzero().flatten().tolist()) < len(finite):
-            warnings.warn(
-                f"The gradients of members {stuck} have not been finite for {_MOST_SKIPS} steps. GradScaler lowers the "
-                f"scale that all members share at each such step, which will harm the others. Call freeze({stuck}).",
-                stacklevel=user_depth(),
-            )
-
-    def _zero_frozen_gradients(self) -> None:
-        """Zero the frozen members' gradients from now on, so that their NaNs stop lowering the shared scale."""
-        if not vars(self).get("_zeroes_frozen") and self.param_groups[0].get("frozen"):
-            vars(self)["_zeroes_frozen"] = True
-            for parameter in self._parameters():
-                if parameter.requires_grad:
-                    handle = parameter.register_hook(functools.partial(_zero_frozen, weakref.ref(self)))
-                    weakref.finalize(self, handle.remove)
-
-
-def _warn_if_plain(name: str, groups: list[Group]) -> None:
-    parameters = [parameter for group in groups if not group.get("stacked") for parameter in group["params"]]
-    warn_if_plain(name, parameters, 'add "stacked": True to its parameter group')
-
-
-def _unfrozen(first: Group, like: Tensor) -> Tensor | None:
-    """[N]: which members are not frozen. None if none is."""
-    if not first.get("frozen"):
+def _memory_of(parameter: Tensor, frozen: set[int]) -> Memory | None:
+    """That of its gradient, if the members that step are known to be just those whose rows are filled there."""
+    if torch.compiler.is_compiling() or parameter.is_complex() or (known := sealed(parameter)) is None:
         return None
-    frozen = set(first["frozen"])
-    return constant(tuple(index not in frozen for index in range(len(like))), like.device, torch.bool)
+    memory, members = known
+    return memory if len(memory.rows) == len(members) < len(parameter) and frozen.isdisjoint(members) else None
 
 
-def _zero_frozen(reference: weakref.ref[MemberOptimizer], grad: Tensor) -> Tensor:
-    unfrozen = None if (optimizer := reference()) is None else _unfrozen(optimizer.param_groups[0], grad)
-    return grad if unfrozen is None else torch.where(broadcast(unfrozen, grad), grad, ABSENT)
+def _taking_part(
+    parameter: Tensor, grad: Tensor, frozen: set[int], finite: Tensor | None
+) -> tuple[Rows | None, Tensor | None]:
+    """The members that step: their rows if the host knows them, or else a mask. Neither if all do."""
+    found = with_gradient(parameter, grad)
+    masks = [mask for mask in (found, finite) if isinstance(mask, Tensor)]
+    rows = None
+    if frozen or not (found is None or isinstance(found, Tensor)):
+        members = range(len(grad)) if found is None or isinstance(found, Tensor) else found
+        rows = tuple(sorted(set(members) - frozen))
+        rows = rows if len(rows) < len(grad) else None
+    if not masks and not (rows and torch.compiler.is_compiling()):
+        return rows, None
+    masks += [] if rows is None else [mask_of(rows, grad)]
+    return None, functools.reduce(operator.and_, [send(mask, grad.device) for mask in masks])
 
 
 def count_step(work: list[Update]) -> list[Tensor]:

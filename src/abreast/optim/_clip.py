@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abreast._devices import send
+from abreast._members import registry
+from abreast._members.axes import shared_among
+from abreast._stacked import absence
+from abreast._stacked.few_rows import Memory, index_of
 from abreast.optim._values import Values, as_operand, broadcast, check_count, parse, warn_if_plain
 
 
@@ -37,24 +42,53 @@ def clip_grad_norm_(
         raise ValueError(
             "clip_grad_norm_ got no parameters. A generator can be used only once: call parameters() again."
         )
+    is_plain = not torch.compiler.is_compiling() and bool(registry.outside_ensembles(tensors))
+    tensors = _without_shared(tensors) if is_plain else tensors
     limits = parse("max_norm", max_norm)
     count = len(limits) if isinstance(limits, list) else len(tensors[0]) if tensors[0].ndim else 0
     check_count("max_norm" if isinstance(limits, list) else "clip_grad_norm_", count, tensors)
-    if not stacked:
+    if is_plain and not stacked:
         warn_if_plain("abreast.optim.clip_grad_norm_", tensors, "pass stacked=True")
-    grads = [tensor.grad for tensor in tensors if tensor.grad is not None and tensor.numel()]
-    if not grads:
-        return tensors[0].new_zeros(count)
+    tensors, like = [tensor for tensor in tensors if tensor.grad is not None and tensor.numel()], tensors[0]
+    if not tensors:
+        return like.new_zeros(count)
+    grads: list[Any] = [tensor.grad for tensor in tensors]
     order, device = float(norm_type), grads[0].device
-    each = [send(torch.linalg.vector_norm(grad.reshape(count, -1), order, dim=1), device) for grad in grads]
-    norms = torch.linalg.vector_norm(torch.stack(each), order, dim=0)
+    memories = _memories(tensors)
+    rows = memories[0].rows if memories else range(count)
+    parts = list(map(Memory.read, memories, grads)) if memories else grads
+    each = [send(torch.linalg.vector_norm(part.reshape(len(rows), -1), order, dim=1), device) for part in parts]
+    own = torch.linalg.vector_norm(torch.stack(each), order, dim=0)
+    norms = own.new_zeros(count).index_copy_(0, index_of(rows, device), own) if memories else own
     if error_if_nonfinite and (bad := (~norms.isfinite()).nonzero().flatten().tolist()):
         raise RuntimeError(
             f"The gradients of members {bad} have a norm that is not finite, so they cannot be clipped. Freeze those "
             "members, or pass error_if_nonfinite=False."
         )
-    limit = as_operand(tuple(limits), device) if isinstance(limits, list) else limits
-    factors = (limit / (norms + 1e-6)).clamp(max=1.0)
-    for grad in grads:
-        grad.mul_(broadcast(send(factors, grad.device), grad))
+    limit = as_operand(tuple(limits[row] for row in rows), device) if isinstance(limits, list) else limits
+    factors = (limit / (own + 1e-6)).clamp(max=1.0)
+    for part in parts:
+        part.mul_(broadcast(send(factors, part.device), part))
+    for memory, grad, part in zip(memories, grads, parts, strict=False):
+        memory.write(grad, part)
     return norms
+
+
+def _memories(tensors: list[Tensor]) -> list[Memory]:
+    """Those of the gradients, if all are known to be filled in the same few rows. Else an empty list."""
+    if torch.compiler.is_compiling() or not absence.anyone_absent():
+        return []
+    memories = [known[0] for tensor in tensors if (known := absence.sealed(tensor)) is not None]
+    rows = memories[0].rows if len(set(map(id, memories))) == len(tensors) else ()
+    return memories if rows and all(memory.rows == rows for memory in memories) else []
+
+
+def _without_shared(tensors: list[Tensor]) -> list[Tensor]:
+    shared = shared_among(tensors)
+    for tensor in tensors:
+        if id(tensor) in shared and (tensor.grad is not None or len(shared) == len(tensors)):
+            raise ValueError(
+                f"A parameter of shape {list(tensor.shape)} is shared by all members, so its gradient is their sum and "
+                "belongs to no member's norm. Leave it out, and clip it with torch.nn.utils.clip_grad_norm_."
+            )
+    return [tensor for tensor in tensors if id(tensor) not in shared]

@@ -10,7 +10,16 @@ from torch.optim.optimizer import ParamsT
 
 from abreast.optim._base import MemberOptimizer, Update, buffer, count_step
 from abreast.optim._state import Group
-from abreast.optim._values import Operand, Values, add_scaled, broadcast, masked, parse, where_active
+from abreast.optim._values import (
+    Operand,
+    Values,
+    add_scaled,
+    broadcast,
+    check_kernel_choice,
+    masked,
+    parse,
+    where_active,
+)
 
 
 class SGD(MemberOptimizer):
@@ -18,7 +27,7 @@ class SGD(MemberOptimizer):
 
     `lr`, `momentum`, `dampening` and `weight_decay` are one value, or a list or tensor of N. With any such list,
     `param_groups[i]` holds member i's values. A member that took no part in a step, or that `freeze` has stopped,
-    keeps its weights and its state.
+    keeps its weights and its state. `foreach` and `fused` are accepted and change nothing.
     """
 
     _numbers = ("lr", "momentum", "dampening", "weight_decay")
@@ -35,7 +44,10 @@ class SGD(MemberOptimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
+        check_kernel_choice(foreach, fused)
         numbers = self._parse(dict(zip(self._numbers, (lr, momentum, dampening, weight_decay), strict=True)))
         super().__init__(params, {**numbers, "nesterov": nesterov, "maximize": maximize})
 

@@ -16,6 +16,8 @@ from abreast._kernels.memory import fill_their_memory, lacks_memory
 
 Group = dict[str, Any]
 States = Mapping[Tensor, dict[str, Any]]
+#: The keys of a group that are no hyperparameters.
+BOOKKEEPING = ("params", "param_names", "member", "members", "frozen", "stacked", "shared", "split")
 _grad, _form = operator.attrgetter("grad"), operator.attrgetter("shape", "dtype", "device")
 
 
@@ -26,6 +28,12 @@ def member_groups(param_groups: list[Group]) -> Iterator[list[Group]]:
         size = max(1, param_groups[start].get("members", 1))
         yield param_groups[start : start + size]
         start += size
+
+
+def stacks_of(group: Group) -> list[Tensor]:
+    """The group's parameters, without those that all members share. `"shared"` lists the places of those."""
+    shared = set(group.get("shared", ()))
+    return [x for place, x in enumerate(group["params"]) if place not in shared] if shared else group["params"]
 
 
 def check_group_count(saved: list[Group], own: list[Group], cause: Exception) -> None:
@@ -100,7 +108,10 @@ def _group_fault(groups: list[Group]) -> str | None:
         return None
     if any(map(operator.itemgetter("params"), groups[1:])):
         return f"a group says that it is the first of {len(groups)} members' groups, but the next hold parameters too"
-    for parameter in first["params"]:
+    for parameter in (first["params"][place] for place in (first.get("shared", ()) if each else ())):
+        if parameter.grad is not None:
+            return f"a parameter of shape {list(parameter.shape)} is shared and trains, so it needs a group of its own"
+    for parameter in stacks_of(first):
         count = parameter.shape[0] if parameter.ndim else 0
         if each and count != len(groups):
             return f"the groups are for {len(groups)} members, but a parameter has shape {list(parameter.shape)}"

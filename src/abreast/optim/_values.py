@@ -66,6 +66,15 @@ def warn_if_plain(name: str, tensors: list[Tensor], repair: str) -> None:
             return
 
 
+def check_kernel_choice(foreach: Any, fused: Any) -> None:
+    """torch's two options are accepted, so that a line written for torch runs. The step chooses its own kernel."""
+    for name, value in (("foreach", foreach), ("fused", fused)):
+        if value not in (None, True, False):
+            raise TypeError(f"{name} is True, False or None, but got {value!r}.")
+    if foreach and fused:
+        raise RuntimeError("fused and foreach cannot both be True, as in torch. Leave them out: neither is needed.")
+
+
 def precise_dtype(device: torch.device) -> torch.dtype:
     """The dtype for arithmetic on hyperparameters, which torch's own optimizers do in Python."""
     return torch.float32 if device.type == "mps" else torch.float64

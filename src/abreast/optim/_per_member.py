@@ -1,0 +1,300 @@
+"""Any optimizer for each member."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from abreast._dispatch.stack import MEMBERS
+from abreast._distributed.fsdp import refuse_member_copy
+from abreast._members import training
+from abreast._members.selection import Edit
+from abreast._members.trunks import shared_tensors
+from abreast._state.modules import is_wrapper
+from abreast.optim._closures import NoLoss, step_together
+from abreast.optim._left_behind import catch_up
+from abreast.optim._own_optimizers import GroupView, Make, OwnOptimizers
+from abreast.optim._population import Population
+from abreast.optim._rows import with_gradient
+from abreast.optim._state import Group
+
+
+class PerMember(Population):
+    """Gives each member an optimizer of its own, of any kind, which sees that member's own shapes.
+
+    The steps run member by member, so `Adam`, `AdamW` and `SGD` are faster. `param_groups` lists the groups of member
+    0, then those of member 1, and so on, and a scheduler may be given this optimizer as a whole.
+
+    Args:
+        ensemble: An Ensemble, or a DataParallel or ModelParallel of one.
+        make: Called as `make(member, i)`, and returns an optimizer of `member.parameters()`, or a list of optimizers
+            that each have some. `member` shares the ensemble's weights, and is never run. `make` is called again,
+            with the same `i`, when `select_members` copies that member or `load_member` starts it afresh.
+    """
+
+    _ensemble: Any
+    _make: Make
+    _own: list[OwnOptimizers]
+    _stopped: list[int]
+    #: The ensemble's stacked parameters, and the tensors that its members share, by name.
+    _by_name: dict[str, Tensor]
+    _shared: dict[str, Tensor]
+
+    def __init__(self, ensemble: nn.Module, make: Make) -> None:
+        inner: Any = ensemble
+        while is_wrapper(inner) and inner._level < MEMBERS:
+            inner = inner._wrapped
+        if not is_wrapper(inner) or inner._level != MEMBERS:
+            raise TypeError(f"PerMember takes the Ensemble itself, but got a {type(ensemble).__name__}.")
+        if inner._indices is not None:
+            raise ValueError("PerMember takes the whole Ensemble, not a subset. It steps only the members that ran.")
+        if isinstance(make, type) or not callable(make):
+            raise TypeError(
+                f"make is a function of a member and its number, but got {make!r}. Write, for example, "
+                "lambda member, i: torch.optim.Adafactor(member.parameters())."
+            )
+        refuse_member_copy(inner._wrapped)
+        self._ensemble, self._make, self._stopped = inner, make, list[int]()
+        self._shared = shared_tensors(inner._wrapped)
+        self._by_name = {name: x for name, x in inner.named_parameters() if name not in self._shared}
+        self._own = [self._made(row, row) for row in range(len(inner))]
+        # Torch sets up its hooks here. Schedulers read `defaults` to learn which hyperparameters there are.
+        kinds = [each.defaults for own in self._own for each in own.optimizers]
+        defaults = {key: x for key, x in kinds[0].items() if key != "fused" and all(key in each for each in kinds)}
+        super().__setstate__({"defaults": defaults, "state": defaultdict(dict), "param_groups": []})
+        self._arrange()
+        training.optimizers.add(self)
+
+    @property
+    def optimizers(self) -> list[Any]:
+        """What `make` has returned for each member."""
+        return [own.made for own in self._own]
+
+    def _made(self, row: int, origin: int) -> OwnOptimizers:
+        member = self._ensemble.member(row)
+        for name, tensor in (*member.named_parameters(), *member.named_buffers()):
+            if name in self._shared and tensor is not self._shared[name]:  # N copies of a trunk would fill the device.
+                tensor.data = self._shared[name].data
+        return OwnOptimizers(self._make, member, origin, self._by_name, row)
+
+    def _arrange(self) -> None:
+        """Make the groups. Each stack is in the first that has one of its rows, as GradScaler must find it once."""
+        left, groups = dict(self._by_name), list[Any]()
+        for own in self._own:
+            for optimizer, (_, *names) in zip(own.optimizers, own.layout(), strict=True):
+                for place, held in enumerate(names):
+                    groups.append(GroupView(optimizer, place, [left.pop(name) for name in held if name in left]))
+        self.param_groups[:] = groups
+        self._bound: list[Any] = []
+        self._bind()
+
+    def _bind(self) -> None:
+        """`to` and `select_members` give the stacks other memory."""
+        now = [(stack.data_ptr(), stack.dtype, stack.device, stack.shape) for stack in self._by_name.values()]
+        if now != self._bound:
+            for row, own in enumerate(self._own):
+                own.bind(self._by_name, row)
+            self._bound = now
+
+    def add_param_group(self, param_group: Group) -> NoReturn:
+        raise TypeError("The groups of a PerMember are those that make has chosen. Put all of them in make.")
+
+    def _frozen(self) -> list[int]:
+        return self._stopped
+
+    def _set_frozen(self, members: list[int]) -> None:
+        self._stopped = members
+
+    def _groups_by_member(self, *, apart: bool = False) -> list[dict[int, Group]]:
+        return [{place: self.param_groups[at] for place, at in enumerate(span)} for span in self._spans()]
+
+    def _spans(self) -> list[range]:
+        """Where each member's groups are among `param_groups`."""
+        spans, start = [], 0
+        for own in self._own:
+            spans.append(range(start, start := start + sum(len(each.param_groups) for each in own.optimizers)))
+        return spans
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Step each member that has a gradient and is not frozen.
+
+        For LBFGS, `closure` computes all members' gradients and returns their losses [N]. One call of it serves all.
+        """
+        members = [member for member in range(len(self._own)) if member not in self._stopped]
+        try:
+            if closure is not None and not all(_calls_once(x) for i in members for x in self._own[i].optimizers):
+                return self._step_together(closure, members)
+            loss = None if closure is None else torch.enable_grad()(closure)()
+            if hasattr(self, "found_inf") and (finite := torch.no_grad()(self._unscale)()[0]) is not None:
+                flags = finite.tolist()
+                members = [member for member in members if flags[member]]
+            for member in self._hand_out_gradients(members):
+                self._step_member(member)
+            return loss
+        finally:
+            torch.autograd.graph.increment_version(self._parameters())
+
+    def _step_member(self, member: int, *closure: Callable[[], Any]) -> None:
+        own = self._own[member]
+        try:
+            for optimizer in own.optimizers:
+                optimizer.step(*closure)
+        finally:
+            for name, parameter in own.parameters():
+                parameter.grad = None
+                if (
+                    name in self._by_name
+                    and parameter.data_ptr() != (row := self._by_name[name].data[member]).data_ptr()
+                ):
+                    parameter.data = row.copy_(parameter.data)  # Some optimizers assign to `.data`.
+
+    def _hand_out_gradients(self, members: list[int]) -> list[int]:
+        """Give these members' parameters their rows of the gradients. Returns the members that have any."""
+        self._bind()
+        having: dict[str, tuple[Tensor, Collection[int]]] = {}
+        for name, stack in self._by_name.items():
+            if stack.is_leaf and (grad := stack.grad) is not None:
+                found = with_gradient(stack, grad)
+                found = found.nonzero().flatten().tolist() if isinstance(found, Tensor) else found
+                having[name] = grad.detach(), range(len(grad)) if found is None else set(found)
+        present = set().union(*(found for _, found in having.values()))
+        for member in members:
+            for name, parameter in self._own[member].parameters():
+                if name in self._shared and self._shared[name].grad is not None:
+                    raise RuntimeError(f"{name!r} is shared and now trains. Give it an optimizer of its own.")
+                grad, found = having.get(name, (None, ()))
+                parameter.grad = grad[member] if grad is not None and member in found else None
+        return [member for member in members if member in present]
+
+    def _step_together(self, closure: Callable[[], Any], members: list[int]) -> Any:
+        count, results = len(self._own), list[Any]()
+
+        def evaluate(waiting: list[int]) -> dict[int, Any]:
+            done = sorted(set(range(count)).difference(waiting)) if results else []
+            with self._buffers_kept(done), torch.enable_grad():
+                results.append(losses := closure())
+            del results[1:]
+            self._hand_out_gradients(waiting)
+            fits = isinstance(losses, (list, tuple)) or (isinstance(losses, Tensor) and losses.ndim)
+            fits = fits and len(losses) == count and all(torch.as_tensor(x).numel() == 1 for x in losses[:1])
+            own = losses.detach() if isinstance(losses, Tensor) else losses
+            return {member: own[member] if fits else NoLoss(losses, count) for member in waiting}
+
+        self._bind()
+        steps = {member: functools.partial(self._step_member, member) for member in members}
+        step_together(steps, evaluate, {stack.device for stack in self._parameters()})
+        return results[0] if results else torch.enable_grad()(closure)()
+
+    @contextmanager
+    def _buffers_kept(self, members: list[int]) -> Iterator[None]:
+        """Members whose step has ended run again with the others, which must not move BatchNorm's statistics."""
+        buffers = self._ensemble.named_buffers() if members else ()
+        before = {name: x.detach()[members] for name, x in buffers if name not in self._shared}
+        yield
+        for name, rows in before.items():
+            if (now := self._ensemble.get_buffer(name)).shape[1:] == rows.shape[1:]:
+                now.data[members] = rows.to(now.dtype)
+
+    def state_dict(self) -> dict[str, Any]:
+        """`"state"` has, by member, a list with that of each of its optimizers. It also records who is frozen."""
+        saved: dict[str, Any] = {"state": {}, "param_groups": [], "members": [], "frozen": list(self._stopped)}
+        for row, own in enumerate(self._own):
+            rest = list(map(dict, own.state()))
+            saved["state"][row] = [each.pop("state") for each in rest]
+            saved["param_groups"] += [group for each in rest for group in each.pop("param_groups")]
+            saved["members"].append(
+                {"origin": own.origin, "layout": own.layout(), "shapes": own.shapes(), "rest": rest}
+            )
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """State that does not fit is refused, and the optimizer stays as it was."""
+        saved = state_dict.get("members", ())
+        if not len(saved) == len(self._own) == len(self._ensemble):
+            _refuse_state(f"it is for {len(saved)} members of a PerMember, and the ensemble has {len(self._ensemble)}")
+        self._bind()
+        members = list(self._own)
+        for row, each in enumerate(saved):
+            if members[row].layout() != each["layout"] and members[row].origin != each["origin"]:
+                members[row] = self._made(row, each["origin"])  # It was selected from a member of another kind.
+            if (layout := members[row].layout()) != each["layout"]:
+                _refuse_state(f"member {row} had the optimizers and groups {each['layout']}, and now has {layout}")
+            if (shapes := members[row].shapes()) != each["shapes"]:
+                _refuse_state(f"member {row} had parameters of the shapes {each['shapes']}, and now has {shapes}")
+        before = [own.state() for own in members]
+        try:
+            groups = iter(state_dict["param_groups"])
+            for row, (own, each) in enumerate(zip(members, saved, strict=True)):
+                parts = zip(each["rest"], state_dict["state"][row], each["layout"], strict=True)
+                own.load(
+                    [{**x, "state": state, "param_groups": list(islice(groups, len(y) - 1))} for x, state, y in parts]
+                )
+        except BaseException:
+            for own, state in zip(members, before, strict=True):
+                own.load(state)
+            raise
+        is_rearranged = any(new is not old for new, old in zip(members, self._own, strict=True))
+        self._own, self._stopped = members, list(state_dict["frozen"])
+        if is_rearranged:
+            self._arrange()
+        catch_up(self)
+
+    def __reduce__(self) -> Any:
+        return _restored, (self._ensemble, self._make, self.state_dict())
+
+    def _selected(self, indices: Sequence[int]) -> tuple[list[Edit], list[int]]:
+        """For `select_members`: the edit to make after the ensemble's, and the old position of each new group."""
+        self._bind()
+        members, spans = [], self._spans()
+        for place, index in enumerate(indices):
+            members.append(old := self._own[index])
+            if indices.index(index) < place:
+                members[-1] = self._made(index, old.origin)
+                members[-1].load(old.state())
+
+        def edit() -> None:
+            self._own, self._stopped = members, [j for j, index in enumerate(indices) if index in self._stopped]
+            self._arrange()
+
+        return [edit], [position for index in indices for position in spans[index]]
+
+    def _restarted(self, row: int) -> list[Edit]:
+        """For `load_member`. Some optimizers make their state at once, so a new one shows what that is."""
+        own = self._own[row]
+
+        def edit() -> None:
+            fresh = self._made(row, own.origin).state()
+            own.load([{**old, "state": new["state"]} for old, new in zip(own.state(), fresh, strict=True)])
+
+        return [edit]
+
+
+def _calls_once(optimizer: Optimizer) -> bool:
+    """Whether its step is known to call a closure first, and then never again."""
+    package = type(optimizer).__module__
+    return package.startswith(("torch.optim.", "abreast.")) and not isinstance(optimizer, torch.optim.LBFGS)
+
+
+def _refuse_state(fault: str) -> NoReturn:
+    raise ValueError(
+        f"The optimizer's state cannot be loaded: {fault}. Load it into a PerMember that is made as the saved one was, "
+        "for the same model and number of members, or start with a new optimizer."
+    )
+
+
+def _restored(ensemble: nn.Module, make: Make, state: dict[str, Any]) -> PerMember:
+    origins = [each["origin"] for each in state["members"]]
+    optimizer = PerMember(ensemble, lambda member, row: make(member, origins[row]))
+    optimizer._make = make
+    for own, origin in zip(optimizer._own, origins, strict=True):
+        own.origin = origin
+    optimizer.load_state_dict(state)
+    return optimizer
