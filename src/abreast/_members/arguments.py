@@ -199,6 +199,8 @@ class Arguments(TreeMap):
 
     def of_member(self, index: int, slices: Slices) -> tuple[Any, Any]:
         """(args, kwargs) for one turn of a loop."""
+        if self.simple and not self.shared and not self.kwargs:
+            return tuple([slices.argument_rows(x)[index] if type(x) is Stacked else x for x in self.args]), {}
         shared = list(self.shared.values())
         with recording(any(tensor.requires_grad for tensor in shared)):  # An argument says so under `no_grad` too.
             copies = list(zip(shared, cloned_together(shared), strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from torch import nn
@@ -27,6 +28,8 @@ def keep_hooks(
     """Give `module` the hooks that are new in `states`. `members` says whose state each is."""
     own = vars(module)
     for key in _torch.CALL_HOOKS:
+        if not any(map(itemgetter(key), states)):
+            continue
         added = [[number for number in state[key] if number not in before] for state in states]
         if not any(added):
             continue

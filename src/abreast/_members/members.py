@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,22 +17,21 @@ from abreast._dispatch.shell import memory_id
 from abreast._explain.report import warn_once
 from abreast._members import trunks
 from abreast._members.differences import Differences, kinds_of, may_ask_for_type
-from abreast._members.member_hooks import HOOK_TABLES, hook_numbers, keep_hooks
+from abreast._members.member_hooks import hook_numbers, keep_hooks
 from abreast._members.model_state import ModelState
-from abreast._members.objects import Merger, PerMember, is_consumed
+from abreast._members.objects import PerMember, is_consumed
 from abreast._members.slices import Slices
 from abreast._members.stacking import Stacks
 from abreast._members.states import CallStates, StandIns, check_layout
 from abreast._members.statistics import SharedNorms, is_updating
+from abreast._members.turn_states import TurnStates
 from abreast._stacked.binding import Binding, ShadowBinding
-from abreast._stacked.tensor import Stacked, cannot_save, has_marks, marks_of
+from abreast._stacked.tensor import Stacked, has_marks, marks_of
 from abreast._stacked.transform import MembersTransform
 from abreast._state.contents import Closed
-from abreast._state.hooks import Hook, HookTable
-from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, assign, call_hooks, modules_of, object_names
+from abreast._state.modules import State, call_hooks, modules_of, object_names
 from abreast._state.overlays import without_overlays
 from abreast._state.shadows import Hold, Shadows
-from abreast._state.variables import Missing
 
 
 class CallLock(Closed):
@@ -220,45 +218,26 @@ class Members:
         """Give each member a turn with states of its own, then make one state of them again for each module."""
         call, old_hooks = self._start(), hook_numbers(self.modules)
         slices.expect(call.stacks)
-        turns = [self._turn(slices, index) for index in range(self.count)]
+        maker = TurnStates(call, self._known, slices)
+        owners = [[row] for row in self.indices or range(self.total)]
+        turns = [self._binding(maker.of(i), rows, maker.parameters(i), fused=False) for i, rows in enumerate(owners)]
         for turn, following in zip(turns, [*turns[1:], None], strict=True):
             yield turn
             for place in self._trunk:
                 trunks.pass_on(self.modules[place], turn.states[place], following.states[place] if following else None)
-        for index, turn in enumerate(turns):
+        assigned = any(turn.assigned for turn in turns)
+        for index, turn in enumerate(turns) if assigned else ():
             self._take_new_parameters(turn, slices, index)
         slices.write_back()
-        kept = [*(value for value, _ in self._known), *(value for _, value in call.earlier.values())]
-        restore, merge = slices.restorer(self._known), Merger(map(id, kept), slices.stacked)
-        owners = [[index] for index in self.indices or range(self.total)]
-        for place, state in enumerate(call.states):
-            column = [turn.states[place] for turn in turns]
-            keep_hooks(self.modules[place], column, owners, self.total, old_hooks)
-            skipped = MODULE_INTERNALS.union(trunks.shared_names(self.modules[place]))
-            for merged, rows in [(state, column), (state["_buffers"], [own["_buffers"] for own in column])]:
-                for key in {key: None for row in (merged, *rows) for key in row if key not in skipped}:
-                    assign(merged, key, merge([restore(row.get(key, Missing)) for row in rows]))
+        for module, *column in zip(self.modules, *(turn.states for turn in turns), strict=True):
+            keep_hooks(module, column, owners, self.total, old_hooks)
+        if assigned or any(call.names):
+            maker.merge(self.modules, [turn.states for turn in turns], assigned)
         for turn in turns:
             turn.close()
-        call.write_back(None, assigned=True, unwritten=slices.unwritten)
+        call.write_back(None, assigned, unwritten=slices.unwritten)
         call.write_marks()
         call.warn_of_copies(lambda stack: id(stack) in slices.written)
-
-    def _turn(self, slices: Slices, index: int) -> ShadowBinding:
-        pick, hooks = slices.picker(index, self._known, is_state=True), slices.picker(index, self._known)
-        states = []
-        for shared, names in zip(self._call.states, self._call.names, strict=True):
-            state = shared.copy()
-            for key in (*TENSOR_TABLES, *names):
-                assign(state, key, pick(shared[key]))
-            for key in HOOK_TABLES:  # A hook that every member registers must be there once.
-                state[key] = hooks(state[key]) if key in _torch.CALL_HOOKS and state[key] else state[key]
-                state[key] = state[key].copy() if index else state[key]
-            saving = state["_state_dict_hooks"]
-            state["_state_dict_hooks"] = OrderedDict(saving, abreast=_forbid_saving) if index else _NoSaving(saving)
-            states.append(state)
-        parameters = {key: (stack, pick(stacked)) for key, (stack, stacked) in self._call.parameters.items()}
-        return self._binding(states, [index if self.indices is None else self.indices[index]], parameters, fused=False)
 
     def _take_new_parameters(self, turn: ShadowBinding, slices: Slices, index: int) -> None:
         """A parameter that is replaced by one of the same shape, as some initialisers do, gives its values."""
@@ -299,24 +278,3 @@ def _again(
 
 def _marks(stand_ins: StandIns) -> list[Any]:
     return [mark for _, tensor in stand_ins.values() if has_marks(tensor) for mark in marks_of(tensor).values()]
-
-
-class _NoSaving(HookTable):
-    """The first member's state dict hooks. Those that it adds or removes are added to the module's, or removed."""
-
-    def __init__(self, table: Any) -> None:
-        super().__init__(table, lambda hook: hook)
-
-    def values(self) -> list[Hook]:  # type: ignore[override]
-        return [*super().values(), _forbid_saving]
-
-
-def _forbid_saving(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """A state dict hook for a member's turn, in which each member would save over the one before."""
-
-    def refuse(protocol: Any) -> None:
-        raise cannot_save()
-
-    for name in module._parameters:
-        if (tensor := state.get(prefix + name)) is not None:
-            vars(tensor)["__reduce_ex__"] = refuse

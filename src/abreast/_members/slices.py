@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,19 +22,33 @@ from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
 from abreast._state.objects import ObjectMap
 from abreast._state.variables import Missing
 
+_form = attrgetter("shape", "dtype", "requires_grad")
+
 
 class _Rows:
     """The rows of one stacked tensor, and what each was like when it was handed out."""
 
     def __init__(self, tensor: Stacked, rows: list[Tensor], *, copied: bool, is_state: bool) -> None:
         self.tensor, self.rows, self.copied, self.is_state = tensor, rows, copied, is_state
-        self.versions = list(map(version_of, rows))
-        self.histories = [row.grad_fn for row in rows]
+        self.versions = _versions(rows)
+        is_parameter = _is_parameter(tensor)
+        self.histories = [] if is_parameter else [row.grad_fn for row in rows]
         # Assigning to the `.data` of an argument's row, as to that of `stack[i]`, does not reach the stack.
         self.memories = (
             [row.data for row in rows] if copied and not is_state and not _torch.in_func_transform() else rows
         )
-        self.before = [(row.data_ptr(), row.grad) for row in rows] if _is_parameter(tensor) else []
+        self.forms = _forms(rows) if is_parameter else []
+        has_gradient = is_parameter and tensor.stack.is_leaf and tensor.stack.grad is not None
+        self.grads = [row.grad for row in rows] if has_gradient else [None] * len(rows)
+
+
+def _versions(rows: list[Tensor]) -> list[int]:
+    return list(map(version_of if isinstance(rows[0], Shell) else _torch.version, rows))
+
+
+def _forms(rows: list[Tensor]) -> list[Any]:
+    """All that a member can change in its row of a parameter, other than its values and its gradient."""
+    return [*map(_form, rows), *map(Tensor.data_ptr, rows), any(map(vars, rows))]
 
 
 class Slices:
@@ -64,6 +79,14 @@ class Slices:
     def picker(self, index: int, known: Iterable[tuple[Any, Any]] = (), *, is_state: bool = False) -> ObjectMap:
         """Maps a value for all members to member `index`'s. If it `is_state` of a module, it is copied whole."""
         return MemberMap(index, partial(self._row, index, is_state), known, copying=is_state)
+
+    def state_rows(self, tensor: Stacked) -> list[Tensor]:
+        """What the pickers give for a module's parameter or buffer."""
+        return self._rows_of(tensor, True)
+
+    def argument_rows(self, tensor: Stacked) -> list[Tensor]:
+        """What they give for an argument."""
+        return self._rows_of(tensor, False)
 
     def _row(self, index: int, is_state: bool, value: Any) -> Any:
         return self._rows_of(value, is_state)[index] if type(value) is Stacked else value
@@ -113,8 +136,8 @@ class Slices:
             if not is_parameter and stack.retains_grad and stack.grad is not None:
                 for row, grad in zip(rows, stack.grad, strict=True):
                     row.grad = grad
-            for row in rows:
-                vars(row).update(marks_of(tensor))
+            for row in rows if (marks := marks_of(tensor)) else ():
+                vars(row).update(marks)
             self._rows[key] = _Rows(tensor, rows, copied=copied, is_state=is_state)
             self._origins.update({id(row): (row, tensor) for row in rows})
         return self._rows[key].rows
@@ -163,7 +186,7 @@ def _write_rows(given: _Rows) -> bool:
         if given.is_state:
             tensor.hold(torch.stack(rows))
         return True
-    counted = given.versions != list(map(version_of, rows))
+    counted = given.versions != _versions(rows)
     if _torch.view_base(rows[0]) is _torch.view_base(stack) or (isinstance(stack, Shell) and not given.copied):
         return counted
     recorded = any(row.grad_fn is not node for row, node in zip(rows, given.histories, strict=True))
@@ -195,14 +218,17 @@ def _common(name: str, values: list[Any]) -> Any:
 def _write_parameter(given: _Rows) -> bool:
     """Rows share the stack's memory, so only assignments to `.data`, `.grad` and `.requires_grad` are left to do."""
     tensor, rows, stack = given.tensor, given.rows, given.tensor.stack
+    changed, forms = given.versions != _versions(rows), _forms(rows)
+    if stack.is_leaf and forms == given.forms and not forms[-1]:
+        _write_gradients(stack, rows, given.grads)
+        return changed
     for row in rows:
         if row.shape != stack.shape[1:] or row.dtype != stack.dtype:
             raise cannot_resize(f"changes one from {list(stack.shape[1:])} to {list(row.shape)}, or its dtype")
-    changed = given.versions != list(map(version_of, rows))
-    if any(row.data_ptr() != address for row, (address, _) in zip(rows, given.before, strict=True)):
+    if forms[len(rows) : -1] != given.forms[len(rows) : -1]:
         stack.data, changed = torch.stack([row.data for row in rows]), True  # The graph may have saved the old memory.
     if stack.is_leaf:
-        _write_gradients(stack, rows, [grad for _, grad in given.before])
+        _write_gradients(stack, rows, given.grads)
         if len(flags := {row.requires_grad for row in rows}) > 1:
             raise RuntimeError("Members cannot differ in requires_grad. To stop some, use abreast.optim's freeze.")
         stack.requires_grad_(flags.pop())
@@ -211,7 +237,7 @@ def _write_parameter(given: _Rows) -> bool:
     return changed
 
 
-def _write_gradients(stack: Tensor, rows: Sequence[Tensor], before: list[Tensor | None]) -> None:
+def _write_gradients(stack: Tensor, rows: Sequence[Tensor], before: Sequence[Tensor | None]) -> None:
     present = [index for index, row in enumerate(rows) if row.grad is not None]
     if not present:
         stack.grad = None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._dispatch.shell import LEVELS
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._stacked.binding import Binding
@@ -60,6 +61,12 @@ class OneMember(BoundTransform):
 
     def listening(self) -> AbstractContextManager[Any]:
         return super().listening() if torch.is_grad_enabled() else nullcontext()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Nearly all calls pass straight through, and making an `Op` of each would slow a small member by a tenth."""
+        if func is Tensor.register_hook or self.binding.watched or not LEVELS.keys().isdisjoint(types):
+            return super().__torch_function__(func, types, args, kwargs)
+        return func(*args, **kwargs) if kwargs else func(*args)
 
     def plain(self, op: Op) -> Any:
         if self.binding.watched:
