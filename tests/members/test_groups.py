@@ -140,19 +140,32 @@ def add_hook(self, x):
         lambda self, x: setattr(self, "kept", self.a(x)),
         lambda self, x: setattr(self, "flag", self.flag + 0),
         lambda self, x: torch.manual_seed(self.index),
+        lambda self, x: self.b.weight.data.mul_(2),
         add_hook,
     ],
 )
 def test_if_the_last_group_cannot_run_as_one_then_the_first_is_undone(effect):
     def forward(self, x):
         y = self.norm(self.a(x))
-        with torch.no_grad():
-            self.a.bias.add_(1)
+        self.norm.num_batches_tracked.add_(5)
         if self.kind == "b":
             effect(self, x)
         return self.b(y)
 
     check(members_of(forward), torch.randn(5, 4), how=LOOP)
+
+
+def test_every_members_write_to_a_weight_is_kept():
+    def forward(self, x):
+        getattr(self, self.kind).bias.data.add_(1)
+        self.norm.weight.data.mul_(2)
+        return self.a(x)
+
+    check(members_of(forward), torch.randn(5, 4), how=LOOP)
+
+
+def test_numbers_that_give_other_shapes():
+    check([nn.Conv1d(2, 2, 3, stride=kind + 1) for kind in KINDS], torch.randn(3, 2, 9))
 
 
 def test_writes_to_arguments_reach_the_caller():

@@ -119,6 +119,7 @@ def test_a_number_that_steers_python_parts_the_members(name):
 
 def test_a_number_has_its_own_class():
     def use(y, n):
+        assert not any(hasattr(n, name) for name in ("values", "items", "name", "apply", "shape", "__len__"))
         return y * n if isinstance(n, float) and isinstance(n, numbers.Real) and not torch.is_tensor(n) else -y
 
     check(members_of(use), torch.randn(5, 4))

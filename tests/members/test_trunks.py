@@ -123,7 +123,14 @@ class Counting(nn.Linear):
         return super().forward(x) * self.calls.clone()
 
 
+def hastily(self, x):
+    usual, self.a[1].momentum = self.a[1].momentum, 0.5
+    y, self.a[1].momentum = self.a(x), usual
+    return y
+
+
 IN_TURN = {
+    "another momentum": lambda: Model(hastily, a=normed_trunk()),
     "a write": lambda: Counting(lambda self: self.calls.add_(1)),
     "an assignment": lambda: Counting(lambda self: setattr(self, "calls", self.calls + 1)),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 6)),

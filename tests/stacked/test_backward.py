@@ -216,3 +216,14 @@ def test_arguments_that_share_memory_go_on_doing_so(way, tracked, fuse):
     assert_same(xs, start if way == "shared views" else torch.stack(twin))
     if tracked:
         assert_same(*(torch.autograd.grad(y.square().sum(), start) for y in (actual, expected)))
+
+
+def test_a_member_keeps_its_row_of_an_argument_and_retains_the_gradient():
+    def forward(self, x):
+        x.retain_grad()
+        self.kept = x
+        return x.square()
+
+    ensemble, xs = Ensemble([Model(forward) for _ in range(3)], fuse=False), torch.randn(3, 4, requires_grad=True)
+    ensemble(each(xs * 1)).sum().backward()
+    assert_same(ensemble.kept.grad, 2 * xs)

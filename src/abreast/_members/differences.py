@@ -124,7 +124,7 @@ class Differences:
                 if (origin := self._origins.get(id(value := state.get(name)))) is not None:
                     state[name] = origin[1]
                 elif type(value) is Numbers:
-                    state[name] = PerMember(value.values)
+                    state[name] = PerMember(value.of_members)
 
 
 def added_to(opened: Iterable[tuple[Any, Parts]]) -> list[Any]:
@@ -142,7 +142,7 @@ class OwnNumbers(ObjectMap):
     def _map(self, value: Any) -> Any:
         if isinstance(value, CODE) and find_in(value, lambda x: type(x) is Numbers):
             raise Diverged("it returns a function that uses a number in which members differ")
-        return PerMember(value.values) if type(value) is Numbers else super()._map(value)
+        return PerMember(value.of_members) if type(value) is Numbers else super()._map(value)
 
 
 def may_ask_for_type(modules: Sequence[nn.Module], code: Iterable[Any]) -> bool:

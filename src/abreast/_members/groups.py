@@ -84,6 +84,8 @@ def _attempt(members: Members, group: Group, find: Finder, args: Any, kwargs: An
         is_written = any(map(attempt.call.journal.was_written, attempt.arguments.stacks))
         if is_written or any(has_changed(*pair) for pair in attempt.opened[0]):
             raise Diverged("it changes an argument")
+        if any(x.requires_grad and attempt.call.journal.was_written(x) for x in attempt.binding.stacks):
+            raise Diverged("it writes to a weight, and putting one group's rows back would overwrite another's")
         if has_hooked or attempt.call.ran_backward or not some.keeps_only_values(attempt.binding):
             raise Diverged("it leaves more than values behind")
     except BaseException as error:

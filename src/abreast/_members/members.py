@@ -129,8 +129,8 @@ class Members:
         if self._trunk and hold is None and self._shadows is None and not _torch.is_exporting():
             self._norms = norms = SharedNorms(self.modules, call.states)
             if norms.copies:
-                binding.statistics, binding.statistics_ids, model = norms.copies, norms.ids, None
-                binding.watched = {*binding.watched, *norms.ids}
+                binding.statistics, binding.momenta, model = norms.copies, norms.momenta, None
+                binding.watched = {*binding.watched, *norms.momenta}
         if any(call.names):
             self._blend_or_hide(binding)
         elif model is not None and modules_of(self.stacks.root) == self.modules:
@@ -163,7 +163,7 @@ class Members:
     def check(self, binding: ShadowBinding) -> None:
         """Diverge if what a fused call did to its states cannot be carried over."""
         if self._trunk and binding.assigned:
-            trunks.check_unassigned(self.modules, self._call.states, binding.statistics_ids)
+            trunks.check_unassigned(self.modules, self._call.states, binding.momenta)
         if binding.has_numbers:
             self._blended().check(self._call.states if binding.assigned else (), binding.opened)
 

@@ -100,7 +100,11 @@ class Slices:
 
         def restore(value: Any) -> Any:
             origin = self._origins.get(id(value), (None, value))[1]
-            return origin if copies or type(origin) is Stacked else value
+            if copies or type(origin) is not Stacked:
+                return origin if copies else value
+            # An argument's row that retains its gradient has one that the caller's tensor lacks.
+            given = self._rows.get((id(origin.stack), False))
+            return value if given and not given.is_state and value is not origin and value.retains_grad else origin
 
         return ObjectMap(restore, known)
 

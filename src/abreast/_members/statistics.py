@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._members.objects import PerMember
 from abreast._members.trunks import shared_names
 from abreast._stacked.tensor import stack_of
 from abreast._state.modules import State
@@ -30,7 +31,7 @@ def is_updating(module: nn.Module) -> bool:
     )
 
 
-def update_in_turn(norm: Any, own: list[Tensor]) -> None:
+def update_in_turn(norm: Any, momentum: Any, own: list[Tensor]) -> None:
     """Give BatchNorm the statistics that it would have after one member's updates had followed another's."""
     *stacks, tracked = own
     count, before = len(tracked), norm.num_batches_tracked
@@ -38,11 +39,11 @@ def update_in_turn(norm: Any, own: list[Tensor]) -> None:
     total = before + count * calls
     for name, stack in zip(STATISTICS, stacks, strict=False):
         start = _torch.data_of(getattr(norm, name))
-        if norm.momentum is None:
+        if momentum is None:
             mean = (before * start + (tracked[0] * stack - before * start).sum(0)) / total.clamp(min=1)
             start.copy_(torch.where(calls > 0, mean, start))
         else:
-            decay = (1 - norm.momentum) ** calls.to(stack.dtype)
+            decay = (1 - momentum) ** calls.to(stack.dtype)
             later = torch.arange(count - 1, -1, -1, device=stack.device)
             start.copy_(decay**count * start + ((decay**later).unsqueeze(1) * (stack - decay * start)).sum(0))
     before.copy_(total)
@@ -56,19 +57,21 @@ class SharedNorms:
 
     def __init__(self, modules: Sequence[nn.Module], states: Sequence[State]) -> None:
         self._norms: list[tuple[nn.Module, list[Tensor]]] = []
-        #: The copies, and the ids of those and of the statistics themselves.
+        #: See `Binding`.
         self.copies: list[Tensor] = []
-        self.ids: set[int] = set()
+        self.momenta: dict[int, Any] = {}
         for module, state in zip(modules, states, strict=True):
-            if is_updating(module) and set(STATISTICS) <= set(shared_names(module)):
+            is_shared = is_updating(module) and set(STATISTICS) <= set(shared_names(module))
+            if is_shared and not isinstance(state["momentum"], PerMember):
                 own = [state["_buffers"][name] for name in STATISTICS]
-                if self.ids.isdisjoint(map(id, own)):  # Else another layer has them too, and using that one diverges.
+                # If another layer has the same statistics, using this one diverges.
+                if self.momenta.keys().isdisjoint(map(id, own)):
                     copies = [x.clone() for x in own]
                     state["_buffers"].update(zip(STATISTICS, copies, strict=True))
                     self._norms.append((module, copies))
                     self.copies += copies
-                    self.ids.update(map(id, (*own, *copies)))
+                    self.momenta.update(dict.fromkeys(map(id, (*own, *copies)), state["momentum"]))
 
     def keep(self, count: int) -> None:
         for module, copies in self._norms:
-            update_in_turn(module, [stack_of(x, count) for x in copies])
+            update_in_turn(module, self.momenta[id(copies[0])], [stack_of(x, count) for x in copies])

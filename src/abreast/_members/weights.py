@@ -76,15 +76,14 @@ class _Overlaid(Binding):
 
     is_given = True
 
-    def __init__(
-        self, modules: list[nn.Module], given: Mapping[int, Tensor], norms: list[nn.Module], count: int
-    ) -> None:
+    def __init__(self, modules: list[nn.Module], given: Mapping[int, Tensor], norms: list[Any], count: int) -> None:
         super().__init__(modules)
         self.given, self.norms, self.count = given, norms, count
         statistics: list[Any] = [module._buffers[name] for module in norms for name in STATISTICS]
         #: Each set's own copy of the statistics of `norms`.
         self.copies = {id(x): wrap(own_copies(x, count)) for x in statistics}
-        self.watched = set(map(id, self.copies.values()))
+        copies = ((self.copies[id(norm._buffers[name])], norm) for norm in norms for name in STATISTICS)
+        self.watched = self.momenta = {id(copy): norm.momentum for copy, norm in copies}
         held = {**given, **self.copies}
         self.before = [{**vars(module), "_modules": module._modules.copy()} for module in modules]
         self.tables = [
@@ -133,7 +132,7 @@ class _Overlaid(Binding):
         """Leave the modules as the last set of weights has. With an `order` of -1, that is set 0."""
         for module in self.norms:
             stacks = [self.copies[id(module._buffers[name])].stack for name in STATISTICS]
-            update_in_turn(module, stacks if order == 1 else [stack.flip(0) for stack in stacks])
+            update_in_turn(module, module.momentum, stacks if order == 1 else [stack.flip(0) for stack in stacks])
         last = -1 if order == 1 else 0
         for module, key, name, new in list(self.assigned_tensors()):
             if id(getattr(module, key).get(name)) not in self.given:
@@ -143,7 +142,7 @@ class _Overlaid(Binding):
                 vars(module)[key] = new.stack[last]
 
     def on_watched(self, name: str, key: int) -> None:
-        only_in_batch_norm(name, "set of weights")
+        only_in_batch_norm(name, self.momenta[key], "set of weights")
 
     def is_reached_from(self, value: Any) -> bool:
         own = set(map(id, self.modules))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import MappingProxyType
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -29,10 +30,13 @@ def is_derived(module: nn.Module, name: str) -> bool:
     return f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters
 
 
-def only_in_batch_norm(name: str, user: str) -> None:
-    """The operation `name` uses the statistics of a BatchNorm that all share. Diverge unless it is their update."""
+def only_in_batch_norm(name: str, momentum: float | None, user: str) -> None:
+    """The operation `name` uses the statistics of a BatchNorm that all share. Diverge unless it is their update.
+
+    The updates are put in order afterwards, by the `momentum` that the layer had before the call.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _torch.BatchNorm.forward.__code__)
-    if not any(frame.f_locals["self"].training for frame in frames):
+    if not any((norm := frame.f_locals["self"]).training and norm.momentum is momentum for frame in frames):
         raise diverged(f"{name} uses BatchNorm's statistics, which each {user} updates in its turn")
 
 
@@ -43,9 +47,10 @@ class Binding:
     is_subset = is_given = False
     #: Whether the call's code may meet `Numbers`.
     has_numbers = False
-    #: The call's plain copies of the statistics of a trunk's BatchNorms, and the ids of the copies and the originals.
+    #: The call's plain copies of the statistics of a trunk's BatchNorms.
     statistics: Collection[Tensor] = ()
-    statistics_ids: Collection[int] = ()
+    #: By the id of each such copy or its original, the layer's momentum.
+    momenta: Mapping[int, float | None] = MappingProxyType({})
 
     def __init__(self, modules: list[nn.Module]) -> None:
         #: The real modules, the root first.
@@ -186,8 +191,8 @@ class ShadowBinding(Binding):
         return find_in((result, attributes), lambda x: type(x) is Stacked or id(x) in skipped)
 
     def on_watched(self, name: str, key: int) -> None:
-        if key in self.statistics_ids:
-            return only_in_batch_norm(name, "member")
+        if key in self.momenta:
+            return only_in_batch_norm(name, self.momenta[key], "member")
         warn_once(
             f"{name} uses a parameter of one of the original members, which an Ensemble does not train. If that is "
             "not meant, the member reaches it through something that could not be copied, such as a cache or an "

@@ -14,7 +14,7 @@ from abreast._stacked import fallback
 from abreast._stacked.constants import constant
 from abreast._stacked.numbers import Numbers, is_number, numbers_in, of_member
 from abreast._stacked.rules.attention import multi_head
-from abreast._stacked.tensor import Stacked, rewrap, stack_of, stack_or_plain, wrap
+from abreast._stacked.tensor import Diverged, Stacked, rewrap, stack_of, stack_or_plain, wrap
 from abreast._stacked.transform import MembersTransform
 from abreast._state.objects import find_in
 
@@ -55,7 +55,7 @@ class NumbersTransform(MembersTransform):
         if not self._has_numbers(op):
             return super().run_rule(op)
         first, *others = found = numbers_in((op.args, op.kwargs))
-        if any(len(x.values) != self.count for x in found):
+        if any(len(x.of_members) != self.count for x in found):
             raise first.part(())
         if op.kwargs.get("requires_grad") or not all(fallback.is_dense(stack_or_plain(x)) for x in op.tensors()):
             raise first.part()
@@ -68,7 +68,12 @@ class NumbersTransform(MembersTransform):
             return _RULES[op.func].rule(op)
         except Decline:
             pass
-        return fallback.loop(op, self.count)
+        try:
+            return fallback.loop(op, self.count)
+        except Diverged as error:  # As when the numbers are strides.
+            keys = [repr([x.of_members[index] for x in found]) for index in range(self.count)]
+            self.divergence = error.reason, error.where, keys
+            raise Diverged(*self.divergence) from None
 
     def opaque(self, op: Op, owner: Any) -> Any:
         if self._has_numbers(op):
@@ -83,7 +88,7 @@ class NumbersTransform(MembersTransform):
 
 
 def _are_rates(numbers: Any) -> bool:
-    return type(numbers) is Numbers and all(0 <= value <= 1 for value in numbers.values)
+    return type(numbers) is Numbers and all(0 <= value <= 1 for value in numbers.of_members)
 
 
 def _operand(op: Op) -> Any:
@@ -101,7 +106,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def _column(op: Op, number: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
     """[N, 1, ...]: each member's `number`, which broadcasts against the stack of `x`."""
     require(type(number) is Numbers or is_number(number))
-    values = number.values if type(number) is Numbers else (number,) * op.transform.count
+    values = number.of_members if type(number) is Numbers else (number,) * op.transform.count
     return constant(tuple(map(float, values)), x.device, dtype).view(-1, *[1] * x.ndim)
 
 
@@ -115,7 +120,9 @@ def arithmetic(op: Op) -> Any:
     (x,), (number,) = op.tensors(), numbers_in(op.args)
     stack, dtype = _stack(op, x), x.dtype
     if not dtype.is_floating_point:  # A mask or a count, times a float.
-        require("mul" in op.name and not dtype.is_complex and not op.written() and int not in map(type, number.values))
+        require(
+            "mul" in op.name and not dtype.is_complex and not op.written() and int not in map(type, number.of_members)
+        )
         stack = stack.to(dtype := torch.get_default_dtype())
     # Autocast may widen the result of these.
     require(_wide(dtype) == dtype or not ("pow" in op.name or op.name in ("__rdiv__", "__rtruediv__")))
@@ -159,11 +166,11 @@ def dropout(op: Op) -> Any:
     like, wide = _stack(op, x).detach(), _wide(x.dtype)
     for axis in range(-rank, 0):
         like = like.narrow(axis, 0, 1)
-    scales = Numbers([1 / (1 - rate) if rate < 1 else 0 for rate in rates.values], rates.name)
+    scales = Numbers([1 / (1 - rate) if rate < 1 else 0 for rate in rates.of_members], rates.taken_from)
     # A result takes the layout of its operand, which must not be one that members share.
     noise = torch.rand_like(like.contiguous() if like.stride(0) == 0 else like, dtype=wide)
     result = _scaled(op, x, noise.ge_(_column(op, rates, x, wide)).mul_(_column(op, scales, x, wide)))
-    if 0 in rates.values and result is not x:  # A lone member with that rate gets `x` itself.
+    if 0 in rates.of_members and result is not x:  # A lone member with that rate gets `x` itself.
         op.transform.note_false_copy(result.stack, x)
         op.transform.note_needless_copy(result)
     return result
@@ -174,7 +181,7 @@ def attention(op: Op) -> Any:
     """Its body asks whether the rate is above zero, if it is to return the weights."""
     rates = op["dropout_p"]
     require(_are_rates(rates) and len(numbers_in((op.args, op.kwargs))) == 1)
-    require(0 not in rates.values or not op["need_weights"])
+    require(0 not in rates.of_members or not op["need_weights"])
     return multi_head(op)
 
 
@@ -185,6 +192,6 @@ def broadcast(op: Op) -> Any:
     require(like.dtype.is_floating_point)
 
     def tensor(x: Any) -> Any:
-        return wrap(constant(tuple(map(float, x.values)), like.device, like.dtype).clone())
+        return wrap(constant(tuple(map(float, x.of_members)), like.device, like.dtype).clone())
 
     return op.transform.run_rule(op.like(args=tuple(tensor(x) if type(x) is Numbers else x for x in op.args)))

@@ -39,31 +39,31 @@ class _Kind(type):
 
 
 class Numbers(Closed, metaclass=_Kind):
-    """`values[i]` is member i's number, and `name` says where it is from.
+    """`of_members[i]` is member i's number. Code may ask for any usual name, such as `values`, so it has none.
 
     Arithmetic is Python's own, on each value. What must give a plain result, such as a comparison or `math.sqrt`,
     diverges unless all members get the same. It is no subclass of float, whose value C code would read unasked.
     """
 
     def __init__(self, values: Sequence[Any], name: str) -> None:
-        self.values, self.name = tuple(values), name
+        self.of_members, self.taken_from = tuple(values), name
 
     def part(self, keys: Sequence[Hashable] | None = None) -> BaseException:
         """What to raise where members cannot go on as one. Those with equal `keys` still can."""
         if not in_members():
             return RuntimeError(
-                f"This value stands for the numbers {list(self.values)}, one for each member, from {self.name}. It "
-                "cannot be used after the call. Return it from the call, which gives a list."
+                f"This value stands for the numbers {list(self.of_members)}, one for each member, from "
+                f"{self.taken_from}. It cannot be used after the call. Return it from the call, which gives a list."
             )
-        reason = f"members differ in {self.name}, and that steers Python"
-        return diverged(reason, list(map(repr, self.values)) if keys is None else keys)
+        reason = f"members differ in {self.taken_from}, and that steers Python"
+        return diverged(reason, list(map(repr, self.of_members)) if keys is None else keys)
 
-    def apply(self, function: Callable[..., Any], *operands: Any, plain: bool = False) -> Any:
+    def for_each(self, function: Callable[..., Any], *operands: Any, plain: bool = False) -> Any:
         """`function` of each member's `operands`: one value if all get the same, and else, unless `plain`, Numbers."""
-        if any(type(x) is Numbers and len(x.values) != len(self.values) for x in operands):
+        if any(type(x) is Numbers and len(x.of_members) != len(self.of_members) for x in operands):
             raise self.part(())
         try:
-            results = [function(*number_of(operands, index)) for index in range(len(self.values))]
+            results = [function(*number_of(operands, index)) for index in range(len(self.of_members))]
         except (ArithmeticError, ValueError):  # Perhaps in some members only.
             raise self.part() from None
         if not all(type(x) in ATOMS or getattr(x, "shape", None) == () for x in results):
@@ -72,7 +72,7 @@ class Numbers(Closed, metaclass=_Kind):
             return results[0]
         if plain or not all(map(is_number, results)):
             raise self.part(keys)
-        return Numbers(results, self.name)
+        return Numbers(results, self.taken_from)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -82,7 +82,7 @@ class Numbers(Closed, metaclass=_Kind):
             frame = frame.f_back
         if (package := str(frame.f_globals.get("__name__")).partition(".")[0]) == "abreast":
             return Numbers
-        kinds, code = list(map(type, self.values)), frame.f_code
+        kinds, code = list(map(type, self.of_members)), frame.f_code
         is_asked = not _ASKS_FOR_CLASS.isdisjoint(code.co_names)
         if package == "torch":  # Its Python mostly looks for tensors too.
             is_asked &= not _NUMBER_CLASSES.isdisjoint(code.co_names)
@@ -91,14 +91,14 @@ class Numbers(Closed, metaclass=_Kind):
         return kinds[0]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not any(hasattr(value, name) for value in self.values):
-            raise AttributeError(f"{type(self.values[0]).__name__!r} object has no attribute {name!r}")
+        if name.startswith("_") or not any(hasattr(value, name) for value in self.of_members):
+            raise AttributeError(f"{type(self.of_members[0]).__name__!r} object has no attribute {name!r}")
         raise self.part()
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__" or kwargs:
             raise self.part()
-        return self.apply(ufunc, *inputs)
+        return self.for_each(ufunc, *inputs)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -106,7 +106,7 @@ class Numbers(Closed, metaclass=_Kind):
         raise numbers_in((args, kwargs))[0].part()
 
     def __repr__(self) -> str:
-        return self.apply(repr, self) if in_members() else f"one of {list(self.values)}"
+        return self.for_each(repr, self) if in_members() else f"one of {list(self.of_members)}"
 
     def __deepcopy__(self, memo: Any = None) -> Numbers:
         return self
@@ -123,7 +123,7 @@ def _method(function: Callable[..., Any], *, reflected: bool = False, plain: boo
     def method(self: Numbers, *others: Any) -> Any:
         if others and isinstance(others[0], Tensor):
             return NotImplemented
-        return self.apply(function, *((*others, self) if reflected else (self, *others)), plain=plain)
+        return self.for_each(function, *((*others, self) if reflected else (self, *others)), plain=plain)
 
     return method
 
@@ -156,7 +156,7 @@ def number_of(value: Any, index: int) -> Any:
         return kind([number_of(item, index) for item in value])
     if kind is dict:
         return {key: number_of(item, index) for key, item in value.items()}
-    return value.values[index] if kind is Numbers else value
+    return value.of_members[index] if kind is Numbers else value
 
 
 def of_member(op: Op, index: int) -> Op:
