@@ -3,9 +3,11 @@
 import copy
 import gc
 import io
+import random
 import signal
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,7 +18,7 @@ from abreast._members import selection
 
 from helpers.members import Model, loop, mlp, path_of, watched
 from helpers.populations import RATES, WRAPS, Population, adafactor, adamw, normed, one_rate, sgd, stock
-from helpers.steps import Twins, slow_path_warnings, tiny
+from helpers.steps import Twins, plain_step, slow_path_warnings, tiny
 from helpers.twins import assert_same
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -441,3 +443,63 @@ def test_members_on_a_trunk_that_trains(own_group):
         assert_same(ensemble(x), loop(members, x))
     with pytest.raises(ValueError, match=r"their sum.*torch\.nn\.utils\.clip_grad_norm_"):
         optim.clip_grad_norm_(ensemble.parameters(), 1.0)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda run: run.model.select_members([1, 2, 0], run.optimizer),
+        lambda run: run.optimizer.set_hyperparameters(0, lr=run.optimizer.get_hyperparameters(0)["lr"] / 2),
+    ],
+)
+def test_an_edit_inside_a_compiled_step_happens_at_every_call(edit):
+    def make_step(run):
+        def step(x, y):
+            loss = plain_step(run)(x, y)
+            edit(run)
+            return loss
+
+        return step
+
+    with slow_path_warnings():
+        Twins(make_step, tiny()).train()
+
+
+def test_one_optimizer_for_two_ensembles():
+    both = [Ensemble(nn.Linear(4, 2) for _ in range(4)) for _ in range(2)]
+    optimizer = optim.Adam([{"params": ensemble.parameters()} for ensemble in both], RATES)
+    for ensemble in both:
+        ensemble.select_members([3, 1], optimizer)
+    assert [group["lr"] for group in optimizer.param_groups] == [RATES[3], RATES[1]] * 2
+    scheduler = optim.ReduceLROnPlateau(optimizer)
+    with pytest.raises(ValueError, match="this ensemble and of another"):
+        both[0].select_members([1, 0], optimizer, scheduler)
+
+
+def test_a_grad_scaler_goes_on_after_a_cut():
+    torch.set_default_dtype(torch.float32)
+    ensemble, scaler = Ensemble(nn.Linear(4, 2) for _ in range(4)), torch.amp.GradScaler("cpu")
+    (optimizer := optim.SGD(ensemble.parameters(), RATES)).freeze([1])
+    expected = ensemble.bias.detach()[[3, 1]] - torch.tensor([[2 * RATES[3]], [0]])
+    for indices in ([3, 1, 0], [0, 1]):
+        optimizer.zero_grad()
+        scaler.scale(ensemble(torch.randn(4)).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        ensemble.select_members(indices, optimizer)
+    assert_same(ensemble.bias.detach(), expected, 1e-6)
+
+
+def test_generators_and_arrays_are_copied_with_their_member():
+    def forward(self):
+        return torch.rand((), generator=self.ours) * self.pythons.random() * float(self.array.sum())
+
+    members = [
+        Model(forward, ours=torch.Generator().manual_seed(i), pythons=random.Random(i), array=np.ones(2) + i)
+        for i in range(3)
+    ]
+    ensemble = Ensemble(copy.deepcopy(members), fuse=False)
+    for indices in ([1, 1, 2], [0], [0, 0]):
+        ensemble.select_members(indices)
+        members = [copy.deepcopy(members[i]) for i in indices]
+        assert_same(ensemble(), loop(members))

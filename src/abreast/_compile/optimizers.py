@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from abreast import _torch, optim
 from abreast._compile.obstacles import Obstacle
 from abreast.optim._base import MemberOptimizer, Update
+from abreast.optim._population import listeners
 from abreast.optim._state import Group, member_groups
 from abreast.optim._values import Operand, precise_dtype
 
@@ -26,6 +27,16 @@ _FORMULAS: dict[Any, type[MemberOptimizer]] = {
 _OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
 #: The code of those steps. They read their count of steps, which the formulas do not.
 STOCK_STEPS = frozenset(id(step.__code__) for step in _FORMULAS)
+
+
+def _meet_call(method: str) -> None:
+    """Tell the observer, if one is running. It does not look into abreast's own code."""
+    for mode in _torch.mode_stacks()[1]:
+        if isinstance(mode, _torch.WatchingMode) and hasattr(mode, "_meet"):
+            mode._meet(Obstacle(f"it calls {method}", "call"))
+
+
+listeners.append(_meet_call)
 
 
 def numbers_of(optimizer: Optimizer) -> Collection[str] | None:

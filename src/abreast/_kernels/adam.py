@@ -61,7 +61,7 @@ def step_rows(columns: Sequence[Sequence[Tensor]], rows: Sequence[int], settings
     parameters, grads, steps, *moments = columns
     kernels, count = native.library_if_any(), len(parameters)
     assert kernels is not None
-    sizes = [x.numel() // len(x) for x in parameters]
+    sizes = [x.numel() // x.shape[0] for x in parameters]
     widths = [size * x.itemsize for size, x in zip(sizes, parameters, strict=True)]
     starts = list(map(Tensor.data_ptr, chain(steps, parameters, grads, *moments)))
     strides = [*(x.stride(0) * x.itemsize for x in steps), *widths * (2 + len(moments))]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, increment_version
+from torch.nn.parallel import DistributedDataParallel
 
 from abreast import _torch
 from abreast._dispatch.shell import memory_id
@@ -54,6 +55,7 @@ class Selection:
         self._known = [(x, x) for x in (*shared, *with_wrappers(root), *tensors)]
         self._copiers = [ObjectMap(_copy, self._known, copying=True, thorough=True) for _ in indices]
         self._take_attributes(modules)
+        _refuse_ddp(self.stacks)
 
     def _take(self, stack: Tensor, name: str) -> None:
         if stack.shape[:1] != (self.total,):
@@ -111,6 +113,23 @@ class Selection:
         if stack.is_contiguous():
             self._owners.setdefault(memory_id(stack), (stack, rows))
         return rows
+
+
+def _refuse_ddp(stacks: Container[int]) -> None:
+    """DDP hangs on the nodes that `_replace` retires, and would stop averaging without a word."""
+
+    def is_held() -> bool:
+        kinds: Any = (DistributedDataParallel, *DistributedDataParallel.__subclasses__())
+        wrappers = [x for x in gc.get_referrers(*kinds) if issubclass(type(x), kinds) and "reducer" in vars(x)]
+        return any(id(parameter) in stacks for wrapper in wrappers for parameter in wrapper.parameters())
+
+    if torch.distributed.is_available() and torch.distributed.is_initialized() and is_held():
+        gc.collect()
+        if is_held():
+            raise RuntimeError(
+                "select_members cannot change an Ensemble that is inside torch's DistributedDataParallel. Delete that "
+                "wrapper first and make it again afterwards, or use abreast.DataParallel."
+            )
 
 
 def _copy(value: Any) -> Any:

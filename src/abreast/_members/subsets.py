@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._dispatch.shell import memory_id
+from abreast._dispatch.stack import thread
 from abreast._explain.report import warn_once
 from abreast._members.objects import MemberMap, Merger, PerMember
 from abreast._stacked import absence
@@ -21,9 +21,10 @@ from abreast._stacked.few_rows import index_of
 from abreast._stacked.overlaps import same_values
 from abreast._stacked.rows import made_from, stack_kept
 from abreast._stacked.tensor import Stacked
+from abreast._torch.direct_apply import direct_apply
 
-# From each copy of some rows that a graph still holds, to its stack and those rows' indices.
-_taken = WeakIdKeyDictionary()
+# By its id, each copy of some rows that a graph still holds, with its stack and those rows' indices.
+_taken: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Tensor], Sequence[int]]] = {}
 
 
 class _Take(torch.autograd.Function):
@@ -45,11 +46,16 @@ class _Take(torch.autograd.Function):
         return absence.passed_on(ctx, [ctx.indices[place] for place in chosen] or ctx.indices, grad, ctx.indices), None
 
 
+_take_directly = direct_apply(_Take)
+
+
 def take(stack: Tensor, indices: Sequence[int]) -> Tensor:
     with recording():
         if stack.requires_grad and _torch.is_eager():
-            rows = _Take.apply(stack, indices)
-            _taken[rows] = weakref.ref(stack), indices
+            is_plain = type(stack) is nn.Parameter and not thread.stack
+            rows = (_take_directly if is_plain else _Take.apply)(stack, indices)
+            key = id(rows)
+            _taken[key] = weakref.ref(rows, lambda _: _taken.pop(key, None)), weakref.ref(stack), indices
             return rows
         return stack.index_select(0, index_of(indices, stack.device))
 
@@ -75,8 +81,10 @@ def has_rows(stack: Tensor, indices: Sequence[int], rows: Tensor) -> bool:
 def put(stack: Tensor, indices: Sequence[int], rows: Tensor) -> None:
     """Write `rows` back. An earlier call's backward must see that too, as it would without a copy."""
     _torch.data_of(stack).index_copy_(0, index_of(indices, stack.device), rows.detach())
-    for copy, (source, chosen) in list(_taken.items()):
-        if source() is stack and copy is not rows and (copy.device, copy.dtype) == (stack.device, stack.dtype):
+    for reference, source, chosen in list(_taken.values()):
+        if source() is not stack or (copy := reference()) is None:
+            continue
+        if copy is not rows and (copy.device, copy.dtype) == (stack.device, stack.dtype):
             copy.data.copy_(stack.data.index_select(0, index_of(chosen, stack.device)))
 
 

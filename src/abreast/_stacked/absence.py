@@ -21,6 +21,7 @@ from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
+from abreast._devices import CPU
 from abreast._stacked import few_rows, sources
 from abreast._stacked.constants import constant
 from abreast._stacked.few_rows import ABSENT as ABSENT
@@ -42,7 +43,7 @@ class _Record(Closed):
         self.grad: weakref.ref[Tensor] | None = None
         #: The gradient that is on its way from some members, and those members.
         self.coming: tuple[Tensor, set[int]] | None = None
-        self.memory = few_rows.Memory()
+        self.memory, self._added = few_rows.Memory(), list[int]()
         self._parameter, self._known, self._stays_sealed = weakref.ref(parameter), False, False
         weakref.finalize(parameter, _records.pop, id(parameter), None).atexit = False
         with _torch.no_interception():  # A transform below would take these hooks for the model's, and may refuse them.
@@ -59,9 +60,9 @@ class _Record(Closed):
             return
         # Autograd cannot add to a tensor that `coming` holds, so a sum with any other gradient is a new tensor.
         is_ours = coming is not None and coming[0] is grad
-        members = coming[1] if coming is not None and is_ours else set(range(len(grad)))
+        members = coming[1] if coming is not None and is_ours else set(range(grad.shape[0]))
         self._stays_sealed = is_ours and grad.is_sparse and self.memory.holds(parameter.grad)
-        if len(members) == len(grad):
+        if len(members) == grad.shape[0]:
             self.memory.release()
         self._known = parameter.grad is None or self.describes(parameter.grad)
         if parameter.grad is None:
@@ -72,7 +73,7 @@ class _Record(Closed):
     def _after(self, parameter: Tensor) -> None:
         self.grad = weakref.ref(parameter.grad) if self._known and parameter.grad is not None else None
         if self._stays_sealed:
-            self.memory.seal([*self.memory.rows, *sorted(self.members)])
+            self.memory.seal(tuple(sorted({*self.memory.rows, *self._added})))
             self._stays_sealed = False
 
     def gradient(self, parameter: Tensor, pieces: list[few_rows.Piece], shape: torch.Size) -> Tensor:
@@ -83,6 +84,7 @@ class _Record(Closed):
             return self.memory.gradient(pieces, shape)
         # A hook of the user's, or the caller of `autograd.grad`, must be given a dense tensor.
         is_unseen = len(_torch.hooks_of(parameter)) == 2 and _torch.will_accumulate(parameter)
+        self._added = [row for rows, _ in pieces for row in rows]
         is_sparse = is_unseen and self.describes(parameter.grad) and few_rows.runs_as_written(pieces[0][1])
         return (few_rows.as_sparse if is_sparse else few_rows.spread)(pieces, shape)
 
@@ -126,14 +128,17 @@ def passed_on(ctx: Any, members: Collection[int], grad: Tensor | None, rows: few
         return few_rows.spread([(rows, grad)], shape) if rows and grad is not None else grad
     if not (shares := ctx.sources.collect(ctx, None if grad is None else (members, rows, grad))):
         return None
-    members, pieces = set().union(*[share[0] for share in shares]), [share[1:] for share in shares if share[1]]
-    if len(pieces) == len(shares) and len(members) < shape[0]:
+    reaching, pieces = set(), []
+    for own, its_rows, its_grad in shares:
+        reaching.update(own)
+        pieces += [(its_rows, its_grad)] if its_rows else []
+    if len(pieces) == len(shares) and len(reaching) < shape[0]:
         whole = _record_of(stack).gradient(stack, pieces, shape)
     else:
         grads = [share[2] for share in shares if not share[1]] + ([few_rows.spread(pieces, shape)] if pieces else [])
         whole = functools.reduce(Tensor.add, grads)
-    if len(members) < shape[0] or id(stack) in _records:
-        _record_of(stack).coming = whole, members
+    if len(reaching) < shape[0] or id(stack) in _records:
+        _record_of(stack).coming = whole, reaching
     return whole
 
 
@@ -162,7 +167,8 @@ def reached(stack: Any, members: Iterable[int]) -> None:
 
 def unmarked(grad: Tensor) -> Tensor:
     """`grad` with any negative zero made positive, for members that did take part."""
-    return grad + 0.0
+    is_quick = grad.is_cpu and grad.ndim and _torch.is_bare(grad)  # Torch takes longer to wrap a number than to add it.
+    return grad + (constant((0.0,), CPU, grad.dtype) if is_quick else 0.0)
 
 
 def set_present(parameter: Tensor, members: Iterable[int]) -> None:

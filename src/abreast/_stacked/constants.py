@@ -40,6 +40,6 @@ def constant(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) 
     tensor = _made(values, device, dtype)
     if type(tensor) is not Tensor:  # A dry run's stand-in, which has no data for later steps.
         _made.cache_clear()
-    if is_capturing(device):
+    if tensor.is_cuda and is_capturing(device):
         _captured[id(tensor)] = tensor
     return tensor

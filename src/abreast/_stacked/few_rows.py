@@ -55,7 +55,7 @@ def as_sparse(pieces: Sequence[Piece], shape: torch.Size) -> Tensor:
 
 def runs_as_written(tensor: Tensor) -> bool:
     """Whether work on `tensor` happens just once, now, and is not recorded to be replayed on other memory."""
-    return _torch.is_bare(tensor) and not is_capturing(tensor.device)
+    return _torch.is_bare(tensor) and (tensor.is_cpu or not is_capturing(tensor.device))
 
 
 class Memory:
@@ -79,7 +79,7 @@ class Memory:
             self._tensor, whole = old, spread(pieces, shape, old).data
         elif seals.can_seal(whole := spread(pieces, shape)):
             self._tensor, self._storage, self._is_reusable = seals.alias(whole), _torch.storage_id(whole), is_reusable
-        self.seal(rows if len(pieces) == 1 else [row for own, _ in pieces for row in own])
+        self.seal(rows if len(pieces) == 1 else tuple({row: None for own, _ in pieces for row in own}))
         self._values = values if len(pieces) == 1 and is_reusable and self._tensor is not None else None
         return whole
 
@@ -97,15 +97,16 @@ class Memory:
         return grad.index_select(0, index_of(self.rows, grad.device))
 
     def write(self, grad: Tensor, values: Tensor) -> None:
+        is_own = values is self._values
         put_rows(grad, self.rows, values)
         self.seal(self.rows)
-        self._values = values if self._is_reusable and runs_as_written(grad) else None
+        self._values = values if is_own else None
 
-    def seal(self, rows: Sequence[int]) -> None:
+    def seal(self, rows: Rows) -> None:
         """After a write of abreast's own to a gradient that it `holds`. `rows` are those that are now filled."""
         if self._tensor is not None:
             seals.seal(self._tensor)
-        self.rows, self._values = tuple(dict.fromkeys(rows)), None
+        self.rows, self._values = rows, None
 
     def release(self) -> None:
         self._tensor = self._values = None

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from abreast import _torch
 
-# By a parameter's id. Each is held by its nodes, which hold the parameter too.
-_by_parameter = weakref.WeakValueDictionary[int, "Sources"]()
+# By a parameter's id.
+_by_parameter: dict[int, Sources] = {}
 _lock = threading.Lock()
 
 
@@ -56,15 +56,21 @@ class _End:
             raise RuntimeError("Some members' gradients did not reach their parameter. This is a bug in abreast.")
 
 
+def _is_alive(reference: weakref.ref[Any]) -> bool:
+    return reference() is not None
+
+
 def join(node: Any, parameter: Tensor) -> Sources:
     """In the forward of `node`, whose backward must then call `collect`, even if it has no gradient."""
     with _lock:
         if (sources := _by_parameter.get(id(parameter))) is None:
             sources = _by_parameter[id(parameter)] = Sources()
-        sources._nodes = [*(other for other in sources._nodes if other() is not None), weakref.ref(node)]
+            weakref.finalize(parameter, _by_parameter.pop, id(parameter), None).atexit = False
+        sources._nodes = [*filter(_is_alive, sources._nodes), weakref.ref(node)]
     return sources
 
 
 def forget(parameter: Tensor) -> None:
     """Later nodes lead to another node of the parameter's, and so cannot share a gradient with those until now."""
-    _by_parameter.pop(id(parameter), None)
+    if id(parameter) in _by_parameter:
+        _by_parameter[id(parameter)] = Sources()

@@ -18,6 +18,9 @@ def can_seal(tensor: torch.Tensor) -> bool:
 
 def seal(tensor: torch.Tensor) -> None:
     """Only for memory whose address nobody else has been given."""
+    if not torch._C._len_torch_dispatch_stack() and not torch._C._is_torch_function_mode_enabled():
+        torch._lazy_clone(tensor)
+        return
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         torch._lazy_clone(tensor)
 

@@ -20,6 +20,7 @@ from abreast._members.selection import LostMembers, Selection, uninterrupted, vi
 from abreast._state.modules import modules_of
 from abreast._wrappers.base import Wrapper
 from abreast.optim import _edits
+from abreast.optim._population import never_replayed
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
@@ -52,6 +53,7 @@ class MemberEdits(Wrapper):
                 "code. Call it on the outermost Ensemble, between calls."
             )
         refuse_member_copy(self._wrapped)
+        never_replayed(method)
         with self._lock.held, no_modes(), suspended(), torch.inference_mode(False), torch.no_grad():
             yield
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
@@ -12,9 +13,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from abreast import _torch
+from abreast._devices import CPU
 from abreast._kernels import adam
+from abreast._stacked.constants import constant
 from abreast._stacked.few_rows import Rows, index_of, runs_as_written
 from abreast.optim._base import MemberOptimizer, Update, buffer, count_step
+from abreast.optim._rows import counts_of
 from abreast.optim._state import Group
 from abreast.optim._values import (
     Operand,
@@ -124,7 +128,9 @@ class Adam(MemberOptimizer):
         elif any(decays):
             rates = tuple(-lr * decay for (lr, *_), decay in zip(settings, decays, strict=True))
             _shrink(parameters, rows, rates)
-        adam.step_rows([parameters, grads, count_step(work), *moments], rows, settings)
+        steps = [counts_of(item.state, item.state.get("step"), like) for item in work]
+        _torch.add_all(steps, [_ones_at(rows, len(like))] * len(steps))
+        adam.step_rows([parameters, grads, steps, *moments], rows, settings)
         return True
 
 
@@ -187,6 +193,11 @@ def _step_by_formula(
         square = torch.maximum(maximum[0], square, out=maximum[0])
     change = square.sqrt().mul_(unbias).add_(eps)
     parameter.sub_(masked(active, torch.div(mean, change, out=change).mul_(rate)))
+
+
+@functools.lru_cache(maxsize=16)
+def _ones_at(rows: Rows, count: int) -> Tensor:
+    return constant(tuple(row in rows for row in range(count)), CPU, torch.float32)
 
 
 def _shrink(parameters: list[Tensor], rows: Rows, rates: tuple[float, ...]) -> None:

@@ -167,13 +167,12 @@ class MemberOptimizer(Population):
                 self._step_rows(work, groups, rows)
 
     def _step_rows(self, work: list[Update], groups: list[Group], rows: Rows) -> None:
-        like = work[0].grad
-        if len(rows) < len(like):
-            active = mask_of(rows, like)
-            work = [Update(*item[:3], active, item.memory) for item in work]
         if self._update_in_place(work, groups, rows):
             return
+        like = work[0].grad
         if 2 * len(rows) > len(like) or type(like) is not Tensor:  # Masks then cost less than copies.
+            active = mask_of(rows, like) if len(rows) < len(like) else None
+            work = [Update(*item[:3], active) for item in work]
             self._update(work, groups[0], functools.partial(self._operand, groups, like.device))
             return
         own = [groups[row] for row in rows] if len(groups) > 1 else groups
@@ -194,7 +193,7 @@ def _memory_of(parameter: Tensor, frozen: set[int]) -> Memory | None:
     if torch.compiler.is_compiling() or parameter.is_complex() or (known := sealed(parameter)) is None:
         return None
     memory, members = known
-    return memory if len(memory.rows) == len(members) < len(parameter) and frozen.isdisjoint(members) else None
+    return memory if len(memory.rows) == len(members) < parameter.shape[0] and frozen.isdisjoint(members) else None
 
 
 def _taking_part(

@@ -86,11 +86,19 @@ def selected(optimizer: Optimizer, given: list[Any], stacks: Stacks, indices: Se
             for name, value in state.items():
                 if _has_rows(optimizer, parameter, name, value):
                     edits.append(partial(_set_rows, state, name, rows_of(value, indices)))
+    edits.append(partial(vars(optimizer).pop, "_overflows", None))
     if sources is not None:
         schedulers, size = _schedulers.schedulers_of(optimizer, given), len(optimizer.param_groups)
         _schedulers.warn_of_unknown_lists(schedulers, size)
         edits.append(partial(_schedulers.follow, schedulers, size, sources))
-        edits += [partial(x._select, indices) for x in schedulers if isinstance(x, ReduceLROnPlateau)]
+        for plateau in (x for x in schedulers if isinstance(x, ReduceLROnPlateau)):
+            held = (p for group in optimizer.param_groups if "members" in group for p in stacks_of(group))
+            if any(id(parameter) not in stacks for parameter in held):
+                raise ValueError(
+                    "This optimizer's ReduceLROnPlateau has one state for the members of this ensemble and of another. "
+                    "Give each ensemble an optimizer of its own, or make one Ensemble whose members have both parts."
+                )
+            edits.append(partial(plateau._select, indices))
     return edits
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -23,6 +23,13 @@ from abreast.optim._values import broadcast, check_count, member_count, warn_if_
 
 # Under GradScaler, a member is reported if its gradient has overflowed in this many steps in a row.
 _MOST_SKIPS = 8
+#: Each is told the name of a method that reads or changes what a compiled step's guards do not see.
+listeners: list[Callable[[str], None]] = []
+
+
+def never_replayed(method: str) -> None:
+    for listener in listeners:
+        listener(method)
 
 
 class Population(torch.optim.Optimizer):
@@ -81,6 +88,7 @@ class Population(torch.optim.Optimizer):
             group: A place in the list of groups that the optimizer was made from. Without it, a value in which the
                 groups differ, as `weight_decay` often does, is a list with one item for each.
         """
+        never_replayed("get_hyperparameters")
         members = self._groups_by_member()
         own = _pick(members[member_index(index, len(members), "optimizer")], group)
         values = {name: [each[name] for each in own if name in each] for name in self._names(own)}
@@ -92,6 +100,7 @@ class Population(torch.optim.Optimizer):
         `group` is as for `get_hyperparameters`, and is needed for a value in which the groups differ. Setting
         `initial_lr` also changes the rate that the schedulers start from.
         """
+        never_replayed("set_hyperparameters")
         members = self._groups_by_member()
         own = _pick(members[index := member_index(index, len(members), "optimizer")], group)
         for name in values:
