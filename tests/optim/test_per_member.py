@@ -174,6 +174,13 @@ def test_bad_input(use, error, message):
         use(Ensemble(nn.Linear(4, 2) for _ in range(4)))
 
 
+def test_a_group_that_is_added_to_one_members_optimizer_is_refused():
+    optimizer = optim.PerMember(wider(), lambda member, i: torch.optim.SGD([member.weight]))
+    optimizer.optimizers[1].add_param_group({"params": [torch.zeros(1)]})
+    with pytest.raises(RuntimeError, match="gained or lost a group"):
+        optimizer.step()
+
+
 def wider():
     return Ensemble(nn.Linear(4, 3) for _ in range(4))
 

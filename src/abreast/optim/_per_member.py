@@ -121,6 +121,8 @@ class PerMember(Population):
         spans, start = [], 0
         for own in self._own:
             spans.append(range(start, start := start + sum(len(each.param_groups) for each in own.optimizers)))
+        if start != len(self.param_groups):
+            raise RuntimeError("A member's optimizer has gained or lost a group since it was made. Put all in make.")
         return spans
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -128,7 +130,7 @@ class PerMember(Population):
 
         For LBFGS, `closure` computes all members' gradients and returns their losses [N]. One call of it serves all.
         """
-        members = [member for member in range(len(self._own)) if member not in self._stopped]
+        members = [member for member in range(len(self._spans())) if member not in self._stopped]
         try:
             if closure is not None and not all(_calls_once(x) for i in members for x in self._own[i].optimizers):
                 return self._step_together(closure, members)
