@@ -208,6 +208,22 @@ def test_one_result_is_differentiated_by_another(sizes):
     assert_same(list(actual if isinstance(hidden, list) else actual[0]), expected)
 
 
+def test_a_member_whose_item_is_left_out_of_the_loss_is_not_stepped():
+    members = [Model(lambda self, x: (y := self.a(x), y.sum()), a=nn.Linear(4, 2)) for _ in range(6)]
+    ensemble, xs = Ensemble(members), folds((3, 2, 3, 3, 2, 3))
+    optimizers = (
+        abreast.optim.Adam(ensemble.parameters(), 0.1),
+        torch.optim.Adam(nn.ModuleList(members).parameters(), 0.1),
+    )
+    for used, with_sums in [(range(6), False), ([0, 2], False), ([1, 4, 5], False), ([3], True), ([1], False)]:
+        results = ensemble(xs), joined([member(x) for member, x in zip(members, xs[0], strict=True)])
+        for optimizer, (ys, sums) in zip(optimizers, results, strict=True):
+            optimizer.zero_grad()
+            (sum(ys[index].square().sum() for index in used) + (sums[0] if with_sums else 0)).backward()
+            optimizer.step()
+        assert_members_match(ensemble, members)
+
+
 def test_distributions_of_two_shapes_raise():
     members = members_of(lambda self, x: torch.distributions.Normal(self.a(x), 1.0))
     with pytest.raises(ValueError, match="Normals that differ in their shapes"):

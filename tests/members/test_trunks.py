@@ -289,6 +289,22 @@ def test_a_compiled_step(name):
     assert Twins(model=ensemble, optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1)).train()
 
 
+def test_a_sweep_of_heads_on_a_trunk_that_trains_and_a_selection():
+    members, rates, x = heads(plain_trunk()), [0.1, 0.02, 0.003], torch.randn(5, 4)
+    ensemble, plain = Ensemble(members, shared=["trunk"]), nn.ModuleList(members)
+    groups = [{"params": ensemble.trunk.parameters(), "lr": 0.01}, {"params": ensemble.head.parameters(), "lr": rates}]
+    own = [{"params": member.head.parameters(), "lr": rate} for member, rate in zip(members, rates, strict=True)]
+    ours, stock = abreast.optim.Adam(groups), torch.optim.Adam([{"params": members[0].trunk.parameters()}, *own], 0.01)
+    for _ in range(3):
+        for optimizer, y in [(ours, ensemble(x)), (stock, loop(plain, x))]:
+            optimizer.zero_grad()
+            probe(y).backward()
+            optimizer.step()
+    assert_matches(ensemble, members)
+    ensemble.select_members([2, 0], ours)
+    assert_matches(ensemble, [members[2], members[0]])
+
+
 def test_lora_adapters_with_different_alphas():
     sizes = dict(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
     base = transformers.BertModel(transformers.BertConfig(vocab_size=16, max_position_embeddings=8, **sizes))

@@ -415,7 +415,7 @@ def masks(self, x):
 
 
 def uses_its_own_number(self, x):
-    return x * self.calls
+    return x * float(self.calls)
 
 
 def branches(self, x):

@@ -24,6 +24,7 @@ from abreast._members.distributions import has_member_axis
 from abreast._members.members import Members
 from abreast._members.objects import Merger, PerMember, stacked_in
 from abreast._members.results import fused_result, refuse_gradient
+from abreast._stacked import absence
 from abreast._stacked.constants import constant
 from abreast._stacked.tensor import Diverged, Stacked, stack_of, wrap
 from abreast._state.batch_axis import is_listed
@@ -67,6 +68,8 @@ def grouped(members: Members, find: Finder, args: Any, kwargs: Any, keys: Sequen
         for _, attempt, _ in reversed(done):
             attempt.abandon(error)
         raise
+    if not members.has_hooks():  # What a hook keeps may lead to members whose results are not used.
+        _count_used_members(result, [(group, attempt.binding.stacks) for group, attempt, _ in done])
     with ExitStack() as keeping:
         for _, attempt, _ in done:
             keeping.callback(attempt.keep)
@@ -92,6 +95,25 @@ def _attempt(members: Members, group: Group, find: Finder, args: Any, kwargs: An
         attempt.abandon(error)
         raise
     return attempt, result
+
+
+def _count_used_members(result: Any, groups: list[tuple[Group, list[Tensor]]]) -> None:
+    """A member whose item of a list is left out of the loss has no gradient, as in the loop. Tell its group's rows."""
+    found = stacked_in(result)[0]
+    lists = [x for x in found if isinstance(x, PerMember) and isinstance(x[0], Tensor)]
+    for group, stacks in groups if lists else ():
+        nodes = [stack.grad_fn for stack in stacks if absence.counts_members(stack)]
+        uses = [(x.stack, range(len(group))) for x in found if type(x) is Stacked]
+        uses += [(own[place], range(row, row + 1)) for own in lists for row, place in enumerate(group)]
+        for tensor, rows in uses if nodes else ():
+            for part in flatten([tensor])[0]:
+                if part.grad_fn is not None:
+                    part.grad_fn.register_prehook(partial(_reached, nodes, rows))
+
+
+def _reached(nodes: list[Any], rows: range, _: Any) -> None:
+    for node in nodes:
+        node.members.update(rows)
 
 
 def _rows(places: Sequence[int], stack: Tensor) -> Tensor:

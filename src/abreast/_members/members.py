@@ -198,6 +198,9 @@ class Members:
         memories = [memory_id(stack) for stack in stacks if stack.numel()]
         return len(set(memories)) == len(memories)
 
+    def has_hooks(self) -> bool:
+        return bool(hook_numbers(self.modules))
+
     def part(self, places: Sequence[int]) -> Members:
         """Some of these members."""
         return Members(self.stacks, [place if self.indices is None else self.indices[place] for place in places])
