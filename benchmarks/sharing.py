@@ -108,8 +108,8 @@ class Headed(nn.Module):
         return self.head(self.trunk(ids).pooler_output)
 
 
-def heads4() -> dict[str, Maker]:
-    ids = torch.randint(30000, (8, 32), device=DEVICE)
+def heads4(rows: int, tokens: int) -> dict[str, Maker]:
+    ids = torch.randint(30000, (rows, tokens), device=DEVICE)
 
     def make() -> list[nn.Module]:
         trunk = minilm()
@@ -151,7 +151,8 @@ def lora16() -> dict[str, Maker]:
 #: The first contender of each row is its baseline. The flag says whether "abreast" must have that one's losses.
 ROWS: dict[str, tuple[Callable[[], dict[str, Maker]], bool]] = {
     "dropout32": (dropout32, False),
-    "heads4": (heads4, True),
+    "heads4": (lambda: heads4(8, 32), True),
+    "heads4_large": (lambda: heads4(16, 64), True),
     "lora16": (lora16, True),
     "folds10": (folds10, True),
     "unfused32": (lambda: unfused(32, 32, 64), True),
