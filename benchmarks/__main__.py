@@ -6,6 +6,8 @@ import sys
 
 SUITES: list[str] = [
     "ensembles",
+    "populations",
+    "sharing",
     "per_sample",
     "data_parallel",
     "model_parallel",

@@ -55,7 +55,7 @@ class Ensemble(MemberEdits):
 
     `ensemble(x)` gives [N, *one member's result], and so does any other method or child of the members. Every member
     sees the same arguments, but for those marked by `abreast.each`. Parameters and buffers have the members' own names
-    and the shape [N, *shape]. They are copies: the original modules are not used again, and are not trained.
+    and, unless `shared`, the shape [N, *shape]. They are copies: the original modules are not used again, or trained.
 
     Args:
         members: The N modules.
