@@ -66,7 +66,8 @@ def test_ten_folds_of_two_sizes_are_two_calls_and_give_a_list():
     calls = []
     ensemble = check(nets(10), folds(), warns=False)
     ensemble.head.register_forward_hook(lambda module, args, y: calls.append(len(y)))
-    assert [len(y) for y in ensemble(folds())] == [6, 6, 6, 5, 5, 5, 5, 6, 5, 5]
+    with torch.no_grad():
+        assert [len(y) for y in ensemble(folds())] == [6, 6, 6, 5, 5, 5, 5, 6, 5, 5]
     assert calls == [6, 5]
 
 
@@ -208,9 +209,13 @@ def test_one_result_is_differentiated_by_another(sizes):
     assert_same(list(actual if isinstance(hidden, list) else actual[0]), expected)
 
 
-def test_a_member_whose_item_is_left_out_of_the_loss_is_not_stepped():
+@pytest.mark.filterwarnings("ignore::abreast.SlowPathWarning")
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_member_whose_item_is_left_out_of_the_loss_is_not_stepped(hooked):
     members = [Model(lambda self, x: (y := self.a(x), y.sum()), a=nn.Linear(4, 2)) for _ in range(6)]
     ensemble, xs = Ensemble(members), folds((3, 2, 3, 3, 2, 3))
+    if hooked:
+        ensemble.a.register_forward_hook(lambda *_: None)
     optimizers = (
         abreast.optim.Adam(ensemble.parameters(), 0.1),
         torch.optim.Adam(nn.ModuleList(members).parameters(), 0.1),

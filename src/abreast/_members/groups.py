@@ -64,12 +64,13 @@ def grouped(members: Members, find: Finder, args: Any, kwargs: Any, keys: Sequen
                     raise
                 waiting[:0] = parts
         result = _Joined([group for group, _, _ in done], members).of([result for _, _, result in done])
+        if members.has_hooks() and any(x.requires_grad for own in _lists_in(result) for x in own):
+            raise Diverged("what a hook keeps may lead to members whose items of a list are left out of the loss")
     except BaseException as error:
         for _, attempt, _ in reversed(done):
             attempt.abandon(error)
         raise
-    if not members.has_hooks():  # What a hook keeps may lead to members whose results are not used.
-        _count_used_members(result, [(group, attempt.binding.stacks) for group, attempt, _ in done])
+    _count_used_members(result, [(group, attempt.binding.stacks) for group, attempt, _ in done])
     with ExitStack() as keeping:
         for _, attempt, _ in done:
             keeping.callback(attempt.keep)
@@ -97,10 +98,13 @@ def _attempt(members: Members, group: Group, find: Finder, args: Any, kwargs: An
     return attempt, result
 
 
+def _lists_in(result: Any) -> list[PerMember]:
+    return [x for x in stacked_in(result)[0] if isinstance(x, PerMember) and isinstance(x[0], Tensor)]
+
+
 def _count_used_members(result: Any, groups: list[tuple[Group, list[Tensor]]]) -> None:
     """A member whose item of a list is left out of the loss has no gradient, as in the loop. Tell its group's rows."""
-    found = stacked_in(result)[0]
-    lists = [x for x in found if isinstance(x, PerMember) and isinstance(x[0], Tensor)]
+    found, lists = stacked_in(result)[0], _lists_in(result)
     for group, stacks in groups if lists else ():
         nodes = [stack.grad_fn for stack in stacks if absence.counts_members(stack)]
         uses = [(x.stack, range(len(group))) for x in found if type(x) is Stacked]
