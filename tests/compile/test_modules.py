@@ -284,3 +284,9 @@ def test_a_call_inside_a_checkpoint_runs_eagerly():
     with slow_path_warnings() as caught:
         assert run_twins(dropping(), lambda model, x: once(partial(checkpoint, model, use_reentrant=False), x)) == 0
     assert len(caught) == 1 and "Put the checkpoint, or the hooks, inside" in str(caught[0].message)
+
+
+def test_a_result_may_be_written_while_another_models_result_has_a_hook():
+    held = abreast.DataParallel(nn.Linear(4, 4), ["cpu"] * 2)(torch.randn(4, 4))
+    held.register_hook(lambda grad: None)
+    assert run_twins(MODELS["Ensemble"](), twice) == USES[twice]

@@ -329,3 +329,10 @@ def test_an_error_is_the_eager_one_and_the_step_goes_on_working():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_result_that_is_held_from_another_model_is_no_obstacle():
+    other = Model(lambda self, x: (self.f(x), self.g.weight, self.g.bias), f=nn.Linear(4, 4), g=nn.Linear(4, 4))
+    held = DataParallel(other, sim(2), shard=True)(torch.randn(4, 4))
+    assert Twins().train()
+    del held

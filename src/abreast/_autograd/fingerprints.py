@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -233,11 +233,13 @@ def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
     watches = [watch for watch in _watches.copy().values() if not (is_nested and watch.is_from_backward)]
     due: dict[Fingerprint, Watch] = {}
     comparisons: list[Callable[[], list[Fingerprint]]] = []
+    # The watches may be of calls that have nothing to do with a step that abreast.compile is looking at.
+    unrecorded: Any = _torch.no_dispatch_modes if _torch.is_watched() else nullcontext
     lock = threading.Lock()  # Roots on several devices start on several threads.
 
     def begin(_: Any) -> None:
         """The engine tells which nodes it will run only from inside the pass, so this is a hook on the roots."""
-        with lock, _torch.no_interception():
+        with lock, _torch.no_interception(), unrecorded():
             if comparisons:
                 return
             for watch in _in_running_pass(watches, request, is_nested=is_nested):
@@ -252,7 +254,8 @@ def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
             for node in graph.nodes_of(request.roots):
                 hooks.enter_context(node.register_prehook(begin))
         grads = run(request)
-    for finish in comparisons:
-        for values in finish():
-            due[values].on_change(request)
+    with unrecorded():
+        for finish in comparisons:
+            for values in finish():
+                due[values].on_change(request)
     return grads

@@ -87,4 +87,7 @@ def extract(
     graph.output(tuple(map(copy_of, outputs)))
     graph.erase_node(first)
     graph.eliminate_dead_code(_must_run)
-    return GraphModule(torch.nn.Module(), graph), inputs
+    unused = [key for key in inputs if not copies[key].users]  # A backward pass must not save what it does not read.
+    for key in unused:
+        graph.erase_node(copies.pop(key))
+    return GraphModule(torch.nn.Module(), graph), [key for key in inputs if key in copies]

@@ -147,7 +147,8 @@ on_parameter_registration = Patch(
 )
 before_optimizer_step = Patch(
     "the global hooks of `Optimizer.step`",
-    "an optimizer's state follows a weight that has moved, and a step that mixes an ensemble's members is reported",
+    "an optimizer's state follows a weight that has moved, a step that mixes an ensemble's members is reported, and "
+    "`abreast.compile` records a step",
     register_optimizer_step_pre_hook,
     self_tests.optimizer_step,
 )
