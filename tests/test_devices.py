@@ -47,7 +47,7 @@ def test_a_link_that_delivers_zeros_is_avoided(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "to", lossy)
     module, x = nn.Linear(3, 2), torch.randn(5, 3)
-    expected = module(x)
+    expected = module(x).detach()  # Its graph would tie the weights to the CPU.
     with pytest.warns(RuntimeWarning, match="between sim:0 and sim:1 arrive damaged"):
         y = abreast.DataParallel(module, [0, 1])(x)
     with simdevices.record() as trace:

@@ -75,7 +75,7 @@ def compiled_work(monkeypatch, model, slots, rows):
     return sizes
 
 
-@pytest.mark.parametrize("dropout", [0, 0.5])
+@pytest.mark.parametrize("dropout", [pytest.param(0, marks=pytest.mark.sweep), 0.5])
 def test_one_pieces_work_is_compiled_once_for_each_size_of_piece(dropout, monkeypatch):
     blocks = [layer for _ in range(2) for layer in (nn.LayerNorm(4), nn.Dropout(dropout), *[nn.Softsign()] * 4)]
     model = nn.Sequential(nn.Linear(4, 4), *blocks, mlp(4, 2))

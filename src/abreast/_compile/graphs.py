@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from abreast import _torch
-from abreast._ops.op import Op
+from abreast._ops.op import Op, updates_statistics
 
 _aten = torch.ops.aten
 _FACTORIES = {
@@ -47,8 +47,8 @@ def _must_run(node: Node) -> bool:
     func: Any = node.target
     if node.op != "call_function" or func is operator.getitem:
         return node.op != "call_function"
-    is_check = not _torch.schemas_of(func)[0].returns
-    return is_check or func.namespace != "aten" or Op(func, (), {}).has_effects() or node.is_impure()
+    is_check, is_random = not _torch.schemas_of(func)[0].returns, torch.Tag.nondeterministic_seeded in func.tags
+    return is_check or func.namespace != "aten" or updates_statistics(func) or is_random or node.is_impure()
 
 
 def extract(
