@@ -48,9 +48,12 @@ def test_a_replay_overwrites_its_pool():
 @pytest.mark.parametrize("wait", [torch.Tensor.item, torch.Tensor.cpu, torch.nonzero, lambda x: x[x > 0]])
 def test_waiting_spoils_the_capture(wait):
     x = torch.ones(1, device="sim")
-    with simdevices.current_stream():
+    before = simdevices.current_stream()
+    try:
         with pytest.raises(RuntimeError, match="previous error during capture"):
             captured(lambda: wait(x))
         assert simgraphs.stuck and simdevices.current_stream().stream_id != 0
         captured(x.zero_)
+    finally:
+        simdevices.set_stream(before)  # A failed capture leaves its stream current.
     assert not simgraphs.stuck
