@@ -23,7 +23,7 @@ from abreast._members.attempts import Attempt, Finder
 from abreast._members.distributions import has_member_axis
 from abreast._members.members import Members
 from abreast._members.objects import Merger, PerMember, stacked_in
-from abreast._members.results import fused_result, refuse_gradient
+from abreast._members.results import refuse_gradient
 from abreast._stacked import absence
 from abreast._stacked.constants import constant
 from abreast._stacked.tensor import Diverged, Stacked, stack_of, wrap
@@ -45,7 +45,7 @@ def _parted(group: Group, keys: Sequence[Hashable]) -> list[Group]:
 
 
 def grouped(members: Members, find: Finder, args: Any, kwargs: Any, keys: Sequence[Hashable]) -> tuple[Any, int]:
-    """The result and the number of groups. Members with equal `keys` start in one group, which may part again.
+    """The result, with stacked tensors, and the number of groups. Members with equal `keys` start in one group.
 
     If this raises `Diverged`, it has been undone.
     """
@@ -63,18 +63,18 @@ def grouped(members: Members, find: Finder, args: Any, kwargs: Any, keys: Sequen
                 if len(parts := _parted(group, error.keys)) < 2:
                     raise
                 waiting[:0] = parts
-        result = _Joined([group for group, _, _ in done], members).of([result for _, _, result in done])
+        result = Joined([group for group, _, _ in done], members).of([result for _, _, result in done])
         if members.has_hooks() and any(x.requires_grad for own in _lists_in(result) for x in own):
             raise Diverged("what a hook keeps may lead to members whose items of a list are left out of the loss")
     except BaseException as error:
         for _, attempt, _ in reversed(done):
             attempt.abandon(error)
         raise
-    _count_used_members(result, [(group, attempt.binding.stacks) for group, attempt, _ in done])
+    count_used_members(result, [(group, attempt.binding.stacks) for group, attempt, _ in done])
     with ExitStack() as keeping:
         for _, attempt, _ in done:
             keeping.callback(attempt.keep)
-    return fused_result(result, members.count, ()), len(done)
+    return result, len(done)
 
 
 def _attempt(members: Members, group: Group, find: Finder, args: Any, kwargs: Any) -> tuple[Attempt, Any]:
@@ -102,7 +102,7 @@ def _lists_in(result: Any) -> list[PerMember]:
     return [x for x in stacked_in(result)[0] if isinstance(x, PerMember) and isinstance(x[0], Tensor)]
 
 
-def _count_used_members(result: Any, groups: list[tuple[Group, list[Tensor]]]) -> None:
+def count_used_members(result: Any, groups: list[tuple[Group, list[Tensor]]]) -> None:
     """A member whose item of a list is left out of the loss has no gradient, as in the loop. Tell its group's rows."""
     found, lists = stacked_in(result)[0], _lists_in(result)
     for group, stacks in groups if lists else ():
@@ -147,7 +147,7 @@ class _Picked(TreeMap):
         return new
 
 
-class _Joined(Merger):
+class Joined(Merger):
     """Makes what one fused call would have returned from each group's result."""
 
     def __init__(self, groups: list[Group], members: Members) -> None:

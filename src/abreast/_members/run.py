@@ -42,7 +42,7 @@ def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool,
                 if has_run:
                     how = "in groups, which is faster than member by member but slower than all at once"
                     warn_once(f"This call runs {how}, because {reason}. {_UNDONE}", where)
-                return result
+                return fused_result(result, members.count, ())
         note_fallback("the whole call", f"ran member by member, because {reason}", where)
         warn_once(f"This call runs member by member, because {reason}. {_UNDONE} {advice}", where)
     if exporting:
