@@ -16,11 +16,12 @@ from abreast._dispatch.shell import Shell, memory_id, version_of
 from abreast._members.objects import MemberMap, Merger, PerMember
 from abreast._stacked import absence
 from abreast._stacked.overlaps import overlap
-from abreast._stacked.rows import stack_kept, standing_for, unbind, unbind_parameter
+from abreast._stacked.rows import gradients_of, stack_kept, standing_for, unbind, unbind_parameter
 from abreast._stacked.shared import is_ordinary
 from abreast._stacked.tensor import Stacked, cannot_resize, marks_of
 from abreast._state.objects import ObjectMap
 from abreast._state.variables import Missing
+from abreast._torch.versions import versions
 
 _form = attrgetter("shape", "dtype", "requires_grad")
 
@@ -37,18 +38,19 @@ class _Rows:
         self.memories = (
             [row.data for row in rows] if copied and not is_state and not _torch.in_func_transform() else rows
         )
-        self.forms = _forms(rows) if is_parameter else []
+        self.forms = _forms(rows, alike=True) if is_parameter else []
         has_gradient = is_parameter and tensor.stack.is_leaf and tensor.stack.grad is not None
         self.grads = [row.grad for row in rows] if has_gradient else [None] * len(rows)
 
 
 def _versions(rows: list[Tensor]) -> list[int]:
-    return list(map(version_of if isinstance(rows[0], Shell) else _torch.version, rows))
+    return list(map(version_of, rows)) if isinstance(rows[0], Shell) else versions(rows)
 
 
-def _forms(rows: list[Tensor]) -> list[Any]:
+def _forms(rows: list[Tensor], *, alike: bool = False) -> list[Any]:
     """All that a member can change in its row of a parameter, other than its values and its gradient."""
-    return [*map(_form, rows), *map(Tensor.data_ptr, rows), any(map(vars, rows))]
+    forms = [_form(rows[0])] * len(rows) if alike else map(_form, rows)
+    return [*forms, *map(Tensor.data_ptr, rows), any(map(vars, rows[:1] if alike else rows))]
 
 
 class Slices:
@@ -86,7 +88,8 @@ class Slices:
 
     def argument_rows(self, tensor: Stacked) -> list[Tensor]:
         """What they give for an argument."""
-        return self._rows_of(tensor, False)
+        known = self._rows.get((id(tensor.stack), False))  # Each turn asks again.
+        return known.rows if known and known.tensor is tensor else self._rows_of(tensor, False)
 
     def _row(self, index: int, is_state: bool, value: Any) -> Any:
         return self._rows_of(value, is_state)[index] if type(value) is Stacked else value
@@ -242,7 +245,7 @@ def _write_parameter(given: _Rows) -> bool:
 
 
 def _write_gradients(stack: Tensor, rows: Sequence[Tensor], before: Sequence[Tensor | None]) -> None:
-    present = [index for index, row in enumerate(rows) if row.grad is not None]
+    present = [index for index, grad in enumerate(gradients_of(rows)) if grad is not None]
     if not present:
         stack.grad = None
     elif any(row.grad is not grad for row, grad in zip(rows, before, strict=True)):

@@ -14,8 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from abreast import _torch
 from abreast._autograd.originals import stands_for
 from abreast._dispatch.shell import Shell
+from abreast._dispatch.stack import thread
 from abreast._stacked import absence
 from abreast._stacked.rules.embeddings import warn_of_dense_gradient
+from abreast._torch.direct_apply import direct_apply
 
 #: For each result of `stack_kept` that has a history, the members' own tensors.
 made_from = WeakIdKeyDictionary()
@@ -30,28 +32,40 @@ class _Unbind(torch.autograd.Function):
         # An entrance lives, and so is shared with later calls, for as long as a node holds it.
         ctx.entrance = stack if absence.counts_members(stack) else None
         ctx.shape, ctx.parameters = stack.shape[1:], parameters
-        return tuple(row.data for row in stack.unbind())
+        return tuple([row.data for row in stack.unbind()])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
-        if any(grad is not None and grad.is_sparse for grad in grads):
-            warn_of_dense_gradient()
-        given = {index: grad.to_dense() for index, grad in enumerate(grads) if grad is not None}
+        given = {index: grad for index, grad in enumerate(grads) if grad is not None}
         if not given:
             return None, None
+        if (layouts := {grad.layout for grad in given.values()}) != {torch.strided}:
+            if torch.sparse_coo in layouts:
+                warn_of_dense_gradient()
+            given = {index: grad.to_dense() for index, grad in given.items()}
         for index, grad in given.items() if ctx.parameters and not _torch.backward_has_inputs() else ():
             if (row := ctx.parameters[index]()) is not None:
                 row.grad = grad.clone() if row.grad is None else row.grad + grad
         absence.reached(ctx.entrance, given)
+        if len(given) == len(grads):
+            return torch.stack(list(given.values())).add_(0.0), None  # `absence.unmarked`, for all at once.
         like = next(iter(given.values()))
         absent = torch.full((), absence.ABSENT, dtype=like.dtype, device=like.device).expand(ctx.shape)
         return torch.stack([absence.unmarked(given[i]) if i in given else absent for i in range(len(grads))]), None
 
 
+_unbind_directly = direct_apply(_Unbind)
+
+
+def _unbound(stack: Tensor, parameters: list[weakref.ref[Row]]) -> tuple[Any, ...]:
+    is_plain = type(stack) is nn.Parameter and not thread.stack and _torch.is_eager()
+    return (_unbind_directly if is_plain else _Unbind.apply)(absence.entrance(stack), parameters)
+
+
 def unbind(stack: Tensor) -> list[Tensor]:
     """`stack.unbind()`, but each row counts its own writes, so one member's does not spoil what another has saved."""
     if stack.requires_grad:
-        return list(_Unbind.apply(absence.entrance(stack), []))
+        return list(_unbound(stack, []))
     return [row.data for row in stack.unbind()]
 
 
@@ -65,7 +79,7 @@ def unbind_parameter(stack: Tensor) -> list[Tensor]:
     if not stack.requires_grad:
         return [Row(row.data, False) for row in stack.unbind()]
     references: list[weakref.ref[Row]] = []
-    rows = _Unbind.apply(absence.entrance(stack), references)
+    rows = _unbound(stack, references)
     for row in rows:
         row.__class__ = Row
     references += map(weakref.ref, rows)
@@ -99,6 +113,13 @@ class Row(nn.Parameter):
         return self
 
     requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type, attr-defined]
+
+
+def gradients_of(rows: Sequence[Tensor]) -> list[Tensor | None]:
+    """The `.grad` of each. Usually no `Row` has one, which is quicker to see than to ask each."""
+    if not _with_gradient and all(type(row) is Row and not row.retains_grad for row in rows):
+        return [None] * len(rows)
+    return [row.grad for row in rows]
 
 
 def _refuse_gradient(grad: Tensor) -> None:

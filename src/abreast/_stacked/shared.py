@@ -12,9 +12,10 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._autograd.copies import recording
-from abreast._dispatch.shell import Shell, StandIn, memory_id
+from abreast._dispatch.shell import Shell, StandIn, memory_ids
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
+from abreast._ops.signatures import name_of
 from abreast._stacked.overlaps import overlap
 from abreast._stacked.tensor import Stacked, wrap
 
@@ -28,15 +29,33 @@ class _View(NamedTuple):
     grad_enabled: bool
 
 
+class _Made(weakref.ref[Tensor]):
+    """A tensor of the call's, with its id, and how it was made if it is a view."""
+
+    __slots__ = ("key", "view")
+    key: int
+    view: _View | None
+
+
+# These may return a tensor that was there before the call.
+_MAY_GIVE_OLD = frozenset({"grad", "_base", "as_tensor", "asarray"})
+
+
 class SharedTensors:
     """Knows which plain tensors belong to the call, and which are views of which."""
 
     def __init__(self, count: int) -> None:
         self.count = count
-        # By id. The weak reference tells a living tensor from one that had the same id.
-        self._made: dict[int, tuple[weakref.ref[Tensor], _View | None]] = {}
-        self._borrowed: set[int] = set()
+        # By id. A tensor is forgotten as it dies, since another may then get its id.
+        self._made = made = dict[int, _Made]()
+        self._borrowed = borrowed = set[int]()
         self._arguments: list[weakref.ref[Tensor]] = []
+
+        def forget(entry: _Made) -> None:
+            made.pop(entry.key, None)
+            borrowed.discard(entry.key)
+
+        self._forget = forget
 
     def borrow(self, tensor: Tensor) -> Tensor:
         """The call's own handle on a shared argument, which it must copy before it writes."""
@@ -54,34 +73,31 @@ class SharedTensors:
         self._add(tensor, None)
 
     def _add(self, tensor: Tensor, view: _View | None) -> None:
-        key, made, borrowed = id(tensor), self._made, self._borrowed
-
-        def forget(_: Any) -> None:
-            made.pop(key, None)
-            borrowed.discard(key)
-
-        made[key] = weakref.ref(tensor, forget), view
+        entry = self._made[id(tensor)] = _Made(tensor, self._forget)
+        entry.key, entry.view = id(tensor), view
 
     def note(self, op: Op, result: Any) -> None:
         """Record the results of an operation on plain tensors."""
         operands = None
-        for index, tensor in enumerate(tensors_in(result)):
-            if id(tensor) in self._made or not is_ordinary(tensor):
+        for index, tensor in enumerate((result,) if type(result) is Tensor else tensors_in(result)):
+            if id(tensor) in self._made or not (type(tensor) is Tensor or is_ordinary(tensor)):
                 continue
             operands = op.tensors() if operands is None else operands
-            if op.name in ("grad", "_base", "as_tensor", "asarray") or any(tensor is x for x in operands):
-                continue  # It may have been there before the call.
-            memory = memory_id(tensor)
-            parent = next((x for x in operands if memory_id(x) == memory), None)
-            made_by = Op(op.func, op.args, op.kwargs)  # Without its transform, which would make a cycle.
-            self._add(tensor, None if parent is None else _View(parent, made_by, index, torch.is_grad_enabled()))
+            if id(tensor) in map(id, operands) or name_of(op.func) in _MAY_GIVE_OLD:
+                continue
+            memory, *memories = memory_ids([tensor, *operands])
+            if memory in memories:
+                made_by = Op(op.func, op.args, op.kwargs)  # Without its transform, which would make a cycle.
+                self._add(tensor, _View(operands[memories.index(memory)], made_by, index, torch.is_grad_enabled()))
+            else:
+                self._add(tensor, None)
 
     def root(self, tensor: Tensor) -> Tensor | None:
         """The tensor that `tensor` is, or is a view of. None if the call neither made it nor was given it."""
         while (entry := self._made.get(id(tensor))) is not None:
-            if entry[1] is None:
+            if entry.view is None:
                 return tensor
-            tensor = entry[1].parent
+            tensor = entry.view.parent
         return None
 
     def give_up(self, tensor: Tensor) -> None:
@@ -101,8 +117,8 @@ class SharedTensors:
         """Give each member its own copy. `root` and all its views turn into stacked tensors, wherever they are held."""
         family = [
             (tensor, view)
-            for reference, view in list(self._made.values())
-            if view is not None and (tensor := reference()) is not None and self.root(tensor) is root
+            for entry in list(self._made.values())
+            if (view := entry.view) is not None and (tensor := entry()) is not None and self.root(tensor) is root
         ]
         with recording():
             stack = own_copies(root, self.count)

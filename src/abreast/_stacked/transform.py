@@ -39,6 +39,7 @@ _NEEDS_THE_TENSOR = _WATCHES_GRADIENT | {"data="}
 # Views that were taken before these keep the old shape, so they cannot be made again later.
 RESHAPES = frozenset("unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_ resize_ set_ data= detach_".split())
 _EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
+_NEEDS_A_LOOK = _WATCHES_GRADIENT | _EXPORTS | {"backward", "grad"}
 _WRITES_TO_COPY = "a member writes to a tensor or its view, such as conv(x).flatten(1), and the fused view is a copy"
 
 
@@ -139,26 +140,27 @@ class MembersTransform(BoundTransform):
             return self.shelled(op)  # `torch.as_tensor` and its kin do not report their argument's type.
         if self.binding.watched:
             self.check_watched(op)
-        if op.name in _EXPORTS:
-            self.shared.give_up(op.args[0])
-        if op.name == "backward" or (op.name == "grad" and (self.ran_backward or hasattr(op.func, "__code__"))):
-            raise self.diverged("a gradient is taken of a tensor that all members share")
         if self._stale:
             self.check_fresh(op.tensors())
-        random, written = op.is_random(), op.written()
-        if written or op.name in _WATCHES_GRADIENT:
-            if self._before_plain_write(op, written or [op.args[0]], random):
-                return self.shelled(op)
-        elif random:
-            with self.drawing(op):
-                return draw(op, self.count)
+        if (name := name_of(op.func)) in _NEEDS_A_LOOK or op.has_effects():
+            if name in _EXPORTS:
+                self.shared.give_up(op.args[0])
+            if name == "backward" or (name == "grad" and (self.ran_backward or hasattr(op.func, "__code__"))):
+                raise self.diverged("a gradient is taken of a tensor that all members share")
+            random, written = op.is_random(), op.written()
+            if written or name in _WATCHES_GRADIENT:
+                if self._before_plain_write(op, written or [op.args[0]], random):
+                    return self.shelled(op)
+            elif random:
+                with self.drawing(op):
+                    return draw(op, self.count)
         try:
-            result = op.run()
+            result = op.func(*op.args, **op.kwargs)
         except REFUSALS:
             if Stacked in map(type, op.tensors()):
                 raise self.diverged(f"{op.name} takes a member's tensor in a way that cannot be intercepted") from None
             raise
-        if isinstance(result, (Tensor, tuple, list)):
+        if type(result) not in ATOMS and isinstance(result, (Tensor, tuple, list)):
             self.shared.note(op, result)
             if op.kwargs.get("requires_grad") and is_ordinary(result):
                 self._own(result, op)
