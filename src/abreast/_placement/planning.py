@@ -35,6 +35,9 @@ class PlanOptions:
     optimizer: MakeOptimizer | None
     recompute: bool
     headroom: float
+    #: Here None leaves the number to the planner.
+    replicas: int | None = 1
+    microbatches: int | None = 1
 
     def __post_init__(self) -> None:
         if self.optimizer is not None and not callable(self.optimizer):

@@ -4,18 +4,68 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from abreast._devices import Device
+from abreast._devices import CPU, Device, as_devices
 from abreast._placement.measure.optimizers import MakeOptimizer
+from abreast._placement.plan.layout import checked_layout, is_count
 from abreast._placement.plan.plan import Plan
 from abreast._placement.plan.sizes import Memory, given_budgets
 from abreast._placement.planning import PlanOptions, plan_call
 from abreast._wrappers.base import unwrap
 from abreast._wrappers.multi_device import MultiDeviceWrapper
+
+
+def plan_options(
+    devices: Iterable[Device] | None,
+    memory: Memory | None,
+    *,
+    present: bool,
+    optimizer: MakeOptimizer | None,
+    recompute: bool,
+    headroom: float,
+    replicas: int | Literal["auto"] = 1,
+    microbatches: int | None = 1,
+) -> PlanOptions:
+    """The user's options, checked. If `microbatches` is None, `replicas="auto"` chooses it, and otherwise it is 1."""
+    if not (is_auto := isinstance(replicas, str) and replicas == "auto") and not is_count(replicas):
+        raise ValueError(f"replicas is a whole number from 1 up, or 'auto', but got {replicas!r}.")
+    if microbatches is not None and not is_count(microbatches):
+        raise ValueError(f"microbatches is a whole number from 1 up, but got {microbatches!r}.")
+    listed = None if devices is None else as_devices(devices, present=present)
+    budgets = given_budgets(listed, memory, present=present)
+    count = None if is_auto else int(replicas)
+    if count is not None and count > len(listed or budgets) and list(budgets) != [CPU]:
+        raise ValueError(
+            f"replicas={count} needs {count} devices or more, but there are only {list(map(str, listed or budgets))}. "
+            "Pass fewer replicas or more devices; a device may be repeated."
+        )
+    return PlanOptions(budgets, optimizer, recompute, headroom, count, microbatches or (None if is_auto else 1))
+
+
+def replicated(plan: Plan, replicas: int, devices: Iterable[torch.device]) -> Plan:
+    """`plan` with so many replicas, of which the new ones are on those of `devices` that it does not use."""
+    if plan.replicas == replicas:
+        return plan
+    if plan.replicas > 1:
+        raise ValueError(f"The plan has {plan.replicas} replicas, but replicas={replicas}. Pass only the plan.")
+    stages, free = plan.devices, list(devices)
+    for device in stages:
+        if device in free:
+            free.remove(device)
+    # Replicas share the CPU, as there is only one.
+    wanted = [device for _ in range(replicas - 1) for device in stages if device != CPU]
+    spare = [device for device in free if device != CPU]
+    if len(spare) < len(wanted):
+        raise ValueError(
+            f"replicas={replicas} needs {len(wanted)} devices besides the plan's {list(map(str, stages))}, but there "
+            f"are only {list(map(str, spare))}. Pass fewer replicas, or more devices."
+        )
+    rows = [stages, *([CPU if device == CPU else spare.pop(0) for device in stages] for _ in range(replicas - 1))]
+    return Plan._of(checked_layout(plan.placement, plan.recompute, rows, plan.microbatches, plan.cuts, stages))
 
 
 def plan(
@@ -64,7 +114,7 @@ def plan(
         )
     if not callable(operator.attrgetter(method)(module)):
         raise TypeError(f"{method!r} is not a method of {type(module).__name__}. Name the one that a step calls.")
-    options = PlanOptions(given_budgets(devices, memory, present=False), optimizer, recompute, headroom)
+    options = plan_options(devices, memory, present=False, optimizer=optimizer, recompute=recompute, headroom=headroom)
     owner, dot, name = method.rpartition(".")
     method = f"{owner}{dot}__call__" if name == "forward" else method
     return plan_call(module, method, (tuple(args), dict(kwargs or {})), options).plan

@@ -83,7 +83,7 @@ def test_an_edited_plan_keeps_its_order_and_loses_its_estimate():
         ("[]", "the file must be an object"),
         ("plan.json", r"Path\('plan.json'\).read_bytes"),
         ('{"encoder": 0}', r"Plan\(json.loads"),
-        (TEXT.replace('"version": 1', '"version": 2'), "has version 2.*Upgrade"),
+        (TEXT.replace('"version": 1', '"version": 3'), "has version 3.*Upgrade"),
         (TEXT.replace('"version": 1', '"version": true'), "version must be a whole number"),
         (TEXT.replace('"placement"', '"placment"'), r"lacks \['placement'\] and has the unknown fields \['placment'\]"),
         (TEXT.replace('"decoder.0"', '"decoder.1"'), r"gives \['decoder.1'\] more than once"),

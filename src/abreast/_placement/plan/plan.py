@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import html
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from abreast._devices import Device, as_device
-from abreast._placement.plan import planfile
-from abreast._placement.plan.planfile import Estimate
-from abreast._placement.plan.sizes import format_size
-
-_BAR = 20
+from abreast._placement.plan import planfile, table
+from abreast._placement.plan.estimate import Estimate, Timing
+from abreast._placement.plan.layout import Layout, checked_layout
 
 
 class ByDevice(dict[str, int]):
@@ -39,53 +36,71 @@ class Plan:
             A name covers all below it, the longest name wins, and `""` is the whole model. List the names in the order
             in which they run.
         recompute: Names of modules that keep only their inputs for backward, and compute the rest again.
+        replica_devices: A list of devices for each copy of the stages, as in `[[0, 1], [2, 3]]`. The first list has
+            the devices of `placement`, and each other has the devices that stand for those.
+        microbatches: Into how many parts each replica cuts its rows.
+        cuts: Maps the name of a weight to the devices that hold equal parts of its first axis, as in
+            `{"head.weight": [0, 1]}`. A device that is listed twice holds two parts. Replicas share a cut weight.
     """
 
-    def __init__(self, placement: Mapping[str, Device], *, recompute: Iterable[str] = ()) -> None:
-        if not isinstance(placement, Mapping):
-            raise TypeError(
-                f"A plan maps names to devices, as in {{'encoder': 0, 'head': 'cpu'}}, but got {placement!r}. "
-                "For a saved plan, use Plan.from_json(text)."
-            )
-        if not placement:
-            raise ValueError("The plan is empty. Name at least one module, or {'': device} for the whole model.")
-        if isinstance(recompute, str) or not isinstance(recompute, Iterable):
-            raise TypeError(f"A plan's recompute is a list of module names, but got {recompute!r}.")
-        self._recompute = tuple(dict.fromkeys(recompute))
-        if wrong := [name for name in (*placement, *self._recompute) if not isinstance(name, str)]:
-            raise TypeError(f"A plan's names are strings, as named_modules() gives them, but got {wrong}.")
-        self._placement: dict[str, torch.device] = {}
-        for name, device in placement.items():
-            try:
-                self._placement[name] = as_device(device, present=False)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"The plan's entry for {name!r} is wrong. {error}") from None
-            if self._placement[name].type == "meta":
-                raise ValueError(f"The plan puts {name!r} on 'meta', where nothing can run. Name a real device.")
-        self._devices = list(dict.fromkeys(self._placement.values()))
+    def __init__(
+        self,
+        placement: Mapping[str, Device],
+        *,
+        recompute: Iterable[str] = (),
+        replica_devices: Iterable[Iterable[Device]] = (),
+        microbatches: int = 1,
+        cuts: Mapping[str, Iterable[Device]] | None = None,
+    ) -> None:
+        self._layout = checked_layout(placement, recompute, replica_devices, microbatches, cuts)
         self._estimate: Estimate | None = None
+        self._timing: Timing | None = None
 
     @classmethod
-    def _of(cls, placement: Mapping[str, Device], recompute: list[str], order: list[Any], estimate: Any) -> Plan:
-        plan = cls(placement, recompute=recompute)
-        plan._devices.sort(key=[*order, *plan._devices].index)
-        plan._estimate = estimate
+    def _of(cls, layout: Layout, estimate: Estimate | None = None, timing: Timing | None = None) -> Plan:
+        plan = cls.__new__(cls)
+        plan._layout, plan._estimate, plan._timing = layout, estimate, timing
         return plan
 
     @property
     def placement(self) -> Mapping[str, torch.device]:
         """The device of each name. To edit it, make a new plan: `Plan({**plan.placement, "head": "cpu"})`."""
-        return MappingProxyType(self._placement)
+        return MappingProxyType(self._layout.placement)
 
     @property
     def recompute(self) -> tuple[str, ...]:
         """The modules that are computed again in backward."""
-        return self._recompute
+        return self._layout.recompute
 
     @property
     def devices(self) -> list[torch.device]:
-        """The devices that hold part of the model, in the order in which it reaches them."""
-        return list(self._devices)
+        """The devices of the first replica's stages, in the order in which the model reaches them."""
+        return list(self._layout.stages)
+
+    @property
+    def replica_devices(self) -> list[list[torch.device]]:
+        """For each replica, the device of each stage. The first list is `devices`."""
+        return list(map(list, self._layout.replica_devices))
+
+    @property
+    def replicas(self) -> int:
+        """How many copies of the stages there are."""
+        return len(self._layout.replica_devices)
+
+    @property
+    def microbatches(self) -> int:
+        """Into how many parts each replica cuts its rows."""
+        return self._layout.microbatches
+
+    @property
+    def cuts(self) -> Mapping[str, tuple[torch.device, ...]]:
+        """For each weight that is cut, the device of each equal part of its first axis."""
+        return MappingProxyType(self._layout.cuts)
+
+    @property
+    def all_devices(self) -> list[torch.device]:
+        """Every device that the plan uses: for a stage, for a replica of one, or for a part of a cut weight."""
+        return list(dict.fromkeys(itertools.chain(*self._layout.replica_devices, *self.cuts.values())))
 
     @property
     def peak_bytes(self) -> Mapping[Any, int]:
@@ -93,9 +108,14 @@ class Plan:
         loads = self._estimate.loads if self._estimate else {}
         return ByDevice({device: load.peak_bytes for device, load in loads.items()})
 
+    @property
+    def speed_up(self) -> float | None:
+        """The predicted speed over that of one device with room for the whole step. None if none was predicted."""
+        return None if self._timing is None else self._timing.one_device_ns / max(self._timing.step_ns, 1)
+
     def to_json(self) -> str:
         """The plan as JSON text, which every later version of abreast reads."""
-        return planfile.write(self._placement, self._recompute, self._devices, self._estimate)
+        return planfile.write(self._layout, self._estimate, self._timing)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Plan:
@@ -106,57 +126,14 @@ class Plan:
         return Plan.from_json, (self.to_json(),)  # The JSON stays readable if this class changes.
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and vars(self) == vars(other)
+        # The timing is left out, because version 1 of the file has no place for it.
+        return isinstance(other, Plan) and (self._layout, self._estimate) == (other._layout, other._estimate)
 
     def __hash__(self) -> int:
-        return hash(frozenset(self._placement.items()))
-
-    # The table
-
-    def _title(self) -> str:
-        return "Plan, written by hand" if self._estimate is None else f"Plan for {self._estimate.made_for}"
-
-    def _names_on(self, device: str) -> list[str]:
-        return [name or "(all)" for name, its in self._placement.items() if str(its) == device]
-
-    def _rows(self) -> Iterator[tuple[str, float, str, str, str]]:
-        """For each device of the estimate: its name, how full it gets, its peak, its weights and its share of FLOPs."""
-        loads = self._estimate.loads if self._estimate else {}
-        flops = sum(load.flops for load in loads.values()) or 1
-        for device, load in loads.items():
-            peak = f"{format_size(load.peak_bytes)} of {format_size(load.budget_bytes)}"
-            full = min(load.peak_bytes / max(load.budget_bytes, 1), 1)
-            yield device, full, peak, format_size(load.weight_bytes), f"{load.flops / flops:.0%}"
+        return hash(frozenset(self.placement.items()))
 
     def __repr__(self) -> str:
-        lines = [self._title()]
-        if self._estimate is None:
-            lines += [f"{device!s:<8}{', '.join(self._names_on(str(device)))}" for device in self.devices]
-        else:
-            lines.append(f"{'device':<8}{'memory':<{_BAR + 2}}{'peak':>20}{'weights':>10}{'FLOPs':>7}  holds")
-            for device, full, peak, weights, share in self._rows():
-                names = self._names_on(device) or ["(nothing)"]
-                holds = ", ".join(names) if len(names) < 3 else f"{names[0]} ... {names[-1]}"
-                lines.append(
-                    f"{device:<8}[{'#' * round(full * _BAR):.<{_BAR}}]{peak:>20}{weights:>10}{share:>7}  {holds}"
-                )
-        if self._recompute:
-            lines += textwrap.wrap(f"Recomputed: {', '.join(self._recompute)}", 110, subsequent_indent="  ")
-        return "\n".join(lines)
+        return table.as_text(self._layout, self.all_devices, self._estimate, self._timing)
 
     def _repr_html_(self) -> str:
-        def row(tag: str, cells: Iterable[str]) -> str:
-            return "<tr>" + "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in cells) + "</tr>"
-
-        def holds(device: str) -> str:
-            return html.escape(", ".join(self._names_on(device)))
-
-        if self._estimate is None:
-            rows = [row("th", ["device", "holds"]), *(row("td", [str(d), holds(str(d))]) for d in self.devices)]
-        else:
-            rows = [row("th", ["device", "memory", "peak", "weights", "FLOPs", "holds"])]
-            for device, full, *figures in self._rows():
-                bar = f'<progress value="{full:.3f}" max="1"></progress>'
-                rows.append(row("td", [device, bar, *figures, holds(device)]))
-        recomputed = f"<p>Recomputed: {html.escape(', '.join(self._recompute))}</p>" if self._recompute else ""
-        return f"<table><caption>{html.escape(self._title())}</caption>{''.join(rows)}</table>{recomputed}"
+        return table.as_html(self._layout, self.all_devices, self._estimate, self._timing)

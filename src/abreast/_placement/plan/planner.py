@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from abreast._placement.plan.estimate import Estimate, Load
+from abreast._placement.plan.layout import checked_layout
 from abreast._placement.plan.peaks import Peaks, traffic
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.planfile import Estimate, Load
 from abreast._placement.plan.profile import Profile
 from abreast._placement.plan.recompute import candidate_lists, parents, with_recomputation
 from abreast._placement.plan.stages import Fits, can_fit, partition
@@ -125,4 +126,6 @@ def make_plan(profile: Profile, machine: Machine, recompute: bool) -> Plan | Non
         )
     used = [device for device, stage in stages.items() if stage]
     placement = {"": used[0]} if len(used) == 1 else _shortest_names(placement)
-    return Plan._of(placement, names, used, Estimate(profile.made_for, profile.input_elements, loads))
+    return Plan._of(
+        checked_layout(placement, names, order=used), Estimate(profile.made_for, profile.input_elements, loads)
+    )
