@@ -13,6 +13,7 @@ import abreast
 from abreast import Ensemble, optim
 
 from helpers.members import Model, assert_members_match, mlp, stack
+from helpers.populations import Population, adafactor, adamw, sgd
 from helpers.twins import assert_same
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -209,15 +210,15 @@ def test_one_members_nan_never_reaches_another(name, settings):
     assert all(parameter[[0, 2, 3]].isfinite().all() for parameter in race.ensemble.parameters())
 
 
-@pytest.mark.parametrize("name", ["Adam", "SGD"])
+@pytest.mark.parametrize("make", [adamw, sgd, adafactor])
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler_skips_only_the_member_that_overflowed(name, unscale_first):
+def test_grad_scaler_skips_only_the_member_that_overflowed(make, unscale_first):
     torch.set_default_dtype(torch.float32)
-    race = Race(name, {"lr": RATES})
-    models, optimizers = [race.ensemble, *race.members], [race.ours, *race.theirs]
+    run = Population(make)
+    models, optimizers = [run.model, *run.members], [run.optimizer, *run.optimizers]
     scalers = [torch.amp.GradScaler("cpu") for _ in models]
     for turn in range(4):
-        xs = torch.randn(4, 6, 3)
+        xs = torch.randn(4, 6, 4)
         xs[1, 0, 0] = torch.inf if turn == 1 else 0
         for model, x, optimizer, scaler in zip(models, [abreast.each(xs), *xs], optimizers, scalers, strict=True):
             optimizer.zero_grad()
@@ -227,7 +228,7 @@ def test_grad_scaler_skips_only_the_member_that_overflowed(name, unscale_first):
             scaler.step(optimizer)
             scaler.update()
     assert scalers[0].get_scale() == 2**15
-    assert_members_match(race.ensemble, race.members, 1e-5)
+    assert_members_match(run.model, run.members, 1e-5)
 
 
 def test_a_frozen_member_stops_lowering_the_shared_scale():

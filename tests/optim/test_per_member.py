@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-import abreast
 from abreast import Ensemble, optim
 
 from helpers.members import mlp
@@ -111,27 +110,6 @@ def test_a_closure_that_fails_or_returns_one_loss():
         run.optimizer.step(lambda: 1 / 0)
     run.check()
     assert threading.active_count() == threads
-
-
-@pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler_skips_only_the_member_that_overflowed(unscale_first):
-    torch.set_default_dtype(torch.float32)
-    run = Population(adafactor)
-    models, optimizers = [run.model, *run.members], [run.optimizer, *run.optimizers]
-    scalers = [torch.amp.GradScaler("cpu") for _ in models]
-    for turn in range(3):
-        xs = torch.randn(4, 6, 4)
-        xs[1, 0, 0] = torch.inf if turn == 1 else 0
-        for model, x, optimizer, scaler in zip(models, [abreast.each(xs), *xs], optimizers, scalers, strict=True):
-            optimizer.zero_grad()
-            scaler.scale(model(x).square().mean((-1, -2)).sum()).backward()
-            if unscale_first:
-                scaler.unscale_(optimizer)
-            scaler.step(optimizer)
-            scaler.update()
-    assert scalers[0].get_scale() == 2**15
-    for index, member in enumerate(run.members):
-        assert_same(run.model.member(index).state_dict(), member.state_dict(), 1e-5)
 
 
 def test_under_compile_the_passes_are_replayed_and_the_steps_run_eagerly():
