@@ -7,7 +7,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import abreast
-from abreast import Ensemble, optim
+from abreast import Ensemble, _torch, optim
 from abreast._stacked import absence
 
 from helpers.members import assert_members_match, mlp
@@ -86,6 +86,44 @@ def test_hooks_and_autograd_grad_get_dense_gradients():
     parameter.register_hook(lambda grad: seen.append(grad.layout))
     run.step([2], [1])
     assert seen == [torch.strided] * 2
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("zeroed", [True, False])
+def test_gradients_that_are_assigned_from_autograd_grad(fuse, zeroed):
+    run, x = Population(fuse=fuse), torch.randn(3, 4)
+    parameters = list(run.model.parameters())
+
+    def gradients(chosen):
+        return torch.autograd.grad((run.model if chosen is None else run.model.subset(chosen))(x).sum(), parameters)
+
+    run.step([0, 1])
+    for chosen, later, added in (([2], [0], []), (None, [1], []), ([3], None, []), ([1], [1], [2])):
+        for model in [*run.members, *[run.model] * zeroed]:
+            model.zero_grad()
+        grads, _ = gradients(chosen), gradients(later)
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad / 2
+        for index in chosen or range(4):
+            (run.members[index](x).sum() / 2).backward()
+        if added:
+            run.backward(added)
+        run.apply()
+
+
+def test_a_gradient_of_negative_zero_from_autograd_grad_is_a_gradient():
+    run = Population(member=lambda i: nn.Linear(4, 2))
+    run.step([0])
+    run.zero_grad()
+    for model in (run.model, *run.members):
+        (model.bias.grad,) = torch.autograd.grad((model.bias * -0.0).sum(), model.bias)
+    run.apply()
+
+
+def test_memory_that_torch_cannot_mark_stays_unsealed():
+    _torch.seal(foreign := torch.from_numpy(torch.ones(3).numpy()))
+    _torch.seal(own := torch.ones(3))
+    assert [_torch.is_sealed(foreign), _torch.is_sealed(own)] == [False, True]
 
 
 @pytest.mark.parametrize("fuse", [True, False])

@@ -39,6 +39,8 @@ class _Record(Closed):
 
     def __init__(self, parameter: Tensor) -> None:
         self.members: set[int] = set()
+        #: Those of them that `autograd.grad` has also reached each time since. The user may have assigned its result.
+        self.certain: set[int] = set()
         #: The gradient that `members` is known to describe. Another was assigned by hand, or came before this record.
         self.grad: weakref.ref[Tensor] | None = None
         #: The gradient that is on its way from some members, and those members.
@@ -53,11 +55,15 @@ class _Record(Closed):
     def describes(self, grad: Tensor | None) -> bool:
         return self.grad is not None and self.grad() is grad
 
-    def _before(self, grad: Tensor | None) -> None:
+    def known_in(self, grad: Tensor | None) -> set[int]:
+        """The members that have a gradient in `grad`, which is the parameter's, whatever their rows hold."""
+        return self.members if self.describes(grad) else self.certain
+
+    def _before(self, grad: Tensor | None) -> Tensor | None:
         coming, self.coming = self.coming, None
         parameter: Any = self._parameter()
         if grad is None or parameter is None:
-            return
+            return None
         # Autograd cannot add to a tensor that `coming` holds, so a sum with any other gradient is a new tensor.
         is_ours = coming is not None and coming[0] is grad
         members = coming[1] if coming is not None and is_ours else set(range(grad.shape[0]))
@@ -68,10 +74,14 @@ class _Record(Closed):
         if parameter.grad is None:
             self.members = members
         elif _torch.is_accumulating():
-            self.members |= members
+            self.members = self.known_in(parameter.grad) | members
+        self.certain = self.certain & members
+        # Only the rows can tell who has a gradient in what `autograd.grad` returns.
+        return None if is_ours or grad.layout != torch.strided or _torch.is_accumulating() else unmarked(grad)
 
     def _after(self, parameter: Tensor) -> None:
         self.grad = weakref.ref(parameter.grad) if self._known and parameter.grad is not None else None
+        self.certain = self.members
         if self._stays_sealed:
             self.memory.seal(tuple(sorted({*self.memory.rows, *self._added})))
             self._stays_sealed = False
@@ -176,7 +186,7 @@ def set_present(parameter: Tensor, members: Iterable[int]) -> None:
     members = set(members)
     if parameter.grad is not None and parameter.requires_grad and (id(parameter) in _records or members):
         record = _record_of(parameter)
-        record.members, record.grad = members, weakref.ref(parameter.grad)
+        record.members, record.certain, record.grad = members, members, weakref.ref(parameter.grad)
 
 
 def forget(parameter: Tensor) -> None:
@@ -184,7 +194,7 @@ def forget(parameter: Tensor) -> None:
     _entrances.pop(parameter, None)
     sources.forget(parameter)
     if (record := _records.get(id(parameter))) is not None:
-        record.members, record.grad = set(), None
+        record.members, record.certain, record.grad = set(), set(), None
         record.memory.release()
 
 
@@ -198,7 +208,7 @@ def sealed(parameter: Tensor) -> tuple[few_rows.Memory, set[int]] | None:
 
 def recorded_members(parameter: Tensor) -> set[int] | None:
     """What `set_present` would need to be told. None if no gradient of this parameter has ever lacked a member."""
-    return set(record.members) if (record := _records.get(id(parameter))) is not None else None
+    return set(record.known_in(parameter.grad)) if (record := _records.get(id(parameter))) is not None else None
 
 
 def anyone_absent(among: Container[int] | None = None) -> bool:
@@ -209,7 +219,7 @@ def anyone_absent(among: Container[int] | None = None) -> bool:
 def present(parameter: Tensor, grad: Tensor) -> Tensor | None:
     """[N]: which members have a gradient. None if all must have."""
     record = _records.get(id(parameter))
-    if record is None or not grad.numel() or len(record.members) >= len(grad):
+    if record is None or not grad.numel() or len(members := record.known_in(parameter.grad)) >= len(grad):
         return None
     rows = grad.reshape(len(grad), -1)
     if record.describes(parameter.grad) and not _among_ranks():
@@ -217,4 +227,4 @@ def present(parameter: Tensor, grad: Tensor) -> Tensor | None:
     else:  # As an integer, negative zero is the least there is.
         bits = rows.view(_INTEGERS[grad.element_size()])
         filled = bits.amax(1) != torch.iinfo(bits.dtype).min
-    return filled | constant(tuple(index in record.members for index in range(len(grad))), grad.device, torch.bool)
+    return filled | constant(tuple(index in members for index in range(len(grad))), grad.device, torch.bool)

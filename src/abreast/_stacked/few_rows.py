@@ -12,7 +12,6 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._stacked.constants import constant, is_capturing
-from abreast._torch import seals
 
 #: What fills the row of a member that has no gradient.
 ABSENT = -0.0
@@ -50,7 +49,7 @@ def as_sparse(pieces: Sequence[Piece], shape: torch.Size) -> Tensor:
     """The same sum, for autograd to add to a dense gradient without a pass over the other rows."""
     values = torch.cat([values for _, values in pieces])
     index = index_of([row for rows, _ in pieces for row in rows], values.device)
-    return torch.sparse_coo_tensor(index[None], values, shape, check_invariants=False)
+    return _torch.sparse_rows(index, values, shape)
 
 
 def runs_as_written(tensor: Tensor) -> bool:
@@ -73,12 +72,13 @@ class Memory:
         rows, values = pieces[0]
         old, self._tensor, is_reusable = self._tensor, None, runs_as_written(values)
         fits = old is not None and (old.shape, old.dtype, old.device) == (shape, values.dtype, values.device)
-        if old is not None and fits and is_reusable and self._is_reusable and seals.is_free(old):
+        if old is not None and fits and is_reusable and self._is_reusable and _torch.is_sealed_and_unused(old):
             if self.rows != rows:
                 old.index_fill_(0, index_of(self.rows, old.device), ABSENT)
             self._tensor, whole = old, spread(pieces, shape, old).data
-        elif seals.can_seal(whole := spread(pieces, shape)):
-            self._tensor, self._storage, self._is_reusable = seals.alias(whole), _torch.storage_id(whole), is_reusable
+        elif _torch.can_seal(whole := spread(pieces, shape)):
+            self._tensor, self._storage = _torch.unseen_alias(whole), _torch.storage_id(whole)
+            self._is_reusable = is_reusable
         self.seal(rows if len(pieces) == 1 else tuple({row: None for own, _ in pieces for row in own}))
         self._values = values if len(pieces) == 1 and is_reusable and self._tensor is not None else None
         return whole
@@ -86,7 +86,7 @@ class Memory:
     def holds(self, grad: Tensor | None) -> bool:
         """Whether `grad` is that gradient, and nobody else has written to it."""
         own = self._tensor
-        if own is None or type(grad) is not Tensor or not seals.is_sealed(own):
+        if own is None or type(grad) is not Tensor or not _torch.is_sealed(own):
             return False
         return _torch.storage_id(grad) == self._storage and grad.shape == own.shape and grad.is_contiguous()
 
@@ -105,7 +105,7 @@ class Memory:
     def seal(self, rows: Rows) -> None:
         """After a write of abreast's own to a gradient that it `holds`. `rows` are those that are now filled."""
         if self._tensor is not None:
-            seals.seal(self._tensor)
+            _torch.seal(self._tensor)
         self.rows, self._values = rows, None
 
     def release(self) -> None:

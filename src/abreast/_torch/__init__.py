@@ -4,6 +4,7 @@
 from abreast._torch.autograd import *
 from abreast._torch.compiler import *
 from abreast._torch.cuda import *
+from abreast._torch.direct_apply import direct_apply as direct_apply
 from abreast._torch.distributed import *
 from abreast._torch.export import *
 from abreast._torch.modes import *
@@ -11,5 +12,7 @@ from abreast._torch.modules import *
 from abreast._torch.operators import *
 from abreast._torch.patches import *
 from abreast._torch.reroutes import Backward as Backward
+from abreast._torch.seals import *
+from abreast._torch.sparse import *
 from abreast._torch.tensors import *
 from abreast._torch.transforms import *

@@ -17,19 +17,22 @@ def can_seal(tensor: torch.Tensor) -> bool:
 
 
 def seal(tensor: torch.Tensor) -> None:
-    """Only for memory whose address nobody else has been given."""
-    if not torch._C._len_torch_dispatch_stack() and not torch._C._is_torch_function_mode_enabled():
-        torch._lazy_clone(tensor)
-        return
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        torch._lazy_clone(tensor)
+    """Only for memory whose address nobody else has been given. It stays unsealed if torch cannot mark it."""
+    try:
+        if not torch._C._len_torch_dispatch_stack() and not torch._C._is_torch_function_mode_enabled():
+            torch._lazy_clone(tensor)
+            return
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            torch._lazy_clone(tensor)
+    except RuntimeError:  # Its allocator keeps a context of its own beside the address.
+        pass
 
 
 def is_sealed(tensor: torch.Tensor) -> bool:
     return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
-def alias(tensor: torch.Tensor) -> torch.Tensor:
+def unseen_alias(tensor: torch.Tensor) -> torch.Tensor:
     """Another tensor on the same memory, made where no mode sees it."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         return tensor.data
@@ -43,6 +46,6 @@ def _holders(tensor: torch.Tensor) -> tuple[int, int]:
 _ALONE = _holders(torch.empty(1, device="cpu"))
 
 
-def is_free(tensor: torch.Tensor) -> bool:
+def is_sealed_and_unused(tensor: torch.Tensor) -> bool:
     """Whether it is sealed, and neither another tensor nor the user has its storage."""
     return is_sealed(tensor) and _holders(tensor) == _ALONE
