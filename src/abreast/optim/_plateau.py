@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
+from abreast._explain.report import warn_once
 from abreast.optim._population import Population
-from abreast.optim._schedulers import BY_MEMBER
+from abreast.optim._schedulers import BY_MEMBER, unwrapped
 
 
 class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
@@ -24,19 +25,40 @@ class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
     _all: ClassVar[weakref.WeakSet[ReduceLROnPlateau]] = weakref.WeakSet()
 
     def __init__(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(optimizer, Population):
+        if not isinstance(optimizer := unwrapped(optimizer), Population):
             raise TypeError(
-                f"A {type(optimizer).__name__} from torch has one learning rate for all members. Use "
+                f"This {type(optimizer).__name__} is not abreast's, so it has one learning rate for all members. Use "
                 "abreast.optim.SGD, Adam, AdamW or PerMember, or torch's own ReduceLROnPlateau."
             )
         is_split = isinstance(rates := kwargs.get("min_lr"), (list, tuple)) and len(rates) > len(optimizer.param_groups)
         if not is_split:  # The arguments are checked before the groups change, and the lists then follow those.
             super().__init__(optimizer, *args, **kwargs)
-        count = len(optimizer._groups_by_member(apart=True))
+        members = optimizer._groups_by_member(apart=True)
         if is_split:
             super().__init__(optimizer, *args, **kwargs)
-        vars(self).update({name: [getattr(self, name)] * count for name in BY_MEMBER})
+        vars(self).update({name: [getattr(self, name)] * len(members) for name in BY_MEMBER})
         self._all.add(self)
+        watched = {id(group) for own in members for group in own.values()}
+        others = [x for group in optimizer.param_groups if id(group) not in watched for x in group["params"]]
+        if trained := [x for x in others if x.requires_grad]:
+            warn_once(
+                f"A parameter of shape {list(trained[0].shape)} is no single member's, so ReduceLROnPlateau has no "
+                "metric for it and never lowers its rate. Give it an optimizer of its own, and torch's scheduler.",
+                category=UserWarning,
+            )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch. State that is not for these members is refused, and the scheduler stays as it was."""
+        self._check(state_dict.get("best"))
+        super().load_state_dict(state_dict)
+
+    def _check(self, best: Any) -> None:
+        count = len(self.optimizer._groups_by_member())  # type: ignore[attr-defined]
+        if not isinstance(best, list) or len(best) != count:
+            raise ValueError(
+                f"The scheduler's state must have a best metric for each of the optimizer's {count} members, but has "
+                f"{best!r}. Load both from the same checkpoint, or make a new scheduler."
+            )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -48,6 +70,7 @@ class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
 
     def step(self, metrics: Sequence[float] | Tensor) -> None:  # type: ignore[override]
         """Take each member's metric, as a list or a tensor [N]."""
+        self._check(self.best)
         members, groups = self.optimizer._groups_by_member(apart=True), self.optimizer.param_groups  # type: ignore[attr-defined]
         values = metrics.tolist() if hasattr(metrics, "tolist") else metrics
         if not isinstance(values, Sequence) or len(values) != len(members) or isinstance(values[0], Sequence):
@@ -56,11 +79,6 @@ class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
                 "number for all, use torch.optim.lr_scheduler.ReduceLROnPlateau."
             )
         values, state = list(map(float, values)), vars(self)
-        if len(state["best"]) != len(members):
-            raise RuntimeError(
-                f"This scheduler has the state of {len(state['best'])} members, but its optimizer has {len(members)}. "
-                "Load both from the same checkpoint, or make a new scheduler."
-            )
         if len(self.min_lrs) != len(groups):  # A group has been added.
             self.min_lrs = [self.default_min_lr] * len(groups) if self.default_min_lr is not None else self.min_lrs
         floors = dict(zip(map(id, groups), self.min_lrs, strict=True))

@@ -25,13 +25,17 @@ def is_scheduler(value: Any) -> bool:
 
 
 def schedulers_of(optimizer: Optimizer, given: Iterable[Any] = ()) -> list[Any]:
-    """Its schedulers, among those `given` and all that live. Torch keeps no list of them, but the collector does."""
-    first = optimizer.param_groups[0]
-    holders = gc.get_referrers(optimizer, first)
-    states = [x for x in holders if type(x) is dict and x.get("optimizer") is optimizer]
-    candidates = [*given, *holders, *(gc.get_referrers(*states) if states else ())]
-    found = {id(x): x for x in candidates if is_scheduler(x) and schedules(x, optimizer)}
-    for scheduler in list(found.values()):
+    """Its schedulers, among those `given` and all that live. Torch keeps no list of them, but the collector does.
+
+    An object of another kind is among them if it has the optimizer and a list of rates, as a home-made scheduler does.
+    """
+    holders = gc.get_referrers(optimizer, optimizer.param_groups[0])
+    owners = _owners(optimizer, holders)
+    for owner in owners:  # The list grows, since a scheduler may have been given a wrapper of the optimizer.
+        if issubclass(type(owner), Optimizer) and owner.param_groups is optimizer.param_groups:
+            owners += [x for x in _owners(owner, gc.get_referrers(owner)) if not any(x is old for old in owners)]
+    found = {id(x): x for x in (*given, *owners) if (schedules(x, optimizer) if is_scheduler(x) else _unknown_lists(x))}
+    for scheduler in list(filter(is_scheduler, found.values())):
         found |= {id(x): x for x in getattr(scheduler, "_schedulers", ())}
     if not found and gc.get_freeze_count() and not any(x is optimizer.param_groups for x in holders):
         warn_once(
@@ -42,6 +46,31 @@ def schedulers_of(optimizer: Optimizer, given: Iterable[Any] = ()) -> list[Any]:
     return list(found.values())
 
 
+def _owners(value: Any, holders: list[Any]) -> list[Any]:
+    """The objects that have `value` as an attribute. `holders` refer to it, and may be their dicts."""
+
+    def has_it(table: Any) -> bool:
+        return type(table) is dict and "__name__" not in table and any(x is value for x in list(table.values()))
+
+    tables = list(filter(has_it, holders))
+    found = (*holders, *(gc.get_referrers(*tables) if tables else ()))
+    return [x for x in found if type(x).__dictoffset__ and has_it(vars(x))]
+
+
+def _unknown_lists(owner: Any) -> dict[str, Any]:
+    """Its lists that may have an item for each group, and that `follow` leaves alone."""
+    lists = {name: x for name, x in vars(owner).items() if isinstance(x, (list, tuple))}
+    known = (*_BY_GROUP, *_OTHER_LISTS)
+    return {name: x for name, x in lists.items() if (name not in known if is_scheduler(owner) else "lr" in name)}
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Lightning and Accelerate wrap an optimizer in one that has no state of its own."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and optimizer.state is inner.state:
+        optimizer = inner
+    return optimizer
+
+
 def schedules(scheduler: Any, optimizer: Optimizer) -> bool:
     """Also if the scheduler was given a wrapper of the optimizer."""
     return getattr(getattr(scheduler, "optimizer", None), "param_groups", None) is optimizer.param_groups
@@ -49,8 +78,8 @@ def schedules(scheduler: Any, optimizer: Optimizer) -> bool:
 
 def warn_of_unknown_lists(schedulers: list[Any], size: int) -> None:
     for scheduler in schedulers:
-        for name, value in vars(scheduler).items():
-            if isinstance(value, (list, tuple)) and len(value) == size and name not in (*_BY_GROUP, *_OTHER_LISTS):
+        for name, value in _unknown_lists(scheduler).items():
+            if len(value) == size:
                 warn_once(
                     f"{type(scheduler).__name__}.{name} has as many items as the optimizer had groups, and stays as it "
                     "is. If it has one for each group, rearrange it as the members were, or make a new scheduler.",
@@ -60,7 +89,7 @@ def warn_of_unknown_lists(schedulers: list[Any], size: int) -> None:
 
 def follow(schedulers: list[Any], size: int, sources: Sequence[int]) -> None:
     """The optimizer had `size` groups, and its group j now comes from the old group `sources[j]`."""
-    for scheduler in schedulers:
+    for scheduler in filter(is_scheduler, schedulers):
         for name in _BY_GROUP:
             if isinstance(old := vars(scheduler).get(name), (list, tuple)) and len(old) == size:
                 setattr(scheduler, name, [old[source] for source in sources])
@@ -68,8 +97,8 @@ def follow(schedulers: list[Any], size: int, sources: Sequence[int]) -> None:
 
 def copy_initial_rates(optimizer: Optimizer, groups: list[Group]) -> None:
     """Have the schedulers start from the `initial_lr` that these groups now have."""
-    places = [place for place, group in enumerate(optimizer.param_groups) if any(group is x for x in groups)]
-    for state in map(vars, schedulers_of(optimizer)):
-        for name in state.keys() & {"base_lrs", "base_values"}:
-            for place in places:
-                state[name][place] = optimizer.param_groups[place]["initial_lr"]
+    rates = {at: x["initial_lr"] for at, x in enumerate(optimizer.param_groups) if any(x is own for own in groups)}
+    for scheduler in filter(is_scheduler, schedulers_of(optimizer)):
+        for name in vars(scheduler).keys() & {"base_lrs", "base_values"}:
+            # A new list, since an earlier `state_dict` holds the old.
+            setattr(scheduler, name, [rates.get(at, rate) for at, rate in enumerate(getattr(scheduler, name))])
