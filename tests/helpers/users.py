@@ -111,6 +111,13 @@ def small_bert(kind="BertModel", **settings):
     return getattr(transformers, kind)(config)
 
 
+def small_llama(**settings):
+    import transformers
+
+    sizes = dict(vocab_size=40, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | settings))
+
+
 class PrototypeTagger(nn.Module):
     """A token classifier over BERT that takes class prototypes as an argument, or else as an attribute."""
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from collections import Counter
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -96,7 +97,7 @@ def test_sharding_trains_a_model_whose_state_exceeds_one_device(no_collector, fl
 
 
 @pytest.mark.parametrize("shard", [False, True])
-def test_parameters_travel_once_each_way_in_a_few_buckets(shard):
+def test_parameters_travel_no_more_than_they_must(shard):
     module = small_bert("BertForMaskedLM", hidden_size=64, num_hidden_layers=12, intermediate_size=256)
     model, (tokens, mask) = abreast.DataParallel(module, DEVICES, shard=shard, gather=False), padded_tokens(8)
     weights = sum(p.nbytes for p in model.parameters())
@@ -106,10 +107,12 @@ def test_parameters_travel_once_each_way_in_a_few_buckets(shard):
     with simdevices.record() as backward:
         loss.backward()
     assert len(list(model.parameters())) > 200
-    for trace in (forward, backward):
+    # A sharded matrix travels by itself, and backward fetches it again. Vectors still go in a few buckets.
+    alone = shard * max(Counter(p.device for p in model.parameters() if p.ndim > 1).values())
+    for trace, trips in ((forward, 1), (backward, 1 + shard)):
         links = [link for link in trace.copies if "cpu" not in link]
-        assert sum(trace.copied_bytes[link] for link in links) <= 3.05 * weights
-        assert max(trace.copies[link] for link in links) <= 20
+        assert sum(trace.copied_bytes[link] for link in links) <= 3.05 * trips * weights
+        assert max(trace.copies[link] for link in links) <= 20 + trips * alone
 
 
 def test_parameters_are_sent_ahead_of_their_use():

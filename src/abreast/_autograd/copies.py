@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -39,9 +39,12 @@ class _Entry:
     version: int
     requires_grad: bool
     made: dict[Hashable, Any]
+    #: Copies that are no longer in `made`, but that a graph may still have.
+    released: list[_SavedCopy] = field(default_factory=list)
 
     def copies(self) -> list[_SavedCopy]:
-        return [_SavedCopy(copy, self.version) for key, copy in self.made.items() if isinstance(key, torch.device)]
+        held = [_SavedCopy(copy, self.version) for key, copy in self.made.items() if isinstance(key, torch.device)]
+        return held + self.released
 
 
 class _SavedCopy:
@@ -52,6 +55,9 @@ class _SavedCopy:
         if type(copy) is Tensor and copy.layout == torch.strided and not _torch.in_func_transform():
             self._storage = weakref.ref(copy.untyped_storage())
             self._dtype, self._layout = copy.dtype, (copy.storage_offset(), copy.shape, copy.stride())
+
+    def is_in_use(self) -> bool:
+        return (self._storage or self.tensor)() is not None
 
     def memory(self) -> Tensor | None:
         """A tensor on the copy's memory, if that is still in use."""
@@ -101,6 +107,18 @@ class Copies:
     def on(self, tensor: Tensor, device: torch.device) -> Tensor:
         """`tensor` on `device`, to be read but not written."""
         return tensor if tensor.device == device else self.get(tensor, device, lambda: send(tensor, device))
+
+    def release(self, tensor: Tensor) -> None:
+        """Let go of the copies of `tensor` on other devices. Those that stay in use still follow writes to it."""
+        if (entry := self._entries.get(id(tensor))) is not None:
+            others = [key for key in entry.made if isinstance(key, torch.device) and key != tensor.device]
+            entry.released += [_SavedCopy(entry.made.pop(key), entry.version) for key in others]
+            entry.released = [copy for copy in entry.released if copy.is_in_use()]
+
+    def note_saved(self, tensor: Tensor, copy: Tensor) -> None:
+        """Have `copy`, which was not made here, follow writes to `tensor` as the other copies do."""
+        entry, saved = self._entries.get(id(tensor)), _SavedCopy(copy, _torch.version(tensor))
+        (_rewritten.get(tensor, []) if entry is None else entry.released).append(saved)
 
     def snapshot(self, tensor: Tensor) -> Tensor:
         """A copy on the tensor's own device, which keeps its values as the other devices' copies do.
@@ -155,7 +173,7 @@ class Copies:
         for source, earlier in list(_rewritten.items()):
             if (entry := self._entries.get(id(source))) is not None:
                 earlier += entry.copies()
-            earlier[:] = [copy for copy in earlier if copy.memory() is not None]
+            earlier[:] = [copy for copy in earlier if copy.is_in_use()]
         while self._aliases:
             fingerprints.end_call(self._aliases.pop()())
         self._entries.clear()

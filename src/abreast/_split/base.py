@@ -16,9 +16,11 @@ from abreast._dispatch.rules import Decline, Entry, decompose
 from abreast._dispatch.stack import SPLIT, suspended
 from abreast._dispatch.transform import Transform
 from abreast._explain.report import user_line
+from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.buckets import Buckets
 from abreast._split.fallback import fallback
+from abreast._split.fetching import Fetcher
 from abreast._split.group import Group
 from abreast._split.partition import Partition, even
 from abreast._split.shards import run_across_shards
@@ -28,6 +30,8 @@ from abreast._split.writes import wrote
 # In elements. Larger frozen weights get no snapshot: they may fill the device, and are unlikely to change.
 _LARGEST_FROZEN = 2**20
 _STEP_BY_STEP = Entry(decompose)
+# Autocast lowers the operands of these on every kind of device.
+_LOWERED = frozenset({*families.CONVOLUTIONS, *"linear matmul __matmul__ mm bmm addmm baddbmm".split()})
 
 
 class SplitBase(Transform):
@@ -44,6 +48,8 @@ class SplitBase(Transform):
     has_related_arguments = False
     #: Inside an autograd Function: the transform that applied it, which must hear of writes too.
     outer: SplitBase | None = None
+    #: Makes and frees the copies of a sharded model's weights.
+    fetcher: Fetcher | None = None
 
     def __init__(self) -> None:
         self.copies = Copies()
@@ -75,8 +81,8 @@ class SplitBase(Transform):
             else:
                 for tensor in written:
                     wrote(self, tensor)
-                return result
-        return fallback(given)
+                return self.without_copies(result)
+        return self.without_copies(fallback(given))
 
     shelled = run_rule
 
@@ -86,7 +92,21 @@ class SplitBase(Transform):
         result = run_across_shards(op, written, self.shards, self.replica) if self.shards else op.run()
         for tensor in written:
             self.wrote(tensor, rebound=op.name == "data=")
+        return self.without_copies(result)
+
+    def without_copies(self, result: Any) -> Any:
+        """Return the `result` of an operation, and free the copies of the sharded weights that it has used."""
+        if self.fetcher is not None:
+            self.fetcher.free(result, self._lasting)
         return result
+
+    def _lasting(self, weight: Tensor) -> Tensor:
+        """What backward fetches a weight from. It has the values that the weight's own device reads."""
+        if not _may_change_unseen(weight):
+            return weight
+        if weight.device not in self.copies.made_from(weight):  # It took no part, so the graph has no snapshot.
+            weight = self.copies.get(weight, "detached", weight.detach)
+        return self.copies.snapshot(weight)
 
     def caught(self, op: Op) -> Any:
         """Run an operation from C++. A copy comes back plain, as `torch.tensor(x)` may then set its `requires_grad`."""
@@ -104,6 +124,8 @@ class SplitBase(Transform):
             return tensor
         if torch.is_inference_mode_enabled() and _torch.in_func_transform():
             return send(tensor, device)  # Torch can take no views here of a copy that the transform has recorded.
+        if self.fetcher is not None and self.fetcher.serves(tensor):
+            return self.fetcher.fetch(tensor, device)
         if self.buckets is not None:
             self.buckets.send_ahead(tensor, self.copies)
         return self.copies.on(tensor, device)
@@ -114,6 +136,8 @@ class SplitBase(Transform):
         If the user then writes to `tensor.data`, the copies keep their old values. So the tensor's own device gets a
         snapshot, and backward finds the same values everywhere.
         """
+        if self.fetcher is not None and (dtype := _autocast_dtype(tensor, devices, op)) and self.fetcher.serves(tensor):
+            tensor = self.cast(tensor, dtype)  # Otherwise each device would save a cast of its own.
         found = [self.replica(tensor, device) for device in devices]
         if tensor.device not in devices or all(each is tensor for each in found) or not _may_change_unseen(tensor):
             return found
@@ -133,7 +157,7 @@ class SplitBase(Transform):
 
     def cast(self, replica: Tensor, dtype: torch.dtype) -> Tensor:
         """A replica, cast once. Autocast does that for leaves, but would cast and save a replica at each use."""
-        return self.copies.get(replica, dtype, lambda: replica.to(dtype))
+        return replica if replica.dtype == dtype else self.copies.get(replica, dtype, lambda: replica.to(dtype))
 
     def wrote(self, tensor: Tensor, origin: Any = None, rebound: bool = False) -> None:
         """Note a write to a plain tensor, and carry it to every mirror but `origin`. `rebound` means `.data =`."""
@@ -169,6 +193,15 @@ class SplitBase(Transform):
             return torch.equal(index.flatten().long(), torch.arange(index.numel(), device="cpu"))
         known = self.aranges.get(_torch.storage_id(index))
         return known is not None and known.dtype == index.dtype and index.is_contiguous() and not index.storage_offset()
+
+
+def _autocast_dtype(tensor: Tensor, devices: Sequence[torch.device], op: Op) -> torch.dtype | None:
+    """The dtype that autocast would give `tensor` in `op` on all of `devices`, if that is sure and is not its own."""
+    if op.name not in _LOWERED or tensor.dtype != torch.float32:
+        return None
+    kind = tensor.device.type
+    is_lowered = all(device.type == kind for device in devices) and _torch.has_autocast(kind)
+    return torch.get_autocast_dtype(kind) if is_lowered and torch.is_autocast_enabled(kind) else None
 
 
 def _may_change_unseen(tensor: Tensor) -> bool:

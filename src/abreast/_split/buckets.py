@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -66,13 +67,21 @@ class Buckets:
     A copy between GPUs makes both wait for each other, so copies between the layers would stop them overlapping.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], devices: Sequence[torch.device], lazily: bool) -> None:
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        devices: Sequence[torch.device],
+        lazily: bool,
+        leaves_out: Callable[[Tensor], bool] | None = None,
+    ) -> None:
         self._modules, self._devices, self._lazily = modules, list(dict.fromkeys(devices)), lazily
+        self._leaves_out = leaves_out
         self._waiting: dict[int, list[Tensor]] | None = None
 
     def send_ahead(self, tensor: Tensor, copies: Copies) -> None:
         if self._waiting is None:
             tensors = _bucketed_tensors(self._modules)
+            tensors = list(filterfalse(self._leaves_out, tensors)) if self._leaves_out else tensors
             capacity = max(sum(each.nbytes for each in tensors) // _SHARE, _SMALLEST)
             self._waiting = {id(each): bucket for bucket in fill_buckets(tensors, _kind, capacity) for each in bucket}
         if id(tensor) in self._waiting and _torch.is_eager():  # Plain copies serve forward mode and `torch.func`.

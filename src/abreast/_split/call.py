@@ -19,7 +19,9 @@ from abreast._dispatch.gates import for_the_callers_checkpoint
 from abreast._explain.report import note_fallback, warn_once
 from abreast._split.arguments import Arguments
 from abreast._split.buckets import Buckets
+from abreast._split.fetching import Fetcher
 from abreast._split.results import Gatherer, gatherer_for
+from abreast._split.shards import size_of
 from abreast._split.tensor import Split
 from abreast._split.transform import SplitTransform
 from abreast._split.writes import as_buffer
@@ -45,7 +47,11 @@ class Call:
         if group.size == 1:
             result = self.function(*args, **kwargs)
         else:
-            transform.buckets = Buckets(modules, group.devices[: transform.batch], lazily=transform.sharded)
+            devices = group.devices[: transform.batch]
+            if transform.sharded:
+                transform.fetcher = Fetcher(size_of(modules), devices, transform.copies)
+            fetched = transform.fetcher.serves if transform.fetcher else None
+            transform.buckets = Buckets(modules, devices, lazily=transform.sharded, leaves_out=fetched)
             checkpoint_lock = for_the_callers_checkpoint() if group.is_one_process else nullcontext()
             try:
                 with padding_zeroed(modules), checkpoint_lock, transform.running():

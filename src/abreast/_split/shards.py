@@ -16,15 +16,21 @@ from abreast._ops.op import Op
 _TRAINED = 4
 
 
-def place(module: nn.Module, devices: Sequence[torch.device], *, shard: bool) -> None:
-    """Move the model to the first device. With `shard`, divide its parameters among all of them."""
+def homes(module: nn.Module, devices: Sequence[torch.device], *, shard: bool) -> Callable[[Tensor], torch.device]:
+    """Gives the device of each of the model's tensors: the first, but with `shard` the parameters are divided."""
     owners = _shard_plan(module, devices) if shard else {}
-    move(module, lambda tensor: owners.get(id(tensor), devices[0]))
+    return lambda tensor: owners.get(id(tensor), devices[0])
+
+
+def place(module: nn.Module, devices: Sequence[torch.device], *, shard: bool) -> None:
+    """Move each tensor to its home. One on `meta` goes there as it is loaded."""
+    home = homes(module, devices, shard=shard)
+    move(module, lambda tensor: tensor.device if tensor.is_meta else home(tensor))
 
 
 def adopt(module: nn.Module, devices: Sequence[torch.device], *, shard: bool) -> None:
     """Move the tensors that a placed model has just been given to the first device. Shards stay where they are."""
-    move(module, lambda tensor: tensor.device if shard and tensor.device in devices else devices[0])
+    move(module, lambda tensor: tensor.device if tensor.is_meta or (shard and tensor.device in devices) else devices[0])
 
 
 def _shard_plan(module: nn.Module, devices: Sequence[torch.device]) -> dict[int, torch.device]:
@@ -49,6 +55,12 @@ def _shard_plan(module: nn.Module, devices: Sequence[torch.device]) -> dict[int,
         plan |= dict.fromkeys(map(id, block), device)
         load[device] += sum(_nbytes(p) * (_TRAINED if p.requires_grad else 1) for p in block)
     return plan
+
+
+def size_of(modules: Sequence[nn.Module]) -> int:
+    """The bytes in the parameters of `modules`."""
+    parameters = {id(p): p for module in modules for p in module._parameters.values() if p is not None}
+    return sum(_nbytes(p) for p in parameters.values() if not nn.parameter.is_lazy(p))
 
 
 def _nbytes(parameter: Tensor) -> int:

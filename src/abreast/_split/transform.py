@@ -16,6 +16,7 @@ from abreast._ops.op import Op
 from abreast._split.backward import is_built_in, opaque_on_splits, watched
 from abreast._split.base import SplitBase
 from abreast._split.fallback import fallback
+from abreast._split.fetching import Fetcher
 from abreast._split.group import Group
 from abreast._split.rules import plain
 from abreast._split.tensor import Split, scattered
@@ -73,7 +74,7 @@ class SplitTransform(SplitBase):
 
     def opaque(self, op: Op, owner: Any) -> Any:
         if any(isinstance(x, Split) for x in op.tensors()):
-            return opaque_on_splits(op, owner)
+            return self.without_copies(opaque_on_splits(op, owner))
         if self.group.is_one_process:
             op = watched(op, owner)
         if self.shards and not is_built_in(owner) and len({x.device for x in op.tensors()} & {*self.shards}) > 1:
@@ -103,10 +104,12 @@ class SplitTransform(SplitBase):
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
         anew, waited, splits, aranges = self.maker(), self.waited, self.splits, dict(self.aranges)
+        fetching = self.fetcher and partial(Fetcher, self.fetcher.size, self.fetcher.devices)
 
         def again() -> AbstractContextManager[None]:
             transform = anew()
             transform.waited, transform.splits, transform.aranges = waited, splits, dict(aranges)
+            transform.fetcher = fetching(transform.copies) if fetching else None
             return transform.running()
 
         return again

@@ -16,3 +16,4 @@ from abreast._torch.seals import *
 from abreast._torch.sparse import *
 from abreast._torch.tensors import *
 from abreast._torch.transforms import *
+from abreast._torch.weights import *
