@@ -15,7 +15,7 @@ LAYERS = [
     {"_explain"},
     {"_state"},
     {"_dispatch"},
-    {"_autograd"},
+    {"_autograd", "_loading"},
     {"_kernels"},
     {"functional"},
     {"_split", "_stacked", "_placement"},

@@ -166,11 +166,6 @@ def test_updates_that_fsdp_would_lose_are_refused():
 
 
 def test_what_fsdp_cannot_do_is_refused():
-    scalar = Blocks()
-    scalar.temperature = nn.Parameter(torch.tensor(1.0))
-    with pytest.raises(RuntimeError, match=r"scalar parameters, such as 'temperature'.*shape \(1,\)"):
-        abreast.DataParallel(scalar, shard=True)
-    assert type(scalar.stem.weight) is nn.Parameter
     model, x = abreast.DataParallel(Blocks(), shard=True), torch.randn(7, 4, requires_grad=True)
     with pytest.raises(RuntimeError, match="copying or pickling"):
         copy.deepcopy(model)

@@ -19,6 +19,9 @@ from abreast._dispatch.stack import in_members
 from abreast._distributed.collectives import replicated
 from abreast._distributed.reducer import is_reducers_hook
 from abreast._distributed.world import World
+from abreast._explain.report import warn_once
+from abreast._loading.empty import become
+from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._stacked.absence import anyone_absent
 from abreast._state.contents import Closed
@@ -28,6 +31,7 @@ from abreast._state.tree import leaves, map_tree
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 _NOT_BLOCKS = (*_CONTAINERS, nn.ModuleDict, nn.ParameterList)
 _GRADIENT_SETTERS = ("requires_grad_", "requires_grad=", "grad=", "_grad=")
+_ABOUT_A_TENSOR = families.DESCRIPTIONS | {"device", "requires_grad", "is_meta", "__hash__", "__len__"}
 
 #: For each model, the ids of its unsharded parameters.
 _sharded_models: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
@@ -78,8 +82,6 @@ def check_shardable(model: nn.Module) -> None:
         if nn.parameter.is_lazy(parameter):
             refuse(f"lazy parameters, such as {name!r}. Run the model once before you wrap it")
         _check_hooks(name, _torch.hooks_of(parameter))
-        if parameter.ndim == 0:
-            refuse(f"scalar parameters, such as {name!r}. Give it the shape (1,)")
 
 
 def _check_hooks(name: str, hooks: Iterable[Any]) -> None:
@@ -136,6 +138,17 @@ class _Replaced(nn.Parameter):
     def grad(self) -> NoReturn:  # type: ignore[override]
         refuse("a Parameter from before the model was wrapped, as it makes new ones. Build the optimizer afterwards")
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Op(func, args, kwargs or {}).name not in _ABOUT_A_TENSOR:
+            warn_once(
+                "This Parameter is from before the model was wrapped. Under torchrun, shard=True makes new ones, and "
+                "this one is no longer trained or used. Call model.parameters() again.",
+                category=UserWarning,
+            )
+        with _torch.no_interception():
+            return func(*args, **(kwargs or {}))
+
 
 def _shard_loaded(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Let `load_state_dict` take the plain model's tensors."""
@@ -143,8 +156,25 @@ def _shard_loaded(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
 
     parameters: Any = model.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
     for name, p in parameters:
-        if is_sharded(p) and isinstance(value := state.get(name), Tensor) and not is_sharded(value) and value.ndim:
-            state[name] = distribute_tensor(value.detach(), p.device_mesh, p.placements, src_data_rank=None)
+        if is_sharded(p) and isinstance(value := state.get(name), Tensor) and value.shape == p.shape:
+            if not is_sharded(value):
+                state[name] = value = distribute_tensor(value.detach(), p.device_mesh, p.placements, src_data_rank=None)
+            if p.is_meta and not value.is_meta:
+                become(p, value.to(p.dtype, copy=True))
+
+
+def _replicate_scalars(model: nn.Module, mesh: Any) -> set[nn.Parameter]:
+    """FSDP cannot cut a scalar, so every rank keeps it. As a DTensor, it can share an optimizer with the others."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    made: dict[int, nn.Parameter] = {}
+    for table in (module._parameters for module in model.modules()):
+        for name, p in table.items():
+            if p is not None and p.ndim == 0:
+                table[name] = made.setdefault(
+                    id(p), nn.Parameter(DTensor.from_local(p.detach().clone(), mesh, [Replicate()]), p.requires_grad)
+                )
+    return set(made.values())
 
 
 class _OutsideMembers(Closed):
@@ -189,6 +219,7 @@ class FullyShard:
         self._unsharded_ids: set[int] = set()
         self._unsharded_storages: set[int] = set()
         originals = list(model.parameters())
+        scalars = _replicate_scalars(model, mesh)
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # cuDNN would move the weights out of the buffer that FSDP fills.
                 vars(module)["flatten_parameters"] = skip_flatten_parameters
@@ -197,7 +228,7 @@ class FullyShard:
             users_hooks = {key for table in tables for key in table}
             if unit is not self._root:
                 unit.register_forward_hook(lambda _, __, result: self._safe_result(result))
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
             self._note_once(unit)
             for table in tables:
                 table.update({key: _OutsideMembers(table[key]) for key in table.keys() - users_hooks})
