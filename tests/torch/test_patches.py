@@ -52,7 +52,7 @@ harmless = dict(
     reroute_function_apply=[opaque], reroute_scripts=[opaque], reroute_variable=[through], reroute_checkpoint=[through],
     reroute_compiled_code=[nothing], reroute_backward=[through], wrap_module_backward_hooks=[lambda hook: hook],
     on_buffer_registration=[nothing], on_parameter_registration=[nothing],
-    before_optimizer_step=[nothing], reroute_grouping=[Kind, nothing],
+    before_optimizer_step=[nothing], reroute_loaded_state=[lambda _, value: value], reroute_grouping=[Kind, nothing],
     watch_norm_clipping=[nothing], reroute_collectives=[("allreduce",), lambda name, run, *_: run()],
     watch_metric_updates=[torchmetrics.Metric, nothing], reroute_metric_sync=[torchmetrics.Metric, through],
 )

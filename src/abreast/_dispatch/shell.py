@@ -40,6 +40,8 @@ class Shell(StandIn):
     #: Makes such a transform for a single operation, as the tensor may outlive the call that made it.
     idle: ClassVar[Callable[[], Any]]
     rules: ClassVar[Rules]
+    #: The keys of an instance's `__dict__` that are abreast's, and not the user's.
+    fields: ClassVar[frozenset[str]] = frozenset({"shape", "dtype", "device", "ndim"})
 
     # Instance attributes. They hide Tensor's own, which would report `meta` and cost a trip through the mode.
     shape: torch.Size = None  # type: ignore[assignment]

@@ -29,6 +29,9 @@ class Split(Shell):
 
     level = SPLIT
     rules = Rules()
+    fields = Shell.fields.union(
+        "group pieces slots partition axis aliases used node hooks retaining is_copied_view _meta".split()
+    )
 
     group: Group
     pieces: list[Tensor]
@@ -151,8 +154,8 @@ def _split_class_of(kind: type[Tensor]) -> type[Split]:
 
 
 def _shell(group: Group, piece: Tensor, shape: torch.Size) -> Split:
-    kind = type(piece)
-    self = (Split if kind is Tensor else _split_class_of(kind)).make(shape, piece.dtype, group.home)
+    kind = getattr(group, "kind", None) or (Split if type(piece) is Tensor else _split_class_of(type(piece)))
+    self = kind.make(shape, piece.dtype, group.home)
     self.group = group
     return self
 

@@ -22,6 +22,22 @@ def job_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def checkpoint_chunk(start: int, piece: torch.Tensor) -> Any:
+    """Describes, for `torch.distributed.checkpoint`, the part of a tensor that begins at the row `start`."""
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+    return ChunkStorageMetadata(torch.Size([start, *[0] * (piece.ndim - 1)]), piece.shape)
+
+
+def checkpoint_item(name: str, tensor: torch.Tensor, chunk: Any) -> Any:
+    """The request to save that part of `tensor`."""
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+    data = TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
+    return WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+
+
 def all_gather_single(target: torch.Tensor, source: torch.Tensor, group: Any) -> None:
     """`all_gather_into_tensor`, which torch 2.13 renames to `all_gather_single`."""
     stock = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor

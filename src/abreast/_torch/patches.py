@@ -152,6 +152,13 @@ before_optimizer_step = Patch(
     register_optimizer_step_pre_hook,
     self_tests.optimizer_step,
 )
+reroute_loaded_state = Patch(
+    "`Optimizer._process_value_according_to_param_policy`",
+    "loaded state for a weight that lies on several devices goes to those, and not all to the first",
+    reroutes.loaded_state,
+    self_tests.loaded_state,
+    raises=False,
+)
 reroute_grouping = Patch(
     "`torch.utils._foreach_utils._group_tensors_by_device_and_dtype`",
     "optimizers and clipping group a split tensor by the device that it reports",

@@ -162,6 +162,16 @@ def grouping(kind: type, stand_in: Callable[[Any], Any]) -> None:
     _rewrap(importlib.import_module("torch.utils._foreach_utils")._group_tensors_by_device_and_dtype, rerouted)
 
 
+def loaded_state(place: _Gate) -> None:
+    """Have an optimizer load `place(parameter, value)` for each tensor of state, before it would move that."""
+    stock = torch.optim.Optimizer._process_value_according_to_param_policy
+
+    def process(parameter: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return stock(parameter, place(parameter, value), *args, **kwargs)
+
+    torch.optim.Optimizer._process_value_according_to_param_policy = staticmethod(process)  # type: ignore[assignment]
+
+
 def norm_clipping(look: Callable[[list[torch.Tensor]], None]) -> None:
     """Show `look` the tensors that `get_total_norm` and `clip_grads_with_norm_` get, also from `clip_grad_norm_`."""
 

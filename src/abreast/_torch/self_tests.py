@@ -94,6 +94,13 @@ def optimizer_step(use: _Use) -> bool:
     return torch.optim.SGD([_one()]).step() == 2
 
 
+def loaded_state(use: _Use) -> bool:
+    use(lambda parameter, value: value + 1)
+    optimizer = torch.optim.SGD([x := _one()])
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: {"momentum_buffer": torch.ones(())}}})
+    return optimizer.state[x]["momentum_buffer"].item() == 2
+
+
 def grouping(use: _Use, kind: type) -> bool:
     use(lambda tensor: torch.ones((), dtype=torch.float16))
     tensors: Any = [[new_shell(kind, (), None, torch.float32)]]
