@@ -120,6 +120,7 @@ class Members:
     def fused(self) -> ShadowBinding:
         hold, self._hold = self._hold, None
         may_repeat = hold is None and self.indices is None and self._shadows is None and not self._wrappers
+        may_repeat = may_repeat and not any(map(object_names, map(vars, self.modules)))
         model = ModelState.of(self.modules) if may_repeat else None
         call = self._start() if hold is None else self._call
         binding = self._binding(call.states, self.indices, call.parameters, fused=True)
@@ -226,6 +227,7 @@ class Members:
         turns = [self._binding(maker.of(i), rows, maker.parameters(i), fused=False) for i, rows in enumerate(owners)]
         for turn, following in zip(turns, [*turns[1:], None], strict=True):
             yield turn
+            maker.after(turn.states)
             for place in self._trunk:
                 trunks.pass_on(self.modules[place], turn.states[place], following.states[place] if following else None)
         assigned = any(turn.assigned for turn in turns)

@@ -58,7 +58,8 @@ class CallStates:
         for state in self.states:
             shared = state.get(trunks.MARK, ())
             for table in TENSOR_TABLES:
-                state[table] = {key: x if key in shared else self._for_stack(x, key) for key, x in state[table].items()}
+                own = state[table].items()
+                state[table] = {key: x if key in shared else self._for_stack(x, key) for key, x in own} if own else {}
         self.parameters = {key: pair for key, pair in self.stand_ins.items() if isinstance(pair[0], nn.Parameter)}
         #: The `object_names` of each state.
         self.names = list(map(object_names, self.states))
@@ -118,7 +119,7 @@ class CallStates:
     def write_back(self, call: MembersTransform | None, assigned: bool, unwritten: Container[int] = ()) -> None:
         """Give the modules what is in the states now. With no `call`, all but `unwritten` may have been written."""
         pairs = list(zip(self._modules, self.states, strict=True))
-        for module, state in pairs:
+        for module, state in pairs if assigned or self._indices is not None else ():
             check_layout(module, vars(module), state)
             shared = trunks.shared_names(module)
             for name, new in state["_parameters"].items():

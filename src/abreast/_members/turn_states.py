@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from torch import nn
@@ -20,6 +22,8 @@ from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, assig
 from abreast._state.tree import Pair
 from abreast._state.variables import Missing
 
+_hook_tables = itemgetter(*HOOK_TABLES)
+
 
 class TurnStates:
     """Makes a member's states from those of `call`, and merges all members' into those again."""
@@ -34,6 +38,12 @@ class TurnStates:
             if (table := state[key])
         ]
         self._parameters = [(key, stack, self._rows(x)) for key, (stack, x) in call.parameters.items()]
+        self._named = [(place, names) for place, names in enumerate(call.names) if names]
+        # Few members register hooks, and tables for them take long to make. So until one does, the turns after the
+        # first have the same tables. These are the states that those turns' are copied from, and the copies.
+        self._pattern: list[State] = []
+        self._sharing: list[list[State]] = []
+        self._hook_tables: list[Any] = []
 
     def _rows(self, tensor: Any) -> Sequence[Any]:
         return self._slices.state_rows(tensor) if type(tensor) is Stacked else [tensor] * self._slices.count
@@ -44,25 +54,44 @@ class TurnStates:
 
     def of(self, index: int) -> list[State]:
         """A state for each module."""
-        call, states = self._call, []
-        if call.code or any(call.names):
-            pick, hooks = (self._slices.picker(index, self._known, is_state=flag) for flag in (True, False))
-        for shared, names in zip(call.states, call.names, strict=True):
-            states.append(state := {**shared, "_parameters": {}, "_buffers": {}})
-            for key in names:
-                assign(state, key, pick(shared[key]))
-            for key in _torch.CALL_HOOKS if call.code else ():
-                state[key] = hooks(state[key]) if state[key] else state[key]
-            saving = state["_state_dict_hooks"]
-            if index:  # A hook that every member registers must be there once.
-                for key in HOOK_TABLES:
-                    state[key] = state[key].copy() if state[key] else OrderedDict()
-                state["_state_dict_hooks"]["abreast"] = _forbid_saving
-            else:
-                state["_state_dict_hooks"] = _NoSaving(saving)
+        call = self._call
+        states = [{**shared, "_parameters": {}, "_buffers": {}} for shared in self._pattern or call.states]
+        if self._named:
+            pick = self._slices.picker(index, self._known, is_state=True)
+            for place, names in self._named:
+                for key in names:
+                    assign(states[place], key, pick(call.states[place][key]))
+        if not self._pattern:
+            self._give_hooks(states, index)
+        if self._pattern:
+            self._sharing.append(states)
         for place, key, table, columns in self._tables:
             states[place][key].update(zip(table, columns[index], strict=True))
         return states
+
+    def _give_hooks(self, states: list[State], index: int) -> None:
+        if self._call.code:
+            pick = self._slices.picker(index, self._known)
+            for state in states:
+                state.update({key: pick(state[key]) for key in _torch.CALL_HOOKS if state[key]})
+        if not index:
+            for state in states:
+                state["_state_dict_hooks"] = _NoSaving(state["_state_dict_hooks"])
+            return
+        has_hooks = any(any(_hook_tables(state)) for state in states)
+        for state in states:  # A hook that every member registers must be there once.
+            state.update(_own_hook_tables(state))
+        if not has_hooks:
+            tables = [dict(zip(HOOK_TABLES, _hook_tables(state), strict=True)) for state in states]
+            self._pattern = [shared | own for shared, own in zip(self._call.states, tables, strict=True)]
+            self._hook_tables = [table for own in tables for table in own.values()]
+
+    def after(self, states: list[State]) -> None:
+        """The turn that has these `states` has ended. If it has registered a hook, no other member has that."""
+        if sum(map(len, self._hook_tables)) > len(states):  # Each module has `_forbid_saving`.
+            for state in chain(*(others for others in self._sharing if others is not states)):
+                state.update(_own_hook_tables({}))
+            self._hook_tables = []
 
     def merge(self, modules: list[nn.Module], turns: list[list[State]], assigned: bool) -> None:
         """Unless some turn has `assigned` an attribute, only lists and other objects can have changed."""
@@ -78,6 +107,12 @@ class TurnStates:
                 )
                 for key in keys:
                     assign(merged, key, merge([restore(row.get(key, Missing)) for row in rows]))
+
+
+def _own_hook_tables(state: State) -> State:
+    tables: State = {key: state[key].copy() if state.get(key) else OrderedDict() for key in HOOK_TABLES}
+    tables["_state_dict_hooks"]["abreast"] = _forbid_saving
+    return tables
 
 
 class _NoSaving(HookTable):

@@ -71,13 +71,14 @@ class Overlay:
 
     def __enter__(self) -> None:
         with _installing:
+            user = (weakref.ref(self),)
             while self._pairs:
                 module, state = self._pairs.pop()
                 attributes = vars(module)
                 for key in TENSOR_TABLES:
                     if type(table := attributes[key]) is not _Table:
                         table = _Table(table)
-                    table.users.add(self)
+                    table.users += user
                     self._installed.append((attributes, key, table))
                     attributes[key], self.tables[id(table)] = table, state[key]
         _thread.overlays += (self,)
@@ -88,8 +89,9 @@ class Overlay:
     def close(self) -> None:
         """Give the modules their plain tables back, unless another overlay needs them."""
         with _installing:
+            alone = (weakref.ref(self),)
             for attributes, key, table in self._installed:
-                table.users.discard(self)
+                table.users = () if table.users == alone else tuple(x for x in table.users if x() not in (self, None))
                 if not table.users and attributes.get(key) is table:
                     attributes[key] = table.own
             self._pairs, self._installed, self.tables = [], [], {}
@@ -98,8 +100,11 @@ class Overlay:
 class _Table(MutableMapping[str, Any]):
     """Takes the place of the dict `own` in a module. `users` are the overlays that have not been closed."""
 
+    # Not a WeakSet: making one for each table would take milliseconds in each call of a large model.
+    users: tuple[weakref.ref[Overlay], ...] = ()
+
     def __init__(self, own: Any) -> None:
-        self.own, self.users = own, weakref.WeakSet[Overlay]()
+        self.own = own
 
     def _shown(self) -> Any:
         for overlay in reversed(_thread.overlays):
@@ -120,7 +125,7 @@ class _Table(MutableMapping[str, Any]):
 
     def _warn_of_worker(self, name: str) -> None:
         """Warn if this thread runs a part of a model that is inside `call_each`: forward may have started it."""
-        for overlay in list(self.users):
+        for overlay in filter(None, [user() for user in self.users]):
             if overlay.running is not None and overlay.tables.get(id(self), self.own).get(name) is not self.own[name]:
                 selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
                 if not any(each is overlay.running for each in selves):
