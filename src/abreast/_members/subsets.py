@@ -21,7 +21,6 @@ from abreast._stacked.few_rows import index_of
 from abreast._stacked.overlaps import same_values
 from abreast._stacked.rows import made_from, stack_kept
 from abreast._stacked.tensor import Stacked
-from abreast._torch.direct_apply import direct_apply
 
 # By its id, each copy of some rows that a graph still holds, with its stack and those rows' indices.
 _taken: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Tensor], Sequence[int]]] = {}
@@ -46,7 +45,7 @@ class _Take(torch.autograd.Function):
         return absence.passed_on(ctx, [ctx.indices[place] for place in chosen] or ctx.indices, grad, ctx.indices), None
 
 
-_take_directly = direct_apply(_Take)
+_take_directly = _torch.direct_apply(_Take)
 
 
 def take(stack: Tensor, indices: Sequence[int]) -> Tensor:

@@ -39,10 +39,7 @@ def sort_out(given: Iterable[Any], stacks: Stacks, method: str) -> tuple[list[Op
     flat = [x for each in given for x in (each if isinstance(each, (list, tuple)) else [each]) if x is not None]
     schedulers, optimizers = list(filter(_schedulers.is_scheduler, flat)), {}
     for each in flat:
-        optimizer = getattr(each, "optimizer", None) if _schedulers.is_scheduler(each) else each
-        # Lightning and Accelerate wrap an optimizer in one that has no state of its own.
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and optimizer.state is inner.state:  # type: ignore[union-attr]
-            optimizer = inner
+        optimizer = _schedulers.unwrapped(getattr(each, "optimizer", None) if _schedulers.is_scheduler(each) else each)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{method} takes an optimizer, or a list of them, but got a {type(each).__name__}.")
         if not any(id(p) in stacks for group in optimizer.param_groups for p in group["params"]):
