@@ -224,3 +224,36 @@ def test_torchs_choice_of_kernel_is_accepted(name, option):
         return getattr(optim if i is None else torch.optim, name)(model.parameters(), 0.1, **{option: True})
 
     Population(make).step(times=2)
+
+
+class Sharpness(torch.optim.SGD):
+    """As SAM, it reads the gradients that it finds, and clears them itself before it calls the closure."""
+
+    @torch.no_grad()
+    def step(self, closure):
+        before = {parameter: parameter.clone() for parameter in self.param_groups[0]["params"]}
+        for parameter in before:
+            parameter.data = parameter + parameter.grad
+        self.zero_grad()
+        torch.enable_grad()(closure)()
+        for parameter, old in before.items():
+            parameter.copy_(old - 0.1 * parameter.grad)
+
+
+def test_an_optimizer_that_works_before_it_calls_the_closure():
+    run, x = Population(per_member(lambda member, i: Sharpness(member.parameters()))), torch.randn(6, 4)
+    for model, optimizer in zip([run.model, *run.members], [run.optimizer, *run.optimizers], strict=True):
+
+        def closure(model=model):
+            model(x).square().sum().backward()
+
+        for _ in range(2):
+            optimizer.zero_grad()
+            closure()
+            optimizer.step(closure)
+    run.check()
+
+
+def test_a_members_own_optimizer_cannot_be_stepped_by_hand():
+    with pytest.raises(RuntimeError, match="on the PerMember"):
+        adafactor(wider()).optimizers[0].step()

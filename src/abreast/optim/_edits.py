@@ -12,13 +12,12 @@ from torch.optim import Optimizer
 
 from abreast._members import training
 from abreast._members.selection import Edit, rows_of
-from abreast._stacked import absence
 from abreast.optim import _groups, _schedulers
 from abreast.optim._base import MemberOptimizer
 from abreast.optim._left_behind import check_not_left_behind, leave_behind
 from abreast.optim._per_member import PerMember
 from abreast.optim._plateau import ReduceLROnPlateau
-from abreast.optim._rows import counts_of
+from abreast.optim._rows import counts_of, drop_gradient
 from abreast.optim._state import Group, member_groups, stacks_of
 
 #: An ensemble's tensors that have a member axis, by id.
@@ -169,7 +168,7 @@ def left_behind(passed: list[Optimizer], stacks: Stacks) -> list[Edit]:
 
 def restarted(optimizer: Optimizer, stacks: Stacks, row: int) -> list[Edit]:
     """The edits by which one member gets the state of a new optimizer, and loses its gradient."""
-    edits = [partial(_drop_gradient, p, row) for g in optimizer.param_groups for p in g["params"] if id(p) in stacks]
+    edits = [partial(drop_gradient, p, row) for g in optimizer.param_groups for p in g["params"] if id(p) in stacks]
     edits += [partial(x._restart, row) for x in list(ReduceLROnPlateau._all) if _schedulers.schedules(x, optimizer)]
     if isinstance(optimizer, PerMember):
         return [*edits, *optimizer._restarted(row)]
@@ -195,13 +194,3 @@ def _starts(optimizer: Optimizer, group: Group) -> dict[str, Any]:
 
 def _restart_count(state: dict[str, Any], parameter: Tensor, row: int) -> None:
     counts_of(state, state.get("step", 1), parameter)[row] = 0
-
-
-def _drop_gradient(parameter: Tensor, row: int) -> None:
-    if (grad := parameter.grad) is not None:
-        mask = absence.present(parameter, grad)
-        members = set(range(len(grad)) if mask is None else mask.nonzero().flatten().tolist()) - {row}
-        (torch.view_as_real(grad) if grad.is_complex() else grad)[row] = absence.ABSENT
-        absence.set_present(parameter, members)
-        if not members:
-            parameter.grad = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +15,15 @@ from abreast._members.inner_state import with_wrappers
 from abreast._state.modules import is_wrapper
 
 Make = Callable[[Any, int], Optimizer | Sequence[Optimizer]]
+_IS_DUE = "_abreast_is_due"
+
+
+def _refuse_unless_due(optimizer: Optimizer, *_: Any) -> None:
+    if _IS_DUE not in vars(optimizer):
+        raise RuntimeError(
+            f"A member's own {type(optimizer).__name__} has gradients only while its PerMember steps it. Call step and "
+            "zero_grad on the PerMember."
+        )
 
 
 class OwnOptimizers:
@@ -32,8 +42,19 @@ class OwnOptimizers:
             )
         self._names = {id(tensor): name for name, tensor in tensors.items()}
         self._check(stacks)
+        for optimizer in self.optimizers:
+            with suppress(AttributeError):  # One that wraps another may have no hooks.
+                optimizer.register_step_pre_hook(_refuse_unless_due)
         for optimizer in () if any(map(is_wrapper, with_wrappers(member))) else self.optimizers:
             vars(optimizer)["_keeps_members_apart"] = True  # It has one member, so no step need look for others.
+
+    def step(self, *closure: Callable[[], Any]) -> None:
+        for optimizer in self.optimizers:
+            vars(optimizer)[_IS_DUE] = True
+            try:
+                optimizer.step(*closure)
+            finally:
+                del vars(optimizer)[_IS_DUE]
 
     def _check(self, stacks: Container[str]) -> None:
         seen: set[int] = set()

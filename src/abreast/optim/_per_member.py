@@ -23,7 +23,7 @@ from abreast.optim._closures import NoLoss, step_together
 from abreast.optim._left_behind import catch_up
 from abreast.optim._own_optimizers import GroupView, Make, OwnOptimizers
 from abreast.optim._population import Population
-from abreast.optim._rows import with_gradient
+from abreast.optim._rows import drop_gradient, with_gradient
 from abreast.optim._state import Group
 
 
@@ -147,16 +147,21 @@ class PerMember(Population):
     def _step_member(self, member: int, *closure: Callable[[], Any]) -> None:
         own = self._own[member]
         try:
-            for optimizer in own.optimizers:
-                optimizer.step(*closure)
+            own.step(*closure)
         finally:
-            for name, parameter in own.parameters():
+            self._take_back(member)
+            for _, parameter in own.parameters():
                 parameter.grad = None
-                if (
-                    name in self._by_name
-                    and parameter.data_ptr() != (row := self._by_name[name].data[member]).data_ptr()
-                ):
-                    parameter.data = row.copy_(parameter.data)  # Some optimizers assign to `.data`.
+
+    def _take_back(self, member: int, *, gradients: bool = False) -> None:
+        """Some optimizers assign to `.data`. Some, as SAM, also clear the `gradients` before they call the closure."""
+        for name, parameter in self._own[member].parameters():
+            if (stack := self._by_name.get(name)) is None:
+                continue
+            if parameter.data_ptr() != (row := stack.data[member]).data_ptr():
+                parameter.data = row.copy_(parameter.data)
+            if gradients and parameter.grad is None:
+                drop_gradient(stack, member)
 
     def _hand_out_gradients(self, members: list[int]) -> list[int]:
         """Give these members' parameters their rows of the gradients. Returns the members that have any."""
@@ -181,6 +186,8 @@ class PerMember(Population):
 
         def evaluate(waiting: list[int]) -> dict[int, Any]:
             done = sorted(set(range(count)).difference(waiting)) if results else []
+            for member in waiting:
+                self._take_back(member, gradients=True)
             with self._buffers_kept(done), torch.enable_grad():
                 results.append(losses := closure())
             del results[1:]
@@ -190,7 +197,7 @@ class PerMember(Population):
             own = losses.detach() if isinstance(losses, Tensor) else losses
             return {member: own[member] if fits else NoLoss(losses, count) for member in waiting}
 
-        self._bind()
+        self._hand_out_gradients(members)
         steps = {member: functools.partial(self._step_member, member) for member in members}
         step_together(steps, evaluate, {stack.device for stack in self._parameters()})
         return results[0] if results else torch.enable_grad()(closure)()

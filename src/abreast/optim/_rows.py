@@ -72,3 +72,13 @@ def counts_of(state: dict[str, Any], step: Any, like: Tensor) -> Tensor:
         step = step.to(like.device, torch.float32).expand(len(like)).clone()
     state["step"] = step
     return step
+
+
+def drop_gradient(parameter: Tensor, row: int) -> None:
+    if (grad := parameter.grad) is not None:
+        mask = absence.present(parameter, grad)
+        members = set(range(len(grad)) if mask is None else mask.nonzero().flatten().tolist()) - {row}
+        (torch.view_as_real(grad) if grad.is_complex() else grad)[row] = absence.ABSENT
+        absence.set_present(parameter, members)
+        if not members:
+            parameter.grad = None
