@@ -311,3 +311,11 @@ def test_a_member_is_also_frozen_in_a_group_that_is_added_later():
     optimizer.param_groups[0]["lr"] = [1, 2]
     with pytest.raises(TypeError, match="when you make the optimizer"):
         optimizer.step()
+
+
+def test_a_member_gains_and_loses_momentum():
+    race = Race("SGD", {"lr": 0.1, "momentum": [0.9, 0.0, 0.5, 0.0]})
+    for momentum in (0.0, 0.8, 0.0, 0.5):
+        race.ours.set_hyperparameters(1, momentum=momentum)
+        race.theirs[1].param_groups[0]["momentum"] = momentum
+        race.step()

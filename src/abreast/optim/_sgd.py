@@ -63,7 +63,10 @@ class SGD(MemberOptimizer):
             grad = add_scaled(-item.grad if flags["maximize"] else item.grad, item.parameter, decay)
             grad = masked(item.active, grad)
             if isinstance(momentum, Tensor) or momentum:
-                velocity = _update_momentum(item, grad, momentum, dampening)
+                # As in torch, a member without momentum leaves its buffer alone, and may be given some later.
+                has = momentum != 0 if isinstance(momentum, Tensor) else None
+                velocity = _update_momentum(item, masked(has, grad), where_active(has, momentum, 1), dampening)
+                velocity = velocity if has is None else torch.where(broadcast(has, grad), velocity, grad)
                 grad = masked(item.active, add_scaled(grad, velocity, momentum) if flags["nesterov"] else velocity)
             if isinstance(lr, Tensor):
                 item.parameter.addcmul_(grad, broadcast(lr, grad), value=-1)
@@ -76,6 +79,6 @@ def _update_momentum(item: Update, grad: Tensor, momentum: Operand, dampening: O
         item.state["step"] = torch.ones((), dtype=torch.float32)
     (step,), velocity = count_step([item]), buffer(item, "momentum_buffer")
     velocity.mul_(broadcast(where_active(item.active, momentum, 1), velocity))
-    if isinstance(dampening, Tensor) or dampening:  # As in torch, not in a first step, nor without momentum.
-        grad = grad * broadcast(where_active((step > 1) & (momentum != 0), 1 - dampening, 1), grad)
+    if isinstance(dampening, Tensor) or dampening:  # As in torch, not in a first step.
+        grad = grad * broadcast(where_active(step > 1, 1 - dampening, 1), grad)
     return velocity.add_(grad)
