@@ -9,8 +9,10 @@ from torch.optim import lr_scheduler
 
 from abreast import Ensemble, optim
 
-from helpers.populations import RATES, adamw, one_rate
+from helpers.populations import RATES, Population, adamw, one_rate
 from helpers.steps import slow_path_warnings
+
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def linears(count=4):
@@ -77,3 +79,16 @@ def test_the_plateau_scheduler_says_that_a_trunk_has_no_metric():
     for metrics in ([1, 1], [0, 1]):
         scheduler.step(metrics)
     assert scheduler.get_last_lr() == [1, 1, 0.1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_going_back_to_a_checkpoint_from_before_members_had_their_own_values(order):
+    run = Population(one_rate, schedule=lambda optimizer, i=None: lr_scheduler.LambdaLR(optimizer, lambda t: 0.9**t))
+    run.step()
+    saved = [(each, copy.deepcopy(each.state_dict())) for each in (run.optimizer, run.scheduler)]
+    run.optimizer.set_hyperparameters(0, lr=0.5, initial_lr=0.5)
+    for each, state in saved[::order]:
+        each.load_state_dict(state)
+    run.step(times=2)
+    run.select([1, 0])
+    run.step()

@@ -64,9 +64,13 @@ class MemberOptimizer(Population):
         """As in torch. State that does not fit the parameters is refused, and the optimizer stays as it was."""
         before, saved = self.param_groups, state_dict.get("param_groups", self.param_groups)
         groups, sources = _groups.split_like(before, saved)
-        if len(expanded := _groups.split_like(saved, before)[0]) > len(saved):
+        expanded, origins = _groups.split_like(saved, before)
+        schedulers = _schedulers.schedulers_of(self) if len(groups) > len(before) or len(expanded) > len(saved) else []
+        if len(groups) == len(expanded) > len(saved) and _schedulers.can_join(schedulers, origins):
+            firsts = list(map(origins.index, range(len(saved))))  # The schedulers' saved lists are for these groups.
+            groups, sources = [groups[at] for at in firsts], [sources[at] for at in firsts]
+        elif len(expanded) > len(saved):
             saved, state_dict = expanded, {**state_dict, "param_groups": expanded}
-        schedulers = _schedulers.schedulers_of(self) if len(groups) > len(before) else []
         try:
             self.param_groups = groups
             super().load_state_dict(state_dict)

@@ -102,3 +102,10 @@ def copy_initial_rates(optimizer: Optimizer, groups: list[Group]) -> None:
         for name in vars(scheduler).keys() & {"base_lrs", "base_values"}:
             # A new list, since an earlier `state_dict` holds the old.
             setattr(scheduler, name, [rates.get(at, rate) for at, rate in enumerate(getattr(scheduler, name))])
+
+
+def can_join(schedulers: list[Any], origins: list[int]) -> bool:
+    """Whether the groups with one of `origins` may become one again, as no scheduler was set up to tell them apart."""
+    lists = [vars(scheduler).get(name) for scheduler in schedulers for name in ("lr_lambdas", "min_lrs", "max_lrs")]
+    are_alike = all(x == [x[origins.index(at)] for at in origins] for x in lists if x and len(x) == len(origins))
+    return are_alike and not any(isinstance(vars(scheduler).get("best"), list) for scheduler in schedulers)
