@@ -503,3 +503,15 @@ def test_generators_and_arrays_are_copied_with_their_member():
         ensemble.select_members(indices)
         members = [copy.deepcopy(members[i]) for i in indices]
         assert_same(ensemble(), loop(members))
+
+
+def test_a_source_with_another_rate_is_reported():
+    def make(rate):
+        return nn.Sequential(nn.Linear(4, 2), nn.Dropout(rate))
+
+    ensemble = Ensemble(map(make, (0.1, 0.2)))
+    with pytest.warns(UserWarning, match=r"keeps 0.1 for '1.p', where the source has 0.7"):
+        ensemble.load_member(0, make(0.7))
+    ensemble.get_submodule("1").p = each([0.1, 0.7])
+    ensemble.load_member(1, make(0.7))
+    assert ensemble.member(1)[1].p == 0.7

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abreast._explain.report import warn_once
 from abreast._members.objects import Merger
 from abreast._members.trunks import shared_tensors
 from abreast._stacked.overlaps import same_values
@@ -37,9 +38,30 @@ def load_row(root: nn.Module, row: int, member: nn.Module, source: nn.Module | M
                 f"The source's {name!r} has shape {list(values[name].shape)}, but each member's has "
                 f"{list(stack.shape[1:])}. If the first call resizes it, call both models once, and then load."
             )
+    if isinstance(source, nn.Module):
+        _warn_of_numbers(member, source)
     with torch.no_grad():
         for name, stack in stacks:
             stack[row] = values[name]
+
+
+def _is_floats(value: Any, *others: type) -> bool:
+    items = list(value.values()) if type(value) is dict else [value]
+    return bool(items) and all(isinstance(x, (float, *others)) for x in items)
+
+
+def _warn_of_numbers(member: nn.Module, source: nn.Module) -> None:
+    """A sweep's new trial may differ in a dropout rate or a scale, which no state dict holds."""
+    modules = dict(source.named_modules())
+    for path, module in member.named_modules():
+        for name, new in vars(modules.get(path, module)).items():
+            if _is_floats(new) and _is_floats(old := vars(module).get(name), int) and old != new:
+                warn_once(
+                    f"load_member copies parameters and buffers, so the member keeps {old} for "
+                    f"{f'{path}.{name}'.lstrip('.')!r}, where the source has {new}. To change that, first set the "
+                    "attribute on the ensemble, to abreast.each([...]) with a value for each member.",
+                    category=UserWarning,
+                )
 
 
 def stack_numbered_keys(root: nn.Module, count: int, state: dict[str, Any], prefix: str) -> bool:
