@@ -325,3 +325,11 @@ def test_lora_adapters_with_different_alphas():
         own = [member.get_parameter(name) for member in members]
         assert_same(*((parameter.grad, torch.stack([x.grad for x in own])) if "lora" in name else (parameter, own[0])))
     assert ensemble.member(2).peft_config["default"].lora_alpha == 16
+
+
+def test_a_write_to_a_shared_weight_warns():
+    def merge(self):
+        self.trunk.bias.data += self.head.weight[0]
+
+    with pytest.warns(abreast.SlowPathWarning), pytest.warns(UserWarning, match="writes to a parameter that"):
+        Ensemble(heads(nn.Linear(4, 6), merge), shared=["trunk"])()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from abreast import _torch
+from abreast._dispatch.shell import memory_id
 from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._explain.report import warn_once
 from abreast._stacked.tensor import Stacked, diverged
@@ -65,6 +66,16 @@ class Binding:
 
     def on_watched(self, name: str, key: int) -> None:
         """The operation `name` is about to use the tensor that has this `key` in `watched`."""
+
+    def warn_if_shared(self, name: str, tensor: Tensor) -> None:
+        """The operation `name` is about to write to a plain tensor from before the call."""
+        weights = (x for module in self.modules for x in module._parameters.values() if x is not None)
+        if any(memory_id(x) == memory_id(tensor) for x in weights):
+            warn_once(
+                f"{name} writes to a parameter that the members share, so every member's write lands in that one copy. "
+                "If each is to have its own, as after PEFT's merge_adapter, call the method on ensemble.member(i).",
+                category=UserWarning,
+            )
 
     def __enter__(self) -> None:
         self._cached = _torch.swap_parametrizations({})  # They were computed from other weights.

@@ -194,6 +194,8 @@ class MembersTransform(BoundTransform):
         if type(tensor) is not Stacked:
             root = self.shared.root(tensor)
             if root is None:
+                if op.written() and op.name not in _NEEDS_OWN_GRADIENT:
+                    self.binding.warn_if_shared(op.name, tensor)
                 raise self.diverged(
                     f"{op.name} changes a tensor that all members share, which each must do in its turn"
                 )
