@@ -1,9 +1,10 @@
-"""Micro-batches overlap, and give the whole batch's answer or say why they cannot."""
+"""Micro-batches overlap, and give the whole batch's answer."""
 
 import contextlib
 import copy
-import itertools
+import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import abreast
 
 import simdevices
 from benchmarks.placement_replay import speed_up
-from helpers.placement import APART, Net, Product, check, gpt2, mlp
+from helpers.placement import APART, Net, Product, check, gpt2, mlp, peaks, twins
 from helpers.twins import assert_same, assert_same_state, probe, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -81,11 +82,21 @@ def net(function):
     return Net(function, total=nn.Buffer(torch.zeros(4)), notes={"sum": torch.zeros(1)}, **extras)
 
 
-@pytest.mark.parametrize("plan", [APART, abreast.Plan({**APART, "rnn": "cpu"}, recompute=[""])], ids=["plain", "mixed"])
-@pytest.mark.parametrize("count", [3, 7, 20])
+#: Plans for a Net, with the options that go with them.
+LAYOUTS = {
+    "3": {"microbatches": 3},
+    "20": {"microbatches": 20},
+    "7 mixed": {"plan": abreast.Plan({**APART, "rnn": "cpu"}, recompute=[""]), "microbatches": 7},
+    "2 replicas": {"replicas": 2},
+    "2 replicas of 2, recomputed": {"plan": abreast.Plan(APART, recompute=[""]), "replicas": 2, "microbatches": 2},
+}
+each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
+
+
+@each_layout
 @pytest.mark.parametrize("function", EXACT.values(), ids=EXACT)
-def test_equals_the_whole_batch(function, count, plan):
-    check(net(function), torch.randn(7, 4), torch.randint(4, (7, 3)), plan=plan, microbatches=count, steps=2)
+def test_equals_the_whole_batch(function, options):
+    check(net(function), torch.randn(7, 4), torch.randint(4, (7, 3)), steps=2, **options)
 
 
 def add_to_buffer(m, x):
@@ -98,65 +109,185 @@ def add_in_a_dict(m, x):
     return m.a(x)
 
 
-def centre_if_possible(m, x):
-    with contextlib.suppress(RuntimeError):
-        x = x - x.mean(0)
-    return m.a(x)
+def contrastive(m, x):
+    first, second = F.normalize(m.c(m.a(x))), F.normalize(m.c(m.a(x.flip(1))))
+    return F.cross_entropy(first @ second.T, torch.arange(len(x), device=x.device))
 
 
-def build_a_layer(m, x):
-    m.new = nn.Linear(4, 4).to(x.device)
-    return m.new(x)
+def write_after_reading(m, x):
+    scale = torch.ones(4, device=x.device)
+    h = m.a(x) + scale
+    scale.mul_(3)
+    m.total += scale
+    h = m.c(h + scale + m.total)
+    m.total.data = m.total * 2
+    return h
+
+
+def write_through_numpy(m, x):
+    scale = torch.ones((), device="cpu")
+    h = m.a(x) + scale
+    scale.numpy()[...] = 2
+    h = m.c(h) + scale
+    scale.numpy()[...] = 3
+    return h
+
+
+def write_to_a_row(m, x):
+    h = m.b(m.a(x))
+    last, left = h[-1], h[:, :2]
+    left.mul_(2)
+    return m.c(h) + last
+
+
+def reuse_a_list(m, x):
+    order = [1, 0]
+    h = m.a(x).view(-1, 2, 2).sum(order[:1]).repeat(*[1, 2]).flip(dims := [1])
+    dims[0] = order[0] = 0
+    return m.c(h)
+
+
+def hooked(m, x):
+    (h := m.b(m.a(x))).register_hook(lambda grad: (grad - grad.mean(0)) * m.c.bias.detach())
+    return m.c(h)
+
+
+def stop_recording(m, x):
+    h = m.a(x)
+    with torch.no_grad():
+        frozen = m.b(h)
+    with torch.inference_mode():
+        seen = m.b(h)
+    return m.c(h * frozen + seen.clone())
+
+
+def penalty(m, x):
+    h = m.a(x)
+    (grad,) = torch.autograd.grad(m.c(m.b(h).tanh()).square().sum(), h, create_graph=True)
+    return grad.square().mean()
 
 
 MIXING = {
-    "BatchNorm with 'norm.num_batches_tracked'": lambda m, x: m.c(m.norm(m.a(x))),
-    "batch_norm takes statistics": lambda m, x: F.batch_norm(m.a(x), None, None, training=True),
-    "mean mixes": lambda m, x: m.a(x) - m.a(x).mean(0),
-    "sum mixes .* no batch axis": lambda m, x: m.c(m.a(x)).sum(),
-    "mse_loss mixes": lambda m, x: F.mse_loss(m.a(x), x),
-    "matmul mixes": lambda m, x: m.a(x) @ m.b(x).T,
-    "softmax mixes": lambda m, x: m.a(x).softmax(0),
-    "roll mixes": lambda m, x: m.a(x).roll(1, 0),
-    "add mixes": lambda m, x: m.a(x) + m.b(x).flip(0),
-    "taking one row": lambda m, x: m.a(x) + x[0],
-    "getitem mixes": lambda m, x: m.a(x)[:2],
-    "any mixes": lambda m, x: m.a(x) if (x > 0).any() else m.b(x),
-    "changes 'total' in place": add_to_buffer,
-    "changes a tensor that outlasts the call": add_in_a_dict,
-    "mean mixes the rows": centre_if_possible,
-    "retain_grad would keep": lambda m, x: m.a(x).retain_grad(),
+    "BatchNorm": lambda m, x: m.c(m.norm(m.b(m.a(x))).relu_()),
+    "BatchNorm without a module": lambda m, x: m.c(F.batch_norm(m.b(x), None, None, training=True)),
+    "centred": lambda m, x: m.c(m.b(x) - m.a(x).mean(0)),
+    "sum": lambda m, x: m.c(m.a(x)).sum(),
+    "loss": lambda m, x: F.mse_loss(m.c(m.a(x)), x),
+    "ignored labels": lambda m, x: F.cross_entropy(m.c(m.a(x)), (x[:, 0] > 0).long() - 1, ignore_index=-1),
+    "contrastive": contrastive,
+    "softmax": lambda m, x: m.c(m.a(x).softmax(0)),
+    "no rule": lambda m, x: m.c(m.b(m.a(x)).roll(1, 0)),
+    "other rows": lambda m, x: m.a(x) + m.b(x).flip(0),
+    "one row": lambda m, x: m.c(m.a(x) + x[0]),
+    "a loop over rows": lambda m, x: torch.stack([m.c(m.b(row)) for row in m.a(x)]),
+    "first rows": lambda m, x: m.c(m.a(x)[:4]),
+    "last rows": lambda m, x: m.c(m.a(x)[1:].view(-1, 2, 2).transpose(1, 2).reshape(-1, 4)),
+    "selected rows": lambda m, x: m.c(m.a(x)[x[:, 0] > 0]),
+    "a branch": lambda m, x: m.c(x) if (m.a(x) > 0).any() else m.b(x),
+    "Function": lambda m, x: m.c(Product.apply(m.a(x), m.b(x))),
+    "Function of the weights": lambda m, x: m.a(x) * Product.apply(m.a.bias, m.b.bias),
+    "hook on the weights": lambda m, x: (scale := m.a.bias * 2).register_hook(torch.tanh) and m.c(m.a(x) * scale),
+    "hook on the rows": hooked,
+    "a counter": lambda m, x: m.c(m.a(x) * next(m.counter)),
+    "a buffer": add_to_buffer,
+    "a tensor in a dict": add_in_a_dict,
+    "write after reading": write_after_reading,
+    "write through NumPy": write_through_numpy,
+    "write to a row": write_to_a_row,
+    "a list that changes": reuse_a_list,
+    "grad mode": stop_recording,
+    "gradient penalty": penalty,
+    "C++ reads the rows": lambda m, x: m.c(m.a(x) + torch.asarray(m.b(x).detach(), copy=True)),
+    "scripted": lambda m, x: m.c(m.script(m.a(x))),
 }
 
 
-@pytest.mark.parametrize(("message", "function"), MIXING.items(), ids=MIXING)
-def test_mixing_rows_is_refused_by_name_and_changes_nothing(message, function):
-    plain = net(function)
-    twin, model = copy.deepcopy(plain), abreast.ModelParallel(plain, APART, microbatches=3)
-    x = torch.randn(7, 4)
-    with pytest.raises(RuntimeError, match=f"{message}.*test_pipeline.py.*statistics='microbatch'"):
-        model(x)
-    assert_same_state(model, twin)
-    model.microbatches = 1
-    assert_same(model(x), twin(x))
+@each_layout
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@pytest.mark.parametrize("name", MIXING)
+def test_an_operation_that_mixes_rows_has_the_whole_batchs_answer(name, options):
+    plain = net(MIXING[name])
+    plain.counter = iter(range(1, 9))
+    if name == "scripted":
+        plain.script = torch.jit.script(nn.Linear(4, 4).requires_grad_(False))  # A copy would have no leaves.
+    check(plain, torch.randn(7, 4), steps=2, **options)
 
 
-@pytest.mark.parametrize(
-    ("message", "function"),
-    [
-        ("mul is not what the first micro-batch ran", lambda m, x: m.a(x) * next(m.counter)),
-        ("ran fewer operations", lambda m, x: m.a(x) if next(m.counter) else m.a(x).tanh()),
-        ("backward adds to the gradients", lambda m, x: m.a.weight.sum().backward()),
-        ("backward of Product would see a part", lambda m, x: m.a(x) * Product.apply(m.a.bias, m.b.bias)),
-        ("hook would see a part", lambda m, x: (m.a.bias * 2).register_hook(torch.tanh)),
-        ("makes new parameters", build_a_layer),
-    ],
-)
-def test_what_would_happen_once_for_each_microbatch_is_refused(message, function):
-    plain = Net(function, counter=itertools.count())
-    with pytest.raises(RuntimeError, match=f"{message}.*microbatches = 1"):
-        abreast.ModelParallel(plain, APART, microbatches=2)(torch.randn(4, 4))
-    assert [p.grad for p in plain.parameters()] == [None] * 6
+def test_forward_and_its_hooks_run_once():
+    model, shapes = abreast.ModelParallel(Net(lambda m, x: m.c(m.b(m.a(x)))), APART, microbatches=4), []
+    model.b.register_forward_hook(lambda _, args, y: shapes.append(y.shape))
+    model.b.register_full_backward_hook(lambda _, inputs, outputs: shapes.append(outputs[0].shape))
+    model(torch.randn(8, 4)).sum().backward()
+    assert shapes == [(8, 4)] * 2
+
+
+def test_queued_work_keeps_its_settings():
+    def forward(m, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            h = m.a(x)
+        with torch.backends.cudnn.flags(enabled=False), torch.autograd.graph.save_on_cpu():
+            h = m.b(h.float())
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            h = h * seen(h.detach())
+        return m.c(h)
+
+    @torch.library.custom_op("abreast_tests::seen", mutates_args=())
+    def seen(x: torch.Tensor) -> torch.Tensor:
+        flags.append(torch.backends.cuda.flash_sdp_enabled())
+        return torch.ones_like(x)
+
+    torch.set_default_dtype(torch.float32)
+    abreast._split.pieces.rule(torch.ops.abreast_tests.seen.default)(abreast._split.pieces.rowwise)
+    flags, x, (model, twin) = [], torch.randn(8, 4, device="sim:0"), twins(Net(forward), microbatches=4)
+    assert_same(model(x), twin.to("sim:0")(x), 1e-6)
+    assert flags == [False] * 5
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_a_seed_that_forward_sets_holds_for_every_microbatch():
+    def forward(m, x):
+        masks = []
+        for more in range(2):
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(0)
+                masks.append(F.dropout(m.b(x) * 0 + 1))
+            m.c(F.dropout(x) if more else x)
+        return masks
+
+    first, second = abreast.ModelParallel(Net(forward), APART, microbatches=4)(torch.randn(64, 4))
+    assert first.equal(second)
+    assert len({tuple(part.flatten().tolist()) for part in first.chunk(4)}) == 4
+
+
+def test_what_the_model_kept_before_it_raised_is_complete():
+    def forward(m, x):
+        m.kept = m.b(m.a(x))
+        raise StopIteration
+
+    x, (model, twin) = torch.randn(7, 4), twins(Net(forward), microbatches=3)
+    for each in (model, twin):
+        with pytest.raises(StopIteration):
+            each(x)
+    assert_same(abreast.gather(model.kept * model.c.bias), twin.kept * twin.c.bias)
+
+
+def test_an_error_of_a_later_microbatch_cannot_be_swallowed():
+    def forward(m, ids):
+        h = m.embed(ids)
+        with contextlib.suppress(IndexError):
+            return h.sum()
+
+    with pytest.raises(IndexError):
+        abreast.ModelParallel(net(forward), APART, microbatches=2)(torch.tensor([0, 1, 2, 9]))
+
+
+def test_another_thread_cannot_read_rows_that_are_yet_to_come():
+    def forward(m, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.sum, m.a(x)).result()
+
+    with pytest.raises(RuntimeError, match="Only some micro-batches of this tensor have been computed"):
+        abreast.ModelParallel(Net(forward), APART, microbatches=2)(torch.randn(4, 4))
 
 
 def test_what_the_model_stores_is_the_whole_batchs():
@@ -177,15 +308,6 @@ def test_what_the_model_stores_is_the_whole_batchs():
         return results, batches, plain.penalties, plain.notes, [p.grad for p in plain.parameters()]
 
     assert_same(outcome(lambda m: abreast.ModelParallel(m, APART, microbatches=3)), outcome(lambda m: m))
-
-
-def test_mixing_that_starts_later_is_refused_then():
-    model = abreast.ModelParallel(Net(lambda m, x: m.a(x) - (x.mean(0) if m.late else 0), late=False), APART)
-    model.microbatches = 2
-    model(torch.randn(4, 4))
-    model.late = True
-    with pytest.raises(RuntimeError, match="mean mixes"):
-        model(torch.randn(4, 4))
 
 
 def test_opting_in_gives_each_microbatch_its_own_statistics():
@@ -251,22 +373,95 @@ def test_four_equal_stages_with_eight_microbatches_overlap(statistics):
     assert not stalls
 
 
-def test_gpt2_overlaps_despite_its_mask_and_tied_head():
+def test_gpt2_overlaps_despite_its_mask_its_tied_head_and_its_loss():
     plain, ids = gpt2(8), torch.randint(64, (16, 16))
     mask = (torch.arange(16) < torch.randint(8, 17, (16, 1))).long()
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
     twin, model = copy.deepcopy(plain), abreast.ModelParallel(plain, devices=sim(4), microbatches=8)
-    speed, stalls = replayed(model, lambda m: m(ids.to("sim:0"), attention_mask=mask).logits.square().mean().backward())
+    speed, stalls = replayed(model, lambda m: m(**{k: x.to("sim:0") for k, x in batch.items()}).loss.backward())
     for _ in range(2):
-        twin(ids, attention_mask=mask).logits.square().mean().backward()
-    assert_same_state(model, twin)
-    assert speed > 2.5
+        twin(**batch).loss.backward()
+    assert_same_state(model, twin, 1e-6)  # It takes its loss in float32.
+    assert speed > 2.7
     assert not stalls
 
 
-def test_a_copy_back_to_an_earlier_stage_is_reported():
-    model = abreast.ModelParallel(Net(lambda m, x: m.a(m.c(m.a(x)))), APART, microbatches=2)
-    with abreast.explain() as report:
-        model(torch.randn(4, 4))
-    assert [(each.how, each.file) for each in report.fallbacks] == [
-        ("from sim:2 back to sim:0, which stalls the pipeline", __file__)
+@pytest.mark.parametrize(
+    ("operator", "how", "function"),
+    [
+        ("copy", "from sim:2 back to sim:0", lambda m, x: m.a(m.c(m.a(x)))),
+        ("batch_norm", "the micro-batches wait for each other here", lambda m, x: m.c(m.b(m.norm(m.a(x))))),
+        ("mean", "the micro-batches wait for each other here", lambda m, x: m.c((h := m.a(x)) - h.mean())),
+    ],
+)
+def test_a_meeting_point_between_layers_is_reported(operator, how, function):
+    model = abreast.ModelParallel(net(function), APART, microbatches=2)
+    _, stalls = replayed(model, lambda m: m(torch.randn(4, 4)))
+    assert [(each.operator, each.how, each.file) for each in stalls] == [
+        (operator, f"{how}, which stalls the pipeline", __file__)
     ]
+
+
+def test_a_meeting_point_before_or_after_all_layers_costs_nothing():
+    plain = Net(lambda m, x: m.c(m.b(m.a(x / x.std()))).square().mean())
+    model, x = abreast.ModelParallel(plain, APART, microbatches=8), torch.randn(64, 4, requires_grad=True)
+    speed, stalls = replayed(model, lambda m: m(x).backward())
+    assert speed == pytest.approx(3 * 8 / 10)
+    assert not stalls
+
+
+BLOCKS = {
+    "checkpoint": lambda block, x: checkpoint(block, x, use_reentrant=False),
+    "marked Function": lambda block, x: Scale.apply(block(x), x),
+    "dropout": lambda block, x: F.dropout(block(x)),
+    "views and writes": lambda block, x: block(x.view(-1, 4, 4).mT.flatten(1))[:, None].squeeze(1).clone().T.mul_(2).T,
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+def test_these_are_no_meeting_points(block):
+    plain = Net(lambda m, x: functools.reduce(lambda h, layer: block(layer, h), m.layers, x), layers=mlp(4))
+    model = abreast.ModelParallel(plain, {"": 0, **{f"layers.{i}": i for i in range(4)}}, microbatches=8)
+    speed, stalls = replayed(model, lambda m: m(torch.randn(64, 16, requires_grad=True)).sum().backward())
+    assert speed == pytest.approx(4 * 8 / 11)
+    assert not stalls
+
+
+def test_a_checkpoint_recomputes_one_microbatch_at_a_time():
+    def block():
+        return nn.Sequential(nn.Linear(4, 128), nn.Tanh(), nn.Linear(128, 4))
+
+    plain = Net(lambda m, x: checkpoint(m.c, checkpoint(m.a, x, use_reentrant=False), use_reentrant=False))
+    plain.a, plain.c = block(), block()
+    model, x, found = abreast.ModelParallel(plain, APART, microbatches=8), torch.randn(1024, 4), []
+    for _ in range(2):  # The first call runs torch's own checkpoint.
+        with peaks() as peak:
+            model(x).sum().backward()
+        found.append(max(peak.values()))
+    assert found[1] < found[0] / 2.5
+
+
+def counting(m, h):
+    m.calls += 1
+    return m.b(h).tanh()
+
+
+@pytest.mark.parametrize("region", [counting, lambda m, h: m.norm(h).tanh()], ids=["attribute", "BatchNorm"])
+def test_a_checkpoint_with_an_effect_has_it_twice_as_on_one_device(region):
+    def forward(m, x):
+        with set_checkpoint_early_stop(False):
+            return m.c(checkpoint(region, m, m.a(x), use_reentrant=False)) * m.calls
+
+    plain = net(forward)
+    plain.calls = 1
+    check(plain, torch.randn(7, 4), microbatches=3, steps=3)
+
+
+def test_inference_keeps_the_temporaries_of_one_microbatch():
+    plain = nn.Sequential(*(nn.Sequential(nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 4)) for _ in range(4)))
+    model, x, found = abreast.ModelParallel(plain, {"": 0, "2": 1, "3": 1}), torch.randn(1024, 4), []
+    for model.microbatches in (1, 8):
+        with torch.no_grad(), peaks() as peak:
+            model(x)
+        found.append(max(peak.values()))
+    assert found[1] < found[0] / 7

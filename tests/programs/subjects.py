@@ -268,15 +268,14 @@ def _data_parallel(**options):
     return _spread(lambda net: abreast.DataParallel(net, sim(3), **options), _is_even)
 
 
-def _model_parallel(placement=None, recomputed=(), longest=6, **options):
+def _model_parallel(placement=None, recomputed=(), **options):
     def wrap(net):
         return abreast.ModelParallel(net, placement and abreast.Plan(placement, recompute=recomputed), **options)
 
     def is_staged(ours, plain):
-        is_cut = ours.runs >= options.get("microbatches", 1) * plain.runs
-        return is_cut and _is_on_several_devices(ours, plain)
+        return _is_on_several_devices(ours, plain) and (ours.flops["sim:3"] > 0) == ("replicas" in options)
 
-    return _spread(wrap, is_staged, longest=longest)
+    return _spread(wrap, is_staged)
 
 
 def _stacked(wrapped, twin, members_per_run=MEMBERS, **options):
@@ -324,8 +323,8 @@ SUBJECTS = {
     "ModelParallel-scattered": _model_parallel(_SCATTERED),
     "ModelParallel-automatic": _model_parallel(devices=sim(3)),
     "ModelParallel-recompute": _model_parallel(_STAGES, recomputed=["first", "second", "norm"]),
-    # Micro-batches rightly refuse whatever mixes rows, as most long programs do.
-    "ModelParallel-microbatches": _model_parallel(_STAGES, microbatches=2, longest=2),
+    "ModelParallel-microbatches": _model_parallel(_STAGES, microbatches=3),
+    "ModelParallel-replicas": _model_parallel(_STAGES, recomputed=["second", "norm"], replicas=2, microbatches=2),
     "Ensemble": _stacked(Fused, Looped),
     "Ensemble-each": _stacked(Fused, Looped, leading=(MEMBERS,)),
     "Ensemble-unfused": _stacked(partial(Fused, fuse=False), Looped, 1),

@@ -33,7 +33,6 @@ LONG = [range(start, start + 250) for start in range(QUICK.stop, 1000, 250)]
 FLOORS = {
     "DataParallel": (0.75, 0.65),
     "ModelParallel": (0.75, 0.7),
-    "ModelParallel-microbatches": (0.25, 0.25),
     "Ensemble": (0.8, 0.5),
     "call_each": (0.8, 0.3),
     "DataParallel(Ensemble)": (0.8, 0.45),

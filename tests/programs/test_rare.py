@@ -27,7 +27,7 @@ def verdict(subject, forward, caller=STEP):
 @pytest.mark.parametrize("view", ["", "[1:]"])
 def test_a_view_that_a_function_made_is_returned_with_an_alias(name, view):
     forward = f"k = self.third(a + b); return Reverse.apply(k){view}, k.detach()"
-    assert verdict(SUBJECTS[name], forward).kind in ("equal", *["refused"] * name.endswith("microbatches"))
+    assert verdict(SUBJECTS[name], forward).kind == "equal"
 
 
 @pytest.mark.parametrize("name", ["DataParallel", "DataParallel-shard"])
@@ -49,6 +49,11 @@ def test_a_returned_argument_is_hooked_and_then_written_to_after_a_loop():
     forward = "return x, a + b * x.sum().item()"
     caller = "p, q = model(x, y); hook(p, torch.tanh); p[..., 1:].mul_(2); backward(score(p, q))"
     assert verdict(SUBJECTS["Ensemble-each"], forward, caller).kind == "equal"
+
+
+def test_a_function_writes_to_an_argument_with_gradients_off():
+    caller = "with torch.no_grad(): p, q = model(x, y)\n    see(q.requires_grad * p)"
+    assert verdict(SUBJECTS["DataParallel"], "return a, DoubleInPlace.apply(x)", caller).kind == "equal"
 
 
 def test_micro_batches_write_to_an_argument_in_inference_mode():

@@ -1,25 +1,30 @@
-"""Chooses how a call of a ModelParallel is cut into micro-batches."""
+"""Chooses how a call of a ModelParallel is cut into micro-batches and dealt to its replicas."""
 
 from __future__ import annotations
 
 from abreast import _torch
+from abreast._explain.report import note_fallback
 from abreast._microbatches.exact import ExactPipeline
 from abreast._microbatches.separate import SeparatePipeline
-from abreast._microbatches.split import MicrobatchSplit
 from abreast._placement.run.batches import Arguments, rows_of
 from abreast._placement.run.pipeline import Forecast
 from abreast._placement.run.placement import Placement
 from abreast._placement.run.transform import PlaceTransform
+from abreast._state.tree import leaves
 
 
 def transform_for(
     microbatches: int, statistics: str, placement: Placement, forecast: Forecast, arguments: Arguments
 ) -> PlaceTransform:
-    """The transform for one call. A batch with fewer rows than `microbatches` has one micro-batch for each row."""
-    count = min(microbatches, rows_of(arguments)) if microbatches > 1 else 1
-    # Split tensors cannot hold those of a `torch.func` transform, and the whole batch gives the same answer.
-    if count < 2 or (statistics == "batch" and _torch.in_func_transform()):
+    """The transform for one call."""
+    if statistics == "microbatch":  # A batch with fewer rows than `microbatches` has one micro-batch for each row.
+        count = min(microbatches, rows_of(arguments))
+        return SeparatePipeline(placement, forecast, count) if count > 1 else PlaceTransform(placement)
+    if microbatches * len(placement.replicas) == 1:
         return PlaceTransform(placement)
-    if statistics == "batch":
-        return ExactPipeline(placement, forecast, MicrobatchSplit(placement, count))
-    return SeparatePipeline(placement, forecast, count)
+    # These cannot work on split tensors, and the whole batch gives the same answer.
+    has_old_hooks = any(map(_torch.has_old_backward_hooks, placement.modules))
+    if has_old_hooks or _torch.in_func_transform():
+        note_fallback("register_backward_hook" if has_old_hooks else "torch.func", "the whole batch ran at once")
+        return PlaceTransform(placement)
+    return ExactPipeline(placement, forecast, microbatches, leaves(arguments))

@@ -46,11 +46,6 @@ class Means:
         """What is known of a tensor, or of a number that was read from one."""
         return self._tensors.get(value) if isinstance(value, Tensor) else self._numbers.get(value)
 
-    def add_alias(self, alias: Tensor, tensor: Tensor) -> None:
-        """Note that `alias` has the values of `tensor`."""
-        if (known := self.of(tensor)) is not None:
-            self._tensors[alias] = known
-
     def note(self, op: Op, result: Any) -> None:
         """Note whether the result of `op` is a mean."""
         operands = op.tensors()

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._autograd import originals
 from abreast._devices import send
-from abreast._dispatch.shell import Shell
+from abreast._dispatch.shell import Shell, flatten
 from abreast._dispatch.stack import SPLIT, no_modes, suspended
 from abreast._explain.report import warn_once
 from abreast._microbatches.means import Means
 from abreast._microbatches.sliced_argument import SlicedArgument, spans
 from abreast._ops.op import Op
 from abreast._placement.run.batches import part_of
-from abreast._placement.run.pipeline import Forecast, Pipeline
+from abreast._placement.run.call_io import CallIO
+from abreast._placement.run.in_order import backward_in_order
+from abreast._placement.run.pipeline import Forecast, Lane, Pipeline
 from abreast._placement.run.placement import Placement
 from abreast._placement.run.routing import METADATA
 from abreast._split.partition import even
@@ -76,14 +79,16 @@ class SeparatePipeline(Pipeline):
         self._means = Means(placement.tensors.values())
         self._sliced: list[SlicedArgument] = []
         self._containers: dict[int, Any] = {}  # By id, the arguments' containers of which each micro-batch gets a copy.
+        # By id, each joined result with its parts and the axis that they were joined on.
+        self.joins: dict[int, tuple[Tensor, Sequence[Tensor], int]] = {}
 
-    def run_function(self, op: Op) -> Any:
+    def run_function(self, op: Op, io: CallIO, output_device: torch.device) -> Any:
         arguments = op.args, op.kwargs
         with no_modes():
             batch = Batch(arguments)
             sizes = list(even(batch.size() or 0, self.count).rows.values())
             self._sliced = [SlicedArgument(self, tensor, sizes, axis) for tensor, axis in batch.with_rows()]
-            self.start(arguments)
+            self.start(leaves(arguments))
         runs = [self._run_one(op, slot, rows) for slot, rows in enumerate(spans(sizes))]
         with no_modes(), suspended():
             result, stored = joined(runs, lambda column: self._join(column, sizes))
@@ -91,6 +96,7 @@ class SeparatePipeline(Pipeline):
                 put(self._containers[key], changed)
             for argument in self._sliced:
                 argument.finish(partial(torch.cat, dim=argument.axis))
+            backward_in_order(flatten(leaves(runs, ResultMap))[0])
         return result
 
     def _run_one(self, op: Op, slot: int, rows: slice) -> Any:
@@ -103,23 +109,38 @@ class SeparatePipeline(Pipeline):
         before = [(old, parts) for old, parts in slicer.copies() if not isinstance(old, list)]
         self._containers |= {id(old): old for old, _ in before}
         self._means.rows = rows.stop - rows.start
-        with self.argument_copies.tracking(pairs), self.microbatch((args, kwargs)):
+        self.lane = Lane(0, 0, self.forecast)
+        self.number(self.lane, leaves((args, kwargs)))
+        with self.argument_copies.tracking(pairs):
             result = op.func(*args, **kwargs)
+        self.remember([self.lane])
         stored = {id(old): changes(parts, parts_of(slicer(old)) or {}) for old, parts in before}
         with no_modes():
             given = {id(argument.given[-1]): argument.tensor for argument in self._sliced}
-            tensors = [tensor for tensor in leaves((result, stored)) if id(tensor) not in given]
-            forked = dict(zip(map(id, tensors), self.ordered_in_backward(tensors), strict=True))
-            for tensor in tensors:
-                self._means.add_alias(forked[id(tensor)], tensor)
-            replacements = given | forked
-            return map_tree(lambda x: replacements[id(x)], (result, stored))
+            return map_tree(lambda x: given.get(id(x), x), (result, stored))
+
+    def new_output(self, result: Tensor, output_device: torch.device) -> Tensor:
+        if id(result) not in self.joins:
+            return result if result.device == output_device else super().new_output(result, output_device)
+        _, parts, axis = self.joins[id(result)]
+        layouts = [(part.shape, part.dtype, part.device) for part in parts]  # The graph must not keep `parts` alive.
+
+        def gradient(grads: Sequence[Tensor | None]) -> Tensor:
+            zeros = [partial(torch.zeros, shape, dtype=dtype, device=device) for shape, dtype, device in layouts]
+            pairs = zip(grads, zeros, strict=True)
+            return torch.cat([send(zero() if x is None else x, output_device) for x, zero in pairs], axis)
+
+        def shares(_: Any, grad: Tensor) -> list[Tensor]:
+            cut = grad.split([shape[axis] for shape, _, _ in layouts], axis)
+            return [send(share, device) for share, (_, _, device) in zip(cut, layouts, strict=True)]
+
+        return originals.stands_for(send(result, output_device), parts, gradient, shares)
 
     def plain(self, op: Op) -> Any:
         if op.name in METADATA:
             return op.run()
         argument = next((argument for argument in self._sliced if op.args and argument.is_given(op.args[0])), None)
-        result = super().plain(op) if argument is None else argument.run(op, op.args[0], super().plain)
+        result = super().plain(op) if argument is None else argument.run(op, super().plain)
         self._means.note(op, result)
         return result
 
@@ -139,8 +160,9 @@ class SeparatePipeline(Pipeline):
             and not (mean and mean.drops_rows)
             and (axis := self._row_axis([part.shape for part in column], sizes)) is not None
         ):
-            lengths = [part.shape[axis] for part in column]
-            return self.join_parts(column, partial(torch.cat, dim=axis), lambda whole: whole.split(lengths, axis))
+            whole = torch.cat([send(part, first.device) for part in column], axis)
+            self.joins[id(whole)] = whole, column, axis
+            return whole
         result = _averaged([send(x, first.device) for x in column] if isinstance(first, Tensor) else column, sizes)
         if not self._means.is_exact(column, sizes):
             warn_once(_NO_MEAN, category=RuntimeWarning)

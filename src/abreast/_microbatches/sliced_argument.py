@@ -35,24 +35,24 @@ class SlicedArgument:
         self._is_rebound = False
         self._made_trainable = False  # The model called `requires_grad_`, which each micro-batch must do for itself.
 
-    def take(self, slot: int, wrap: Callable[[Tensor], Tensor] = lambda piece: piece) -> tuple[Tensor, Tensor]:
-        """A micro-batch's rows, and the copy of them that the model gets as `wrap(copy)`."""
+    def take(self, slot: int) -> tuple[Tensor, Tensor]:
+        """A micro-batch's rows, and the copy of them that the model gets."""
         rows = take_rows(self.tensor, self._spans[slot], self.axis)
-        self.given.append(wrap(copy := (rows.detach() if self._made_trainable else rows).clone()))
+        self.given.append(copy := (rows.detach() if self._made_trainable else rows).clone())
         return rows, copy
 
     def is_given(self, value: Any) -> bool:
         """Whether `value` is what the running micro-batch has been given."""
         return bool(self.given) and value is self.given[-1]
 
-    def run(self, op: Op, copy: Tensor, run: Callable[[Op], Any]) -> Any:
-        """`run(op)` for an `op` whose first operand `is_given`. That operand is `copy`, or a split tensor over it."""
+    def run(self, op: Op, run: Callable[[Op], Any]) -> Any:
+        """`run(op)` for an `op` whose first operand `is_given`."""
         if op.name in SETS_REQUIRES_GRAD:
             self._made_trainable |= not self.tensor.requires_grad
             with no_modes():
                 result = PlaceTransform.plain(self._call, op.replace(input=self.tensor))
                 rows = take_rows(self.tensor, self._spans[len(self.given) - 1], self.axis)
-                self._call.argument_copies.match_requires_grad(copy, rows)
+                self._call.argument_copies.match_requires_grad(op.args[0], rows)
             return None if result is None else op.args[0]
         if op.name in RESHAPES and len(self.given) == 1:
             self._reshapes.append(Op(op.func, (self.tensor, *op.args[1:]), op.kwargs))

@@ -11,8 +11,6 @@ import torch
 from torch import nn
 
 from abreast._dispatch.gates import for_the_callers_checkpoint
-from abreast._dispatch.shell import LEVELS
-from abreast._dispatch.stack import SPLIT
 from abreast._ops.op import Op
 from abreast._placement import advice
 from abreast._placement.measure.sandbox import unmeasured
@@ -101,11 +99,7 @@ class Placer(Closed):
 
 
 def state_dict_of(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """`model.state_dict(...)`, with real and whole tensors even if a call of the model is running."""
+    """`model.state_dict(...)`, with real tensors even if a call of the model is running."""
     with unmeasured() if runner_for(model) else nullcontext():
         before_reading_weights(model)
-        state = model.state_dict(*args, **kwargs)
-    for name, tensor in shared_state(model).tensors_before_call.items():
-        if LEVELS.get(type(state.get(key := kwargs.get("prefix", "") + name))) == SPLIT:  # One micro-batch's rows.
-            state[key] = tensor.detach()
-    return state
+        return model.state_dict(*args, **kwargs)

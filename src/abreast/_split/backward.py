@@ -6,7 +6,7 @@ Autograd must get plain tensors from that code, but its closures may hold split 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -54,7 +54,9 @@ class PassiveTransform(SplitBase):
                 note_fallback(op.name, "its result was gathered, inside an autograd Function")
             return x.full_tensor()
 
-        result = self.run_rule(op)
+        group = next((x.group for x in op.tensors() if isinstance(x, Split)), None)
+        with nullcontext() if group is None else group.placing():
+            result = self.run_rule(op)
         return map_operands(gathered, result) if self._gathers and op.func != Tensor.grad.__get__ else result  # type: ignore[union-attr]
 
     def opaque(self, op: Op, owner: Any) -> Any:
@@ -79,7 +81,7 @@ def opaque_on_splits(op: Op, owner: Any) -> Any:
     """Run a Function or scripted code that has a split argument."""
     name, below = getattr(owner, "__name__", None) or getattr(owner, "name", "script"), op.transform.handed_down
     if is_per_device(owner):
-        return run_marked(below(op, owner), name, None)
+        return run_marked(below(op, owner), name, None, is_function=True)
     # Its weights are on the home device.
     if isinstance(owner, torch.ScriptMethod) and not any(map(is_scattered, op.tensors())):
         return below(op, owner).run(lambda x: x.full_tensor() if isinstance(x, Split) else x)

@@ -49,11 +49,11 @@ class _Operand:
         return self._aliases
 
 
-def _gathered(x: Split) -> Tensor:
+def _gathered(x: Split, device: torch.device) -> Tensor:
     """A whole copy with the strides that one device would give it, whose version counts even in inference mode."""
     recorded = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(recorded):
-        whole = x.full_tensor()
+        whole = x.full_tensor(device)
         dense = torch.empty_like(x.meta).stride()
         return whole if whole.stride() == dense else whole.new_empty_strided(x.shape, dense).copy_(whole)
 
@@ -65,11 +65,13 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     lead = max(filter(is_scattered, splits), key=Split.numel, default=None)
     anchor = next(tensor for tensor in [*written, *splits] if isinstance(tensor, Split))
     group = anchor.group
-    if lead is not None:
-        group.before_mixing(name or op.name)
     writes_plain = any(not isinstance(tensor, Split) for tensor in written)
     slot = anchor.slots[0] if anchor.axis is None and not writes_plain and (lead is None or written) else 0
-    device = written[0].device if writes_plain and written[0].device in group.devices else group.devices[slot]
+    if writes_plain and (written[0].device in group.devices or written[0].device in group.staged):
+        device = written[0].device
+    else:
+        deciding = (written or operands) if group.staged else ()
+        device = group.device_near(slot, [x.pieces[0] if isinstance(x, Split) else x for x in deciding])
     if lead is not None and not quietly:
         _report(name or op.name, [tensor for tensor in splits if is_scattered(tensor)], device)
 
@@ -78,7 +80,7 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
     stand_ins: dict[int, _Operand] = {}
     for operand in operands:
         if is_scattered(operand):
-            plain = send(_gathered(operand), device)  # type: ignore[arg-type]
+            plain = _gathered(operand, device)  # type: ignore[arg-type]
             plain = JointIdentity.apply(_dense, plain)[0] if meets_sparse else plain
         elif isinstance(operand, Split):
             operand.used, plain = True, send(operand.pieces[0], device)
@@ -93,7 +95,7 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
         stand_ins[id(operand)] = _Operand(operand, plain)
 
     args, kwargs = TreeMap(lambda tensor: stand_ins[id(tensor)].plain)((op.args, op.kwargs))
-    draws = device != group.home and (opaque or op.is_random())
+    draws = device != group.home and (opaque or (op.is_random() and not group.staged))
     noting: AbstractContextManager[list[int]] = transform.noting_writes() if opaque else nullcontext([])
     with (
         own_draws(device, maybe_unused=opaque) if draws else nullcontext(),
@@ -121,8 +123,9 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
 
     def wrap(output: Tensor) -> Tensor:
         for stand_in in stand_ins.values():
-            if output is stand_in.plain:
-                return stand_in.operand
+            if output is stand_in.plain:  # With gradients off, a Function returns an alias of an input that needs one.
+                is_alias = opaque and not torch.is_grad_enabled() and stand_in.is_copy
+                return stand_in.operand.detach() if is_alias and stand_in.operand.requires_grad else stand_in.operand
         source = next((stand_in for stand_in in stand_ins.values() if aliased(output, stand_in.plain)), None)
         # Torch forbids writes to a Function's views, so those need no mirror.
         if source is not None and not (opaque and output.requires_grad):
@@ -131,7 +134,8 @@ def fallback(op: Op, *, name: str | None = None, opaque: bool = False, quietly: 
             view = on_one_slot(group, slot, output)
             view.aliases = source.aliases(transform)
             return view
-        if output.device != device or output.layout != torch.strided or output.is_nested or output.is_quantized:
+        is_here = output.device == (group.device_near(slot, [output]) if group.staged else device)
+        if not is_here or output.layout != torch.strided or output.is_nested or output.is_quantized:
             return output
         if lead is None:
             return output if is_left_over or writes_plain else on_one_slot(group, slot, output)

@@ -28,7 +28,8 @@ def parts_like(op: Op, x: Tensor, value: Tensor) -> list[Tensor]:
     if x.axis is None:
         device = x.pieces[0].device
         return [value.gathered_for(op.name, device) if isinstance(value, Split) else send(value, device)]
-    return list(PieceRunner(op, x.group, x.partition).cut(value, x.axis))
+    parts = PieceRunner(op, x.group, x.partition).cut(value, x.axis)
+    return [send(part, piece.device) for part, piece in zip(parts, x.pieces, strict=True)]
 
 
 def gradient_parts(op: Op, x: Tensor, grad: Tensor) -> list[Tensor]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -28,6 +28,8 @@ class Group:
     is_one_process = True
     #: The gradient that autograd gives a piece is this many times the true one.
     gradient_scale = 1
+    #: In a pipeline, pieces move on from the devices of their slots. This has the stage of every device.
+    staged: Mapping[torch.device, int] = {}
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = tuple(devices)
@@ -42,9 +44,42 @@ class Group:
     def has_empty_piece(self, partition: Partition) -> bool:
         return len(partition.slots) < (1 if self.is_one_process else self.size)
 
-    def draws(self, slot: int, *, maybe_unused: bool = False) -> AbstractContextManager[None]:
-        """The context for a piece's random draws. See `own_draws`."""
-        return own_draws(self.devices[slot], maybe_unused=maybe_unused)
+    def held(
+        self, pieces: Sequence[Tensor], slots: Sequence[int], partition: Partition | None = None
+    ) -> Sequence[Tensor]:
+        """`pieces`, as a split tensor is to hold them."""
+        return list(pieces)
+
+    def run(
+        self,
+        func: Callable[..., Any],
+        slots: Sequence[int],
+        args: Sequence[Sequence[Any]],
+        kwargs: Sequence[dict[str, Any]],
+        random: bool = False,
+    ) -> Sequence[Any]:
+        """The result of `func` on each slot, given that slot's arguments. A pipeline may run some of them later."""
+        if not random:
+            return [func(*row, **named) for row, named in zip(args, kwargs, strict=True)]
+        results = []
+        for slot, row, named in zip(slots, args, kwargs, strict=True):
+            with self.draws(slot):
+                results.append(func(*row, **named))
+        return results
+
+    def placing(self) -> AbstractContextManager[Any]:
+        """The context for an operation outside a call, in which a piece can meet the other operands."""
+        return nullcontext()
+
+    def device_near(self, slot: int, tensors: Sequence[Tensor]) -> torch.device:
+        """The device of `slot`. In a pipeline, it is on the last stage that has one of `tensors`."""
+        return self.devices[slot]
+
+    def draws(
+        self, slot: int, *, maybe_unused: bool = False, device: torch.device | None = None
+    ) -> AbstractContextManager[None]:
+        """The context for a piece's random draws, on the slot's device unless another is given. See `own_draws`."""
+        return own_draws(device or self.devices[slot], maybe_unused=maybe_unused)
 
     def shared(self, tensor: Tensor, transform: Any) -> Tensor:
         """A whole tensor, as an operand of the pieces in an operation that `transform` runs."""
@@ -57,9 +92,6 @@ class Group:
     def correct_gradients(self, result: Any) -> Any:
         """Return `result`. In backward, the nodes that made its whole tensors will get their true gradients."""
         return result
-
-    def before_mixing(self, name: str) -> None:
-        """Called before the operation `name` gathers rows, or takes a single one. A subclass may raise."""
 
     def run_whole(self, op: Op, whole: Op, opaque: bool) -> Any:
         """Run `whole`, which is `op` with plain tensors in the place of split ones."""
@@ -84,7 +116,8 @@ class Group:
 
     def stacked(self, partials: Sequence[Tensor]) -> Tensor:
         """A tensor from each slot that has a piece, along a new first axis."""
-        return torch.stack([send(partial, self.home) for partial in partials])
+        device = self.device_near(0, partials)
+        return torch.stack([send(partial, device) for partial in partials])
 
     def total(self, partials: Sequence[Tensor]) -> Tensor:
         """The sum of a tensor from each slot that has a piece."""

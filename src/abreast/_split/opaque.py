@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -11,14 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._dispatch.stack import SPLIT, no_modes
+from abreast._dispatch.stack import SPLIT, no_modes, suspended
 from abreast._ops.op import Op
+from abreast._ops.operands import tensors_in
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
+from abreast._split.later import is_queued, so_far
 from abreast._split.pieces import PieceRunner
 from abreast._split.replicas import Assigned, MarkedCall, assign_all
 from abreast._split.tensor import Split, is_scattered
 from abreast._split.writes import wrote
+from abreast._state.seeds import own_draws
 from abreast._state.tree import TreeMap, leaves
 
 T = TypeVar("T")
@@ -88,8 +94,11 @@ def is_per_device(owner: Any) -> bool:
     return getattr(owner, _MARK, False)
 
 
-def run_marked(op: Op, name: str, module: nn.Module | None) -> Any:
-    """Run marked code that has a split argument: on each slot's pieces, or else on whole tensors."""
+def run_marked(op: Op, name: str, module: nn.Module | None, *, is_function: bool = False) -> Any:
+    """Run marked code that has a split argument: on each slot's pieces, or else on whole tensors.
+
+    An autograd Function has only its arguments to go by, so a pipeline may run it later. Other code reads Python state.
+    """
     operands: list[Any] = leaves((op.args, op.kwargs))
     marked = MarkedCall(op, name, module, [x for x in operands if isinstance(x, Split)])
     for path, child in () if module is None else module.named_modules():
@@ -111,29 +120,49 @@ def run_marked(op: Op, name: str, module: nn.Module | None) -> Any:
         return fallback(op.like(partial(_on_whole, marked)), name=name, opaque=True)
     runner = PieceRunner(op, lead.group, lead.partition)
     columns = {id(x): runner.cut(x, x.axis) if is_scattered(x) else runner.replicate(x, opaque=True) for x in operands}
-    versions = {key: list(map(_torch.version, column)) for key, column in columns.items()}
-    results: list[Any] = []
+    versions = {key: list(map(_torch.version, so_far(column))) for key, column in columns.items()}
     assigned: list[Assigned] = [{} for _ in runner.slots]
-    for index, slot in enumerate(runner.slots):
-        args, kwargs = TreeMap(lambda x, index=index: columns[id(x)][index])((op.args, op.kwargs))  # type: ignore[misc]
-        results.append(_on_slot(marked, op.like(args=args, kwargs=kwargs), lead.group, slot, assigned[index]))
+
+    def on_slot(index: int, slot: int) -> Any:
+        args, kwargs = TreeMap(lambda x: columns[id(x)][index])((op.args, op.kwargs))
+        return _on_slot(marked, op.like(args=args, kwargs=kwargs), lead.group, slot, assigned[index])
+
+    if is_function and lead.group.staged and len(leaves(op.tensors())) == len(operands):
+        results = runner.run(op.mapped(lambda x: columns[id(x)]).like(partial(_in_pipeline, op.func)))
+    else:
+        results = list(itertools.starmap(on_slot, enumerate(runner.slots)))
     for x in operands:
-        if versions[id(x)] != list(map(_torch.version, columns[id(x)])):
+        if not all(map(operator.eq, versions[id(x)], map(_torch.version, so_far(columns[id(x)])))):
             if not isinstance(x, Split) or columns[id(x)][0] is not x.pieces[0]:
                 marked.refuse(
                     f"wrote to an argument of shape {tuple(x.shape)} that each device has a copy of. Return the new "
                     "value instead."
                 )
             wrote(op.transform, x)
-    result = marked.join_results(runner, lead, results)
+    if is_queued(results) and _has_rows(results[0], lead.axis, runner.rows()[0]):
+        return runner.join(results, lead.axis, marked.splits)
+    result = marked.join_results(runner, lead, list(results))
     assign_all(assigned, partial(marked.join_attribute, runner, lead))
     return result
 
 
+def _has_rows(result: Any, axis: Any, rows: int) -> bool:
+    outputs = result if type(result) is tuple else [result]
+    return all(isinstance(y, Tensor) and rows in y.shape[axis:][:1] for y in outputs)
+
+
+def _in_pipeline(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with suspended(SPLIT), ExitStack() as stack:
+        with _torch.no_interception():  # Taking the seed is no draw of the Function's.
+            stack.enter_context(own_draws(tensors_in((args, kwargs))[0].device, maybe_unused=True))
+        return apply(*args, **kwargs)
+
+
 def _on_slot(marked: MarkedCall, op: Op, group: Group, slot: int, assigned: Assigned) -> Any:
-    device, transform = group.devices[slot], op.transform
+    weights = () if marked.module is None else marked.module.parameters()
+    device, transform = group.device_near(slot, [*leaves((op.args, op.kwargs)), *weights]), op.transform
     state = marked.shadow(lambda x: transform.replica(group.shared(x, transform), device), group, assigned)
-    with state as shadow, _current(device), group.draws(slot, maybe_unused=True):
+    with state as shadow, _current(device), group.draws(slot, maybe_unused=True, device=device):
         try:
             return group.run_piece(op if shadow is None else op.like(_unmarked(shadow)), transform.on_pieces)
         except RuntimeError as error:

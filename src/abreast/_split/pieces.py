@@ -5,7 +5,7 @@ A rule puts `Pieces` in the place of each argument that differs between slots. E
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, rebuild
 from abreast._ops.signatures import dim_parameters
 from abreast._split.group import Group
+from abreast._split.later import Column, entries, unzipped
 from abreast._split.partition import Partition
 from abreast._split.tensor import Split, aliased, from_pieces, is_scattered
 
@@ -27,6 +28,11 @@ rule, always = Split.rules.family, partial(Split.rules.family, always=True)
 
 class Pieces(list[Any]):
     """An argument's value on each slot."""
+
+
+def as_operand(values: Sequence[Any]) -> Sequence[Any]:
+    """`Pieces(values)`, without waiting for those that have yet to be computed."""
+    return values if type(values) is Column else Pieces(values)
 
 
 class PieceRunner:
@@ -48,12 +54,12 @@ class PieceRunner:
         before, after = tuple(shape[:axis]), tuple(shape[axis + 1 :])
         return Pieces([(*before, rows, *after) for rows in self.rows()])
 
-    def cut(self, tensor: Tensor, axis: int) -> Pieces:
+    def cut(self, tensor: Tensor, axis: int) -> Sequence[Any]:
         """Each slot's rows of `tensor`, along `axis`. Unless it is split so already, these are read-only copies."""
         if isinstance(tensor, Split):
             if tensor.axis == axis and tensor.partition is self.partition and tensor.group is self.group:
                 tensor.used = True
-                return Pieces(tensor.pieces)
+                return as_operand(tensor.pieces)
         elif not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise Decline
         require(0 <= axis < tensor.ndim and tensor.shape[axis] == self.partition.total)
@@ -81,6 +87,8 @@ class PieceRunner:
         """All of `tensor`, on each slot. `opaque` code may write through `.data`, so it gets no snapshot."""
         if isinstance(tensor, Split):
             tensor = self._plain(tensor, "sent whole to each device")
+        if self.group.staged:  # The pipeline copies it. It must see the very parameter, to tell the operation's stage.
+            return Pieces([tensor] * len(self.slots))
         tensor, transform = self.group.shared(tensor, self.op.transform), self.op.transform
         devices = [self.group.devices[slot] for slot in self.slots]
         if opaque:
@@ -92,13 +100,13 @@ class PieceRunner:
             tensor.used = True
             return tensor.pieces[0]
         note_fallback(self.op.name, f"an operand was gathered and {how}")
-        return tensor.full_tensor()
+        return tensor.full_tensor(tensor.group.device_near(0, tensor.pieces))
 
     def _each(self, value: Any) -> Sequence[Any] | None:
         """An argument's value on each slot, or None if it is the same on all."""
         kind = type(value)
-        if kind is Pieces:
-            return value
+        if kind is Pieces or kind is Column:
+            return entries(value)
         if isinstance(value, Tensor):
             return self.replicate(value)
         if kind is tuple or kind is list:
@@ -108,22 +116,16 @@ class PieceRunner:
                 return [kind(row) for row in zip(*filled, strict=True)]
         return None
 
-    def run(self, op: Op, *, random: bool = False) -> list[Any]:
+    def run(self, op: Op, *, random: bool = False) -> Sequence[Any]:
         """The result of `op` on each slot."""
-        count, func = len(self.slots), op.func
-        args = zip(*[self._each(value) or [value] * count for value in op.args], strict=True)
+        count = len(self.slots)
+        args = list(zip(*[self._each(value) or [value] * count for value in op.args], strict=True))
         kwargs = [op.kwargs] * count
         for name, value in op.kwargs.items():
             if column := self._each(value):
                 kwargs = [{**others, name: item} for others, item in zip(kwargs, column, strict=True)]
-        if not random:
-            return [func(*row, **named) for row, named in zip(args, kwargs, strict=True)]
-        require(op.kwargs.get("generator") is None)
-        results = []
-        for slot, row, named in zip(self.slots, args, kwargs, strict=True):
-            with self.group.draws(slot):
-                results.append(func(*row, **named))
-        return results
+        require(not random or op.kwargs.get("generator") is None)
+        return self.group.run(op.func, self.slots, args, kwargs, random)
 
     def join(self, results: Sequence[Any], axis: int, operands: Sequence[Any] = ()) -> Any:
         """One result from those of the slots, with each tensor split along `axis`.
@@ -132,7 +134,7 @@ class PieceRunner:
         """
         first = results[0]
         if not isinstance(first, Tensor):
-            return rebuild(first, [self.join(column, axis) for column in zip(*results, strict=True)])
+            return rebuild(first, [self.join(column, axis) for column in unzipped(results)])
         for x in operands or self.op.args[:1]:
             if isinstance(x, Split) and aliased(first, x.pieces[0]):
                 return x if first is x.pieces[0] else from_pieces(self.group, axis, self.partition, results).viewing(x)
@@ -140,6 +142,20 @@ class PieceRunner:
 
     def result(self, op: Op, axis: int, *, random: bool = False) -> Any:
         return self.join(self.run(op, random=random), axis)
+
+
+def on_each(x: Split, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Any]:
+    """`func(piece, *args, **kwargs)` for each piece of `x`. Of `args`, the first may be `Pieces`."""
+    if args and type(args[0]) is Pieces:
+        rows = [(piece, own, *args[1:]) for piece, own in zip(entries(x.pieces), args[0], strict=True)]
+    else:
+        rows = [(piece, *args) for piece in entries(x.pieces)]
+    return x.group.run(func, x.slots, rows, [kwargs] * len(rows))
+
+
+def same_on_each(op: Op) -> Sequence[Any]:
+    """`op` on each piece of its first argument, which is its only tensor."""
+    return on_each(op.args[0], op.func, *op.args[1:], **op.kwargs)
 
 
 def runner_for(op: Op, lead: Any) -> tuple[PieceRunner, int]:

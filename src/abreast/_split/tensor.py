@@ -18,6 +18,7 @@ from abreast._dispatch.shell import Shell
 from abreast._dispatch.stack import SPLIT
 from abreast._explain.report import note_fallback
 from abreast._split.group import Group, dense_like
+from abreast._split.later import so_far
 from abreast._split.partition import Partition
 
 
@@ -34,7 +35,7 @@ class Split(Shell):
     )
 
     group: Group
-    pieces: list[Tensor]
+    pieces: Sequence[Tensor]
     slots: tuple[int, ...]
     partition: Partition
     axis: int | None
@@ -56,7 +57,7 @@ class Split(Shell):
     def meta(self) -> Tensor:
         """A tensor with no data, and the strides that one device would have. They decide what is a view."""
         if self._meta is None:
-            piece = max(self.pieces, key=Tensor.numel)
+            piece = max(so_far(self.pieces), key=Tensor.numel)
             if self.axis is None:
                 self._meta = torch.empty_strided(self.shape, piece.stride(), dtype=self.dtype, device="meta")
             elif piece.is_contiguous() and (self.axis == 0 or piece.shape[self.axis] > 1):
@@ -64,6 +65,11 @@ class Split(Shell):
             else:
                 self._meta = dense_like(piece, self.shape)
         return self._meta
+
+    @Shell.requires_grad.getter  # type: ignore[attr-defined]
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        with _torch.no_interception():
+            return any(piece.requires_grad for piece in so_far(self.pieces))
 
     @property
     def argument(self) -> Tensor | None:
@@ -122,7 +128,7 @@ class Split(Shell):
                 piece.narrow(self.axis, 0, 0).zero_()
 
     def parts(self) -> list[Tensor]:
-        return self.pieces
+        return self.pieces  # type: ignore[return-value]
 
     def rebuilder(self) -> Callable[[Sequence[Tensor]], Split]:
         if self.axis is None:
@@ -163,7 +169,7 @@ def _shell(group: Group, piece: Tensor, shape: torch.Size) -> Split:
 def on_one_slot(group: Group, slot: int, piece: Tensor) -> Split:
     """A split tensor that is all on one slot."""
     self = _shell(group, piece, piece.shape)
-    self.pieces, self.slots, self.axis = [piece], (slot,), None
+    self.pieces, self.slots, self.axis = group.held([piece], (slot,)), (slot,), None
     return self
 
 
@@ -181,9 +187,10 @@ def from_pieces(group: Group, axis: int, partition: Partition, pieces: Sequence[
     assert shape[axis] == partition.rows.get(slots[0], 0), "a rule has lost track of the split axis"
     shape[axis] = partition.total
     self = _shell(group, first, torch.Size(shape))
-    self.pieces, self.slots, self.axis, self.partition = list(pieces), slots, axis, partition
+    self.pieces, self.slots, self.axis, self.partition = group.held(pieces, slots, partition), slots, axis, partition
     if _torch.is_recording():
-        _torch.label(pieces, slots)  # So that abreast.compile finds the work that is the same on every slot.
+        made = so_far(pieces)
+        _torch.label(made, slots[: len(made)])  # So that abreast.compile finds the work that is the same on every slot.
     return self
 
 

@@ -20,6 +20,7 @@ from abreast._dispatch.shell import version_of
 from abreast._dispatch.stack import no_modes
 from abreast._explain.report import warn_once
 from abreast._split.gradients import rewritten_from, standing_for
+from abreast._split.later import is_queued
 from abreast._split.tensor import AliasSet, Split, geometry
 
 if TYPE_CHECKING:
@@ -139,8 +140,9 @@ def wrote(transform: SplitBase, tensor: Tensor) -> None:
         if tensor.aliases is None:
             return
         if torch.is_grad_enabled() and tensor.aliases.base is not None and (base := tensor.aliases.base()) is not None:
-            base.track_evenly()
-            base.follow_write(tensor)
+            if base.slots != tensor.slots or not is_queued(base.pieces):  # A queued write treats all pieces alike.
+                base.track_evenly()
+                base.follow_write(tensor)
         elif torch.is_grad_enabled() and isinstance(argument := getattr(tensor.aliases, "copy", None), Split):
             argument.follow_write(tensor)
     # A write through `.data` or `detach()` must not enter the history of the aliases either.

@@ -13,6 +13,7 @@ from abreast._torch.operators import *
 from abreast._torch.patches import *
 from abreast._torch.reroutes import Backward as Backward
 from abreast._torch.seals import *
+from abreast._torch.settings import Settings as Settings
 from abreast._torch.sparse import *
 from abreast._torch.tensors import *
 from abreast._torch.transforms import *

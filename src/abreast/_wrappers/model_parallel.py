@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from abreast._devices import CPU, Device, as_device, as_devices
+from abreast._devices import CPU, Device, as_devices
 from abreast._microbatches.choice import transform_for
 from abreast._ops.op import Op
 from abreast._placement.measure.optimizers import MakeOptimizer
 from abreast._placement.placer import Placer, state_dict_of
+from abreast._placement.plan.layout import is_count
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.sizes import Memory, given_budgets
-from abreast._placement.planning import PlanOptions
+from abreast._placement.plan.sizes import Memory
 from abreast._placement.run import moving
-from abreast._placement.run.placement import check_names
+from abreast._placement.run.batches import Arguments
+from abreast._placement.run.pipeline import Forecast
+from abreast._placement.run.placement import Placement, check_names
 from abreast._placement.run.shared import before_reading_weights
+from abreast._placement.run.transform import PlaceTransform
 from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.multi_device import MultiDeviceWrapper
+from abreast._wrappers.planning import plan_options, replicated
+
+_NO_REPLICAS = "With statistics='microbatch' each micro-batch is a batch of its own, which replicas cannot share."
 
 
 class ModelParallel(MultiDeviceWrapper):
@@ -35,8 +40,10 @@ class ModelParallel(MultiDeviceWrapper):
         module: The model. It may be on `meta`, until `load_state_dict`.
         plan: A `Plan`, or a mapping such as `{"encoder": 0, "head": "cpu"}`. By default the first call makes one, as
             `abreast.plan` would from `devices`, `memory`, `optimizer`, `recompute` and `headroom`.
-        microbatches: Cut each batch of B rows, on its first axis, into this many parts, so that the devices overlap.
-            Results equal the whole batch's, and an operation that mixes rows raises.
+        replicas: How many copies of the stages share the batch, each on devices of its own. With "auto", the planner
+            chooses them, and `microbatches` too if that is left at 1.
+        microbatches: Cut each replica's rows, on the batch's first axis, into this many parts, so that stages overlap.
+            Results equal the whole batch's. The parts wait for each other at an operation that mixes rows.
         statistics: "microbatch" lets such operations, BatchNorm for one, see each micro-batch alone. A result with no
             batch axis is then the mean of the micro-batches', weighted by their rows.
     """
@@ -45,6 +52,8 @@ class ModelParallel(MultiDeviceWrapper):
     _placer: Placer
     _microbatches: int
     _statistics: str
+    #: Whether `_microbatches` overrides the plan's, even if it is 1.
+    _has_own_microbatches = False
 
     def __init__(
         self,
@@ -53,6 +62,7 @@ class ModelParallel(MultiDeviceWrapper):
         *,
         devices: Iterable[Device] | None = None,
         memory: Memory | None = None,
+        replicas: int | Literal["auto"] = 1,
         microbatches: int = 1,
         statistics: Literal["batch", "microbatch"] = "batch",
         optimizer: MakeOptimizer | None = torch.optim.Adam,
@@ -63,21 +73,28 @@ class ModelParallel(MultiDeviceWrapper):
         self.microbatches = microbatches
         if statistics not in ("batch", "microbatch"):
             raise ValueError(f"statistics is 'batch' or 'microbatch', but got {statistics!r}.")
+        if statistics == "microbatch" and replicas != 1:
+            raise ValueError(f"{_NO_REPLICAS} Leave out one of statistics and replicas={replicas!r}.")
         plan = None if plan is None else _as_plan(plan)
         chosen = None if devices is None else as_devices(devices)
-        if plan is not None and chosen is not None and (others := [str(d) for d in plan.devices if d not in chosen]):
+        if plan and chosen and (others := [str(device) for device in plan.all_devices if device not in chosen]):
             raise ValueError(f"The plan uses {others}, which devices={devices!r} leaves out. Pass only the plan.")
+        if plan is not None and is_count(replicas) and replicas != 1:
+            named = as_devices(chosen or (memory if isinstance(memory, Mapping) else None))
+            plan = replicated(plan, int(replicas), named)
         if plan is not None and chosen is None and not isinstance(memory, Mapping):
             chosen = _checked_devices(plan)
-        options = PlanOptions(given_budgets(chosen, memory, present=True), optimizer, recompute, headroom)
-        self._own(_placer=Placer(options), _statistics=statistics)
+        count = None if microbatches == 1 and statistics == "batch" else microbatches
+        settings: dict[str, Any] = {"optimizer": optimizer, "recompute": recompute, "headroom": headroom}
+        options = plan_options(chosen, memory, present=True, replicas=replicas, microbatches=count, **settings)
+        self._own(_placer=Placer(options), _statistics=statistics, _has_own_microbatches=False)
         self.plan = plan
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         if "_placer" not in state:  # Release 0.1.0 kept these on the wrapper.
-            options, plan, is_provisional, forecasts = map(state.pop, ("_request", "_plan", "_provisional", "_needs"))
-            state["_placer"] = Placer(options, plan, is_provisional, forecasts=forecasts)
+            options, plan, is_provisional, _ = map(state.pop, ("_request", "_plan", "_provisional", "_needs"))
+            state["_placer"] = Placer(options, plan, is_provisional)
         super().__setstate__(state | {"_placer": copy.copy(state["_placer"])})  # `copy.copy` must not share it.
 
     @property
@@ -91,27 +108,33 @@ class ModelParallel(MultiDeviceWrapper):
             plan = _as_plan(plan)
             _checked_devices(plan)
             check_names(plan, self._wrapped)
+            if self._statistics == "microbatch" and plan.replicas > 1:
+                raise ValueError(f"{_NO_REPLICAS} Leave out statistics, or the plan's replica_devices.")
+            if plan.cuts:
+                raise NotImplementedError(f"ModelParallel cannot run a plan that cuts {list(plan.cuts)}.")
         self._own(_placer=Placer(self._placer.options, plan))
         self._place()
 
     @property
     def microbatches(self) -> int:
-        """How many parts each batch is cut into. It may be changed between calls."""
-        return self._microbatches
+        """How many parts each replica's rows are cut into: by default, the plan's. It may be changed between calls."""
+        is_own = self._has_own_microbatches or self._microbatches > 1 or self.plan is None
+        return self._microbatches if is_own else self.plan.microbatches  # type: ignore[union-attr]
 
     @microbatches.setter
     def microbatches(self, count: int) -> None:
-        if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+        if not is_count(count):
             raise ValueError(f"microbatches is a whole number from 1 up, but got {count!r}.")
-        self._own(_microbatches=count)
+        self._own(_microbatches=count, _has_own_microbatches=True)
 
     def extra_repr(self) -> str:
-        pipeline = f", microbatches={self._microbatches}" if self._microbatches > 1 else ""
-        return f"devices={[str(device) for device in self._target_devices()]}{pipeline}"
+        pipeline = f", microbatches={self.microbatches}" if self.microbatches > 1 else ""
+        replicas = f", replicas={self.plan.replicas}" if self.plan and self.plan.replicas > 1 else ""
+        return f"devices={[str(device) for device in self._target_devices()]}{replicas}{pipeline}"
 
     def _target_devices(self) -> Sequence[torch.device]:
         # The budgets' devices count too: a plan may use only the CPU, and `.cuda()` must still leave the model there.
-        return list(dict.fromkeys([*(self.plan.devices if self.plan else ()), *self._placer.options.budgets]))
+        return list(dict.fromkeys([*(self.plan.all_devices if self.plan else ()), *self._placer.options.budgets]))
 
     def _place(self) -> None:
         if self.plan is not None and self._moved_to is None:
@@ -148,8 +171,11 @@ class ModelParallel(MultiDeviceWrapper):
 
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
-        make_transform = None if self._moved_to else partial(transform_for, self._microbatches, self._statistics)
+        make_transform = None if self._moved_to else self._transform_for
         return self._placer.call(self._wrapped, ".".join([*path, method]), op, make_transform)
+
+    def _transform_for(self, placement: Placement, forecast: Forecast, arguments: Arguments) -> PlaceTransform:
+        return transform_for(self.microbatches, self._statistics, placement, forecast, arguments)
 
 
 def _as_plan(plan: Plan | Mapping[str, Device]) -> Plan:
@@ -158,9 +184,11 @@ def _as_plan(plan: Plan | Mapping[str, Device]) -> Plan:
 
 def _checked_devices(plan: Plan) -> list[torch.device]:
     """The devices that `plan` uses, which must be on this machine."""
-    for name, device in plan.placement.items():
+    places = [(repr(name), [device]) for name, device in plan.placement.items()]
+    places += [(f"a part of {name!r}", devices) for name, devices in plan.cuts.items()]
+    for what, devices in [*places, *(("a replica", stages) for stages in plan.replica_devices)]:
         try:
-            as_device(device)
+            as_devices(devices)
         except ValueError as error:
-            raise ValueError(f"The plan puts {name!r} where it cannot run. {error} Or plan again here.") from None
-    return plan.devices
+            raise ValueError(f"The plan puts {what} where it cannot run. {error} Or plan again here.") from None
+    return plan.all_devices

@@ -98,6 +98,11 @@ class CallIO:
         self._output_map(found := Found())((result, [parts for _, parts in self._input_map.copies()]))
         return list(found)
 
+    def note_returned(self, copy: Tensor) -> Tensor:
+        """Return `copy`, which has left its stage inside an object. It moves back if the object is passed in."""
+        _returned[copy] = None
+        return copy
+
     def map_outputs(self, result: Any, function: Callable[[Tensor], Tensor]) -> Any:
         """Apply `function` to each of `outputs_in(result)`. Updates the caller's containers, and returns the result."""
         output_map = self._output_map(function)

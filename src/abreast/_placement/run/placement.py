@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -40,6 +40,7 @@ def check_names(plan: Plan, model: nn.Module) -> None:
     modules = dict(model.named_modules(remove_duplicate=False))
     known = {*modules, *(name for item in modules.items() for name, _, _ in named_tensors(*item))}
     unknown = [name for name in plan.placement if name not in known]
+    unknown += [name for name in plan.cuts if name not in known]
     unknown += [name for name in plan.recompute if name not in modules]
     if unknown:
         close = difflib.get_close_matches(unknown[0], known - {unknown[0]}, n=1)
@@ -51,7 +52,7 @@ def check_names(plan: Plan, model: nn.Module) -> None:
     Placement(plan, model)
 
 
-@dataclass
+@dataclass(eq=False)
 class ModulePlacement:
     """What holds while one module runs."""
 
@@ -67,8 +68,14 @@ class ModulePlacement:
 class Placement:
     """Where everything belongs. Made anew for each call, as modules and parameters may have been added or replaced."""
 
-    def __init__(self, plan: Plan, model: nn.Module) -> None:
-        self.model, self.devices = model, plan.devices
+    def __init__(self, plan: Plan, model: nn.Module, replicas: Sequence[Sequence[torch.device]] = ()) -> None:
+        #: The stages of each replica. The weights live on those of the first, which are `devices`.
+        self.replicas = tuple(map(tuple, replicas or plan.replica_devices))
+        self.model, self.devices = model, list(self.replicas[0])
+        rows = list(enumerate(self.replicas))[::-1]  # A device that replicas share counts for the first.
+        self.replica_of = {device: replica for replica, stages in rows for device in stages}
+        self.stage_of = {device: stage for _, stages in rows for stage, device in enumerate(stages)}
+        self.device_types = sorted({"cpu", *(device.type for device in self.stage_of)})
         self.modules: dict[nn.Module, None] = {}
         #: Only the modules whose calls must be intercepted are here.
         self.by_module = defaultdict[nn.Module, ModulePlacement](ModulePlacement)

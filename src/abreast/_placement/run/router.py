@@ -15,6 +15,7 @@ from abreast import _torch
 from abreast._autograd.copies import Copies
 from abreast._devices import CPU, as_device, send
 from abreast._dispatch.stack import suspended
+from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._placement.run import autocast, backward, routing
@@ -27,6 +28,7 @@ from abreast._state.seeds import own_draws
 
 _NO_MODULE = ModulePlacement()
 _device_of = operator.attrgetter("device")
+_CAST = frozenset({"linear", *families.CONVOLUTIONS})
 _TO_NUMPY = frozenset({"numpy", "__array__"})
 # A differentiable copy of a leaf is not a leaf, so these run on the caller's own tensor.
 _LEAF_OPERATIONS = SETS_REQUIRES_GRAD | {"grad", "grad=", "is_leaf", "register_post_accumulate_grad_hook"}
@@ -39,13 +41,12 @@ class Router(ModuleTransform):
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        self.positions = {device: index for index, device in enumerate(placement.devices)}
+        self.positions = placement.stage_of
         self.copies = Copies()
         #: Belongs to the innermost running module that has a fixed device, or a tied weight on another device.
         self.module_placement = _NO_MODULE
         self.tapes = Tapes(placement) if any(each.recompute for each in placement.by_module.values()) else None
         self.argument_copies = ArgumentCopies(self._before_unrecorded_write)
-        self.ran_autograd = False
         self._cpu_argument_copies: set[int] = set()  # By storage. `numpy()` must work on these, as on the arguments.
         self._weight_copies: list[tuple[Tensor, weakref.ref[Tensor]]] = []  # Each weight, and a copy of it.
         self._refusal: str | None = None  # An error that was raised into the model's code, which may catch it.
@@ -66,7 +67,6 @@ class Router(ModuleTransform):
             return op.run()
         if name in _SPECIAL:
             if routing.runs_autograd(op):
-                self.ran_autograd = True
                 self._update_saved()
                 with suspended():
                     return routing.with_gradients_at_outputs(op, self.positions).run()
@@ -217,6 +217,13 @@ class Router(ModuleTransform):
                 return self._run_on(source.device, op, movable, ())[0]
         return result
 
+    def _cast(self, weight: Tensor, copy: Tensor) -> Tensor:
+        """Autocast casts a parameter once, but would cast and save its copy at each use."""
+        if id(weight) not in self.placement.parameters or weight.dtype != torch.float32:
+            return copy
+        dtype = torch.get_autocast_dtype(copy.device.type)
+        return self.copies.get(copy, dtype, lambda: copy.to(dtype))
+
     def _run_on(self, device: torch.device, op: Op, movable: list[Tensor], written: Sequence[Tensor]) -> Any:
         """Run `op` on `device`. Returns its result, and the copies that it used, by the id of their operand."""
         self._set_current_device(device)
@@ -224,6 +231,8 @@ class Router(ModuleTransform):
         copies = {id(tensor): self.copy_to(tensor, device) for tensor in remote}
         if not copies:
             return self.execute(op, written), copies
+        if op.name in _CAST and torch.is_autocast_enabled(device.type) and id(weight := op["weight"]) in copies:
+            copies[id(weight)] = self._cast(weight, copies[id(weight)])
         result = self.execute(op.mapped(lambda x: copies.get(id(x), x)), [copies.get(id(x), x) for x in written])
         if op.name in ("data=", "grad=", "set_"):  # Another tensor now uses the copy's memory, so stop caching it.
             for tensor in remote:

@@ -104,7 +104,7 @@ def _is_among(target: Any, devices: Collection[torch.device]) -> bool:
     return device in devices or (device.index is None and any(device.type == each.type for each in devices))
 
 
-def _has_foreign_memory(tensor: Tensor) -> bool:
+def has_foreign_memory(tensor: Tensor) -> bool:
     """Whether torch does not own the memory, as after `from_numpy`, so that a write to it may not be intercepted."""
     return tensor.device == CPU and tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
 
@@ -115,7 +115,7 @@ def without_move(op: Op, devices: Collection[torch.device]) -> Op:
     On one device, `x.to(y.device)` is x itself. So it is here too, and x is copied when an operation needs it.
     """
     tensor = op.args[0] if op.args else None
-    if not isinstance(tensor, Tensor) or tensor.device not in devices or _has_foreign_memory(tensor):
+    if not isinstance(tensor, Tensor) or tensor.device not in devices or has_foreign_memory(tensor):
         return op
     if op.get("copy"):
         return op

@@ -1,12 +1,10 @@
-"""What the calls of one model share, on any thread. It is not on the wrapper, because a lock cannot be pickled."""
+"""What the calls of one model share, on any thread. It is not on the wrapper, which is pickled."""
 
 from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +15,6 @@ from abreast._autograd.fingerprints import Fingerprint, changed, is_readable
 from abreast._devices import CPU
 from abreast._dispatch.stack import current_transform
 from abreast._explain.report import warn_once
-from abreast._placement.run.module_calls import cleanup
 from abreast._state import seeds
 
 _MOST_DRAWS = 4096
@@ -33,19 +30,9 @@ _RESTORED = (
 
 class SharedState:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        #: During an `exclusive` call: the parameters and buffers, by name, that the model had before it.
-        self.tensors_before_call: Mapping[str, Tensor] = {}
         self._returned_weights: list[Fingerprint] = []
         # From a device and the hash of its generator's state at a draw, to the hash of the CPU's state at that draw.
         self._draws: dict[tuple[torch.device, int], int] = {}
-
-    @contextmanager
-    def exclusive(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-        """Make other such calls wait. Exact micro-batches need this, as they reset the model's attributes."""
-        with self._lock, cleanup(partial(setattr, self, "tensors_before_call", self.tensors_before_call)):
-            self.tensors_before_call = tensors
-            yield
 
     def note_returned_weights(self, copies: Iterable[Tensor]) -> None:
         """Watch these copies of parameters and buffers, in place of those that the last call returned."""

@@ -6,10 +6,11 @@ changed since. A replay has no effect outside itself, and cannot take another pa
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -86,11 +87,30 @@ def _is_own(step: _Step) -> bool:
     return (getattr(step.op.func, "__module__", None) or "").partition(".")[0] == "abreast"
 
 
+class _Weights:
+    """The fingerprints of the weights that the tapes of one call have read."""
+
+    def __init__(self) -> None:
+        self.all: list[Fingerprint] = []
+        #: Comparing makes the host wait for a device. With micro-batches, it is done once in a pass, for all tapes.
+        self.at_once = False
+        self._pass, self._changed = -1, set[Fingerprint]()
+
+    def have_changed(self, some: set[Fingerprint]) -> bool:
+        if not self.at_once or _torch.backward_task() == -1:
+            return bool(changed(some))
+        if self._pass != _torch.backward_task():
+            self._pass, self._changed = _torch.backward_task(), set(changed(self.all))
+        return not self._changed.isdisjoint(some)
+
+
 class _Tape:
     """The recorded operations of one call of a module. It lives for as long as the graph refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: _Weights) -> None:
+        self._weights = weights
         self.steps: list[_Step] = []
+        self.numbers = itertools.count(1)
         self.saved: list[tuple[torch.Size, torch.dtype]] = []
         self._recomputed: dict[int, tuple[Tensor, int]] = {}
 
@@ -110,7 +130,7 @@ class _Tape:
 
     def _replay(self) -> list[tuple[Tensor, int]]:
         inputs = (x for step in self.steps for x in step.operands if isinstance(x, _Input))
-        if changed(list({x.fingerprint for x in inputs if x.fingerprint is not None})):
+        if self._weights.have_changed({x.fingerprint for x in inputs if x.fingerprint is not None}):
             raise RuntimeError(_CHANGED)
         saved: list[tuple[Tensor, int]] = []
         results: dict[int, Tensor] = {}
@@ -132,47 +152,67 @@ class _Tape:
         return found
 
 
+@dataclass(eq=False)
+class _Region:
+    """One call of a recomputed module. Each micro-batch has its own tape, so that backward can take them in turn."""
+
+    #: By storage, then by id: a result, its tape, its number and whether it required a gradient.
+    results: dict[int, dict[int, tuple[weakref.ref[Tensor], _Tape, int, bool]]] = field(default_factory=dict)
+    tapes: dict[Hashable, _Tape] = field(default_factory=dict)
+    is_paused: bool = False
+
+    def number_of(self, tensor: Tensor, tape: _Tape) -> int | None:
+        known = self.results.get(_torch.storage_id(tensor), {}).get(id(tensor))
+        is_same = known and known[0]() is tensor and known[1] is tape and known[3] == tensor.requires_grad
+        return known[2] if known and is_same else None
+
+    def add(self, tensor: Tensor, tape: _Tape) -> int:
+        entry = weakref.ref(tensor), tape, next(tape.numbers), tensor.requires_grad
+        self.results.setdefault(_torch.storage_id(tensor), {})[id(tensor)] = entry
+        return entry[2]
+
+
 class Tapes:
     """Records the modules that one call recomputes."""
 
     def __init__(self, placement: Placement) -> None:
-        self._placement, self._devices = placement, list(dict.fromkeys([CPU, *placement.devices]))
+        self._placement, self._devices = placement, list(dict.fromkeys([CPU, *placement.stage_of]))
         self._kinds = {device.type for device in self._devices}
-        self._tape: _Tape | None = None
-        self._paused = False
-        # The open tape's results: by storage, then by id, the tensor, its number and whether it required a gradient.
-        self._results: dict[int, dict[int, tuple[weakref.ref[Tensor], int, bool]]] = {}
-        self._count = 0
+        #: The call that is being recorded, and whose tape the next operation goes on.
+        self.region: _Region | None = None
+        self.lane: Hashable = 0
         self._inputs: dict[int, weakref.WeakSet[_Input]] = {}
         self._fingerprints: dict[int, Fingerprint] = {}  # Of weights, by storage.
+        self._weights = _Weights()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Record a block, unless it is inside one that is being recorded."""
-        if self._tape is not None or not torch.is_grad_enabled():
+        if self.region is not None or not torch.is_grad_enabled():
             yield
             return
-        self._tape = _Tape()
+        self.region = _Region()
         try:
             yield
         finally:
-            self._tape = None
-            self._results.clear()
+            self.region = None
 
     @contextmanager
     def paused(self, operands: Sequence[Tensor]) -> Iterator[None]:
         """Run a block that will not be replayed. What it saves and returns is kept, as without recomputation."""
         self.treat_as_inputs(operands)
-        before, self._paused = self._paused, True
+        before = self.region
+        self.region = before and _Region(before.results, is_paused=True)
         try:
             yield
         finally:
-            self._paused = before
+            self.region = before
 
     def treat_as_inputs(self, tensors: Sequence[Tensor]) -> None:
         """Keep these tensors instead of recomputing them, because a replay would not repeat the writes to them."""
-        for tensor in tensors:
-            self._results.pop(_torch.storage_id(tensor), None)
+        if self.region is not None:
+            for tensor in tensors:
+                self.region.results.pop(_torch.storage_id(tensor), None)
 
     def before_writing(self, tensor: Tensor) -> None:
         """Give each tape that has read this memory a copy of what it read."""
@@ -180,28 +220,27 @@ class Tapes:
         for each in self._inputs.pop(_torch.storage_id(tensor), ()):
             each.clone()
 
-    def _number_of(self, tensor: Tensor) -> int | None:
-        known = self._results.get(_torch.storage_id(tensor), {}).get(id(tensor))
-        return known[1] if known and known[0]() is tensor and known[2] == tensor.requires_grad else None
-
     def _input(self, tensor: Tensor) -> _Input:
         storage = _torch.storage_id(tensor)
         if storage not in self._fingerprints and self._placement.holds(tensor) and is_readable(tensor):
             self._fingerprints[storage] = Fingerprint(_torch.view_base(tensor))
+            self._weights.all.append(self._fingerprints[storage])
         operand = _Input(tensor, self._fingerprints.get(storage))
         self._inputs.setdefault(storage, weakref.WeakSet()).add(operand)
         return operand
 
     def run(self, op: Op, written: Sequence[Tensor]) -> Any:
         """Run an operation, and record it if a tape is open."""
-        tape = self._tape
-        if tape is None:
+        if (region := self.region) is None:
             return op.run()
-        if self._paused or not routing.can_replay(op):
+        if region.is_paused or not routing.can_replay(op):
             self.treat_as_inputs(written)
             return op.run()
-        tensors = op.tensors()
-        numbers = {id(tensor): self._number_of(tensor) for tensor in tensors}
+        if self.lane not in region.tapes:
+            region.tapes[self.lane] = _Tape(self._weights)
+            self._weights.at_once |= len(region.tapes) > 1
+        tape, tensors = region.tapes[self.lane], op.tensors()
+        numbers = {id(tensor): region.number_of(tensor, tape) for tensor in tensors}
         sources = {id(x): self._input(x) if (number := numbers[id(x)]) is None else number for x in tensors}
         outside = {_torch.storage_id(tensor) for tensor in tensors if numbers[id(tensor)] is None}
         for tensor in written:
@@ -214,16 +253,10 @@ class Tapes:
         with saved_tensors_hooks(tape.pack, tape.unpack):
             result = op.run()
 
-        results = [None if _torch.storage_id(x) in outside else self._add_result(x) for x in tensors_in(result)]
+        results = [None if _torch.storage_id(x) in outside else region.add(x, tape) for x in tensors_in(result)]
         if written or len(tape.saved) > saved_before or any(number is not None for number in results):
             positions = {i for i, tensor in enumerate(tensors) if any(tensor is x for x in written)}
             operands = [sources[id(tensor)] for tensor in tensors]
             casts = autocast.settings_of(self._kinds)
             tape.steps.append(_Step(recorded, operands, positions, results, torch.is_grad_enabled(), casts, generators))
         return result
-
-    def _add_result(self, tensor: Tensor) -> int:
-        self._count += 1
-        entry = weakref.ref(tensor), self._count, tensor.requires_grad
-        self._results.setdefault(_torch.storage_id(tensor), {})[id(tensor)] = entry
-        return self._count

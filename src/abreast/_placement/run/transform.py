@@ -16,6 +16,7 @@ from abreast._autograd.copies import recording
 from abreast._autograd.fingerprints import is_readable
 from abreast._devices import CPU
 from abreast._dispatch.encoder import padding_zeroed
+from abreast._dispatch.shell import Shell
 from abreast._dispatch.stack import no_modes
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
@@ -36,6 +37,8 @@ class PlaceTransform(Router):
     returned_weights: Sequence[Tensor] = ()
     #: The ids of the results that were joined from micro-batches. They need `new_output` even on the right device.
     joins: Container[int] = ()
+    #: The ids of the arguments that `run_function` moves by itself.
+    left_in_place: Container[int] = ()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -54,7 +57,8 @@ class PlaceTransform(Router):
         moved_arguments: list[tuple[Tensor, Tensor]] = []
 
         def move_argument(tensor: Tensor) -> Tensor:
-            if tensor.device == self.placement.devices[0] or self.placement.holds(tensor):
+            stays = self.placement.holds(tensor) or id(tensor) in self.left_in_place
+            if stays or tensor.device == self.placement.devices[0]:
                 return tensor
             with recording(tensor.requires_grad):
                 moved_arguments.append((tensor, copy := originals.sent(tensor, self.placement.devices[0])))
@@ -64,13 +68,13 @@ class PlaceTransform(Router):
 
         args, kwargs = io.map_inputs(move_argument)
         with self.argument_copies.tracking(moved_arguments, is_call=True), self.active():
-            result = self.run_function(Op(func, args, kwargs))
+            result = self.run_function(Op(func, args, kwargs), io, output_device)
             if self._refusal is not None:  # The model caught this error, which one device would not have raised.
                 raise RuntimeError(self._refusal)
         for source, reference in self._weight_copies:
             if (copy := reference()) is not None and is_readable(source):  # It is alive, so autograd has saved it.
                 SavedWeightCopy(source, copy)
-        on_devices = [x for x in io.outputs_in(result) if x.device in self.positions]
+        on_devices = [x for x in io.outputs_in(result) if x.device in self.positions and not isinstance(x, Shell)]
         moving = [x for x in on_devices if x.device != output_device or id(x) in self.joins]
         arguments = [pair for pair in moved_arguments if pair[0].device == output_device]
         outputs = copy_results(moving, arguments, partial(self.new_output, output_device=output_device))
@@ -82,7 +86,7 @@ class PlaceTransform(Router):
         with recording(result.requires_grad):  # It may be a parameter, under `no_grad`.
             return backward.move_hooks(result, originals.sent(result, output_device))
 
-    def run_function(self, op: Op) -> Any:
+    def run_function(self, op: Op, io: CallIO, output_device: torch.device) -> Any:
         """Run the user's function, once its arguments are on the first device."""
         return op.run()
 
@@ -91,6 +95,8 @@ class PlaceTransform(Router):
     def opaque(self, op: Op, owner: Any) -> Any:
         if _torch.is_backward_hook(owner):
             return op.run()
+        if getattr(owner, "is_pure", False) and owner.__module__.startswith("abreast."):  # It can be recomputed.
+            return self.plain(op.like(owner.apply))
         movable = list({id(tensor): tensor for tensor in op.tensors() if self._is_movable(tensor)}.values())
         return self._opaque_on(self._device_for(op, movable, ()) if movable else None, op, owner)
 

@@ -15,15 +15,16 @@ from abreast._dispatch.shell import flatten, stand_in
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
 from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
+from abreast._split.later import so_far
 from abreast._split.partial_backward import note_retaining
-from abreast._split.pieces import always
+from abreast._split.pieces import always, same_on_each
 from abreast._split.tensor import AliasSet, Split, on_one_slot
 
 
 @always("torch.detach Tensor.detach Tensor.data")
 def detach(op: Op) -> Any:
     x = op.args[0]
-    return x.with_parts([op.func(piece) for piece in x.pieces]).viewing(x, x.meta)
+    return x.with_parts(same_on_each(op)).viewing(x, x.meta)
 
 
 @always("Tensor.requires_grad_ Tensor.detach_ Tensor.retain_grad")
@@ -35,7 +36,8 @@ def flag(op: Op) -> Any:
         if op["requires_grad"] != source.requires_grad:
             op.run_on(source)
             with recording():
-                x.pieces = x.aliases.copy.pieces = [part.clone() for part in parts_like(op, x, source)]
+                parts = [part.clone() for part in parts_like(op, x, source)]
+            x.pieces = x.aliases.copy.pieces = x.group.held(parts, x.slots)
             x.aliases.note_versions()
         return x
     if op.name == "retain_grad":
@@ -53,7 +55,7 @@ def ask(op: Op) -> Any:
     if op.name == "grad_fn" and x.node is not None:
         return x.node
     source = x.argument
-    piece = next((piece for piece in x.pieces if piece.requires_grad), x.pieces[0])
+    piece = next((piece for piece in so_far(x.pieces) if piece.requires_grad), x.pieces[0])
     return op.func(piece if source is None or op.name == "retains_grad" else source)
 
 

@@ -42,6 +42,8 @@ def _normalised(x: Tensor, terms: Tensor) -> Tensor:
 
 
 class _Moments(torch.autograd.Function):
+    is_pure = True
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x, moments := _moments(x))
@@ -56,6 +58,8 @@ class _Moments(torch.autograd.Function):
 
 
 class _Normalise(torch.autograd.Function):
+    is_pure = True
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, terms: Tensor) -> Tensor:
         ctx.save_for_backward(x, terms)
@@ -85,7 +89,8 @@ def batch_norm(op: Op) -> Any:
     runner, group = runner_for(op, x)[0], x.group
     pieces = runner.cut(x, axis)
     is_eager = _torch.is_eager()  # Forward mode needs stock operators.
-    counts, means, variances = group.stacked(list(map(_Moments.apply if is_eager else _moments, pieces))).unbind(1)
+    moments = runner.run(op.like(_Moments.apply if is_eager else _moments, (pieces,), {}))
+    counts, means, variances = group.stacked(moments).unbind(1)
     total = x.numel() // x.shape[1]
     shares = counts.detach() / total
     mean = (shares * means).sum(0)
@@ -93,11 +98,12 @@ def batch_norm(op: Op) -> Any:
     for running, value in ((running_mean, mean), (running_var, variance * (total / max(total - 1, 1)))):
         if running is not None:
             running.data.lerp_(value.detach().to(running), op["momentum"])  # As in torch, with no new version.
-    transform = op.transform
+    if not group.staged:  # In a pipeline, the layer runs where its weights are.
+        weight, bias = (None if v is None else op.transform.replica(v, x.device) for v in (weight, bias))
     scale = (variance + op["eps"]).rsqrt()
     # The weight is cloned. Otherwise, after a write to its `.data`, backward would mix its old and new values.
-    scale = scale if weight is None else scale * transform.replica(weight, x.device).clone()
-    shift = torch.zeros_like(mean) if bias is None else transform.replica(bias, x.device).to(mean.dtype)
+    scale = scale if weight is None else scale * weight.clone()
+    shift = torch.zeros_like(mean) if bias is None else bias.to(mean.dtype)
     return runner.result(
         op.like(_Normalise.apply if is_eager else _normalised, (pieces, torch.stack([mean, scale, shift])), {}), axis
     )

@@ -13,7 +13,7 @@ from abreast._dispatch.shell import describe, stand_in, with_stand_ins
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
-from abreast._split.pieces import always, first_scattered, rowwise, rule, runner_for
+from abreast._split.pieces import always, first_scattered, on_each, rowwise, rule, runner_for
 from abreast._split.tensor import Split
 
 always(*families.DESCRIPTIONS)(describe)
@@ -51,6 +51,8 @@ def _stays(op: Op, x: Split, device: Any) -> bool:
     if device.type == "meta":
         return False
     device = as_device(device)
+    if device in x.group.staged and device != CPU:
+        return True
     return device == x.device or (device in x.group.devices and op.transform.sharded)
 
 
@@ -81,7 +83,7 @@ def to(op: Op) -> Any:
     if not _asks_for_a_copy(op) and dtype in (None, x.dtype):
         return x if memory_format in (None, torch.preserve_format) else x.contiguous(**options)
     x.used = True
-    return x.with_parts([piece.to(dtype or x.dtype, copy=True, **options) for piece in x.pieces])
+    return x.with_parts(on_each(x, torch.Tensor.to, dtype or x.dtype, copy=True, **options))
 
 
 @always("Tensor.cpu Tensor.cuda Tensor.xpu Tensor.type_as")
@@ -140,9 +142,10 @@ def to_python(op: Op) -> Any:
 
 @always("Tensor.numpy Tensor.__array__")
 def to_numpy(op: Op) -> Any:
-    if op.args[0].axis is None and op.args[0].aliases is None:
+    x = op.args[0]
+    if x.axis is None and x.aliases is None:
         return fallback(op)
-    array = op.run_on(op.args[0].gathered_for("numpy"))
+    array = op.run_on(x.gathered_for("numpy", None if x.argument is None else x.argument.device))
     array.flags.writeable = False  # It is a copy, where the user expects a view.
     return array
 

@@ -46,7 +46,8 @@ def register_hook(op: Op) -> Any:
         is_early = not x.used and not x.retains_grad and x.aliases is None
         if is_early:
             with recording():
-                x.pieces = list(JointIdentity.apply(partial(_at_joint_node, x.hooks, gradient), *x.pieces))
+                joined = JointIdentity.apply(partial(_at_joint_node, x.hooks, gradient), *x.pieces)
+            x.pieces = x.group.held(joined, x.slots)
         hook_parts(x.pieces, gradient, partial(cut_like, gradient), x.hooks).has_a_node = is_early
     handle = RemovableHandle(x.hooks)
     x.hooks[handle.id] = hook

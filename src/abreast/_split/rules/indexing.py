@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,7 +14,17 @@ from torch import Tensor
 from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
 from abreast._split.partition import Partition
-from abreast._split.pieces import PieceRunner, Pieces, dims_of, first_scattered, leader, rowwise, rule, runner_for
+from abreast._split.pieces import (
+    PieceRunner,
+    as_operand,
+    dims_of,
+    first_scattered,
+    leader,
+    on_each,
+    rowwise,
+    rule,
+    runner_for,
+)
 from abreast._split.rules.joins import take_rows
 from abreast._split.rules.views import row, rows, view_of
 from abreast._split.tensor import Split, from_pieces, is_scattered
@@ -69,7 +80,7 @@ def _basic(op: Op, x: Tensor, entries: list[Any]) -> Tensor:
 
     def without_others() -> Split:
         is_all = all(each == ALL for each in others)
-        return x if is_all else view_of(x, [piece[others] for piece in x.pieces], axis, x.meta[others])
+        return x if is_all else view_of(x, on_each(x, operator.getitem, others), axis, x.meta[others])
 
     if type(entry) is int:
         return row(op, without_others(), entry % total, meta)
@@ -84,8 +95,12 @@ def _basic(op: Op, x: Tensor, entries: list[Any]) -> Tensor:
         ]
         return view_of(x, parts, axis, meta, partition)
     if stop - start == total:
-        return view_of(x, [piece[others] for piece in x.pieces], axis, meta)
+        return view_of(x, on_each(x, operator.getitem, others), axis, meta)
     return rows(without_others(), start, max(start, stop), meta)
+
+
+def _row_numbers(piece: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.arange(math.prod(shape), device=piece.device).view(shape)
 
 
 class _Advanced:
@@ -135,8 +150,8 @@ class _Advanced:
         require(self.runner.op.transform.is_arange(index))
         axis, self.index[place] = index.shape.index(total), None
         self._cut_indices(index.ndim - axis)
-        places = zip(self.target, self.runner.shapes(index.shape, axis), strict=True)
-        self.index[place] = Pieces([torch.arange(shape[axis], device=x.device).view(shape) for x, shape in places])
+        shapes = self.runner.shapes(index.shape, axis)
+        self.index[place] = as_operand(self.runner.run(self.runner.op.like(_row_numbers, (self.target, shapes), {})))
 
     def _cut_indices(self, from_end: int) -> None:
         require(not any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in self.index))
@@ -169,6 +184,8 @@ def getitem(op: Op) -> Any:
             return take_rows(op, x, tensors[0])
         raise
     results = plan.runner.run(op.like(operator.getitem, (plan.target, tuple(plan.index)), {}))
+    if plan.mask is None:
+        return from_pieces(plan.runner.group, plan.axis, plan.runner.partition, results)
     partition, group = plan.partition([result.shape[plan.axis] for result in results]), plan.runner.group
     by_slot = dict(zip(plan.runner.slots, results, strict=True))
     require(all(slot in by_slot for slot in group.slots(partition)))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
-from abreast._split.pieces import Pieces, first_scattered, leader, rule, runner_for
+from abreast._split.pieces import first_scattered, leader, rule, runner_for
 from abreast._split.rules.pointwise import pointwise
 from abreast._split.tensor import is_scattered
 
@@ -92,6 +92,6 @@ def ctc(op: Op) -> Any:
     runner = runner_for(op, scores)[0]
     require((scores.ndim, axis) == (3, 1) and op["targets"].ndim == 2 and not runner.has_empty_piece())
     lengths = [x if isinstance(x, Tensor) else torch.as_tensor(x) for x in (op["input_lengths"], op["target_lengths"])]
-    cut: list[Pieces] = [runner.cut(scores, 1), *(runner.cut(each, 0) for each in (op["targets"], *lengths))]
+    cut = [runner.cut(scores, 1), *(runner.cut(each, 0) for each in (op["targets"], *lengths))]
     losses = runner.result(op.like(args=tuple(cut)), 0)
     return _reduce(losses / lengths[1].clamp(min=1) if reduction == "mean" else losses, reduction)

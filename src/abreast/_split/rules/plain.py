@@ -133,7 +133,7 @@ def _pack(op: Op) -> Any:
 def _split_at_a_layer(op: Op) -> Any:
     """A batch that the model made itself, such as noise, is split as it enters a layer."""
     transform, group, x = op.transform, op.transform.group, op.args[0] if op.args else None
-    if type(x) is not Tensor or x.ndim < 2 or x.device not in group.devices:
+    if type(x) is not Tensor or x.ndim < 2 or (x.device not in group.devices and x.device not in group.staged):
         return transform.run_plain(op)
     axis = _batch_axis(op, x)
     if axis is None or not transform.accepts(x.shape[axis]) or op.written():

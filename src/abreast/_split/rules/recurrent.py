@@ -16,6 +16,7 @@ from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
+from abreast._split.later import unzipped
 from abreast._split.partition import Partition
 from abreast._split.pieces import PieceRunner, Pieces, always, first_scattered, leader, rule, runner_for
 from abreast._split.rules.reductions import along
@@ -64,7 +65,7 @@ def recurrent(op: Op) -> Any:
         axis, packing = 0, _Packing.of(op, batch_sizes)
         steps, sequences, op = packing.data, packing.sequences, op.replace(batch_sizes=Pieces(packing.batch_sizes))
     op = op.replace(input=steps.cut(x, axis), hx=map_operands(lambda tensor: sequences.cut(tensor, 1), hx))
-    output, *states = zip(*steps.run(op, random=op.is_random()), strict=True)
+    output, *states = unzipped(steps.run(op, random=op.is_random()))
     return steps.join(output, axis), *(sequences.join(each, 1) for each in states)
 
 

@@ -13,8 +13,19 @@ from abreast._explain.report import note_fallback
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.fallback import fallback
+from abreast._split.later import so_far, unzipped
 from abreast._split.partition import Partition, reshaped
-from abreast._split.pieces import PieceRunner, always, first_scattered, named_dims, rowwise, rule, runner_for
+from abreast._split.pieces import (
+    PieceRunner,
+    always,
+    first_scattered,
+    named_dims,
+    on_each,
+    rowwise,
+    rule,
+    runner_for,
+    same_on_each,
+)
 from abreast._split.tensor import Split, aliased, from_pieces, on_one_slot
 from abreast._split.writes import MirroredAliases
 
@@ -50,7 +61,6 @@ def rows(x: Split, start: int, stop: int, meta: Tensor) -> Split:
 def row(op: Op, x: Split, index: int, meta: Tensor) -> Split:
     """One index of the split axis, on the slot that holds it."""
     assert x.axis is not None
-    x.group.before_mixing("taking one row")
     if not x.group.is_one_process:  # A row has no batch axis to be empty along, so every rank gets a copy.
         one = rows(x, index, index + 1, x.meta.narrow(x.axis, index, 1))
         result = fallback(op.like(Tensor.select, (one, x.axis, 0), {}), name="taking one row")
@@ -65,7 +75,7 @@ def row(op: Op, x: Split, index: int, meta: Tensor) -> Split:
 def permutation(op: Op) -> Any:
     x, _ = first_scattered(op)
     meta, axis = on_meta(op, x.meta), on_meta(op, _tracer(x)).stride().index(1)
-    return view_of(x, [op.run_on(piece) for piece in x.pieces], axis, meta)
+    return view_of(x, same_on_each(op), axis, meta)
 
 
 @rule("Tensor.view reshape flatten unflatten ravel squeeze unsqueeze")
@@ -82,14 +92,11 @@ def reshape(op: Op) -> Any:
     is_view, place = aliased(meta, x.meta), reshaped(x.partition, axis, x.shape, meta.shape)
     if place is not None:
         shapes = PieceRunner(op, x.group, place[1]).shapes(meta.shape, place[0])
-        pieces = [piece.reshape(shape) for piece, shape in zip(x.pieces, shapes, strict=True)]
-        shared = list(map(aliased, pieces, x.pieces))
         if not is_view:
             x.used = True
-            return from_pieces(
-                x.group, *place, [p.clone() if same else p for p, same in zip(pieces, shared, strict=True)]
-            )
-        if all(shared):
+            return from_pieces(x.group, *place, on_each(x, _reshaped_copy, shapes))
+        pieces = on_each(x, Tensor.reshape, shapes)
+        if all(map(aliased, so_far(pieces), so_far(x.pieces))):
             return view_of(x, pieces, place[0], meta, place[1])
         x.used, pieces = True, [piece.clone(memory_format=torch.contiguous_format) for piece in x.pieces]
         result = from_pieces(x.group, *place, [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)])
@@ -99,6 +106,11 @@ def reshape(op: Op) -> Any:
         return fallback(op)
     note_fallback(op.name, f"gathered and run on {x.device}")
     return x.full_tensor().reshape(meta.shape)
+
+
+def _reshaped_copy(piece: Tensor, shape: Sequence[int]) -> Tensor:
+    result = piece.reshape(shape)
+    return result.clone() if aliased(result, piece) else result
 
 
 @rule("Tensor.contiguous")
@@ -119,7 +131,7 @@ def expand(op: Op) -> Any:
     axis += meta.ndim - x.ndim
     require(meta.shape[axis] == x.partition.total)
     shapes = runner_for(op, x)[0].shapes(meta.shape, axis)
-    return view_of(x, [piece.expand(shape) for piece, shape in zip(x.pieces, shapes, strict=True)], axis, meta)
+    return view_of(x, on_each(x, Tensor.expand, shapes), axis, meta)
 
 
 @rule("narrow select unbind split split_with_sizes chunk tensor_split")
@@ -131,8 +143,8 @@ def slices(op: Op) -> Any:
     result = on_meta(op, x.meta)
     metas = [result] if isinstance(result, Tensor) else result
     if dim != axis:
-        parts = [op.run_on(piece) for piece in x.pieces]
-        columns = [parts] if isinstance(result, Tensor) else zip(*parts, strict=True)
+        parts = same_on_each(op)
+        columns = [parts] if isinstance(result, Tensor) else unzipped(parts)
         axis -= dim < axis and op.name in ("select", "unbind")
         views = [view_of(x, column, axis, meta) for column, meta in zip(columns, metas, strict=True)]
     else:
