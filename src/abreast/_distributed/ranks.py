@@ -29,6 +29,7 @@ from abreast._distributed.group import RankGroup, ranks_of
 from abreast._distributed.launch import connect, launched, own_device
 from abreast._distributed.local_rows import join_rows, own_rows, unscale_late
 from abreast._distributed.reducer import Reducer
+from abreast._distributed.saving import save_whole
 from abreast._distributed.transform import RankTransform
 from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments
@@ -128,6 +129,8 @@ class Ranks:
 
     def run(self, path: Sequence[str], call: Call) -> Any:
         """Run `call` on all ranks. `path` names its method, as in ("encoder", "forward")."""
+        if self.fsdp is not None and path[-1] == "save_pretrained":
+            return save_whole(self.world, call)
         arguments, member_axes = call.arguments, self.model._member_axes if is_wrapper(self.model) else 0
         if self.local and regions.innermost() is not None:
             raise RuntimeError(

@@ -143,7 +143,7 @@ def run_marked(op: Op, name: str, module: nn.Module | None, *, is_function: bool
         return runner.join(results, lead.axis, marked.splits)
     result = marked.join_results(runner, lead, list(results))
     assign_all(assigned, partial(marked.join_attribute, runner, lead))
-    return result
+    return op.transform.without_copies(result)
 
 
 def _has_rows(result: Any, axis: Any, rows: int) -> bool:

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from abreast._devices import Device, as_device, as_devices
 from abreast._distributed.fsdp import refuse
 from abreast._distributed.ranks import Ranks, check_batch, group_for, own_devices
+from abreast._loading.empty import Where
 from abreast._split.arguments import Arguments, check_dims
 from abreast._split.call import Call
 from abreast._split.group import group_of
-from abreast._split.shards import adopt, place
+from abreast._split.shards import adopt, homes, place
 from abreast._split.transform import SplitTransform
 from abreast._wrappers.base import Path, descend, method_of
+from abreast._wrappers.loading import needs_values
 from abreast._wrappers.multi_device import MultiDeviceWrapper
 
 
@@ -100,6 +102,9 @@ class DataParallel(MultiDeviceWrapper):
     def _target_devices(self) -> Sequence[torch.device]:
         return self.device_ids
 
+    def _where(self) -> Where:
+        return homes(self._wrapped, self.device_ids, shard=self._shard)
+
     def _place(self) -> None:
         place(self._wrapped, self.device_ids, shard=self._shard)
 
@@ -110,6 +115,7 @@ class DataParallel(MultiDeviceWrapper):
         if isinstance(value, (nn.Module, nn.Parameter)) or name in module._buffers:
             adopt(module, [self._moved_to] if self._moved_to else self.device_ids, shard=self._shard)
 
+    @needs_values
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = descend(self._wrapped, path)
         function = method_of(module, method)

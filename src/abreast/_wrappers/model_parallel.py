@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from abreast._devices import CPU, Device, as_devices
+from abreast._loading.empty import Where
 from abreast._microbatches.choice import transform_for
 from abreast._ops.op import Op
 from abreast._placement.measure.optimizers import MakeOptimizer
@@ -24,6 +25,7 @@ from abreast._placement.run.placement import Placement, check_names
 from abreast._placement.run.shared import before_reading_weights
 from abreast._placement.run.transform import PlaceTransform
 from abreast._wrappers.base import Path, descend, method_of
+from abreast._wrappers.loading import needs_values
 from abreast._wrappers.multi_device import MultiDeviceWrapper
 from abreast._wrappers.planning import plan_options, replicated
 
@@ -140,23 +142,8 @@ class ModelParallel(MultiDeviceWrapper):
         if self.plan is not None and self._moved_to is None:
             moving.move_weights(self._wrapped, self.plan)
 
-    def _materialize(self, state: Mapping[str, Any] | None, prefix: str = "") -> None:
-        moving.materialize(self._wrapped, self._moved_to or self.plan or CPU, state, prefix)
-
-    def to_empty(self, *, device: Device | None = None, recurse: bool = True) -> ModelParallel:
-        """Give each tensor on `meta` uninitialized memory on its own device; on the CPU, while there is no plan."""
-        self._materialize(None)
-        return self
-
-    def _rename_keys(self, state: dict[str, Any], prefix: str) -> None:
-        super()._rename_keys(state, prefix)
-        self._materialize(state, prefix)  # Both `load_state_dict` and that of a parent module call this first.
-
-    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        """As `nn.Module.load_state_dict`. Each tensor goes straight to its device, also in a model built on `meta`."""
-        result = super().load_state_dict(state_dict, strict=strict, assign=assign)
-        self._place()
-        return result
+    def _where(self) -> Where:
+        return (lambda _: CPU) if self.plan is None else Placement(self.plan, self._wrapped).device_of
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return state_dict_of(self._wrapped, *args, **kwargs)
@@ -169,6 +156,7 @@ class ModelParallel(MultiDeviceWrapper):
         before_reading_weights(self._wrapped)
         return super().named_buffers(*args, **kwargs)
 
+    @needs_values
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
         make_transform = None if self._moved_to else self._transform_for

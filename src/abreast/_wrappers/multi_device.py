@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from abreast._devices import send
-from abreast._wrappers.base import Wrapper
+from abreast._wrappers.loading import LoadingWrapper
 
 S = TypeVar("S", bound="MultiDeviceWrapper")
 
 
-class MultiDeviceWrapper(Wrapper):
+class MultiDeviceWrapper(LoadingWrapper):
     """A subclass gives `_target_devices` and `_place`, and calls the model directly while `_moved_to` is set."""
 
     #: Where `to()` has put the whole model, when that is not the kind of device that it is spread over.

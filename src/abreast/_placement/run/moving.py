@@ -1,4 +1,4 @@
-"""Puts a model's weights where its plan says. Those on `meta` get memory there, and an optimizer's state follows."""
+"""Puts a model's weights where its plan says. An optimizer's state follows."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from abreast import _torch
 from abreast._devices import move, send
 from abreast._ops.operands import map_operands
 from abreast._placement.plan.plan import Plan
-from abreast._placement.run.placement import Placement, named_tensors
+from abreast._placement.run.placement import Placement
 
 #: Held while weights move, and while a plan is made, because measuring uses the process's random generators.
 planning_lock = threading.RLock()
@@ -55,31 +55,6 @@ def require_data(tensors: Mapping[str, Tensor]) -> None:
             f"{len(empty)} of the model's tensors, such as {empty[:3]}, are still on 'meta'. Load them with "
             "load_state_dict. A buffer that is not in the state dict must be assigned, or built on the CPU."
         )
-
-
-def materialize(model: nn.Module, where: Plan | torch.device, state: Mapping[str, Any] | None, prefix: str) -> None:
-    """Give uninitialized memory to the tensors on `meta` that `state` has values for; without `state`, to all."""
-    device_of = Placement(where, model).device_of if isinstance(where, Plan) else lambda _: where
-    for item in model.named_modules(remove_duplicate=False):
-        for name, tensor, _ in named_tensors(*item):
-            if tensor.is_meta and (state is None or _can_fill(tensor, state.get(prefix + name))):
-                _allocate(tensor, device_of(tensor))
-
-
-def _can_fill(tensor: Tensor, value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_meta and value.shape == tensor.shape
-
-
-def _allocate(tensor: Tensor, device: torch.device) -> None:
-    """The tensor stays the same object, so that tied weights and optimizers still refer to it."""
-    with torch.inference_mode(False):
-        real = torch.empty_like(tensor, device=device)
-        if isinstance(tensor, nn.Parameter):
-            real = nn.Parameter(real, tensor.requires_grad)
-    vars(real).update(vars(tensor))
-    real.__class__ = type(tensor)
-    torch.utils.swap_tensors(tensor, real)
-    _note_moved([tensor])
 
 
 @_torch.run_while_tracing
