@@ -92,6 +92,8 @@ SPREAD = {
     "sharded": lambda: DataParallel(cnn(), sim(2), shard=True),
     "ModelParallel": lambda: ModelParallel(cnn(), {"": 0, "5": 1}),
     "micro-batches": lambda: ModelParallel(mlp(4, 8, 2), {"": 0, "2": 1}, microbatches=2),
+    "replicas": lambda: ModelParallel(cnn(), {"": 0, "5": 1}, replicas=2, microbatches=2),
+    "piped dropout": lambda: ModelParallel(MEMBERS["dropout"](), {"": 0, "1": 1, "2": 1}, microbatches=2),
     "Ensemble": lambda: ensemble(cnn).to(sim(1)[0]),
     "loop": lambda: Ensemble([cnn() for _ in range(N)], fuse=False).to(sim(1)[0]),
     "dropout": lambda: DataParallel(MEMBERS["dropout"](), sim(3)),

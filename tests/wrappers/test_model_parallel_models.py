@@ -34,7 +34,7 @@ def images(model):
     return model, (torch.randn(5, 3, 20, 20),), {}
 
 
-# Rows do not interact in these, so they also run as micro-batches.
+# Rows do not interact in these. The others run as micro-batches in the sweep.
 SEPARABLE = {
     "bert": lambda: text(small_bert("BertForMaskedLM")),
     "llama": lambda: text(hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, num_key_value_heads=2))),

@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._devices import CPU, as_device
 from abreast._explain.report import note_fallback, noted, user_line, warn_once
+from abreast._microbatches.draws import reserve_seed, reserved_draws
 from abreast._microbatches.moments import Moment, Streams, can_wait
 from abreast._ops import families
 from abreast._ops.op import Op
@@ -36,7 +37,6 @@ from abreast._placement.run.placement import Placement, is_opaque
 from abreast._split import later
 from abreast._split.later import Column, Later, filled
 from abreast._split.tensor import Split, aliased
-from abreast._state import seeds
 
 # After one of these, a tensor can be written to with no torch call.
 _EXPOSING = frozenset({"numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"})
@@ -79,7 +79,8 @@ class Schedule(Pipeline):
         self._first_modes = _torch.mode_stacks()[1]
         self._is_catching_up = self._is_in_step = False
         self._draws: list[bool] = []  # For each draw of the running step, whether it took a seed of its own.
-        self._seeds: list[int] = []  # Those that the running step was given as it was queued.
+        self._seeds: list[int] = []  # The keys of those that were set aside for the running step.
+        self._seed_keys = itertools.count()
         self._failure: Exception | None = None
         # A meeting point costs overlap only between layers.
         self._has_run_layers = False
@@ -134,8 +135,7 @@ class Schedule(Pipeline):
     def _may_queue(self, ops: Sequence[Op], result: Any) -> bool:
         if not self.is_queueing():
             return False
-        # A replay of abreast.compile, and a stream that is not seeded for each draw, can only draw in order.
-        if self._draws and (not all(self._draws) or _torch.is_watched()):
+        if not all(self._draws):  # A generator that is not seeded for each draw can only serve them in order.
             return False
         # A checkpoint counts the tensors that are saved, and must find the same order when it recomputes.
         if _torch.saved_tensor_hooks() != self._first_hooks:
@@ -147,8 +147,7 @@ class Schedule(Pipeline):
     def _queue(self, slot: int, moment: Moment, op: Op, like: Any, is_view: bool) -> Any:
         results: list[Later] = []
         placeholders = map_operands(lambda _: results.append(Later()) or results[-1], like)  # type: ignore[func-returns-value]
-        with _torch.no_interception():
-            drawn = [seeds.draw_seed() for _ in self._draws]
+        drawn = [reserve_seed(next(self._seed_keys)) for _ in self._draws]
         self._read.update(map(_torch.storage_id, op.tensors()))
         op = op.mapped(lambda x: x)  # The caller may go on to change a list.
         self._queues.setdefault(slot, deque()).append(_Step(moment, op, results, drawn, is_view))
@@ -174,7 +173,7 @@ class Schedule(Pipeline):
         if device is not None:
             device = as_device(device, present=False)
             if self._seeds:
-                return seeds.seeded([device], self._seeds.pop(0))
+                return reserved_draws(device, self._seeds.pop(0))
             self._draws.append(device != CPU and device in self.positions and len(self.positions) > 1)
         return super()._draws_on(device, maybe_unused)
 

@@ -28,6 +28,8 @@ class Group:
     is_one_process = True
     #: The gradient that autograd gives a piece is this many times the true one.
     gradient_scale = 1
+    #: The subclass of `Split` that its tensors have, if any.
+    kind: Any = None
     #: In a pipeline, pieces move on from the devices of their slots. This has the stage of every device.
     staged: Mapping[torch.device, int] = {}
 

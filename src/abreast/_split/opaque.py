@@ -140,7 +140,7 @@ def run_marked(op: Op, name: str, module: nn.Module | None, *, is_function: bool
                 )
             wrote(op.transform, x)
     if is_queued(results) and _has_rows(results[0], lead.axis, runner.rows()[0]):
-        return runner.join(results, lead.axis, marked.splits)
+        return runner.join(results, lead.axis or 0, marked.splits)
     result = marked.join_results(runner, lead, list(results))
     assign_all(assigned, partial(marked.join_attribute, runner, lead))
     return op.transform.without_copies(result)

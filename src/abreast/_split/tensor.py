@@ -66,8 +66,8 @@ class Split(Shell):
                 self._meta = dense_like(piece, self.shape)
         return self._meta
 
-    @Shell.requires_grad.getter  # type: ignore[attr-defined]
-    def requires_grad(self) -> bool:  # type: ignore[override]
+    @Shell.requires_grad.getter  # type: ignore[attr-defined, untyped-decorator]
+    def requires_grad(self) -> bool:
         with _torch.no_interception():
             return any(piece.requires_grad for piece in so_far(self.pieces))
 
@@ -160,7 +160,7 @@ def _split_class_of(kind: type[Tensor]) -> type[Split]:
 
 
 def _shell(group: Group, piece: Tensor, shape: torch.Size) -> Split:
-    kind = getattr(group, "kind", None) or (Split if type(piece) is Tensor else _split_class_of(type(piece)))
+    kind = group.kind or (Split if type(piece) is Tensor else _split_class_of(type(piece)))
     self = kind.make(shape, piece.dtype, group.home)
     self.group = group
     return self

@@ -173,7 +173,7 @@ def _as_plan(plan: Plan | Mapping[str, Device]) -> Plan:
 def _checked_devices(plan: Plan) -> list[torch.device]:
     """The devices that `plan` uses, which must be on this machine."""
     places = [(repr(name), [device]) for name, device in plan.placement.items()]
-    places += [(f"a part of {name!r}", devices) for name, devices in plan.cuts.items()]
+    places += [(f"a part of {name!r}", list(devices)) for name, devices in plan.cuts.items()]
     for what, devices in [*places, *(("a replica", stages) for stages in plan.replica_devices)]:
         try:
             as_devices(devices)

@@ -78,7 +78,6 @@ def test_every_sample(part):
                         outcome(abreast.ModelParallel(Sample(operator.op), **options), arguments), expected, 1e-7
                     )
                 except Exception as error:
-                    if "statistics='microbatch'" not in str(error):
-                        failures.setdefault((operator.name, name), f"{type(error).__name__}: {error}"[:150])
+                    failures.setdefault((operator.name, name), f"{type(error).__name__}: {error}"[:150])
     assert count > 400
     assert not failures, "\n".join(f"{key}: {text!r}" for key, text in failures.items())

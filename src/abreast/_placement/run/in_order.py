@@ -32,8 +32,9 @@ def backward_in_order(results: Iterable[Tensor]) -> None:
     _torch.reroute_backward(_backward)
     _marks.add(mark := _Mark())
     for result in results:
-        if _torch.has_history(result) and result.grad_fn is not None:
-            result.grad_fn.metadata[_KEY] = mark
+        node: graph.Node = result.grad_fn if _torch.has_history(result) else None
+        if node is not None:
+            node.metadata[_KEY] = mark
 
 
 def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
