@@ -1,4 +1,4 @@
-"""`shard=True` in one process fetches each weight for its operation, and again in backward."""
+"""`shard=True` in one process fetches each weight for its operation, and again in backward. `-s` shows the peaks."""
 
 import copy
 import gc
@@ -51,7 +51,9 @@ def share_of_one_device(build, step):
     gc.disable()
     try:
         alone = fullest_peak(build, lambda module: module.to("sim:0"), step)
-        return fullest_peak(build, lambda module: abreast.DataParallel(module, EIGHT, shard=True), step) / alone
+        share = fullest_peak(build, lambda module: abreast.DataParallel(module, EIGHT, shard=True), step) / alone
+        print(f"The fullest device held {share:.1%} of one device's peak.")
+        return share
     finally:
         gc.enable()
 
@@ -117,10 +119,14 @@ KINDS = {
 @pytest.mark.parametrize(
     ("kind", "context"),
     [
-        ("frozen", half),
+        ("view", half),
         *(pytest.param(kind, nullcontext, marks=pytest.mark.sweep) for kind in KINDS),
         # Inside an RNN or marked code, each device saves a cast of its own.
-        *(pytest.param(kind, half, marks=pytest.mark.sweep) for kind in KINDS if kind not in ("rnn", "per_device")),
+        *(
+            pytest.param(kind, half, marks=pytest.mark.sweep)
+            for kind in KINDS
+            if kind not in ("view", "rnn", "per_device")
+        ),
     ],
 )
 def test_no_way_of_using_a_weight_keeps_its_copies(kind, context):
@@ -221,6 +227,28 @@ def test_a_write_between_forward_and_backward(width, rows, float64):
         model.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         probe(y).backward()
+
+
+def test_a_copy_is_made_again_for_a_node_on_another_stream():
+    def copies(stream):
+        with stream:
+            y = model(torch.randn(6, 4, requires_grad=True))
+        with simdevices.record() as trace:
+            y.sum().backward()
+        return trace.copies["sim:2", "sim:0"]
+
+    model = abreast.DataParallel(nn.Linear(4, 4, bias=False), sim(3), shard=True)
+    assert copies(torch.Stream("sim:0")) == copies(nullcontext()) + 1
+
+
+def test_autocast_of_an_ensemble_is_the_same_as_without_shards():
+    members = [nn.Sequential(nn.Conv1d(2, 4, 3), nn.Tanh(), nn.Linear(3, 5)) for _ in range(3)]
+    x, found = torch.randn(7, 2, 5, requires_grad=True), []
+    for shard in (False, True):
+        with half():
+            y = abreast.DataParallel(abreast.Ensemble(members), sim(3), shard=shard)(x)
+        found.append((y, torch.autograd.grad(y.float().square().sum(), x)))
+    assert_same(*found, 0)
 
 
 def test_autocast_keeps_the_weight_that_forward_has_cast():

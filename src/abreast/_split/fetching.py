@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._autograd import graph
 from abreast._autograd.copies import Copies
-from abreast._devices import send
+from abreast._devices import CPU, send
 from abreast._dispatch.shell import flatten
 from abreast._state.tree import leaves
 
@@ -143,7 +143,7 @@ class _Loan:
         for saved in sorted(self._saved, key=lambda each: str(each.device)) if is_first else [wanted]:
             if (key := (saved.device, saved.view is None)) not in made:
                 made[key] = self._copy(*key)
-            saved.ready = task, made[key] if saved.view is None else made[key].as_strided(*saved.view)
+            saved.ready = saved.occasion(), made[key] if saved.view is None else made[key].as_strided(*saved.view)
         if is_first:
             _torch.after_backward(partial(_forget, self._saved))
         return wanted.unpack()
@@ -162,12 +162,16 @@ class _Saved:
 
     def __init__(self, loan: _Loan, device: torch.device, view: tuple[Any, ...] | None) -> None:
         self.loan, self.device, self.view = loan, device, view
-        #: The tensor, from when it is fetched until it is read, after the number of the pass that it is for.
-        self.ready: tuple[int, Tensor] | None = None
+        #: The tensor, from when it is fetched until it is read, after the `occasion` that it is good for.
+        self.ready: tuple[Any, Tensor] | None = None
+
+    def occasion(self) -> tuple[int, torch.Stream | None]:
+        """The running pass, and the device's stream. A node that runs on another would not wait for the copy."""
+        return _torch.backward_task(), None if self.device == CPU else torch.accelerator.current_stream(self.device)
 
     def unpack(self) -> Tensor:
         ready, self.ready = self.ready, None
-        if ready is not None and ready[0] == _torch.backward_task():
+        if ready is not None and ready[0] == self.occasion():
             return ready[1]
         with _torch.no_interception():
             return self.loan.fetch(self)
