@@ -4,11 +4,13 @@ import copy
 import gc
 import operator
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
@@ -20,6 +22,7 @@ from helpers.twins import assert_same, assert_same_state, probe, sim
 from helpers.users import small_llama
 
 EIGHT, WIDTH = sim(8), 192
+long = partial(pytest.param, marks=pytest.mark.sweep)
 
 
 class Deep(nn.Module):
@@ -120,13 +123,9 @@ KINDS = {
     ("kind", "context"),
     [
         ("view", half),
-        *(pytest.param(kind, nullcontext, marks=pytest.mark.sweep) for kind in KINDS),
+        *(long(kind, nullcontext) for kind in KINDS),
         # Inside an RNN or marked code, each device saves a cast of its own.
-        *(
-            pytest.param(kind, half, marks=pytest.mark.sweep)
-            for kind in KINDS
-            if kind not in ("view", "rnn", "per_device")
-        ),
+        *(long(kind, half) for kind in KINDS if kind not in ("view", "rnn", "per_device")),
     ],
 )
 def test_no_way_of_using_a_weight_keeps_its_copies(kind, context):
@@ -173,7 +172,14 @@ def differentiated_and_written(net, x):
     return slope
 
 
+def after_forward_mode(net, x):
+    with forward_ad.dual_level():
+        shift = forward_ad.unpack_dual(net.a(forward_ad.make_dual(x.detach(), x.detach().cos()))).tangent
+    return net.c(net.b(net.a(x + shift.detach()).sin()).sin())
+
+
 FORWARDS = {
+    "forward mode": after_forward_mode,
     "tied": tied,
     "rows": lambda net, x: torch.stack([net.b(net.a(row).sin()) for row in x]),
     "plain": lambda net, x: x @ (net.a.weight @ net.b.weight * net.c.weight),
@@ -204,7 +210,7 @@ def test_first_and_second_derivatives(name, hooks, float64):
         return loss, slope, x.grad
 
     twin, data = Program(FORWARDS[name]).to("sim:0"), torch.randn(7, 4).to("sim:0")
-    model = abreast.DataParallel(copy.deepcopy(twin), sim(3), shard=True)
+    model = abreast.DataParallel(copy.deepcopy(twin), sim(2), shard=True)  # So one device has two of the weights.
     assert_same(run(model), run(twin))
     assert_same_state(model, twin)
 
@@ -229,6 +235,7 @@ def test_a_write_between_forward_and_backward(width, rows, float64):
         probe(y).backward()
 
 
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
 def test_a_copy_is_made_again_for_a_node_on_another_stream():
     def copies(stream):
         with stream:

@@ -124,7 +124,7 @@ class SplitBase(Transform):
             return tensor
         if torch.is_inference_mode_enabled() and _torch.in_func_transform():
             return send(tensor, device)  # Torch can take no views here of a copy that the transform has recorded.
-        if self.fetcher is not None and self.fetcher.serves(tensor):
+        if self.fetcher is not None and self.fetcher.serves(tensor) and _torch.is_eager():
             return self.fetcher.fetch(tensor, device)
         if self.buckets is not None:
             self.buckets.send_ahead(tensor, self.copies)
@@ -197,7 +197,7 @@ class SplitBase(Transform):
 
 def _autocast_dtype(tensor: Tensor, devices: Sequence[torch.device], op: Op) -> torch.dtype | None:
     """The dtype that autocast would give `tensor` in `op` on all of `devices`, if that is sure and is not its own."""
-    if op.name not in _LOWERED or tensor.dtype != torch.float32:
+    if op.name not in _LOWERED or tensor.dtype != torch.float32 or not _torch.is_eager():
         return None
     kind = tensor.device.type
     is_lowered = all(device.type == kind for device in devices) and _torch.has_autocast(kind)

@@ -59,8 +59,7 @@ class Fetcher:
         """Whether `tensor` is a weight. Vectors are too small to be worth a copy each, and travel in buckets."""
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.ndim < 2:
             return False
-        is_large = isinstance(_torch.view_base(tensor), nn.Parameter) or tensor.nbytes >= self.size * _LARGE
-        return is_large and _torch.is_eager()
+        return isinstance(_torch.view_base(tensor), nn.Parameter) or tensor.nbytes >= self.size * _LARGE
 
     def fetch(self, weight: Tensor, device: torch.device) -> Tensor:
         """`weight` on `device`. A parameter goes to all devices at once, since a copy waits for its source's work."""
@@ -72,6 +71,8 @@ class Fetcher:
         copy = self._copies.on(weight, device)
         self._held.pop(id(weight), None)
         self._held[id(weight)] = weakref.ref(weight), weight.nbytes
+        if _torch.is_view(copy):  # It came in a bucket, before `.data =` made it a weight.
+            return copy
         if not self._given:
             self._first_node = _torch.next_node_number()
         self._given.append((weight, copy))

@@ -55,6 +55,14 @@ class LoadingWrapper(Wrapper):
         device = self._moved_to
         return self._where() if device is None else lambda _: device
 
+    def _finish_loading(self) -> None:
+        """Move the tensors that were assigned to the model itself, and not through the wrapper."""
+        home, tensors = self._homes(), (*self._wrapped.parameters(), *self._wrapped.buffers())
+        if self._moved_to is None and any(x.device != home(x) for x in tensors):
+            with torch.inference_mode(False):
+                self._place()
+        self._own(_is_empty=False)
+
     def to_empty(self: W, *, device: Device | None = None, recurse: bool = True) -> W:
         """Give each tensor on `meta` memory on its own device, to be initialized. Floats are NaN until then."""
         if not self._is_to_be_filled():
@@ -96,7 +104,7 @@ def needs_values(invoke: Invoke[W]) -> Invoke[W]:
                     raise without_values(names)
                 with NoMixing(names):
                     return method_of(descend(self._wrapped, path), method)(*args, **kwargs)
-            self._own(_is_empty=False)
+            self._finish_loading()
         return invoke(self, path, method, args, kwargs)
 
     return checked
