@@ -134,7 +134,18 @@ def test_no_way_of_using_a_weight_keeps_its_copies(kind, context):
             y = model(torch.randn(8, WIDTH, requires_grad=True).to("sim:0"))
         y.sum().backward()
 
+    if kind == "per_device" and not abreast._torch.weights._SHOWS_SAVED:
+        pytest.skip("This torch cannot tell what marked code has saved.")
     assert share_of_one_device(KINDS[kind], step) < 0.3
+
+
+@pytest.mark.parametrize("name", ["tied", "checkpoint", "rebound"])
+def test_a_torch_that_shows_saved_tensors_only_by_unpacking_them(name, monkeypatch, float64):
+    monkeypatch.setattr(abreast._torch.weights, "_SHOWS_SAVED", False)
+    test_first_and_second_derivatives(name, "none", None)
+    model, x = abreast.DataParallel(nn.Linear(64, 64), sim(3), shard=True), torch.randn(3, 64, requires_grad=True)
+    before, y = torch.accelerator.memory_allocated(0), model(x)
+    assert y.requires_grad and torch.accelerator.memory_allocated(0) - before < model.weight.nbytes / 2
 
 
 def test_backward_sums_in_a_fixed_order():

@@ -81,8 +81,8 @@ class SplitBase(Transform):
             else:
                 for tensor in written:
                     wrote(self, tensor)
-                return self.without_copies(result)
-        return self.without_copies(fallback(given))
+                return self.without_copies(result, is_operator=True)
+        return self.without_copies(fallback(given), is_operator=True)
 
     shelled = run_rule
 
@@ -92,12 +92,12 @@ class SplitBase(Transform):
         result = run_across_shards(op, written, self.shards, self.replica) if self.shards else op.run()
         for tensor in written:
             self.wrote(tensor, rebound=op.name == "data=")
-        return self.without_copies(result)
+        return self.without_copies(result, is_operator=True)
 
-    def without_copies(self, result: Any) -> Any:
+    def without_copies(self, result: Any, *, is_operator: bool = False) -> Any:
         """Return the `result` of an operation, and free the copies of the sharded weights that it has used."""
         if self.fetcher is not None:
-            self.fetcher.free(result, self._lasting)
+            self.fetcher.free(result, self._lasting, is_operator=is_operator)
         return result
 
     def _lasting(self, weight: Tensor) -> Tensor:

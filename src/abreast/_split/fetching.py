@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -83,14 +84,16 @@ class Fetcher:
         _graphs.add(self._in_graph)
         return self._in_graph
 
-    def free(self, result: Any, lasting: Callable[[Tensor], Tensor]) -> None:
-        """An operation has ended. Backward will fetch each of its weights from `lasting(weight)`."""
+    def free(self, result: Any, lasting: Callable[[Tensor], Tensor], *, is_operator: bool) -> None:
+        """An operator, or else some of the user's code, has ended. Backward will fetch from `lasting(weight)`."""
         if not self._given:
             return
         given, self._given = self._given, []
-        if nodes := [y.grad_fn for y in flatten(leaves(result))[0] if y.grad_fn is not None]:
-            with _torch.no_interception():
-                self._lend(nodes, given, lasting)
+        results, may_be_packed = flatten(leaves(result))[0], not is_operator or bool(_torch.saved_tensor_hooks())
+        with _torch.no_interception():
+            nodes = filterfalse(self._is_older, graph.walk([y.grad_fn for y in results], self._is_older))
+            saved = [each for node in nodes for each in _torch.saved_by(node, may_be_packed=may_be_packed)]
+            self._lend(saved, given, lasting)
         total = sum(size for _, size in self._held.values())
         while total > self.size * _KEPT:
             reference, size = self._held.pop(next(iter(self._held)))
@@ -98,21 +101,19 @@ class Fetcher:
             if (weight := reference()) is not None:
                 self._copies.release(weight)
 
-    def _lend(self, nodes: list[Any], given: list[tuple[Tensor, Tensor]], lasting: Callable[[Tensor], Tensor]) -> None:
+    def _is_older(self, node: Any) -> bool:
+        return _torch.node_number(node) < self._first_node
+
+    def _lend(self, slots: list[Any], given: list[tuple[Tensor, Tensor]], lasting: Callable[[Tensor], Tensor]) -> None:
         """Put a loan in the place of each of the `given` copies that the operation has saved, itself or as a view."""
         by_storage, loans = {_torch.storage_id(copy): (weight, copy) for weight, copy in given}, dict[int, _Loan]()
-
-        def is_older(node: Any) -> bool:
-            return _torch.node_number(node) < self._first_node
-
-        for node in graph.walk(nodes, is_older):
-            for slot, saved in () if is_older(node) else _torch.saved_by(node):
-                weight, copy = by_storage.get(_torch.storage_id(saved), (None, None))
-                if weight is None or copy is None or saved.dtype != copy.dtype or saved.is_conj() or saved.is_neg():
-                    continue
-                if id(weight) not in loans:
-                    loans[id(weight)] = _Loan(weight, lasting(weight), copy.stride(), self._copies, self._mark())
-                slot.register_hooks(partial(loans[id(weight)].pack, saved is copy), _Saved.unpack)
+        for slot, saved in slots:
+            weight, copy = by_storage.get(_torch.storage_id(saved), (None, None))
+            if weight is None or copy is None or saved.dtype != copy.dtype or saved.is_conj() or saved.is_neg():
+                continue
+            if id(weight) not in loans:
+                loans[id(weight)] = _Loan(weight, lasting(weight), copy.stride(), self._copies, self._mark())
+            slot.register_hooks(partial(loans[id(weight)].pack, saved is copy), _Saved.unpack)
 
 
 class _Loan:

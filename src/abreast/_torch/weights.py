@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+# Torch 2.11 shows a saved tensor only by unpacking it, which for a checkpoint means recomputing.
+_SHOWS_SAVED = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
 
 def has_own_loading(module: torch.nn.Module) -> bool:
     """Whether code that is not torch's may change a state dict's entries as the module loads them."""
@@ -26,13 +29,21 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def saved_by(node: Any) -> Iterator[tuple[Any, torch.Tensor]]:
+def saved_by(node: Any, *, may_be_packed: bool) -> Iterator[tuple[Any, torch.Tensor]]:
     """Each tensor that a node has saved and no hooks have packed, after the object that has its `register_hooks`."""
-    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+    for name in _saved_names(type(node)) if _SHOWS_SAVED or not may_be_packed else ():  # type: ignore[arg-type]
         try:
-            found = getattr(node, name)
-        except RuntimeError:  # A backward pass has freed them.
+            slots = _listed(getattr(node, name))
+            if _SHOWS_SAVED:
+                tensors = [None if slot is None or slot.unpack_hook else slot.data for slot in slots]
+            else:
+                tensors = _listed(
+                    getattr(node, name.removeprefix("_raw_" if hasattr(node, "_forward_cls") else "_raw"))
+                )
+        except (RuntimeError, AttributeError):  # They have been freed or written to, or torch cannot show them.
             continue
-        for slot in found if isinstance(found, tuple) else [found]:
-            if slot is not None and slot.unpack_hook is None and (tensor := slot.data) is not None:
-                yield slot, tensor
+        yield from ((slot, tensor) for slot, tensor in zip(slots, tensors, strict=False) if tensor is not None)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple) else [value]
