@@ -2,14 +2,13 @@
 
 Each device runs its kernels in the order in which they were issued. A copy between two devices starts when both have
 finished all that came before, and holds up both. The host counts as a device that every kernel waits for.
-Issuing takes no time.
 """
 
 from collections import defaultdict
 
 
 def replayed_time(events, flops_per_byte_sent: float = 0.0) -> float:
-    """When the last device finishes, in FLOPs. Kernels other than products and convolutions take no time."""
+    """The last device's end, in FLOPs. Kernels other than products and convolutions, and issuing, take no time."""
     clocks: dict[str, float] = defaultdict(float)
     for event in events:
         if event.op == "copy" and not event.nbytes:  # CUDA returns at once.
@@ -27,3 +26,20 @@ def replayed_time(events, flops_per_byte_sent: float = 0.0) -> float:
 def speed_up(events, flops_per_byte_sent: float = 0.0) -> float:
     """Against one device that runs the same kernels."""
     return sum(event.flops for event in events) / replayed_time(events, flops_per_byte_sent)
+
+
+def replayed_seconds(events, flops: float, memory: float, link: float, kernels: float) -> float:
+    """The last device's end, if a second holds so many FLOPs, bytes of memory or of a link, or launches of kernels."""
+    clocks: dict[str, float] = defaultdict(float)
+    for event in events:
+        if event.op == "copy" and not event.nbytes:
+            continue
+        clocks["cpu"] += 1 / kernels
+        start = max(clocks[event.source], clocks[event.device], clocks["cpu"])
+        if event.op == "copy":
+            clocks[event.source] = clocks[event.device] = start + event.nbytes / link
+        elif event.op == "synchronize":
+            clocks["cpu"] = start
+        else:
+            clocks[event.device] = start + event.flops / flops + event.nbytes / memory
+    return max(clocks.values())

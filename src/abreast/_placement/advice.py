@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import nn
 from abreast._explain.report import user_line, warn_once
 from abreast._placement.measure.measure import measure
 from abreast._placement.measure.step import Step
-from abreast._placement.plan.peaks import Peaks
+from abreast._placement.plan.fitting import Fitter, Shape
+from abreast._placement.plan.peaks import Share
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.planner import Machine, has_fitting_cuts, least_scale, to_recompute
+from abreast._placement.plan.planner import Request, can_plan, least_scale
 from abreast._placement.plan.profile import Profile, rescaled
 from abreast._placement.plan.sizes import format_size
 from abreast._placement.run.batches import Arguments, describe, elements_of, rows_of
@@ -23,11 +25,11 @@ from abreast._state.tree import leaves
 _warned: dict[Any, Any] = {}
 
 
-def _largest_batch(step: Step, profile: Profile, machine: Machine, recompute: bool) -> int:
+def _largest_batch(step: Step, fitter: Fitter, request: Request) -> int:
     """The largest batch size that fits, or 0. It is estimated from two measurements, and checked by measuring it."""
 
     def fits(profile: Profile) -> bool:
-        return has_fitting_cuts(profile, machine) or (recompute and to_recompute(profile, machine) is not None)
+        return can_plan(Fitter(profile, fitter.machine), request)
 
     def measured(rows: int) -> Profile | None:
         try:
@@ -35,7 +37,7 @@ def _largest_batch(step: Step, profile: Profile, machine: Machine, recompute: bo
         except Exception:  # The model does not take this batch size, so there is no advice to give about it.
             return None
 
-    rows = rows_of(step.arguments)
+    rows, profile = rows_of(step.arguments), fitter.profile
     few = min(2, rows - 1)
     if few < 1 or (small := measured(few)) is None:
         return 0
@@ -45,28 +47,34 @@ def _largest_batch(step: Step, profile: Profile, machine: Machine, recompute: bo
     return best
 
 
-def does_not_fit(step: Step, profile: Profile, machine: Machine, recompute: bool) -> Exception:
+def does_not_fit(step: Step, fitter: Fitter, request: Request) -> Exception:
     """The error to raise when `make_plan` finds nothing."""
-    peaks = Peaks(profile)
+    profile, machine, peaks = fitter.profile, fitter.machine, fitter.variant(Shape()).peaks
     fixed = sum(each.nbytes for each in profile.allocations if each.is_fixed)
+    total = peaks.of(0, peaks.count, Share(is_callers=True))
     budgets = ", ".join(f"{device} has {format_size(size)}" for device, size in machine.budgets.items())
     lines = [
-        f"No plan fits {profile.made_for}. It needs {format_size(peaks.of(0, peaks.count, True))} in all, of which "
+        f"No plan fits {profile.made_for}. It needs {format_size(total)} in all, of which "
         f"weights, gradients and optimizer state are {format_size(fixed)}. The budget: {budgets}, less "
         f"{machine.headroom:.0%} of headroom."
     ]
-    largest = max(range(peaks.count), key=lambda layer: peaks.of(layer, layer + 1, False))
-    need, names = peaks.of(largest, largest + 1, False), profile.layers[largest].names
+    largest = max(range(peaks.count), key=lambda layer: peaks.of(layer, layer + 1, Share()))
+    need, names = peaks.of(largest, largest + 1, Share()), profile.layers[largest].names
     if names and need > max(map(machine.usable, machine.budgets)):
-        lines.append(f"The layer with {names[0]!r} cannot be cut, and alone needs {format_size(need)}.")
+        is_cut = request.cut and machine.parts and not profile.cuttable.keys().isdisjoint(names)
+        problem = "is too large even when it is cut" if is_cut else "cannot be cut"
+        lines.append(f"The layer with {names[0]!r} {problem}, and alone needs {format_size(need)}.")
     if max(machine.budgets.values()) < 1000:
         lines.append("A plain number for memory counts bytes. For gigabytes, write a string such as '12GB'.")
     lines.append("Each of these would fit:")
-    if not recompute and to_recompute(profile, machine) is not None:
+    if not request.may_recompute and can_plan(fitter, replace(request, recompute=True)):
         lines.append("- recompute=True")
-    if rows := _largest_batch(step, profile, machine, recompute):
+    fewer = (count for count in range((request.replicas or 1) - 1, 0, -1))
+    if count := next((count for count in fewer if can_plan(fitter, replace(request, replicas=count))), 0):
+        lines.append(f"- replicas={count}")
+    if rows := _largest_batch(step, fitter, request):
         lines.append(f"- a batch size of {rows}")
-    scale = least_scale(profile, machine) * 1.005  # So that rounding to three digits cannot go below it.
+    scale = least_scale(fitter, request) * 1.005  # So that rounding to three digits cannot go below it.
     sizes = {str(device): format_size(max(size, 1) * scale) for device, size in machine.budgets.items()}
     distinct = set(sizes.values())
     lines.append(f"- more memory: memory={distinct.pop() if len(distinct) == 1 else sizes!r}")

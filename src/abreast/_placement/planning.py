@@ -18,13 +18,18 @@ from abreast._placement.advice import does_not_fit
 from abreast._placement.measure.allocations import nbytes_of
 from abreast._placement.measure.measure import measure
 from abreast._placement.measure.optimizers import MakeOptimizer
-from abreast._placement.measure.step import Step
+from abreast._placement.measure.step import Splitter, Step
+from abreast._placement.plan.fitting import Fitter
+from abreast._placement.plan.machine import Machine, Speeds
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.planner import Machine, make_plan
+from abreast._placement.plan.planner import Request, make_plan
 from abreast._placement.plan.sizes import free_memory
 from abreast._placement.run.batches import Arguments
 from abreast._placement.run.moving import planning_lock
 from abreast._state.tree import leaves
+
+#: Whether ModelParallel can run a plan that cuts weights. The planner makes none that it could not.
+RUNS_CUTS = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,9 @@ class PlanOptions:
     #: Here None leaves the number to the planner.
     replicas: int | None = 1
     microbatches: int | None = 1
+    speeds: Speeds = Speeds()  # noqa: RUF009
+    #: It comes from above, as this package does not know of split tensors.
+    splitter: Splitter | None = None
 
     def __post_init__(self) -> None:
         if self.optimizer is not None and not callable(self.optimizer):
@@ -76,7 +84,7 @@ def _machine(model: nn.Module, arguments: Arguments, options: PlanOptions) -> Ma
     first = next(iter(budgets))
     # Arguments on `meta`, or for another machine, do not show where the real arguments will be.
     is_example = not tensors or tensors[0].is_meta or (first != CPU and first not in default_devices())
-    return Machine(budgets, options.headroom, first if is_example else tensors[0].device)
+    return Machine(budgets, options.headroom, first if is_example else tensors[0].device, options.speeds)
 
 
 @guarded
@@ -92,20 +100,23 @@ def plan_call(model: nn.Module, method: str, arguments: Arguments, options: Plan
     with planning_lock, suspended(), torch.inference_mode(False):
         machine = _machine(model, arguments, options)
         device = next((device for device in machine.budgets if device != CPU), CPU)
+        request = Request(options.replicas, options.microbatches, options.recompute, RUNS_CUTS)
+        pieces = (options.replicas or len(machine.fastest())) * (options.microbatches or 1)
         step = Step(model, method, arguments, device, options.optimizer, is_validation)
+        step = replace(step, splitter=options.splitter if pieces > 1 else None)
         try:
             profile = measure(step)
         except RuntimeError:  # Without gradients, code may write in place where autograd would not let it.
             if grad_enabled:
                 raise
             profile = None
-        plan = None if profile is None else make_plan(profile, machine, options.recompute)
+        plan = None if profile is None else make_plan(fitter := Fitter(profile, machine), request)
         if profile is None or (plan is None and trains and not (grad_enabled and profile.has_backward)):
             step = replace(step, is_validation=False, is_inference=True)
             profile = measure(step)
-            plan = make_plan(profile, machine, options.recompute)
+            plan = make_plan(fitter := Fitter(profile, machine), request)
         if plan is None:
-            raise does_not_fit(step, profile, machine, options.recompute)
+            raise does_not_fit(step, fitter, request)
     if step.not_restored:
         message = (
             f"abreast ran {type(model).__name__} to measure it, and could not undo what that may have done to "

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from abreast._devices import CPU, Device, as_devices
+from abreast._microbatches.probe import run_split
 from abreast._placement.measure.optimizers import MakeOptimizer
 from abreast._placement.plan.layout import checked_layout, is_count
+from abreast._placement.plan.machine import Speeds
 from abreast._placement.plan.plan import Plan
 from abreast._placement.plan.sizes import Memory, given_budgets
 from abreast._placement.planning import PlanOptions, plan_call
@@ -29,8 +32,12 @@ def plan_options(
     headroom: float,
     replicas: int | Literal["auto"] = 1,
     microbatches: int | None = 1,
+    speeds: Mapping[str, float] | None = None,
 ) -> PlanOptions:
-    """The user's options, checked. If `microbatches` is None, `replicas="auto"` chooses it, and otherwise it is 1."""
+    """The user's options, checked. If `microbatches` is None, `replicas="auto"` chooses it, and otherwise it is 1.
+
+    With one replica the plan is for the whole batch at once, so that the wrapper may change its micro-batches later.
+    """
     if not (is_auto := isinstance(replicas, str) and replicas == "auto") and not is_count(replicas):
         raise ValueError(f"replicas is a whole number from 1 up, or 'auto', but got {replicas!r}.")
     if microbatches is not None and not is_count(microbatches):
@@ -43,7 +50,8 @@ def plan_options(
             f"replicas={count} needs {count} devices or more, but there are only {list(map(str, listed or budgets))}. "
             "Pass fewer replicas or more devices; a device may be repeated."
         )
-    return PlanOptions(budgets, optimizer, recompute, headroom, count, microbatches or (None if is_auto else 1))
+    microbatches = 1 if count == 1 else microbatches or (None if is_auto else 1)
+    return PlanOptions(budgets, optimizer, recompute, headroom, count, microbatches, Speeds.of(speeds), run_split)
 
 
 def replicated(plan: Plan, replicas: int, devices: Iterable[torch.device]) -> Plan:
@@ -79,6 +87,9 @@ def plan(
     recompute: bool = False,
     headroom: float = 0.1,
     method: str = "forward",
+    replicas: int | Literal["auto"] = 1,
+    microbatches: int | None = None,
+    speeds: Mapping[str, float] | None = None,
 ) -> Plan:
     """Measure one step of `module`, without allocating it, and decide which device holds which layers.
 
@@ -98,6 +109,11 @@ def plan(
         recompute: Whether modules may be computed again in backward, if the step does not fit otherwise.
         headroom: The share of each device to leave free, for kernels' workspace and for fragmentation.
         method: The method to measure, such as "training_step" or "encoder.forward".
+        replicas: How many copies of the stages to run, each on part of the batch. With "auto" the planner chooses the
+            replicas, the stages, the micro-batches and what to recompute, for the least predicted time of a step.
+        microbatches: Into how many parts each replica cuts its rows. By default 1, or the choice of "auto".
+        speeds: What one second is assumed to hold, for the predicted times: some of `{"flops": 10e12, "memory": 400e9,
+            "link": 25e9, "kernels": 100e3}`. "memory" and "link" count bytes.
 
     Raises:
         torch.OutOfMemoryError: Nothing fits. The message says what would.
@@ -114,7 +130,18 @@ def plan(
         )
     if not callable(operator.attrgetter(method)(module)):
         raise TypeError(f"{method!r} is not a method of {type(module).__name__}. Name the one that a step calls.")
-    options = plan_options(devices, memory, present=False, optimizer=optimizer, recompute=recompute, headroom=headroom)
+    options = plan_options(
+        devices,
+        memory,
+        present=False,
+        optimizer=optimizer,
+        recompute=recompute,
+        headroom=headroom,
+        replicas=replicas,
+        microbatches=microbatches,
+        speeds=speeds,
+    )
+    options = replace(options, microbatches=microbatches or options.microbatches)
     owner, dot, name = method.rpartition(".")
     method = f"{owner}{dot}__call__" if name == "forward" else method
     return plan_call(module, method, (tuple(args), dict(kwargs or {})), options).plan

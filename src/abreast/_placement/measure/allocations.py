@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
-from abreast._placement.measure.dry_tensor import DryRun, is_view
-from abreast._placement.plan.profile import CALLER, NEVER, Allocation, Kind, Profile, Use
+from abreast._placement.measure.dry_tensor import DryRun, is_uninitialized, is_view
+from abreast._placement.measure.work import Held, WorkLog
+from abreast._placement.plan.profile import CALLER, NEVER, Allocation, Kind, Profile, Scope, Use
 
 
 def nbytes_of(tensor: Tensor) -> int:
@@ -36,6 +37,7 @@ class Recorder(_torch.TorchDispatchMode):
     def __init__(self, device: torch.device, dry_run: DryRun | None) -> None:
         super().__init__()
         self.device, self.dry_run, self.profile = device, dry_run, Profile()
+        self.log = WorkLog(self.profile)
         #: Gives the layer that the running kernel belongs to.
         self.current_layer: Callable[[], int] = lambda: CALLER
         #: The number of kernels so far, and that number as backward began.
@@ -54,6 +56,13 @@ class Recorder(_torch.TorchDispatchMode):
     def allocation_of(self, tensor: Tensor) -> Allocation | None:
         """The allocation that holds `tensor`, unless that is from outside the measured step."""
         return self._allocations.get(_torch.storage_id(tensor))
+
+    def held(self, tensors: Iterable[Tensor]) -> Held:
+        return [(tensor, self.allocation_of(tensor)) for tensor in tensors]
+
+    def is_scaffolding(self, op: Op) -> bool:
+        """Whether the split transform runs `op` only to find a shape or strides."""
+        return self.log.is_split and (str(op.kwargs.get("device")) == "meta" or any(x.is_meta for x in op.tensors()))
 
     def end_with(self, value: Any, span: Allocation | Use) -> None:
         """End `span` when `value` is freed, if that happens during the step."""
@@ -78,7 +87,7 @@ class Recorder(_torch.TorchDispatchMode):
         """Record that `layer` uses `tensor` from now on, unless that is from outside the measured step."""
         if (allocation := self.allocation_of(tensor)) is None:
             return None
-        self.profile.uses.append(use := Use(allocation, layer, nbytes_of(tensor), self.now, **fields))
+        self.profile.uses.append(use := self.log.scoped(Use(allocation, layer, nbytes_of(tensor), self.now, **fields)))
         return use
 
     def use_gradient(self, tensor: Tensor, layer: int) -> None:
@@ -86,7 +95,8 @@ class Recorder(_torch.TorchDispatchMode):
         if (allocation := self.allocation_of(tensor)) is not None and allocation.start > self.backward_start:
             uses = self._gradient_uses.setdefault(allocation, {})
             if layer not in uses:
-                uses[layer] = Use(allocation, layer, nbytes_of(tensor), allocation.start, keeps_alive=True)
+                use = Use(allocation, layer, nbytes_of(tensor), allocation.start, keeps_alive=True)
+                uses[layer] = self.log.scoped(use, is_gradient=True)
             uses[layer].end = self.now + 1
 
     # Copies that are not part of the step
@@ -131,6 +141,8 @@ class Recorder(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_interception():
             op = Op(func, args, kwargs or {})
+            if self.is_scaffolding(op):
+                return op.run()
             result = self.dry_run.run(op) if self.dry_run else op.run()
             if self._recording and (not is_view(func) or func is torch.ops.aten.lift_fresh.default):
                 self._record(op, result)
@@ -142,11 +154,14 @@ class Recorder(_torch.TorchDispatchMode):
         made = [self.add(x, layer, origin=op.name) for x in tensors_in(result) if self.allocation_of(x) is None]
         if made and isinstance(result, list):
             self.ran_foreach |= any(isinstance(x, list) and tensors_in(x) for x in op.args)
+        flops, operands = _torch.flops_of(op.func, op.args, op.kwargs, result), op.tensors()
+        held = self.held(operands), self.held(tensors_in(result))
+        self.log.kernel(self.now, layer, flops, *held, made, is_idle=is_uninitialized(op.func))
         if layer != CALLER:
-            self.profile.layers[layer].flops += _torch.flops_of(op.func, op.args, op.kwargs, result)
+            self.profile.layers[layer].flops += flops
             self.profile.layers[layer].bytes_written += sum(each.nbytes for each in made)
         if self.now > self.backward_start:
-            for tensor in (operands := op.tensors()):
+            for tensor in operands:
                 self.use_gradient(tensor, layer)
             if op.func is torch.ops.aten.add.Tensor and (total := self.allocation_of(operands[0])) is not None:
                 self._sums += [(total, each) for each in made]
@@ -158,12 +173,14 @@ class Recorder(_torch.TorchDispatchMode):
             if before.end == after.start + 1 and before.nbytes == after.nbytes:
                 before.end = after.start
         for gradient, uses in self._gradient_uses.items():
-            if uses.keys() - {gradient.layer}:  # The layer that made it frees it once it has been sent.
+            # The layer that made it frees it once it has been sent.
+            if any(use.layer != gradient.layer or use.scope != Scope.FIRST for use in uses.values()):
                 last = max(uses.values(), key=lambda use: use.end)
                 last.end, gradient.end = gradient.end, gradient.start + 1
                 for use in uses.values():
                     use.tensor = last.tensor
                 self.profile.uses += uses.values()
+        self.log.finish()
         return self.profile
 
     def release(self) -> None:

@@ -61,6 +61,11 @@ def _base_name(kernel: Any) -> str:
     return kernel.overloadpacket.__name__
 
 
+def is_uninitialized(kernel: Any) -> bool:
+    """Whether a dispatcher operator only allocates its result, as `empty` does."""
+    return _base_name(kernel) in _UNINITIALIZED
+
+
 def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
@@ -160,7 +165,7 @@ class DryRun:
         written = [] if _torch.makes_new_tensors(op.func) else op.written()
         device = op.kwargs.get("device") or next((x.device for x in operands if x.device != CPU), CPU)
         kernel: Any = op.func
-        is_arbitrary = torch.Tag.nondeterministic_seeded in kernel.tags or _base_name(kernel) in _UNINITIALIZED
+        is_arbitrary = torch.Tag.nondeterministic_seeded in kernel.tags or is_uninitialized(kernel)
         known = (self.all_values or not is_arbitrary) and all(x.untyped_storage() in self._values for x in operands)
         try:
             shapes = self._shapes_of(op)

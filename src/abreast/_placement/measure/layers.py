@@ -46,6 +46,7 @@ class LayerOrder:
             for name, real, is_parameter in named_tensors(prefix, module):
                 tensor = recorder.known_stand_in(real)
                 weight = recorder.allocation_of(tensor) or recorder.add(tensor, 0, "weight")
+                weight.weight = weight.weight or name
                 if is_parameter:
                     self.parameters[weight] = tensor
                 key = (module, weight) if owner is None else owner

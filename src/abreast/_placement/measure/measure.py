@@ -63,6 +63,11 @@ def _profile(step: Step, attempt: Attempt) -> Profile:
 
 def measure(step: Step) -> Profile:
     """The profile of `step`. The model, the arguments and all random state are left as they were."""
+    profile = _measure(replace(step, splitter=None))
+    return profile if step.splitter is None else replace(profile, in_pieces=_measure(step))
+
+
+def _measure(step: Step) -> Profile:
     failed_lines: set[object] = set()
     with no_modes(), _torch.no_transforms(), _torch.no_saved_tensor_hooks():
         try:

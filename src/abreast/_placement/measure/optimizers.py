@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from abreast._devices import CPU
 from abreast._placement.measure.allocations import Recorder
 from abreast._placement.measure.dry_tensor import DryRun, NeedsData
-from abreast._placement.plan.profile import CALLER, NEVER, Allocation
+from abreast._placement.plan.profile import CALLER, NEVER, Allocation, Work
 
 MakeOptimizer = Callable[[list[Any]], torch.optim.Optimizer]
 
@@ -21,6 +21,7 @@ class _Memory(NamedTuple):
     state: list[int]
     temporary: int
     all_at_once: bool  # Whether every parameter's temporaries are alive together.
+    traffic: int  # The bytes that the step reads and writes.
 
 
 def _peak(allocations: Iterable[Allocation]) -> int:
@@ -52,14 +53,15 @@ def _measure(make: MakeOptimizer, like: Tensor, device: torch.device, on_acceler
     made = [x for x in recorder.finish().allocations if x.kind != "weight"]
     # Step counts, of up to 8 bytes, stay on the CPU.
     state = [x.nbytes for x in made if x.end == NEVER and (x.nbytes > 8 or like.numel() < 3)]
-    return _Memory(state, _peak(x for x in made if x.end != NEVER and x.nbytes > 8), recorder.ran_foreach)
+    traffic = sum(work.row_bytes for work in recorder.profile.work) - 2 * sum(state)  # Only one step makes the state.
+    return _Memory(state, _peak(x for x in made if x.end != NEVER and x.nbytes > 8), recorder.ran_foreach, traffic)
 
 
 def add_optimizer(
     recorder: Recorder, parameters: Mapping[Allocation, Tensor], make: MakeOptimizer, on_accelerator: bool
 ) -> None:
     """Add the state and the step of an optimizer over `parameters` to the step that `recorder` has finished."""
-    seen: dict[Hashable, _Memory] = {}
+    seen, profile = dict[Hashable, _Memory](), recorder.profile
     for turn, (weight, parameter) in enumerate(parameters.items(), 1):
         key = parameter.shape, parameter.dtype
         if key not in seen:
@@ -69,5 +71,6 @@ def add_optimizer(
                 seen[key] = _measure(make, parameter, CPU, on_accelerator, dry=False)
         memory = seen[key]
         when = recorder.now + 1 + (0 if memory.all_at_once else turn)
-        recorder.profile.allocations += [Allocation(weight.layer, nbytes, 0, kind="state") for nbytes in memory.state]
-        recorder.profile.allocations.append(Allocation(weight.layer, memory.temporary, when, when + 1, kind="state"))
+        spans = [*((nbytes, 0, NEVER) for nbytes in memory.state), (memory.temporary, when, when + 1)]
+        profile.allocations += [Allocation(weight.layer, *span, kind="state", weight=weight.weight) for span in spans]
+        profile.work.append(Work(when, weight.layer, fixed_bytes=memory.traffic, weight=weight.weight))

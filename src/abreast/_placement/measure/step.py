@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._devices import CPU
+from abreast._dispatch.shell import Shell
 from abreast._ops.op import Op
 from abreast._placement.measure import layer_drop
 from abreast._placement.measure.allocations import Recorder, nbytes_of
@@ -31,6 +32,9 @@ from abreast._state.generators import PythonStates
 from abreast._state.snapshot import Snapshot
 from abreast._state.tree import leaves
 
+#: Runs a measured call with its batch in pieces, and returns its result.
+Splitter = Callable[[Tracer, Op, CallIO], Any]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -45,6 +49,8 @@ class Step:
     is_validation: bool = False
     #: Measure without gradients, and budget for no training.
     is_inference: bool = False
+    #: If this is set, the step is also measured with its batch in pieces.
+    splitter: Splitter | None = None
     #: Collects the names of what runs of the step have changed for good, such as a global.
     not_restored: set[str] = field(default_factory=set)
 
@@ -89,6 +95,8 @@ def trace(step: Step, attempt: Attempt) -> Profile:
     recorder = Recorder(device, None if attempt.kind == "real" else DryRun(all_values=attempt.kind == "host"))
 
     def is_leftover(tensor: Tensor) -> bool:
+        if isinstance(tensor, Shell):
+            return any(map(is_leftover, tensor.parts()))
         return isinstance(tensor, DryTensor) or recorder.allocation_of(tensor) is not None
 
     snapshot = Snapshot([step.model, step.arguments], step.method.rpartition(".")[2], is_leftover)
@@ -134,7 +142,12 @@ def _run(step: Step, tracer: Tracer, function: Any, inward: Callable[[Any], Any]
         layer_drop.force_host_draws(tracer.forced_draws)
     generators = PythonStates()
     with autocast.cpu_following(step.device.type) if recorder.device == CPU else nullcontext(), tracer.active():
-        result = function(*args, **kwargs)
+        recorder.log.is_split = step.splitter is not None
+        result = (
+            function(*args, **kwargs)
+            if step.splitter is None
+            else step.splitter(tracer, Op(function, args, kwargs), io)
+        )
     torch.clear_autocast_cache()  # As when the user's own block ends, before backward.
     profile.is_random |= bool(generators.moved())
     tracer.end_call()
@@ -144,11 +157,12 @@ def _run(step: Step, tracer: Tracer, function: Any, inward: Callable[[Any], Any]
     recorder.backward_start = recorder.now = recorder.now + 1
     if trained := [y for y in results if y.requires_grad and not step.is_inference]:
         _backward(tracer, [y for y in trained if y.ndim == 0] or trained)  # If the model gives its own loss, use that.
+    profile.backward, recorder.log.is_split = range(recorder.backward_start, recorder.now + 1), False
     profile.unused = tracer.order.add_unused()
     # Gradients may accumulate, so count each `.grad` from the start. Another batch may reach the unused parameters.
     for weight, parameter in trainable.items():
         size = nbytes_of(parameter if parameter.grad is None else parameter.grad)
-        profile.allocations.append(Allocation(weight.layer, size, 0, kind="state"))
+        profile.allocations.append(Allocation(weight.layer, size, 0, kind="state", weight=weight.weight))
     recorder.finish()
     return trainable
 
@@ -187,4 +201,5 @@ def _accumulate(recorder: Recorder, weight: Allocation, parameter: Tensor) -> No
     with _torch.no_interception():
         if parameter.grad is not None and (gradient := recorder.allocation_of(parameter.grad)) is not None:
             gradient.kind, gradient.end = "state", min(gradient.end, recorder.now + 1)
+            gradient.weight = weight.weight
             recorder.use_gradient(parameter.grad, weight.layer)

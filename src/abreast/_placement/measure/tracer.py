@@ -18,11 +18,12 @@ from abreast._dispatch.stack import no_modes, suspended
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
-from abreast._placement.measure.allocations import Recorder
+from abreast._placement.measure.allocations import Recorder, nbytes_of
 from abreast._placement.measure.dry_tensor import DryTensor, NeedsData
 from abreast._placement.measure.layer_drop import MOST_DRAWS, Extreme, may_decide, value_for
 from abreast._placement.measure.layers import LayerOrder
-from abreast._placement.plan.profile import CALLER, NEVER, Allocation, ModuleCall, Use
+from abreast._placement.measure.work import cuttable_weight
+from abreast._placement.plan.profile import CALLER, NEVER, Allocation, Meeting, ModuleCall, Use, Work
 from abreast._placement.run import routing
 from abreast._placement.run.module_calls import ModuleTransform
 from abreast._placement.run.placement import is_opaque
@@ -38,6 +39,8 @@ class _Running:
     op: Op
     operands: list[Tensor]
     replayable: bool
+    #: Its weight, if that could be cut.
+    cuttable: Tensor | None
     layer: int | None = None
     uses: dict[Allocation, Use] = field(default_factory=dict)
 
@@ -71,6 +74,8 @@ class Tracer(ModuleTransform):
         self._last_layer = 0  # The layer of the last operation. A tensor that is made from nothing is assigned to it.
         self._nodes = [(0, 0)]  # (first, layer): the autograd nodes from number `first` on belong to `layer`.
         self._first_uses = WeakIdKeyDictionary()  # By tensor.
+        self._is_callers = False
+        self._uncuttable: set[str] = set()
         recorder.current_layer = self._current_layer
 
     def release(self) -> None:
@@ -91,12 +96,14 @@ class Tracer(ModuleTransform):
             op, operands = running.op, running.operands
             module = self._modules[-1] if self._modules else None
             order.note_use(operands, module, together=op.name not in routing.ARITHMETIC)
-            if operands:
+            if operands and not self._is_callers:
                 deciding = routing.deciding_operand(op, operands, op.written(), order.layer_of, order.is_parameter)
                 self._last_layer = order.layer_of(deciding)
             running.layer = self._last_layer
             for tensor in operands:
                 if use := self.recorder.use(tensor, running.layer, replayable=running.replayable):
+                    if use.allocation.kind == "weight" and tensor is not running.cuttable:
+                        self._uncuttable.add(use.allocation.weight)
                     use.tensor = self._first_uses.setdefault(tensor, use).tensor
                     running.uses[use.allocation] = use
                     self.recorder.end_with(tensor, use)  # A copy lasts until the tensor is freed or the call ends.
@@ -113,6 +120,33 @@ class Tracer(ModuleTransform):
                 use.end = min(use.end, self.recorder.now + 1)
         self._last_layer = CALLER
         self._nodes.append((_torch.next_node_number(), CALLER))
+        self.meet()
+        for name in self._uncuttable:
+            self.profile.cuttable.pop(name, None)
+
+    # For a split transform above this one
+
+    def meet(self, operation: str = "") -> None:
+        """All pieces of the batch wait for each other here."""
+        if self.recorder.backward_start == NEVER:
+            module = self._names.get(self._modules[-1], "") if self._modules else ""
+            self.recorder.log.meet(self.recorder.now, operation, module)
+
+    def arguments_sent(self, tensors: Sequence[Tensor]) -> None:
+        """The pieces of these arguments have gone straight to their devices, all at once."""
+        sent = set(map(self.recorder.allocation_of, tensors))
+        for use in self.profile.uses:
+            use.nbytes *= use.allocation not in sent
+        self.profile.meetings.append(Meeting(self.recorder.now + 1))
+
+    @contextmanager
+    def for_the_caller(self) -> Iterator[None]:
+        """Count the operations of a block as running on the caller's device."""
+        self._is_callers, self._last_layer = True, CALLER
+        try:
+            yield
+        finally:
+            self._is_callers = False
 
     # Saved tensors
 
@@ -146,7 +180,8 @@ class Tracer(ModuleTransform):
 
     # Operations
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """What the step uses for `tensor`, which may be the user's own."""
         if isinstance(tensor, DryTensor) or self.recorder.allocation_of(tensor) is not None:
             return tensor
         if _torch.in_func_transform():  # A stand-in made inside `torch.func` would be invalid once that returns.
@@ -155,7 +190,7 @@ class Tracer(ModuleTransform):
 
     def _prepared(self, op: Op) -> Op:
         """`op` on stand-ins, all on one device. If the model has a real device mismatch, the real call reports it."""
-        op = op.mapped(self._stand_in)
+        op = op.mapped(self.stand_in)
         lengths = op.lengths()
         if lengths is not None and lengths.device != CPU:
             op = op.replace(**{families.LENGTHS[op.name]: (lengths := lengths.cpu())})
@@ -184,13 +219,25 @@ class Tracer(ModuleTransform):
                 return op.replace(dropout_p=0.0).run()
         return op.run()
 
+    def _layer_call(self, op: Op) -> tuple[Tensor | None, Work | None]:
+        """If `op` is a layer whose weight could be cut: that weight, and what a cut would have to send."""
+        weight = cuttable_weight(op)
+        held = None if weight is None else self.recorder.allocation_of(weight)
+        if weight is None or held is None or self.order.parameters.get(held) is not weight:
+            return None, None
+        self.profile.cuttable[held.weight] = len(weight)
+        sent, is_lookup = nbytes_of(op["input"]), op.name == "embedding"
+        return weight, Work(0, 0, weight=held.weight, input_bytes=sent, is_lookup=is_lookup)
+
     @contextmanager
     def _operation(self, op: Op, operands: list[Tensor], replayable: bool) -> Iterator[None]:
         """Count the kernels of a block as those of `op`, unless the block is inside another operation."""
         outer, first_node, first_new = self._running, _torch.next_node_number(), len(self.profile.allocations)
-        running = self._running = outer or _Running(op, operands, replayable)
+        weight, call = (None, None) if outer else self._layer_call(op)
+        running = self._running = outer or _Running(op, operands, replayable, weight)
+        logged = nullcontext() if outer else self.recorder.log.operation(self.recorder.held(operands), call)
         try:
-            with self._saving():
+            with self._saving(), logged:
                 yield
         finally:
             self._running = outer
@@ -212,6 +259,8 @@ class Tracer(ModuleTransform):
             raise
 
     def plain(self, op: Op) -> Any:
+        if self.recorder.is_scaffolding(op):
+            return op.run()
         with self._noting_errors():
             return self._run_prepared(self._prepared(op))
 
@@ -222,7 +271,9 @@ class Tracer(ModuleTransform):
             with suspended():
                 return op.run()
         operands = op.tensors()
-        if op.name == "device" and operands:  # As in `torch.zeros(n, device=x.device)`, whose result is made beside x.
+        if (
+            op.name == "device" and operands and not self._is_callers
+        ):  # As in `torch.zeros(n, device=x.device)`, whose result is made beside x.
             self._last_layer = self.order.layer_of(operands[0])
         with self._operation(op, operands, routing.can_replay(op)):
             result = self._execute(op)
@@ -240,13 +291,15 @@ class Tracer(ModuleTransform):
             draw.detach().fill_(value_for(op, self.forced_draws))
         return draw
 
-    def _run_opaque(self, op: Op, weights: Sequence[Tensor], context: Callable[[], Any]) -> Any:
+    def _run_opaque(self, op: Op, weights: Sequence[Tensor], context: Callable[[], Any], pure: bool = False) -> Any:
         op = self._prepared(op)
-        with self._operation(op, [*op.tensors(), *weights], replayable=False), self._noting_errors(), context():
+        with self._operation(op, [*op.tensors(), *weights], replayable=pure), self._noting_errors(), context():
             return op.run()
 
     def opaque(self, op: Op, owner: Any) -> Any:
-        return op.run() if _torch.is_backward_hook(owner) else self._run_opaque(op, (), self.listening)
+        if _torch.is_backward_hook(owner):
+            return op.run()
+        return self._run_opaque(op, (), self.listening, getattr(owner, "is_pure", False) is True)
 
     def module(self, running: nn.Module, op: Op) -> Any:
         module, start, first_use = self._real.get(running, running), self.recorder.now, len(self.profile.uses)

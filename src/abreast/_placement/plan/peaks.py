@@ -5,17 +5,35 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast._devices import CPU
-from abreast._placement.plan.profile import CALLER, NEVER, Profile
+from abreast._placement.plan.profile import CALLER, NEVER, Profile, Scope
 
 
-def _rounded(nbytes: int) -> int:
+class Share(NamedTuple):
+    """What one device has of a step. By default, it is all."""
+
+    #: Whether it belongs to the first replica, and whether it has the inputs and the results.
+    is_first: bool = True
+    is_callers: bool = False
+    #: How many micro-batches it runs, and the share of the batch's rows that each has.
+    pieces: int = 1
+    rows: float = 1.0
+    #: Its share of each cut weight.
+    cut: float = 0.0
+
+    def by_scope(self) -> Tensor:
+        found = {Scope.FIRST: self.is_first, Scope.ROWS: self.rows, Scope.PIECE: self.pieces > 0, Scope.CUT: self.cut}
+        return torch.tensor([float(found.get(scope, 1)) for scope in Scope], dtype=torch.float64, device=CPU)
+
+
+def _rounded(nbytes: Tensor) -> Tensor:
     """CUDA's allocator rounds every request up to a multiple of 512 bytes."""
-    return -(-nbytes // 512) * 512
+    return (nbytes / 512).ceil().long() * 512
 
 
 class _ByLayer:
@@ -23,12 +41,14 @@ class _ByLayer:
 
     def __init__(self, rows: Sequence[Sequence[int]], columns: int, layers: int) -> None:
         self.columns = torch.tensor(rows, dtype=torch.int64, device=CPU).reshape(-1, columns).T.contiguous()
-        self._starts = torch.searchsorted(self.columns[0], torch.arange(layers + 1, device=CPU)).tolist()
+        self._callers, *self._starts = torch.searchsorted(
+            self.columns[0], torch.arange(CALLER, layers + 1, device=CPU)
+        ).tolist()
 
     def rows(self, first: int, stop: int, with_caller: bool) -> Tensor:
-        """The numbers of the rows of these layers."""
-        rows = torch.arange(self._starts[first], self._starts[stop], device=CPU)
-        return torch.cat([torch.arange(self._starts[0], device=CPU), rows]) if with_caller else rows
+        """The numbers of the rows of these layers, after those that are `EVERYWHERE`."""
+        before = torch.arange(self._starts[0] if with_caller else self._callers, device=CPU)
+        return torch.cat([before, torch.arange(self._starts[first], self._starts[stop], device=CPU)])
 
 
 class Peaks:
@@ -39,37 +59,58 @@ class Peaks:
         ends = {each: each.end for each in sorted(profile.allocations, key=lambda each: each.layer)}
         row_of, uses = {each: row for row, each in enumerate(ends)}, []
         for use in sorted(profile.uses, key=lambda use: use.layer):
-            if use.layer != (used := use.allocation).layer:
-                span = use.layer, _rounded(use.nbytes), use.start, use.end
-                uses.append((*span, use.tensor, used.layer, row_of[used], use.keeps_alive))
+            used = use.allocation
+            if use.layer != used.layer or (used.scope == Scope.FIRST != use.scope):
+                span = use.layer, use.nbytes, use.start, use.end, use.scope
+                uses.append((*span, use.tensor, used.layer, used.scope, row_of[used], use.keeps_alive))
             elif use.keeps_alive:
                 ends[used] = max(ends[used], use.end)
-        allocations = [(each.layer, _rounded(each.nbytes), each.start, end) for each, end in ends.items()]
-        self._allocations, self._uses = _ByLayer(allocations, 4, self.count), _ByLayer(uses, 8, self.count)
+        allocations = [(each.layer, each.nbytes, each.start, end, each.scope) for each, end in ends.items()]
+        self._allocations, self._uses = _ByLayer(allocations, 5, self.count), _ByLayer(uses, 10, self.count)
+        meetings = {*(each.time for each in profile.meetings), profile.backward.start, profile.backward.stop}
+        self._meetings = 2 * torch.tensor(sorted(meetings), device=CPU) + 1
         self.of = cache(self._peak)
 
-    def _peak(self, first: int, stop: int, with_caller: bool) -> int:
-        """The peak bytes for layers `first` to `stop`, and if `with_caller`, the inputs and results."""
-        uses = self._uses.columns[:, self._uses.rows(first, stop, with_caller)]
-        _, use_sizes, use_starts, use_ends, tensors, owners, used_rows, keeps_alive = uses
-        is_local = ((owners >= first) & (owners < stop)) | ((owners == CALLER) & with_caller)
-        kept, copied = is_local & (keeps_alive == 1), ~is_local
+    def _peak(self, first: int, stop: int, share: Share) -> int:
+        """The peak bytes of a device that has this `share` of the layers from `first` to `stop`."""
+        uses, factors = self._uses.columns[:, self._uses.rows(first, stop, share.is_callers)], share.by_scope()
+        _, use_sizes, use_starts, use_ends, use_scopes, tensors, owners, owners_scopes, used_rows, keeps_alive = uses
+        is_local = ((owners >= first) & (owners < stop)) | ((owners == CALLER) & share.is_callers)
+        is_local &= (owners_scopes != Scope.FIRST) | share.is_first
+        kept, copied = is_local & (keeps_alive == 1), ~is_local & (factors[use_scopes] > 0)
 
         # The stage's own allocations last until their last use in the stage.
-        rows = self._allocations.rows(first, stop, with_caller)
-        _, sizes, starts, ends = self._allocations.columns[:, rows]
+        rows = self._allocations.rows(first, stop, share.is_callers)
+        _, sizes, starts, ends, scopes = self._allocations.columns[:, rows]
         ends = ends.scatter_reduce(0, torch.searchsorted(rows, used_rows[kept]), use_ends[kept], "amax")
 
-        # A tensor from another stage has one copy here, from its first use to its last.
+        # A tensor from another device has one copy here, from its first use to its last.
         tensors, which = tensors[copied].unique(return_inverse=True)
-        copy_sizes, copy_starts, copy_ends = (
+        copy_sizes, copy_starts, copy_ends, copy_scopes = (
             torch.zeros_like(tensors).scatter_reduce(0, which, column[copied], how, include_self=False)
-            for column, how in ((use_sizes, "amax"), (use_starts, "amin"), (use_ends, "amax"))
+            for column, how in ((use_sizes, "amax"), (use_starts, "amin"), (use_ends, "amax"), (use_scopes, "amax"))
         )
+        scopes = torch.cat([scopes, copy_scopes])
+        sizes = _rounded(torch.cat([sizes, copy_sizes]) * factors[scopes])
         # Doubling the times sorts the frees of one kernel before its allocations.
-        times = torch.cat([2 * ends, 2 * copy_ends, 2 * starts + 1, 2 * copy_starts + 1])
-        changes = torch.cat([-sizes, -copy_sizes, sizes, copy_sizes])
-        return max(int(changes[times.argsort()].cumsum(0).max()), 0) if len(times) else 0
+        times, order = torch.cat([2 * ends, 2 * copy_ends, 2 * starts + 1, 2 * copy_starts + 1]).sort(stable=True)
+        changes = torch.cat([-sizes, sizes])[order]
+        if not len(times):
+            return 0
+        if share.pieces < 2:
+            return max(int(changes.cumsum(0).max()), 0)
+        is_piece = ((scopes == Scope.ROWS) | (scopes == Scope.PIECE)).repeat(2)[order]
+        return self._peak_in_turns(times, changes * is_piece, changes * ~is_piece, share.pieces)
+
+    def _peak_in_turns(self, times: Tensor, of_a_piece: Tensor, of_all: Tensor, count: int) -> int:
+        """Between two meetings, `count` pieces take turns. Those that wait hold what they had at one or the other."""
+        own, shared = (torch.cat([x.new_zeros(1), x.cumsum(0)]) for x in (of_a_piece, of_all))
+        spans = torch.searchsorted(self._meetings, times, right=True)
+        begun, ended = torch.searchsorted(spans, spans), torch.searchsorted(spans, spans, right=True)
+        before, after = own[begun], own[ended]
+        first_turn = (count - 1) * before + shared[1:]
+        later_turns = after + (count - 2) * torch.maximum(before, after) + shared[ended]
+        return int((own[1:] + torch.maximum(first_turn, later_turns)).max())
 
 
 def traffic(profile: Profile) -> list[int]:

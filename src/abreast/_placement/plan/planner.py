@@ -2,130 +2,134 @@
 
 from __future__ import annotations
 
-import bisect
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
-from abreast._placement.plan.estimate import Estimate, Load
-from abreast._placement.plan.layout import checked_layout
-from abreast._placement.plan.peaks import Peaks, traffic
+from abreast._placement.plan.drafts import Draft, as_plan, drafted, seconds_of, timing_of
+from abreast._placement.plan.fitting import Fitter, Shape
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.profile import Profile
-from abreast._placement.plan.recompute import candidate_lists, parents, with_recomputation
-from abreast._placement.plan.stages import Fits, can_fit, partition
 
-# Orders of magnitude, which only break ties: a GPU does 10 TFLOP/s, a link 10 GB/s, and a CPU is far slower.
-_FLOPS_PER_BYTE_SENT = 1000
-_CPU_SPEED = 0.02
+_MOST_MICROBATCHES = 32
+# Predictions are rough, so a plan must gain this much for each doubling of its devices or of its micro-batches.
+_MARGIN = 0.005
 
 
 @dataclass(frozen=True)
-class Machine:
-    """Each device's memory in bytes, in order, and the share of it to leave free. Results go to `caller`."""
+class Request:
+    """What the planner is asked for, and whether it may recompute modules and cut weights. None is its own choice."""
 
-    budgets: Mapping[torch.device, int]
-    headroom: float
-    caller: torch.device | None
+    replicas: int | None = 1
+    microbatches: int | None = 1
+    recompute: bool = False
+    cut: bool = False
 
-    def usable(self, device: torch.device) -> float:
-        return self.budgets[device] * (1 - self.headroom)
-
-
-def _orders(machine: Machine) -> Iterator[tuple[torch.device, ...]]:
-    """Orders of the devices to try. Those with the CPU come last, so it is used only if nothing else fits."""
-    given = tuple(machine.budgets)
-    for devices in dict.fromkeys([tuple(device for device in given if device.type != "cpu") or given, given]):
-        by_size = (tuple(sorted(devices, key=machine.budgets.__getitem__, reverse=down)) for down in (True, False))
-        yield from dict.fromkeys([devices, *by_size])
+    @property
+    def may_recompute(self) -> bool:
+        return self.recompute or self.replicas is None
 
 
-def _fitting_order(peaks: Peaks, machine: Machine) -> tuple[tuple[torch.device, ...], Fits] | None:
-    for order in _orders(machine):
-
-        def fits(position: int, first: int, stop: int, order: Sequence[torch.device] = order) -> bool:
-            return peaks.of(first, stop, order[position] == machine.caller) <= machine.usable(order[position])
-
-        if can_fit(peaks.count, len(order), fits):
-            return order, fits
-    return None
-
-
-def has_fitting_cuts(profile: Profile, machine: Machine) -> bool:
-    """Whether some cuts keep every device within its budget."""
-    return _fitting_order(Peaks(profile), machine) is not None
+def _families(fitter: Fitter, request: Request) -> Iterator[list[Shape]]:
+    """The shapes that `request` allows, in a list for each number of replicas. The last of each is the roomiest."""
+    if request.replicas is not None:
+        yield [Shape(request.replicas, request.microbatches or 1)]
+        return
+    devices = len(fitter.machine.fastest())
+    for replicas in range(1, max(min(devices, fitter.rows), 1) + 1):
+        most = min(max(math.ceil(fitter.rows / replicas), 1), _MOST_MICROBATCHES)
+        counts = sorted({most, *(count for count in (1, 2, 3, 4, 6, 8, 12, 16, 24) if count < most)})
+        counts = [request.microbatches] if request.microbatches else counts
+        yield [Shape(replicas, count, stages) for stages in range(1, devices // replicas + 1) for count in counts]
 
 
-def to_recompute(profile: Profile, machine: Machine) -> list[str] | None:
-    """The modules whose recomputation makes the step fit for the least extra work, if any do."""
-    options = []
-    for names in candidate_lists(profile):
-
-        def enough(count: int, names: list[str] = names) -> bool:
-            return has_fitting_cuts(with_recomputation(profile, set(names[:count])), machine)
-
-        if enough(len(names)):
-            options.append(names[: bisect.bisect_left(range(len(names)), True, key=enough)])
-    return min(options, key=lambda names: sum(x.flops for x in with_recomputation(profile, names).layers), default=None)
+def _last_resort(fitter: Fitter, request: Request) -> Shape | None:
+    """One replica, on all the devices, the CPU among them."""
+    return fitter.fitted(Shape(1, request.microbatches or 1), request.may_recompute, request.cut)
 
 
-def least_scale(profile: Profile, machine: Machine) -> float:
-    """By how much every budget would have to be multiplied for the step to fit, to within 1%."""
-    peaks = Peaks(profile)
+def can_plan(fitter: Fitter, request: Request) -> bool:
+    """Whether `make_plan` is sure to find a plan."""
+    if any(fitter.fitted(family[-1], request.may_recompute, request.cut) for family in _families(fitter, request)):
+        return True
+    return request.replicas is None and _last_resort(fitter, request) is not None
+
+
+def _with_cuts_for_speed(fitter: Fitter, shape: Shape) -> Iterator[Shape]:
+    """`shape`, and the same with cuts. Those hold up every device, and so are no use in a pipeline."""
+    yield shape
+    if (parts := fitter.machine.parts) and shape.microbatches == 1:
+        faster = fitter.variant(shape).timeline.faster_if_cut(fitter.spread(shape))
+        if cut := tuple(
+            name for name, rows in fitter.profile.cuttable.items() if name in faster and rows >= len(parts)
+        ):
+            yield replace(shape, cut=cut)
+
+
+def _fastest_first(fitter: Fitter, request: Request) -> Iterator[Draft]:
+    """The drafts that fit. Fitting is slow, so each is first timed with no limit on memory, which flatters it."""
+    heap: list[tuple[float, int, Shape | Draft, Shape]] = []
+    numbers, has_room = itertools.count(), dict[Shape, bool]()
+
+    def push(draft: Draft, item: Shape | Draft, roomiest: Shape) -> None:
+        size = len(draft.grid) * len(draft.grid[0]) * draft.shape.microbatches
+        heapq.heappush(
+            heap, (seconds_of(fitter, draft) * (1 + _MARGIN * math.log2(size)), next(numbers), item, roomiest)
+        )
+
+    for family in _families(fitter, request):
+        for plain in family:
+            for shape in _with_cuts_for_speed(fitter, plain) if request.cut else [plain]:
+                roomiest = replace(shape, microbatches=shape.microbatches if shape.cut else family[-1].microbatches)
+                push(drafted(fitter, shape, within_budgets=False), shape, roomiest)
+    while heap:
+        _, _, item, roomiest = heapq.heappop(heap)
+        if isinstance(item, Draft):
+            yield item
+        elif has_room.get(roomiest, True):
+            if (found := fitter.fitted(item, True, request.cut)) is not None:
+                push(draft := drafted(fitter, found), draft, roomiest)
+            elif roomiest not in has_room:
+                has_room[roomiest] = fitter.fitted(roomiest, True, request.cut) is not None
+
+
+def _kind(draft: Draft) -> tuple[int, int, bool]:
+    """Drafts of one kind differ too little for one to be worth naming as the other's runner-up."""
+    return len(draft.grid), len(draft.grid[0]), bool(draft.shape.cut)
+
+
+def make_plan(fitter: Fitter, request: Request) -> Plan | None:
+    """The best plan, or None if none fits. Unless the planner chooses the replicas, it uses all the devices."""
+    if request.replicas is None:
+        drafts = _fastest_first(fitter, request)
+        if (best := next(drafts, None)) is not None:
+            runner_up = next((draft for draft in drafts if _kind(draft) != _kind(best)), None)
+            return as_plan(fitter, best, timing_of(fitter, best, runner_up))
+        shape = _last_resort(fitter, request)
+    else:
+        shape = fitter.fitted(Shape(request.replicas, request.microbatches or 1), request.recompute, request.cut)
+    if shape is None:
+        return None
+    draft = drafted(fitter, shape)
+    is_timed = request.replicas != 1 or shape.microbatches > 1
+    return as_plan(fitter, draft, timing_of(fitter, draft, None) if is_timed else None)
+
+
+def least_scale(fitter: Fitter, request: Request) -> float:
+    """By how much every budget would have to be multiplied for the step to fit with no recomputation, to within 1%."""
+    machine = fitter.machine
     budgets = {device: max(size, 1) for device, size in machine.budgets.items()}
-    low, high = 1.0, 1.01 * peaks.of(0, peaks.count, True) / (1 - machine.headroom) / max(budgets.values())
+    shapes = [family[-1] for family in _families(fitter, request)] + [Shape()] * (request.replicas is None)
+
+    def is_enough(scale: float) -> bool:
+        larger = fitter.on(replace(machine, budgets={device: int(size * scale) for device, size in budgets.items()}))
+        return any(larger.fitted(shape, False, request.cut) for shape in shapes)
+
+    low, high = 1.0, 2.0
+    while not is_enough(high):
+        low, high = high, high * high
     while high > 1.01 * low:
         middle = (low * high) ** 0.5
-        scaled = replace(machine, budgets={device: int(size * middle) for device, size in budgets.items()})
-        low, high = (low, middle) if _fitting_order(peaks, scaled) else (middle, high)
+        low, high = (low, middle) if is_enough(middle) else (middle, high)
     return high
-
-
-def _shortest_names(devices: Mapping[str, torch.device]) -> dict[str, torch.device]:
-    """Name each largest subtree whose weights are all on one device."""
-    below = defaultdict(set)
-    for name, device in devices.items():
-        for prefix in parents(name):
-            below[prefix].add(device)
-    return {next((p for p in parents(x) if len(below[p]) == 1), x): device for x, device in devices.items()}
-
-
-def make_plan(profile: Profile, machine: Machine, recompute: bool) -> Plan | None:
-    """The best plan, or None if none fits. Modules are recomputed only if `recompute` and nothing fits otherwise."""
-    names: list[str] = []
-    peaks = Peaks(profile)
-    found = _fitting_order(peaks, machine)
-    if found is None and recompute and (names := to_recompute(profile, machine) or []):
-        names = [name for name in dict.fromkeys(call.name for call in profile.calls) if name in names]
-        profile = with_recomputation(profile, set(names))
-        peaks = Peaks(profile)
-        found = _fitting_order(peaks, machine)
-    if found is None:
-        return None
-    order, fits = found
-    work = [layer.flops + layer.bytes_written + 1 for layer in profile.layers]
-    speeds = [_CPU_SPEED if device.type == "cpu" else 1.0 for device in order]
-    cuts = partition(work, [_FLOPS_PER_BYTE_SENT * nbytes for nbytes in traffic(profile)], speeds, fits)
-    assert cuts is not None
-
-    placement: dict[str, torch.device] = {}
-    loads = {}
-    stages = {device: range(cuts[i], cuts[i + 1]) for i, device in enumerate(order)}
-    for device in dict.fromkeys([*order, *machine.budgets]):
-        stage = stages.get(device, range(0))
-        placement |= {name: device for layer in stage for name in profile.layers[layer].names}
-        fixed = [each for each in profile.allocations if each.layer in stage and each.is_fixed]
-        loads[str(device)] = Load(
-            peak_bytes=peaks.of(stage.start, stage.stop, device == machine.caller),
-            budget_bytes=machine.budgets[device],
-            weight_bytes=sum(each.nbytes for each in fixed if each.kind == "weight"),
-            fixed_bytes=sum(each.nbytes for each in fixed),
-            flops=sum(profile.layers[layer].flops for layer in stage),
-        )
-    used = [device for device, stage in stages.items() if stage]
-    placement = {"": used[0]} if len(used) == 1 else _shortest_names(placement)
-    return Plan._of(
-        checked_layout(placement, names, order=used), Estimate(profile.made_for, profile.input_elements, loads)
-    )

@@ -5,18 +5,37 @@ Time is counted in kernels. A span includes its start and not its end.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from enum import IntEnum
+from typing import Literal, NamedTuple
 
 #: The layer number for memory that belongs to the user's own code: the inputs, the results and the loss.
 CALLER = -1
+#: The layer number for memory that is on every device, because a weight is cut.
+EVERYWHERE = -2
 #: The end of a span that outlasts the step.
 NEVER = 2**40
 
 Kind = Literal["weight", "state", "activation"]
+
+
+class Scope(IntEnum):
+    """How much of some memory a device has, when the batch is in pieces or a weight is cut."""
+
+    #: All of it, on the first replica. The others have none.
+    FIRST = 0
+    #: All of it, on every replica.
+    REPLICA = 1
+    #: Each piece of the batch has its share of the rows.
+    ROWS = 2
+    #: Each piece of the batch has one of this size, as with its part of the sum that is a weight's gradient.
+    PIECE = 3
+    #: Each device has its share of a cut weight.
+    CUT = 4
 
 
 @dataclass(slots=True)
@@ -39,6 +58,8 @@ class Allocation:
     kind: Kind = "activation"  # Gradients of weights and all of the optimizer's memory are "state".
     origin: str = ""  # The kernel that made it.
     replayable: bool = False  # Whether recomputation could make it again.
+    scope: Scope = Scope.FIRST
+    weight: str = ""  # The name of the weight that it holds, or whose cast, gradient or optimizer state it holds.
 
     @property
     def is_fixed(self) -> bool:
@@ -59,6 +80,58 @@ class Use:
     keeps_alive: bool = False  # On the allocation's own device, whether it must last until `end`.
     unpacked: int | None = None  # For a tensor saved for backward: when backward first reads it.
     replayable: bool = False
+    scope: Scope = Scope.FIRST  # That of the copy.
+
+
+class Meeting(NamedTuple):
+    """From `time` on, no piece of the batch can go on until all have got there. Only those of forward have names."""
+
+    time: int
+    operation: str = ""
+    module: str = ""
+
+
+@dataclass(slots=True)
+class Work:
+    """Kernels that one layer runs in a row, from the time `start`. The amounts are for the whole batch."""
+
+    start: int
+    layer: int
+    #: "pieces" runs on each piece of the batch, and "whole" once. The others are in a loop over rows, whose turns are
+    #: independent in a "loop", and wait for each other in a "chain".
+    runs: Literal["whole", "pieces", "loop", "chain"] = "whole"
+    is_backward: bool = False
+    kernels: int = 0
+    flops: int = 0
+    #: The bytes that it reads and writes: those that grow with the rows, and those that do not.
+    row_bytes: int = 0
+    fixed_bytes: int = 0
+    #: The bytes that it scatters over the replicas, or gathers from them.
+    sent: int = 0
+    #: If it is one call of a layer that could be cut, or an optimizer's step: the weight's name.
+    weight: str = ""
+    #: For such a call: the sizes of its input and result, and until when backward needs the input.
+    input_bytes: int = 0
+    output_bytes: int = 0
+    saved_until: int = 0
+    #: Whether each part of a cut weight would give a result of the full size, as those of an embedding do.
+    is_lookup: bool = False
+
+    def scaled(self, factor: float) -> Work:
+        """The same work on `factor` times the rows."""
+        names = "flops", "row_bytes", "sent", "input_bytes", "output_bytes"
+        return replace(self, **{name: round(getattr(self, name) * factor) for name in names})
+
+    def absorb(self, later: Work, meetings: Sequence[Meeting]) -> bool:
+        """Add `later` to this, and return True, unless the planner has to tell them apart."""
+        if (self.layer, self.runs, self.is_backward) != (later.layer, later.runs, later.is_backward):
+            return False
+        first, second = (bisect.bisect(meetings, work.start, key=lambda each: each.time) for work in (self, later))
+        if self.weight or later.weight or self.sent or later.sent or first != second:
+            return False
+        for name in ("kernels", "flops", "row_bytes", "fixed_bytes"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        return True
 
 
 @dataclass(slots=True)
@@ -86,6 +159,16 @@ class Profile:
     #: The call as text, such as "training Net([32, 128])", and the number of elements in its arguments.
     made_for: str = ""
     input_elements: int = 0
+    work: list[Work] = field(default_factory=list)
+    #: The times of backward.
+    backward: range = range(0)
+    #: For each weight that could be cut, the length of its first axis; and those that are cut.
+    cuttable: dict[str, int] = field(default_factory=dict)
+    cut: frozenset[str] = frozenset()
+    #: The same step with its batch in pieces, if that was measured. Only it has `rows` to split, and `meetings`.
+    in_pieces: Profile | None = None
+    rows: int = 0
+    meetings: list[Meeting] = field(default_factory=list)
 
 
 def rescaled(small: Profile, few: int, large: Profile, many: int, rows: int) -> Profile:
@@ -95,12 +178,12 @@ def rescaled(small: Profile, few: int, large: Profile, many: int, rows: int) -> 
         groups = defaultdict[Hashable, list[Allocation]](list)
         for each in profile.allocations:
             owner = None if each.layer == CALLER else tuple(profile.layers[each.layer].names[:1])
-            groups[owner, each.kind, each.origin].append(each)
+            groups[owner, each.kind, each.origin, bool(each.weight)].append(each)
         return groups
 
     def scaled(allocation: Allocation, smaller: int) -> Allocation:
         # Take a size to be constant, linear or quadratic in the rows. A fitted line would magnify chance differences.
-        if allocation.kind != "activation" or smaller == allocation.nbytes:
+        if allocation.kind != "activation" or allocation.weight or smaller == allocation.nbytes:
             return allocation
         is_square = smaller * many**2 == allocation.nbytes * few**2  # As for a matrix of all pairs of rows.
         return replace(allocation, nbytes=round(allocation.nbytes * (rows / many) ** (1 + is_square)))
@@ -118,4 +201,12 @@ def rescaled(small: Profile, few: int, large: Profile, many: int, rows: int) -> 
         return replace(use, allocation=new[old], nbytes=use.nbytes * new[old].nbytes // max(old.nbytes, 1))
 
     layers = [Layer(x.names, x.flops * rows // many, x.bytes_written * rows // many) for x in large.layers]
-    return replace(large, layers=layers, allocations=list(new.values()), uses=list(map(scaled_use, large.uses)))
+    return replace(
+        large,
+        layers=layers,
+        allocations=list(new.values()),
+        uses=list(map(scaled_use, large.uses)),
+        work=[work.scaled(rows / many) for work in large.work],
+        in_pieces=large.in_pieces and rescaled(small.in_pieces or small, few, large.in_pieces, many, rows),
+        rows=large.rows * rows // many,
+    )

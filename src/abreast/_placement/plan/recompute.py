@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -27,7 +28,7 @@ def _is_recomputed(use: Use, call: ModuleCall) -> bool:
 def with_recomputation(profile: Profile, names: Collection[str]) -> Profile:
     """The profile if the modules `names`, of which none holds another, kept only their inputs for backward."""
     allocations, uses, layers = list(profile.allocations), list(profile.uses), list(profile.layers)
-    slowed: set[int] = set()
+    slowed, work, starts = set[int](), list(profile.work), [each.start for each in profile.work]
     for call in profile.calls:
         if call.name not in names or not (dropped := _dropped(profile, call)):
             continue
@@ -45,12 +46,16 @@ def with_recomputation(profile: Profile, names: Collection[str]) -> Profile:
                 uses[index] = replace(use, keeps_alive=False, end=use.start + 1)
             else:
                 old = use.allocation
-                new = recomputed.setdefault(old, Allocation(old.layer, old.nbytes, replay, replay + 1))
+                new = recomputed.setdefault(old, Allocation(old.layer, old.nbytes, replay, replay + 1, scope=old.scope))
                 uses[index] = replace(use, allocation=new, start=replay)
         allocations += recomputed.values()
+        again = profile.work[bisect.bisect_left(starts, call.times.start) : bisect.bisect_left(starts, call.times.stop)]
+        work += [replace(each, start=replay, is_backward=True, sent=0) for each in again]
     for layer in slowed:  # Forward is about a third of a step.
         layers[layer] = replace(layers[layer], flops=layers[layer].flops * 4 // 3)
-    return replace(profile, layers=layers, allocations=allocations, uses=uses)
+    return replace(
+        profile, layers=layers, allocations=allocations, uses=uses, work=sorted(work, key=lambda each: each.start)
+    )
 
 
 def candidate_lists(profile: Profile) -> Iterator[list[str]]:
