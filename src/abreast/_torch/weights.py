@@ -37,9 +37,8 @@ def saved_by(node: Any, *, may_be_packed: bool) -> Iterator[tuple[Any, torch.Ten
             if _SHOWS_SAVED:
                 tensors = [None if slot is None or slot.unpack_hook else slot.data for slot in slots]
             else:
-                tensors = _listed(
-                    getattr(node, name.removeprefix("_raw_" if hasattr(node, "_forward_cls") else "_raw"))
-                )
+                prefix = "_raw_" if hasattr(node, "_forward_cls") else "_raw"  # A Function has `saved_tensors`.
+                tensors = _listed(getattr(node, name.removeprefix(prefix)))
         except (RuntimeError, AttributeError):  # They have been freed or written to, or torch cannot show them.
             continue
         yield from ((slot, tensor) for slot, tensor in zip(slots, tensors, strict=False) if tensor is not None)
