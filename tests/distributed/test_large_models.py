@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
 
 import abreast
 
+from helpers import around
 from helpers.ranks import own, uneven
 from helpers.twins import assert_same
 from helpers.users import small_llama
@@ -18,7 +20,7 @@ pytestmark = pytest.mark.ranks(2)
 
 
 def whole(tensors):
-    return {name: x.full_tensor() if hasattr(x, "full_tensor") else x for name, x in tensors.items()}
+    return {name: around.whole(x) for name, x in tensors.items()}
 
 
 class Gated(nn.Linear):
@@ -38,7 +40,7 @@ class Scalars(nn.Module):
         self.scale, self.unused = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.tensor(1.0))
 
     def forward(self, x):
-        y = self.blocks(x) * self.scale
+        y = self.blocks(x) * self.scale + (self.blocks[0].weight * self.scale).sin().sum(0)
         return y, (y.square().mean() + self.scale.exp()) / self.scale, self.scale
 
 
@@ -90,6 +92,17 @@ def test_a_meta_model_loads_trains_and_saves(shard, tmp_path):
         assert again.config.architectures == ["LlamaForCausalLM"]
         assert "lm_head.weight" not in load_file(tmp_path / f"{step}/model.safetensors")
         assert_same(again.state_dict(), twin.state_dict(), 1e-6)  # Llama's norms work in float32.
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_meta_model_takes_a_distributed_checkpoint(tmp_path):
+    twin, x = Scalars(), torch.randn(7, 3)
+    dcp.save(abreast.DataParallel(copy.deepcopy(twin), shard=True).state_dict(), checkpoint_id=tmp_path)
+    with torch.device("meta"):
+        empty = Scalars()
+    model = abreast.DataParallel(empty, shard=True).to_empty(device="cpu")
+    dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+    assert_same(model(x), twin(x))
 
 
 def test_a_failure_to_save_raises_on_every_rank(tmp_path):

@@ -19,6 +19,9 @@ WRAPPERS = {
     "whole": lambda empty: abreast.DataParallel(empty, sim(3)),
     "sharded": lambda empty: abreast.DataParallel(empty, sim(3), shard=True),
     "placed": lambda empty: abreast.ModelParallel(empty, {"": 0, "model.layers.1": 1, "model.norm": 2}),
+    "replicas": lambda empty: abreast.ModelParallel(
+        empty, {"": 0, "model.layers.1": 1, "model.norm": 2}, devices=sim(6), replicas=2
+    ),
     "planned": lambda empty: abreast.ModelParallel(empty, abreast.plan(empty, (TOKENS,), devices=sim(3))),
 }
 SIMPLE = pytest.mark.parametrize(
@@ -73,6 +76,7 @@ def test_a_tied_model_with_rotary_buffers_loads_a_file_at_a_time(name, assign, s
     assert_same(dict(model.named_buffers()), dict(twin.named_buffers()), 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["sharded", "placed"])
 def test_the_loader_of_transformers_after_to_empty(name, saved):
     from transformers.trainer_utils import load_sharded_checkpoint
@@ -96,6 +100,24 @@ def test_a_buffer_that_the_model_cannot_compute_again_must_be_assigned(initializ
         model(TOKENS)
     for name, buffer in twin.model.rotary_emb.named_buffers():
         setattr(model.model.rotary_emb, name, buffer)
+    assert_same(model(TOKENS).logits, twin(TOKENS).logits, 1e-5)
+
+
+@pytest.mark.sweep
+def test_a_checkpoint_with_other_names_raises_until_it_is_saved_again(tmp_path):
+    import transformers
+    from transformers.trainer_utils import load_sharded_checkpoint
+
+    sizes = dict(vocab_size=40, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24)
+    twin = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes))
+    twin.save_pretrained(tmp_path / "old", max_shard_size="10KB")
+    model = abreast.DataParallel(on_meta(type(twin), twin.config), sim(2), shard=True)
+    load_sharded_checkpoint(model, tmp_path / "old", strict=False)
+    with pytest.raises(RuntimeError, match=r"lm_head\.weight"):
+        model(TOKENS)
+    again = type(twin).from_pretrained(tmp_path / "old")
+    again.save_pretrained(tmp_path / "new", max_shard_size="10KB", save_original_format=False)
+    load_sharded_checkpoint(model, tmp_path / "new")
     assert_same(model(TOKENS).logits, twin(TOKENS).logits, 1e-5)
 
 
@@ -144,9 +166,13 @@ def test_loading_keeps_dtypes_hooks_and_what_a_module_does_to_its_entries(wrap):
     assert {value.data_ptr() for value in state.values()}.isdisjoint(p.data_ptr() for p in model.parameters())
 
 
-def test_assigned_weights_are_sharded_again():
+def test_assigned_weights_are_sharded():
     twin = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
     model = abreast.DataParallel(copy.deepcopy(twin), sim(4), shard=True)
     before = [p.device for p in model.parameters()]
     model.load_state_dict(copy.deepcopy(twin.state_dict()), assign=True)
+    assert [p.device for p in model.parameters()] == before
+    model = abreast.DataParallel(copy.deepcopy(twin).to("meta"), sim(4), shard=True)
+    model.module.load_state_dict(copy.deepcopy(twin.state_dict()), assign=True)
+    assert_same(model(torch.ones(4, 4)), twin(torch.ones(4, 4)), 1e-6)
     assert [p.device for p in model.parameters()] == before
