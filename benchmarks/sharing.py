@@ -23,14 +23,18 @@ from benchmarks.harness import DEVICE, race, save
 Maker = Callable[[], Callable[[], Tensor]]
 
 
-def training(parameters: Iterable[nn.Parameter], loss: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def training(parameters: Iterable[nn.Parameter], *losses: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Each of `losses` has a backward pass of its own, so only one's activations are kept at a time."""
     optimizer = torch.optim.Adam([x for x in parameters if x.requires_grad], 1e-4, fused=True)
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        (value := loss()).backward()
+        values = []
+        for loss in losses:
+            (value := loss()).backward()
+            values.append(value.detach())
         optimizer.step()
-        return value.detach()
+        return sum(values[1:], values[0])
 
     return step
 
@@ -141,14 +145,27 @@ def lora16() -> dict[str, Maker]:
 
         return list(map(adapter, range(1, count + 1)))
 
+    def in_parts(whole: nn.Module, parts: Iterable[nn.Module]) -> Callable[[], Tensor]:
+        return training(whole.parameters(), *(lambda part=part: squares(part(ids)) for part in parts))
+
+    def loop_by_ones() -> Callable[[], Tensor]:
+        members = nn.ModuleList(make()).to(DEVICE)
+        return in_parts(members, members)
+
+    def abreast_by_fours() -> Callable[[], Tensor]:
+        ensemble = abreast.Ensemble(make(), shared="frozen").to(DEVICE)
+        return in_parts(ensemble, [ensemble.subset(range(first, first + 4)) for first in range(0, 16, 4)])
+
     return {
         "loop": loop(make, squares, [ids] * 16),
+        "loop_by_ones": loop_by_ones,
         "abreast": contender(make, squares, ids, shared="frozen"),
+        "abreast_by_fours": abreast_by_fours,
         "one_adapter": loop(lambda: make(1), squares, [ids]),
     }
 
 
-#: The first contender of each row is its baseline. The flag says whether "abreast" must have that one's losses.
+#: The first contender of each row is its baseline. The flag says whether abreast must have that one's losses.
 ROWS: dict[str, tuple[Callable[[], dict[str, Maker]], bool]] = {
     "dropout32": (dropout32, False),
     "heads4": (lambda: heads4(8, 32), True),
@@ -185,12 +202,13 @@ def compare(name: str) -> dict[str, Any]:
     for key, maker in contenders().items():
         steps[key], losses[key], megabytes[key] = built(maker)
     baseline = next(iter(steps))
-    if must_agree:
-        torch.testing.assert_close(losses["abreast"], losses[baseline], rtol=1e-3, atol=0)
+    for key in losses:
+        if must_agree and key.startswith("abreast"):
+            torch.testing.assert_close(losses[key], losses[baseline], rtol=1e-3, atol=0)
     times = race(steps, rounds=11)
     print(name)
     for key, time in times.items():
-        print(f"  {key:12}{time!s:32}{time.median / times[baseline].median:6.2f}x {baseline:10}{megabytes[key]} MB")
+        print(f"  {key:18}{time!s:32}{time.median / times[baseline].median:6.2f}x {baseline:10}{megabytes[key]} MB")
     return {"milliseconds": times, "megabytes": megabytes}
 
 
