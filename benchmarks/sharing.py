@@ -205,7 +205,7 @@ def compare(name: str) -> dict[str, Any]:
     for key in losses:
         if must_agree and key.startswith("abreast"):
             torch.testing.assert_close(losses[key], losses[baseline], rtol=1e-3, atol=0)
-    times = race(steps, rounds=11)
+    times = race(steps, rounds=7 if name == "lora16" else 11)
     print(name)
     for key, time in times.items():
         print(f"  {key:18}{time!s:32}{time.median / times[baseline].median:6.2f}x {baseline:10}{megabytes[key]} MB")
