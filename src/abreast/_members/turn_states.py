@@ -8,21 +8,24 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._members import trunks
 from abreast._members.member_hooks import HOOK_TABLES
-from abreast._members.objects import Merger
+from abreast._members.objects import Merger, PerMember
 from abreast._members.slices import Slices
 from abreast._members.states import CallStates, StandIns
 from abreast._stacked.tensor import Stacked, cannot_save
+from abreast._state.contents import Parts, has_changed, is_flat, parts_of
 from abreast._state.hooks import Hook, HookTable
 from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, State, assign
 from abreast._state.tree import Pair
 from abreast._state.variables import Missing
 
 _hook_tables = itemgetter(*HOOK_TABLES)
+# A member gets its own part of these, and not a copy.
+_PICKED = (Tensor, PerMember)
 
 
 class TurnStates:
@@ -39,6 +42,8 @@ class TurnStates:
         ]
         self._parameters = [(key, stack, self._rows(x)) for key, (stack, x) in call.parameters.items()]
         self._named = [(place, names) for place, names in enumerate(call.names) if names]
+        # Each value that was copied for a turn: the copy, the original, and what the copy held.
+        self._copies: list[tuple[Any, Any, Parts | None]] = []
         # Few members register hooks, and tables for them take long to make. So until one does, the turns after the
         # first have the same tables. These are the states that those turns' are copied from, and the copies.
         self._pattern: list[State] = []
@@ -61,6 +66,7 @@ class TurnStates:
             for place, names in self._named:
                 for key in names:
                     assign(states[place], key, pick(call.states[place][key]))
+            self._copies += [(new, old, parts_of(new)) for new, old in pick.inverse() if not isinstance(old, _PICKED)]
         if not self._pattern:
             self._give_hooks(states, index)
         if self._pattern:
@@ -95,6 +101,8 @@ class TurnStates:
 
     def merge(self, modules: list[nn.Module], turns: list[list[State]], assigned: bool) -> None:
         """Unless some turn has `assigned` an attribute, only lists and other objects can have changed."""
+        if not assigned and not any(_differs(*copy) for copy in self._copies):
+            return  # The modules keep their very objects, as a compiled step expects.
         call, slices = self._call, self._slices
         kept = [*(value for value, _ in self._known), *(value for _, value in call.earlier.values())]
         restore, merge = slices.restorer(self._known), Merger(map(id, kept), slices.stacked)
@@ -107,6 +115,12 @@ class TurnStates:
                 )
                 for key in keys:
                     assign(merged, key, merge([restore(row.get(key, Missing)) for row in rows]))
+
+
+def _differs(copy: Any, original: Any, parts: Parts | None) -> bool:
+    if is_flat(copy):
+        return isinstance(Merger(stack=None)([original, copy]), PerMember)
+    return parts is None or has_changed(copy, parts)
 
 
 def _own_hook_tables(state: State) -> State:
