@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abreast import _torch
 from abreast._explain.report import note_fallback
+from abreast._microbatches.cuts import cut_weights
 from abreast._microbatches.exact import ExactPipeline
 from abreast._microbatches.separate import SeparatePipeline
 from abreast._placement.run.batches import Arguments, rows_of
@@ -16,7 +17,8 @@ from abreast._state.tree import leaves
 def transform_for(
     microbatches: int, statistics: str, placement: Placement, forecast: Forecast, arguments: Arguments
 ) -> PlaceTransform:
-    """The transform for one call."""
+    """The transform for one call. The plan may be new, so this also cuts the weights that it names."""
+    cut_weights(placement)
     if statistics == "microbatch":  # A batch with fewer rows than `microbatches` has one micro-batch for each row.
         count = min(microbatches, rows_of(arguments))
         return SeparatePipeline(placement, forecast, count) if count > 1 else PlaceTransform(placement)

@@ -42,7 +42,7 @@ from abreast._split.tensor import Split, aliased
 _EXPOSING = frozenset({"numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"})
 # These take most of a model's time.
 _LAYERS = {*families.CONVOLUTIONS, *families.RNNS, *families.RNN_CELLS, "scaled_dot_product_attention"}
-_LAYERS.update("linear bilinear convolution matmul __matmul__ mm bmm addmm baddbmm einsum".split())
+_LAYERS.update("linear bilinear convolution matmul __matmul__ mm bmm addmm baddbmm einsum in_parts".split())
 _WAITING = "the micro-batches wait for each other here"
 _NO_VIEW = (
     "{} gave a view for the first micro-batch, but a copy for another, so a write to its result will not reach those "
@@ -62,6 +62,8 @@ class _Step(NamedTuple):
 
 class Schedule(Pipeline):
     """With `microbatches` of 1 it queues nothing, as in backward."""
+
+    moves_are_meant = True  # The split transform has left out the model's own.
 
     def __init__(
         self, placement: Placement, forecast: Forecast | None = None, stage: int = 0, microbatches: int = 1
@@ -233,14 +235,13 @@ class Schedule(Pipeline):
     def plain(self, op: Op) -> Any:
         if op.name in _EXPOSING:
             self._before_using(op.tensors())
+        elif op.name == "in_parts" and self.microbatches > 1 and not self._is_catching_up:
+            if len({self.positions.get(x.device) for x in (op.args[0], *op.args[1])} - {None}) > 1:
+                note_fallback(op.args[3], "its weight has parts on other stages, which stalls the pipeline")
         elif routing.runs_autograd(op):
             self.effects += 1
             self.catch_up()
         return super().plain(op)
-
-    def _adapted(self, op: Op) -> Op:
-        # The split transform has left out the model's own moves. Those that come here are the group's.
-        return op if op.name in routing.CONVERSIONS else super()._adapted(op)
 
     def opaque(self, op: Op, owner: Any) -> Any:
         if not self._is_in_step:

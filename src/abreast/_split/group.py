@@ -30,6 +30,8 @@ class Group:
     gradient_scale = 1
     #: The subclass of `Split` that its tensors have, if any.
     kind: Any = None
+    #: Whether its tensors are parts of layers' weights, to which the layers' inputs must travel.
+    cuts_layers = False
     #: In a pipeline, pieces move on from the devices of their slots. This has the stage of every device.
     staged: Mapping[torch.device, int] = {}
 

@@ -12,6 +12,7 @@ from torch import nn
 from abreast._devices import CPU, Device, as_devices
 from abreast._loading.empty import Where
 from abreast._microbatches.choice import transform_for
+from abreast._microbatches.cuts import cut_weights, join_weights
 from abreast._ops.op import Op
 from abreast._placement.measure.optimizers import MakeOptimizer
 from abreast._placement.placer import Placer, state_dict_of
@@ -112,8 +113,6 @@ class ModelParallel(MultiDeviceWrapper):
             check_names(plan, self._wrapped)
             if self._statistics == "microbatch" and plan.replicas > 1:
                 raise ValueError(f"{_NO_REPLICAS} Leave out statistics, or the plan's replica_devices.")
-            if plan.cuts:
-                raise NotImplementedError(f"ModelParallel cannot run a plan that cuts {list(plan.cuts)}.")
         self._own(_placer=Placer(self._placer.options, plan))
         self._place()
 
@@ -140,10 +139,17 @@ class ModelParallel(MultiDeviceWrapper):
 
     def _place(self) -> None:
         if self.plan is not None and self._moved_to is None:
+            cut_weights(Placement(self.plan, self._wrapped))  # First, as that makes room.
             moving.move_weights(self._wrapped, self.plan)
 
+    def _leave_for(self, device: torch.device) -> None:
+        join_weights(self._wrapped, device)
+
     def _where(self) -> Where:
-        return (lambda _: CPU) if self.plan is None else Placement(self.plan, self._wrapped).device_of
+        if self.plan is None:
+            return lambda _: CPU
+        placement = Placement(self.plan, self._wrapped)  # A weight that is to be cut waits on the host for the call.
+        return lambda tensor: CPU if id(tensor) in placement.cuts else placement.device_of(tensor)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return state_dict_of(self._wrapped, *args, **kwargs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast._devices import send
+from abreast._dispatch.shell import Shell
 from abreast._wrappers.loading import LoadingWrapper
 
 S = TypeVar("S", bound="MultiDeviceWrapper")
@@ -39,16 +40,22 @@ class MultiDeviceWrapper(LoadingWrapper):
         """Move each parameter and buffer to where it belongs, if it is not there."""
         raise NotImplementedError
 
+    def _leave_for(self, device: torch.device) -> None:
+        """The whole model is about to move to `device`."""
+
     def _apply(self: S, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> S:
         """Like `.cuda()`, a move to the kind of device that the model is spread over leaves each tensor in place."""
         devices = self._target_devices()
         main = next((device for device in devices if device.type != "cpu"), devices[0])
         target = fn(torch.empty(0, device=self._moved_to or main)).device
         if target.type != main.type:
+            self._leave_for(target)
             self._own(_moved_to=target)
             return super()._apply(fn, recurse)
 
         def on_same_device(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, Shell):  # A cut weight, which may fit no device.
+                return tensor.with_parts(list(map(on_same_device, tensor.parts())))
             return fn(tensor) if tensor.is_meta else send(fn(tensor), tensor.device)
 
         super()._apply(on_same_device, recurse)

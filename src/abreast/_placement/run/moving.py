@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._devices import move, send
+from abreast._dispatch.shell import Shell
 from abreast._ops.operands import map_operands
 from abreast._placement.plan.plan import Plan
 from abreast._placement.run.placement import Placement
@@ -26,13 +27,14 @@ _up_to_date: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 def move_weights(model: nn.Module, plan: Plan) -> Placement:
-    """Move each parameter and buffer that is not on its device."""
+    """Move each parameter and buffer that is not on its device. `cut_weights` sees to those that are or were cut."""
     placement = Placement(plan, model)
 
     def where(tensor: Tensor) -> torch.device:
         # A plain tensor in a parameter's place is the caller's own, which `functional_call` has put there.
         is_callers = id(tensor) in placement.parameters and not isinstance(tensor, nn.Parameter)
-        return tensor.device if tensor.is_meta or is_callers else placement.device_of(tensor)
+        is_cut = id(tensor) in placement.cuts or isinstance(tensor, Shell)
+        return tensor.device if tensor.is_meta or is_callers or is_cut else placement.device_of(tensor)
 
     misplaced = [x for x in placement.tensors.values() if placement.device_of(x) != x.device != where(x)]
     if not misplaced:
@@ -42,7 +44,7 @@ def move_weights(model: nn.Module, plan: Plan) -> Placement:
             "The plan would move parameters that DistributedDataParallel already tracks, which would then stop "
             "averaging their gradients. Give ModelParallel a plan, or call it once, before you wrap it."
         )
-    _note_moved(x for x in misplaced if id(x) in placement.parameters)
+    note_moved(x for x in misplaced if id(x) in placement.parameters)
     with planning_lock, _torch.no_transforms(), torch.inference_mode(False):
         move(model, where)
     return Placement(plan, model)  # Buffers are new objects now.
@@ -78,7 +80,7 @@ def _move_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                     state[key] = map_operands(lambda x, to=parameter.device: send(x, to), value)  # type: ignore[misc]
 
 
-def _note_moved(parameters: Iterable[Tensor]) -> None:
+def note_moved(parameters: Iterable[Tensor]) -> None:
     """Have each optimizer move its state for these parameters to their new devices, at its next step.
 
     Adagrad has state before the model's first call, and so does an optimizer that was loaded from a checkpoint.

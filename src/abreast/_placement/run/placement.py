@@ -10,8 +10,10 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from abreast import _torch
+from abreast._dispatch.shell import flatten
 from abreast._dispatch.stack import PLACE
 from abreast._placement.plan.plan import Plan
 from abreast._state.contents import package_of
@@ -49,6 +51,11 @@ def check_names(plan: Plan, model: nn.Module) -> None:
             + (f"Did you mean {close[0]!r}? " if close else "")
             + "Use the names of named_modules(), or plan again for this model."
         )
+    weights = {name: x for name, x in model.named_parameters(remove_duplicate=False) if not is_lazy(x) and x.ndim}
+    if wrong := [name for name in plan.cuts if name not in weights]:
+        raise ValueError(
+            f"The plan cuts {_some(wrong)}, but only a parameter with an axis can be cut, as 'head.weight'."
+        )
     Placement(plan, model)
 
 
@@ -60,6 +67,8 @@ class ModulePlacement:
     device: torch.device | None = None
     #: For the id of each tied weight that lives on another device: the device where this module uses a copy of it.
     tied_weights: dict[int, torch.device] = field(default_factory=dict)
+    #: For a layer with a cut weight: where its result is put together.
+    parts_meet_on: torch.device | None = None
     recompute: bool = False
     #: The device to make current as it starts, because a module of the user's may launch a custom kernel.
     current_device: torch.device | None = None
@@ -88,6 +97,12 @@ class Placement:
         self._parameter_uses: dict[str, tuple[nn.Module, int, torch.device | None]] = {}
         self._opaque: dict[nn.Module, str] = {}
         self._add_module("", model, None)
+        #: The devices of the parts of each cut weight, by its id.
+        self.cuts = {
+            id(weight): devices
+            for name, devices in plan.cuts.items()
+            if isinstance(weight := self.tensors.get(name), nn.Parameter) and len(set(devices[: len(weight)])) > 1
+        }
         self._place_parameter_uses()
         self._place_opaque_modules()
 
@@ -130,7 +145,9 @@ class Placement:
             )
         local = {(module, key) for module, key, device in uses.values() if device == actual[key]}
         for module, key, device in uses.values():
-            if device and (module, key) not in local:
+            if key in self.cuts:
+                self.by_module[module].parts_meet_on = None if _torch.own_children(module) else device
+            elif device and (module, key) not in local:
                 self.by_module[module].tied_weights[key] = device
 
     def _place_opaque_modules(self) -> None:
@@ -145,7 +162,7 @@ class Placement:
 
     @cached_property
     def _storages(self) -> set[int]:
-        return set(map(_torch.storage_id, self.tensors.values()))
+        return set(map(_torch.storage_id, flatten(list(self.tensors.values()))[0]))
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` is in the memory of a parameter or a buffer."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd.copies import Copies
 from abreast._devices import CPU, as_device, send
-from abreast._dispatch.stack import suspended
+from abreast._dispatch.stack import suspended, thread
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
@@ -38,6 +38,9 @@ _SPECIAL |= {"_pack_padded_sequence", "data=", "register_hook"}
 
 class Router(ModuleTransform):
     """Only tensors on the plan's devices are ever moved, so one that the model keeps elsewhere is still an error."""
+
+    #: Whether `to` comes from a split rule. The model's own moves between the plan's devices are left out.
+    moves_are_meant = False
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -89,6 +92,17 @@ class Router(ModuleTransform):
         if written:
             self.argument_copies.note_writes(op, written)
         return result
+
+    def _for_a_higher_rule(self, kind: Any, op: Op) -> Any:
+        """A cut weight has no transform of its own. Without this, its rules would run where this one sees nothing."""
+        if not self.placement.cuts or kind.transform() in thread.stack:
+            return super()._for_a_higher_rule(kind, op)
+        outer, self.moves_are_meant = self.moves_are_meant, True
+        try:
+            with self.listening():
+                return kind.dispatch_op(op)
+        finally:
+            self.moves_are_meant = outer
 
     def _run_on_source(self, op: Op, source: Tensor) -> Any:
         """Run one of `_LEAF_OPERATIONS` on the tensor that its operand is a copy of."""
@@ -151,7 +165,8 @@ class Router(ModuleTransform):
             return op.replace(input=self.argument_copies.original_of(op.args[0]))
         if op.name == "data=":
             self._refuse_sharing(*op.args)
-        return routing.without_move(op, self.positions) if op.name in routing.CONVERSIONS else op
+        is_left_out = op.name in routing.CONVERSIONS and not self.moves_are_meant
+        return routing.without_move(op, self.positions) if is_left_out else op
 
     def _refuse_sharing(self, target: Tensor, value: Any) -> None:
         """Raise for `target.data = weight` across devices. On one device the two would share memory from then on."""
@@ -179,6 +194,8 @@ class Router(ModuleTransform):
             return written[0].device
         if self.module_placement.device is not None:
             return self.module_placement.device
+        if self.module_placement.parts_meet_on is not None and op.name == "in_parts":
+            return self.module_placement.parts_meet_on
         if len(movable) == 1:
             return movable[0].device
         position, is_parameter = lambda x: self.positions[self._location(x)], self.placement.is_parameter
@@ -200,8 +217,8 @@ class Router(ModuleTransform):
         return tensor if tensor.device == device else self.copies.get(tensor, device, make)
 
     def _route(self, op: Op, operands: list[Tensor], written: Sequence[Tensor]) -> Any:
-        lengths = op.lengths()
-        movable = [tensor for tensor in operands if tensor is not lengths and self._is_movable(tensor)]
+        fixed = set(map(id, routing.fixed_operands(op)))
+        movable = [tensor for tensor in operands if id(tensor) not in fixed and self._is_movable(tensor)]
         if not movable or op.name in routing.NO_MOVES or routing.is_getter(op):
             return self.execute(op, written)
         device = self._device_for(op, movable, written)

@@ -45,6 +45,13 @@ METADATA = families.DESCRIPTIONS | {"device", "stride", "is_contiguous"}
 CONVERSIONS = frozenset({"to", "type_as", "cuda", "xpu", "as_tensor", "asarray"})
 
 
+def fixed_operands(op: Op) -> Sequence[Tensor]:
+    """Those that must stay where they are. `in_parts` is what the split rules make of a layer with a cut weight."""
+    if op.name == "in_parts":
+        return op.args[1]
+    return () if (lengths := op.lengths()) is None else [lengths]
+
+
 def is_getter(op: Op) -> bool:
     """Whether `op` reads an attribute, as `x.grad` does."""
     return getattr(op.func, "__name__", None) == "__get__"

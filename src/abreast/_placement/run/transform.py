@@ -16,13 +16,14 @@ from abreast._autograd.copies import recording
 from abreast._autograd.fingerprints import is_readable
 from abreast._devices import CPU
 from abreast._dispatch.encoder import padding_zeroed
-from abreast._dispatch.shell import Shell
-from abreast._dispatch.stack import no_modes
+from abreast._dispatch.shell import Shell, flatten
+from abreast._dispatch.stack import SPLIT, no_modes
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._placement.run import autocast, backward
 from abreast._placement.run.argument_copies import write_state
 from abreast._placement.run.call_io import CallIO, copy_results
+from abreast._placement.run.in_order import backward_in_order
 from abreast._placement.run.module_calls import intercepting
 from abreast._placement.run.placement import is_opaque
 from abreast._placement.run.router import Router
@@ -74,11 +75,17 @@ class PlaceTransform(Router):
         for source, reference in self._weight_copies:
             if (copy := reference()) is not None and is_readable(source):  # It is alive, so autograd has saved it.
                 SavedWeightCopy(source, copy)
-        on_devices = [x for x in io.outputs_in(result) if x.device in self.positions and not isinstance(x, Shell)]
+        results = io.outputs_in(result)
+        on_devices = [x for x in results if x.device in self.positions and not isinstance(x, Shell)]
         moving = [x for x in on_devices if x.device != output_device or id(x) in self.joins]
         arguments = [pair for pair in moved_arguments if pair[0].device == output_device]
         outputs = copy_results(moving, arguments, partial(self.new_output, output_device=output_device))
         self.returned_weights = [outputs[id(x)].detach() for x in moving if self.placement.holds(x)]
+        if self.placement.cuts:
+            backward_in_order(flatten(results)[0])
+            # What is computed from a cut weight by no layer is cut too.
+            cut = [x for x in results if isinstance(x, Shell) and x.level == SPLIT and not isinstance(x, nn.Parameter)]
+            outputs |= {id(x): x.full_tensor(output_device) for x in cut}
         return io.map_outputs(result, lambda x: outputs.get(id(x), x))
 
     def new_output(self, result: Tensor, output_device: torch.device) -> Tensor:
@@ -139,7 +146,7 @@ class PlaceTransform(Router):
             return op.run()
         outer = self.module_placement
         self._set_current_device(own.device or own.current_device or CPU)
-        if own.device is not None or own.tied_weights:
+        if own.device or own.tied_weights or own.parts_meet_on:
             self.module_placement = own
         try:
             if is_opaque(module):

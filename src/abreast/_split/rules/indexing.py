@@ -25,6 +25,7 @@ from abreast._split.pieces import (
     rule,
     runner_for,
 )
+from abreast._split.rules.cut_layers import cut_layer, is_cut_layer
 from abreast._split.rules.joins import take_rows
 from abreast._split.rules.views import row, rows, view_of
 from abreast._split.tensor import Split, from_pieces, is_scattered
@@ -267,6 +268,8 @@ def index_write(op: Op) -> Any:
 
 @rule("F.embedding")
 def embedding(op: Op) -> Any:
+    if op.name == "embedding" and is_cut_layer(op):
+        return cut_layer(op)
     require(not op["scale_grad_by_freq"] and op["max_norm"] is None)
     return rowwise(op)
 

@@ -15,6 +15,7 @@ from abreast._ops.op import Op
 from abreast._ops.over_rows import over_rows
 from abreast._split.partition import Partition
 from abreast._split.pieces import PieceRunner, Pieces, first_scattered, leader, rowwise, rule, runner_for
+from abreast._split.rules.cut_layers import cut_layer, is_cut_layer
 from abreast._split.rules.products import cast_once
 from abreast._split.tensor import Split, aliased, is_scattered
 from abreast._split.writes import assign
@@ -23,6 +24,8 @@ from abreast._split.writes import assign
 @rule(*families.CONVOLUTIONS)
 def convolution(op: Op) -> Any:
     """Convolutions, also with the batch folded into `groups`."""
+    if is_cut_layer(op):
+        return cut_layer(op)
     x, weight, bias = op.args[0], op["weight"], op["bias"]
     require(x.ndim == weight.ndim)
     if is_scattered(x) and x.axis == 0:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
 from abreast._split.pieces import PieceRunner, Pieces, rowwise, rule, runner_for
+from abreast._split.rules.cut_layers import cut_layer, is_cut_layer
 from abreast._split.tensor import Split, is_scattered
 
 Labels = Sequence[Hashable]
@@ -61,6 +62,8 @@ def cast_once(op: Op) -> Op:
 
 @rule("F.linear")
 def linear(op: Op) -> Any:
+    if is_cut_layer(op):
+        return cut_layer(op)
     x, weight, bias = op.args[0], op["weight"], op["bias"]
     if is_scattered(x) and x.axis < x.ndim - 1 and weight.ndim == 2 and (bias is None or bias.ndim < 2):
         return rowwise(cast_once(op))

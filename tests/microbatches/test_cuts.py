@@ -1,0 +1,173 @@
+"""A layer whose weight is cut over several devices has one device's answer, and is whole to the code around it."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import abreast
+from abreast import ModelParallel, Plan
+
+import simdevices
+from benchmarks.placement_replay import speed_up
+from helpers.placement import Net, check, peaks, train, twins
+from helpers.twins import assert_same, assert_same_state, assert_spread, sim
+
+pytestmark = pytest.mark.usefixtures("float64")
+STAGES = {"": 0, "c": 1, "head": 1}
+CUTS = {"embed.weight": [0, 1, 1, 6], "a.weight": [1, 0], "conv.weight": [7, 0, 1]}
+WAYS = {
+    "plain": {"plan": Plan(STAGES, cuts=CUTS)},
+    "recomputed": {"plan": Plan(STAGES, cuts=CUTS, recompute=[""])},
+    "replicas": {"plan": Plan(STAGES, cuts=CUTS, replica_devices=[[0, 1], [2, 3]], microbatches=2, recompute=["head"])},
+}
+each_way = pytest.mark.parametrize("options", WAYS.values(), ids=WAYS)
+
+
+def language(m, ids):
+    return m.head(m.c(m.a(m.embed(ids))).tanh())
+
+
+def net(function=language):
+    embed, conv = nn.Embedding(11, 4, padding_idx=-4), nn.Conv1d(3, 5, 2, 2, 1, padding_mode="circular")
+    model = Net(function, embed=embed, head=nn.Linear(4, 11), conv=conv)
+    model.head.weight = embed.weight
+    return model
+
+
+def tokens():
+    return torch.arange(21).view(7, 3) % 11
+
+
+def one_row_at_a_time(m, ids):
+    state = torch.zeros(1, 1, 4, device=ids.device)
+    for row in m.b(m.embed(ids))[:, :2].split(1):
+        state = F.pad(m.conv(torch.cat([row, state], 1))[:, :1], (0, 1))
+    return state
+
+
+def write_between_uses(m, ids):
+    h = m.a(m.embed(ids))
+    m.a.weight.data.mul_(2)
+    return m.a(h.detach()), h.detach()
+
+
+LAYERS = {
+    "tied": language,
+    "convolution": lambda m, ids: m.conv(m.embed(ids)),
+    "one row at a time": one_row_at_a_time,
+    "the weight alone": lambda m, ids: (language(m, ids), m.embed.weight.square().sum(), m.a.weight * 2),
+    "no layer": lambda m, ids: m.c(m.b(m.embed(ids)) @ m.a.weight.T) + m.embed.weight[3],
+    "a computed weight": lambda m, ids: F.linear(m.embed(ids), F.normalize(m.embed.weight)),
+    "counted ids": lambda m, ids: F.embedding(ids, m.embed.weight, scale_grad_by_freq=True),
+    "a write between uses": write_between_uses,
+}
+
+
+@each_way
+@pytest.mark.parametrize("function", LAYERS.values(), ids=LAYERS)
+def test_equals_one_device(function, options):
+    check(net(function), tokens(), steps=2, **options)
+
+
+def test_microbatches_that_stand_alone():
+    check(net(), tokens(), microbatches=2, statistics="microbatch", **WAYS["plain"])
+
+
+@pytest.mark.parametrize("bad", [-1, 11])
+def test_an_id_that_no_part_has_raises(bad):
+    with pytest.raises(IndexError):
+        ModelParallel(net(), **WAYS["plain"])(torch.tensor([[bad]]))
+
+
+@pytest.mark.parametrize("way", ["plain", "replicas"])
+@pytest.mark.parametrize("settings", [{}, {"foreach": True}], ids=str)
+def test_stock_adam_and_clipping(way, settings):
+    def losses(model):
+        optimizer, found = torch.optim.Adam(model.parameters(), 0.1, **settings), []
+        for _ in range(3):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(tokens()).mT, tokens())).backward()
+            found.append((loss, abreast.gather(nn.utils.clip_grad_norm_(model.parameters(), 0.1))))
+            optimizer.step()
+        return found
+
+    model, twin = twins(net(), **WAYS[way])
+    assert_same(losses(model), losses(twin))
+    assert_same_state(model, twin)
+
+
+def test_a_layer_that_fits_no_device_trains_on_all_at_once():
+    plain, ids = nn.Sequential(nn.Embedding(2048, 32), nn.Linear(32, 2048, bias=False)), torch.randint(2048, (4,))
+    plain[1].weight = plain[0].weight
+    twin, size = copy.deepcopy(plain), plain[0].weight.nbytes
+    with peaks(0.95 * size):
+        model = ModelParallel(plain, Plan({"": 0}, cuts={"1.weight": sim(8)})).to("sim:1")
+        with simdevices.record() as trace:
+            model(ids).sum().backward()
+        losses = train(model, lambda m: F.cross_entropy(m(ids), ids))
+    assert_same(losses, train(twin, lambda m: F.cross_entropy(m(ids), ids)))
+    assert_spread(trace, sim(8))
+    assert speed_up(trace.events) == pytest.approx(8)
+
+
+def test_checkpoints_and_copies_hold_it_whole():
+    model, twin = twins(net(), **WAYS["plain"])
+    torch.save(model.state_dict(), file := io.BytesIO())
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert {type(x) for x in state.values()} == {torch.Tensor}
+    assert_same(state, twin.state_dict())
+    with torch.device("meta"):
+        empty = net()
+    others = [ModelParallel(each, **WAYS["plain"]) for each in (net(), empty)]
+    for other in others:
+        other.load_state_dict(state)
+    for other in (*others, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        with simdevices.record() as trace:
+            assert_same(other(tokens()), twin(tokens()))
+        assert trace.flops["sim:6"]
+        assert other.module.head.weight is other.module.embed.weight
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "plan", Plan(STAGES)),
+        lambda model: setattr(model, "plan", Plan(STAGES, cuts={"head.weight": [2, 3], "c.weight": [0, 2]})),
+        lambda model: setattr(model, "plan", None),
+        lambda model: model.cpu(),
+        lambda model: model.cpu().to("sim"),
+        lambda model: model.float().double(),
+    ],
+    ids=["whole", "another cut", "planned again", "to the host", "there and back", "dtype"],
+)
+def test_an_optimizer_follows_a_change(change):
+    plain = net().float().double()
+    model, twin = twins(plain, **WAYS["plain"])
+    for each in (model, twin):
+        optimizer = torch.optim.Adam(each.parameters(), 0.1)
+        for step in range(3):
+            each(tokens()).square().mean().backward()
+            if step == 1 and each is model:
+                change(model)
+            optimizer.step()
+    assert_same_state(model, twin, 1e-5)  # One change rounds to float32.
+
+
+def test_a_cut_over_the_stages_of_a_pipeline_is_reported():
+    model = ModelParallel(net(), microbatches=2, **WAYS["plain"])
+    with abreast.explain() as report:
+        model(tokens())
+    assert {each.operator for each in report.fallbacks if "parts on other stages" in each.how} == {
+        "embedding",
+        "linear",
+    }
+
+
+def test_only_a_parameter_can_be_cut():
+    with pytest.raises(ValueError, match="cuts 'head', but only a parameter with an axis can be cut"):
+        ModelParallel(net(), Plan(STAGES, cuts={"head": [0, 1]}))
