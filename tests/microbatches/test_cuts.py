@@ -171,3 +171,14 @@ def test_a_cut_over_the_stages_of_a_pipeline_is_reported():
 def test_only_a_parameter_can_be_cut():
     with pytest.raises(ValueError, match="cuts 'head', but only a parameter with an axis can be cut"):
         ModelParallel(net(), Plan(STAGES, cuts={"head": [0, 1]}))
+
+
+def test_the_planner_cuts_a_tied_layer_that_fits_no_device():
+    plain, ids = nn.Sequential(nn.Embedding(2048, 32), nn.Linear(32, 32), nn.Linear(32, 2048)), torch.randint(2048, (4,))
+    plain[2].weight = plain[0].weight
+    twin = copy.deepcopy(plain)
+    with peaks(3 * plain[0].weight.nbytes):  # With its gradient and Adam's state, the weight alone needs 4 times that.
+        model = ModelParallel(plain, devices=sim(4))
+        losses = train(model, lambda m: F.cross_entropy(m(ids), ids))
+    assert list(model.plan.cuts) == ["0.weight"]
+    assert_same(losses, train(twin, lambda m: F.cross_entropy(m(ids), ids)))

@@ -29,7 +29,7 @@ from abreast._placement.run.moving import planning_lock
 from abreast._state.tree import leaves
 
 #: Whether ModelParallel can run a plan that cuts weights. The planner makes none that it could not.
-RUNS_CUTS = False
+RUNS_CUTS = True
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class ModelParallel(MultiDeviceWrapper):
     Args:
         module: The model. It may be on `meta`, until `load_state_dict`.
         plan: A `Plan`, or a mapping such as `{"encoder": 0, "head": "cpu"}`. By default the first call makes one, as
-            `abreast.plan` would from `devices`, `memory`, `optimizer`, `recompute` and `headroom`.
+            `abreast.plan` would from `devices`, `memory`, `optimizer`, `recompute`, `headroom` and `speeds`.
         replicas: How many copies of the stages share the batch, each on devices of its own. With "auto", the planner
             chooses them, and `microbatches` too if that is left at 1.
         microbatches: Cut each replica's rows, on the batch's first axis, into this many parts, so that stages overlap.
@@ -71,6 +71,7 @@ class ModelParallel(MultiDeviceWrapper):
         optimizer: MakeOptimizer | None = torch.optim.Adam,
         recompute: bool = False,
         headroom: float = 0.1,
+        speeds: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__(module)
         self.microbatches = microbatches
@@ -88,7 +89,7 @@ class ModelParallel(MultiDeviceWrapper):
         if plan is not None and chosen is None and not isinstance(memory, Mapping):
             chosen = _checked_devices(plan)
         count = None if microbatches == 1 and statistics == "batch" else microbatches
-        settings: dict[str, Any] = {"optimizer": optimizer, "recompute": recompute, "headroom": headroom}
+        settings: dict[str, Any] = {"optimizer": optimizer, "recompute": recompute, "headroom": headroom, "speeds": speeds}
         options = plan_options(chosen, memory, present=True, replicas=replicas, microbatches=count, **settings)
         self._own(_placer=Placer(options), _statistics=statistics, _has_own_microbatches=False)
         self.plan = plan
