@@ -174,7 +174,10 @@ def test_only_a_parameter_can_be_cut():
 
 
 def test_the_planner_cuts_a_tied_layer_that_fits_no_device():
-    plain, ids = nn.Sequential(nn.Embedding(2048, 32), nn.Linear(32, 32), nn.Linear(32, 2048)), torch.randint(2048, (4,))
+    plain, ids = (
+        nn.Sequential(nn.Embedding(2048, 32), nn.Linear(32, 32), nn.Linear(32, 2048)),
+        torch.randint(2048, (4,)),
+    )
     plain[2].weight = plain[0].weight
     twin = copy.deepcopy(plain)
     with peaks(3 * plain[0].weight.nbytes):  # With its gradient and Adam's state, the weight alone needs 4 times that.

@@ -59,7 +59,7 @@ def test_a_model_too_big_to_train_runs_inference_and_says_why_it_cannot_train(mo
 
 
 def test_a_layer_that_alone_is_too_big_is_named():
-    with pytest.raises(torch.OutOfMemoryError, match=r"'1.weight' cannot be cut") as caught:
+    with pytest.raises(torch.OutOfMemoryError, match=r"'1.weight' is too large even when it is cut") as caught:
         abreast.plan(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 10**5)), torch.ones(1, 4), memory="1 MB")
     assert "batch size" not in str(caught.value)
     with pytest.raises(torch.OutOfMemoryError, match="A plain number for memory counts bytes"):

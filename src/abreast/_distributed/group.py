@@ -44,9 +44,9 @@ class RankGroup(Group):
         return (self.world.rank,)
 
     @contextmanager
-    def draws(self, slot: int, *, maybe_unused: bool = False, device: torch.device | None = None) -> Iterator[None]:
+    def draws(self, slot: int, *, maybe_unused: bool = False) -> Iterator[None]:
         """Every rank takes one seed from the CPU's generator, whatever it then draws, so that they stay in step."""
-        with seeds.seeded({CPU, self.home}, seeds.draw_seed() + slot):
+        with seeds.seeded({CPU, self.home, *self.staged}, seeds.draw_seed() + slot):
             yield
 
     def shared(self, tensor: Tensor, transform: Any) -> Tensor:

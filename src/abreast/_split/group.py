@@ -79,11 +79,9 @@ class Group:
         """The device of `slot`. In a pipeline, it is on the last stage that has one of `tensors`."""
         return self.devices[slot]
 
-    def draws(
-        self, slot: int, *, maybe_unused: bool = False, device: torch.device | None = None
-    ) -> AbstractContextManager[None]:
-        """The context for a piece's random draws, on the slot's device unless another is given. See `own_draws`."""
-        return own_draws(device or self.devices[slot], maybe_unused=maybe_unused)
+    def draws(self, slot: int, *, maybe_unused: bool = False) -> AbstractContextManager[None]:
+        """The context for a piece's random draws. See `own_draws`."""
+        return own_draws(self.devices[slot], maybe_unused=maybe_unused)
 
     def shared(self, tensor: Tensor, transform: Any) -> Tensor:
         """A whole tensor, as an operand of the pieces in an operation that `transform` runs."""

@@ -162,7 +162,9 @@ def _on_slot(marked: MarkedCall, op: Op, group: Group, slot: int, assigned: Assi
     weights = () if marked.module is None else marked.module.parameters()
     device, transform = group.device_near(slot, [*leaves((op.args, op.kwargs)), *weights]), op.transform
     state = marked.shadow(lambda x: transform.replica(group.shared(x, transform), device), group, assigned)
-    with state as shadow, _current(device), group.draws(slot, maybe_unused=True, device=device):
+    is_elsewhere = group.is_one_process and device != group.devices[slot]  # On a later stage of a pipeline.
+    draws = own_draws(device, maybe_unused=True) if is_elsewhere else group.draws(slot, maybe_unused=True)
+    with state as shadow, _current(device), draws:
         try:
             return group.run_piece(op if shadow is None else op.like(_unmarked(shadow)), transform.on_pieces)
         except RuntimeError as error:

@@ -89,8 +89,17 @@ class ModelParallel(MultiDeviceWrapper):
         if plan is not None and chosen is None and not isinstance(memory, Mapping):
             chosen = _checked_devices(plan)
         count = None if microbatches == 1 and statistics == "batch" else microbatches
-        settings: dict[str, Any] = {"optimizer": optimizer, "recompute": recompute, "headroom": headroom, "speeds": speeds}
-        options = plan_options(chosen, memory, present=True, replicas=replicas, microbatches=count, **settings)
+        options = plan_options(
+            chosen,
+            memory,
+            present=True,
+            optimizer=optimizer,
+            recompute=recompute,
+            headroom=headroom,
+            replicas=replicas,
+            microbatches=count,
+            speeds=speeds,
+        )
         self._own(_placer=Placer(options), _statistics=statistics, _has_own_microbatches=False)
         self.plan = plan
 
