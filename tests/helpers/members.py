@@ -57,14 +57,14 @@ def loop(members, /, *args, **kwargs):
 def assert_members_match(ensemble, members, tolerance=1e-9):
     """Equal parameters, buffers and gradients. A member with no gradient has zeros, unless no member has one."""
     expected = stack([dict(member.named_buffers()) | dict(member.named_parameters()) for member in members])
-    assert_same(dict(ensemble.named_buffers()) | dict(ensemble.named_parameters()), expected, tolerance)
+    assert_same(abreast.gather(dict(ensemble.named_buffers()) | dict(ensemble.named_parameters())), expected, tolerance)
     for name, parameter in ensemble.named_parameters():
         grads = [member.get_parameter(name).grad for member in members]
         if all(grad is None for grad in grads):
             assert parameter.grad is None, name
         else:
-            grads = [torch.zeros_like(parameter[0]) if grad is None else grad.to_dense() for grad in grads]
-            assert_same({name: parameter.grad}, {name: torch.stack(grads)}, tolerance)
+            grads = [torch.zeros_like(expected[name][0]) if grad is None else grad.to_dense() for grad in grads]
+            assert_same({name: abreast.gather(parameter.grad)}, {name: torch.stack(grads)}, tolerance)
 
 
 def path_of(report):
@@ -85,9 +85,9 @@ def watched(function, /, *args, **kwargs):
     return result, report, [warning for warning in caught if warning.category is abreast.SlowPathWarning]
 
 
-def check(members, /, *args, path="rules", fuse=True, calls=2, tolerance=1e-9, **kwargs):
+def check(members, /, *args, path="rules", fuse=True, calls=2, tolerance=1e-9, devices=None, **kwargs):
     """Results, all gradients and state are the loop's, call after call, and it took `path` unless that is None."""
-    ensemble = abreast.Ensemble(members, fuse=fuse)
+    ensemble = abreast.Ensemble(members, fuse=fuse, devices=devices)
     inputs = [x for x in leaves((args, kwargs)) if x.requires_grad]
     for _ in range(calls):
         expected = loop(members, *args, **kwargs)

@@ -53,9 +53,9 @@ def listed(made):
 class Population:
     """`make(model)` gives the ensemble's optimizer, and `make(member, i)` a member's. So does `schedule`."""
 
-    def __init__(self, make=adamw, member=lambda i: mlp(4, 3, 2), schedule=None, wrap=lambda x: x, fuse=True):
+    def __init__(self, make=adamw, member=lambda i: mlp(4, 3, 2), schedule=None, wrap=lambda x: x, **options):
         self.make, self.members, self.origins = make, [member(i) for i in range(4)], list(range(4))
-        self.model = wrap(Ensemble(copy.deepcopy(self.members), fuse=fuse))
+        self.model = wrap(Ensemble(copy.deepcopy(self.members), **options))
         self.optimizer, self.optimizers = make(self.model), [make(m, i) for i, m in enumerate(self.members)]
         self.scheduler, self.schedule = schedule and schedule(self.optimizer), schedule
         self.schedulers = [schedule(each, i) for i, each in enumerate(self.optimizers)] if schedule else []
@@ -92,7 +92,9 @@ class Population:
                 scheduler.step(*[1.0] * isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau))
 
     def check(self):
-        assert_same(dict(self.model.state_dict()), stack([dict(member.state_dict()) for member in self.members]))
+        assert_same(
+            abreast.gather(dict(self.model.state_dict())), stack([dict(member.state_dict()) for member in self.members])
+        )
 
     def select(self, indices, given=None):
         self.model.select_members(indices if given is None else given, self.optimizer)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 
 from abreast import _torch, optim
 from abreast._compile.obstacles import Obstacle
+from abreast._devices import send
+from abreast._split.parameters import Dealt, blocks_of
 from abreast.optim._base import MemberOptimizer, Update
 from abreast.optim._population import listeners
 from abreast.optim._state import Group, member_groups
@@ -113,12 +115,8 @@ class Hyperparameters:
             for (group,) in member_groups(optimizer.param_groups):
                 batches: dict[Any, list[Update]] = {}
                 for parameter in (each for each in group["params"] if each.grad is not None):
-                    real = [torch.view_as_real(x) if x.is_complex() else x for x in (parameter, parameter.grad)]
-                    # The formula of SGD adds a count of steps to the state, which torch's has no use for.
-                    update = Update(real[0], real[1], dict(optimizer.state.get(parameter, {})), None)
-                    if update.state.get("momentum_buffer") is not None:  # On the CPU, it would bar a CUDA graph.
-                        update.state.setdefault("step", torch.ones((), dtype=torch.float32, device=parameter.device))
-                    batches.setdefault(parameter.device, []).append(update)
+                    for update in _updates(parameter, optimizer.state.get(parameter, {})):
+                        batches.setdefault(update.parameter.device, []).append(update)
                 for device, work in batches.items():
                     counts = [item.state.get("step") for item in work]
                     formula._update(work, group, functools.partial(self._operand, [group], device))
@@ -126,3 +124,16 @@ class Hyperparameters:
                         if count is not None and count is not item.state["step"]:  # The formula counts in float32.
                             count.copy_(item.state["step"])
         return (stand_in, lambda: loss), {}
+
+
+def _updates(parameter: Any, state: dict[str, Any]) -> Iterator[Update]:
+    """A step of torch's for each plain piece of `parameter`. The first piece's count of steps is the state's own."""
+    for place, ((_, piece), (_, grad)) in enumerate(zip(blocks_of(parameter), blocks_of(parameter.grad), strict=True)):
+        own = {name: x.pieces[place] if isinstance(x, Dealt) else x for name, x in state.items()}
+        if place and isinstance(own.get("step"), Tensor):
+            own["step"] = send(own["step"], piece.device, copy=True)
+        # The formula of SGD adds a count of steps to the state, which torch's has no use for.
+        if own.get("momentum_buffer") is not None:  # On the CPU, it would bar a CUDA graph.
+            own.setdefault("step", torch.ones((), dtype=torch.float32, device=piece.device))
+        real = [torch.view_as_real(x) if x.is_complex() else x for x in (piece, grad)]
+        yield Update(real[0], real[1], own, None)

@@ -24,6 +24,7 @@ from abreast._compile.obstacles import Obstacle
 from abreast._compile.reads import Reads
 from abreast._compile.tables import CLASS, Place, Slot, Table
 from abreast._dispatch.shell import Shell
+from abreast._members.dealt.replicas import Counted, Replicas
 from abreast._state.contents import Closed, package_of, package_of_class, slots_of
 from abreast._state.generators import is_generator
 from abreast._state.modules import MODULE_INTERNALS, is_constant
@@ -129,6 +130,8 @@ class Reach:
             self._follow([target_of(value)], place)
         elif issubclass(kind, Closed):
             self._follow([getattr(value, "__wrapped__", None)], place)
+        elif kind is Replicas:  # Each check brings them up to date.
+            self._add_reader(value.current, place)
         elif issubclass(kind, Tensor):
             self._visit_tensor(value, place)
         elif issubclass(kind, type):
@@ -148,7 +151,7 @@ class Reach:
     def _visit_tensor(self, tensor: Tensor, place: Place) -> None:
         if isinstance(tensor, Shell):
             return self._follow(tensor.parts(), place)
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        if type(tensor) not in (Tensor, nn.Parameter, Counted) or tensor.layout != torch.strided or tensor.is_nested:
             return self._refuse("it may read a sparse tensor, or one of a subclass, by", place)
         tensor.data_ptr()  # It raises for a tensor that has escaped from `torch.func`.
         self.tensors.append((tensor, place))

@@ -23,6 +23,7 @@ from abreast._compile.operators import draws, obstacle_in_function, obstacle_in_
 from abreast._compile.optimizers import Hyperparameters
 from abreast._compile.undo import Undo
 from abreast._dispatch.shell import Shell
+from abreast._members.dealt.replicas import as_plain_parameters
 from abreast._ops.op import Op, updates_statistics
 from abreast._ops.operands import tensors_in
 from abreast._stacked.constants import is_constant
@@ -118,7 +119,8 @@ class Recorder(_torch.WatchingMode):
         profile = sys.getprofile()
         sys.setprofile(None)  # Torch's recorder is none of the user's code.
         try:
-            return self._record(Op(func, args, kwargs or {}), func)
+            with as_plain_parameters((op := Op(func, args, kwargs or {})).tensors()):
+                return self._record(op, func)
         finally:
             sys.setprofile(profile)
 

@@ -68,6 +68,24 @@ def replicated(tensor: Tensor, world: World) -> Tensor:
     return _apply(tensor, world, lambda tensor, _: tensor.detach(), all_mean)
 
 
+# For ranks that share one loss, where the gradient of a tensor that all hold is the true one on each.
+
+
+def own_share(tensor: Tensor, world: World) -> Tensor:
+    """The identity on a tensor that all ranks hold, and that each goes on to use in its own way."""
+    return _apply(tensor, world, lambda tensor, _: tensor.detach(), summed_once)
+
+
+def summed_once(tensor: Tensor, world: World) -> Tensor:
+    """`all_sum`, of which the ranks' copies count as one."""
+    return _apply(tensor, world, _sum, own_share)
+
+
+def stacked_once(tensor: Tensor, world: World) -> Tensor:
+    """`all_stack`, of which the ranks' copies count as one."""
+    return _apply(tensor, world, _stack, lambda grad, world: own_share(grad, world)[world.rank])
+
+
 def _sum(tensor: Tensor, world: World) -> Tensor:
     carried = tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else torch.int64  # Backends lack some.
     total = tensor.to(carried, copy=True, memory_format=torch.contiguous_format)
@@ -87,12 +105,12 @@ def _stack(tensor: Tensor, world: World) -> Tensor:
     return stack
 
 
-def broadcast(tensor: Tensor, world: World) -> None:
-    """Give `tensor` the values that it has on rank 0, unseen by autograd."""
+def broadcast(tensor: Tensor, world: World, source: int = 0) -> None:
+    """Give `tensor` the values that it has on the rank `source`, unseen by autograd."""
     if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
         dense = tensor.data.contiguous()
-        with world.waiting_for("the weights of rank 0"):
-            dist.broadcast(as_bytes(dense), 0, group=world.rows)
+        with world.waiting_for(f"the weights of rank {source}"):
+            dist.broadcast(as_bytes(dense), source, group=world.rows)
         tensor.data.copy_(dense)
 
 

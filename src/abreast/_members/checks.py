@@ -54,25 +54,37 @@ def _describe(member: nn.Module) -> dict[str, str]:
     return found
 
 
+def check_is_module(member: Any, index: int) -> None:
+    if not isinstance(member, nn.Module):
+        raise TypeError(f"Member {index} is {member!r}, but must be an nn.Module. Pass instances of your model.")
+
+
+def check_member(member: nn.Module, index: int) -> None:
+    """Raise if `member` could not be stacked with any others."""
+    check_is_module(member, index)
+    for path, module in member.named_modules():
+        _check_module(module, f"member {index}" + (f"'s {path}" if path else ""))
+    _check_tensors(member, f"member {index}")
+    for name, parameter in member.named_parameters():
+        if _torch.has_hooks(parameter):
+            warnings.warn(
+                f"The gradient hooks on the members' {name!r} are not stacked. Register them on the Ensemble's "
+                "parameter, where they see a leading member axis.",
+                stacklevel=user_depth(),
+            )
+
+
 def check(members: Sequence[nn.Module], shared: Container[str] = ()) -> None:
     """Raise unless `members` can be stacked. `shared` are the names of the tensors that will not be."""
     owners: dict[int, int] = {}
     for index, member in enumerate(members):
-        for path, module in member.named_modules():
-            _check_module(module, f"member {index}" + (f"'s {path}" if path else ""))
-        _check_tensors(member, f"member {index}")
+        check_member(member, index)
         for name, parameter in member.named_parameters():
             if parameter.requires_grad and name not in shared and owners.setdefault(id(parameter), index) != index:
                 raise ValueError(
                     f"Members {owners[id(parameter)]} and {index} share the parameter {name!r}, and stacking would "
                     "give each its own. Pass copy.deepcopy(member) for each, or name the part that they share, as in "
                     f"shared={[name.partition('.')[0]]}."
-                )
-            if _torch.has_hooks(parameter):
-                warnings.warn(
-                    f"The gradient hooks on the members' {name!r} are not stacked. Register them on the Ensemble's "
-                    "parameter, where they see a leading member axis.",
-                    stacklevel=user_depth(),
                 )
     expected = _describe(members[0])
     for index, member in enumerate(members[1:], 1):
@@ -90,6 +102,8 @@ def check(members: Sequence[nn.Module], shared: Container[str] = ()) -> None:
 
 
 def _check_inner(ensemble: Any, where: str) -> None:
+    if ensemble._dealing is not None:
+        raise ValueError(f"{where.capitalize()} is an Ensemble with devices. Give them to the outermost one instead.")
     if ensemble._indices is not None:
         raise ValueError(f"{where.capitalize()} is a subset. Keep the whole Ensemble, and take the subset in forward.")
     if any(trunks.MARK in vars(module) for module in modules_of(ensemble)):

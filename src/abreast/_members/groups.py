@@ -106,7 +106,7 @@ def count_used_members(result: Any, groups: list[tuple[Group, list[Tensor]]]) ->
     """A member whose item of a list is left out of the loss has no gradient, as in the loop. Tell its group's rows."""
     found, lists = stacked_in(result)[0], _lists_in(result)
     for group, stacks in groups if lists else ():
-        nodes = [stack.grad_fn for stack in stacks if absence.counts_members(stack)]
+        nodes = list(filter(None, map(absence.counter_of, stacks)))
         uses = [(x.stack, range(len(group))) for x in found if type(x) is Stacked]
         uses += [(own[place], range(row, row + 1)) for own in lists for row, place in enumerate(group)]
         for tensor, rows in uses if nodes else ():
@@ -117,7 +117,7 @@ def count_used_members(result: Any, groups: list[tuple[Group, list[Tensor]]]) ->
 
 def _reached(nodes: list[Any], rows: range, _: Any) -> None:
     for node in nodes:
-        node.members.update(rows)
+        node(rows)
 
 
 def _rows(places: Sequence[int], stack: Tensor) -> Tensor:

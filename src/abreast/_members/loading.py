@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from abreast._explain.report import warn_once
 from abreast._members.objects import Merger
 from abreast._members.trunks import shared_tensors
+from abreast._split.parameters import locate
 from abreast._stacked.overlaps import same_values
 
 
@@ -42,7 +43,8 @@ def load_row(root: nn.Module, row: int, member: nn.Module, source: nn.Module | M
         _warn_of_numbers(member, source)
     with torch.no_grad():
         for name, stack in stacks:
-            stack[row] = values[name]
+            if (found := locate(stack, row)) is not None:
+                found[0][found[1]] = values[name]
 
 
 def _is_floats(value: Any, *others: type) -> bool:

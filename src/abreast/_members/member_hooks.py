@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -22,10 +23,22 @@ def hook_numbers(modules: Sequence[nn.Module]) -> set[int]:
     return {number for module in modules for table in call_hooks(vars(module)) for number in table}
 
 
+def _for_some(hook: Any, owners: Sequence[int], total: int) -> list[Any]:
+    return [hook if member in owners else ignore for member in range(total)]
+
+
 def keep_hooks(
-    module: nn.Module, states: Sequence[State], members: Sequence[Sequence[int]], total: int, before: set[int]
+    module: nn.Module,
+    states: Sequence[State],
+    members: Sequence[Sequence[int]],
+    total: int,
+    before: set[int],
+    elsewhere: Sequence[int] = (),
 ) -> None:
-    """Give `module` the hooks that are new in `states`. `members` says whose state each is."""
+    """Give `module` the hooks that are new in `states`. `members` says whose state each is.
+
+    The members that run `elsewhere`, on other ranks, are taken to do what all of these do.
+    """
     own = vars(module)
     for key in _torch.CALL_HOOKS:
         if not any(map(itemgetter(key), states)):
@@ -34,11 +47,13 @@ def keep_hooks(
         if not any(added):
             continue
         # If all have registered as many, those of the first serve for all.
-        alike = sum(map(len, members)) == total and len(set(map(len, added))) == 1
-        for state, numbers, owners in list(zip(states, added, members, strict=True))[: 1 if alike else None]:
+        adding = list(zip(states, added, members, strict=True))
+        if len(set(map(len, added))) == 1:
+            adding = [(states[0], added[0], [*chain(*members), *elsewhere])]
+        for state, numbers, owners in adding:
             for number in numbers:
                 hook: Any = state[key][number]
-                own[key][number] = hook if alike else PerMember(hook if i in owners else ignore for i in range(total))
+                own[key][number] = hook if len(owners) == total else PerMember(_for_some(hook, owners, total))
                 for table in _torch.CALL_HOOK_OPTIONS:
                     if number in state[table]:
                         own[table][number] = state[table][number]

@@ -70,13 +70,15 @@ class Members:
     ) -> None:
         self.stacks, self.total, self.indices = stacks, stacks.total, indices
         self.count = self.total if indices is None else len(indices)
+        self._elsewhere = () if stacks.changes is None else stacks.changes.elsewhere
         self._wrappers: list[nn.Module] = []
         self.modules = modules_of(stacks.root, self._wrappers)
         self._earlier, self._shadows = earlier, shadows
-        self._known = [(value, value) for value in (*stacks.shared, *self.modules, *self._wrappers)]
+        #: The objects that belong to all members, each paired with itself.
+        self.known = [(value, value) for value in (*stacks.shared, *self.modules, *self._wrappers)]
         #: The places of the modules that have tensors with no member axis.
         self._trunk = [place for place, module in enumerate(self.modules) if trunks.shared_names(module)]
-        self._known += [(x, x) for place in self._trunk for x in trunks.own_shared(self.modules[place])]
+        self.known += [(x, x) for place in self._trunk for x in trunks.own_shared(self.modules[place])]
 
     @property
     def has_code(self) -> bool:
@@ -89,6 +91,11 @@ class Members:
         return self._differences is not None
 
     @property
+    def used(self) -> list[Tensor]:
+        """After a call: the stacks that it was given, each with a row for each of these members."""
+        return self._call.stacks if hasattr(self, "_call") else []
+
+    @property
     def may_repeat(self) -> bool:
         """After a call: whether the next could use its states again, and so skip making them."""
         return self._hold is not None
@@ -98,7 +105,7 @@ class Members:
         return root is self.stacks.root and self._model is not None and not self._model.has_changed()
 
     def _start(self) -> CallStates:
-        self._call, self._model = CallStates(self.stacks, self.modules, self._known, self.indices, self._earlier), None
+        self._call, self._model = CallStates(self.stacks, self.modules, self.known, self.indices, self._earlier), None
         return self._call
 
     def _binding(
@@ -148,7 +155,7 @@ class Members:
         if not unshared:
             return
         old = [state[name] for state, names in zip(call.states, call.names, strict=True) for name in names]
-        differences = Differences((id(value) for value, _ in self._known), old)
+        differences = Differences((id(value) for value, _ in self.known), old)
         # An Ensemble inside the members has another number of them.
         skipped = [module for wrapper in self._wrappers for module in modules_of(wrapper)]
         skipped_ids = set(map(id, self.modules if may_ask_for_type(self.modules, call.code) else skipped))
@@ -169,7 +176,7 @@ class Members:
             self._blended().check(self._call.states if binding.assigned else (), binding.opened)
 
     def _blended(self) -> Differences:
-        return self._differences or Differences(id(value) for value, _ in self._known)
+        return self._differences or Differences(id(value) for value, _ in self.known)
 
     def keep(self, binding: ShadowBinding, transform: MembersTransform | None) -> None:
         """Carry what a fused call did to its states over to the modules. With no `transform`, all may be written."""
@@ -185,7 +192,7 @@ class Members:
             self._norms.keep(self.count)
         if self.indices is not None:
             for module, state in zip(self.modules, call.states, strict=True):
-                keep_hooks(module, [state], [self.indices], self.total, self._old_hooks)
+                keep_hooks(module, [state], [self.indices], self.total, self._old_hooks, self._elsewhere)
         if model is None or model.has_marks():
             call.write_marks()
         if transform is not None and self.stacks.copied:
@@ -195,7 +202,7 @@ class Members:
         """Whether subsets can stand for these members. Their rows are copies."""
         if self._shadows is not None or any(is_updating(self.modules[place]) for place in self._trunk):
             return False
-        stacks = CallStates(self.stacks, self.modules, self._known, None, None).stacks
+        stacks = CallStates(self.stacks, self.modules, self.known, None, None).stacks
         memories = [memory_id(stack) for stack in stacks if stack.numel()]
         return len(set(memories)) == len(memories)
 
@@ -222,7 +229,7 @@ class Members:
         """Give each member a turn with states of its own, then make one state of them again for each module."""
         call, old_hooks = self._start(), hook_numbers(self.modules)
         slices.expect(call.stacks)
-        maker = TurnStates(call, self._known, slices)
+        maker = TurnStates(call, self.known, slices)
         owners = [[row] for row in self.indices or range(self.total)]
         turns = [self._binding(maker.of(i), rows, maker.parameters(i), fused=False) for i, rows in enumerate(owners)]
         for turn, following in zip(turns, [*turns[1:], None], strict=True):
@@ -235,7 +242,7 @@ class Members:
             self._take_new_parameters(turn, slices, index)
         slices.write_back()
         for module, *column in zip(self.modules, *(turn.states for turn in turns), strict=True):
-            keep_hooks(module, column, owners, self.total, old_hooks)
+            keep_hooks(module, column, owners, self.total, old_hooks, self._elsewhere)
         if assigned or any(call.names):
             maker.merge(self.modules, [turn.states for turn in turns], assigned)
         for turn in turns:

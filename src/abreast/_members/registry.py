@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._dispatch.shell import Shell
 from abreast._members.trunks import own_shared, shared_names
 from abreast._stacked.tensor import Stacked
 from abreast._state.modules import modules_of
@@ -44,7 +43,7 @@ def stacked_parameters() -> Iterator[Tensor]:
     for module in _modules():
         shared = shared_names(module)
         for name, parameter in _torch.own_tensors(module)[0].items():
-            if parameter is not None and not isinstance(parameter, Shell) and name not in shared:
+            if parameter is not None and type(parameter) is not Stacked and name not in shared:
                 yield parameter
 
 

@@ -28,9 +28,8 @@ def fused_result(result: Any, count: int, existing: Container[int]) -> Any:
 
 
 def joined_results(results: Sequence[Any], kept: Iterable[int]) -> Any:
-    """The same from each member's own result. `kept` are the ids of the objects that belong to all members."""
-    merge = Merger(kept, torch.stack if isinstance(results[0], Tensor) else _joined, by_leaf=True)
-    return fused_result(merge(results), len(results), ())
+    """What a fused call would have given, from each member's result. `kept` are the ids of what belongs to all."""
+    return Merger(kept, torch.stack if isinstance(results[0], Tensor) else _joined, by_leaf=True)(results)
 
 
 class _Result(TreeMap):

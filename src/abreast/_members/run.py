@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container
 from typing import Any
 
 from abreast import _torch
@@ -17,19 +18,24 @@ from abreast._members.slices import Slices
 from abreast._stacked.tensor import Diverged
 from abreast._stacked.turns import OneMember
 
+#: Turns a result with stacked tensors into the caller's, as `fused_result` does.
+Finish = Callable[[Any, int, Container[int]], Any]
+
 _UNDONE = (
     "The fused attempt's tensor writes and random draws were undone, but Python side effects before this line ran "
     "again."
 )
 
 
-def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice: str) -> Any:
+def run(
+    members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool, advice: str, finish: Finish = fused_result
+) -> Any:
     """Call the function that `find` gives in every member, and stack the results. `advice` ends any warning."""
     gates.install()
     exporting = _torch.is_exporting()
     if fuse and members.count > 1:
         try:
-            return fused(members, find, args, kwargs, ExportedMembers if exporting else None)
+            return fused(members, find, args, kwargs, ExportedMembers if exporting else None, finish)
         except Diverged as error:
             reason, where, keys, has_run = error.reason, error.where, error.keys, error.has_run
         if keys and isinstance(members, Members):
@@ -42,16 +48,23 @@ def run(members: MemberSet, find: Finder, args: Any, kwargs: Any, *, fuse: bool,
                 if has_run:
                     how = "in groups, which is faster than member by member but slower than all at once"
                     warn_once(f"This call runs {how}, because {reason}. {_UNDONE}", where)
-                return fused_result(result, members.count, ())
+                return finish(result, members.count, ())
         note_fallback("the whole call", f"ran member by member, because {reason}", where)
         warn_once(f"This call runs member by member, because {reason}. {_UNDONE} {advice}", where)
     if exporting:
         with (slices := ExportedSlices(members.count)).watching():
-            return looped(members, find, args, kwargs, slices)
-    return looped(members, find, args, kwargs, Slices(members.count))
+            return looped(members, find, args, kwargs, slices, finish)
+    return looped(members, find, args, kwargs, Slices(members.count), finish)
 
 
-def fused(members: MemberSet, find: Finder, args: Any, kwargs: Any, transform: MakeTransform | None = None) -> Any:
+def fused(
+    members: MemberSet,
+    find: Finder,
+    args: Any,
+    kwargs: Any,
+    transform: MakeTransform | None = None,
+    finish: Finish = fused_result,
+) -> Any:
     """The fused attempt. If it raises `Diverged`, it has been undone."""
     attempt = Attempt(members, args, kwargs, transform)
     try:
@@ -61,10 +74,12 @@ def fused(members: MemberSet, find: Finder, args: Any, kwargs: Any, transform: M
         raise
     attempt.keep()
     attempt.arguments.finish()
-    return fused_result(result, members.count, attempt.memories)
+    return finish(result, members.count, attempt.memories)
 
 
-def looped(members: MemberSet, find: Finder, args: Any, kwargs: Any, slices: Slices) -> Any:
+def looped(
+    members: MemberSet, find: Finder, args: Any, kwargs: Any, slices: Slices, finish: Finish = fused_result
+) -> Any:
     """The plain loop."""
     gates.install()
     arguments = Arguments(args, kwargs, members.count)
@@ -81,4 +96,4 @@ def looped(members: MemberSet, find: Finder, args: Any, kwargs: Any, slices: Sli
         raise
     arguments.join(turns, slices)
     arguments.finish()
-    return joined_results(results, map(id, members.modules))
+    return finish(joined_results(results, map(id, members.modules)), members.count, ())

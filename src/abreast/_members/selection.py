@@ -23,6 +23,8 @@ from abreast._dispatch.shell import memory_id
 from abreast._members.inner_state import with_wrappers
 from abreast._members.objects import Merger, PerMember
 from abreast._members.trunks import own_shared
+from abreast._split.parameters import Dealt, blocks_of, dealt_from, leaf_like, rows_from, select
+from abreast._split.partition import even
 from abreast._stacked import absence
 from abreast._stacked.tensor import Stacked, marks_of, wrap
 from abreast._state.modules import MODULE_INTERNALS, TENSOR_TABLES, assign, modules_of, object_names
@@ -32,7 +34,15 @@ Edit = Callable[[], Any]
 
 
 def rows_of(stack: Tensor, indices: Sequence[int]) -> Tensor:
-    return stack.detach().index_select(0, torch.tensor(indices, device="cpu").to(stack.device)).contiguous()
+    return rows_from(stack, indices) if isinstance(stack, Dealt) else select(stack, indices).contiguous()
+
+
+def with_gradients(stack: Tensor) -> list[int]:
+    """The rows of a plain stack that have a gradient."""
+    if not stack.is_leaf or stack.grad is None:
+        return []
+    mask = absence.present(stack, stack.grad.to_dense())
+    return list(range(len(stack))) if mask is None else mask.nonzero().flatten().tolist()
 
 
 class Selection:
@@ -65,15 +75,30 @@ class Selection:
             )
         self.stacks[id(stack)] = stack
         rows = rows_of(stack, self.indices)
+        if isinstance(stack, Dealt):
+            return self._take_dealt(stack, rows)
         # With the same memory, a compiled step goes on being replayed.
         in_place = len(rows) == len(stack) and stack.is_contiguous() and not stack.is_inference()
         self._owners.setdefault(memory_id(stack), (stack.data, stack.data if in_place else rows))
-        grad, members = stack.grad if stack.is_leaf else None, list(range(len(rows)))
-        if grad is not None:
-            if (mask := absence.present(stack, grad := grad.to_dense())) is not None:
-                members = rows_of(mask, self.indices).nonzero().flatten().tolist()
-            grad = rows_of(grad, self.indices) if members else None
+        had = set(with_gradients(stack))
+        members = [place for place, index in enumerate(self.indices) if index in had]
+        grad = rows_of(stack.grad.to_dense(), self.indices) if members else None  # type: ignore[union-attr]
         self.edits.append(partial(_replace, stack, rows, in_place, grad, members))
+
+    def _take_dealt(self, stack: Dealt, rows: Any) -> None:
+        """A slot keeps its piece, with any hooks on that. One that has had no member gets a new piece."""
+        own = [block[row] for block, piece in blocks_of(stack) for row in with_gradients(piece)]
+        had, old = set().union(*stack.group.objects(own)), dict(zip(stack.slots, stack.pieces, strict=True))
+        grads: Any = None if had.isdisjoint(self.indices) else stack.grad if own else torch.zeros_like(stack.detach())
+        grads, pieces = None if grads is None else rows_from(grads, self.indices).pieces, []
+        for at, (slot, (block, values)) in enumerate(zip(rows.slots, blocks_of(rows), strict=True)):
+            pieces.append(piece := old.pop(slot) if slot in old else leaf_like(values[:0].clone(), stack.pieces[0]))
+            members = [place for place, row in enumerate(block) if self.indices[row] in had]
+            in_place = len(rows) == len(stack) and piece.is_contiguous() and not piece.is_inference()
+            self.edits.append(partial(_replace, piece, values, in_place, grads[at] if members else None, members))
+        self.edits += [partial(_replace, piece, piece.detach()[:0].clone(), False, None, []) for piece in old.values()]
+        if len(rows) != len(stack):
+            self.edits.append(lambda: stack.become(dealt_from(stack.group, even(len(rows), stack.group.size), pieces)))
 
     def _take_attributes(self, modules: list[nn.Module]) -> None:
         mapper = ObjectMap(self._select, self._known, thorough=True)
@@ -105,6 +130,8 @@ class Selection:
             self._take(stack, "attribute")
         if id(stack) in self.stacks:
             return stack
+        if isinstance(stack, Dealt):
+            return rows_of(stack, self.indices)
         old, new = self._owners.get(memory_id(stack), (None, stack))
         if old is not None and old.is_contiguous() and (old.dtype, old.stride(0)) == (stack.dtype, stack.stride(0)):
             offset = new.storage_offset() + stack.storage_offset() - old.storage_offset()

@@ -15,9 +15,11 @@ from torch.utils.hooks import RemovableHandle
 from abreast import _torch
 from abreast._explain.report import warn_once
 from abreast._members import inner_state, trunks
+from abreast._members.changes import Changes
 from abreast._members.inner_state import with_wrappers
 from abreast._members.objects import DeepMap, MemberMap, Merger, PerMember
 from abreast._ops.operands import ATOMS
+from abreast._split.parameters import Dealt, locate
 from abreast._stacked.tensor import Stacked, marks_of
 from abreast._state.modules import (
     MODULE_INTERNALS,
@@ -48,6 +50,8 @@ class Stacks(NamedTuple):
     shadows: dict[int | None, tuple[Shadows, weakref.ref[Any]]]
     #: For an Ensemble inside a member: a context in which `root` is as it was in the call.
     resumed: Callable[[], AbstractContextManager[None]] = nullcontext
+    #: For a block of the members of an ensemble with `devices`: where what it assigns is to go.
+    changes: Changes | None = None
 
 
 def _own_state(module: nn.Module) -> State:
@@ -225,11 +229,28 @@ def _merge_hooks(column: Sequence[State], merge: Merger) -> State:
     return merged
 
 
-def extract(root: nn.Module, shared: list[Any], index: int) -> nn.Module:
-    """An independent copy of member `index`."""
+def with_tensors(member: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A copy that has `replace(x)` for each parameter and buffer. It shares all that does not lead to one of those."""
+    old = with_wrappers(member)
+    tree = _blanks(old, lambda place, table, name: replace(getattr(old[place], table)[name]))
+    mapper = DeepMap(lambda x: x, _counterparts(old, tree, ()), thorough=True)
+    for mine, new in zip(old, tree, strict=True):
+        own = {x: getattr(mine, x) for x in ("_shared", "_copied", "_level")} if is_wrapper(mine) else _own_state(mine)
+        vars(new).update({key: mapper(value) for key, value in own.items()})
+    for module in tree:
+        _torch.rederive(module)
+    return tree[old.index(member)]
+
+
+def extract(root: nn.Module, shared: list[Any], index: int, *, alone: bool = False) -> nn.Module:
+    """An independent copy of member `index`. If this process makes it `alone`, another's member is on `meta`."""
 
     def row(stack: Tensor) -> Tensor:
-        return _like(stack.detach()[index].clone(), stack)
+        if (found := locate(stack, index)) is None and alone:
+            return _like(torch.empty(stack.shape[1:], dtype=stack.dtype, device="meta"), stack)
+        if isinstance(stack, Dealt) and not alone:
+            return _like(stack.group.row(stack, index), stack)
+        return _like(found[0].detach()[found[1]].clone(), stack)  # type: ignore[index]
 
     def pick(value: Any) -> Any:
         return row(value.stack) if type(value) is Stacked else _copy_leaf(value)

@@ -15,6 +15,7 @@ from abreast._explain.report import warn_once
 from abreast._members import subsets, trunks
 from abreast._members.objects import DeepMap, Merger, PerMember
 from abreast._members.stacking import Stacks
+from abreast._split.parameters import attributes_of
 from abreast._stacked.rows import made_from
 from abreast._stacked.shared import own_copies
 from abreast._stacked.tensor import Stacked, cannot_resize, has_marks, marks_of, stack_or_plain, wrap
@@ -45,7 +46,7 @@ class CallStates:
         earlier: StandIns | None,
     ) -> None:
         self._modules, self._known, self._indices, self._total = modules, known, indices, stacks.total
-        self._count = stacks.total if indices is None else len(indices)
+        self._count, self._changes = stacks.total if indices is None else len(indices), stacks.changes
         self._in_backward, self.earlier = earlier is not None, dict(earlier or {})
         self._copied = [(module, name, getattr(module, name, None)) for module, name in stacks.copied]
         self.stand_ins: StandIns = {id(None): (None, None), **self.earlier}
@@ -77,7 +78,7 @@ class CallStates:
             rows = stack if self._indices is None else subsets.take(stack, self._indices)
             self.stacks.append(rows)
             stacked = _torch.as_parameter(wrap(rows)) if isinstance(stack, nn.Parameter) else wrap(rows)
-            vars(stacked).update(vars(stack))
+            vars(stacked).update(attributes_of(stack))
             self.stand_ins[id(stack)] = stack, stacked
         return self.stand_ins[id(stack)][1]
 
@@ -119,13 +120,14 @@ class CallStates:
     def write_back(self, call: MembersTransform | None, assigned: bool, unwritten: Container[int] = ()) -> None:
         """Give the modules what is in the states now. With no `call`, all but `unwritten` may have been written."""
         pairs = list(zip(self._modules, self.states, strict=True))
+        is_subset = self._indices is not None and self._changes is None
         for module, state in pairs if assigned or self._indices is not None else ():
             check_layout(module, vars(module), state)
             shared = trunks.shared_names(module)
             for name, new in state["_parameters"].items():
                 if name not in shared and new is not self.stand_ins[id(module._parameters[name])][1]:
                     raise cannot_resize(f"replaces {type(module).__name__}.{name}")
-            for name in module._buffers.keys() & state["_buffers"].keys() if self._indices is not None else ():
+            for name in module._buffers.keys() & state["_buffers"].keys() if is_subset else ():
                 if name not in shared:
                     subsets.check_fits(name, module._buffers[name], state["_buffers"][name])
         if self._indices is not None:
@@ -133,20 +135,29 @@ class CallStates:
         back = None
         for (module, state), names in zip(pairs, self.names, strict=True):
             if state["_buffers"] or module._buffers:
-                self._write_buffers(module._buffers, state["_buffers"], trunks.shared_names(module))
+                self._write_buffers(module, state["_buffers"])
             if names or assigned:
                 if back is None:
-                    inverse = [(new, old) for old, new in self.stand_ins.values()]
+                    inverse = [(new, old) for old, new in self.stand_ins.values() if not self._is_rebound(old, new)]
                     back = DeepMap(partial(self._to_store, call), [*self._known, *inverse])
                 self._write_attributes(module, state, back)
 
-    def _write_rows(self, indices: Sequence[int], call: MembersTransform | None, unwritten: Container[int]) -> None:
+    def _is_rebound(self, original: Any, stand_in: Any) -> bool:
+        """Whether what stood for a whole piece of a dealt tensor now holds another, as after `resize_`."""
+        if self._changes is None or self._indices is None or type(stand_in) is not Stacked:
+            return False
+        piece, rows = subsets.within(stack_or_plain(original), self._indices)
+        return rows is None and stand_in.stack is not piece
+
+    def _write_rows(self, chosen: Sequence[int], call: MembersTransform | None, unwritten: Container[int]) -> None:
         """A subset works on copies of its rows."""
         for key, (original, stacked) in self.stand_ins.items():
             is_fixed = isinstance(original, nn.Parameter) and _torch.in_func_transform()
             if original is None or key in self.earlier or is_fixed or id(stacked.stack) in unwritten:
                 continue
-            stack = stack_or_plain(original)
+            stack, indices = subsets.within(stack_or_plain(original), chosen)
+            if indices is None:
+                continue
             if call is None:
                 # Comparing waits for the device, so it is only for a transform below, which may refuse a write.
                 if not (runs_below(MEMBERS) and subsets.has_rows(stack, indices, stacked.stack)):
@@ -162,7 +173,8 @@ class CallStates:
         made = call is not None and type(tensor) is not Stacked and call.shared.root(tensor) is not None
         return wrap(own_copies(tensor, self._count)) if made else tensor
 
-    def _write_buffers(self, own: dict[str, Any], buffers: dict[str, Any], shared: Container[str]) -> None:
+    def _write_buffers(self, module: nn.Module, buffers: dict[str, Any]) -> None:
+        own, shared = module._buffers, trunks.shared_names(module)
         for name in [name for name in {**own, **buffers} if name not in shared]:  # New buffers keep their order.
             old, new = own.get(name), buffers.get(name)
             if isinstance(new, PerMember):
@@ -170,10 +182,15 @@ class CallStates:
                     f"The members' buffers {name!r} have come to differ in shape or dtype, so they cannot be stacked. "
                     "Keep the value in a plain attribute."
                 )
-            if self._indices is not None and new is self.stand_ins.get(id(old), (None, Missing))[1]:
+            is_kept = self._indices is not None and new is self.stand_ins.get(id(old), (None, Missing))[1]
+            if is_kept and not self._is_rebound(old, new):
                 continue
             if new is not None:
                 new = (new.stack if type(new) is Stacked else own_copies(new, self._count)).contiguous()
+            if self._changes is not None and self._indices is not None:
+                value = wrap(new) if new is not None else buffers.get(name, Missing)
+                self._changes.add(module, True, name, self._indices, value)
+                continue
             if self._indices is not None:
                 new = subsets.replaced(name, old, self._indices, new)
             assign(own, name, new if name in buffers else Missing)
@@ -182,6 +199,12 @@ class CallStates:
         own = vars(module)
         for name in (own.keys() | state.keys()) - MODULE_INTERNALS:
             old, new = own.get(name, Missing), back(state.get(name, Missing))
+            if self._changes is not None and self._indices is not None:
+                if new is not old and self._changes.has_changed(old, new, self._indices):
+                    self._changes.add(module, False, name, self._indices, new)
+                    if trunks.MARK in own:
+                        trunks.warn_if_carried(module, name, old, new)
+                continue
             if self._indices is not None and new is not old:
                 full = {id(original) for original, _ in self.stand_ins.values()}
                 new = subsets.merged(old, new, self._indices, self._total, self._known, full)

@@ -15,6 +15,7 @@ from abreast._dispatch.shell import memory_id
 from abreast._dispatch.stack import thread
 from abreast._explain.report import warn_once
 from abreast._members.objects import MemberMap, Merger, PerMember
+from abreast._split.parameters import Dealt, blocks_of
 from abreast._stacked import absence
 from abreast._stacked.constants import is_capturing
 from abreast._stacked.few_rows import index_of
@@ -48,7 +49,18 @@ class _Take(torch.autograd.Function):
 _take_directly = _torch.direct_apply(_Take)
 
 
-def take(stack: Tensor, indices: Sequence[int]) -> Tensor:
+def within(stack: Tensor, indices: Sequence[int]) -> tuple[Tensor, Sequence[int] | None]:
+    """The plain stack that has these rows, and where they are in it. None if they are a whole piece of a dealt one."""
+    if not isinstance(stack, Dealt):
+        return stack, indices
+    rows, piece = next((rows, piece) for rows, piece in blocks_of(stack) if indices[0] in rows)
+    return piece, None if list(indices) == list(rows) else [index - rows.start for index in indices]
+
+
+def take(whole: Tensor, chosen: Sequence[int]) -> Tensor:
+    stack, indices = within(whole, chosen)
+    if indices is None:
+        return stack
     with recording():
         if stack.requires_grad and _torch.is_eager():
             is_plain = type(stack) is nn.Parameter and not thread.stack

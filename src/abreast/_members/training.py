@@ -20,6 +20,7 @@ from abreast._dispatch.stack import in_members
 from abreast._explain.report import warn_once
 from abreast._members import registry, whole_stacks
 from abreast._members.inner_state import inner_ensembles
+from abreast._split.parameters import Dealt, blocks_of
 from abreast._stacked.absence import anyone_absent, present
 from abreast._stacked.constants import is_capturing
 
@@ -35,6 +36,8 @@ _WARNED = "_abreast_warned"
 optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 #: The locks of the Ensembles inside members that have run a subset, or may have looped, with gradients on.
 may_leave_out: weakref.WeakSet[Any] = weakref.WeakSet()
+#: The modules of the ensembles that have `devices`.
+dealt_ensembles: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def watch(stacked: nn.Module, members: Sequence[nn.Module] = ()) -> None:
@@ -177,14 +180,21 @@ def _warn_of_absent_inner_members(optimizer: Optimizer) -> None:
         setattr(optimizer, _WARNED, True)
 
 
+def _masks_of(parameter: Tensor) -> list[Tensor | None]:
+    """Which members have a gradient, for each piece. Torch reads zeros for a piece that has none, if another has."""
+    pieces = [piece for rows, piece in blocks_of(parameter) if rows] if isinstance(parameter, Dealt) else [parameter]
+    masks = [present(piece, piece.grad) for piece in pieces if piece.grad is not None]
+    is_partial = 0 < len(masks) < len(pieces) and any(parameter is other for other in registry.stacked_parameters())
+    return [*masks, torch.zeros(1, dtype=torch.bool, device="cpu")] if is_partial else masks
+
+
 def _warn_of_absent_members(optimizer: Optimizer) -> None:
     if may_leave_out:
         _warn_of_absent_inner_members(optimizer)
-    if not anyone_absent() or getattr(optimizer, "_keeps_members_apart", False):
+    if not (anyone_absent() or dealt_ensembles) or getattr(optimizer, "_keeps_members_apart", False):
         return
     groups = [group for group in optimizer.param_groups if not _ignores_zeros(optimizer, group)]
-    masks = [present(p, p.grad) for group in groups for p in group["params"] if p.grad is not None]
-    found = [mask for mask in masks if mask is not None]
+    found = [mask for group in groups for p in group["params"] for mask in _masks_of(p) if mask is not None]
     # One wait for the device, however many parameters there are.
     if found and not is_capturing(found[0].device) and not torch.cat([m.to(found[0].device) for m in found]).all():
         warn_once(

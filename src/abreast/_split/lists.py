@@ -68,13 +68,12 @@ def _run_item(op: Op, index: int) -> Any:
 
 
 def _unscale(grads: list[Tensor], found: Tensor, factor: Tensor) -> None:
-    for grad in grads:
-        pieces = grad.pieces if isinstance(grad, Split) else [grad]
-        flags = [found.new_zeros(found.shape, device=piece.device) for piece in pieces]
-        for piece, flag in zip(pieces, flags, strict=True):
-            getattr(torch, _UNSCALE)([piece], flag, send(factor, piece.device))
-        total = grad.group.total(flags) if isinstance(grad, Split) else flags[0]
-        found.add_(send(total, found.device)).clamp_(max=1)
+    flags: dict[torch.device, Tensor] = {}
+    for piece in (piece for grad in grads for piece in (grad.pieces if isinstance(grad, Split) else [grad])):
+        flag = flags.setdefault(piece.device, torch.zeros_like(found, device=piece.device))
+        getattr(torch, _UNSCALE)([piece], flag, send(factor, piece.device))
+    group = next(grad.group for grad in grads if isinstance(grad, Split))
+    found.add_(send(group.total(list(flags.values())), found.device)).clamp_(max=1)
 
 
 @cache

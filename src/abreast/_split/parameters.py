@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cache
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Dealt(Split):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self.group.refuse_whole("be pickled")
-        return _like(self.full_tensor(CPU).detach(), self).__reduce_ex__(protocol)
+        return leaf_like(self.full_tensor(CPU).detach(), self).__reduce_ex__(protocol)
 
     # How torch.distributed.checkpoint asks a tensor for its parts.
 
@@ -54,6 +55,30 @@ class Dealt(Split):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return next(piece for rows, piece in blocks_of(self) if rows and rows.start == index.offset[0])
+
+
+class Visit:
+    """Context manager around this process's share of some work. Where there is only one, it has nothing to do."""
+
+    #: By the id of a tensor that all slots use: what this process must use for it, so that it gets its whole gradient.
+    entered: Mapping[int, Tensor] = MappingProxyType({})
+
+    def __enter__(self) -> Visit:
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool | None:
+        return None
+
+    def exchanged(self, outcomes: list[Any], changes: list[Any], known: list[Any], root: nn.Module) -> tuple[Any, Any]:
+        """Afterwards: both lists, with the items of all processes. Of the others' `changes`, tensors are on `meta`.
+
+        Every process has its own of each of the objects `known`. `root` has the weights that the work may use.
+        """
+        return outcomes, changes
+
+    def leaving(self, result: Tensor) -> Tensor:
+        """What the caller gets for a tensor that was put together from all outcomes."""
+        return result
 
 
 class Dealer(Group, Closed):
@@ -81,6 +106,13 @@ class Dealer(Group, Closed):
     def objects(self, value: Any) -> list[Any]:
         """The `value` of every process."""
         return [value]
+
+    def align(self, tensor: Tensor) -> None:
+        """Give a tensor that every process has the values that it has in the first."""
+
+    def visit(self, tensors: Sequence[Tensor], generator: Any) -> Visit:
+        """For work that each slot does by itself. All use `tensors`, and draw from `generator` if that is not None."""
+        return Visit()
 
     def row(self, x: Dealt, index: int) -> Tensor:
         """A copy of `x[index]`, on the device that has it."""
@@ -130,11 +162,11 @@ def attributes_of(x: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(x).items() if not isinstance(x, Split) or name not in Split.fields}
 
 
-def _like(values: Tensor, like: Tensor) -> Tensor:
+def leaf_like(values: Tensor, like: Tensor) -> Tensor:
     """`values`, which has no graph, as a parameter or a leaf if `like` is one, and with its attributes."""
     is_parameter, tracks = isinstance(like, nn.Parameter), like.requires_grad and like.is_leaf
     if isinstance(values, Split):
-        values = values.with_parts([_like(piece, _blank(like)) for piece in values.pieces])
+        values = values.with_parts([leaf_like(piece, _blank(like)) for piece in values.pieces])
     elif is_parameter:
         values = nn.Parameter(values, tracks)
     else:
@@ -154,7 +186,7 @@ def dealt_from(dealer: Dealer, partition: Partition, pieces: Sequence[Tensor], l
     gates.install()
     lists.install(Dealt, laid_out_like)
     x = from_pieces(dealer, 0, partition, pieces)
-    return x if like is None else _like(x, like)
+    return x if like is None else leaf_like(x, like)
 
 
 def deal(x: Tensor, dealer: Dealer, partition: Partition | None = None) -> Dealt:
@@ -183,12 +215,13 @@ def whole(x: Dealt, device: torch.device) -> Tensor:
     """The inverse of `deal`."""
     x.group.refuse_whole(f"move to {device}")
     with torch.inference_mode(False):
-        return _like(x.full_tensor(device).detach(), x)
+        return leaf_like(x.full_tensor(device).detach(), x)
 
 
 def turn_into(parameter: Tensor, other: Tensor) -> None:
     """Have the object `parameter`, which optimizers may hold, be `other` from now on. Its gradient moves with it."""
-    grad = None if parameter.grad is None or parameter.is_meta else laid_out_like(parameter.grad, other)
+    grad = None if parameter.is_meta or not parameter.is_leaf else parameter.grad
+    grad = None if grad is None else send(laid_out_like(grad, other), other.device)
     _torch.swap_contents(parameter, other)
     parameter.__class__, other.__class__ = other.__class__, parameter.__class__
     parameter.__dict__, other.__dict__ = other.__dict__, parameter.__dict__

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
 import torch
@@ -45,6 +45,8 @@ class _Record(Closed):
         self.grad: weakref.ref[Tensor] | None = None
         #: The gradient that is on its way from some members, and those members.
         self.coming: tuple[Tensor, set[int]] | None = None
+        #: A backward pass, and the members whose results it has started from, where it may have left some out.
+        self.expected: tuple[int, set[int]] | None = None
         self.memory, self._added = few_rows.Memory(), list[int]()
         self._parameter, self._known, self._stays_sealed = weakref.ref(parameter), False, False
         weakref.finalize(parameter, _records.pop, id(parameter), None).atexit = False
@@ -54,6 +56,11 @@ class _Record(Closed):
 
     def describes(self, grad: Tensor | None) -> bool:
         return self.grad is not None and self.grad() is grad
+
+    def expect(self, members: Iterable[int]) -> None:
+        if self.expected is None or self.expected[0] != _torch.backward_task():
+            self.expected = _torch.backward_task(), set()
+        self.expected[1].update(members)
 
     def known_in(self, grad: Tensor | None) -> set[int]:
         """The members that have a gradient in `grad`, which is the parameter's, whatever their rows hold."""
@@ -67,6 +74,8 @@ class _Record(Closed):
         # Autograd cannot add to a tensor that `coming` holds, so a sum with any other gradient is a new tensor.
         is_ours = coming is not None and coming[0] is grad
         members = coming[1] if coming is not None and is_ours else set(range(grad.shape[0]))
+        if not is_ours and self.expected is not None and self.expected[0] == _torch.backward_task():
+            members = self.expected[1]
         self._stays_sealed = is_ours and grad.is_sparse and self.memory.holds(parameter.grad)
         if len(members) == grad.shape[0]:
             self.memory.release()
@@ -169,6 +178,17 @@ def counts_members(stack: Tensor) -> bool:
     return isinstance(getattr(stack.grad_fn, "members", None), set)
 
 
+def counter_of(stack: Tensor) -> Callable[[Iterable[int]], None] | None:
+    """What to tell, in backward, which members the gradient of `stack` is of."""
+    if counts_members(stack):
+        return functools.partial(_count, stack.grad_fn)
+    return _record_of(stack).expect if isinstance(stack, torch.nn.Parameter) and stack.requires_grad else None
+
+
+def _count(node: Any, members: Iterable[int]) -> None:
+    node.members.update(members)
+
+
 def reached(stack: Any, members: Iterable[int]) -> None:
     """In a Function's backward: say that the gradient which it gives `stack` is of these members."""
     if stack is not None and counts_members(stack):
@@ -187,6 +207,13 @@ def set_present(parameter: Tensor, members: Iterable[int]) -> None:
     if parameter.grad is not None and parameter.requires_grad and (id(parameter) in _records or members):
         record = _record_of(parameter)
         record.members, record.certain, record.grad = members, members, weakref.ref(parameter.grad)
+
+
+def give_empty_gradient(parameter: Tensor) -> None:
+    """Give `parameter` a `.grad` in which no member has a gradient."""
+    parameter.grad = torch.full_like(parameter, ABSENT)
+    _record_of(parameter)
+    set_present(parameter, ())
 
 
 def forget(parameter: Tensor) -> None:
@@ -222,7 +249,7 @@ def present(parameter: Tensor, grad: Tensor) -> Tensor | None:
     if record is None or not grad.numel() or len(members := record.known_in(parameter.grad)) >= len(grad):
         return None
     rows = grad.reshape(len(grad), -1)
-    if record.describes(parameter.grad) and not _among_ranks():
+    if record.describes(parameter.grad) and (record.expected is not None or not _among_ranks()):
         filled = rows.any(1)  # The user's own code may have given it one since.
     else:  # As an integer, negative zero is the least there is.
         bits = rows.view(_INTEGERS[grad.element_size()])

@@ -129,7 +129,8 @@ def has_marks(tensor: Tensor) -> bool:
 
 def marks_of(tensor: Tensor) -> dict[str, Any]:
     """The attributes that a user has put on a tensor, such as `weight.no_decay`."""
-    return {name: value for name, value in vars(tensor).items() if name not in OWN_ATTRIBUTES}
+    own = OWN_ATTRIBUTES | tensor.fields if isinstance(tensor, Shell) else OWN_ATTRIBUTES
+    return {name: value for name, value in vars(tensor).items() if name not in own}
 
 
 def wrap_all(result: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
@@ -13,13 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._devices import Device
 from abreast._dispatch import gates
 from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.stack import MEMBERS, current_transform, suspended
 from abreast._distributed.fsdp import refuse_member_copy
+from abreast._distributed.members import dealer_for
 from abreast._explain.report import warn_once
 from abreast._members import attributes, checks, export, inner_call, loading, stacking, training, trunks
 from abreast._members.attempts import Finder
+from abreast._members.dealt.building import Staging
+from abreast._members.dealt.call import DealtCall, RunBlock, as_it_is
+from abreast._members.dealt.dealing import Dealing
 from abreast._members.inner_state import INNER
 from abreast._members.layout import Layouts
 from abreast._members.members import CallLock, Members
@@ -63,6 +68,8 @@ class Ensemble(MemberEdits):
         shared: The names of modules, parameters or buffers that are the same in all members, or "frozen" for all that
             does not train. The ensemble has one copy of them, with no member axis, and behaves as the loop over members
             that hold that very copy does. What depends only on them and on shared arguments is computed once.
+        devices: Deal the members over these, in blocks whose sizes differ by at most one. Under torchrun each rank
+            takes one, and holds one block. `members` may then be an iterator, or on `meta`. Results go to the first.
     """
 
     _reserved = ("member", "load_member", "subset")
@@ -73,23 +80,35 @@ class Ensemble(MemberEdits):
     _fuse: bool
     _lock: CallLock
     _copied: Sequence[tuple[nn.Module, str]] = ()
+    _dealing: Dealing | None = None
 
     def __init__(
-        self, members: Iterable[nn.Module], *, fuse: bool = True, shared: Iterable[str] | str | None = None
+        self,
+        members: Iterable[nn.Module],
+        *,
+        fuse: bool = True,
+        shared: Iterable[str] | str | None = None,
+        devices: Iterable[Device] | None = None,
     ) -> None:
         if isinstance(members, (nn.Sequential, nn.ModuleDict, Mapping)) or not isinstance(members, Iterable):
             raise TypeError(
                 f"An Ensemble takes a list of modules, but got a {type(members).__name__}. "
                 "Write Ensemble([make_model() for _ in range(n)])."
             )
-        members = [unwrap(member) for member in members]
+        shared = list(shared) if isinstance(shared, Iterator) else shared
+        staging = None if devices is None else Staging(dealer_for(devices), members, shared)
+        if staging is None:
+            members = originals = [unwrap(member) for member in members]
+        else:
+            originals = list(map(unwrap, members)) if isinstance(members, Sized) else []
+            with torch.inference_mode(False):
+                for member in members:
+                    staging.add(unwrap(member))
+            members = staging.members
         if not members:
             raise ValueError("An Ensemble needs at least one member, but the list is empty.")
         for index, member in enumerate(members):
-            if not isinstance(member, nn.Module):
-                raise TypeError(
-                    f"Member {index} is {member!r}, but must be an nn.Module. Pass instances of your model."
-                )
+            checks.check_is_module(member, index)
         trunk = None if shared is None else trunks.Trunk(members, shared)
         checks.check(members, trunk.names if trunk else ())
         if trunk:
@@ -100,8 +119,10 @@ class Ensemble(MemberEdits):
         super().__init__(stacked)
         self._own(_total=len(members), _indices=None, _shared=objects, _fuse=fuse, _lock=CallLock())
         self._own(_copied=stacking.copied_tensors(members, stacked))
-        self._lock.originals.update((id(p), p) for member in members for p in member.parameters() if p.requires_grad)
-        training.watch(stacked, members)
+        if staging is not None:
+            self._own(_dealing=staging.finish(self._members().stacks))
+        self._lock.originals.update((id(p), p) for member in originals for p in member.parameters() if p.requires_grad)
+        training.watch(stacked, originals)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -140,11 +161,24 @@ class Ensemble(MemberEdits):
         with self._lock.held, without_overlays(self._wrapped):
             if self._level == INNER:
                 result = inner_call.call(self, find, args, kwargs, _ADVICE)
+            elif self._is_dealt():
+                block = functools.partial(run, fuse=self._fuse, advice=_ADVICE, finish=as_it_is)
+                name = ".".join((*path, "forward" if method == "__call__" else method))
+                result = self._dealt_call(name, block, find, args, kwargs)
             else:
                 result = self._run(find, args, kwargs)
         if method == "__call__" and not path and self._lock.originals and torch.is_grad_enabled():
             self._lock.originals.clear()  # Looking for them costs time, and one call has shown what there is to find.
         return result if type(result) is Tensor else self._finished(result, method)
+
+    def _is_dealt(self) -> bool:
+        return self._dealing is not None and self._dealing.moved_to is None
+
+    def _dealt_call(self, name: str, block: RunBlock, find: Finder, args: Any, kwargs: Any) -> Any:
+        assert self._dealing is not None
+        if _torch.is_exporting() or _torch.is_jit_tracing():
+            raise RuntimeError("An Ensemble that is dealt over devices cannot be exported. Call to('cpu') on it first.")
+        return DealtCall(self._dealing, self._members(), name).run(block, find, args, kwargs)
 
     def _run(self, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _torch.is_exporting():
@@ -205,7 +239,9 @@ class Ensemble(MemberEdits):
         """An independent copy of one member, of its own class."""
         refuse_member_copy(self._wrapped)
         with self._held("copies a member") as members, suspended(), torch.inference_mode(False):
-            return stacking.extract(self._wrapped, members.stacks.shared, self._row(index))
+            self._agree("copies a member", row := self._row(index))
+            member = stacking.extract(self._wrapped, members.stacks.shared, row)
+            return member if self._dealing is None else self._dealing.with_its_trunk(member, row, self._total)
 
     def subset(self, indices: Iterable[int] | slice | Tensor) -> Ensemble:
         """A live view that computes only these members, in this order. Gradients and writes reach this ensemble.
@@ -245,8 +281,9 @@ class Ensemble(MemberEdits):
         return view
 
     def extra_repr(self) -> str:
+        devices = f", devices={list(map(str, self._dealing.dealer.devices))}" if self._dealing else ""
         chosen = "" if self._indices is None else f" {list(self._indices)} of"
-        return f"members:{chosen} {self._total}" + ("" if self._fuse else ", fuse=False")
+        return f"members:{chosen} {self._total}" + ("" if self._fuse else ", fuse=False") + devices
 
     # Attributes
 
@@ -254,12 +291,18 @@ class Ensemble(MemberEdits):
     def _apply_to(self, path: Path, fn: Callable[[nn.Module], None]) -> None:
         def find(binding: Binding) -> Callable[[], None]:
             def visit() -> None:
-                with layouts.turn(root := binding.inward(self._wrapped)):
+                root = binding.inward(self._wrapped)
+                with nullcontext() if self._is_dealt() else layouts.turn(root):
                     descend(root, path).apply(binding.inward(fn))
 
             return visit
 
+        def visit_block(members: Members, *_: Any) -> None:
+            looped(members, find, (), {}, Slices(members.count, leaves=True))
+
         with self._held("runs apply") as members:
+            if self._is_dealt():
+                return self._dealt_call("apply", visit_block, find, (), {})
             layouts = Layouts(members.stacks, len(self))
             try:
                 looped(members, find, (), {}, Slices(len(self), leaves=True))
@@ -292,7 +335,15 @@ class Ensemble(MemberEdits):
             return stack if (converted := fn(flat)) is flat else converted.view(stack.shape)
 
         self._lock.last = None  # It would keep the old buffers alive.
-        return super()._apply(fn if getattr(fn, "only_moves", False) else convert, recurse)
+        if self._dealing is None:
+            return super()._apply(fn if getattr(fn, "only_moves", False) else convert, recurse)
+        if getattr(fn, "only_moves", False):
+            raise TypeError(
+                "The Ensemble has devices of its own, and cannot be spread twice. Leave out its devices=, or the "
+                "wrapper around it."
+            )
+        self._dealing.convert(self._members().stacks, convert, functools.partial(super()._apply, recurse=recurse))
+        return self
 
     def _exported(self) -> AbstractContextManager[None]:
         """The context in which the modules have the attributes that a running export has given them."""
@@ -329,6 +380,12 @@ class Ensemble(MemberEdits):
         with self._exported(), self._held(f"is given the attribute {name!r}") if is_boxed else nullcontext():
             own = module if is_boxed else _innermost(module)
             super()._write(path, own, name, attributes.to_store(own, name, unwrap(value), self._total, self._shared))
+        if type(value) not in ATOMS:
+            self._deal_again()
+
+    def _deal_again(self) -> None:
+        if self._dealing is not None and self._is_dealt():
+            self._dealing.place(self._members().stacks)
 
     # Copies and checkpoints
 
@@ -340,12 +397,21 @@ class Ensemble(MemberEdits):
         new = memo[id(self)] = object.__new__(type(self))
         new._own(**copy.deepcopy(self.__getstate__(), memo))
         stacking.rebind_closures(self._wrapped, new._wrapped, new._shared)
+        new._deal_again()
         training.watch(new._wrapped)
         return new
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if self._dealing is not None and self._is_dealt():
+            self._dealing.restore(self._members().stacks)
         training.watch(self._wrapped)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """As `nn.Module.load_state_dict`. It also takes the keys of a ModuleList of the members."""
+        result = super().load_state_dict(state_dict, *args, **kwargs)
+        self._deal_again()  # With assign=True it has the checkpoint's own tensors.
+        return result
 
     def _rename_keys(self, state: dict[str, Any], prefix: str) -> None:
         """Also stack the `0.`, `1.` keys of a ModuleList."""
@@ -355,3 +421,5 @@ class Ensemble(MemberEdits):
         if loading.stack_numbered_keys(self._wrapped, self._total, state, prefix):
             rename_versions(state, f"{prefix}0.", prefix)
         trunks.drop_member_axis(self._wrapped, self._total, state, prefix)
+        if self._dealing is not None:
+            self._dealing.before_loading(self._members().stacks, state, prefix)

@@ -44,6 +44,11 @@ class MemberEdits(Wrapper):
     def _is_own(self, name: str) -> bool:
         return super()._is_own(name) and (name != "select_members" or "_wrapped" not in vars(self))
 
+    def _agree(self, what: str, values: Any) -> None:
+        """Where the members are dealt over ranks, raise unless all of those do `what` with these `values`."""
+        if self._dealing is not None:
+            self._dealing.dealer.agree(what, values)
+
     @contextmanager
     def _editing(self, method: str) -> Iterator[None]:
         """A DataParallel or a ModelParallel around the ensemble must not take the edits for the model's work."""
@@ -95,6 +100,7 @@ class MemberEdits(Wrapper):
                 raise RuntimeError("select_members on a subset would change all members. Call it on the ensemble.")
             if not (chosen := member_indices(indices, self._total, "select_members", "ensemble")):
                 raise ValueError(f"An Ensemble needs at least one member, but {indices!r} selects none.")
+            self._agree("selects members", chosen)
             selection = Selection(self._wrapped, self._total, self._shared, chosen)
             optimizers, schedulers = _edits.sort_out([optimizer, *more], selection.stacks, "select_members")
             edits = [x for each in optimizers for x in _edits.selected(each, schedulers, selection.stacks, chosen)]

@@ -80,6 +80,9 @@ class Adam(MemberOptimizer):
         numbers: Group = {name: parse(name, group[name]) for name in ("lr", "eps", "weight_decay")}
         return {**numbers, "betas": _parse_betas(group["betas"])}
 
+    def _buffers_of(self, groups: list[Group]) -> tuple[str, ...]:
+        return self._buffers[: 2 + groups[0]["amsgrad"]]
+
     def _update(self, work: list[Update], flags: Group, value: Callable[..., Operand]) -> None:
         lr, eps, decay, betas = map(value, self._numbers)
         names = list(self._buffers[: 2 + flags["amsgrad"]])  # torch.compile in 2.13 fails on the tuple.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -16,10 +17,12 @@ from abreast._devices import send
 from abreast._distributed.fsdp import for_member_optimizer
 from abreast._members import training
 from abreast._members.axes import shared_among
+from abreast._split.parameters import Dealt
 from abreast._stacked.absence import anyone_absent, sealed
 from abreast._stacked.constants import constant
 from abreast._stacked.few_rows import Memory, Rows
 from abreast.optim import _groups, _schedulers
+from abreast.optim._dealt import Block, blocks_in, fill_state, has_dealt, note_even
 from abreast.optim._population import Population, mask_of, warn_of_plain_groups
 from abreast.optim._rows import Update as Update
 from abreast.optim._rows import only_rows, with_gradient
@@ -48,6 +51,10 @@ class MemberOptimizer(Population):
         """Step parameters of one device and dtype. `value(name)` gives a hyperparameter, or a pair for betas."""
         raise NotImplementedError
 
+    def _buffers_of(self, groups: list[Group]) -> tuple[str, ...]:
+        """Those of `_buffers` that a step with these members' groups uses."""
+        raise NotImplementedError
+
     def _update_in_place(self, work: list[Update], groups: list[Group], rows: Rows) -> bool:
         """Step only the members `rows`, with no copy of them. Returns False, with nothing done, if there is no way."""
         return False
@@ -58,11 +65,14 @@ class MemberOptimizer(Population):
         super().__setstate__(state)
         for group, flag in itertools.product(self.param_groups, self._flags):  # An older torch saved fewer.
             group.setdefault(flag, self.defaults[flag])
+        for state in self.state.values():
+            if isinstance(counts := state.get("step"), Dealt):
+                note_even(counts)
         training.optimizers.add(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch. State that does not fit the parameters is refused, and the optimizer stays as it was."""
-        before, saved = self.param_groups, state_dict.get("param_groups", self.param_groups)
+        before, saved = self.param_groups, list(state_dict.get("param_groups", self.param_groups))
         groups, sources = _groups.split_like(before, saved)
         expanded, origins = _groups.split_like(saved, before)
         schedulers = _schedulers.schedulers_of(self) if len(groups) > len(before) or len(expanded) > len(saved) else []
@@ -137,21 +147,51 @@ class MemberOptimizer(Population):
         """Step each member that has a gradient and is not frozen."""
         loss = None if closure is None else torch.enable_grad()(closure)()
         check_step(self.param_groups, self.state, self._buffers, self._needs_one_dtype)
-        with torch.no_grad(), for_member_optimizer(self._parameters()):
+        with torch.no_grad(), for_member_optimizer(self._parameters()), self._blocks() as blocks:
             finite = self._unscale() if hasattr(self, "found_inf") else (None, None)
-            for groups in member_groups(self.param_groups):
-                self._step_groups(groups, *finite)
+            for block in blocks:
+                self._step_block(block, *finite)
         return loss
 
-    def _step_groups(self, groups: list[Group], finite: Tensor | None, shared_finite: Tensor | None) -> None:
-        first = groups[0]
+    def _blocks(self) -> AbstractContextManager[list[Block]]:
+        sets = list(member_groups(self.param_groups))
+        if not any(has_dealt(groups[0]) for groups in sets):
+            return nullcontext([Block(groups[0], groups, self.state, None) for groups in sets])
+        return self._dealt_blocks(sets)
+
+    @contextmanager
+    def _dealt_blocks(self, sets: list[list[Group]]) -> Iterator[list[Block]]:
+        self._fill_states()
+        with ExitStack() as stack:
+            found = [block for groups in sets for block in stack.enter_context(blocks_in(groups, self.state))]
+            for first, groups, states, rows in found:
+                if rows is not None:
+                    check_step([first, *groups[1:]], states, self._buffers, self._needs_one_dtype)
+            yield found
+
+    def _fill_states(self) -> None:
+        for groups in member_groups(self.param_groups):
+            for parameter in groups[0]["params"] if has_dealt(groups[0]) else ():
+                if isinstance(parameter, Dealt) and (parameter in self.state or _trains(parameter)):
+                    fill_state(parameter, self.state[parameter], self._buffers_of(groups))
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch. With `devices` the groups are a tuple, which torch.distributed.checkpoint loads whole."""
+        self._fill_states()
+        saved = super().state_dict()
+        is_dealt = any(map(has_dealt, self.param_groups))
+        return {**saved, "param_groups": tuple(saved["param_groups"])} if is_dealt else saved
+
+    def _step_block(self, block: Block, finite: Tensor | None, shared_finite: Tensor | None) -> None:
+        first, groups, states, own = block
+        finite = finite if finite is None or own is None else finite[own.start : own.stop]
         shared, frozen = set(first.get("shared", ())), set(first.get("frozen", ()))
         needs_mask = finite is not None or frozen or anyone_absent()
         batches: dict[tuple[torch.device, torch.dtype, Rows | None], list[Update]] = {}
         for place, parameter in enumerate(first["params"]):
             if (grad := parameter.grad) is None:
                 continue
-            state, grad = self.state[parameter], grad.to_dense() if grad.is_sparse else grad
+            state, grad = states[parameter], grad.to_dense() if grad.is_sparse else grad
             data, rows, active, memory = parameter, None, None, None
             if grad.is_complex():
                 data, grad = torch.view_as_real(parameter), torch.view_as_real(grad.resolve_conj())
@@ -190,6 +230,10 @@ class MemberOptimizer(Population):
             return as_operand(values, device)
         alike = values.count(values[0]) == len(values)
         return tuple(as_operand(betas, device) for betas in zip(*(values[:1] if alike else values), strict=True))
+
+
+def _trains(parameter: Dealt) -> bool:
+    return parameter.requires_grad or any(piece.grad is not None for piece in parameter.pieces)
 
 
 def _memory_of(parameter: Tensor, frozen: set[int]) -> Memory | None:

@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 
 from abreast._members import training
 from abreast._members.selection import Edit, rows_of
+from abreast._split.parameters import Dealt, locate
 from abreast.optim import _groups, _schedulers
 from abreast.optim._base import MemberOptimizer
+from abreast.optim._dealt import fill_state, note_even
 from abreast.optim._left_behind import check_not_left_behind, leave_behind
 from abreast.optim._per_member import PerMember
 from abreast.optim._plateau import ReduceLROnPlateau
@@ -78,6 +80,8 @@ def selected(optimizer: Optimizer, given: list[Any], stacks: Stacks, indices: Se
         edits, sources = optimizer._selected(indices)
     else:
         edits, sources = _selected_groups(optimizer, stacks, indices)
+        for dealer in {x.group for x in stacks.values() if isinstance(x, Dealt)}:
+            dealer.agree("moves an optimizer's state", [list(state) for *_, state in _states(optimizer, stacks)])
         for _, parameter, state in _states(optimizer, stacks):
             for name, value in state.items():
                 if _has_rows(optimizer, parameter, name, value):
@@ -99,7 +103,13 @@ def selected(optimizer: Optimizer, given: list[Any], stacks: Stacks, indices: Se
 
 
 def _set_rows(state: dict[str, Any], name: str, rows: Tensor) -> None:
-    if name == "step" and rows.ndim == 1 and bool((rows == rows[0]).all()):  # The fused kernels take one count.
+    if name == "step" and isinstance(rows, Dealt):
+        note_even(rows)
+        if vars(rows)["even"] == vars(state[name]).get("even") and rows.shape == state[name].shape:
+            state[name].copy_(rows)
+        else:
+            state[name] = rows
+    elif name == "step" and rows.ndim == 1 and bool((rows == rows[0]).all()):  # The fused kernels take one count.
         state[name] = rows[0].clone()
     elif state[name].shape == rows.shape and state[name].is_contiguous() and not state[name].is_inference():
         state[name].copy_(rows)
@@ -176,7 +186,7 @@ def restarted(optimizer: Optimizer, stacks: Stacks, row: int) -> list[Edit]:
         starts = {} if isinstance(optimizer, MemberOptimizer) else _starts(optimizer, group)
         for name, value in state.items():
             if name != "step" and _has_rows(optimizer, parameter, name, value):
-                edits.append(partial(value[row].fill_, starts.get(name, 0)))
+                edits.append(partial(_fill_row, value, row, starts.get(name, 0)))
         if isinstance(optimizer, MemberOptimizer):
             edits.append(partial(_restart_count, state, parameter, row))
     return edits  # type: ignore[return-value]
@@ -193,4 +203,15 @@ def _starts(optimizer: Optimizer, group: Group) -> dict[str, Any]:
 
 
 def _restart_count(state: dict[str, Any], parameter: Tensor, row: int) -> None:
-    counts_of(state, state.get("step", 1), parameter)[row] = 0
+    if not isinstance(parameter, Dealt):
+        counts_of(state, state.get("step", 1), parameter)[row] = 0
+        return
+    fill_state(parameter, state, ())
+    if "step" in state:
+        _fill_row(state["step"], row, 0)
+        state["step"] = state["step"].with_parts(state["step"].pieces)  # Its blocks are no longer known to be even.
+
+
+def _fill_row(stack: Tensor, member: int, value: float) -> None:
+    if (found := locate(stack, member)) is not None:
+        found[0][found[1]].fill_(value)

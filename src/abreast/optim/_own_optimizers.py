@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast._members.inner_state import with_wrappers
+from abreast._split.parameters import locate
 from abreast._state.modules import is_wrapper
 
 Make = Callable[[Any, int], Optimizer | Sequence[Optimizer]]
@@ -24,6 +25,12 @@ def _refuse_unless_due(optimizer: Optimizer, *_: Any) -> None:
             f"A member's own {type(optimizer).__name__} has gradients only while its PerMember steps it. Call step and "
             "zero_grad on the PerMember."
         )
+
+
+def row_of(stack: Tensor, member: int) -> Tensor:
+    """One member's values, in the stack's own memory. Those of another rank's member are on `meta`."""
+    found = locate(stack, member)
+    return torch.empty(stack.shape[1:], dtype=stack.dtype, device="meta") if found is None else found[0].data[found[1]]
 
 
 class OwnOptimizers:
@@ -87,10 +94,11 @@ class OwnOptimizers:
 
     def bind(self, stacks: Mapping[str, Tensor], row: int) -> None:
         for name, tensor in self._tensors.items():
+            values = row_of(stacks[name], row)
             try:
-                tensor.data = stacks[name].data[row]
+                tensor.data = values
             except RuntimeError:  # Torch refuses that between most kinds of device.
-                torch.utils.swap_tensors(tensor, nn.Parameter(stacks[name].data[row], tensor.requires_grad))
+                torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad))
 
     def shapes(self) -> list[list[int]]:
         return [list(parameter.shape) for _, parameter in self.parameters()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NoReturn
@@ -13,15 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from abreast._dispatch.stack import MEMBERS
+from abreast._devices import CPU
+from abreast._dispatch.gather import gather
+from abreast._dispatch.stack import MEMBERS, suspended
 from abreast._distributed.fsdp import refuse_member_copy
-from abreast._members import training
+from abreast._members import stacking, training
 from abreast._members.selection import Edit
 from abreast._members.trunks import shared_tensors
+from abreast._split.parameters import blocks_of, locate
+from abreast._split.partition import even
 from abreast._state.modules import is_wrapper
 from abreast.optim._closures import NoLoss, step_together
+from abreast.optim._dealt import pieces_of
 from abreast.optim._left_behind import catch_up
-from abreast.optim._own_optimizers import GroupView, Make, OwnOptimizers
+from abreast.optim._own_optimizers import GroupView, Make, OwnOptimizers, row_of
 from abreast.optim._population import Population
 from abreast.optim._rows import drop_gradient, with_gradient
 from abreast.optim._state import Group
@@ -79,7 +84,8 @@ class PerMember(Population):
         return [own.made for own in self._own]
 
     def _made(self, row: int, origin: int) -> OwnOptimizers:
-        member = self._ensemble.member(row)
+        with suspended(), torch.inference_mode(False):
+            member = stacking.extract(self._ensemble._wrapped, self._ensemble._shared, row, alone=True)
         for name, tensor in (*member.named_parameters(), *member.named_buffers()):
             if name in self._shared and tensor is not self._shared[name]:  # N copies of a trunk would fill the device.
                 tensor.data = self._shared[name].data
@@ -98,7 +104,8 @@ class PerMember(Population):
 
     def _bind(self) -> None:
         """`to` and `select_members` give the stacks other memory."""
-        now = [(stack.data_ptr(), stack.dtype, stack.device, stack.shape) for stack in self._by_name.values()]
+        now: list[Any] = [(x.data_ptr(), x.dtype, x.device, x.shape) for x in pieces_of(list(self._by_name.values()))]
+        now.append(len(self._own))
         if now != self._bound:
             for row, own in enumerate(self._own):
                 own.bind(self._by_name, row)
@@ -130,9 +137,10 @@ class PerMember(Population):
 
         For LBFGS, `closure` computes all members' gradients and returns their losses [N]. One call of it serves all.
         """
-        members = [member for member in range(len(self._spans())) if member not in self._stopped]
+        everyone = [member for member in range(len(self._spans())) if member not in self._stopped]
+        members = list(filter(self._is_here, everyone))
         try:
-            if closure is not None and not all(_calls_once(x) for i in members for x in self._own[i].optimizers):
+            if closure is not None and not all(_calls_once(x) for i in everyone for x in self._own[i].optimizers):
                 return self._step_together(closure, members)
             loss = None if closure is None else torch.enable_grad()(closure)()
             if hasattr(self, "found_inf") and (finite := torch.no_grad()(self._unscale)()[0]) is not None:
@@ -142,7 +150,15 @@ class PerMember(Population):
                 self._step_member(member)
             return loss
         finally:
-            torch.autograd.graph.increment_version(self._parameters())
+            torch.autograd.graph.increment_version(pieces_of(self._parameters()))
+
+    def _is_here(self, member: int) -> bool:
+        """Whether the member is this process's, and not another rank's."""
+        return all(locate(stack, member) is not None for stack in islice(self._by_name.values(), 1))
+
+    def _from_all(self, value: Any) -> list[Any]:
+        """The `value` of each process that has members."""
+        return [value] if (dealing := self._ensemble._dealing) is None else dealing.dealer.objects(value)
 
     def _step_member(self, member: int, *closure: Callable[[], Any]) -> None:
         own = self._own[member]
@@ -158,7 +174,7 @@ class PerMember(Population):
         for name, parameter in self._own[member].parameters():
             if (stack := self._by_name.get(name)) is None:
                 continue
-            if parameter.data_ptr() != (row := stack.data[member]).data_ptr():
+            if parameter.data_ptr() != (row := row_of(stack, member)).data_ptr():
                 parameter.data = row.copy_(parameter.data)
             if gradients and parameter.grad is None:
                 drop_gradient(stack, member)
@@ -166,25 +182,29 @@ class PerMember(Population):
     def _hand_out_gradients(self, members: list[int]) -> list[int]:
         """Give these members' parameters their rows of the gradients. Returns the members that have any."""
         self._bind()
-        having: dict[str, tuple[Tensor, Collection[int]]] = {}
-        for name, stack in self._by_name.items():
-            if stack.is_leaf and (grad := stack.grad) is not None:
-                found = with_gradient(stack, grad)
+        having: dict[str, dict[int, tuple[Tensor, int]]] = {name: {} for name in self._by_name}
+        for name, rows, piece in ((name, *block) for name, x in self._by_name.items() for block in blocks_of(x)):
+            if piece.is_leaf and (grad := piece.grad) is not None:
+                found, grad = with_gradient(piece, grad), grad.detach()
                 found = found.nonzero().flatten().tolist() if isinstance(found, Tensor) else found
-                having[name] = grad.detach(), range(len(grad)) if found is None else set(found)
-        present = set().union(*(found for _, found in having.values()))
+                having[name] |= {rows[at]: (grad, at) for at in (range(len(rows)) if found is None else found)}
+        present = set().union(*having.values())
         for member in members:
             for name, parameter in self._own[member].parameters():
                 if name in self._shared and self._shared[name].grad is not None:
                     raise RuntimeError(f"{name!r} is shared and now trains. Give it an optimizer of its own.")
-                grad, found = having.get(name, (None, ()))
-                parameter.grad = grad[member] if grad is not None and member in found else None
+                grad, at = having.get(name, {}).get(member, (None, 0))
+                parameter.grad = None if grad is None else grad[at]
         return [member for member in members if member in present]
 
     def _step_together(self, closure: Callable[[], Any], members: list[int]) -> Any:
         count, results = len(self._own), list[Any]()
 
         def evaluate(waiting: list[int]) -> dict[int, Any]:
+            self._from_all(True)
+            return compute(waiting)
+
+        def compute(waiting: list[int]) -> dict[int, Any]:
             done = sorted(set(range(count)).difference(waiting)) if results else []
             for member in waiting:
                 self._take_back(member, gradients=True)
@@ -199,18 +219,21 @@ class PerMember(Population):
 
         self._hand_out_gradients(members)
         steps = {member: functools.partial(self._step_member, member) for member in members}
-        step_together(steps, evaluate, {stack.device for stack in self._parameters()})
+        step_together(steps, evaluate, {stack.device for stack in pieces_of(self._parameters())})
+        while any(self._from_all(False)):  # Every rank calls the closure for as long as any member waits for it.
+            compute([])
         return results[0] if results else torch.enable_grad()(closure)()
 
     @contextmanager
     def _buffers_kept(self, members: list[int]) -> Iterator[None]:
         """Members whose step has ended run again with the others, which must not move BatchNorm's statistics."""
         buffers = self._ensemble.named_buffers() if members else ()
-        before = {name: x.detach()[members] for name, x in buffers if name not in self._shared}
+        stacks = [(name, x) for name, x in buffers if name not in self._shared]
+        before = [(name, i, row_of(x, i).clone()) for name, x in stacks for i in filter(self._is_here, members)]
         yield
-        for name, rows in before.items():
-            if (now := self._ensemble.get_buffer(name)).shape[1:] == rows.shape[1:]:
-                now.data[members] = rows.to(now.dtype)
+        for name, member, row in before:
+            if (now := row_of(self._ensemble.get_buffer(name), member)).shape == row.shape:
+                now.copy_(row)
 
     def state_dict(self) -> dict[str, Any]:
         """`"state"` has, by member, a list with that of each of its optimizers. It also records who is frozen."""
@@ -222,7 +245,11 @@ class PerMember(Population):
             saved["members"].append(
                 {"origin": own.origin, "layout": own.layout(), "shapes": own.shapes(), "rest": rest}
             )
-        return saved
+        if self._ensemble._dealing is None:
+            return saved
+        # torch.distributed.checkpoint takes a tuple in one piece, and so can load state that is not there yet.
+        here = {str(row): tuple(gather(x, CPU)) for row, x in saved["state"].items() if self._is_here(row)}
+        return {"state": here, **{key: tuple(saved[key]) for key in ("param_groups", "members", "frozen")}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """State that does not fit is refused, and the optimizer stays as it was."""
@@ -242,7 +269,12 @@ class PerMember(Population):
         try:
             groups = iter(state_dict["param_groups"])
             for row, (own, each) in enumerate(zip(members, saved, strict=True)):
-                parts = zip(each["rest"], state_dict["state"][row], each["layout"], strict=True)
+                states = state_dict["state"].get(row, state_dict["state"].get(str(row)))
+                if not self._is_here(row):
+                    states = [{} for _ in each["rest"]]
+                elif states is None:
+                    _refuse_state(f"it is another rank's, and lacks member {row}")
+                parts = zip(each["rest"], states, each["layout"], strict=True)
                 own.load(
                     [{**x, "state": state, "param_groups": list(islice(groups, len(y) - 1))} for x, state, y in parts]
                 )
@@ -269,11 +301,26 @@ class PerMember(Population):
                 members[-1] = self._made(index, old.origin)
                 members[-1].load(old.state())
 
+        moving = self._moving(indices)
+
         def edit() -> None:
             self._own, self._stopped = members, [j for j, index in enumerate(indices) if index in self._stopped]
             self._arrange()
+            for place, state in moving.items():
+                members[place].load(state if self._is_here(place) else [{**each, "state": {}} for each in state])
 
         return [edit], [position for index in indices for position in spans[index]]
+
+    def _moving(self, indices: Sequence[int]) -> dict[int, list[dict[str, Any]]]:
+        """By its new place, the state of each member that is to be on another device."""
+        if (dealing := self._ensemble._dealing) is None or dealing.moved_to is not None:
+            return {}
+        old, new = (even(count, dealing.dealer.size).owners for count in (len(self._own), len(indices)))
+        places = [place for place, index in enumerate(indices) if old[index] != new[place]]
+        states = {index: self._own[index].state() for index in filter(self._is_here, {indices[at] for at in places})}
+        for theirs in () if dealing.dealer.is_one_process else self._from_all(gather(states, CPU)):
+            states |= theirs
+        return {place: states[indices[place]] for place in places}
 
     def _restarted(self, row: int) -> list[Edit]:
         """For `load_member`. Some optimizers make their state at once, so a new one shows what that is."""

@@ -14,9 +14,11 @@ from torch import Tensor
 from abreast._devices import send
 from abreast._explain.report import user_depth
 from abreast._members.axes import member_index, member_indices
+from abreast._split.parameters import Dealt, blocks_of
 from abreast._stacked import absence
 from abreast._stacked.constants import constant, is_capturing
 from abreast._stacked.few_rows import index_of
+from abreast.optim._dealt import by_block, pieces_of
 from abreast.optim._schedulers import copy_initial_rates
 from abreast.optim._state import BOOKKEEPING, Group, stacks_of
 from abreast.optim._values import broadcast, check_count, member_count, warn_if_plain
@@ -124,7 +126,7 @@ class Population(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch. Either way, a member that then takes no part in a backward pass is left alone."""
-        for parameter in self._parameters():
+        for parameter in pieces_of(self._parameters()):
             if (grad := parameter.grad) is None:
                 continue
             if set_to_none:
@@ -140,13 +142,13 @@ class Population(torch.optim.Optimizer):
     def _unscale(self) -> tuple[Tensor | None, Tensor | None]:
         """Under GradScaler: take its scale out of the gradients. Which members' are finite, and are all the shared?"""
         self._zero_frozen_gradients()
-        every = [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
+        every = [parameter.grad for parameter in pieces_of(self._parameters()) if parameter.grad is not None]
         if (scale := getattr(self, "grad_scale", None)) is not None:
             for grad in every:
                 grad.div_(send(scale, grad.device))
-        grads = [parameter.grad for parameter in self._stacks() if parameter.grad is not None]
-        count, ids = member_count(grads), set(map(id, grads))
-        finite = _finite(grads, count)
+        stacks = [x for x in self._stacks() if any(piece.grad is not None for piece in pieces_of([x]))]
+        count, ids = member_count(stacks), {id(piece.grad) for piece in pieces_of(stacks)}
+        finite = _finite_members(stacks, count)
         if count and finite is not None:
             warn_of_plain_groups("Under GradScaler, this optimizer", self.param_groups)
             self._warn_of_overflows(finite)
@@ -169,12 +171,12 @@ class Population(torch.optim.Optimizer):
 
     def _zero_frozen_gradients(self) -> None:
         """Zero the frozen members' gradients from now on, so that their NaNs stop lowering the shared scale."""
-        if not vars(self).get("_zeroes_frozen") and self._frozen():
-            vars(self)["_zeroes_frozen"] = True
-            for parameter in self._stacks():
-                if parameter.requires_grad:
-                    handle = parameter.register_hook(functools.partial(_zero_frozen, weakref.ref(self)))
-                    weakref.finalize(self, handle.remove)
+        hooked = vars(self).setdefault("_zeroes_frozen", set())
+        for parameter in self._stacks() if self._frozen() else ():
+            for piece in (piece for piece in pieces_of([parameter]) if piece.requires_grad and id(piece) not in hooked):
+                hooked.add(id(piece))
+                handle = piece.register_hook(functools.partial(_zero_frozen, weakref.ref(self), id(piece)))
+                weakref.finalize(self, handle.remove)
 
 
 def _pick(groups: dict[int, Group], place: int | None) -> list[Group]:
@@ -198,6 +200,17 @@ def _finite(grads: list[Tensor], count: int | None) -> Tensor | None:
     return torch.stack(checks).all(0).view([count] if count else []) if checks else None
 
 
+def _finite_members(stacks: list[Tensor], count: int | None) -> Tensor | None:
+    """`_finite` for the gradients of `stacks`. Another rank's members count as finite: that rank steps them."""
+    if count is None or Dealt not in map(type, stacks):
+        return _finite([piece.grad for piece in pieces_of(stacks) if piece.grad is not None], count)
+    finite = torch.ones(count, dtype=torch.bool, device=stacks[0].device)
+    for rows, own in by_block(stacks).items():
+        if (flags := _finite([piece.grad for piece in own if piece.grad is not None], len(rows))) is not None:
+            finite[rows.start : rows.stop] &= send(flags, finite.device)
+    return finite
+
+
 def warn_of_plain_groups(name: str, groups: list[Group]) -> None:
     parameters = [parameter for group in groups if not group.get("stacked") for parameter in stacks_of(group)]
     warn_if_plain(name, parameters, 'add "stacked": True to its parameter group')
@@ -208,7 +221,9 @@ def mask_of(members: Iterable[int], like: Tensor) -> Tensor:
     return constant(tuple(map(set(members).__contains__, range(len(like)))), like.device, torch.bool)
 
 
-def _zero_frozen(reference: weakref.ref[Population], grad: Tensor | None) -> Tensor | None:
+def _zero_frozen(reference: weakref.ref[Population], key: int, grad: Tensor | None) -> Tensor | None:
     if grad is None or (optimizer := reference()) is None or not (frozen := optimizer._frozen()):
         return grad
+    start = next((rows.start for x in optimizer._stacks() for rows, own in blocks_of(x) if id(own) == key), 0)
+    frozen = [member - start for member in frozen]
     return torch.where(broadcast(mask_of(frozen, grad), grad), absence.ABSENT, grad)

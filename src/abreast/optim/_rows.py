@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from abreast._split.parameters import locate
 from abreast._stacked import absence
 from abreast._stacked.few_rows import Memory, Rows, index_of, put_rows, runs_as_written
 
@@ -74,7 +75,10 @@ def counts_of(state: dict[str, Any], step: Any, like: Tensor) -> Tensor:
     return step
 
 
-def drop_gradient(parameter: Tensor, row: int) -> None:
+def drop_gradient(stack: Tensor, member: int) -> None:
+    if (found := locate(stack, member)) is None:
+        return
+    parameter, row = found
     if (grad := parameter.grad) is not None:
         mask = absence.present(parameter, grad)
         members = set(range(len(grad)) if mask is None else mask.nonzero().flatten().tolist()) - {row}

@@ -57,6 +57,9 @@ class SGD(MemberOptimizer):
             raise ValueError(f"Nesterov momentum needs a dampening of 0, but got {numbers['dampening']}.")
         return numbers
 
+    def _buffers_of(self, groups: list[Group]) -> tuple[str, ...]:
+        return self._buffers if any(group["momentum"] for group in groups) else ()
+
     def _update(self, work: list[Update], flags: Group, value: Callable[..., Operand]) -> None:
         lr, momentum, dampening, decay = map(value, self._numbers)
         for item in work:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from abreast._kernels.memory import fill_their_memory, lacks_memory
+from abreast._split.parameters import Dealt
 
 Group = dict[str, Any]
 States = Mapping[Tensor, dict[str, Any]]
@@ -73,7 +74,14 @@ def check_step(param_groups: list[Group], states: States, names: Sequence[str], 
     """Raise unless all that a step will touch still fits. Parameters and state can be edited at any time."""
     for groups in member_groups(param_groups):
         fault = _group_fault(groups)
-        stepped = [parameter for parameter in groups[0]["params"] if parameter.grad is not None]
+        parameters = groups[0]["params"]
+        if Dealt in map(type, parameters):  # The rest is checked for each piece.
+            faults = (_shape_fault(x, states.get(x, {}), names) for x in parameters if type(x) is Dealt)
+            fault, parameters = (
+                fault or next(filter(None, faults), None),
+                [x for x in parameters if type(x) is not Dealt],
+            )
+        stepped = [parameter for parameter in parameters if parameter.grad is not None]
         own = [states.get(parameter, {}) for parameter in stepped]
         for parameter, state in () if _plainly_fit(stepped, own, names) else zip(stepped, own, strict=True):
             fault = fault or _shape_fault(parameter, state, names) or _step_fault(parameter, state, names, one_dtype)

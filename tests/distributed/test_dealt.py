@@ -1,0 +1,88 @@
+"""`devices=` under torchrun: each rank has a block of the members, and all get the loop's answer."""
+
+import pickle
+import tempfile
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import abreast
+from abreast import Ensemble
+
+from helpers import dealt
+from helpers.members import nets
+from helpers.populations import Population
+
+pytestmark = pytest.mark.ranks(3)
+CPU = ["cpu"]
+WEIGHT = nn.Parameter(torch.ones(()))
+
+
+@pytest.mark.parametrize("name", [case.__name__ for case in dealt.CASES])
+def test_the_loops_answer(name):
+    getattr(dealt, name)(CPU)
+
+
+@pytest.mark.parametrize("name", dealt.OPTIMIZERS)
+def test_members_come_and_go(name):
+    dealt.members_come_and_go(CPU, name)
+
+
+def test_a_rank_holds_its_own_members_and_sends_only_their_results():
+    ensemble = Ensemble((nn.Linear(100, 100) for _ in range(7)), devices=CPU)
+    optimizer = abreast.optim.Adam(ensemble.parameters())
+    names = ("all_reduce", "broadcast", "all_to_all_single")
+    with mock.patch.multiple(dist, **dict.fromkeys(names, mock.DEFAULT)) as collectives:
+        ensemble(torch.ones(100)).sum().backward()
+        optimizer.step()
+    assert not any(collective.called for collective in collectives.values())
+    held = [
+        x.pieces[0].untyped_storage().nbytes() for x in (ensemble.weight, optimizer.state[ensemble.weight]["exp_avg"])
+    ]
+    assert held == [[3, 2, 2][dist.get_rank()] * 100 * 100 * 8] * 2
+
+
+@pytest.mark.parametrize("name", ["AdamW", "PerMember"])
+def test_a_run_resumes_from_a_distributed_checkpoint(name):
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folder := [own])
+        dealt.save_with_dcp(CPU, name, folder[0])
+        dealt.resume_with_dcp(CPU, name, folder[0])
+        with mock.patch("abreast._distributed.members.launched", bool):  # As one process, with other blocks.
+            dealt.resume_with_dcp(CPU * 2, name, folder[0])
+        dist.barrier()
+
+
+def test_ranks_that_disagree_all_raise():
+    ensemble, rank = Population(devices=CPU).model, dist.get_rank()
+    with pytest.raises(ValueError, match=r"Rank 0 calls forward with .* but rank 1 with .* seed all ranks alike"):
+        ensemble(torch.full((2, 4), float(rank)))
+    with pytest.raises(ValueError, match="Rank 0 selects members with"):
+        ensemble.select_members([rank])
+    with pytest.raises(RuntimeError, match="Rank 0 copies a member, but rank 1 calls forward"):
+        ensemble(torch.ones(2, 4)) if rank else ensemble.member(0)
+    with pytest.raises(ValueError, match="builds an Ensemble"):
+        Ensemble([nn.Dropout(rank / 10)] * 3, devices=CPU)
+
+
+def test_an_error_of_one_ranks_members_reaches_all():
+    ensemble = Ensemble(dealt.models(lambda self, x, limit: x / (1 / limit)), devices=CPU, fuse=False)
+    with pytest.raises((RuntimeError, ZeroDivisionError), match="division by zero"):
+        ensemble(torch.ones(2), abreast.each([1] * 6 + [0]))
+    assert ensemble(torch.ones(2), 1).shape == (7, 2)
+
+
+def test_what_could_differ_between_ranks_is_refused():
+    x = torch.randn(6, 4)
+    with pytest.raises(RuntimeError, match=r"a parameter of shape \[\] that is not the ensemble's"):
+        Ensemble(dealt.models(lambda self, x: self.layer(x) * WEIGHT), devices=CPU)(x)
+    members = nets(3)
+    for member in members:
+        member.encoder = members[0].encoder
+    with pytest.raises(RuntimeError, match="its BatchNorm1d is in training mode"):
+        Ensemble(members, shared=["encoder"], devices=CPU)(x)
+    with pytest.raises(RuntimeError, match=r"torch.distributed.checkpoint"):
+        pickle.dumps(Ensemble(nets(3), devices=CPU).state_dict())
