@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -124,8 +125,11 @@ def merged(old: Any, new: Any, indices: Sequence[int], total: int, known: list[t
 
     The stacked tensors in `new` hold just those members, unless their id is in `full`.
     """
-    kept = {*full, *(id(value) for value, _ in known)}
-    if not isinstance(new, PerMember) and not isinstance(Merger(kept, None)([old, new]), PerMember):
+    compare = Merger(kept := full.union(map(id, map(itemgetter(0), known))), None)
+    # Usually no member has changed it, and then the others' values need no look.
+    before = [old[index] for index in indices] if isinstance(old, PerMember) else [old] * len(indices)
+    after = new if isinstance(new, PerMember) else [new] * len(indices)
+    if not any(isinstance(compare(pair), PerMember) for pair in zip(before, after, strict=True)):
         return old
 
     def own(value: Any, place: int) -> Any:
