@@ -29,24 +29,13 @@ from abreast._autograd.passes import Pass, current_pass, running
 from abreast._devices import send
 
 
-def stands_for(
-    copy: Tensor,
-    parts: Sequence[Tensor],
-    join: Callable[..., Any],
-    cut: Callable[..., Any],
-    by_way_of: Sequence[Node] = (),
-) -> Tensor:
-    """Return `copy`, which is new and made from `parts` alone. See `Original` for `join` and `cut`.
-
-    `by_way_of` are nodes between the parts and the copy that a pass may also reach from elsewhere.
-    """
+def stands_for(copy: Tensor, parts: Sequence[Tensor], join: Callable[..., Any], cut: Callable[..., Any]) -> Tensor:
+    """Return `copy`, which is new and made from `parts` alone. See `Original` for `join` and `cut`."""
     if copy.grad_fn is not None and not _torch.in_func_transform():
         _torch.reroute_backward(_backward)
         original = Original(parts, join, cut)
         original.copy = weakref.ref(copy)
-        nodes: list[Node] = [copy.grad_fn, *by_way_of]
-        for node in nodes:
-            node.metadata[COPY_OF] = original
+        copy.grad_fn.metadata[COPY_OF] = original
         _torch.set_hook_table(copy, _HookTable(copy))
     return copy
 

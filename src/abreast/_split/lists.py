@@ -13,18 +13,11 @@ from abreast import _torch
 from abreast._devices import send
 from abreast._ops.op import Op
 from abreast._split.gradients import parts_like
-from abreast._split.pieces import always
 from abreast._split.tensor import Split
 from abreast._split.writes import wrote
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 LayOut = Callable[[Tensor, Tensor], Tensor]
-
-
-@always("torch._has_compatible_shallow_copy_type")
-def can_set_data(op: Op) -> bool:
-    """`nn.Module.to` asks this, and keeps a parameter the same object if so."""
-    return True
 
 
 def takes_lists(op: Op) -> bool:

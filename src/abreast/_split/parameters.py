@@ -31,6 +31,8 @@ class Dealt(Split):
 
     @classmethod
     def dispatch_op(cls, op: Any) -> Any:
+        if op.name == "_has_compatible_shallow_copy_type":  # `nn.Module.to` then keeps a parameter the same object.
+            return True
         if lists.takes_lists(op):
             op.transform = cls.transform()
             return lists.run(op)

@@ -74,11 +74,6 @@ def axis_of_made(shape: Sequence[int], size: int | None, dim: int) -> int | None
     return next((axis for axis in (dim, 0) if 0 <= axis < len(shape) and size in (None, shape[axis])), None)
 
 
-def axis_of_derived(tensor: Tensor, size: int) -> int | None:
-    """The batch axis of a tensor that was computed from the batch. It was outermost in memory when that arrived."""
-    return max((axis for axis, length in enumerate(tensor.shape) if length == size), key=tensor.stride, default=None)
-
-
 def row_axes(shapes: Sequence[Sequence[int]], rows: Sequence[int], *, flattened: bool = False) -> list[int]:
     """The axes on which each of `shapes` has its own number of `rows`: for [(5, 3), (5, 2)] and [3, 2], axis 1.
 
