@@ -35,7 +35,8 @@ def stands_for(copy: Tensor, parts: Sequence[Tensor], join: Callable[..., Any], 
         _torch.reroute_backward(_backward)
         original = Original(parts, join, cut)
         original.copy = weakref.ref(copy)
-        copy.grad_fn.metadata[COPY_OF] = original
+        node: Node = copy.grad_fn
+        node.metadata[COPY_OF] = original
         _torch.set_hook_table(copy, _HookTable(copy))
     return copy
 

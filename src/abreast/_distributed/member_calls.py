@@ -114,7 +114,9 @@ class RankVisit(Visit):
         results, state = _Packer(known), _Packer(known)
         error = self._error
         try:
-            packed = None if error else (results.packed(outcomes), [state.packed_change(x) for x in changes])
+            packed = (
+                None if error else (results.packed(outcomes), [state.packed_change(x) for x in changes], not outcomes)
+            )
             self._refuse_outside_weights(results.tensors, root)
         except Exception as raised:
             packed, error = None, raised
@@ -138,7 +140,7 @@ class RankVisit(Visit):
             else:
                 everyone[0].extend(outcomes)
                 everyone[1].extend(changes)
-        if len(everyone[0]) < self._world.size and self._anchor.grad_fn is not None:
+        if any(packed[2] for _, packed, *_ in messages) and self._anchor.grad_fn is not None:
             level = partial(_level_gradients, self._world, weakref.ref(root))
             self._anchor.grad_fn.register_prehook(lambda _: _torch.after_backward(level))
         return everyone

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from abreast import _torch
@@ -39,31 +40,31 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def cloned_together(tensors: Sequence[Tensor]) -> list[Tensor]:
+def cloned_together(tensors: Sequence[Tensor], clone: Callable[[Tensor], Tensor] = torch.clone) -> list[Tensor]:
     """A copy of each, differentiably. The copies of plain tensors that overlap do so too."""
     groups: list[list[Tensor]] = []
     for tensor in tensors:
         met = [group for group in groups if any(overlap(tensor, other) for other in group)]
         groups = [group for group in groups if not any(group is other for other in met)]
         groups.append([tensor, *(other for group in met for other in group)])
-    copies = {id(x): copy for group in groups for x, copy in zip(group, _cloned(group), strict=True)}
+    copies = {id(x): copy for group in groups for x, copy in zip(group, _cloned(group, clone), strict=True)}
     return [copies[id(tensor)] for tensor in tensors]
 
 
-def _cloned(group: list[Tensor]) -> list[Tensor]:
+def _cloned(group: list[Tensor], clone: Callable[[Tensor], Tensor]) -> list[Tensor]:
     tracked = list({id(base): base for x in group if (base := _torch.view_base(x)).requires_grad}.values())
     is_mixed = len(tracked) > 1 or len({x.dtype for x in group}) > 1
     if len(group) > 1 and shell_among(group):  # An Ensemble inside the member must also know that these overlapped.
-        copies, mark = [tensor.clone() for tensor in group], object()
+        copies, mark = list(map(clone, group)), object()
         for copy in copies:
             _copied_apart[memory_id(copy)] = mark
             weakref.finalize(copy, _copied_apart.pop, memory_id(copy), None)
         return copies
     if len(group) == 1 or is_mixed or not _torch.is_eager():
-        return [tensor.clone() for tensor in group]
+        return list(map(clone, group))
     starts, ends = zip(*map(extent, group), strict=True)
     start, end = min(starts) // group[0].itemsize, max(ends) // group[0].itemsize
-    memory = (tracked or group)[0].as_strided([end - start], [1], start).clone()
+    memory = clone((tracked or group)[0].as_strided([end - start], [1], start))
     return [
         (memory if x.requires_grad else memory.detach()).as_strided(x.shape, x.stride(), x.storage_offset() - start)
         for x in group

@@ -23,7 +23,7 @@ from abreast._explain.report import warn_once
 from abreast._members import attributes, checks, export, inner_call, loading, stacking, training, trunks
 from abreast._members.attempts import Finder
 from abreast._members.dealt.building import Staging
-from abreast._members.dealt.call import DealtCall, RunBlock, as_it_is
+from abreast._members.dealt.call import DealtCall, RunBlock, unjoined
 from abreast._members.dealt.dealing import Dealing
 from abreast._members.inner_state import INNER
 from abreast._members.layout import Layouts
@@ -162,7 +162,7 @@ class Ensemble(MemberEdits):
             if self._level == INNER:
                 result = inner_call.call(self, find, args, kwargs, _ADVICE)
             elif self._is_dealt():
-                block = functools.partial(run, fuse=self._fuse, advice=_ADVICE, finish=as_it_is)
+                block = functools.partial(run, fuse=self._fuse, advice=_ADVICE, finish=unjoined)
                 name = ".".join((*path, "forward" if method == "__call__" else method))
                 result = self._dealt_call(name, block, find, args, kwargs)
             else:

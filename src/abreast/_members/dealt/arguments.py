@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,6 +18,7 @@ from abreast._dispatch.shell import Shell
 from abreast._members.arguments import Each
 from abreast._members.objects import PerMember, is_consumed, stacked_in
 from abreast._stacked.few_rows import index_of
+from abreast._stacked.overlaps import cloned_together, overlap
 from abreast._stacked.tensor import Stacked, wrap
 from abreast._state.contents import has_changed, is_flat, parts_of, refill
 from abreast._state.objects import ObjectMap, ResultMap
@@ -30,6 +31,19 @@ def plain_of(x: Tensor) -> Tensor:
     return gather(inner) if isinstance(inner, Shell) else inner
 
 
+def is_run(places: Sequence[int]) -> bool:
+    return list(places) == list(range(places[0], places[0] + len(places)))
+
+
+def overlapping(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those that may share elements with another. Their copies must do so too."""
+    by_memory: dict[int, dict[int, Tensor]] = {}
+    for x in (x for x in tensors if x.layout == torch.strided and not x.is_nested):
+        by_memory.setdefault(_torch.storage_id(x), {})[id(x)] = x
+    groups = [list(own.values()) for own in by_memory.values() if len(own) > 1]
+    return [x for group in groups for x in group if any(other is not x and overlap(x, other) for other in group)]
+
+
 class BlockArguments(ResultMap):
     """Maps the arguments of all members, as `Arguments` has them for a loop, to those of the members at `places`.
 
@@ -37,12 +51,15 @@ class BlockArguments(ResultMap):
     """
 
     def __init__(
-        self, places: Sequence[int], device: torch.device | None, sources: Mapping[int, Tensor], known: list[Pair]
+        self, places: Sequence[int], device: torch.device, sources: Mapping[int, Tensor], known: list[Pair]
     ) -> None:
         super().__init__(self._tensor, known, copying=True)
         self._places, self._device, self._sources, self._is_listed = places, device, sources, False
-        # Each copy of something that is a member's own, its version, and how to carry a write to it back.
-        self._copies: list[tuple[Tensor, int, Callable[[Tensor], Any]]] = []
+        away = overlapping([x for x in sources.values() if x.device != device])
+        with recording() if any(x.requires_grad for x in away) else nullcontext():
+            self._together = dict(zip(map(id, away), cloned_together(away, lambda x: send(x, device)), strict=True))
+        # Each copy of something that is a member's own, its version and history, and how to carry a write to it back.
+        self._copies: list[tuple[Tensor, int, Any, Callable[[Tensor], Any]]] = []
 
     def _map(self, value: Any) -> Any:
         if is_flat(value) or is_consumed(value):
@@ -56,25 +73,25 @@ class BlockArguments(ResultMap):
         return Each([items]) if not self.in_object else PerMember(items)
 
     def _tensor(self, x: Tensor) -> Tensor:
-        source, places = self._sources.get(id(x), x), self._places
-        is_stacked, is_run = type(x) is Stacked, list(places) == list(range(places[0], places[0] + len(places)))
+        source, places, is_stacked = self._sources.get(id(x), x), self._places, type(x) is Stacked
+        index = index_of(places, source.device) if is_stacked and not is_run(places) else None
+
+        def part_of(whole: Tensor) -> Tensor:
+            if not is_stacked or (index is None and len(places) == len(whole)):
+                return whole
+            return whole.narrow(0, places[0], len(places)) if index is None else whole.index_select(0, index)
+
         with recording() if source.requires_grad else nullcontext(), torch.inference_mode(False):
-            if not is_stacked or (len(places) == len(source) and is_run):
-                part = source
-            elif is_run:
-                part = source.narrow(0, places[0], len(places))
-            else:
-                part = source.index_select(0, index_of(places, source.device))
-            copy = part if self._device is None else sent(part, self._device)
-        if is_stacked and not is_run:
-            index = index_of(places, source.device)
+            part = part_of(source)
+            copy = part_of(self._together[id(source)]) if id(source) in self._together else sent(part, self._device)
+        if index is not None:
             self._note(copy, lambda new: source.index_copy_(0, index, send(new, source.device)))
         elif copy is not part and (is_stacked or self._is_listed):
             self._note(copy, lambda new: part.copy_(send(new, part.device)))
         return wrap(copy) if is_stacked else copy
 
     def _note(self, copy: Tensor, write_back: Callable[[Tensor], Any]) -> None:
-        self._copies.append((copy, _torch.version(copy), write_back))
+        self._copies.append((copy, _torch.version(copy), copy.grad_fn, write_back))
 
     def of(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         self.given = tuple(map(self, args)), {name: self(value) for name, value in kwargs.items()}
@@ -85,11 +102,14 @@ class BlockArguments(ResultMap):
     def _kept(self) -> list[Pair]:
         return [(old, old) for old, new in self.pairs() if old is new and not isinstance(old, Tensor)]
 
-    def write_back(self) -> list[bool]:  # type: ignore[override]
-        """Carry writes over to the caller's tensors. Says for each argument whether it now holds other things."""
-        for copy, version, carry in self._copies:
-            if _torch.version(copy) != version:
-                with torch.set_grad_enabled(torch.is_grad_enabled() and copy.grad_fn is not None):
+    def hand_back(self, written: Container[int]) -> list[bool]:
+        """Carry writes over to the caller's tensors. Says for each argument whether it now holds other things.
+
+        `written` has the ids of the memory that was written to, which versions miss after `.data`.
+        """
+        for copy, version, history, carry in self._copies:
+            if _torch.version(copy) != version or _torch.storage_id(copy) in written:
+                with torch.set_grad_enabled(torch.is_grad_enabled() and copy.grad_fn is not history):
                     carry(copy)
         for old, new in self.pairs():
             if isinstance(old, PerMember):

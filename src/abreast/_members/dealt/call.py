@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast._autograd.originals import sent
+from abreast._autograd.parts import original_of
 from abreast._dispatch.gates import for_the_callers_checkpoint
+from abreast._dispatch.shell import memory_id, version_of
+from abreast._explain.report import warn_once
 from abreast._members import trunks
 from abreast._members.arguments import Arguments
 from abreast._members.attempts import Finder
 from abreast._members.changes import Changes
-from abreast._members.dealt.arguments import BlockArguments, plain_of
+from abreast._members.dealt.arguments import BlockArguments, overlapping, plain_of
 from abreast._members.dealt.dealing import Dealing
 from abreast._members.dealt.transform import BlockTransform, changes_trunk
 from abreast._members.groups import Joined, count_used_members
@@ -33,9 +37,19 @@ from abreast._state.tree import Found
 RunBlock = Callable[[Members, Finder, Any, Any], Any]
 
 
-def as_it_is(result: Any, *_: Any) -> Any:
-    """A `Finish` for a block's result, which is yet to be joined to the others."""
-    return result
+def unjoined(result: Any, count: int, existing: Container[int]) -> Any:
+    """A `Finish` for a block's result. An argument or a weight that is returned as it is comes as a plain copy."""
+
+    def copied(x: Any) -> Any:
+        return wrap(x.stack.clone()) if type(x) is Stacked and memory_id(x) in existing else x
+
+    return ResultMap(copied)(result) if existing else result
+
+
+_WRITTEN = (
+    "Members write to their own argument. Under torchrun, each rank sees only the writes of its own members. Return "
+    "the new values instead."
+)
 
 
 class _Outcome(NamedTuple):
@@ -67,14 +81,16 @@ class DealtCall:
         tensors = _tensors_in(values, self._known)
         sources = {id(x): plain_of(x) for x in tensors}
         trunk = {} if self._sets_up and not dealer.is_one_process else self._trunk
-        outcomes: list[_Outcome] = []
+        outcomes, versions = list[_Outcome](), _versions_of(tensors)
         with dealer.visit([*sources.values(), *trunk.values()], arguments.consumed) as visit:
             sources = {key: visit.entered.get(id(x), x) for key, x in sources.items()}
             outcomes = [
                 self._run_block(block, find, slot, places, arguments, sources, visit.entered, trunk)
-                for slot, places in self._blocks().items()
+                for slot, places in self._blocks(in_runs=bool(overlapping(list(sources.values()))))
                 if dealer.holds(slot)
             ]
+        if not dealer.is_one_process and versions != _versions_of(tensors):
+            warn_once(_WRITTEN, category=UserWarning)
         known = [value for value, _ in self._known] + tensors
         outcomes, changes = visit.exchanged(outcomes, self._changes.waiting, known, members.stacks.root)
         self._changes.keep(changes)
@@ -92,12 +108,15 @@ class DealtCall:
             if "running_mean" in trunks.shared_names(module) and is_updating(module):
                 raise changes_trunk(f"its {type(module).__name__} is in training mode")
 
-    def _blocks(self) -> dict[int, list[int]]:
-        """For each slot that has any of the call's members, their places among those."""
-        owners, blocks = even(self._members.total, self._dealer.size).owners, dict[int, list[int]]()
-        for place, row in enumerate(self._rows):
-            blocks.setdefault(owners[row], []).append(place)
-        return blocks
+    def _blocks(self, *, in_runs: bool) -> list[tuple[int, list[int]]]:
+        """Each slot that has any of the call's members, with their places among those.
+
+        `in_runs` of places that follow each other, a block's rows of an argument are a view.
+        """
+        owners, blocks = even(self._members.total, self._dealer.size).owners, dict[Any, list[int]]()
+        for run, (slot, places) in enumerate(groupby(range(len(self._rows)), lambda at: owners[self._rows[at]])):
+            blocks.setdefault((slot, run if in_runs else 0), []).extend(places)
+        return [(slot, places) for (slot, _), places in blocks.items()]
 
     def _run_block(
         self,
@@ -115,12 +134,12 @@ class DealtCall:
         stacks = self._members.stacks._replace(changes=self._changes)
         members = Members(stacks, [self._rows[place] for place in places])
         is_alone = set(dealer.devices) == {torch.device("cpu")} and (dealer.is_one_process or not trunk)
-        transform = nullcontext() if is_alone else BlockTransform(self._dealing, slot, trunk, entered).running()
+        transform = BlockTransform(self._dealing, slot, trunk, entered)
         args, kwargs = own.of(arguments.args, arguments.kwargs)
-        with for_the_callers_checkpoint(), transform:
+        with for_the_callers_checkpoint(), nullcontext() if is_alone else transform.running():
             result = block(members, find, args, kwargs)
         self._used.append((places, members.used))
-        changed = {at: own.restored(own.values[at]) for at, has in enumerate(own.write_back()) if has}
+        changed = {at: own.restored(own.values[at]) for at, has in enumerate(own.hand_back(transform.written)) if has}
         return _Outcome(places, result, changed)
 
     def _mapped(self, function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -135,7 +154,8 @@ class DealtCall:
         home, devices = self._dealer.home, self._dealer.devices
         values = [self._mapped(lambda x: sent(x, home) if x.device in devices else x, value) for value in values]
         try:
-            return Joined(blocks, self._members).of(values)
+            joined = Joined(blocks, self._members).of(values)
+            return joined if isinstance(joined, Tensor) else self._mapped(_for_the_members_own, joined)
         except Diverged:
             own = {}
             for places, value in zip(blocks, values, strict=True):
@@ -163,6 +183,18 @@ def _refill(value: Any, new: Any) -> None:
                 _refill(item, other)
     else:
         refill(value, parts_of(new) or {})
+
+
+def _for_the_members_own(result: Tensor) -> Tensor:
+    """Have a result show the gradient of what the members made, and not only of its copies on the way here."""
+    if (original := original_of(result)) is not None:
+        original.look_through_copies()  # From another device.
+        original.look_through_copies()  # From a loop.
+    return result
+
+
+def _versions_of(tensors: list[Tensor]) -> list[int]:
+    return [version_of(stack_or_plain(x)) for x in tensors]
 
 
 def _row(x: Any, row: int) -> Any:

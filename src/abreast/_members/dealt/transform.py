@@ -33,6 +33,8 @@ class BlockTransform(Transform):
         self._dealing, self._slot, self._trunk, self._entered = dealing, slot, trunk, entered
         self._device = dealing.dealer.devices[slot]
         self._others, self._copies = set(dealing.dealer.devices) - {self._device}, Copies()
+        #: The ids of the memory that has been written to.
+        self.written: set[int] = set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -69,6 +71,7 @@ class BlockTransform(Transform):
     def _run(self, op: Op, written: Any) -> Any:
         for tensor in written:
             self._copies.drop(tensor, rebound=op.name == "data=")
+            self.written.add(_torch.storage_id(tensor))
         if (lengths := op.lengths()) is not None:  # They have come here with the other arguments.
             op = op.mapped(lambda x: x.cpu() if x is lengths else x)
         if not op.is_random():
