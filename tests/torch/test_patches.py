@@ -39,6 +39,7 @@ import dataclasses, pytest, torch
 from vision import declare_missing_operators
 declare_missing_operators()
 import torchmetrics
+from torch.distributed.tensor import DTensor
 from abreast._torch import patches
 
 class Kind(torch.Tensor):
@@ -55,6 +56,7 @@ harmless = dict(
     before_optimizer_step=[nothing], reroute_loaded_state=[lambda _, value: value], reroute_grouping=[Kind, nothing],
     watch_norm_clipping=[nothing], reroute_collectives=[("allreduce",), lambda name, run, *_: run()],
     watch_metric_updates=[torchmetrics.Metric, nothing], reroute_metric_sync=[torchmetrics.Metric, through],
+    watch_dtensors=[DTensor, nothing],
 )
 assert list(harmless) == NAMES
 patches.TESTED_VERSIONS.update(torch=("0.0",), torchmetrics=("0.0",))

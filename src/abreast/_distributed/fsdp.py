@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from abreast import _torch
 from abreast._dispatch.shell import flatten
-from abreast._dispatch.stack import in_members
+from abreast._dispatch.stack import current_transform, in_members
 from abreast._distributed.collectives import replicated
 from abreast._distributed.reducer import is_reducers_hook
 from abreast._distributed.world import World
@@ -35,6 +35,7 @@ _ABOUT_A_TENSOR = families.DESCRIPTIONS | {"device", "requires_grad", "is_meta",
 
 #: For each model, the ids of its unsharded parameters.
 _sharded_models: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
+_meshes: set[Any] = set()
 
 
 def refuse(what: str) -> NoReturn:
@@ -99,6 +100,22 @@ def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
     if asked and any(id(p) in asked for model in _sharded_models for p in model.parameters()):
         refuse("parameters as the inputs of backward or autograd.grad. Call backward() alone, and read .grad")
     return run(request)
+
+
+def _check_dtensor(tensor: Any, *assigned: Any) -> None:
+    """Sees `tensor.item()` and `tensor.data = assigned`, which silently go wrong on what is made of sharded weights."""
+    if tensor.device_mesh not in _meshes:
+        return
+    if not assigned and any(placement.is_partial() for placement in tensor.placements):
+        warn_once(
+            "This number is from this rank's part of the sharded weights alone. Call .full_tensor() first, on every "
+            "rank.",
+            category=UserWarning,
+        )
+    for value in assigned if current_transform() is None else ():  # A call has its own check.
+        with torch.no_grad():  # `p.data += 1` assigns the memory that it has.
+            if not is_sharded(value) or _torch.storage_id(value.to_local()) != _torch.storage_id(tensor.to_local()):
+                refuse("assigning to the .data of a sharded tensor, which would be lost. Write .data.copy_(...)")
 
 
 class _Result(torch.autograd.Function):
@@ -208,6 +225,7 @@ class FullyShard:
     def __init__(self, model: nn.Module, world: World, device: torch.device) -> None:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import DTensor
 
         mesh, uses = DeviceMesh.from_group(world.gradients, device.type), _uses(model)
         # A block that shares a parameter with another is left to the root.
@@ -237,7 +255,9 @@ class FullyShard:
         modules_of(model)[0].register_load_state_dict_pre_hook(_shard_loaded)
         world.reducers.add(self)
         _sharded_models[model] = self._unsharded_ids
+        _meshes.add(mesh)
         _torch.reroute_backward(_backward)
+        _torch.watch_dtensors(DTensor, _check_dtensor)
 
     def _note_once(self, unit: nn.Module) -> None:
         """Note the unit's unsharded parameters, which FSDP makes as the unit first runs, and then keeps."""

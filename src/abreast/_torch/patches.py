@@ -194,3 +194,10 @@ reroute_metric_sync = Patch(
     raises=False,
     library="torchmetrics",
 )
+watch_dtensors = Patch(
+    "`DTensor.data`, `DTensor.item` and `DTensor.__float__`",
+    "assigning a sharded weight's `.data`, which torch ignores, raises, and reading one rank's part of a sum warns",
+    reroutes.dtensor_losses,
+    self_tests.dtensor_losses,
+    raises=False,
+)

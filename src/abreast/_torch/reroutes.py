@@ -224,3 +224,18 @@ def metric_sync(kind: Any, gate: _Gate) -> None:
     """Send the `sync(...)` of any torchmetrics Metric to `gate(stock, metric, ...)`."""
     stock = kind.sync
     kind.sync = wraps(stock)(lambda *args, **kwargs: gate(stock, *args, **kwargs))
+
+
+def dtensor_losses(kind: Any, look: _Gate) -> None:
+    """Call `look(tensor)` before a DTensor's value reaches Python, and `look(tensor, value)` before `.data = value`."""
+
+    def watched(stock: _Gate) -> _Gate:
+        def method(tensor: Any, *value: Any) -> Any:
+            look(tensor, *value)
+            return stock(tensor, *value)
+
+        return method
+
+    data: Any = torch.Tensor.data
+    kind.item, kind.__float__ = watched(kind.item), watched(kind.__float__)
+    kind.data = property(data.__get__, watched(data.__set__))

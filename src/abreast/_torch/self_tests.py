@@ -133,3 +133,13 @@ def metric_sync(use: _Use, kind: type) -> bool:
     use(lambda stock, metric, **_: seen.append(metric))
     metric.compute()
     return len(seen) == 1
+
+
+def dtensor_losses(use: _Use, kind: type) -> bool:
+    tensor: Any = new_shell(kind, (), None, torch.float32)
+    use(lambda *_: 1 / 0)
+    try:
+        tensor.data = None
+    except (ZeroDivisionError, TypeError) as error:
+        return isinstance(error, ZeroDivisionError)
+    return False
