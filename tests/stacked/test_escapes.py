@@ -227,3 +227,16 @@ def test_cached_parametrizations_are_each_members_own(fuse):
     with parametrize.cached():
         assert_same(ensemble.subset([0, 1])(x), expected[:2])
         assert_same(ensemble.subset([1, 2])(x), expected[1:])
+
+
+def test_a_view_argument_keeps_its_gradient_when_a_write_to_it_is_undone():
+    def forward(self, x):
+        y = 2 * x
+        with torch.no_grad():
+            x.add_(1)
+        return y if x.sum() > 0 else -y
+
+    leaf = torch.tensor([[1.0], [-3.0], [0.0]], requires_grad=True)
+    with pytest.warns(abreast.SlowPathWarning):
+        abreast.Ensemble([Model(forward), Model(forward)])(abreast.each((leaf * 1)[:2])).sum().backward()
+    assert leaf.grad.flatten().tolist() == [2, -2, 0]

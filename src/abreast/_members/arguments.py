@@ -23,7 +23,7 @@ from abreast._members.objects import Merger, PerMember, is_consumed, stacked_in
 from abreast._members.slices import Slices
 from abreast._stacked.journal import Journal
 from abreast._stacked.numbers import Numbers
-from abreast._stacked.overlaps import cloned_together, overlap, same_values
+from abreast._stacked.overlaps import cloned_together, is_copied_apart, overlap, same_values
 from abreast._stacked.shared import is_ordinary, own_copies
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 from abreast._state.batch_axis import MemberAxis, is_listed
@@ -31,8 +31,8 @@ from abreast._state.contents import has_changed, parts_of, refill
 from abreast._state.objects import find_in
 from abreast._state.tree import TreeMap, leaves
 
-_UNLINKED = (
-    "A member writes to a split or exported argument that lies in the same memory as another argument. If the two "
+UNLINKED = (
+    "A member writes to a split, moved or exported argument that lies in the same memory as another. If the two "
     "overlap, the other does not show the write, as it would in a plain call. Pass a clone() of the written one."
 )
 
@@ -206,7 +206,7 @@ class Arguments(TreeMap):
             copies = list(zip(shared, cloned_together(shared), strict=True))
         for tensor, copy in copies:
             slices.stand_for(copy, tensor)
-            is_apart = isinstance(tensor, Shell) or _torch.is_exported(tensor)
+            is_apart = isinstance(tensor, Shell) or _torch.is_exported(tensor) or is_copied_apart(tensor)
             if is_apart and sum(overlap(tensor, other) for other in shared) > 1:
                 self._unlinked.append((copy, tensor))
         pick = slices.picker(index, [*self._not_copied(), *copies])
@@ -216,7 +216,7 @@ class Arguments(TreeMap):
         """Carry what members did to their copies of mutable arguments over to the arguments themselves."""
         compared = [pair for pair in self._unlinked if not _torch.is_exported(pair[0])]  # `.data` has no version.
         if any(version_of(copy) for copy, _ in self._unlinked) or not all(same_values(*pair) for pair in compared):
-            warn_once(_UNLINKED, category=UserWarning)
+            warn_once(UNLINKED, category=UserWarning)
         restore, merge = slices.restorer(self._not_copied(), copies=True), Merger(by_leaf=True)
         columns = zip(*([*args, *kwargs.values()] for args, kwargs in turns), strict=True)
         for value, column in zip([*self.args, *self.kwargs.values()], columns, strict=True):

@@ -86,6 +86,7 @@ class Changes:
             pieces = {slot: stacks[tuple(rows)] for slot, rows in self._blocks.items()}
             if len({(x.shape[1:], x.dtype, x.layout) for x in pieces.values()}) == 1:
                 return self._dealt(pieces)
+        parts = [(indices, made_from.get(own, own) if isinstance(own, Tensor) else own) for indices, own in parts]
         values = {index: value for indices, own in parts for index, value in zip(indices, own, strict=True)}
         column = [values[i] if i in values else self._own(old, i) for i in range(self._total)]
         merge = Merger(self._kept)

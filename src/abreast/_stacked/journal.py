@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._autograd.copies import recording
 from abreast._devices import CPU
 from abreast._dispatch.shell import memory_id, memory_ids
 from abreast._stacked.constants import is_capturing
@@ -77,11 +78,13 @@ class Journal:
 def _restorer(stack: Tensor) -> Callable[[], None]:
     """What puts back the values of `stack`, its memory and its place in the graph."""
     memory, requires_grad, history = _torch.data_of(stack), stack.requires_grad, stack.grad_fn
-    saved = stack.clone() if history is not None else memory.clone()
+    with recording():  # A view gets a new `grad_fn` even from a write under `no_grad`.
+        saved = stack.clone() if history is not None else memory.clone()
 
     def restore() -> None:
         if history is not None and stack.grad_fn is not history:
-            stack.copy_(saved)
+            with recording():
+                stack.copy_(saved)
             return
         memory.copy_(saved.detach())
         if history is None:

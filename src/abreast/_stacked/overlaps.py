@@ -40,6 +40,19 @@ def same_values(first: Tensor, second: Tensor) -> bool:
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
+def cloned_apart(group: Sequence[Tensor], clone: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Copies of tensors that may overlap, each in its own memory. `overlap` remembers that the originals did."""
+    copies, mark = list(map(clone, group)), object()
+    for copy in copies:
+        _copied_apart[memory_id(copy)] = mark
+        weakref.finalize(copy, _copied_apart.pop, memory_id(copy), None)
+    return copies
+
+
+def is_copied_apart(tensor: Tensor) -> bool:
+    return bool(_copied_apart) and memory_id(tensor) in _copied_apart
+
+
 def cloned_together(tensors: Sequence[Tensor], clone: Callable[[Tensor], Tensor] = torch.clone) -> list[Tensor]:
     """A copy of each, differentiably. The copies of plain tensors that overlap do so too."""
     groups: list[list[Tensor]] = []
@@ -54,12 +67,8 @@ def cloned_together(tensors: Sequence[Tensor], clone: Callable[[Tensor], Tensor]
 def _cloned(group: list[Tensor], clone: Callable[[Tensor], Tensor]) -> list[Tensor]:
     tracked = list({id(base): base for x in group if (base := _torch.view_base(x)).requires_grad}.values())
     is_mixed = len(tracked) > 1 or len({x.dtype for x in group}) > 1
-    if len(group) > 1 and shell_among(group):  # An Ensemble inside the member must also know that these overlapped.
-        copies, mark = list(map(clone, group)), object()
-        for copy in copies:
-            _copied_apart[memory_id(copy)] = mark
-            weakref.finalize(copy, _copied_apart.pop, memory_id(copy), None)
-        return copies
+    if len(group) > 1 and (shell_among(group) or any(map(is_copied_apart, group))):
+        return cloned_apart(group, clone)
     if len(group) == 1 or is_mixed or not _torch.is_eager():
         return list(map(clone, group))
     starts, ends = zip(*map(extent, group), strict=True)

@@ -215,3 +215,21 @@ def test_bad_input():
     with pytest.raises(ValueError, match="Give them to the outermost"):
         Ensemble([ensemble, ensemble])
     assert {x.device.type for member in members for x in member.state_dict().values()} == {"cpu"}
+
+
+@pytest.mark.filterwarnings("ignore::abreast.SlowPathWarning")
+def test_arguments_that_overlap():
+    members = dealt.models(lambda self, x, y: self.layer(x.mul_(2) + y), 5)
+    series = torch.randn(5, 4, 4)
+    expected = torch.stack([member(own[:-1], own[1:]) for member, own in zip(members, series.clone(), strict=True)])
+    ensemble = Ensemble(members, devices=TWO)
+    assert_same(ensemble(each(series[:, :-1]), each(series[:, 1:])), expected)
+    tracked = series.requires_grad_() * 1
+    with pytest.warns(UserWarning, match="the other does not show the write"):
+        ensemble(each(tracked[:, :-1]), each(tracked[:, 1:]))
+
+
+def test_a_result_shows_the_gradient_of_another_that_was_computed_from_it():
+    members = dealt.models(lambda self, x: (hidden := self.layer(x), hidden.sin().sum()), 5)
+    hidden, losses = Ensemble(members, devices=THREE)(torch.randn(2, 4))  # The last member runs by itself.
+    assert_same(torch.autograd.grad(losses.sum(), hidden)[0], hidden.cos())

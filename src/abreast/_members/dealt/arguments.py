@@ -15,10 +15,11 @@ from abreast._autograd.originals import sent
 from abreast._devices import send
 from abreast._dispatch.gather import gather
 from abreast._dispatch.shell import Shell
-from abreast._members.arguments import Each
+from abreast._explain.report import warn_once
+from abreast._members.arguments import UNLINKED, Each
 from abreast._members.objects import PerMember, is_consumed, stacked_in
 from abreast._stacked.few_rows import index_of
-from abreast._stacked.overlaps import cloned_together, overlap
+from abreast._stacked.overlaps import cloned_apart, cloned_together, is_copied_apart, overlap
 from abreast._stacked.tensor import Stacked, wrap
 from abreast._state.contents import has_changed, is_flat, parts_of, refill
 from abreast._state.objects import ObjectMap, ResultMap
@@ -56,8 +57,11 @@ class BlockArguments(ResultMap):
         super().__init__(self._tensor, known, copying=True)
         self._places, self._device, self._sources, self._is_listed = places, device, sources, False
         away = overlapping([x for x in sources.values() if x.device != device])
-        with recording() if any(x.requires_grad for x in away) else nullcontext():
-            self._together = dict(zip(map(id, away), cloned_together(away, lambda x: send(x, device)), strict=True))
+        # One copy of their memory would take the gradient past the arguments themselves.
+        is_tracked = any(x.requires_grad for x in away)
+        with recording() if is_tracked else nullcontext():
+            copies = (cloned_apart if is_tracked else cloned_together)(away, lambda x: send(x, device))
+        self._together = dict(zip(map(id, away), copies, strict=True))
         # Each copy of something that is a member's own, its version and history, and how to carry a write to it back.
         self._copies: list[tuple[Tensor, int, Any, Callable[[Tensor], Any]]] = []
 
@@ -109,6 +113,8 @@ class BlockArguments(ResultMap):
         """
         for copy, version, history, carry in self._copies:
             if _torch.version(copy) != version or _torch.storage_id(copy) in written:
+                if is_copied_apart(copy):
+                    warn_once(UNLINKED, category=UserWarning)
                 with torch.set_grad_enabled(torch.is_grad_enabled() and copy.grad_fn is not history):
                     carry(copy)
         for old, new in self.pairs():
