@@ -22,6 +22,7 @@ def run_page(page, folder):
     os.chdir(folder)
     warnings.filterwarnings("ignore", module="lightning|torch.utils.data")  # Their advice, and their own deprecations.
     warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")  # From torch 2.13's ONNX exporter.
+    warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")  # It says that there is one process.
     torch.set_default_dtype(torch.float32)
     text, names = page.read_text(), vars(__import__("__main__"))
     for block in BLOCK.finditer(text):

@@ -7,14 +7,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import abreast
 from abreast import Ensemble
 
 from helpers import dealt
-from helpers.members import nets
-from helpers.populations import Population
+from helpers.members import mlp, nets
+from helpers.populations import Population, stock
 
 pytestmark = pytest.mark.ranks(3)
 CPU = ["cpu"]
@@ -26,7 +28,9 @@ def test_the_loops_answer(name):
     getattr(dealt, name)(CPU)
 
 
-@pytest.mark.parametrize("name", dealt.OPTIMIZERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in ("AdamW", "PerMember") else pytest.mark.sweep) for x in dealt.OPTIMIZERS]
+)
 def test_members_come_and_go(name):
     dealt.members_come_and_go(CPU, name)
 
@@ -53,6 +57,22 @@ def test_a_run_resumes_from_a_distributed_checkpoint(name):
         dealt.resume_with_dcp(CPU, name, folder[0])
         with mock.patch("abreast._distributed.members.launched", bool):  # As one process, with other blocks.
             dealt.resume_with_dcp(CPU * 2, name, folder[0])
+        dist.barrier()
+
+
+def test_torchs_own_optimizer_resumes_by_get_state_dict():
+    run = Population(stock("Adam", lr=0.01), devices=CPU)
+    run.step(times=2)
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folder := [own])
+        dcp.save(dict(enumerate(get_state_dict(run.model, run.optimizer))), checkpoint_id=folder[0])
+        run.model = Ensemble([mlp(4, 3, 2) for _ in range(4)], devices=CPU)
+        run.optimizer = run.make(run.model)
+        dcp.load(
+            state := dict(zip("01", get_state_dict(run.model, run.optimizer), strict=True)), checkpoint_id=folder[0]
+        )
+        set_state_dict(run.model, run.optimizer, model_state_dict=state["0"], optim_state_dict=state["1"])
+        run.step()
         dist.barrier()
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
 
-from abreast import Ensemble, call_each, each
+from abreast import Ensemble, SlowPathWarning, call_each, each
 
 from helpers.members import Model, check, loop, path_of, watched
 from helpers.twins import assert_same
@@ -237,6 +237,6 @@ def test_a_view_argument_keeps_its_gradient_when_a_write_to_it_is_undone():
         return y if x.sum() > 0 else -y
 
     leaf = torch.tensor([[1.0], [-3.0], [0.0]], requires_grad=True)
-    with pytest.warns(abreast.SlowPathWarning):
-        abreast.Ensemble([Model(forward), Model(forward)])(abreast.each((leaf * 1)[:2])).sum().backward()
+    with pytest.warns(SlowPathWarning):
+        Ensemble([Model(forward), Model(forward)])(each((leaf * 1)[:2])).sum().backward()
     assert leaf.grad.flatten().tolist() == [2, -2, 0]

@@ -77,7 +77,7 @@ class Dealing:
             self.dealer.align(tensor)
 
     def convert(self, stacks: Stacks, fn: Convert, apply: Callable[[Convert], Any]) -> None:
-        """`nn.Module._apply`, which `apply` is. A move to the kind of device that the members are on leaves them."""
+        """Do `to` or its kin, by `apply`. A move to the kind of device that the members are on leaves them."""
         devices = self.dealer.devices
         main = next((device for device in devices if device.type != "cpu"), devices[0])
         target = fn(torch.empty(1, device=self.moved_to or main)).device
