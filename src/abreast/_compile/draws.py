@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from abreast import _torch
-from abreast._compile.operators import draws
-from abreast._ops.op import Op
+from abreast._compile.graphs import is_draw
+from abreast._compile.operators import name_of
 
 Draw = Callable[[], Tensor]
 _aten = torch.ops.aten
@@ -24,19 +24,10 @@ _FILLING = "bernoulli_ normal_ uniform_ exponential_ random_ cauchy_ geometric_ 
 _MAKING = "rand randn randint randperm rand_like randn_like randint_like".split()
 
 
-def _is_draw(node: Node) -> bool:
-    func: Any = node.target
-    return _torch.is_dispatcher_op(func) and draws(Op(func, node.args, dict(node.kwargs)))
-
-
-def _name(node: Node) -> str:
-    return _torch.kernel_name(node.target).removeprefix("aten::")
-
-
 def _reads_no_values(node: Node) -> bool:
     if node.target is _aten.native_dropout.default:
         return node.args[2] is not False and node.args[1] not in (0, 1)
-    is_known = _name(node) in (*_FILLING, *_MAKING) or node.target is _aten.bernoulli.p
+    is_known = name_of(node.target) in (*_FILLING, *_MAKING) or node.target is _aten.bernoulli.p
     return is_known and not any(isinstance(x, Node) for x in (*node.args[1:], *node.kwargs.values()))
 
 
@@ -60,7 +51,7 @@ def _draw(func: Any, like: Draw | None, args: Sequence[Any], kwargs: Mapping[str
 
 def taken_out(graph: GraphModule, inputs: Sequence[Tensor]) -> tuple[GraphModule, list[Draw]]:
     """A graph that takes the results of the draws after its `inputs`. Those that follow any other draw stay inside."""
-    if not any(map(_is_draw, graph.graph.nodes)):
+    if not any(map(is_draw, graph.graph.nodes)):
         return graph, []
     graph, found = GraphModule(torch.nn.Module(), copy.deepcopy(graph.graph)), list[Draw]()
     _torch.trace_graph((layouts := _Layouts(graph)).run, inputs)
@@ -68,7 +59,7 @@ def taken_out(graph: GraphModule, inputs: Sequence[Tensor]) -> tuple[GraphModule
     first = next(node for node in nodes.nodes if node.op != "placeholder")
     with nodes.inserting_before(first):
         mark = nodes.placeholder("unused")
-    for node in list(filter(_is_draw, nodes.nodes)):
+    for node in list(filter(is_draw, nodes.nodes)):
         if not _reads_no_values(node):
             break
         operand = next(iter(node.all_input_nodes), None)
@@ -91,7 +82,7 @@ def _use(node: Node, drawn: Node) -> None:
             is_mask = item.args[1] == 1
             item.target = _aten.clone.default if is_mask else _aten.mul.Tensor
             item.args = (drawn,) if is_mask else (node, 1 / (1 - args[1]))
-    elif _name(node) in _FILLING:
+    elif name_of(node.target) in _FILLING:
         node.target, node.args = _aten.copy_.default, (args[0], drawn)
     else:
         node.target, node.args = _aten.clone.default, (drawn,)

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from abreast import _torch
+from abreast._compile.operators import draws
 from abreast._ops.op import Op, updates_statistics
 
 _aten = torch.ops.aten
@@ -33,6 +34,11 @@ def without_example(op: Op) -> Op:
 def is_view(node: Node) -> bool:
     target = node.args[0].target if node.target is operator.getitem else node.target  # type: ignore[union-attr]
     return getattr(target, "is_view", False)
+
+
+def is_draw(node: Node) -> bool:
+    func: Any = node.target
+    return _torch.is_dispatcher_op(func) and draws(Op(func, node.args, dict(node.kwargs)))
 
 
 def size_of(graph: GraphModule) -> int:

@@ -75,3 +75,8 @@ def obstacle_in_function(op: Op) -> Obstacle | None:
         if any(isinstance(value, (list, tuple)) and tensors_in(value) for value in values):
             return Obstacle(f"{name} reads the values of the tensors in a list", "stack")
     return None
+
+
+def name_of(func: Any) -> str:
+    """`add_` for any overload of `aten::add_`. Empty for what is no operator."""
+    return _torch.kernel_name(func).removeprefix("aten::") if _torch.is_dispatcher_op(func) else ""

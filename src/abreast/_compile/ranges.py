@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._compile.operators import name_of
 from abreast._ops.op import Op
 
 _ALONG_A_DIM = (
@@ -19,6 +20,7 @@ _ALONG_A_DIM = (
 )
 _BY_TENSORS = ("index", "index_put", "_index_put_impl")
 _LOSSES = "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward multi_margin_loss".split()
+_CHECKED = {*_ALONG_A_DIM, *_BY_TENSORS, *_LOSSES, "embedding", "take", "put", "binary_cross_entropy"}
 _ONE_TABLE = " In an Ensemble, the members' tables count as one, and any bad id as the one after its last."
 
 
@@ -30,12 +32,8 @@ class _Range(NamedTuple):
     ignored: int | None = None
 
 
-def _name_of(func: Any) -> str:
-    return _torch.kernel_name(func).removeprefix("aten::").removesuffix("_") if _torch.is_dispatcher_op(func) else ""
-
-
 def covers(func: Any) -> bool:
-    return _name_of(func) in (*_ALONG_A_DIM, *_BY_TENSORS, *_LOSSES, "embedding", "take", "put", "binary_cross_entropy")
+    return name_of(func).removesuffix("_") in _CHECKED
 
 
 def _ranges(name: str, op: Op) -> Iterator[tuple[Tensor, _Range]]:
@@ -68,7 +66,7 @@ class Checks:
 
     def before(self, op: Op) -> Op:
         """`op` on checked tensors. So it cannot run before the check, and nor can what follows from it."""
-        name = _name_of(op.func)
+        name = name_of(op.func).removesuffix("_")
         for tensor, allowed in list(_ranges(name, op)):
             if tensor.numel():
                 checked, written = self._check(name, tensor, allowed), op.written()

@@ -21,7 +21,6 @@ from torch.fx import Graph, GraphModule, Node
 
 from abreast import _torch
 from abreast._compile import graphs
-from abreast._compile.operators import draws
 from abreast._ops.op import Op
 
 _aten = torch.ops.aten
@@ -87,10 +86,6 @@ def _on_stand_ins(node: Node) -> tuple[Op, dict[int, Node]]:
     return Op(cast(Any, node.target), args, dict(kwargs)), {id(tensor): x for x, tensor in tensors.items()}
 
 
-def _draws(node: Node) -> bool:
-    return node.target is not operator.getitem and draws(Op(cast(Any, node.target), node.args, dict(node.kwargs)))
-
-
 def _slots(nodes: list[Node]) -> dict[Node, int]:
     """Whose work each node is. The pieces of split tensors are labelled, and the rest follows from them."""
     slots: dict[Node, int] = {}
@@ -104,7 +99,7 @@ def _slots(nodes: list[Node]) -> dict[Node, int]:
         slots[node] = own if _is_part(node) else node.meta.get(_torch.LABEL, own)
     for node in reversed(nodes):  # What one slot alone uses is its own work too, as is a weight's transpose.
         users = {slots.get(user, _WHOLE) for user in node.users}
-        is_fixed = node in sums or _is_part(node) or _draws(node) or node.target is operator.getitem
+        is_fixed = node in sums or _is_part(node) or graphs.is_draw(node) or node.target is operator.getitem
         if slots[node] == _WHOLE and len(users) == 1 and not is_fixed:
             slots[node] = users.pop()
     for node in nodes:
@@ -126,7 +121,7 @@ def _earlier(nodes: list[Node], owners: dict[Node, int]) -> dict[Node, list[Node
         memory[node] = memory[cast(Node, node.args[0])] if is_alias else node
         if written and not _torch.makes_new_tensors(node.target):
             memory[node] = written[0]
-        written += ["generator"] * _draws(node)
+        written += ["generator"] * graphs.is_draw(node)
         read = [] if is_alias else [memory[x] for x in node.all_input_nodes]
         earlier[node] = node.all_input_nodes + [last_write[each] for each in (*read, *written) if each in last_write]
         for each in read:
