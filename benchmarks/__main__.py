@@ -11,6 +11,7 @@ SUITES: list[str] = [
     "per_sample",
     "data_parallel",
     "model_parallel",
+    "plans",
     "processes",
 ]
 

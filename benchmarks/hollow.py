@@ -7,15 +7,16 @@ Integers and bools are still computed, since models branch on masks.
 
 from __future__ import annotations
 
+from collections import namedtuple
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from simdevices import LogEntry
-
 aten = torch.ops.aten
-# Results up to this size are zeroed, so that code which compares two of them finds them equal.
+Event = namedtuple("Event", "op source device nbytes flops")
+# Results up to this size are zeroed, and any two tensors of floats compare as equal.
 _SMALL = 64
 
 
@@ -38,7 +39,7 @@ class Hollow(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.events: list[LogEntry] = []
+        self.events: list[Event] = []
         self._shapes = {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -52,16 +53,16 @@ class Hollow(TorchDispatchMode):
         is_copy = func in (aten._to_copy.default, aten.copy_.default)
         device = devices[0] if is_copy else next(device for device in devices if device.type == "sim")
         if func is aten._local_scalar_dense.default:
-            self.events.append(LogEntry("copy", str(device), "cpu", 0, operands[0].nbytes, 0))
+            self.events.append(Event("copy", str(device), "cpu", operands[0].nbytes, 0))
             return func(*args, **kwargs)
         result, flops = self._run(func, args, kwargs, operands, device)
         source = operands[-1].device if is_copy else device
         if source != device:
-            self.events.append(LogEntry("copy", str(source), str(device), 0, result.nbytes, 0))
+            self.events.append(Event("copy", str(source), str(device), result.nbytes, 0))
         else:
             written = args[0] if result is None else result
             nbytes = sum(x.nbytes for x in (*operands, *_tensors(written)))
-            self.events.append(LogEntry(f"aten::{name}", str(device), str(device), 0, nbytes, flops))
+            self.events.append(Event(f"aten::{name}", str(device), str(device), nbytes, flops))
         return result
 
     def _run(self, func, args, kwargs, operands, device):
@@ -83,6 +84,6 @@ class Hollow(TorchDispatchMode):
 
         def allocated(like: torch.Tensor) -> torch.Tensor:
             made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
-            return made.zero_() if made.numel() <= _SMALL else made
+            return made.fill_(func is aten.eq.Tensor) if made.numel() <= _SMALL or made.dtype == torch.bool else made
 
         return tree_map_only(torch.Tensor, allocated, shapes), flops

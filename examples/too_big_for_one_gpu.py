@@ -47,15 +47,16 @@ def film(images: torch.Tensor, scale: Scale) -> torch.Tensor:
     return torch.stack([stills.roll(frame, -1) for frame in range(scale.frames)], 1)
 
 
-def main(steps: int = 200, scale: Scale | None = None) -> tuple[abreast.ModelParallel, float]:
-    """Returns the trained model and its held-out accuracy."""
-    print(FULL.plan(memory={f"cuda:{index}": "12GB" for index in range(4)}))
+def main(steps: int = 200, scale: Scale | None = None, **options) -> tuple[abreast.ModelParallel, float]:
+    """Returns the trained model and its held-out accuracy. `options` go to ModelParallel."""
+    print(FULL.plan(memory={f"cuda:{index}": "12GB" for index in range(4)}, replicas="auto"))
 
     torch.manual_seed(0)
     scale = scale or largest_that_fits()
     train, test = (digits.Digits(x[labels < 2], labels[labels < 2]) for x, labels in digits.load())
     print(f"\nOn this machine: {scale}\n{digits.CREDIT}")
-    model = abreast.ModelParallel(VideoClassifier(scale.shrink, classes=2))  # Its first call makes the plan.
+    model = VideoClassifier(scale.shrink, classes=2)
+    model = abreast.ModelParallel(model, replicas="auto", **options)  # The one new line. The first call makes the plan.
     optimizer = torch.optim.Adam(model.parameters(), 1e-3 * scale.shrink**0.5)
     for _ in trange(steps, ncols=80):
         rows = torch.randint(len(train.labels), (scale.clips,))

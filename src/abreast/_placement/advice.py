@@ -61,7 +61,7 @@ def does_not_fit(step: Step, fitter: Fitter, request: Request) -> Exception:
     largest = max(range(peaks.count), key=lambda layer: peaks.of(layer, layer + 1, Share()))
     need, names = peaks.of(largest, largest + 1, Share()), profile.layers[largest].names
     if names and need > max(map(machine.usable, machine.budgets)):
-        is_cut = request.cut and machine.parts and not profile.cuttable.keys().isdisjoint(names)
+        is_cut = machine.parts and not profile.cuttable.keys().isdisjoint(names)
         problem = "is too large even when it is cut" if is_cut else "cannot be cut"
         lines.append(f"The layer with {names[0]!r} {problem}, and alone needs {format_size(need)}.")
     if max(machine.budgets.values()) < 1000:

@@ -28,9 +28,6 @@ from abreast._placement.run.batches import Arguments
 from abreast._placement.run.moving import planning_lock
 from abreast._state.tree import leaves
 
-#: Whether ModelParallel can run a plan that cuts weights. The planner makes none that it could not.
-RUNS_CUTS = True
-
 
 @dataclass(frozen=True)
 class PlanOptions:
@@ -100,7 +97,7 @@ def plan_call(model: nn.Module, method: str, arguments: Arguments, options: Plan
     with planning_lock, suspended(), torch.inference_mode(False):
         machine = _machine(model, arguments, options)
         device = next((device for device in machine.budgets if device != CPU), CPU)
-        request = Request(options.replicas, options.microbatches, options.recompute, RUNS_CUTS)
+        request = Request(options.replicas, options.microbatches, options.recompute)
         pieces = (options.replicas or len(machine.fastest())) * (options.microbatches or 1)
         step = Step(model, method, arguments, device, options.optimizer, is_validation)
         step = replace(step, splitter=options.splitter if pieces > 1 else None)

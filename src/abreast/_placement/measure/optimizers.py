@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ def _peak(allocations: Iterable[Allocation]) -> int:
     return max(itertools.accumulate((nbytes for _, nbytes in changes), initial=0))
 
 
-def _measure(make: MakeOptimizer, like: Tensor, device: torch.device, on_accelerator: bool, dry: bool) -> _Memory:
+def _measure(make: MakeOptimizer, like: Tensor, device: torch.device, prefers_foreach: bool, dry: bool) -> _Memory:
     recorder = Recorder(device, DryRun() if dry else None)
     with recorder:
         with recorder.unrecorded():
@@ -47,7 +48,7 @@ def _measure(make: MakeOptimizer, like: Tensor, device: torch.device, on_acceler
             )
         for group in optimizer.param_groups:
             # Torch defaults to `foreach` on accelerators, but would not choose it for a stand-in.
-            if on_accelerator and group.get("foreach", False) is None and not group.get("fused"):
+            if prefers_foreach and group.get("foreach", False) is None and not group.get("fused"):
                 group["foreach"] = True
         optimizer.step(lambda: torch.zeros((), device=CPU).item())
     made = [x for x in recorder.finish().allocations if x.kind != "weight"]
@@ -61,16 +62,27 @@ def add_optimizer(
     recorder: Recorder, parameters: Mapping[Allocation, Tensor], make: MakeOptimizer, on_accelerator: bool
 ) -> None:
     """Add the state and the step of an optimizer over `parameters` to the step that `recorder` has finished."""
-    seen, profile = dict[Hashable, _Memory](), recorder.profile
+    profile = recorder.profile
+
+    @cache
+    def measured(shape: torch.Size, dtype: torch.dtype, prefers_foreach: bool) -> _Memory:
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        try:
+            return _measure(make, like, recorder.device, prefers_foreach, dry=True)
+        except NeedsData:
+            return _measure(make, like, CPU, prefers_foreach, dry=False)
+
+    # Before the step, each parameter has a moment in which replicas may send its gradient.
+    start = recorder.now + 2 + len(parameters)
+
+    def temporary(weight: Allocation, turn: int, memory: _Memory) -> Allocation:
+        when = start + (0 if memory.all_at_once else turn)
+        return Allocation(weight.layer, memory.temporary, when, when + 1, "state", "optimizer", weight=weight.weight)
+
     for turn, (weight, parameter) in enumerate(parameters.items(), 1):
-        key = parameter.shape, parameter.dtype
-        if key not in seen:
-            try:
-                seen[key] = _measure(make, parameter, recorder.device, on_accelerator, dry=True)
-            except NeedsData:
-                seen[key] = _measure(make, parameter, CPU, on_accelerator, dry=False)
-        memory = seen[key]
-        when = recorder.now + 1 + (0 if memory.all_at_once else turn)
-        spans = [*((nbytes, 0, NEVER) for nbytes in memory.state), (memory.temporary, when, when + 1)]
-        profile.allocations += [Allocation(weight.layer, *span, kind="state", weight=weight.weight) for span in spans]
-        profile.work.append(Work(when, weight.layer, fixed_bytes=memory.traffic, weight=weight.weight))
+        memory, name = measured(parameter.shape, parameter.dtype, on_accelerator), weight.weight
+        profile.allocations += [Allocation(weight.layer, size, 0, kind="state", weight=name) for size in memory.state]
+        profile.allocations.append(temporary(weight, turn, memory))
+        profile.work.append(Work(start, weight.layer, fixed_bytes=memory.traffic, weight=name))
+        if profile.cuttable:
+            profile.step_if_cut.append(temporary(weight, turn, measured(parameter.shape, parameter.dtype, False)))

@@ -237,7 +237,7 @@ class Tracer(ModuleTransform):
         running = self._running = outer or _Running(op, operands, replayable, weight)
         logged = nullcontext() if outer else self.recorder.log.operation(self.recorder.held(operands), call)
         try:
-            with self._saving(), logged:
+            with logged, self._saving():
                 yield
         finally:
             self._running = outer

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -32,6 +32,8 @@ class _Site:
     #: The slot whose piece it works on, and whether that is all of its tensor, as in a loop over rows.
     slot: int | None = None
     is_alone: bool = False
+    #: Whether it is in a region of the user's checkpoint.
+    is_checkpointed: bool = False
     #: How many meetings came before it.
     meetings: int = 0
     #: By shape, the operands that have no rows and get a gradient.
@@ -76,6 +78,7 @@ class WorkLog:
         self._nodes, self._sites = [0], [_Site()]  # The autograd nodes from each number on belong to each site.
         self._work: list[tuple[_Site, Work]] = []
         self._chained: set[int] = set()  # The layers that hand a tensor from slot to slot, as a loop over time does.
+        self._turns = defaultdict[Hashable, list[Allocation]](list)  # What the turns of a loop over rows make alike.
         self._meetings, self._is_met = 0, True
 
     # What the split transform says
@@ -90,7 +93,12 @@ class WorkLog:
         finally:
             self._sending = outer
         if len(self._work) > first:
-            self._work[-1][1].sent += nbytes
+            work = self._work[-1][1]
+            work.sent += nbytes
+            if slot is None:
+                self.profile.allocations.append(
+                    Allocation(work.layer, nbytes, work.start, work.start + 1, scope=Scope.OTHER_ROWS)
+                )
 
     def meet(self, now: int, operation: str = "", module: str = "") -> None:
         """From the next kernel on, no piece's work can begin before all have done what came earlier."""
@@ -104,8 +112,10 @@ class WorkLog:
     def operation(self, operands: Held, layer_call: Work | None) -> Iterator[None]:
         first_node = _torch.next_node_number()
         slots = [self._slots[x] for _, x in operands if x is not None and x in self._slots]
-        site = self._sending or _Site(slots[0] if slots else None, self.is_alone and bool(slots), self._meetings)
-        site = replace(site, layer_call=layer_call, shared={})
+        site = self._sending or _Site(
+            slots[0] if slots else None, self.is_alone and bool(slots), meetings=self._meetings
+        )
+        site = replace(site, layer_call=layer_call, shared={}, is_checkpointed=_torch.saved_tensor_hooks() is not None)
         for tensor, allocation in operands:
             if allocation is not None and tensor.requires_grad and allocation not in self._slots:
                 site.shared[_shape(tensor)] = allocation
@@ -128,7 +138,9 @@ class WorkLog:
 
     def scoped(self, use: Use, is_gradient: bool = False) -> Use:
         """`use`, by the running operation, with the scope that its copy would have."""
-        if self._current()[0].slot is not None and use.allocation not in self._slots:
+        if self._sending is not None and self._sending.slot is None:
+            use.scope = Scope.OWN_ROWS
+        elif self._current()[0].slot is not None and use.allocation not in self._slots:
             use.scope, use.nbytes = Scope.REPLICA, 0 if self._sending else use.nbytes
             if is_gradient and use.nbytes < use.allocation.nbytes:  # Its own rows of a gathered tensor's gradient.
                 use.scope, use.nbytes = Scope.ROWS, use.allocation.nbytes
@@ -155,6 +167,8 @@ class WorkLog:
                 work = replace(call, start=now, layer=layer, is_backward=is_node)
                 call.saved_until = now + 1 if is_node else 0
             self._work.append((site, work))
+            if site.is_checkpointed and site.slot == 0:
+                self.profile.stops.append(now)
         work.kernels, work.flops = work.kernels + 1, work.flops + flops
         for tensor, allocation in (*operands, *results):
             has_rows = allocation in self._slots and allocation not in self._fixed
@@ -175,6 +189,9 @@ class WorkLog:
             like = sources[0] if _shape(tensor) == _shape(read[0][0]) else None
         if like is not None:
             new.weight = like.weight
+            # Autograd adds a gradient to the first in place unless that is a view, but never under a dispatch mode.
+            if new.origin == "add.Tensor" and not _torch.is_view(read[0][0]):
+                new.origin = "add_"
         if site.slot is None:
             return
         if sources and not is_node and not self._sending and all(x not in self._slots for x in sources):
@@ -183,6 +200,8 @@ class WorkLog:
         self._slots[new] = site.slot
         if like is not None or (sources and all(x in self._fixed for x in sources)):
             self._fixed.add(new)
+        elif site.is_alone and site.slot == 0:
+            self._turns[new.layer, new.origin, new.nbytes, is_node].append(new)
 
     # The end
 
@@ -212,17 +231,25 @@ class WorkLog:
     def _keep_one_slot(self, dropped: set[Allocation], scale: float) -> None:
         profile = self.profile
         profile.rows, profile.allocations = self.rows, [each for each in profile.allocations if each not in dropped]
+        saved = {use.allocation for use in profile.uses if use.keeps_alive and use.unpacked is not None}
+        for alike in self._turns.values():  # What one turn frees before the next does not grow with the rows.
+            if len(alike) > 1 and saved.isdisjoint(alike) and alike[0].end <= alike[-1].start:
+                self._fixed.update(alike)
         for each in profile.allocations:
             if each in self._fixed:
                 each.scope = Scope.PIECE
             elif self._slots.get(each) == 0:
                 each.scope, each.nbytes = Scope.ROWS, round(each.nbytes * scale)
-            elif each in self._slots or each.layer == CALLER:
+            elif each in self._slots or (each.layer, each.scope) == (CALLER, Scope.FIRST):
                 each.scope = Scope.REPLICA
         is_kept = [use.allocation not in dropped for use in profile.uses]
         for use in profile.uses:
             if use.allocation.scope == Scope.ROWS:
-                use.scope, use.nbytes = Scope.ROWS, round(use.nbytes * scale)
+                use.nbytes = round(use.nbytes * scale)
+                if use.scope == Scope.OWN_ROWS:  # This copy is not kept for the rest of the call.
+                    use.end, use.tensor = min(use.end, use.start + 1), -1 - use.tensor
+                else:
+                    use.scope = Scope.ROWS
             elif use.allocation.scope == Scope.PIECE:
                 use.scope = Scope.PIECE
         moved = [0, *itertools.accumulate(is_kept)]

@@ -14,9 +14,10 @@ from abreast._placement.plan.fitting import Fitter, Shape
 from abreast._placement.plan.layout import Layout, checked_layout
 from abreast._placement.plan.machine import CPU_SPEED, Grid
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.profile import CALLER, EVERYWHERE, Meeting, Profile, Scope
+from abreast._placement.plan.profile import CALLER, EVERYWHERE, Meeting, Profile
 from abreast._placement.plan.recompute import parents
 from abreast._placement.plan.stages import partition
+from abreast._placement.plan.variants import replicated_weights
 
 # For a plan of plain stages. It only breaks ties: a GPU does 10 TFLOP/s, and a slow link 10 GB/s.
 _FLOPS_PER_BYTE_SENT = 1000
@@ -91,11 +92,10 @@ def _load(fitter: Fitter, draft: Draft, device: torch.device) -> Load:
     layers, is_first, cut = range(*bounds), device == column[0], fitter.cut_share(shape, device)
     rows = sum(sum(fitter.pieces(shape, replica)) for replica, its in enumerate(column) if its == device)
     weights = fixed = flops = 0.0
+    copied = set(replicated_weights(profile) if rows else ())
     for each in profile.allocations:
         if each.is_fixed:
-            share = (
-                cut if each.layer == EVERYWHERE else each.layer in layers and (is_first or each.scope != Scope.FIRST)
-            )
+            share = cut if each.layer == EVERYWHERE else each.layer in layers and (is_first or each in copied)
             weights, fixed = weights + share * each.nbytes * (each.kind == "weight"), fixed + share * each.nbytes
     for work in profile.work:
         share = (

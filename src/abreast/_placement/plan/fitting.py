@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -68,7 +69,7 @@ class Fitter:
         self.profile, self.machine = profile, machine
         #: How many rows there are to split.
         self.rows = profile.in_pieces.rows if profile.in_pieces else 0
-        self._variants: dict[tuple[bool, bool, tuple[str, ...], tuple[str, ...]], Variant] = {}
+        self._variants: dict[Hashable, Variant] = {}
 
     def on(self, machine: Machine) -> Fitter:
         """The same step on a machine with other budgets."""
@@ -76,17 +77,24 @@ class Fitter:
         other._variants = self._variants
         return other
 
-    def variant(self, shape: Shape) -> Variant:
-        is_split = shape.replicas * shape.microbatches > 1 and self.rows > 1
-        if (key := (is_split, is_split and shape.replicas > 1, shape.cut, shape.recompute)) not in self._variants:
-            profile = self.profile
-            if shape.recompute:
-                profile = with_recomputation(self.variant(replace(shape, recompute=())).profile, set(shape.recompute))
-            elif shape.cut:
-                profile = with_cuts(self.variant(replace(shape, cut=())).profile, set(shape.cut))
-            elif is_split and profile.in_pieces is not None:
-                profile = with_pieces(profile.in_pieces, shape.replicas > 1)
+    def _changed(self, is_split: bool, cut: tuple[str, ...], recompute: tuple[str, ...]) -> Variant:
+        if (key := (is_split, cut, recompute)) not in self._variants:
+            if recompute:
+                profile = with_recomputation(self._changed(is_split, cut, ()).profile, set(recompute))
+            else:
+                profile = with_cuts((is_split and self.profile.in_pieces) or self.profile, set(cut))
             self._variants[key] = Variant(profile, self.machine)
+        return self._variants[key]
+
+    def _is_split(self, shape: Shape) -> bool:
+        return shape.replicas * shape.microbatches > 1 and self.rows > 1
+
+    def variant(self, shape: Shape) -> Variant:
+        base = self._changed(self._is_split(shape), shape.cut, shape.recompute)
+        if not self._is_split(shape):
+            return base
+        if (key := (base, shape.replicas > 1, min(len(self.pieces(shape, 0)), 3))) not in self._variants:
+            self._variants[key] = Variant(with_pieces(base.profile, *key[1:]), self.machine)
         return self._variants[key]
 
     # Each device's share
@@ -140,20 +148,24 @@ class Fitter:
                     return grid, fits
         return None
 
+    def _recomputable(self, shape: Shape) -> list[list[str]]:
+        return self._changed(self._is_split(shape), shape.cut, ()).recomputable
+
+    def _with_recomputed(self, shape: Shape, names: list[str]) -> Shape:
+        in_order = dict.fromkeys(call.name for call in self.profile.calls)
+        return replace(shape, recompute=tuple(filter(set(names).__contains__, in_order)))
+
     def recomputing(self, shape: Shape) -> Shape | None:
         """`shape`, with the modules whose recomputation makes it fit for the least extra work, if any do."""
-        calls, options = dict.fromkeys(call.name for call in self.profile.calls), []
-
-        def first(names: list[str], count: int) -> Shape:
-            return replace(shape, recompute=tuple(filter(set(names[:count]).__contains__, calls)))
-
-        for names in self.variant(shape).recomputable:
+        options = []
+        for names in self._recomputable(shape):
 
             def enough(count: int, names: list[str] = names) -> bool:
-                return self.grid_for(first(names, count)) is not None
+                return self.grid_for(self._with_recomputed(shape, names[:count])) is not None
 
             if enough(len(names)):
-                options.append(first(names, bisect.bisect_left(range(len(names)), True, key=enough)))
+                count = bisect.bisect_left(range(len(names)), True, key=enough)
+                options.append(self._with_recomputed(shape, names[:count]))
         return min(options, key=lambda each: sum(x.flops for x in self.variant(each).profile.layers), default=None)
 
     def cutting(self, shape: Shape) -> Iterator[Shape]:
@@ -165,9 +177,18 @@ class Fitter:
                 count = count + 1 if count < 4 else 2 * count
                 yield replace(shape, cut=(*shape.cut, *large[:count]))
 
-    def fitted(self, shape: Shape, recompute: bool, cut: bool) -> Shape | None:
-        """`shape` if it fits, or else with the least that it is allowed to `recompute` or `cut`. None if none fits."""
-        for candidate in (shape, *(self.cutting(shape) if cut else ())):
+    def has_room(self, shape: Shape, recompute: bool) -> bool:
+        """Whether `fitted` is sure to find something. It is quicker, as it tries only the least and the most."""
+        cutting = list(self.cutting(shape))
+        for candidate in dict.fromkeys([shape, *cutting[:1], *cutting[-1:]]):
+            lists: list[list[str]] = [[], *(self._recomputable(candidate) if recompute else ())]
+            if any(self.grid_for(self._with_recomputed(candidate, names)) for names in lists):
+                return True
+        return False
+
+    def fitted(self, shape: Shape, recompute: bool) -> Shape | None:
+        """`shape` if it fits, or else with the fewest weights cut. With `recompute`, modules are recomputed first."""
+        for candidate in itertools.chain([shape], self.cutting(shape)):
             if self.grid_for(candidate) is not None:
                 return candidate
             if recompute and (found := self.recomputing(candidate)) is not None:

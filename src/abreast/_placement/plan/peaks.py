@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ class Share(NamedTuple):
 
     def by_scope(self) -> Tensor:
         found = {Scope.FIRST: self.is_first, Scope.ROWS: self.rows, Scope.PIECE: self.pieces > 0, Scope.CUT: self.cut}
+        gathers, own = self.is_first or self.is_callers, self.pieces * self.rows
+        found |= {Scope.OWN_ROWS: gathers * own, Scope.OTHER_ROWS: gathers * max(1 - own, 0)}
         return torch.tensor([float(found.get(scope, 1)) for scope in Scope], dtype=torch.float64, device=CPU)
 
 
@@ -51,6 +53,13 @@ class _ByLayer:
         return torch.cat([before, torch.arange(self._starts[first], self._starts[stop], device=CPU)])
 
 
+def _passing(profile: Profile) -> Iterator[tuple[int, ...]]:
+    """For each skip: the layers at its ends, and the copy that each stage after the first of those has."""
+    for use in profile.skips():
+        layers = sorted((use.allocation.layer, use.layer))
+        yield *layers, use.tensor, use.nbytes, use.allocation.start, use.end, use.scope
+
+
 class Peaks:
     """A stage's peak does not depend on where the other layers are, and does not fall as the stage grows."""
 
@@ -67,7 +76,8 @@ class Peaks:
                 ends[used] = max(ends[used], use.end)
         allocations = [(each.layer, each.nbytes, each.start, end, each.scope) for each, end in ends.items()]
         self._allocations, self._uses = _ByLayer(allocations, 5, self.count), _ByLayer(uses, 10, self.count)
-        meetings = {*(each.time for each in profile.meetings), profile.backward.start, profile.backward.stop}
+        self._passing = torch.tensor(list(_passing(profile)), dtype=torch.int64, device=CPU).reshape(-1, 7).T
+        meetings = {*profile.spans(), *profile.stops}
         self._meetings = 2 * torch.tensor(sorted(meetings), device=CPU) + 1
         self.of = cache(self._peak)
 
@@ -85,10 +95,16 @@ class Peaks:
         ends = ends.scatter_reduce(0, torch.searchsorted(rows, used_rows[kept]), use_ends[kept], "amax")
 
         # A tensor from another device has one copy here, from its first use to its last.
-        tensors, which = tensors[copied].unique(return_inverse=True)
+        lower, upper, *passing = self._passing
+        passes = (lower < first) & (upper >= first) & (first < stop)
+        tensors, *columns = (
+            torch.cat([own[copied], other[passes]])
+            for own, other in zip((tensors, use_sizes, use_starts, use_ends, use_scopes), passing, strict=True)
+        )
+        tensors, which = tensors.unique(return_inverse=True)
         copy_sizes, copy_starts, copy_ends, copy_scopes = (
-            torch.zeros_like(tensors).scatter_reduce(0, which, column[copied], how, include_self=False)
-            for column, how in ((use_sizes, "amax"), (use_starts, "amin"), (use_ends, "amax"), (use_scopes, "amax"))
+            torch.zeros_like(tensors).scatter_reduce(0, which, column, how, include_self=False)
+            for column, how in zip(columns, ("amax", "amin", "amax", "amax"), strict=True)
         )
         scopes = torch.cat([scopes, copy_scopes])
         sizes = _rounded(torch.cat([sizes, copy_sizes]) * factors[scopes])

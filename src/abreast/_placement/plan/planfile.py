@@ -79,7 +79,7 @@ def _record(value: Any, where: str, required: Collection[str], optional: Collect
     if missing := [key for key in required if key not in value]:
         problems.append(f"lacks {missing}")
     if unknown := [key for key in value if key not in required and key not in optional]:
-        problems.append(f"has the unknown fields {unknown}")
+        problems.append(f"has the unknown fields {unknown}" + f", where it may have {[*optional]}" * bool(optional))
     if problems:
         raise _damaged(f"{where} {' and '.join(problems)}")
     return value

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 from abreast._placement.plan.drafts import Draft, as_plan, drafted, seconds_of, timing_of
 from abreast._placement.plan.fitting import Fitter, Shape
@@ -15,16 +16,17 @@ from abreast._placement.plan.plan import Plan
 _MOST_MICROBATCHES = 32
 # Predictions are rough, so a plan must gain this much for each doubling of its devices or of its micro-batches.
 _MARGIN = 0.005
+# And this much for cutting weights, which makes code that uses them outside the model slower.
+_CUT_MARGIN = 0.05
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the planner is asked for, and whether it may recompute modules and cut weights. None is its own choice."""
+    """What the planner is asked for, and whether it may recompute modules. None is its own choice."""
 
     replicas: int | None = 1
     microbatches: int | None = 1
     recompute: bool = False
-    cut: bool = False
 
     @property
     def may_recompute(self) -> bool:
@@ -32,10 +34,7 @@ class Request:
 
 
 def _families(fitter: Fitter, request: Request) -> Iterator[list[Shape]]:
-    """The shapes that `request` allows, in a list for each number of replicas. The last of each is the roomiest."""
-    if request.replicas is not None:
-        yield [Shape(request.replicas, request.microbatches or 1)]
-        return
+    """The shapes to choose from, in a list for each number of replicas. The last of each is the roomiest."""
     devices = len(fitter.machine.fastest())
     for replicas in range(1, max(min(devices, fitter.rows), 1) + 1):
         most = min(max(math.ceil(fitter.rows / replicas), 1), _MOST_MICROBATCHES)
@@ -44,16 +43,20 @@ def _families(fitter: Fitter, request: Request) -> Iterator[list[Shape]]:
         yield [Shape(replicas, count, stages) for stages in range(1, devices // replicas + 1) for count in counts]
 
 
-def _last_resort(fitter: Fitter, request: Request) -> Shape | None:
-    """One replica, on all the devices, the CPU among them."""
-    return fitter.fitted(Shape(1, request.microbatches or 1), request.may_recompute, request.cut)
+def _on_all_devices(request: Request) -> Shape:
+    """What is asked for, if the planner has no choice. If it has, this is the last resort, as it may use the CPU."""
+    return Shape(request.replicas or 1, request.microbatches or 1)
+
+
+def _roomiest(fitter: Fitter, request: Request) -> list[Shape]:
+    """The few shapes that are most likely to fit."""
+    families = list(_families(fitter, request)) if request.replicas is None else []
+    return list(dict.fromkeys([*(each[-1] for each in families[:1] + families[-1:]), _on_all_devices(request)]))
 
 
 def can_plan(fitter: Fitter, request: Request) -> bool:
     """Whether `make_plan` is sure to find a plan."""
-    if any(fitter.fitted(family[-1], request.may_recompute, request.cut) for family in _families(fitter, request)):
-        return True
-    return request.replicas is None and _last_resort(fitter, request) is not None
+    return any(fitter.has_room(shape, request.may_recompute) for shape in _roomiest(fitter, request))
 
 
 def _with_cuts_for_speed(fitter: Fitter, shape: Shape) -> Iterator[Shape]:
@@ -70,28 +73,24 @@ def _with_cuts_for_speed(fitter: Fitter, shape: Shape) -> Iterator[Shape]:
 def _fastest_first(fitter: Fitter, request: Request) -> Iterator[Draft]:
     """The drafts that fit. Fitting is slow, so each is first timed with no limit on memory, which flatters it."""
     heap: list[tuple[float, int, Shape | Draft, Shape]] = []
-    numbers, has_room = itertools.count(), dict[Shape, bool]()
+    numbers, has_room = itertools.count(), cache(fitter.has_room)
 
     def push(draft: Draft, item: Shape | Draft, roomiest: Shape) -> None:
         size = len(draft.grid) * len(draft.grid[0]) * draft.shape.microbatches
-        heapq.heappush(
-            heap, (seconds_of(fitter, draft) * (1 + _MARGIN * math.log2(size)), next(numbers), item, roomiest)
-        )
+        margin = _MARGIN * math.log2(size) + _CUT_MARGIN * bool(draft.shape.cut)
+        heapq.heappush(heap, (seconds_of(fitter, draft) * (1 + margin), next(numbers), item, roomiest))
 
     for family in _families(fitter, request):
         for plain in family:
-            for shape in _with_cuts_for_speed(fitter, plain) if request.cut else [plain]:
+            for shape in _with_cuts_for_speed(fitter, plain):
                 roomiest = replace(shape, microbatches=shape.microbatches if shape.cut else family[-1].microbatches)
                 push(drafted(fitter, shape, within_budgets=False), shape, roomiest)
     while heap:
         _, _, item, roomiest = heapq.heappop(heap)
         if isinstance(item, Draft):
             yield item
-        elif has_room.get(roomiest, True):
-            if (found := fitter.fitted(item, True, request.cut)) is not None:
-                push(draft := drafted(fitter, found), draft, roomiest)
-            elif roomiest not in has_room:
-                has_room[roomiest] = fitter.fitted(roomiest, True, request.cut) is not None
+        elif (fitter.grid_for(item) or has_room(roomiest, True)) and (found := fitter.fitted(item, True)) is not None:
+            push(draft := drafted(fitter, found), draft, roomiest)
 
 
 def _kind(draft: Draft) -> tuple[int, int, bool]:
@@ -106,10 +105,7 @@ def make_plan(fitter: Fitter, request: Request) -> Plan | None:
         if (best := next(drafts, None)) is not None:
             runner_up = next((draft for draft in drafts if _kind(draft) != _kind(best)), None)
             return as_plan(fitter, best, timing_of(fitter, best, runner_up))
-        shape = _last_resort(fitter, request)
-    else:
-        shape = fitter.fitted(Shape(request.replicas, request.microbatches or 1), request.recompute, request.cut)
-    if shape is None:
+    if (shape := fitter.fitted(_on_all_devices(request), request.may_recompute)) is None:
         return None
     draft = drafted(fitter, shape)
     is_timed = request.replicas != 1 or shape.microbatches > 1
@@ -120,11 +116,10 @@ def least_scale(fitter: Fitter, request: Request) -> float:
     """By how much every budget would have to be multiplied for the step to fit with no recomputation, to within 1%."""
     machine = fitter.machine
     budgets = {device: max(size, 1) for device, size in machine.budgets.items()}
-    shapes = [family[-1] for family in _families(fitter, request)] + [Shape()] * (request.replicas is None)
 
     def is_enough(scale: float) -> bool:
         larger = fitter.on(replace(machine, budgets={device: int(size * scale) for device, size in budgets.items()}))
-        return any(larger.fitted(shape, False, request.cut) for shape in shapes)
+        return any(larger.has_room(shape, False) for shape in _roomiest(fitter, request))
 
     low, high = 1.0, 2.0
     while not is_enough(high):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Literal, NamedTuple
@@ -36,6 +36,9 @@ class Scope(IntEnum):
     PIECE = 3
     #: Each device has its share of a cut weight.
     CUT = 4
+    #: Where a tensor is gathered, all at once: the rows of that replica's pieces, and those of the other replicas.
+    OWN_ROWS = 5
+    OTHER_ROWS = 6
 
 
 @dataclass(slots=True)
@@ -165,10 +168,28 @@ class Profile:
     #: For each weight that could be cut, the length of its first axis; and those that are cut.
     cuttable: dict[str, int] = field(default_factory=dict)
     cut: frozenset[str] = frozenset()
+    #: What the optimizer's step needs if any weight is cut. Torch then takes the parameters one at a time.
+    step_if_cut: list[Allocation] = field(default_factory=list)
     #: The same step with its batch in pieces, if that was measured. Only it has `rows` to split, and `meetings`.
     in_pieces: Profile | None = None
     rows: int = 0
     meetings: list[Meeting] = field(default_factory=list)
+    #: More times at which the pieces wait for each other, but only in a model's first call, as in a checkpoint.
+    stops: list[int] = field(default_factory=list)
+
+    def spans(self) -> list[int]:
+        """The times that cut the step into spans, in each of which the pieces of the batch take turns."""
+        return sorted({*(each.time for each in self.meetings), self.backward.start, self.backward.stop})
+
+    def skips(self) -> Iterator[Use]:
+        """The uses of pieces, and of their gradients, that skip layers. These travel from each stage to the next."""
+        for use in self.uses:
+            if use.scope == Scope.ROWS and CALLER not in (use.layer, (used := use.allocation).layer):
+                if use.start == used.start and use.start in self.backward:
+                    is_skip = use.layer < used.layer - 1
+                else:  # Arguments, which are there before the first meeting, are sent ahead.
+                    is_skip = use.layer > used.layer + 1 and not use.keeps_alive and used.start >= self.meetings[0].time
+                yield from [use] * is_skip
 
 
 def rescaled(small: Profile, few: int, large: Profile, many: int, rows: int) -> Profile:

@@ -56,9 +56,10 @@ def _notes(layout: Layout, timing: Timing | None) -> Iterator[str]:
     def speed(nanoseconds: int) -> str:
         return f"{_duration(nanoseconds)} a step, {timing.one_device_ns / max(nanoseconds, 1):.2f}x one device"
 
-    yield f"Chosen: {layout.describe()}. Predicted: {speed(timing.step_ns)}"
+    yield f"Chosen: {layout.describe()}"
+    yield f"Predicted: {speed(timing.step_ns)}"
     if timing.runner_up:
-        yield f"Runner-up: {timing.runner_up}. Predicted: {speed(timing.runner_up_ns)}"
+        yield f"Runner-up: {timing.runner_up} ({speed(timing.runner_up_ns)})"
     if timing.meetings:
         yield f"Meeting points, across which micro-batches cannot overlap: {'; '.join(timing.meetings)}"
     yield f"Assumed: {timing.speeds}"

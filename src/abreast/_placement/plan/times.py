@@ -7,9 +7,9 @@ first replica is replayed: it has the most rows, and the others' weights and gra
 from __future__ import annotations
 
 import bisect
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from abreast._placement.plan.machine import Speeds
@@ -44,6 +44,10 @@ class _Event(NamedTuple):
     repeats: bool
 
 
+# The host waits for every device.
+_WAIT = _Event(_ALL, _ALL, 0, 0, 0, False)
+
+
 @dataclass
 class _Span:
     """What happens between two meetings."""
@@ -61,15 +65,20 @@ class Timeline:
         ordered: list[tuple[float, Work | Use]] = list(enumerate(profile.work))
         for use in profile.uses:
             if use.layer != use.allocation.layer and use.nbytes:
+                if (
+                    profile.rows and use.allocation.weight and use.start in profile.backward
+                ):  # A tied weight's gradient.
+                    use = replace(use, start=profile.backward.stop)
                 # An operand is copied before the work that reads it, and a gradient after the work that made it.
                 is_gradient = use.start in profile.backward and use.start == use.allocation.start
                 ordered.append((bisect.bisect(starts, use.start) - (0.5 if is_gradient else 1.25), use))
-        meetings = sorted({*(each.time for each in profile.meetings), profile.backward.start, profile.backward.stop})
+        meetings = profile.spans()
         self._spans = [_Span(time in profile.backward) for time in (-1, *meetings)]
         for _, item in sorted(ordered, key=lambda each: each[0]):
             self._spans[bisect.bisect(meetings, item.start)].items.append(item)
-        self._weights, self._trained = replicated_weights(profile), set[str]()
-        self._trained.update(each.weight for each in profile.allocations if each.kind == "state")
+        self._weights, self._skips = replicated_weights(profile), list(profile.skips())
+        self._trained = {each.weight for each in profile.allocations if each.kind == "state"}
+        self._saved = {use.allocation for use in profile.uses if use.keeps_alive and use.allocation.kind == "weight"}
 
     def _seconds(self, work: Work) -> tuple[float, float]:
         """The time that grows with the rows, and the rest."""
@@ -95,54 +104,75 @@ class Timeline:
             return _Event(_ALL, _ALL, by_rows / sum(spread.pieces), fixed * share * calls, kernels * calls, True)
         return _Event(_ALL, _ALL, 0, by_rows + fixed * share, kernels, False)
 
-    def _copy(self, use: Use, source: int, target: int, spread: Spread, is_backward: bool) -> _Event:
-        seconds, step = use.nbytes / self._speeds.link, -1 if is_backward else 1
+    def _copy(self, use: Use, source: int, target: int, spread: Spread, along: dict[tuple[int, int], float]) -> _Event:
+        seconds, step = use.nbytes / self._speeds.link, -1 if use.start in self._profile.backward else 1
         if use.scope != Scope.ROWS:
-            return _Event(target, source, 0, seconds, 1, False)
-        # In a pipeline, a tensor that skips stages travels with the micro-batch from each to the next.
-        hops = (target - source) * step if len(spread.pieces) > 1 and CALLER not in (source, target) else 0
-        return _Event(target, target - step if hops > 1 else source, seconds, 0, max(hops, 1) * spread.replicas, True)
+            share = sum(spread.pieces) if use.scope == Scope.OWN_ROWS else 1
+            return _Event(target, source, 0, seconds * share, 1, False)
+        if CALLER not in (use.layer, use.allocation.layer) and (target - source) * step > 1:
+            source = target - step  # It has come along as far as that.
+        return _Event(target, source, seconds + along.pop((source, target), 0), 0, spread.replicas, True)
 
-    def _events(
-        self, span: _Span, stage_of: Sequence[int], spread: Spread, copied: set[tuple[int, int]]
-    ) -> list[_Event]:
-        events: list[_Event] = []
-        for item in span.items:
-            if isinstance(item, Work):
-                is_cut = item.weight in self._profile.cut
-                new = self._cut(item, spread) if is_cut else self._plain(item, stage_of[item.layer], spread)
-            else:
-                source, target = stage_of[item.allocation.layer], stage_of[item.layer]
-                if source == target or (item.tensor, target) in copied:
-                    continue
-                copied.add((item.tensor, target))
-                new = self._copy(item, source, target, spread, span.is_backward)
-            if events and (last := events[-1])[:2] == new[:2] and last.repeats == new.repeats:
-                sums = last.by_rows + new.by_rows, last.fixed + new.fixed, last.kernels + new.kernels
-                events[-1] = _Event(new.stage, new.source, *sums, new.repeats)
-            else:
-                events.append(new)
-        return events
+    def _taken_along(self, stage_of: Sequence[int]) -> dict[tuple[int, int], float]:
+        """For each link, the seconds of the skips that cross it with the first copy, on their way to a later link."""
+        crossings: dict[tuple[int, int, int], int] = {}
+        for use in self._skips:
+            source, target = stage_of[use.allocation.layer], stage_of[use.layer]
+            step = 1 if source < target else -1
+            crossings |= {(stage, stage + step, use.tensor): use.nbytes for stage in range(source, target - step, step)}
+        along = defaultdict[tuple[int, int], float](float)
+        for (source, target, _), nbytes in crossings.items():
+            along[source, target] += nbytes / self._speeds.link
+        return along
 
-    def _exchange(self, stage_of: Sequence[int], others: int, is_backward: bool) -> Iterator[_Event]:
-        """The first replica sends each other one its weights, or adds up the gradients that they send back."""
-        weights = [each for each in self._weights if others and (each.weight in self._trained or not is_backward)]
-        seconds, counts = defaultdict[int, float](float), Counter[int]()
-        for each in weights:
-            seconds[stage_of[each.layer]] += each.nbytes * (
-                1 / self._speeds.link + 3 * is_backward / self._speeds.memory
-            )
-            counts[stage_of[each.layer]] += 1 + is_backward
-        return (_Event(stage, stage, 0, others * seconds[stage], others * counts[stage], False) for stage in seconds)
+    def _events(self, stage_of: Sequence[int], spread: Spread) -> Iterator[list[_Event]]:
+        """The events of each span."""
+        copied, along = set[tuple[int, int]](), self._taken_along(stage_of)
+        for span in self._spans:
+            events: list[_Event] = []
+            for item in span.items:
+                if isinstance(item, Work):
+                    is_cut = item.weight in self._profile.cut
+                    new = self._cut(item, spread) if is_cut else self._plain(item, stage_of[item.layer], spread)
+                else:
+                    source, target = stage_of[item.allocation.layer], stage_of[item.layer]
+                    if source == target or (item.tensor, target) in copied:
+                        continue
+                    copied.add((item.tensor, target))
+                    new = self._copy(item, source, target, spread, along)
+                if events and (last := events[-1])[:2] == new[:2] and last.repeats == new.repeats:
+                    sums = last.by_rows + new.by_rows, last.fixed + new.fixed, last.kernels + new.kernels
+                    events[-1] = _Event(new.stage, new.source, *sums, new.repeats)
+                else:
+                    events.append(new)
+            yield events
+
+    def _exchanges(self, stage_of: Sequence[int], others: int) -> Iterator[list[_Event]]:
+        """What the first replica does for the others: before forward, before backward, and after it.
+
+        It sends each weight; checks that those which backward reads have not changed; and adds up the gradients.
+        """
+        link, memory = 1 / self._speeds.link, 1 / self._speeds.memory
+        trained = [each for each in self._weights if each.weight in self._trained]
+        saved = [each for each in self._weights if each in self._saved]
+        for weights, per_byte, kernels in (
+            (self._weights, link, 1),
+            (saved, 4 * memory, 10),
+            (trained, link + 3 * memory, 2),
+        ):
+            sizes = defaultdict[int, list[int]](list)
+            for each in weights if others else ():
+                sizes[stage_of[each.layer]] += [each.nbytes] * others
+            yield [_Event(stage, stage, 0, per_byte * sum(x), kernels * len(x), False) for stage, x in sizes.items()]
 
     def _issued(self, stage_of: Sequence[int], spread: Spread) -> Iterator[tuple[_Event, float]]:
         """Each event in the host's order, with the share of the rows that it is for."""
-        yield from ((event, 0) for event in self._exchange(stage_of, spread.replicas - 1, False))
-        copied: set[tuple[int, int]] = set()
-        for span in self._spans:
-            if span is self._spans[-1] and self._profile.has_backward:
-                yield from ((event, 0) for event in self._exchange(stage_of, spread.replicas - 1, True))
-            events = self._events(span, stage_of, spread, copied)
+        sending, checking, adding = self._exchanges(stage_of, spread.replicas - 1)
+        extras = {id(self._spans[0]): sending, id(self._spans[-1]): adding}
+        if checking and self._profile.has_backward:
+            extras[id(next(span for span in self._spans if span.is_backward))] = [*checking, _WAIT]
+        for span, events in zip(self._spans, self._events(stage_of, spread), strict=True):
+            yield from ((event, 0) for event in extras.get(id(span), ()))
             repeated = [event for event in events if event.repeats]
             # The first micro-batch runs along with the work that is not in pieces, and backward reverses that.
             turns = [(events if turn == 0 else repeated, share) for turn, share in enumerate(spread.pieces)]
@@ -153,7 +183,9 @@ class Timeline:
         """The time of a step. Stage i has the layers from `bounds[i]` on, and the caller's is `caller` or `CALLER`."""
         stage_of = [stage for stage in range(len(speeds)) for _ in range(bounds[stage], bounds[stage + 1])] + [caller]
         clocks, host = [0.0] * (len(speeds) + 1), 0.0
-        for (stage, source, by_rows, fixed, kernels, _), share in self._issued(stage_of, spread):
+        for event, share in self._issued(stage_of, spread):
+            stage, source, by_rows, fixed, kernels, _ = event
+            host = max(*clocks, host) if event is _WAIT else host
             seconds = by_rows * share + fixed
             seconds /= speeds[stage] if stage == source >= 0 else 1
             start = max(clocks) if stage == _ALL else max(clocks[stage], clocks[source])
@@ -170,22 +202,19 @@ class Timeline:
         for work in self._profile.work:
             if work.weight not in self._profile.cut and work.kernels:  # The optimizer's step is no part of a pipeline.
                 event = self._plain(work, 0, spread)
-                seconds[work.layer] += event.by_rows * share + event.fixed * (
-                    len(spread.pieces) if event.repeats else 1
-                )
+                turns = len(spread.pieces) if event.repeats else 1
+                seconds[work.layer] += event.by_rows * share + event.fixed * turns
         return seconds[:-1]
 
     def faster_if_cut(self, spread: Spread) -> set[str]:
         """The weights whose own calls would take less time if they were cut, leaving the host's time aside."""
         gains, share = defaultdict[str, float](float), sum(spread.pieces)
         for work in self._profile.work:
-            for sign, event in (
-                ((1, self._plain(work, 0, spread)), (-1, self._cut(work, spread))) if work.weight else ()
-            ):
-                gains[work.weight] += sign * (event.by_rows * share + event.fixed)
+            if work.weight:
+                whole, cut = self._plain(work, 0, spread), self._cut(work, spread)
+                gains[work.weight] += (whole.by_rows - cut.by_rows) * share + whole.fixed - cut.fixed
         for each in self._weights:
-            gains[each.weight] += (
-                (spread.replicas - 1) * (1 + (each.weight in self._trained)) * each.nbytes / self._speeds.link
-            )
+            copies = (spread.replicas - 1) * (1 + (each.weight in self._trained))
+            gains[each.weight] += copies * each.nbytes / self._speeds.link
         total = sum(self.by_layer(spread))
         return {name for name, gain in gains.items() if gain > 0.01 * total}
