@@ -97,7 +97,7 @@ class RankGroup(Group):
             rows = cut_up(tensor, axis, partition)[partition.slots.index(rank)]
         else:
             rows = tensor.narrow(axis, 0, 0)
-        return [send(rows, self.home, copy=True)]
+        return [send(rows, self.device_near(rank, self.near(tensor)), copy=True)]
 
     def gather(self, pieces: Sequence[Tensor], axis: int, partition: Partition, device: torch.device) -> Tensor:
         (piece,), shape = pieces, list(pieces[0].shape)

@@ -82,6 +82,8 @@ def own_devices(
 class Ranks:
     """A DataParallel's state on one rank. All ranks must make theirs together, and then have the weights of rank 0."""
 
+    transform_class = RankTransform
+
     def __init__(self, group: RankGroup, model: nn.Module, *, local: bool, shard: bool) -> None:
         self.group, self.world, self.model, self.local = group, group.world, model, local
         self.world.latest_batch = "local" if local else "whole"
@@ -98,7 +100,10 @@ class Ranks:
 
     def _state(self) -> dict[str, Tensor]:
         tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
-        return {name: tensor for name, tensor in tensors if not nn.parameter.is_lazy(tensor) and not is_sharded(tensor)}
+        made = [
+            (name, tensor) for name, tensor in tensors if not nn.parameter.is_lazy(tensor) and not is_sharded(tensor)
+        ]
+        return {f"{name}{i or ''}": part for name, tensor in made for i, part in enumerate(flatten([tensor])[0])}
 
     def _broadcast_weights(self) -> None:
         state = self._state()
@@ -106,13 +111,17 @@ class Ranks:
         arguments = Arguments(lambda: None, (), {}, 0, {})
         agree(self.world, f"wraps a {type(self.model).__name__}", arguments, local=None, assigned=forms)
         for tensor in state.values():
-            broadcast(tensor, self.world)
+            if tensor.is_cpu and self.group.home != CPU:  # It has yet to be placed, and NCCL cannot carry it.
+                broadcast(copy := tensor.detach().to(self.group.home), self.world)
+                tensor.data.copy_(copy)
+            else:
+                broadcast(tensor, self.world)
 
     def _watch(self) -> list[nn.Parameter]:
         """Have the reducer follow the model. Returns the parameters of which every rank has a copy."""
         if isinstance(self.reducer, FullyShard):
             return []
-        parameters = list(self.model.parameters())
+        parameters = flatten(list(self.model.parameters()))[0]  # The parts of a weight that a plan has cut.
         made = [p for p in parameters if not nn.parameter.is_lazy(p)]
         self._is_lazy = len(made) < len(parameters)
         self.reducer.watch(made)
@@ -194,7 +203,7 @@ class Ranks:
         """The transform for a call. Under `batch="local"`, this also joins the arguments and sets up their checks."""
         world, dim, rows = self.world, arguments.dim, _batch(arguments, partitions) if self.local else None
         batch = arguments.batch if rows is None else rows.total
-        transform = RankTransform(self.group, world, batch, dim, rows, self.fsdp)
+        transform = self.transform_class(self.group, world, batch, dim, rows, self.fsdp)
         if rows is None:
             return transform
         transform.sample_list = lists.check_arguments(arguments, partitions, rows, world, self._checked)

@@ -93,7 +93,7 @@ class Reducer:
             return
         self.parameters, self._kinds, self.turns = {id(p): p for p in parameters}, kinds, {}
         self.unreduced &= kinds.keys()
-        buckets = fill_buckets(parameters, lambda p: p.dtype, BUCKET, FIRST_BUCKET)
+        buckets = fill_buckets(parameters, lambda p: kinds[id(p)], BUCKET, FIRST_BUCKET)
         self.buckets = [{id(p): p for p in bucket} for bucket in reversed(buckets)]
         before, after = weakref.WeakMethod(self._before_accumulating), weakref.WeakMethod(self._after_accumulating)
         for p in parameters:

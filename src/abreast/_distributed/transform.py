@@ -62,7 +62,7 @@ class RankTransform(SplitTransform):
         return result
 
     def maker(self) -> Callable[[], SplitTransform]:
-        return partial(RankTransform, self.group, self.world, self.batch, self.dim, self.rows, self.fsdp)
+        return partial(type(self), self.group, self.world, self.batch, self.dim, self.rows, self.fsdp)
 
     def partition(self, group: Group, rows: int) -> Partition:
         return self.rows if self.rows is not None and rows == self.batch else super().partition(group, rows)

@@ -52,8 +52,7 @@ class World:
         self.host = dist.new_group(backend="gloo", timeout=timeout)
         backend = "gloo" if device == CPU else None
         self.rows, self.gradients = (dist.new_group(backend=backend, timeout=timeout) for _ in range(2))
-        for group in (self.rows, self.gradients):  # NCCL connects at first use and blocks, which backward must not.
-            dist.all_reduce(torch.zeros(1, device=device), group=group)
+        self.connect_on(device)
         #: Each holds parameters whose gradients it averages.
         self.reducers: weakref.WeakSet[Container[torch.Tensor]] = weakref.WeakSet()
         #: How many backward passes have reduced gradients.
@@ -67,6 +66,11 @@ class World:
         #: The `batch` of the latest wrapper. `abreast.split` documents it as its default.
         self.latest_batch = "whole"
         atexit.register(self._report_exit)
+
+    def connect_on(self, device: torch.device) -> None:
+        """NCCL connects at its first use on a device and blocks, which backward must not."""
+        for group in (self.rows, self.gradients):
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
 
     def is_alive(self) -> bool:
         return dist.is_initialized() and self._default() is dist.group.WORLD

@@ -35,8 +35,6 @@ from abreast._state.tree import leaves
 class StagedSplit(SplitTransform):
     """Leaves it to the pipeline below to bring each piece together with its weights."""
 
-    group: StagedGroup
-
     def maker(self) -> Callable[[], SplitTransform]:
         return partial(StagedSplit, self.group, self.batch)
 
@@ -53,10 +51,12 @@ class StagedSplit(SplitTransform):
         finally:
             schedule.operation = ""
 
-    def shelled(self, op: Op) -> Any:
+    def run_rule(self, op: Op) -> Any:
         if op.name == "register_hook" and (schedule := running(Schedule)) is not None:
             op = op.replace(hook=partial(_in_context, schedule.backward_context(), op["hook"]))
-        return self._named(op.name, self.run_rule, op)
+        return self._named(op.name, super().run_rule, op)
+
+    shelled = run_rule
 
     def plain(self, op: Op) -> Any:
         if op.name in routing.METADATA:

@@ -10,26 +10,45 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast._devices import send
 from abreast._dispatch.stack import SPLIT, listening_below, running
 from abreast._microbatches.schedule import Schedule
 from abreast._placement.plan.plan import Plan
 from abreast._placement.run.placement import Placement
-from abreast._split.group import Group, cut_up
+from abreast._split.base import SplitBase
+from abreast._split.group import Group
 from abreast._split.later import Column, entries, filled, is_queued, thread
 from abreast._split.partition import Partition
 
 Replicas = tuple[tuple[torch.device, ...], ...]
 
 
-class StagedGroup(Group):
+class Staged(Group):
+    """A group whose pieces move on from stage to stage."""
+
+    def set_stages(self, replicas: Replicas) -> None:
+        #: It has no weights, and serves tensors that outlive their call.
+        self.placement = Placement(Plan({"": self.home}), nn.Module(), replicas)
+        self.staged, self.mixed = self.placement.stage_of, False
+
+    def placing(self) -> AbstractContextManager[Any]:
+        if (schedule := running(Schedule)) is None:
+            return Schedule(self.placement).active()
+        return nullcontext() if listening_below(SPLIT) is schedule else schedule.listening()
+
+    def device_near(self, slot: int, tensors: Sequence[Tensor]) -> torch.device:
+        replicas = self.placement.replicas
+        return replicas[slot % len(replicas)][max((self.staged.get(x.device, 0) for x in tensors), default=0)]
+
+    def near(self, tensor: Tensor) -> list[Tensor]:
+        return [tensor] if running(SplitBase) else []  # The arguments of a call go to the first stage.
+
+
+class StagedGroup(Staged):
     """Of r replicas, slot i belongs to replica i % r. So a small batch fills the replicas before it is cut further."""
 
     def __init__(self, replicas: Replicas, microbatches: int) -> None:
         super().__init__([stages[0] for stages in replicas] * microbatches)
-        #: It has no weights, and serves tensors that outlive their call.
-        self.placement = Placement(Plan({"": self.home}), nn.Module(), replicas)
-        self.staged, self.mixed = self.placement.stage_of, False
+        self.set_stages(replicas)
 
     def held(self, pieces: Sequence[Tensor], slots: Sequence[int], partition: Partition | None = None) -> Column:
         column = Column(list(entries(pieces)), slots)
@@ -49,20 +68,6 @@ class StagedGroup(Group):
         if (schedule := running(Schedule)) is not None and schedule.replicas == self.placement.replicas:
             return schedule.run_slots(func, slots, args, kwargs)
         return [func(*filled(row), **filled(named)) for row, named in zip(args, kwargs, strict=True)]
-
-    def placing(self) -> AbstractContextManager[Any]:
-        if (schedule := running(Schedule)) is None:
-            return Schedule(self.placement).active()
-        return nullcontext() if listening_below(SPLIT) is schedule else schedule.listening()
-
-    def device_near(self, slot: int, tensors: Sequence[Tensor]) -> torch.device:
-        replicas = self.placement.replicas
-        return replicas[slot % len(replicas)][max((self.staged.get(x.device, 0) for x in tensors), default=0)]
-
-    def scatter(self, tensor: Tensor, axis: int, partition: Partition, transform: Any) -> list[Tensor]:
-        near = [tensor] if running(Schedule) else []  # The arguments of a call go to the first stage.
-        parts = zip(self.slots(partition), cut_up(tensor, axis, partition), strict=True)
-        return [send(part, self.device_near(slot, near), copy=True) for slot, part in parts]
 
 
 @cache

@@ -18,7 +18,7 @@ from abreast._placement.measure.step import runner_for
 from abreast._placement.plan.plan import Plan
 from abreast._placement.planning import PlanOptions, plan_call
 from abreast._placement.run import moving
-from abreast._placement.run.batches import Arguments
+from abreast._placement.run.batches import Arguments, first_rows
 from abreast._placement.run.call_io import CallIO
 from abreast._placement.run.pipeline import Forecast
 from abreast._placement.run.placement import Placement
@@ -48,31 +48,48 @@ class Placer(Closed):
     #: By method and `model.training`.
     forecasts: dict[Hashable, Forecast] = field(default_factory=dict)
 
-    def call(self, model: nn.Module, method: str, op: Op, make_transform: MakeTransform | None) -> Any:
+    def call(
+        self,
+        model: nn.Module,
+        method: str,
+        op: Op,
+        make_transform: MakeTransform | None,
+        output: torch.device | None = None,
+    ) -> Any:
         """Run `op`, a call of the dotted name `method`. Without `make_transform`, it runs as plain PyTorch."""
         if runner := runner_for(model):
             return runner(op)
         io = CallIO(model, method, arguments := (op.args, op.kwargs))
-        # Another method without tensors is more likely `save` than a step, and measuring would run it twice.
-        is_step = io.is_forward or bool(io.inputs)
-        if make_transform is not None and is_step and self._needs_plan(method, io.is_forward):
-            with moving.planning_lock:
-                if self._needs_plan(method, io.is_forward):  # Another thread may have made one meanwhile.
-                    self._make_plan(model, method, io.is_forward, arguments)
+        if make_transform is not None:
+            self._plan_for(model, method, io, arguments)
         if make_transform is None or (plan := self.plan) is None:
             return op.run()
         placement = moving.move_weights(model, plan)
-        if is_step:
+        if _is_step(io):
             moving.require_data(placement.tensors)
         try:
             transform = make_transform(placement, self.forecasts.setdefault((method, model.training), {}), arguments)
             with for_the_callers_checkpoint():
-                result = transform.run(op.func, io, io.inputs[0].device if io.inputs else placement.devices[0])
+                result = transform.run(op.func, io, output or (io.inputs[0].device if io.inputs else plan.devices[0]))
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{error}\n{advice.plan_again(plan, arguments)}") from error
         shared_state(model).note_returned_weights(transform.returned_weights)
         advice.warn_if_backward_may_not_fit(plan, model, arguments, result)
         return result
+
+    def plan_for(self, model: nn.Module, method: str, arguments: Arguments, rows: int | None) -> bool:
+        """Make a plan for so many `rows` of this call, or for all, if it needs one. Returns whether it did."""
+        io = CallIO(model, method, arguments)
+        is_needed = _is_step(io) and self._needs_plan(method, io.is_forward)
+        return is_needed and self._plan_for(model, method, io, first_rows(arguments, rows) if rows else arguments)
+
+    def _plan_for(self, model: nn.Module, method: str, io: CallIO, arguments: Arguments) -> bool:
+        if _is_step(io) and self._needs_plan(method, io.is_forward):
+            with moving.planning_lock:
+                if self._needs_plan(method, io.is_forward):  # Another thread may have made one meanwhile.
+                    self._make_plan(model, method, io.is_forward, arguments)
+                    return True
+        return False
 
     def _needs_plan(self, method: str, is_forward: bool) -> bool:
         if self.plan is None or not torch.is_grad_enabled():
@@ -96,6 +113,11 @@ class Placer(Closed):
             is_provisional=not has_backward and not is_forward,
             inference_methods=known if is_inference else None,
         )
+
+
+def _is_step(io: CallIO) -> bool:
+    """Another method without tensors is more likely `save` than a step, and measuring would run it twice."""
+    return io.is_forward or bool(io.inputs)
 
 
 def state_dict_of(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

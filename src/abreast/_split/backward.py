@@ -46,6 +46,11 @@ class PassiveTransform(SplitBase):
             return self.shelled(op)
         return self.run_plain(op)
 
+    def run_rule(self, op: Op) -> Any:
+        group = next((x.group for x in op.tensors() if isinstance(x, Split) and x.group.staged), None)
+        with nullcontext() if group is None else group.placing():
+            return super().run_rule(op)
+
     def shelled(self, op: Op) -> Any:
         def gathered(x: Tensor) -> Tensor:
             if not isinstance(x, Split) or x.aliases is not None or any(x is operand for operand in op.tensors()):
@@ -54,9 +59,7 @@ class PassiveTransform(SplitBase):
                 note_fallback(op.name, "its result was gathered, inside an autograd Function")
             return x.full_tensor()
 
-        group = next((x.group for x in op.tensors() if isinstance(x, Split)), None)
-        with nullcontext() if group is None else group.placing():
-            result = self.run_rule(op)
+        result = self.run_rule(op)
         return map_operands(gathered, result) if self._gathers and op.func != Tensor.grad.__get__ else result  # type: ignore[union-attr]
 
     def opaque(self, op: Op, owner: Any) -> Any:

@@ -79,6 +79,14 @@ class Group:
         """The device of `slot`. In a pipeline, it is on the last stage that has one of `tensors`."""
         return self.devices[slot]
 
+    def near(self, tensor: Tensor) -> list[Tensor]:
+        """For `device_near`: what the pieces of a whole tensor are to be near."""
+        return []
+
+    def takes_pieces_of(self, other: Group) -> bool:
+        """Whether pieces that are on the slots of `other` are on this group's too."""
+        return other is self
+
     def draws(self, slot: int, *, maybe_unused: bool = False) -> AbstractContextManager[None]:
         """The context for a piece's random draws. See `own_draws`."""
         return own_draws(self.devices[slot], maybe_unused=maybe_unused)
@@ -106,7 +114,7 @@ class Group:
     def scatter(self, tensor: Tensor, axis: int, partition: Partition, transform: Any) -> list[Tensor]:
         """Copies of a whole tensor's rows, a piece for each slot."""
         return [
-            send(part, self.devices[slot], copy=True)
+            send(part, self.device_near(slot, self.near(tensor)), copy=True)
             for slot, part in zip(self.slots(partition), cut_up(tensor, axis, partition), strict=True)
         ]
 

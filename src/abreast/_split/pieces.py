@@ -57,7 +57,7 @@ class PieceRunner:
     def cut(self, tensor: Tensor, axis: int) -> Sequence[Any]:
         """Each slot's rows of `tensor`, along `axis`. Unless it is split so already, these are read-only copies."""
         if isinstance(tensor, Split):
-            if tensor.axis == axis and tensor.partition is self.partition and tensor.group is self.group:
+            if tensor.axis == axis and tensor.partition is self.partition and self.group.takes_pieces_of(tensor.group):
                 tensor.used = True
                 return as_operand(tensor.pieces)
         elif not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
@@ -87,9 +87,9 @@ class PieceRunner:
         """All of `tensor`, on each slot. `opaque` code may write through `.data`, so it gets no snapshot."""
         if isinstance(tensor, Split):
             tensor = self._plain(tensor, "sent whole to each device")
+        tensor, transform = self.group.shared(tensor, self.op.transform), self.op.transform
         if self.group.staged:  # The pipeline copies it. It must see the very parameter, to tell the operation's stage.
             return Pieces([tensor] * len(self.slots))
-        tensor, transform = self.group.shared(tensor, self.op.transform), self.op.transform
         devices = [self.group.devices[slot] for slot in self.slots]
         if opaque:
             return Pieces([transform.replica(tensor, device) for device in devices])

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from abreast._autograd.originals import sent
 from abreast._devices import Device, as_device, as_devices
 from abreast._distributed.fsdp import refuse
 from abreast._distributed.ranks import Ranks, check_batch, group_for, own_devices
 from abreast._loading.empty import Where
+from abreast._ops.op import Op
 from abreast._split.arguments import Arguments, check_dims
 from abreast._split.call import Call
 from abreast._split.group import group_of
 from abreast._split.shards import adopt, homes, place
 from abreast._split.transform import SplitTransform
+from abreast._state.tree import leaves, map_tree
 from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.loading import needs_values
+from abreast._wrappers.model_parallel import ModelParallel
 from abreast._wrappers.multi_device import MultiDeviceWrapper
+from abreast._wrappers.ranks_of_stages import RanksOfStages, first_device
 
 
 class DataParallel(MultiDeviceWrapper):
@@ -33,7 +39,8 @@ class DataParallel(MultiDeviceWrapper):
     Under torchrun each rank takes one of the devices, and every rank must build the wrapper and make the same calls.
 
     Args:
-        module: The model, which is moved to the first device and otherwise left as it is.
+        module: The model, which is moved to the first device and otherwise left as it is. Of a `ModelParallel`, each
+            rank is one replica, on the devices that it gives to that wrapper.
         device_ids: Ints, strings or devices, which may repeat. By default, every device of the accelerator.
         output_device: Where results go. By default, the first device.
         dim: The batch axis of the arguments.
@@ -58,14 +65,19 @@ class DataParallel(MultiDeviceWrapper):
         shard: bool = False,
         batch: str = "whole",
     ) -> None:
-        super().__init__(module)
+        stages = module if isinstance(module, ModelParallel) else None
+        super().__init__(module if stages is None else stages.module)
         devices = as_devices(device_ids)
         output = None if output_device is None else as_device(output_device)
         if type(dim) is not int:
             raise TypeError(f"dim is the batch axis, an int, but got {dim!r}. For an axis per argument, use dims=.")
         check_batch(batch)
         self._own(dim=dim, _dims=check_dims(dims, self._wrapped), _gather=gather, _shard=shard, _batch=batch)
-        devices, output = own_devices(self._wrapped, devices, output, are_named=device_ids is not None, shard=shard)
+        if stages is not None:
+            self._own(_stages=stages, _has_output_device=output is not None)
+            devices = [first_device(stages, device_ids, shard=shard)]
+        are_named = device_ids is not None or stages is not None
+        devices, output = own_devices(self._wrapped, devices, output, are_named=are_named, shard=shard)
         self._own(device_ids=devices, output_device=output or devices[0])
         self._place()
         self._join()
@@ -74,6 +86,9 @@ class DataParallel(MultiDeviceWrapper):
     output_device: torch.device
     dim: int
     _ranks: Ranks | None = None
+    #: The ModelParallel that was wrapped, if any. It places the model.
+    _stages: ModelParallel | None = None
+    _has_output_device = True
 
     def _join(self) -> Ranks | None:
         """What the wrapper keeps under torchrun. A copy of the wrapper makes its own, at its first call."""
@@ -81,7 +96,8 @@ class DataParallel(MultiDeviceWrapper):
             if self.device_ids != [group.home]:
                 self._own(device_ids=[group.home], output_device=group.home)
                 self._place()
-            self._own(_ranks=Ranks(group, self._wrapped, local=self._batch == "local", shard=self._shard))
+            kind = Ranks if self._stages is None else RanksOfStages
+            self._own(_ranks=kind(group, self._wrapped, local=self._batch == "local", shard=self._shard))
         return self._ranks
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,25 +119,59 @@ class DataParallel(MultiDeviceWrapper):
         return self.device_ids
 
     def _where(self) -> Where:
+        if self._stages is not None:
+            return self._stages._where()
         return homes(self._wrapped, self.device_ids, shard=self._shard)
 
     def _place(self) -> None:
-        place(self._wrapped, self.device_ids, shard=self._shard)
+        if self._stages is not None:
+            return self._stages._place()
+        return place(self._wrapped, self.device_ids, shard=self._shard)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> DataParallel:
+        if self._stages is None:
+            return super()._apply(fn, recurse)
+        self._own(_moved_to=self._stages._apply(fn, recurse)._moved_to)
+        return self
+
+    def _read(self, path: Path, module: nn.Module, name: str) -> Any:
+        if self._stages is not None and not path and name in self._stages._reserved:
+            return getattr(self._stages, name)
+        return super()._read(path, module, name)
 
     def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
+        if self._stages is not None and not path and name in self._stages._reserved:
+            setattr(self._stages, name, value)
+            return
         super()._write(path, module, name, value)
         if self._ranks is not None and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             self._ranks.assigned[".".join((*path, name))] = value
-        if isinstance(value, (nn.Module, nn.Parameter)) or name in module._buffers:
+        if self._stages is None and (isinstance(value, (nn.Module, nn.Parameter)) or name in module._buffers):
             adopt(module, [self._moved_to] if self._moved_to else self.device_ids, shard=self._shard)
 
     @needs_values
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module = descend(self._wrapped, path)
-        function = method_of(module, method)
-        arguments = Arguments(module.forward if method == "__call__" else function, args, kwargs, self.dim, self._dims)
-        call = Call(module, function, arguments, self._moved_to or self.output_device, self._gather)
+        if self._stages is not None:
+            return self._invoke_stages(self._stages, path, method, args, kwargs)
+        call = self._call_of(path, method, self._moved_to or self.output_device, (args, kwargs))
         if self._moved_to is None and (ranks := self._join()) is not None:
             return ranks.run((*path, "forward" if method == "__call__" else method), call)
         group = group_of(tuple(self.device_ids) if self._moved_to is None else (self._moved_to,))
-        return call.run(SplitTransform(group, arguments.batch, self.dim, self._shard))
+        return call.run(SplitTransform(group, call.arguments.batch, self.dim, self._shard))
+
+    def _call_of(self, path: Path, method: str, output: torch.device, given: tuple[Any, Any]) -> Call:
+        module = descend(self._wrapped, path)
+        function = method_of(module, method)
+        arguments = Arguments(module.forward if method == "__call__" else function, *given, self.dim, self._dims)
+        return Call(module, function, arguments, output, self._gather)
+
+    def _invoke_stages(self, stages: ModelParallel, path: Path, method: str, args: Any, kwargs: Any) -> Any:
+        """Unless `output_device` was given, results return to the first argument's device, as ModelParallel's do."""
+        output = self.output_device if self._has_output_device else None
+        if self._moved_to is not None or not isinstance(ranks := self._join(), RanksOfStages):
+            result = stages._invoke(path, method, args, kwargs)
+            return result if output is None else map_tree(lambda x: sent(x, self._moved_to or output), result)
+        op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
+        output = output or next((x.device for x in leaves((args, kwargs))), self.output_device)
+        make_call = partial(self._call_of, path, method, output)
+        return ranks.call(stages._placer, ".".join([*path, method]), op, stages.microbatches, output, make_call)

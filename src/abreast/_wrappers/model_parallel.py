@@ -57,6 +57,8 @@ class ModelParallel(MultiDeviceWrapper):
     _statistics: str
     #: Whether `_microbatches` overrides the plan's, even if it is 1.
     _has_own_microbatches = False
+    #: Whether the user has chosen the devices.
+    _names_devices = True
 
     def __init__(
         self,
@@ -81,6 +83,7 @@ class ModelParallel(MultiDeviceWrapper):
             raise ValueError(f"{_NO_REPLICAS} Leave out one of statistics and replicas={replicas!r}.")
         plan = None if plan is None else _as_plan(plan)
         chosen = None if devices is None else as_devices(devices)
+        is_named = plan is not None or chosen is not None or isinstance(memory, Mapping)
         if plan and chosen and (others := [str(device) for device in plan.all_devices if device not in chosen]):
             raise ValueError(f"The plan uses {others}, which devices={devices!r} leaves out. Pass only the plan.")
         if plan is not None and is_count(replicas) and replicas != 1:
@@ -100,7 +103,7 @@ class ModelParallel(MultiDeviceWrapper):
             microbatches=count,
             speeds=speeds,
         )
-        self._own(_placer=Placer(options), _statistics=statistics, _has_own_microbatches=False)
+        self._own(_placer=Placer(options), _statistics=statistics, _has_own_microbatches=False, _names_devices=is_named)
         self.plan = plan
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,0 +1,165 @@
+"""`DataParallel(ModelParallel(...))` under torchrun: each rank is one replica of the stages, on its own devices."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast._dispatch.shell import flatten
+from abreast._distributed.group import RankGroup
+from abreast._distributed.launch import launched
+from abreast._distributed.ranks import Ranks
+from abreast._distributed.transform import RankTransform
+from abreast._distributed.world import World
+from abreast._explain.report import note_fallback, warn_once
+from abreast._microbatches.cuts import cut_weights
+from abreast._microbatches.exact import StagedSplit
+from abreast._microbatches.group import Staged
+from abreast._microbatches.schedule import Schedule
+from abreast._ops.op import Op
+from abreast._placement.placer import Placer
+from abreast._placement.plan.layout import checked_layout
+from abreast._placement.plan.plan import Plan
+from abreast._placement.run.batches import Arguments, rows_of
+from abreast._placement.run.call_io import CallIO
+from abreast._placement.run.in_order import backward_in_order
+from abreast._placement.run.pipeline import Forecast
+from abreast._placement.run.placement import Placement
+from abreast._split.call import Call
+from abreast._split.group import Group
+from abreast._state.objects import ResultMap
+from abreast._state.tree import leaves
+from abreast._wrappers.model_parallel import ModelParallel
+
+_NO_OVERLAP = (
+    "Inside DataParallel under torchrun, a rank runs its rows as one micro-batch, so its stages do not overlap. The "
+    "answer is right, but slower. If the rows do not interact, DistributedDataParallel around ModelParallel overlaps."
+)
+
+
+class _Group(Staged, RankGroup):
+    def __init__(self, world: World, stages: tuple[torch.device, ...]) -> None:
+        RankGroup.__init__(self, world, stages[0])
+        self.set_stages((stages,))
+
+    def takes_pieces_of(self, other: Group) -> bool:
+        return isinstance(other, RankGroup) and other.world is self.world and other.home in self.staged
+
+
+_group_for = cache(_Group)
+
+
+class _Transform(RankTransform, StagedSplit):
+    def replica(self, tensor: Tensor, device: torch.device) -> Tensor:
+        self.buckets = None  # They would send all the weights to the first stage.
+        return super().replica(tensor, device)
+
+
+class _Stages(Schedule):
+    """Leaves the arguments to the ranks' split transform."""
+
+    def __init__(self, placement: Placement, forecast: Forecast, arguments: Arguments) -> None:
+        super().__init__(placement)
+        self.left_in_place = set(map(id, leaves(arguments)))
+
+    def run_function(self, op: Op, io: CallIO, output_device: torch.device) -> Any:
+        result = op.run()
+        backward_in_order(flatten(leaves(result, ResultMap))[0])  # So that all ranks order their collectives alike.
+        return result
+
+
+def first_device(stages: ModelParallel, device_ids: Any, *, shard: bool) -> torch.device:
+    """Check what DataParallel was given with `stages`. If no devices were named, a rank takes its block of them."""
+    if device_ids is not None or shard:
+        raise ValueError(
+            f"The ModelParallel places the model, so DataParallel takes no {'shard' if shard else 'device_ids'}. "
+            "Give that wrapper the devices, and in one process its replicas=."
+        )
+    options = stages._placer.options
+    if launched() and stages.plan is None:
+        devices, size = list(options.budgets), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if not stages._names_devices and 1 < size <= len(devices):
+            devices = devices[int(os.environ["LOCAL_RANK"]) * (len(devices) // size) :][: len(devices) // size]
+        budgets, replicas = {device: options.budgets[device] for device in devices}, options.replicas or 1
+        stages._placer.options = replace(options, budgets=budgets, replicas=replicas, microbatches=1)
+    return stages._target_devices()[0]
+
+
+class RanksOfStages(Ranks):
+    """The ranks of a model that a `Placer` spreads over each one's devices."""
+
+    transform_class = _Transform
+    # The plan that all ranks are known to have, but for their devices.
+    _agreed: Plan | None = None
+
+    def call(
+        self,
+        placer: Placer,
+        method: str,
+        op: Op,
+        microbatches: int,
+        output: torch.device,
+        make_call: Callable[[Arguments], Call],
+    ) -> Any:
+        """Run `op`, a call of the dotted name `method`."""
+        try:
+            self._plan(placer, method, (op.args, op.kwargs))
+        except Exception as error:
+            self.world.report_error(error)
+            raise
+        if placer.plan is not None and max(microbatches, placer.plan.microbatches) > 1:
+            note_fallback("microbatches", "a rank ran its rows as one micro-batch")
+            warn_once(_NO_OVERLAP)
+
+        def on_ranks(*args: Any, **kwargs: Any) -> Any:
+            *path, name = method.split(".")
+            return self.run((*path, "forward" if name == "__call__" else name), make_call((args, kwargs)))
+
+        return placer.call(self.model, method, op.like(on_ranks), self._stages_for, output)
+
+    def _stages_for(self, placement: Placement, forecast: Forecast, arguments: Arguments) -> Schedule:
+        cut_weights(placement)
+        self.group = _group_for(self.world, placement.replicas[0])
+        return _Stages(placement, forecast, arguments)
+
+    def _plan(self, placer: Placer, method: str, arguments: Arguments) -> None:
+        """Plan for this rank's share of the rows. The ranks then take rank 0's plan, or check that they have it."""
+        share = -(-rows_of(arguments) // self.world.size)
+        is_new = placer.plan_for(self.model, method, arguments, None if self.local else share)
+        if (plan := placer.plan) is None or plan is self._agreed:
+            return
+        if plan.replicas > 1:
+            raise ValueError(f"The ranks are the replicas, but the plan has {plan.replicas} more. Leave those out.")
+        devices = list(placer.options.budgets) if is_new else plan.all_devices
+        layouts = self.world.objects((len(devices), _by_number(plan, devices)))
+        if is_new and len({count for count, _ in layouts}) == 1:
+            placer.plan = plan = plan if layouts[0] == layouts[self.world.rank] else _on_devices(layouts[0][1], devices)
+        elif any(each != layouts[0] for each in layouts):
+            rank = next(rank for rank, each in enumerate(layouts) if each != layouts[0])
+            raise ValueError(
+                f"Ranks 0 and {rank} cut the model differently, so they cannot average its gradients. Give every rank "
+                "as many devices, and the same plan but for those devices."
+            )
+        for device in plan.all_devices:
+            self.world.connect_on(device)
+        self._agreed = plan
+
+
+def _by_number(plan: Plan, devices: list[torch.device]) -> tuple[Any, ...]:
+    """`plan`, with the place of each device in `devices`."""
+    placement = {name: devices.index(device) for name, device in plan.placement.items()}
+    cuts = {name: list(map(devices.index, parts)) for name, parts in plan.cuts.items()}
+    return placement, plan.recompute, cuts, list(map(devices.index, plan.devices))
+
+
+def _on_devices(layout: tuple[Any, ...], devices: list[torch.device]) -> Plan:
+    placement, recompute, cuts, order = layout
+    placement = {name: devices[number] for name, number in placement.items()}
+    cuts = {name: [devices[number] for number in parts] for name, parts in cuts.items()}
+    return Plan._of(checked_layout(placement, recompute, cuts=cuts, order=[devices[number] for number in order]))

@@ -1,0 +1,152 @@
+"""`DataParallel(ModelParallel(...))`: each rank is a replica of the stages, with one device's answer."""
+
+import copy
+import functools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import abreast
+from abreast import DataParallel, ModelParallel, Plan
+
+from helpers.ranks import Pool, on_every_rank, own
+from helpers.twins import assert_same, assert_same_state
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix, self.norm = nn.Embedding(9, 32), nn.Linear(32, 32, bias=False), nn.BatchNorm1d(32)
+        self.more, self.head = nn.Linear(32, 32), nn.Linear(32, 9)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids, labels=None):
+        h = self.embed(ids)
+        y = self.head(self.more(self.norm(self.mix(h)) + h.mean(0)).tanh())
+        return y if labels is None else (F.cross_entropy(y, labels, ignore_index=0), y)
+
+
+def through_the_host(collective, written):
+    """gloo cannot carry a simulated device's tensors."""
+
+    @functools.wraps(collective)
+    def run(*args, **kwargs):
+        if not isinstance(args[0], torch.Tensor) or args[0].is_cpu:
+            return collective(*args, **kwargs)
+        copies = [x.cpu() if isinstance(x, torch.Tensor) else x for x in args]
+        if (work := collective(*copies, **kwargs)) is not None:
+            work.wait()
+        args[written].copy_(copies[written])
+        return work
+
+    return run
+
+
+def start():
+    import simdevices  # noqa: F401
+
+    os.environ.update(RANK=os.environ["LOCAL_RANK"], LOCAL_WORLD_SIZE="2")
+    dist.init_process_group("gloo")
+    dist.all_reduce, dist.broadcast = through_the_host(dist.all_reduce, 0), through_the_host(dist.broadcast, 0)
+    abreast._torch.all_gather_single = through_the_host(abreast._torch.all_gather_single, 0)
+
+
+def plan_of(**more):
+    a, b = 2 * dist.get_rank(), 2 * dist.get_rank() + 1
+    cuts = {"mix.weight": [a, b]} if more.pop("cut", False) else {}
+    return Plan({"embed": a, "mix": a, "norm": b, "more": b, "head": b}, cuts=cuts, **more)
+
+
+def train(model, loss_of):
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        (loss := loss_of(model)).backward()
+        optimizer.step()
+        losses.append(loss)
+    return losses
+
+
+def trains_as_one_device(batch, way):
+    import simdevices
+
+    twin, (ids, labels) = Classifier(), torch.randint(9, (2, 7))
+    module = copy.deepcopy(twin) if dist.get_rank() == 0 else Classifier()
+    plans = {"by hand": plan_of(), "recomputed": plan_of(recompute=[""]), "cut": plan_of(cut=True), "planned": None}
+    model = DataParallel(ModelParallel(module, plans[way]), batch=batch)
+    given = [own(x, (2, 5)) for x in (ids, labels)] if batch == "local" else (ids, labels)
+    with simdevices.record() as trace:
+        losses = train(model, lambda m: m(*given)[0])
+    assert_same(losses, train(twin, lambda m: m(ids, labels)[0]))
+    assert_same_state(model, twin)
+    expected = twin(ids)
+    assert_same(model(given[0]), own(expected, (2, 5)) if batch == "local" else expected)
+    used = {device for device, flops in trace.flops.items() if flops}
+    assert len(used) > 1
+    assert used <= {str(device) for device in model.plan.devices}
+    assert not set.intersection(*on_every_rank(used))
+    if batch == "whole":
+        flops = on_every_rank(trace.flops.total())
+        assert flops[0] * 3 == flops[1] * 4
+
+
+def keeps_the_rows_split():
+    twin, (ids, labels) = Classifier(), torch.randint(9, (2, 7))
+    model = DataParallel(ModelParallel(copy.deepcopy(twin), plan_of()), batch="local", gather=False)
+    with abreast.explain() as report:
+        targets = abreast.split(own(labels, (2, 5)), model.device_ids)
+        losses = train(model, lambda m: F.cross_entropy(m(own(ids, (2, 5))), targets))
+    assert_same(losses, train(twin, lambda m: F.cross_entropy(m(ids), labels)))
+    assert_same_state(model, twin)
+    assert not report.fallbacks
+
+
+def ranks_draw_their_own_masks():
+    plain = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 16), nn.Dropout())
+    model = DataParallel(ModelParallel(plain, {"0": 2 * dist.get_rank(), "1": 2 * dist.get_rank() + 1}))
+    first, second = (model(torch.randn(16, 4)) == 0).chunk(2)
+    assert not first.equal(second)
+
+
+def says_what_it_cannot_do():
+    ids, rank = torch.arange(6), dist.get_rank()
+    with pytest.warns(abreast.SlowPathWarning, match="a rank runs its rows as one micro-batch"):
+        DataParallel(ModelParallel(Classifier(), plan_of(), microbatches=2))(ids)
+    with pytest.raises(ValueError, match="Ranks 0 and 1 cut the model differently"):
+        DataParallel(ModelParallel(Classifier(), plan_of() if rank else {"": 0}))(ids)
+    with pytest.raises(ValueError, match="The ranks are the replicas"):
+        DataParallel(ModelParallel(Classifier(), Plan({"": rank}, replica_devices=[[rank], [rank + 2]])))(ids)
+
+
+@pytest.fixture(scope="module")
+def on_ranks():
+    pool = Pool(2, RANK="")  # With no RANK it starts no job, so that `start` can add simulated devices first.
+    pool.run(__file__, "start", {})
+    yield lambda function, **arguments: pool.run(__file__, function.__name__, arguments)
+    pool.close()
+
+
+@pytest.mark.parametrize("batch", ["whole", "local"])
+@pytest.mark.parametrize("way", ["by hand", "recomputed", "cut", "planned"])
+def test_training(way, batch, on_ranks):
+    on_ranks(trains_as_one_device, batch=batch, way=way)
+
+
+@pytest.mark.parametrize("function", [keeps_the_rows_split, ranks_draw_their_own_masks, says_what_it_cannot_do])
+def test_on_two_ranks(function, on_ranks):
+    on_ranks(function)
+
+
+def test_in_one_process_it_is_the_inner_wrapper():
+    twin, ids = Classifier().double(), torch.arange(6)
+    model = DataParallel(ModelParallel(module := copy.deepcopy(twin), {"": 0, "more": 1, "head": 1}))
+    model.microbatches = 2
+    assert_same(copy.deepcopy(model.to("sim"))(ids), twin(ids))
+    assert (model.module, model.microbatches, module.more.weight.device.index) == (module, 2, 1)
+    assert not hasattr(module, "microbatches")
+    with pytest.raises(ValueError, match="DataParallel takes no device_ids"):
+        DataParallel(ModelParallel(twin), [0, 1])
