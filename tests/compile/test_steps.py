@@ -93,6 +93,7 @@ SPREAD = {
     "ModelParallel": lambda: ModelParallel(cnn(), {"": 0, "5": 1}),
     "micro-batches": lambda: ModelParallel(mlp(4, 8, 2), {"": 0, "2": 1}, microbatches=2),
     "replicas": lambda: ModelParallel(cnn(), {"": 0, "5": 1}, replicas=2, microbatches=2),
+    "cut": lambda: ModelParallel(cnn(), abreast.Plan({"": 0, "5": 1}, cuts={"5.weight": sim(3)}), replicas=2),
     "piped dropout": lambda: ModelParallel(MEMBERS["dropout"](), {"": 0, "1": 1, "2": 1}, microbatches=2),
     "Ensemble": lambda: ensemble(cnn).to(sim(1)[0]),
     "loop": lambda: Ensemble([cnn() for _ in range(N)], fuse=False).to(sim(1)[0]),

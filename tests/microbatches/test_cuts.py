@@ -3,10 +3,13 @@
 import copy
 import io
 import pickle
+import types
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
+from programs.parts import Rerun
 from torch import nn
 
 import abreast
@@ -64,6 +67,9 @@ LAYERS = {
     "no layer": lambda m, ids: m.c(m.b(m.embed(ids)) @ m.a.weight.T) + m.embed.weight[3],
     "a computed weight": lambda m, ids: F.linear(m.embed(ids), F.normalize(m.embed.weight)),
     "counted ids": lambda m, ids: F.embedding(ids, m.embed.weight, scale_grad_by_freq=True),
+    "a moved weight": lambda m, ids: m.a(m.c(h := m.embed(ids)) + m.a.weight.to(h.device).detach()[1:].clamp_(0).sum()),
+    "a closure": lambda m, ids: Rerun.apply(m.a, m.c(m.embed(ids)), *m.a.parameters()),
+    "on the weight's device": lambda m, ids: m.c(m.embed(ids) + torch.ones(4, device=m.conv.weight.device)),
     "a write between uses": write_between_uses,
 }
 
@@ -156,6 +162,24 @@ def test_an_optimizer_follows_a_change(change):
                 change(model)
             optimizer.step()
     assert_same_state(model, twin, 1e-5)  # One change rounds to float32.
+
+
+def test_save_pretrained_and_safetensors_hold_it_whole(tmp_path):
+    def save_pretrained(self, path):
+        safetensors.torch.save_model(self, path)
+
+    plain = net()
+    plain.save_pretrained = types.MethodType(save_pretrained, plain)
+    expected, model = copy.deepcopy(plain.state_dict()), ModelParallel(plain, **WAYS["plain"])
+    model.save_pretrained(tmp_path / "model")
+    safetensors.torch.load_model(other := net(), tmp_path / "model")
+    assert_same(other.state_dict(), expected)
+    assert_same(
+        safetensors.torch.load(safetensors.torch.save(abreast.gather(model.state_dict(), "cpu"))), dict(expected)
+    )
+    with simdevices.record() as trace:
+        model(tokens())
+    assert trace.flops["sim:6"]
 
 
 def test_a_cut_over_the_stages_of_a_pipeline_is_reported():

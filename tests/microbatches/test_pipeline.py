@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import abreast
+from abreast._microbatches import schedule
 
 import simdevices
 from benchmarks.placement_replay import speed_up
@@ -90,7 +91,10 @@ LAYOUTS = {
     "2 replicas": {"replicas": 2},
     "2 replicas of 2, recomputed": {"plan": abreast.Plan(APART, recompute=[""]), "replicas": 2, "microbatches": 2},
 }
-each_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
+SLOW = "20", "7 mixed", "2 replicas"
+each_layout = pytest.mark.parametrize(
+    "options", [pytest.param(x, id=name, marks=[pytest.mark.sweep] * (name in SLOW)) for name, x in LAYOUTS.items()]
+)
 
 
 @each_layout
@@ -195,6 +199,7 @@ MIXING = {
     "write through NumPy": write_through_numpy,
     "write to a row": write_to_a_row,
     "a list that changes": reuse_a_list,
+    "a write to a moved buffer": lambda m, x: m.c(x) + m.total.type_as(m.c.bias).add_(1),
     "grad mode": stop_recording,
     "gradient penalty": penalty,
     "C++ reads the rows": lambda m, x: m.c(m.a(x) + torch.asarray(m.b(x).detach(), copy=True)),
@@ -211,6 +216,13 @@ def test_an_operation_that_mixes_rows_has_the_whole_batchs_answer(name, options)
     if name == "scripted":
         plain.script = torch.jit.script(nn.Linear(4, 4).requires_grad_(False))  # A copy would have no leaves.
     check(plain, torch.randn(7, 4), steps=2, **options)
+
+
+def test_the_callers_checkpoint_finds_the_same_order_when_it_recomputes():
+    x, (model, twin) = torch.randn(7, 4), twins(Net(lambda m, x: m.c(m.b(m.a(x).tanh()) * x)), microbatches=3)
+    for each in (model, twin):
+        probe(checkpoint(each, x, use_reentrant=False)).backward()
+    assert_same_state(model, twin)
 
 
 def test_forward_and_its_hooks_run_once():
@@ -455,6 +467,20 @@ def test_a_checkpoint_with_an_effect_has_it_twice_as_on_one_device(region):
     plain = net(forward)
     plain.calls = 1
     check(plain, torch.randn(7, 4), microbatches=3, steps=3)
+
+
+def test_weights_that_each_layer_computes_do_not_pile_up(monkeypatch):
+    def forward(m, x):
+        for scale in range(20):
+            x = F.linear(x, m.wide.weight / (scale + 1))
+        return x
+
+    plain = Net(forward, wide=nn.Linear(64, 64))
+    monkeypatch.setattr(schedule, "_MOST_KEPT", 2 * plain.wide.weight.nbytes)
+    (model, twin), x = twins(plain, microbatches=2), torch.randn(4, 64)
+    with torch.no_grad(), peaks() as peak:
+        assert_same(model(x), twin(x))
+    assert peak["sim:0"] < 4 * plain.wide.weight.nbytes
 
 
 def test_inference_keeps_the_temporaries_of_one_microbatch():

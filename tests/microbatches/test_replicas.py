@@ -13,7 +13,8 @@ from abreast import ModelParallel, Plan
 
 import simdevices
 from benchmarks.placement_replay import speed_up
-from helpers.placement import APART, Net, UNet, check, mlp, peaks, train
+from helpers.placement import APART, Net, UNet, check, mlp, peaks, train, twins
+from helpers.steps import WARM_UP
 from helpers.twins import assert_same, assert_same_state, assert_spread, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -42,6 +43,21 @@ def test_the_replicas_overlap_from_the_first_step(replicas, microbatches, best):
         with simdevices.record() as trace:
             model(x).sum().backward()
         assert speed_up(trace.events) == pytest.approx(best)
+
+
+def test_batch_norm_keeps_the_replicas_in_step():
+    def block():
+        return nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16))
+
+    model, x = ModelParallel(nn.Sequential(block(), block()), {"": 0}, replicas=4), torch.randn(8, 16, device="sim:0")
+    for _ in range(2):
+        with simdevices.record() as trace:
+            model(x).square().sum().backward()
+    # Besides the products, count one kernel of BatchNorm's forward and one of its backward.
+    events = [
+        x._replace(flops=int(x.flops > 0 or x.op in ("aten::native_batch_norm", "aten::addcmul"))) for x in trace.events
+    ]
+    assert speed_up(events) == pytest.approx(4)
 
 
 def test_a_batch_that_the_model_makes_is_shared_too():
@@ -114,6 +130,26 @@ def test_a_plans_replicas_and_microbatches_run_and_are_copied():
     assert "replicas=2, microbatches=2" in repr(model)
     model.microbatches = 1
     assert model.microbatches == 1
+
+
+@pytest.mark.parametrize("rows", [16, pytest.param(13, marks=pytest.mark.sweep)])
+def test_a_compiled_step_is_right_and_still_overlaps(rows):
+    def step(model):
+        model.zero_grad()
+        model(x).square().mean().backward()
+
+    x, (model, twin) = (
+        torch.randn(rows, 16, device="sim:0"),
+        twins(mlp(2), {"0": 0, "1": 1}, replicas=2, microbatches=2),
+    )
+    compiled, speeds = abreast.compile(step, backend="eager"), []
+    for run in (step, *[compiled] * WARM_UP, compiled):
+        with simdevices.record() as trace:
+            run(model)
+        speeds.append(speed_up(trace.events))
+    step(twin.to("sim:0"))
+    assert_same_state(model, twin)
+    assert speeds[-1] == speeds[0] > 2
 
 
 def test_a_laptop_can_try_them():

@@ -268,9 +268,11 @@ def _data_parallel(**options):
     return _spread(lambda net: abreast.DataParallel(net, sim(3), **options), _is_even)
 
 
-def _model_parallel(placement=None, recomputed=(), **options):
+def _model_parallel(placement=None, recomputed=(), cuts=None, **options):
     def wrap(net):
-        return abreast.ModelParallel(net, placement and abreast.Plan(placement, recompute=recomputed), **options)
+        return abreast.ModelParallel(
+            net, placement and abreast.Plan(placement, recompute=recomputed, cuts=cuts), **options
+        )
 
     def is_staged(ours, plain):
         return _is_on_several_devices(ours, plain) and (ours.flops["sim:3"] > 0) == ("replicas" in options)
@@ -325,6 +327,7 @@ SUBJECTS = {
     "ModelParallel-recompute": _model_parallel(_STAGES, recomputed=["first", "second", "norm"]),
     "ModelParallel-microbatches": _model_parallel(_STAGES, microbatches=3),
     "ModelParallel-replicas": _model_parallel(_STAGES, recomputed=["second", "norm"], replicas=2, microbatches=2),
+    "ModelParallel-cuts": _model_parallel(_STAGES, cuts={"first.weight": sim(3), "second.weight": sim(2)}),
     "Ensemble": _stacked(Fused, Looped),
     "Ensemble-each": _stacked(Fused, Looped, leading=(MEMBERS,)),
     "Ensemble-unfused": _stacked(partial(Fused, fuse=False), Looped, 1),

@@ -31,7 +31,9 @@ def gate(start: Callable[..., Iterator[None]], function: Any, args: Any, kwargs:
     if schedule is None or not schedule.is_queueing() or not torch.is_grad_enabled() or _torch.saved_tensor_hooks():
         yield from start(function, args, kwargs)
         return
-    key, effects = ("checkpoint", next(schedule.checkpoints)), schedule.effects
+    code = getattr(function, "func", function)
+    name = getattr(code, "__qualname__", type(code).__qualname__)
+    key, effects = (name, next(schedule.checkpoints)), schedule.effects
     if (had_effects := schedule.forecast.get(key)) is False:
         schedule.tapes = schedule.tapes or Tapes(schedule.placement)
         with schedule.tapes.recording():

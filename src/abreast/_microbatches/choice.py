@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abreast import _torch
 from abreast._explain.report import note_fallback
-from abreast._microbatches.cuts import cut_weights
+from abreast._microbatches.cuts import CutSplit, cut_weights
 from abreast._microbatches.exact import ExactPipeline
 from abreast._microbatches.separate import SeparatePipeline
 from abreast._placement.run.batches import Arguments, rows_of
@@ -19,6 +19,15 @@ def transform_for(
 ) -> PlaceTransform:
     """The transform for one call. The plan may be new, so this also cuts the weights that it names."""
     cut_weights(placement)
+    transform = _chosen(microbatches, statistics, placement, forecast, arguments)
+    if placement.cuts and not transform.is_under_split:
+        transform.above = CutSplit(placement.stage_of)
+    return transform
+
+
+def _chosen(
+    microbatches: int, statistics: str, placement: Placement, forecast: Forecast, arguments: Arguments
+) -> PlaceTransform:
     if statistics == "microbatch":  # A batch with fewer rows than `microbatches` has one micro-batch for each row.
         count = min(microbatches, rows_of(arguments))
         return SeparatePipeline(placement, forecast, count) if count > 1 else PlaceTransform(placement)

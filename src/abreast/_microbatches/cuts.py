@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import cache
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import nn
 
 from abreast import _torch
-from abreast._placement.run import moving
+from abreast._ops.op import Op
+from abreast._placement.run import moving, routing
 from abreast._placement.run.placement import Placement
+from abreast._split.backward import PassiveTransform
 from abreast._split.parameters import Dealer, Dealt, deal, turn_into, whole
 from abreast._split.partition import Partition, even
 
@@ -19,6 +24,27 @@ class Cutter(Dealer):
     """The devices of a cut weight's parts."""
 
     cuts_layers = True
+
+
+class CutSplit(PassiveTransform):
+    """Runs the rules of cut weights in a call that splits no batch. `devices` are the plan's."""
+
+    def __init__(self, devices: Collection[torch.device]) -> None:
+        super().__init__()
+        self._devices = devices
+
+    def _staying(self, op: Op) -> Op:
+        return routing.without_move(op, self._devices) if op.name in routing.CONVERSIONS else op
+
+    def plain(self, op: Op) -> Any:
+        return super().plain(self._staying(op))
+
+    def shelled(self, op: Op) -> Any:
+        return super().shelled(self._staying(op))
+
+    def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
+        devices = self._devices
+        return lambda: CutSplit(devices).active()
 
 
 @cache

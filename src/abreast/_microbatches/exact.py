@@ -54,6 +54,8 @@ class StagedSplit(SplitTransform):
     def run_rule(self, op: Op) -> Any:
         if op.name == "register_hook" and (schedule := running(Schedule)) is not None:
             op = op.replace(hook=partial(_in_context, schedule.backward_context(), op["hook"]))
+        elif op.name in routing.CONVERSIONS and (schedule := running(Schedule)) is not None and schedule.placement.cuts:
+            op = routing.without_move(op, schedule.positions)
         return self._named(op.name, super().run_rule, op)
 
     shelled = run_rule
@@ -67,6 +69,15 @@ class StagedSplit(SplitTransform):
 
     def opaque(self, op: Op, owner: Any) -> Any:
         return self._named(getattr(owner, "__name__", "script"), super().opaque, op, owner)
+
+    def replica(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """The pipeline may have sent it already."""
+        schedule = running(Schedule)
+        with no_modes():
+            if schedule is not None and {tensor.device, device} <= schedule.positions.keys():
+                return tensor if tensor.device == device else schedule.needed_on(tensor, device)
+        self.buckets = None  # They would send all the weights to the first stage.
+        return super().replica(tensor, device)
 
     def on_pieces(self, op: Op) -> Any:
         return super().on_pieces(self.handed_down(op, None))  # The pipeline copies its operands to one device.

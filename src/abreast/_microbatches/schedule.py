@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._devices import CPU, as_device
+from abreast._dispatch import stack
 from abreast._explain.report import note_fallback, noted, user_line, warn_once
 from abreast._microbatches.draws import reserve_seed, reserved_draws
 from abreast._microbatches.moments import Moment, Streams, can_wait
@@ -43,6 +44,7 @@ _EXPOSING = frozenset({"numpy", "__array__", "data_ptr", "untyped_storage", "sto
 # These take most of a model's time.
 _LAYERS = {*families.CONVOLUTIONS, *families.RNNS, *families.RNN_CELLS, "scaled_dot_product_attention"}
 _LAYERS.update("linear bilinear convolution matmul __matmul__ mm bmm addmm baddbmm einsum in_parts".split())
+_MOST_KEPT = 2**28  # In bytes. It is well within the headroom that a plan leaves on a GPU.
 _WAITING = "the micro-batches wait for each other here"
 _NO_VIEW = (
     "{} gave a view for the first micro-batch, but a copy for another, so a write to its result will not reach those "
@@ -63,7 +65,7 @@ class _Step(NamedTuple):
 class Schedule(Pipeline):
     """With `microbatches` of 1 it queues nothing, as in backward."""
 
-    moves_are_meant = True  # The split transform has left out the model's own.
+    is_under_split = True
 
     def __init__(
         self, placement: Placement, forecast: Forecast | None = None, stage: int = 0, microbatches: int = 1
@@ -77,8 +79,11 @@ class Schedule(Pipeline):
         self.checkpoints = itertools.count()
         self._queues: dict[int, deque[_Step]] = {}
         self._read: set[int] = set()  # The storages of the tensors that queued steps hold.
-        self._first_hooks, self._streams = _torch.saved_tensor_hooks(), Streams(self.positions)
-        self._first_modes = _torch.mode_stacks()[1]
+        self._kept = 0  # The bytes of those that would otherwise have been freed.
+        # What was in force as `queueing` began.
+        self._first_hooks: Any = None
+        self._first_modes: list[Any] = []
+        self._streams = Streams(())
         self._is_catching_up = self._is_in_step = False
         self._draws: list[bool] = []  # For each draw of the running step, whether it took a seed of its own.
         self._seeds: list[int] = []  # The keys of those that were set aside for the running step.
@@ -94,6 +99,8 @@ class Schedule(Pipeline):
     @contextmanager
     def queueing(self) -> Iterator[None]:
         """All work that is queued in the block has run by its end, also if the model raises to stop early."""
+        self._first_hooks, self._first_modes = _torch.saved_tensor_hooks(), _torch.mode_stacks()[1]
+        self._streams = Streams(self.positions)
         outer, later.thread.schedule = later.thread.schedule, self
         try:
             try:
@@ -117,6 +124,8 @@ class Schedule(Pipeline):
         """`Group.run`. The results of the slots that have to wait hold a `Later` for each tensor."""
         ops = [Op(func, tuple(row), named) for row, named in zip(args, kwargs, strict=True)]
         ahead = sum(slot < len(self.replicas) for slot in slots)
+        if ahead > 1:
+            self._share(ops[0], ops[1], slots[:ahead])
         results = [self._run(slot, op) for slot, op in zip(slots[:ahead], ops, strict=False)]
         if ahead < len(slots) and not (ahead and self._may_queue(ops, results[0])):
             self.catch_up()
@@ -131,6 +140,15 @@ class Schedule(Pipeline):
                 results.append(self._queue(slot, moment, op, results[0], is_view))
         return Column(results, slots)
 
+    def _share(self, first: Op, second: Op, slots: Sequence[int]) -> None:
+        """Send the whole operands to all replicas before any begins. A copy would wait for the first one's kernel."""
+        with stack.no_modes():
+            stage = max((self.positions.get(x.device, 0) for x in first.tensors()), default=0)
+            for x in _whole_operands(first, second):
+                if self.positions.get(x.device) == stage and not self.placement.holds(x):
+                    for slot in slots if self._is_movable(x) else ():
+                        self.cached_copy(x, self.replicas[slot][stage], x)
+
     def is_queueing(self) -> bool:
         return self.microbatches > 1 and later.thread.schedule is self and not self._is_in_step and _torch.is_eager()
 
@@ -144,7 +162,14 @@ class Schedule(Pipeline):
             self.effects += _torch.mode_stacks()[1] != self._first_modes  # It has a `context_fn`.
             return False
         with _torch.no_interception():
-            return can_wait(ops, result) and self._streams.are_same()
+            return can_wait(ops, result) and self._streams.are_same() and self._has_room_for(ops[0], ops[-1])
+
+    def _has_room_for(self, first: Op, last: Op) -> bool:
+        """The queues keep whole operands alive, such as weights that are computed for each layer and not saved."""
+        if not torch.is_grad_enabled() or (self.tapes is not None and self.tapes.region is not None):
+            new = [x for x in _whole_operands(first, last) if _torch.storage_id(x) not in self._read]
+            self._kept += sum(x.numel() * x.element_size() for x in new if not self.placement.holds(x))
+        return self._kept <= _MOST_KEPT
 
     def _queue(self, slot: int, moment: Moment, op: Op, like: Any, is_view: bool) -> Any:
         results: list[Later] = []
@@ -185,6 +210,7 @@ class Schedule(Pipeline):
         return slot in self._queues and not self._is_catching_up
 
     def catch_up(self, operation: str = "", how: str = _WAITING, quietly: bool = False) -> None:
+        self._kept = 0
         if not self._queues or self._is_catching_up:
             return
         if self._has_run_layers and not quietly and noted() is not None and len(self.placement.devices) > 1:
@@ -192,7 +218,7 @@ class Schedule(Pipeline):
             self._meeting = operation, f"{how}, which stalls the pipeline", user_line()
         self._has_run_layers, self._is_catching_up, draws = False, True, self._draws
         try:
-            with self._streams.first():
+            with self._streams.first(), _torch.no_transforms():
                 for slot, queue in sorted(self._queues.items()):
                     # Each step is dropped once it has run, and with it the last reference to its operands.
                     steps = (queue.popleft() for _ in range(len(queue)))
@@ -266,6 +292,12 @@ class Schedule(Pipeline):
             return op.run()  # The split transform gathers the arguments, and then hands the code to `opaque`.
         finally:
             self.module_placement = outer
+
+
+def _whole_operands(first: Op, other: Op) -> list[Tensor]:
+    """Those that two slots have in common."""
+    others = set(map(id, other.tensors()))
+    return [x for x in first.tensors() if id(x) in others]
 
 
 def _is_view(result: Any, op: Op) -> bool:

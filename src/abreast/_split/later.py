@@ -66,6 +66,8 @@ class Column(Sequence[Any]):
         return len(self.entries)
 
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is slice:
+            return list(self)[index]
         if thread.schedule is not None and thread.schedule.is_behind(self.slots[index]):
             thread.schedule.catch_up()
         return filled(entry) if type(entry := self.entries[index]) is Later else entry

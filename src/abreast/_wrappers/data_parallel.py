@@ -170,7 +170,7 @@ class DataParallel(MultiDeviceWrapper):
         output = self.output_device if self._has_output_device else None
         if self._moved_to is not None or not isinstance(ranks := self._join(), RanksOfStages):
             result = stages._invoke(path, method, args, kwargs)
-            return result if output is None else map_tree(lambda x: sent(x, self._moved_to or output), result)
+            return result if output is None else map_tree(partial(sent, device=self._moved_to or output), result)
         op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
         output = output or next((x.device for x in leaves((args, kwargs))), self.output_device)
         make_call = partial(self._call_of, path, method, output)

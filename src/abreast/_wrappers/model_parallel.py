@@ -21,6 +21,7 @@ from abreast._placement.plan.plan import Plan
 from abreast._placement.plan.sizes import Memory
 from abreast._placement.run import moving
 from abreast._placement.run.batches import Arguments
+from abreast._placement.run.module_calls import cleanup
 from abreast._placement.run.pipeline import Forecast
 from abreast._placement.run.placement import Placement, check_names
 from abreast._placement.run.shared import before_reading_weights
@@ -178,6 +179,10 @@ class ModelParallel(MultiDeviceWrapper):
     @needs_values
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
+        if method == "save_pretrained" and self.plan is not None and self.plan.cuts and self._moved_to is None:
+            with cleanup(self._place):  # It needs the memory of each tensor.
+                join_weights(self._wrapped, CPU)
+                return op.run()
         make_transform = None if self._moved_to else self._transform_for
         return self._placer.call(self._wrapped, ".".join([*path, method]), op, make_transform)
 

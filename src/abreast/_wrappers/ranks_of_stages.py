@@ -56,9 +56,7 @@ _group_for = cache(_Group)
 
 
 class _Transform(RankTransform, StagedSplit):
-    def replica(self, tensor: Tensor, device: torch.device) -> Tensor:
-        self.buckets = None  # They would send all the weights to the first stage.
-        return super().replica(tensor, device)
+    """The ranks' split, above a pipeline."""
 
 
 class _Stages(Schedule):

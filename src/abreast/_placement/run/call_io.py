@@ -143,8 +143,9 @@ def copy_results(
     `moved_arguments` pairs each of the caller's arguments with the copy of it that the model got.
     """
     groups, outputs = defaultdict(list), dict[int, Tensor]()
-    for result in results:
-        if result.layout == torch.strided and not result.is_nested and result.numel() and _torch.is_eager():
+    has_tangents = _torch.in_forward_mode() and not _torch.in_func_transform()
+    for result in results if _torch.is_eager() or has_tangents else ():
+        if result.layout == torch.strided and not result.is_nested and result.numel():
             groups[_torch.storage_id(result)].append(result)
     arguments = {_torch.storage_id(copy): (source, copy) for source, copy in moved_arguments}
     for storage, group in groups.items():
@@ -163,9 +164,9 @@ def copy_results(
                 continue
             same_values = partial(view_like, result, new_base, start=int(base.storage_offset()))
             is_view = _torch.view_base(result) is base
-            if not result.requires_grad or (is_view and not _gradient_is_used(result, results)):
+            if not has_tangents and (not result.requires_grad or (is_view and not _gradient_is_used(result, results))):
                 outputs[id(result)] = same_values(detached=not result.requires_grad)
-            else:  # Its gradient is needed, so it gets its own node in the graph, and shares only the memory.
+            else:  # Its gradient or tangent is needed, so it gets its own node, and shares only the memory.
                 outputs[id(result)] = send(result)
                 outputs[id(result)].data = same_values(detached=True)
     return {id(result): outputs[id(result)] if id(result) in outputs else send(result) for result in results}

@@ -13,7 +13,8 @@ crosses to the next stage together with the activation, and new tensors are made
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -42,7 +43,9 @@ class Lane:
         self.expected: Needs | None = forecast.get(key)
         #: The index of the stage that it has reached.
         self.stage = 0
-        self.made: list[weakref.ref[Tensor]] = []
+        #: How many tensors it has made, and those of them that other devices are expected to need.
+        self.count = 0
+        self.wanted: list[tuple[weakref.ref[Tensor], set[torch.device]]] = []
         self.needed: Needs = {}
 
 
@@ -54,13 +57,21 @@ class Pipeline(PlaceTransform):
         self.replicas, self.forecast = placement.replicas, {} if forecast is None else forecast
         self.lane, self._shared = Lane(0, 0, self.forecast), Lane("shared", 0, self.forecast)
         self.lane.stage = stage
-        self._numbers: dict[int, tuple[Lane, int]] = {}
+        self._numbers: dict[int, tuple[Lane, int, weakref.ref[Tensor]]] = {}  # By the id of each living tensor.
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with super().active():
+                yield
+        finally:
+            self._numbers.clear()  # Its references lead back to it.
 
     def start(self, arguments: Iterable[Tensor]) -> None:
         """Send the weights and arguments that other devices will need, while all are idle."""
         self.number(self._shared, [*self.placement.tensors.values(), *arguments])
-        for number, devices in (self._shared.expected or {}).items():
-            if number < len(self._shared.made) and (tensor := self._shared.made[number]()) is not None:
+        for reference, devices in self._shared.wanted:
+            if (tensor := reference()) is not None:
                 for device in sorted(devices & self.positions.keys(), key=str):
                     self.cached_copy(tensor, device, tensor)
 
@@ -79,13 +90,12 @@ class Pipeline(PlaceTransform):
 
     def number(self, lane: Lane, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if self._number_of(tensor) is None:
-                self._numbers[id(tensor)] = lane, len(lane.made)
-                lane.made.append(weakref.ref(tensor))
-
-    def _number_of(self, tensor: Tensor) -> tuple[Lane, int] | None:
-        found = self._numbers.get(id(tensor))
-        return found if found is not None and found[0].made[found[1]]() is tensor else None
+            if (key := id(tensor)) not in self._numbers:
+                reference = weakref.ref(tensor, partial(self._numbers.pop, key))
+                self._numbers[key] = lane, lane.count, reference
+                if lane.expected and lane.count in lane.expected:
+                    lane.wanted.append((reference, lane.expected[lane.count]))
+                lane.count += 1
 
     def _device_for(self, op: Op, movable: Sequence[Tensor], written: Sequence[Tensor]) -> torch.device:
         """The stage is that of the plan. The replica is the lane's, or else the only other one that has an operand."""
@@ -110,21 +120,25 @@ class Pipeline(PlaceTransform):
         return result
 
     def copy_to(self, tensor: Tensor, device: torch.device) -> Tensor:
-        if (found := self._number_of(tensor)) is not None:
-            found[0].needed.setdefault(found[1], set()).add(device)
         if self.positions[device] > self.lane.stage:
             self._advance(self.positions[device])
         elif self.positions[self._nearest(tensor, device).device] != self.positions[device]:
             self.stall(tensor.device, device)
+        return self.needed_on(tensor, device)
+
+    def needed_on(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """A copy of `tensor` on `device`, which the next call will send in good time."""
+        if (found := self._numbers.get(id(tensor))) is not None:
+            found[0].needed.setdefault(found[1], set()).add(device)
         return self.cached_copy(tensor, device, self._nearest(tensor, device))
 
     def _advance(self, stage: int) -> None:
         """Move the lane on, with every tensor that this stage or a later one is expected to need."""
         lane = self.lane
-        lane.stage = stage
-        for number, devices in (lane.expected or {}).items():
-            if number < len(lane.made) and any(self.positions.get(each, 0) >= stage for each in devices):
-                tensor = lane.made[number]()
+        lane.stage, lane.wanted = stage, [each for each in lane.wanted if each[0]() is not None]
+        for reference, devices in lane.wanted:
+            if any(self.positions.get(each, 0) >= stage for each in devices):
+                tensor = reference()
                 if tensor is not None and self.positions.get(tensor.device, stage) < stage:
                     device = self.replicas[self.placement.replica_of[tensor.device]][stage]
                     self.cached_copy(tensor, device, self._nearest(tensor, device))

@@ -84,6 +84,9 @@ class Placement:
         rows = list(enumerate(self.replicas))[::-1]  # A device that replicas share counts for the first.
         self.replica_of = {device: replica for replica, stages in rows for device in stages}
         self.stage_of = {device: stage for _, stages in rows for stage, device in enumerate(stages)}
+        for device in plan.all_devices:  # One that has only parts of cut weights counts for the first stage.
+            self.replica_of.setdefault(device, 0)
+            self.stage_of.setdefault(device, 0)
         self.device_types = sorted({"cpu", *(device.type for device in self.stage_of)})
         self.modules: dict[nn.Module, None] = {}
         #: Only the modules whose calls must be intercepted are here.

@@ -14,7 +14,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._autograd.copies import Copies
 from abreast._devices import CPU, as_device, send
-from abreast._dispatch.stack import suspended, thread
+from abreast._dispatch.stack import suspended
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
@@ -39,8 +39,8 @@ _SPECIAL |= {"_pack_padded_sequence", "data=", "register_hook"}
 class Router(ModuleTransform):
     """Only tensors on the plan's devices are ever moved, so one that the model keeps elsewhere is still an error."""
 
-    #: Whether `to` comes from a split rule. The model's own moves between the plan's devices are left out.
-    moves_are_meant = False
+    #: Whether a split transform runs above. That one leaves out the model's own moves, and its rules mean theirs.
+    is_under_split = False
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -52,6 +52,7 @@ class Router(ModuleTransform):
         self.argument_copies = ArgumentCopies(self._before_unrecorded_write)
         self._cpu_argument_copies: set[int] = set()  # By storage. `numpy()` must work on these, as on the arguments.
         self._weight_copies: list[tuple[Tensor, weakref.ref[Tensor]]] = []  # Each weight, and a copy of it.
+        self._copies_of: dict[int, set[int]] = {}  # From the storage of a tensor to those of its copies.
         self._refusal: str | None = None  # An error that was raised into the model's code, which may catch it.
         # Set if the plan has both the CPU and accelerators. Operations on the CPU then use the accelerators' autocast.
         self._accelerator_type = next((d.type for d in placement.devices if d != CPU and CPU in self.positions), None)
@@ -60,17 +61,13 @@ class Router(ModuleTransform):
         """The context for the user's code that runs in backward, with the placement of the module that runs now."""
         raise NotImplementedError
 
-    def _update_saved(self) -> None:
-        if self.tapes is None:  # A replay must read what the first run read.
-            self.copies.update_saved()
-
     def plain(self, op: Op) -> Any:
         name = op.name
         if name in routing.METADATA:
             return op.run()
         if name in _SPECIAL:
             if routing.runs_autograd(op):
-                self._update_saved()
+                self.copies.update_saved()
                 with suspended():
                     return routing.with_gradients_at_outputs(op, self.positions).run()
             if name in _LEAF_OPERATIONS and (source := self.argument_copies.source_of(op.args[0])) is not None:
@@ -92,17 +89,6 @@ class Router(ModuleTransform):
         if written:
             self.argument_copies.note_writes(op, written)
         return result
-
-    def _for_a_higher_rule(self, kind: Any, op: Op) -> Any:
-        """A cut weight has no transform of its own. Without this, its rules would run where this one sees nothing."""
-        if not self.placement.cuts or kind.transform() in thread.stack:
-            return super()._for_a_higher_rule(kind, op)
-        outer, self.moves_are_meant = self.moves_are_meant, True
-        try:
-            with self.listening():
-                return kind.dispatch_op(op)
-        finally:
-            self.moves_are_meant = outer
 
     def _run_on_source(self, op: Op, source: Tensor) -> Any:
         """Run one of `_LEAF_OPERATIONS` on the tensor that its operand is a copy of."""
@@ -146,6 +132,8 @@ class Router(ModuleTransform):
         self.copies.drop(tensor, rebound=rebound)
         if self.tapes is not None:
             self.tapes.before_writing(tensor)
+            for storage in self._copies_of.pop(_torch.storage_id(tensor), ()):  # `update_saved` may write to them.
+                self.tapes.keep_inputs(storage)
 
     def _before_unrecorded_write(self, tensor: Tensor, rebound: bool = False) -> None:
         """`_before_write`, for a write that abreast itself makes, and that recomputation would not repeat."""
@@ -165,7 +153,7 @@ class Router(ModuleTransform):
             return op.replace(input=self.argument_copies.original_of(op.args[0]))
         if op.name == "data=":
             self._refuse_sharing(*op.args)
-        is_left_out = op.name in routing.CONVERSIONS and not self.moves_are_meant
+        is_left_out = op.name in routing.CONVERSIONS and not self.is_under_split and not self.placement.cuts
         return routing.without_move(op, self.positions) if is_left_out else op
 
     def _refuse_sharing(self, target: Tensor, value: Any) -> None:
@@ -210,6 +198,7 @@ class Router(ModuleTransform):
 
         def make() -> Tensor:
             copy = send(nearest, device)
+            self._copies_of.setdefault(_torch.storage_id(tensor), set()).add(_torch.storage_id(copy))
             if self.placement.holds(tensor):
                 self._weight_copies.append((tensor, weakref.ref(copy)))
             return copy
@@ -246,6 +235,9 @@ class Router(ModuleTransform):
         self._set_current_device(device)
         remote = [tensor for tensor in movable if tensor.device != device]
         copies = {id(tensor): self.copy_to(tensor, device) for tensor in remote}
+        if op.name == "in_parts" and (self.tapes is None or self.tapes.region is None):  # A tape would keep the copies.
+            inputs = [self.copies.on(op.args[0], part.device) for part in op.args[1]]
+            return self.execute(op.mapped(lambda x: copies.get(id(x), x)).like(kwargs={"inputs": inputs}), ()), {}
         if not copies:
             return self.execute(op, written), copies
         if op.name in _CAST and torch.is_autocast_enabled(device.type) and id(weight := op["weight"]) in copies:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import CPU, send
+from abreast._dispatch.shell import Shell
 from abreast._ops import families
 from abreast._ops.op import Op
 
@@ -113,7 +114,8 @@ def _is_among(target: Any, devices: Collection[torch.device]) -> bool:
 
 def has_foreign_memory(tensor: Tensor) -> bool:
     """Whether torch does not own the memory, as after `from_numpy`, so that a write to it may not be intercepted."""
-    return tensor.device == CPU and tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
+    is_on_host = tensor.device == CPU and tensor.layout == torch.strided and not isinstance(tensor, Shell)
+    return is_on_host and not tensor.untyped_storage().resizable()
 
 
 def without_move(op: Op, devices: Collection[torch.device]) -> Op:
@@ -128,9 +130,9 @@ def without_move(op: Op, devices: Collection[torch.device]) -> Op:
         return op
     if op.name in ("cuda", "xpu"):
         layout = op.kwargs.get("memory_format", torch.preserve_format)
-        return Op(Tensor.to, (tensor,), {"memory_format": layout}) if _is_among(op.name, devices) else op
+        return op.like(Tensor.to, (tensor,), {"memory_format": layout}) if _is_among(op.name, devices) else op
     target = op["other"] if op.name == "type_as" else op.kwargs.get("other", op.kwargs.get("tensor", op["device"]))
     if isinstance(target, Tensor):
         options = {key: value for key, value in op.kwargs.items() if value is not target}
-        return Op(Tensor.to, (tensor, target.dtype, *op.args[2:]), options) if target.device in devices else op
+        return op.like(Tensor.to, (tensor, target.dtype, *op.args[2:]), options) if target.device in devices else op
     return op.replace(device=tensor.device) if _is_among(target, devices) else op

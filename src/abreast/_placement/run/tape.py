@@ -215,9 +215,12 @@ class Tapes:
                 self.region.results.pop(_torch.storage_id(tensor), None)
 
     def before_writing(self, tensor: Tensor) -> None:
+        self.keep_inputs(_torch.storage_id(tensor))
+
+    def keep_inputs(self, storage: int) -> None:
         """Give each tape that has read this memory a copy of what it read."""
-        self._fingerprints.pop(_torch.storage_id(tensor), None)
-        for each in self._inputs.pop(_torch.storage_id(tensor), ()):
+        self._fingerprints.pop(storage, None)
+        for each in self._inputs.pop(storage, ()):
             each.clone()
 
     def _input(self, tensor: Tensor) -> _Input:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._autograd import originals
 from abreast._autograd.copies import recording
-from abreast._autograd.fingerprints import is_readable
 from abreast._devices import CPU
 from abreast._dispatch.encoder import padding_zeroed
 from abreast._dispatch.shell import Shell, flatten
 from abreast._dispatch.stack import SPLIT, no_modes
+from abreast._dispatch.transform import Transform
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
 from abreast._placement.run import autocast, backward
@@ -27,7 +27,7 @@ from abreast._placement.run.in_order import backward_in_order
 from abreast._placement.run.module_calls import intercepting
 from abreast._placement.run.placement import is_opaque
 from abreast._placement.run.router import Router
-from abreast._placement.run.saved import SavedWeightCopy
+from abreast._placement.run.saved import watch_copies
 from abreast._state import seeds
 
 
@@ -40,16 +40,19 @@ class PlaceTransform(Router):
     joins: Container[int] = ()
     #: The ids of the arguments that `run_function` moves by itself.
     left_in_place: Container[int] = ()
+    #: A transform to run on top of this one.
+    above: Transform | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
         _torch.wrap_module_backward_hooks(backward.module_hook)
         current = torch.accelerator.current_device_index() if self.positions.keys() - {CPU} else None
         guard, placement = torch.accelerator.device_index(current), self.placement
+        above = nullcontext() if self.above is None else self.above.active()
         try:
-            with intercepting(placement.by_module), padding_zeroed(placement.modules), guard, super().active():
+            with intercepting(placement.by_module), padding_zeroed(placement.modules), guard, super().active(), above:
                 yield
-            self._update_saved()
+            self.copies.update_saved()
         finally:
             self.copies.clear()
 
@@ -72,9 +75,7 @@ class PlaceTransform(Router):
             result = self.run_function(Op(func, args, kwargs), io, output_device)
             if self._refusal is not None:  # The model caught this error, which one device would not have raised.
                 raise RuntimeError(self._refusal)
-        for source, reference in self._weight_copies:
-            if (copy := reference()) is not None and is_readable(source):  # It is alive, so autograd has saved it.
-                SavedWeightCopy(source, copy)
+        watch_copies((source, reference()) for source, reference in self._weight_copies)
         results = io.outputs_in(result)
         on_devices = [x for x in results if x.device in self.positions and not isinstance(x, Shell)]
         moving = [x for x in on_devices if x.device != output_device or id(x) in self.joins]

@@ -49,14 +49,23 @@ def cut_layer(op: Op) -> Any:
     return rowwise(op.like(in_parts, (x, *rest), {}))
 
 
-def in_parts(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None, name: str, settings: Sequence[Any]) -> Tensor:
+def in_parts(
+    x: Tensor,
+    parts: Sequence[Tensor],
+    bias: Tensor | None,
+    name: str,
+    settings: Sequence[Any],
+    inputs: Sequence[Tensor] = (),
+) -> Tensor:
     """The layer `name` on plain tensors. It is one operation to the transform below, which must not move `parts`.
 
     A copy waits for the work of both its devices. So all copies go out before any kernel, and all come back after.
+    That transform may pass `inputs`, the copies that it has of `x`.
     """
     if has_torch_function((x,)):
-        return handle_torch_function(in_parts, (x,), x, parts, bias, name, settings)
-    inputs, sizes = [send(x, part.device) for part in parts], [len(part) for part in parts]
+        return handle_torch_function(in_parts, (x,), x, parts, bias, name, settings, inputs=inputs)
+    inputs = [send(own, part.device) for own, part in zip(inputs or [x] * len(parts), parts, strict=True)]
+    sizes = [len(part) for part in parts]
     if name == "embedding":
         rows = pairwise(accumulate(sizes, initial=0))
         found = [_look_up(*each, sum(sizes), *settings) for each in zip(inputs, parts, rows, strict=True)]
