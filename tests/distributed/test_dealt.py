@@ -14,18 +14,23 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import abreast
 from abreast import Ensemble
 
-from helpers import dealt
+from helpers import dealt, dealt_habits
 from helpers.members import mlp, nets
 from helpers.populations import Population, stock
 
 pytestmark = pytest.mark.ranks(3)
 CPU = ["cpu"]
-WEIGHT = nn.Parameter(torch.ones(()))
+WEIGHT, LEAF = nn.Parameter(torch.ones(())), torch.ones((), requires_grad=True)
 
 
 @pytest.mark.parametrize("name", [case.__name__ for case in dealt.CASES])
 def test_the_loops_answer(name):
     getattr(dealt, name)(CPU)
+
+
+@pytest.mark.parametrize("name", [case.__name__ for case in dealt_habits.CASES])
+def test_habits(name):
+    getattr(dealt_habits, name)(CPU)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +104,13 @@ def test_what_could_differ_between_ranks_is_refused():
     x = torch.randn(6, 4)
     with pytest.raises(RuntimeError, match=r"a parameter of shape \[\] that is not the ensemble's"):
         Ensemble(dealt.models(lambda self, x: self.layer(x) * WEIGHT), devices=CPU)(x)
+    with pytest.warns(UserWarning, match=r"a tensor of shape \[\] that is not the ensemble's"):
+        Ensemble(dealt.models(lambda self, x: self.layer(x) * LEAF), devices=CPU)(x)
+    ensemble = Ensemble(nets(3), devices=CPU).eval()
+    with pytest.raises(RuntimeError, match="cannot transform a call of an Ensemble"):
+        torch.func.vmap(ensemble)(x[None])
+    with pytest.raises(RuntimeError, match="members of only some ranks"):
+        torch.autograd.grad(ensemble.subset([0])(x).square().sum(), ensemble.head.bias, create_graph=True)
     members = nets(3)
     for member in members:
         member.encoder = members[0].encoder

@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,72 +16,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast import _torch
-from abreast._autograd import graph
-from abreast._devices import CPU, send
-from abreast._distributed.collectives import as_bytes, own_share, stacked_once, summed_once
+from abreast._devices import CPU
+from abreast._distributed.collectives import as_bytes, stacked_once
 from abreast._distributed.group import RankGroup
-from abreast._distributed.world import World
+from abreast._distributed.member_gradients import Entering, Leaving, check_weights, level_afterwards
 from abreast._explain.report import warn_once
-from abreast._split.parameters import Dealt, Visit, blocks_of
-from abreast._stacked import absence
+from abreast._split.parameters import Dealt, Visit
 from abreast._stacked.tensor import Stacked, stack_or_plain, wrap
 from abreast._state import seeds
 from abreast._state.generators import PythonStates
 from abreast._state.variables import Missing
 
-# How many calls of each ensemble have been searched for a weight from outside it, and how many are to be.
-_searched: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+# How many calls of each ensemble's methods have been searched for a weight from outside it, and how many are to be.
+_searched: weakref.WeakKeyDictionary[nn.Module, Counter[str]] = weakref.WeakKeyDictionary()
 _SEARCHES = 3
-
-
-class _Entering(torch.autograd.Function):
-    """The identity on what all members use. Backward sums the ranks' gradients. The last result leads to this node."""
-
-    @staticmethod
-    def forward(ctx: Any, world: World, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.world, ctx.forms = world, [(x.shape, x.dtype, x.device) for x in tensors]
-        ctx.device = anchor.device
-        return *(x.detach() for x in tensors), anchor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        flags = [0 if grad is None else 1 + grad.requires_grad for grad in grads[:-1]]
-        columns = zip(*ctx.world.exchange(flags, "the gradients of what all members use"), strict=True) if flags else ()
-        sums: list[Tensor | None] = []
-        for grad, column, (shape, dtype, device) in zip(grads, columns, ctx.forms, strict=False):
-            grad = torch.zeros(shape, dtype=dtype, device=device) if grad is None and any(column) else grad
-            if grad is not None:
-                grad = grad.to_dense() if grad.requires_grad or 2 not in column else grad.detach().requires_grad_()
-                grad = send(summed_once(send(grad, ctx.device), ctx.world), device)
-            sums.append(grad)
-        return None, None, *sums
-
-
-class _Leaving(torch.autograd.Function):
-    """The identity on a whole result. Each rank's backward goes on to `_Entering`, even if none of its members ran."""
-
-    @staticmethod
-    def forward(ctx: Any, world: World, result: Tensor, anchor: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.world = world
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None, None]:
-        return None, own_share(grad, ctx.world) if grad is not None and grad.requires_grad else grad, None
 
 
 class RankVisit(Visit):
     """An error inside the block is raised by `exchanged`, on every rank."""
 
-    def __init__(self, group: RankGroup, tensors: Sequence[Tensor], generator: Any) -> None:
-        self._group, self._world = group, group.world
+    def __init__(
+        self, group: RankGroup, root: nn.Module, method: str, tensors: Sequence[Tensor], generator: Any
+    ) -> None:
+        self._group, self._world, self._root, self._method = group, group.world, root, method
+        if torch.is_grad_enabled() and _searched.setdefault(root, Counter())[method] < _SEARCHES:
+            self.leaves = []
         self._error: Exception | None = None
         tracked = list({id(x): x for x in tensors if x.requires_grad and torch.is_grad_enabled()}.values())
         anchor = torch.empty(0, device=group.home, requires_grad=True)
-        *entered, self._anchor = _Entering.apply(group.world, anchor, *tracked)
+        *entered, self._anchor = Entering.apply(group.world, anchor, *tracked)
         self.entered = dict(zip(map(id, tracked), entered, strict=True))
         if generator is not None:
             warn_once(
@@ -110,14 +74,16 @@ class RankVisit(Visit):
         self._error = error if isinstance(error, Exception) else None
         return self._error is not None
 
-    def exchanged(self, outcomes: list[Any], changes: list[Any], known: list[Any], root: nn.Module) -> tuple[Any, Any]:
+    def check_weights(self, results: list[Tensor], stacks: list[Tensor]) -> None:
+        pieces = [piece for x in self._root.parameters() if isinstance(x, Dealt) for piece in x.pieces]
+        check_weights(results, [*stacks, *pieces, *(self.leaves or ())])
+        _searched[self._root][self._method] += any(x.requires_grad for x in results)
+
+    def exchanged(self, outcomes: list[Any], changes: list[Any], known: list[Any]) -> tuple[Any, Any]:
         results, state = _Packer(known), _Packer(known)
         error = self._error
         try:
-            packed = (
-                None if error else (results.packed(outcomes), [state.packed_change(x) for x in changes], not outcomes)
-            )
-            self._refuse_outside_weights(results.tensors, root)
+            packed = None if error else (results.packed(outcomes), [state.packed_change(x) for x in changes])
         except Exception as raised:
             packed, error = None, raised
         sizes = [x.nbytes for x in results.tensors]
@@ -140,37 +106,12 @@ class RankVisit(Visit):
             else:
                 everyone[0].extend(outcomes)
                 everyone[1].extend(changes)
-        if any(packed[2] for _, packed, *_ in messages) and self._anchor.grad_fn is not None:
-            level = partial(_level_gradients, self._world, weakref.ref(root))
-            self._anchor.grad_fn.register_prehook(lambda _: _torch.after_backward(level))
+        if self._anchor.grad_fn is not None:
+            self._anchor.grad_fn.register_prehook(partial(level_afterwards, self._world, weakref.ref(self._root)))
         return everyone
 
-    def _refuse_outside_weights(self, results: list[Tensor], root: nn.Module) -> None:
-        nodes = [x.grad_fn for x in results if x.grad_fn is not None]
-        if not nodes or _searched.setdefault(root, 0) >= _SEARCHES:
-            return
-        own = {id(piece) for parameter in root.parameters() for _, piece in blocks_of(parameter)}
-        for node in graph.walk(nodes, lambda node: _torch.function_of(node) is _Entering):
-            if isinstance(leaf := _torch.leaf_of(node), nn.Parameter) and id(leaf) not in own:
-                raise RuntimeError(
-                    f"The members use a parameter of shape {list(leaf.shape)} that is not the ensemble's, so under "
-                    "torchrun its gradient would be that of one rank's members. Pass it as an argument, or make it a "
-                    "part of the members and name it in shared=[...]."
-                )
-        _searched[root] += 1
-
     def leaving(self, result: Tensor) -> Tensor:
-        return _Leaving.apply(self._world, result, self._anchor) if result.requires_grad else result
-
-
-def _level_gradients(world: World, reference: weakref.ref[nn.Module]) -> None:
-    """After a call in which some rank had no member. Code that asks for a `.grad` must take one path on all ranks."""
-    root = reference()
-    pieces = [x.pieces[0] for x in root.parameters() if isinstance(x, Dealt)] if root is not None else []
-    flags = world.exchange([piece.grad is not None for piece in pieces], "the end of the ensemble's backward pass")
-    for piece, column in zip(pieces, zip(*flags, strict=False), strict=False):
-        if piece.grad is None and any(column):
-            absence.give_empty_gradient(piece)
+        return Leaving.apply(self._world, result, self._anchor) if result.requires_grad else result
 
 
 class OnAnotherRank:

@@ -7,13 +7,14 @@ each gradient is the true one, unlike under DataParallel, and backward sends onl
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from abreast import _torch
 from abreast._devices import Device, as_devices
 from abreast._dispatch.shell import Shell
 from abreast._distributed.collectives import as_bytes, broadcast, own_share, stacked_once, summed_once
@@ -21,7 +22,9 @@ from abreast._distributed.digests import checksums, digest, outline
 from abreast._distributed.group import RankGroup
 from abreast._distributed.launch import connect, launched, own_device
 from abreast._distributed.member_calls import RankVisit
+from abreast._distributed.member_gradients import agreed_gradients
 from abreast._distributed.world import World, dist
+from abreast._ops.op import Op
 from abreast._split.parameters import Dealer, Dealt, dealer_of, locate, select
 from abreast._stacked.tensor import stack_or_plain
 
@@ -71,6 +74,11 @@ class RankDealer(RankGroup, Dealer):
             checksum = "" if isinstance(x, Shell) else f" with checksum {checksums([x])[0] % 16**8:08x}"
             return f"a {x.dtype} tensor of shape {list(x.shape)}{checksum}{' that requires grad' * x.requires_grad}"
 
+        if _torch.in_func_transform():
+            raise RuntimeError(
+                "Under torchrun, torch.func cannot transform a call of an Ensemble with devices. Use "
+                "torch.autograd.grad, or use torch.func inside the members."
+            )
         text = outline(values, describe)
         if self.world.is_same(digest((what, text)), "the ensemble's next call"):
             return
@@ -90,8 +98,11 @@ class RankDealer(RankGroup, Dealer):
     def align(self, tensor: Tensor) -> None:
         broadcast(tensor, self.world)
 
-    def visit(self, tensors: Sequence[Tensor], generator: Any) -> RankVisit:
-        return RankVisit(self, tensors, generator)
+    def visit(self, root: nn.Module, method: str, tensors: Sequence[Tensor], generator: Any) -> RankVisit:
+        return RankVisit(self, root, method, tensors, generator)
+
+    def gradients(self, op: Op, run: Callable[[Op], Any]) -> Any:
+        return agreed_gradients(self.world, op, run)
 
     def row(self, x: Dealt, index: int) -> Tensor:
         found = locate(x, index)

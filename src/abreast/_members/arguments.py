@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from abreast._stacked.overlaps import cloned_together, is_copied_apart, overlap,
 from abreast._stacked.shared import is_ordinary, own_copies
 from abreast._stacked.tensor import Diverged, Stacked, wrap
 from abreast._state.batch_axis import MemberAxis, is_listed
-from abreast._state.contents import has_changed, parts_of, refill
+from abreast._state.contents import changes, has_changed, is_mutable, parts_of, refill, with_parts
 from abreast._state.objects import find_in
 from abreast._state.tree import TreeMap, leaves
 
@@ -98,8 +98,21 @@ class _EachMap(TreeMap):
         return without_member_axis(value, self) if isinstance(value, Distribution) else super()._map(value)
 
 
-def _has_each(value: Any) -> bool:
-    return any(isinstance(item, PerMember) for item in stacked_in(value)[0])
+def _rejoined(old: Any, column: Sequence[Any], merge: Merger) -> Any:
+    """One value from what each member has left of `old`. Members change the items of a `PerMember` in place."""
+    if isinstance(old, PerMember):
+        is_kept = all(new is item or parts_of(item) is not None for item, new in zip(old, column, strict=True))
+        return old if is_kept else merge(column)
+    if not any(isinstance(item, PerMember) for item in stacked_in(old)[0]):
+        return merge(column)
+    before, tables = parts_of(old) or {}, [parts_of(own) or {} for own in column]
+    if any(type(own) is not type(old) for own in column) or any(own.keys() != tables[0].keys() for own in tables):
+        return merge(column)
+    parts = {key: _rejoined(before.get(key), [own[key] for own in tables], merge) for key in tables[0]}
+    if not is_mutable(old):
+        return with_parts(old, changed) if (changed := changes(before, parts)) else old
+    refill(old, parts)
+    return old
 
 
 class Arguments(TreeMap):
@@ -221,14 +234,13 @@ class Arguments(TreeMap):
         columns = zip(*([*args, *kwargs.values()] for args, kwargs in turns), strict=True)
         for value, column in zip([*self.args, *self.kwargs.values()], columns, strict=True):
             if column[0] is not value and not isinstance(value, (Tensor, tuple)) and parts_of(value) is not None:
-                merged = merge([restore(own) for own in column])
+                merged = _rejoined(value, [restore(own) for own in column], merge)
                 if isinstance(merged, PerMember):
                     raise RuntimeError(
                         f"Members left different things in their shared {type(value).__name__} argument. Give each "
                         "its own, with abreast.each([...])."
                     )
-                parts, before = parts_of(merged) or {}, parts_of(value) or {}
-                refill(value, {key: before[key] if _has_each(before.get(key)) else x for key, x in parts.items()})
+                refill(value, parts_of(merged) or {})
 
     def finish(self) -> None:
         """Carry what the call did to copied containers over to the caller's own."""

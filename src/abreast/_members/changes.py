@@ -38,7 +38,7 @@ class Changes:
 
     def add(self, module: nn.Module, is_buffer: bool, name: str, indices: Sequence[int], new: Any) -> None:
         """The members at `indices` have `new`. A stacked tensor in it has their rows, or else those of all members."""
-        if _is_of_block(new):
+        if is_of_block(new):
             values: Any = new.stack
         else:
             values = [self._own(new, place) for place in range(len(indices))]
@@ -56,7 +56,7 @@ class Changes:
         """One member's value. Stacks of all members stay as they are, and so need no copy if no member changed them."""
 
         def pick(x: Any) -> Any:
-            return made_from.get(x.stack, x.stack)[place] if _is_of_block(x) else x
+            return made_from.get(x.stack, x.stack)[place] if is_of_block(x) else x
 
         return MemberMap(place, pick, self._known, copying=True)(value)
 
@@ -99,7 +99,7 @@ class Changes:
 
     def _leaf(self, merge: Merger, column: Column) -> Any:
         if not all(isinstance(x, Tensor) for x in column):
-            return merge(column)
+            return PerMember(column) if any(isinstance(x, Tensor) for x in column) else merge(column)
         own = list(map(_row, column, range(self._total)))
         if len({(x.shape, x.dtype) for x in own}) > 1 or any(x.layout != torch.strided for x in own):
             return PerMember(own)
@@ -116,7 +116,7 @@ class Changes:
         return wrap(dealt_from(dealer, partition, own))
 
 
-def _is_of_block(x: Any) -> bool:
+def is_of_block(x: Any) -> bool:
     return type(x) is Stacked and not isinstance(x.stack, Dealt)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -14,11 +14,21 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._devices import CPU, send
 from abreast._dispatch import gates
+from abreast._dispatch.shell import version_of
+from abreast._ops.op import Op
 from abreast._split import lists
 from abreast._split.group import Group
 from abreast._split.partition import Partition, even
 from abreast._split.tensor import Split, from_pieces
 from abreast._state.contents import Closed
+
+_IN_PIECES = "The parameter lies on several devices, so {}. Do that after backward, with the parameter's .grad."
+
+
+def _only_reading(hook: Callable[[Tensor], Any], grad: Tensor) -> None:
+    before = version_of(grad)
+    if ((new := hook(grad)) is not None and new is not grad) or version_of(grad) != before:
+        raise RuntimeError(_IN_PIECES.format("a hook cannot change its gradient"))
 
 
 class Dealt(Split):
@@ -33,6 +43,13 @@ class Dealt(Split):
     def dispatch_op(cls, op: Any) -> Any:
         if op.name == "_has_compatible_shallow_copy_type":  # `nn.Module.to` then keeps a parameter the same object.
             return True
+        if op.func is torch.autograd.grad:
+            group = next(x.group for x in op.tensors() if isinstance(x, Dealt))
+            return group.gradients(op, super().dispatch_op)
+        if op.name == "register_post_accumulate_grad_hook":
+            raise RuntimeError(_IN_PIECES.format("there is no moment at which all of its gradient arrives"))
+        if op.name == "register_hook" and op.args[0].is_leaf and op.args[0].axis is not None:
+            op = op.replace(hook=partial(_only_reading, op["hook"]))
         if lists.takes_lists(op):
             op.transform = cls.transform()
             return lists.run(op)
@@ -64,6 +81,8 @@ class Visit:
 
     #: By the id of a tensor that all slots use: what this process must use for it, so that it gets its whole gradient.
     entered: Mapping[int, Tensor] = MappingProxyType({})
+    #: If `check_weights` is due, a list for the leaves that the work makes for itself.
+    leaves: list[Tensor] | None = None
 
     def __enter__(self) -> Visit:
         return self
@@ -71,10 +90,13 @@ class Visit:
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool | None:
         return None
 
-    def exchanged(self, outcomes: list[Any], changes: list[Any], known: list[Any], root: nn.Module) -> tuple[Any, Any]:
+    def check_weights(self, results: list[Tensor], stacks: list[Tensor]) -> None:
+        """Refuse `results` that pass a gradient to anything but the slot's own `stacks` and what has `entered`."""
+
+    def exchanged(self, outcomes: list[Any], changes: list[Any], known: list[Any]) -> tuple[Any, Any]:
         """Afterwards: both lists, with the items of all processes. Of the others' `changes`, tensors are on `meta`.
 
-        Every process has its own of each of the objects `known`. `root` has the weights that the work may use.
+        Every process has its own of each of the objects `known`.
         """
         return outcomes, changes
 
@@ -112,9 +134,13 @@ class Dealer(Group, Closed):
     def align(self, tensor: Tensor) -> None:
         """Give a tensor that every process has the values that it has in the first."""
 
-    def visit(self, tensors: Sequence[Tensor], generator: Any) -> Visit:
-        """For work that each slot does by itself. All use `tensors`, and draw from `generator` if that is not None."""
+    def visit(self, root: nn.Module, method: str, tensors: Sequence[Tensor], generator: Any) -> Visit:
+        """For a `method` of `root` that each slot runs by itself. All use `tensors`, and perhaps a `generator`."""
         return Visit()
+
+    def gradients(self, op: Op, run: Callable[[Op], Any]) -> Any:
+        """`run(op)`, for `torch.autograd.grad`. Every process must find the same inputs unused."""
+        return run(op)
 
     def row(self, x: Dealt, index: int) -> Tensor:
         """A copy of `x[index]`, on the device that has it."""

@@ -6,7 +6,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -15,47 +15,30 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._devices import Device
 from abreast._dispatch import gates
-from abreast._dispatch.interrupts import guarded
 from abreast._dispatch.stack import MEMBERS, current_transform, suspended
 from abreast._distributed.fsdp import refuse_member_copy
 from abreast._distributed.members import dealer_for
-from abreast._explain.report import warn_once
-from abreast._members import attributes, checks, export, inner_call, loading, stacking, training, trunks
+from abreast._members import attributes, checks, inner_call, loading, stacking, training, trunks
 from abreast._members.attempts import Finder
 from abreast._members.dealt.building import Staging
-from abreast._members.dealt.call import DealtCall, RunBlock, unjoined
+from abreast._members.dealt.call import DealtCall, RunBlock
 from abreast._members.dealt.dealing import Dealing
+from abreast._members.dealt.results import unjoined
 from abreast._members.inner_state import INNER
-from abreast._members.layout import Layouts
 from abreast._members.members import CallLock, Members
 from abreast._members.objects import runs_later
-from abreast._members.run import looped, run
-from abreast._members.slices import Slices
-from abreast._ops.operands import ATOMS
+from abreast._members.run import run
 from abreast._stacked.binding import Binding
-from abreast._state.modules import MODULE_INTERNALS, is_wrapper, modules_of
+from abreast._state.modules import is_wrapper, modules_of
 from abreast._state.overlays import without_overlays
 from abreast._wrappers.base import Part, Path, Wrapper, descend, rename_versions, unwrap
+from abreast._wrappers.member_attributes import MemberAttributes
 from abreast._wrappers.member_edits import MemberEdits
 
-# What a subset's methods do to the members that it leaves out, and the repair.
-_FOR_ALL_MEMBERS = {
-    "load_state_dict": "overwrites the other members too. Use load_member(i, source) for each member",
-    "requires_grad_": "applies to the other members too. Use abreast.optim's freeze to stop some members",
-}
 _ADVICE = "Pass fuse=False to the Ensemble to skip the attempt."
 
 
-def _overrides_train(root: nn.Module) -> bool:
-    return any(type(module).train is not nn.Module.train for module in modules_of(root))
-
-
-def _innermost(module: nn.Module) -> nn.Module:
-    """The module that has the attributes of `module`, which may be an Ensemble inside the members."""
-    return _innermost(module._wrapped) if is_wrapper(module) else unwrap(module)
-
-
-class Ensemble(MemberEdits):
+class Ensemble(MemberAttributes, MemberEdits):
     """N modules of one architecture, run as one fused model that behaves as the loop over them does.
 
     `ensemble(x)` gives [N, *one member's result], and so does any other method or child of the members. Every member
@@ -120,7 +103,8 @@ class Ensemble(MemberEdits):
         self._own(_total=len(members), _indices=None, _shared=objects, _fuse=fuse, _lock=CallLock())
         self._own(_copied=stacking.copied_tensors(members, stacked))
         if staging is not None:
-            self._own(_dealing=staging.finish(self._members().stacks))
+            with torch.inference_mode(False):
+                self._own(_dealing=staging.finish(self._members().stacks))
         self._lock.originals.update((id(p), p) for member in originals for p in member.parameters() if p.requires_grad)
         training.watch(stacked, originals)
 
@@ -178,7 +162,7 @@ class Ensemble(MemberEdits):
         assert self._dealing is not None
         if _torch.is_exporting() or _torch.is_jit_tracing():
             raise RuntimeError("An Ensemble that is dealt over devices cannot be exported. Call to('cpu') on it first.")
-        return DealtCall(self._dealing, self._members(), name).run(block, find, args, kwargs)
+        return DealtCall(self._dealing, self._members(), name, block, find).run(args, kwargs)
 
     def _run(self, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _torch.is_exporting():
@@ -262,14 +246,6 @@ class Ensemble(MemberEdits):
             raise ValueError(f"A subset names at least one member, and each just once, but got {chosen}.")
         return self._view(rows)
 
-    def _warn_of_subset(self, method: str) -> None:
-        if len(self) < self._total:
-            warn_once(
-                f"A subset has the whole ensemble's parameters, so its {method} {_FOR_ALL_MEMBERS[method]}, or call "
-                f"{method} on the ensemble if all are meant.",
-                category=UserWarning,
-            )
-
     def requires_grad_(self, requires_grad: bool = True) -> Ensemble:
         self._warn_of_subset("requires_grad_")
         return super().requires_grad_(requires_grad)
@@ -285,46 +261,7 @@ class Ensemble(MemberEdits):
         chosen = "" if self._indices is None else f" {list(self._indices)} of"
         return f"members:{chosen} {self._total}" + ("" if self._fuse else ", fuse=False") + devices
 
-    # Attributes
-
-    @guarded
-    def _apply_to(self, path: Path, fn: Callable[[nn.Module], None]) -> None:
-        def find(binding: Binding) -> Callable[[], None]:
-            def visit() -> None:
-                root = binding.inward(self._wrapped)
-                with nullcontext() if self._is_dealt() else layouts.turn(root):
-                    descend(root, path).apply(binding.inward(fn))
-
-            return visit
-
-        def visit_block(members: Members, *_: Any) -> None:
-            looped(members, find, (), {}, Slices(members.count, leaves=True))
-
-        with self._held("runs apply") as members:
-            if self._is_dealt():
-                return self._dealt_call("apply", visit_block, find, (), {})
-            layouts = Layouts(members.stacks, len(self))
-            try:
-                looped(members, find, (), {}, Slices(len(self), leaves=True))
-            except BaseException:
-                layouts.undo()
-                raise
-            layouts.keep()
-
-    def apply(self, fn: Callable[[nn.Module], None]) -> Ensemble:
-        """Call `fn` on every module of every member in turn. It sees each member's own shapes.
-
-        It may add and remove parameters and children, as pruning and `weight_norm` do, if it treats all members alike.
-        """
-        self._apply_to((), fn)
-        return self
-
-    def train(self, mode: bool = True) -> Ensemble:
-        """As on any module. If the members' class has a `train` of its own, that sees each member's own shapes."""
-        if _overrides_train(self._wrapped):
-            self._view(None)._call((), "train", mode)
-            return self
-        return super().train(mode)
+    # Moves, copies and checkpoints
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Ensemble:
         def convert(stack: Tensor) -> Tensor:
@@ -345,49 +282,9 @@ class Ensemble(MemberEdits):
         self._dealing.convert(self._members().stacks, convert, functools.partial(super()._apply, recurse=recurse))
         return self
 
-    def _exported(self) -> AbstractContextManager[None]:
-        """The context in which the modules have the attributes that a running export has given them."""
-        is_outermost = _torch.is_exporting() and self._level != INNER
-        return export.leaving_as_it_was(self._wrapped, self._shared) if is_outermost else nullcontext()
-
-    def _read(self, path: Path, module: nn.Module, name: str) -> Any:
-        with self._exported():
-            return self._attribute(path, module, name)
-
-    def _attribute(self, path: Path, module: nn.Module, name: str) -> Any:
-        if name == "apply":
-            return functools.partial(self._apply_to, path)
-        if name in ("train", "eval") and _overrides_train(module):
-            return functools.partial(self._call, path, name)
-        if name in _FOR_ALL_MEMBERS:
-            self._warn_of_subset(name)
-        own = _innermost(module)
-        if attributes.is_property(own, name):  # Its code expects one member's shapes.
-            return self._call(path, "__getattribute__" if own is module else "__getattr__", name)
-        value = super()._read(path, module, name)
-        if name in MODULE_INTERNALS or name not in vars(own) or any(value is shared for shared in self._shared):
-            return value
-        known = [(other, other) for other in (*self._shared, *modules_of(self._wrapped))]
-        return attributes.Unstacked(self._total, known, self._level == INNER)(value)
-
-    def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
-        if self._indices is not None and name != "training":
-            raise RuntimeError(f"Setting {name!r} on a subset would change all members. Set it on the ensemble.")
-        if attributes.is_property(_innermost(module), name):
-            self._call(path, "__setattr__", name, value)
-            return
-        is_boxed = self._level == INNER and type(value) not in ATOMS and name != "training"
-        with self._exported(), self._held(f"is given the attribute {name!r}") if is_boxed else nullcontext():
-            own = module if is_boxed else _innermost(module)
-            super()._write(path, own, name, attributes.to_store(own, name, unwrap(value), self._total, self._shared))
-        if type(value) not in ATOMS:
-            self._deal_again()
-
     def _deal_again(self) -> None:
         if self._dealing is not None and self._is_dealt():
             self._dealing.place(self._members().stacks)
-
-    # Copies and checkpoints
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         with suspended(), without_overlays(self._wrapped):  # A hook or a signal handler may save during a call.

@@ -39,7 +39,7 @@ class _UnlessTheModelHasOne(property):
 
 
 class MemberEdits(Wrapper):
-    """The base of `Ensemble`, and of nothing else."""
+    """A base of `Ensemble`, and of nothing else."""
 
     def _is_own(self, name: str) -> bool:
         return super()._is_own(name) and (name != "select_members" or "_wrapped" not in vars(self))
@@ -111,6 +111,8 @@ class MemberEdits(Wrapper):
             with uninterrupted():
                 for edit in edits:
                     edit()
+            if self._dealing is not None:
+                self._dealing.place_own_tensors(self._members().stacks)
 
     def _recount(self, total: int) -> None:
         """A subset goes on naming the same places, unless their number has changed."""

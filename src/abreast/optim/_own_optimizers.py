@@ -33,6 +33,12 @@ def row_of(stack: Tensor, member: int) -> Tensor:
     return torch.empty(stack.shape[1:], dtype=stack.dtype, device="meta") if found is None else found[0].data[found[1]]
 
 
+def set_trained(member: nn.Module, trained: Mapping[str, bool]) -> None:
+    """Have `make` find each `requires_grad` as it was before, so that it chooses the same parameters."""
+    for name, parameter in member.named_parameters():
+        parameter.requires_grad_(trained.get(name, parameter.requires_grad))
+
+
 class OwnOptimizers:
     """What `make(member, origin)` returns. `member` is a copy, whose parameters become rows of `stacks`, by name."""
 
@@ -40,6 +46,7 @@ class OwnOptimizers:
         self.member, self.origin = member, origin
         tensors = dict(member.named_parameters())
         self._tensors = {name: tensors[name] for name in stacks}
+        self.trained = {name: tensor.requires_grad for name, tensor in self._tensors.items()}
         self.bind(stacks, row)
         self.made: Any = make(member, origin)
         self.optimizers: list[Any] = list(self.made) if isinstance(self.made, (list, tuple)) else [self.made]

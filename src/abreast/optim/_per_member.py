@@ -23,13 +23,16 @@ from abreast._members.trunks import shared_tensors
 from abreast._split.parameters import blocks_of, locate
 from abreast._split.partition import even
 from abreast._state.modules import is_wrapper
+from abreast._torch.optimizer_hooks import load_with_hooks, saved_with_hooks
+from abreast.optim import _per_member_state
 from abreast.optim._closures import NoLoss, step_together
 from abreast.optim._dealt import pieces_of
-from abreast.optim._left_behind import catch_up
-from abreast.optim._own_optimizers import GroupView, Make, OwnOptimizers, row_of
+from abreast.optim._own_optimizers import GroupView, Make, OwnOptimizers, row_of, set_trained
 from abreast.optim._population import Population
 from abreast.optim._rows import drop_gradient, with_gradient
+from abreast.optim._schedulers import warn_of_own_schedulers
 from abreast.optim._state import Group
+from abreast.optim._values import checked_like
 
 
 class PerMember(Population):
@@ -70,7 +73,7 @@ class PerMember(Population):
         self._ensemble, self._make, self._stopped = inner, make, list[int]()
         self._shared = shared_tensors(inner._wrapped)
         self._by_name = {name: x for name, x in inner.named_parameters() if name not in self._shared}
-        self._own = [self._made(row, row) for row in range(len(inner))]
+        self._own = [self._made(row, row, {}) for row in range(len(inner))]
         # Torch sets up its hooks here. Schedulers read `defaults` to learn which hyperparameters there are.
         kinds = [each.defaults for own in self._own for each in own.optimizers]
         defaults = {key: x for key, x in kinds[0].items() if key != "fused" and all(key in each for each in kinds)}
@@ -83,12 +86,13 @@ class PerMember(Population):
         """What `make` has returned for each member."""
         return [own.made for own in self._own]
 
-    def _made(self, row: int, origin: int) -> OwnOptimizers:
+    def _made(self, row: int, origin: int, trained: dict[str, bool]) -> OwnOptimizers:
         with suspended(), torch.inference_mode(False):
             member = stacking.extract(self._ensemble._wrapped, self._ensemble._shared, row, alone=True)
         for name, tensor in (*member.named_parameters(), *member.named_buffers()):
             if name in self._shared and tensor is not self._shared[name]:  # N copies of a trunk would fill the device.
                 tensor.data = self._shared[name].data
+        set_trained(member, trained)
         return OwnOptimizers(self._make, member, origin, self._by_name, row)
 
     def _arrange(self) -> None:
@@ -122,6 +126,9 @@ class PerMember(Population):
 
     def _groups_by_member(self, *, apart: bool = False) -> list[dict[int, Group]]:
         return [{place: self.param_groups[at] for place, at in enumerate(span)} for span in self._spans()]
+
+    def _checked(self, group: Group, values: Group) -> Group:
+        return {name: checked_like(name, value, group[name]) for name, value in values.items()}
 
     def _spans(self) -> list[range]:
         """Where each member's groups are among `param_groups`."""
@@ -237,59 +244,14 @@ class PerMember(Population):
 
     def state_dict(self) -> dict[str, Any]:
         """`"state"` has, by member, a list with that of each of its optimizers. It also records who is frozen."""
-        saved: dict[str, Any] = {"state": {}, "param_groups": [], "members": [], "frozen": list(self._stopped)}
-        for row, own in enumerate(self._own):
-            rest = list(map(dict, own.state()))
-            saved["state"][row] = [each.pop("state") for each in rest]
-            saved["param_groups"] += [group for each in rest for group in each.pop("param_groups")]
-            saved["members"].append(
-                {"origin": own.origin, "layout": own.layout(), "shapes": own.shapes(), "rest": rest}
-            )
-        if self._ensemble._dealing is None:
-            return saved
-        # torch.distributed.checkpoint takes a tuple in one piece, and so can load state that is not there yet.
-        here = {str(row): tuple(gather(x, CPU)) for row, x in saved["state"].items() if self._is_here(row)}
-        return {"state": here, **{key: tuple(saved[key]) for key in ("param_groups", "members", "frozen")}}
+        return saved_with_hooks(self, lambda: _per_member_state.saved(self))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """State that does not fit is refused, and the optimizer stays as it was."""
-        saved = state_dict.get("members", ())
-        if not len(saved) == len(self._own) == len(self._ensemble):
-            _refuse_state(f"it is for {len(saved)} members of a PerMember, and the ensemble has {len(self._ensemble)}")
-        self._bind()
-        members = list(self._own)
-        for row, each in enumerate(saved):
-            if members[row].layout() != each["layout"] and members[row].origin != each["origin"]:
-                members[row] = self._made(row, each["origin"])  # It was selected from a member of another kind.
-            if (layout := members[row].layout()) != each["layout"]:
-                _refuse_state(f"member {row} had the optimizers and groups {each['layout']}, and now has {layout}")
-            if (shapes := members[row].shapes()) != each["shapes"]:
-                _refuse_state(f"member {row} had parameters of the shapes {each['shapes']}, and now has {shapes}")
-        before = [own.state() for own in members]
-        try:
-            groups = iter(state_dict["param_groups"])
-            for row, (own, each) in enumerate(zip(members, saved, strict=True)):
-                states = state_dict["state"].get(row, state_dict["state"].get(str(row)))
-                if not self._is_here(row):
-                    states = [{} for _ in each["rest"]]
-                elif states is None:
-                    _refuse_state(f"it is another rank's, and lacks member {row}")
-                parts = zip(each["rest"], states, each["layout"], strict=True)
-                own.load(
-                    [{**x, "state": state, "param_groups": list(islice(groups, len(y) - 1))} for x, state, y in parts]
-                )
-        except BaseException:
-            for own, state in zip(members, before, strict=True):
-                own.load(state)
-            raise
-        is_rearranged = any(new is not old for new, old in zip(members, self._own, strict=True))
-        self._own, self._stopped = members, list(state_dict["frozen"])
-        if is_rearranged:
-            self._arrange()
-        catch_up(self)
+        load_with_hooks(self, state_dict, functools.partial(_per_member_state.load, self))
 
     def __reduce__(self) -> Any:
-        return _restored, (self._ensemble, self._make, self.state_dict())
+        return _restored, (self._ensemble, self._make, _per_member_state.saved(self))
 
     def _selected(self, indices: Sequence[int]) -> tuple[list[Edit], list[int]]:
         """For `select_members`: the edit to make after the ensemble's, and the old position of each new group."""
@@ -298,9 +260,10 @@ class PerMember(Population):
         for place, index in enumerate(indices):
             members.append(old := self._own[index])
             if indices.index(index) < place:
-                members[-1] = self._made(index, old.origin)
+                members[-1] = self._made(index, old.origin, old.trained)
                 members[-1].load(old.state())
 
+        warn_of_own_schedulers([x for i in set(indices) if indices.count(i) > 1 for x in self._own[i].optimizers])
         moving = self._moving(indices)
 
         def edit() -> None:
@@ -327,7 +290,7 @@ class PerMember(Population):
         own = self._own[row]
 
         def edit() -> None:
-            fresh = self._made(row, own.origin).state()
+            fresh = self._made(row, own.origin, own.trained).state()
             own.load([{**old, "state": new["state"]} for old, new in zip(own.state(), fresh, strict=True)])
 
         return [edit]
@@ -339,18 +302,14 @@ def _calls_once(optimizer: Optimizer) -> bool:
     return package.startswith(("torch.optim.", "abreast.")) and not isinstance(optimizer, torch.optim.LBFGS)
 
 
-def _refuse_state(fault: str) -> NoReturn:
-    raise ValueError(
-        f"The optimizer's state cannot be loaded: {fault}. Load it into a PerMember that is made as the saved one was, "
-        "for the same model and number of members, or start with a new optimizer."
-    )
-
-
 def _restored(ensemble: nn.Module, make: Make, state: dict[str, Any]) -> PerMember:
-    origins = [each["origin"] for each in state["members"]]
-    optimizer = PerMember(ensemble, lambda member, row: make(member, origins[row]))
+    def make_again(member: nn.Module, row: int) -> Any:
+        set_trained(member, state["members"][row]["trained"])
+        return make(member, state["members"][row]["origin"])
+
+    optimizer = PerMember(ensemble, make_again)
     optimizer._make = make
-    for own, origin in zip(optimizer._own, origins, strict=True):
-        own.origin = origin
+    for own, each in zip(optimizer._own, state["members"], strict=True):
+        own.origin = each["origin"]
     optimizer.load_state_dict(state)
     return optimizer

@@ -46,6 +46,19 @@ def schedulers_of(optimizer: Optimizer, given: Iterable[Any] = ()) -> list[Any]:
     return list(found.values())
 
 
+def warn_of_own_schedulers(optimizers: list[Optimizer]) -> None:
+    """`optimizers` are those of members that are being copied. One search serves all, as it reads every object."""
+    holders = gc.get_referrers(*optimizers) if optimizers else []
+    tables = [x for x in holders if type(x) is dict and "optimizer" in x]
+    for scheduler in filter(is_scheduler, (*holders, *(gc.get_referrers(*tables) if tables else ()))):
+        if any(getattr(scheduler, "optimizer", None) is own for own in optimizers):
+            warn_once(
+                f"A member's own optimizer has a {type(scheduler).__name__}, which the member's copies do not get. "
+                "Give the scheduler the PerMember itself, or make one for each copy and load the other's state_dict.",
+                category=UserWarning,
+            )
+
+
 def _owners(value: Any, holders: list[Any]) -> list[Any]:
     """The objects that have `value` as an attribute. `holders` refer to it, and may be their dicts."""
 

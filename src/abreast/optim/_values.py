@@ -30,6 +30,19 @@ def parse(name: str, values: Any, below: float = float("inf")) -> float | list[f
     return [float(item) for item in items] if many else float(items[0])
 
 
+def checked_like(name: str, value: Any, old: Any) -> Any:
+    """One member's new `value` for any optimizer's hyperparameter, of which only the `old` one says what it is."""
+    if isinstance(old, (tuple, list)) and name == "betas":
+        if not isinstance(betas := parse(name, value, below=1), list) or len(betas) != len(old):
+            raise ValueError(f"One member's betas are {len(old)} numbers, but got {value!r}.")
+        return tuple(betas)
+    if not isinstance(old, (int, float, Tensor)) or value is None:
+        return value
+    if not isinstance(number := value.tolist() if hasattr(value, "tolist") else value, (int, float)):
+        raise ValueError(f"One member has one {name}, but got {value!r}.")
+    return parse(name, number) if name in ("lr", "initial_lr", "eps", "weight_decay", "momentum") else number
+
+
 def member_count(tensors: Sequence[Tensor]) -> int | None:
     """The size of the leading axis, if all have the same."""
     sizes = {len(tensor) if tensor.ndim else None for tensor in tensors}

@@ -54,7 +54,7 @@ class BlockArguments(ResultMap):
     def __init__(
         self, places: Sequence[int], device: torch.device, sources: Mapping[int, Tensor], known: list[Pair]
     ) -> None:
-        super().__init__(self._tensor, known, copying=True)
+        super().__init__(lambda x: x, known, copying=True)  # A method of its own would keep it for the collector.
         self._places, self._device, self._sources, self._is_listed = places, device, sources, False
         away = overlapping([x for x in sources.values() if x.device != device])
         # One copy of their memory would take the gradient past the arguments themselves.
@@ -65,7 +65,14 @@ class BlockArguments(ResultMap):
         # Each copy of something that is a member's own, its version and history, and how to carry a write to it back.
         self._copies: list[tuple[Tensor, int, Any, Callable[[Tensor], Any]]] = []
 
+    @property
+    def has_copies(self) -> bool:
+        """After `of`: whether `hand_back` has to be told of writes."""
+        return bool(self._copies)
+
     def _map(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._tensor(value)
         if is_flat(value) or is_consumed(value):
             return value
         if not isinstance(value, PerMember):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Container, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +13,8 @@ from torch import Tensor, nn
 from abreast._devices import CPU, as_devices, move, send
 from abreast._explain.report import warn_once
 from abreast._members import training, trunks
-from abreast._members.dealt.replicas import Replicas
-from abreast._members.objects import stacked_in
+from abreast._members.dealt.replicas import Replicas, count_writes
+from abreast._members.objects import DeepMap, PerMember, stacked_in
 from abreast._members.stacking import Stacks
 from abreast._split.parameters import Dealer, Dealt, deal, leaf_like, turn_into, whole
 from abreast._split.partition import even
@@ -49,8 +51,26 @@ class Dealing:
 
         home, self.moved_to = self.dealer.home, None
         _replace(stacks, placed)
+        self.place_own_tensors(stacks)
+        for x in trunks.shared_tensors(stacks.root).values() if len(set(self.dealer.devices)) > 1 else ():
+            count_writes(x)  # Before anyone can keep its `.data`.
         self.lacking = next(_on_meta(stacks.root), None)
         training.dealt_ensembles.add(stacks.root)
+
+    def place_own_tensors(self, stacks: Stacks) -> None:
+        """Bring each member its attributes' tensors that could not be stacked. An optimizer may hold a leaf."""
+        modules, owners = modules_of(stacks.root), even(stacks.total, self.dealer.size).owners
+        known = [(x, x) for x in (*stacks.shared, *modules)]
+
+        def moved(device: torch.device, x: Tensor) -> Tensor:
+            return x if type(x) is not Tensor or x.requires_grad or x.is_meta else send(x, device)
+
+        for state in map(vars, modules):
+            for name in (name for name in object_names(state) if isinstance(state[name], PerMember)):
+                devices = [self.moved_to or self.dealer.devices[owner] for owner in owners]
+                own = [DeepMap(partial(moved, at), known)(x) for x, at in zip(state[name], devices, strict=True)]
+                if any(map(operator.is_not, own, state[name])):
+                    state[name] = PerMember(own)
 
     def restore(self, stacks: Stacks) -> None:
         """After unpickling, which leaves the stacks whole, on the CPU."""
@@ -85,6 +105,7 @@ class Dealing:
         if target.type != main.type:
             _replace(stacks, lambda x, _: whole(x, target) if isinstance(x, Dealt) else x)
             self.moved_to = target
+            self.place_own_tensors(stacks)
             apply(fn)
             return
 

@@ -22,15 +22,23 @@ from abreast._state.seeds import own_draws
 _ABOUT_A_TENSOR = frozenset(
     "grad backward grad_fn is_leaf retain_grad register_hook register_post_accumulate_grad_hook".split()
 )
+_MAKING_A_LEAF = "requires_grad_", "requires_grad="
 
 
 class BlockTransform(Transform):
-    """`trunk` has the ids of the shared tensors, and `entered` what stands for some of them under torchrun."""
+    """`trunk` has the ids of the shared tensors. `entered` and `leaves` are a `Visit`'s."""
 
     level = PLACE
 
-    def __init__(self, dealing: Dealing, slot: int, trunk: Container[int], entered: Mapping[int, Tensor]) -> None:
-        self._dealing, self._slot, self._trunk, self._entered = dealing, slot, trunk, entered
+    def __init__(
+        self,
+        dealing: Dealing,
+        slot: int,
+        trunk: Container[int],
+        entered: Mapping[int, Tensor],
+        leaves: list[Tensor] | None = None,
+    ) -> None:
+        self._dealing, self._slot, self._trunk, self._entered, self._leaves = dealing, slot, trunk, entered, leaves
         self._device = dealing.dealer.devices[slot]
         self._others, self._copies = set(dealing.dealer.devices) - {self._device}, Copies()
         #: The ids of the memory that has been written to.
@@ -52,17 +60,18 @@ class BlockTransform(Transform):
 
     def plain(self, op: Op) -> Any:
         written = op.written() if op.has_effects() else ()
-        if self._trunk and not self._dealing.dealer.is_one_process:
+        if not self._dealing.dealer.is_one_process:
             return self._among_ranks(op, written)
         if any(x.device in self._others for x in op.tensors()):
             return self._across_devices(op, written)
         return self._run(op, written)
 
     def opaque(self, op: Op, owner: Any) -> Any:
+        own = {id(x): self._entered[id(x)] if id(x) in self._entered else self._here(x) for x in op.tensors()}
+        if any(own[id(x)] is not x for x in op.tensors()):  # Otherwise a Function gets the caller's very lists.
+            op = op.mapped(lambda x: own[id(x)])
         with self._draws(maybe_unused=True):
-            return super().opaque(
-                op.mapped(lambda x: self._entered.get(id(x)) if id(x) in self._entered else self._here(x)), owner
-            )
+            return super().opaque(op, owner)
 
     def _draws(self, *, maybe_unused: bool = False) -> AbstractContextManager[None]:
         """Devices that were seeded alike would give their members the same masks."""
@@ -105,8 +114,12 @@ class BlockTransform(Transform):
     def _among_ranks(self, op: Op, written: Any) -> Any:
         if any(id(_torch.view_base(x)) in self._trunk for x in written if op.name not in ("grad=", "requires_grad_")):
             raise changes_trunk(f"{op.name} writes to it")
-        is_used = self._entered and not written and op.name not in _ABOUT_A_TENSOR
-        return self._run(op.mapped(lambda x: self._entered.get(id(x), x)) if is_used else op, written)
+        is_used = self._entered and op.name not in _ABOUT_A_TENSOR and op.name not in _MAKING_A_LEAF
+        is_used = is_used and not any(id(x) in self._entered for x in written)
+        result = self._run(op.mapped(lambda x: self._entered.get(id(x), x)) if is_used else op, written)
+        if self._leaves is not None and (op.name in _MAKING_A_LEAF or op.kwargs.get("requires_grad")):
+            self._leaves.append(op.args[0] if op.name in _MAKING_A_LEAF else result)
+        return result
 
 
 def changes_trunk(how: str) -> RuntimeError:
