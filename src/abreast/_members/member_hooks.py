@@ -28,13 +28,13 @@ def hook_numbers(modules: Sequence[nn.Module]) -> set[int]:
 
 def _for_all(hooks: dict[int, Any], total: int, elsewhere: Sequence[int]) -> Any:
     """One entry of the table, from the `hooks` of some members. It is one hook, if all have one that does the same."""
-    own = list(hooks.values())
-    if isinstance(Merger(stack=None)(own), PerMember):
+    merge = Merger() if len(hooks) == total else Merger(stack=None)  # A stack needs a row for every member.
+    if isinstance(common := merge([hooks[member] for member in sorted(hooks)]), PerMember):
         hooks = dict.fromkeys(elsewhere, _on_another_rank) | hooks
     elif len(hooks) + len(elsewhere) == total:
-        return own[0]
+        return common
     else:
-        hooks = dict.fromkeys([*hooks, *elsewhere], own[0])
+        hooks = dict.fromkeys([*hooks, *elsewhere], common)
     return PerMember(hooks.get(member, ignore) for member in range(total))
 
 

@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from abreast._dispatch.shell import flatten
 from abreast._distributed.group import RankGroup
