@@ -1,9 +1,13 @@
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from abreast._dispatch import gates
+
+from helpers.garbage import collect_everything
 from vision import declare_missing_operators
 
 if not os.environ.get("ABREAST_REAL_DEVICES"):
@@ -20,6 +24,18 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _few_objects_to_search():
+    """Many tests collect garbage, and `select_members` has the collector search. Both can skip torch and pytest."""
+    gates.install()  # On torch 2.14 it searches too, for aliases that the test files have made.
+    collect_everything()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports whatever is not freed at exit.
 
 
 @pytest.fixture(autouse=True)

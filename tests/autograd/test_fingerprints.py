@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast._autograd import fingerprints, graph, parts
+from abreast._placement.run import in_order
+from abreast._split import fetching
 
 import simdevices
 from helpers.garbage import collect_everything
@@ -69,6 +71,8 @@ def test_a_step_does_not_walk_its_graph(trained, monkeypatch):
     # A graph or a hooked result that another test still holds would be looked for.
     monkeypatch.setattr(fingerprints, "_watches", {})
     monkeypatch.setattr(parts, "_alive", weakref.WeakValueDictionary())
+    monkeypatch.setattr(in_order, "_marks", weakref.WeakSet())
+    monkeypatch.setattr(fetching, "_graphs", weakref.WeakSet())
     held, loss = large()(rows(512)), large(trained)(rows(512)).sum()
     with mock.patch.object(graph, "parents", wraps=graph.parents) as visits:
         loss.backward()

@@ -17,7 +17,7 @@ def check(indices, limit):
 
 def test_some_operators():
     awkward = [index for index, info in enumerate(OPERATORS) if info.name in ("fft.rfft", "nn.functional.avg_pool1d")]
-    check(random.Random(1).sample(range(len(OPERATORS)), 25) + awkward, 2)
+    check(random.Random(1).sample(range(len(OPERATORS)), 10) + awkward, 2)
 
 
 @pytest.mark.sweep

@@ -69,6 +69,7 @@ def test_two_nodes_go_on_from_the_checkpoint_of_another_world_size(alone, tmp_pa
     assert_same(weights(tmp_path), alone[1])
 
 
+@pytest.mark.sweep
 def test_restarts_end_with_the_weights_of_an_unbroken_run(alone, tmp_path):
     (script := tmp_path / "accidents.py").write_text(ACCIDENTS)
     ((status, output),) = finished(

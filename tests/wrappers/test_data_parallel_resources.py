@@ -153,7 +153,8 @@ def test_a_step_waits_for_the_host_no_more_than_on_one_device(build, inputs):
     assert waits(abreast.DataParallel(build(), DEVICES)) <= waits(build().to(DEVICES[0]))
 
 
-def test_memory_is_flat_over_a_thousand_steps(no_collector, monkeypatch):
+@pytest.mark.parametrize("steps", [120, pytest.param(1000, marks=pytest.mark.sweep)])
+def test_memory_is_flat(steps, no_collector, monkeypatch):
     # Importing Lightning sets this. Each optimizer step of torch 2.11 then asks NVML, which leaves a ctypes cycle.
     monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
 
@@ -166,7 +167,7 @@ def test_memory_is_flat_over_a_thousand_steps(no_collector, monkeypatch):
     for _ in range(5):
         step()
     before, objects = allocated(), len(gc.get_objects())
-    for _ in range(1000):
+    for _ in range(steps):
         step()
     assert len(gc.get_objects()) - objects < 100
     assert allocated() == before

@@ -32,8 +32,8 @@ from abreast._state.objects import find_in
 from abreast._state.tree import TreeMap, leaves
 
 UNLINKED = (
-    "A member writes to a split, moved or exported argument that lies in the same memory as another. If the two "
-    "overlap, the other does not show the write, as it would in a plain call. Pass a clone() of the written one."
+    "A member writes to a split, moved or exported argument that lies in the same memory as another argument. If the "
+    "two overlap, the other does not show the write, as it would in a plain call. Pass a clone() of the written one."
 )
 
 
