@@ -71,13 +71,13 @@ def train(model, loss_of):
     return losses
 
 
-def trains_as_one_device(batch, way):
+def trains_as_one_device(batch, way, microbatches):
     import simdevices
 
     twin, (ids, labels) = Classifier(), torch.randint(9, (2, 7))
     module = copy.deepcopy(twin) if dist.get_rank() == 0 else Classifier()
     plans = {"by hand": plan_of(), "recomputed": plan_of(recompute=[""]), "cut": plan_of(cut=True), "planned": None}
-    model = DataParallel(ModelParallel(module, plans[way]), batch=batch)
+    model = DataParallel(ModelParallel(module, plans[way], microbatches=microbatches), batch=batch)
     given = [own(x, (2, 5)) for x in (ids, labels)] if batch == "local" else (ids, labels)
     with simdevices.record() as trace:
         losses = train(model, lambda m: m(*given)[0])
@@ -107,15 +107,30 @@ def keeps_the_rows_split():
 
 def ranks_draw_their_own_masks():
     plain = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 16), nn.Dropout())
-    model = DataParallel(ModelParallel(plain, {"0": 2 * dist.get_rank(), "1": 2 * dist.get_rank() + 1}))
-    first, second = (model(torch.randn(16, 4)) == 0).chunk(2)
-    assert not first.equal(second)
+    plan = {"0": 2 * dist.get_rank(), "1": 2 * dist.get_rank() + 1}
+    masks = DataParallel(ModelParallel(plain, plan, microbatches=2))(torch.randn(16, 4)) == 0
+    assert len({tuple(part.flatten().tolist()) for part in masks.chunk(4)}) == 4
+
+
+def overlaps_its_stages():
+    import simdevices
+    from benchmarks.placement_replay import speed_up
+
+    plan = {str(i): 4 * dist.get_rank() + i for i in range(4)}
+    model = DataParallel(ModelParallel(nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))), plan, microbatches=8))
+    x = torch.randn(32, 4).to(f"sim:{plan['0']}").requires_grad_()
+    with simdevices.record() as trace:
+        model(x).square().mean().backward()
+    # The copies to and from the host are those of `through_the_host`.
+    assert speed_up([each for each in trace.events if "cpu" not in (each.source, each.device)]) == pytest.approx(
+        32 / 11
+    )
 
 
 def says_what_it_cannot_do():
     ids, rank = torch.arange(6), dist.get_rank()
     with pytest.warns(abreast.SlowPathWarning, match="a rank runs its rows as one micro-batch"):
-        DataParallel(ModelParallel(Classifier(), plan_of(), microbatches=2))(ids)
+        DataParallel(ModelParallel(Classifier(), plan_of(), microbatches=2), batch="local")(ids)
     with pytest.raises(ValueError, match="Ranks 0 and 1 cut the model differently"):
         DataParallel(ModelParallel(Classifier(), plan_of() if rank else {"": 0}))(ids)
     with pytest.raises(ValueError, match="The ranks are the replicas"):
@@ -130,13 +145,15 @@ def on_ranks():
     pool.close()
 
 
-@pytest.mark.parametrize("batch", ["whole", "local"])
+@pytest.mark.parametrize(("batch", "microbatches"), [("whole", 1), ("whole", 3), ("local", 1)])
 @pytest.mark.parametrize("way", ["by hand", "recomputed", "cut", "planned"])
-def test_training(way, batch, on_ranks):
-    on_ranks(trains_as_one_device, batch=batch, way=way)
+def test_training(way, batch, microbatches, on_ranks):
+    on_ranks(trains_as_one_device, batch=batch, way=way, microbatches=microbatches)
 
 
-@pytest.mark.parametrize("function", [keeps_the_rows_split, ranks_draw_their_own_masks, says_what_it_cannot_do])
+@pytest.mark.parametrize(
+    "function", [keeps_the_rows_split, ranks_draw_their_own_masks, overlaps_its_stages, says_what_it_cannot_do]
+)
 def test_on_two_ranks(function, on_ranks):
     on_ranks(function)
 

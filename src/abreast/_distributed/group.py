@@ -31,17 +31,21 @@ from abreast._state import seeds
 
 
 class RankGroup(Group):
-    """Slot i is rank i. Every rank has its own copy of each whole tensor, and a piece of each split one."""
+    """Every rank has its own copy of each whole tensor, and `pieces` pieces of each split one.
+
+    Of n ranks, slot i is on rank i % n. There is more than one piece only if a rank runs micro-batches.
+    """
 
     is_one_process = False
 
-    def __init__(self, world: World, device: torch.device) -> None:
-        super().__init__([device] * world.size)
+    def __init__(self, world: World, device: torch.device, pieces: int = 1) -> None:
+        super().__init__([device] * world.size * pieces)
         self.world, self.gradient_scale = world, world.size
+        self._own = tuple(range(world.rank, self.size, world.size))
         collectives.install()
 
     def slots(self, partition: Partition) -> tuple[int, ...]:
-        return (self.world.rank,)
+        return self._own
 
     @contextmanager
     def draws(self, slot: int, *, maybe_unused: bool = False) -> Iterator[None]:
@@ -89,20 +93,24 @@ class RankGroup(Group):
         return regions.within(collectives.region_for(op), run)
 
     def run_piece(self, op: Op, run: regions.Run) -> Any:
-        return regions.within(regions.UNCHECKED, partial(run_per_device, partial(run, op), self.size))
+        return regions.within(regions.UNCHECKED, partial(run_per_device, partial(run, op), self.world.size))
 
     def scatter(self, tensor: Tensor, axis: int, partition: Partition, transform: Any) -> list[Tensor]:
-        tensor, rank = self.shared(tensor, transform), self.world.rank
-        if rank in partition.rows:
-            rows = cut_up(tensor, axis, partition)[partition.slots.index(rank)]
-        else:
-            rows = tensor.narrow(axis, 0, 0)
-        return [send(rows, self.device_near(rank, self.near(tensor)), copy=True)]
+        tensor = self.shared(tensor, transform)
+        is_here = not partition.rows.keys().isdisjoint(self._own)
+        parts = dict(zip(partition.slots, cut_up(tensor, axis, partition), strict=True)) if is_here else {}
+        device = self.device_near(self.world.rank, self.near(tensor))
+        return [
+            send(parts[slot] if slot in parts else tensor.narrow(axis, 0, 0), device, copy=True) for slot in self._own
+        ]
 
     def gather(self, pieces: Sequence[Tensor], axis: int, partition: Partition, device: torch.device) -> Tensor:
-        (piece,), shape = pieces, list(pieces[0].shape)
-        shape[axis] = max(partition.rows.values(), default=0) - shape[axis]
-        stack = self.stacked([torch.cat([piece, piece.new_zeros(shape)], axis) if shape[axis] else piece]).unbind()
+        longest, padded = max(partition.rows.values(), default=0), []
+        for piece in pieces:
+            shape = list(piece.shape)
+            shape[axis] = longest - shape[axis]
+            padded.append(torch.cat([piece, piece.new_zeros(shape)], axis) if shape[axis] else piece)
+        stack = self.stacked(padded).unbind()
         parts = [stack[slot].narrow(axis, 0, rows) for slot, rows in sorted(partition.rows.items())]
         if (transform := running(RankTransform)) is not None:  # `abreast.gather` comes here too, and has no transform.
             transform.has_gathered = True
@@ -110,14 +118,18 @@ class RankGroup(Group):
         return send(put_together(parts or stack[:1], axis, partition), device)
 
     def stacked(self, partials: Sequence[Tensor]) -> Tensor:
-        return all_stack(partials[0], self.world)
+        if len(partials) == 1:
+            return all_stack(partials[0], self.world)
+        return all_stack(super().stacked(partials), self.world).transpose(0, 1).flatten(0, 1)
 
     def total(self, partials: Sequence[Tensor]) -> Tensor:
-        return all_sum(partials[0], self.world)
+        own = partials[0] if len(partials) == 1 else super().stacked(partials).sum(0, dtype=partials[0].dtype)
+        return all_sum(own, self.world)
 
     def counted(self, partition: Partition, counts: Sequence[int]) -> Partition:
-        rows = self.world.exchange(counts, "how many rows a mask selects", words=1)
-        return Partition.of((slot, rows[slot][0]) for slot, _ in partition.runs)
+        rows = self.world.exchange(counts, "how many rows a mask selects", words=len(self._own))
+        size = self.world.size
+        return Partition.of((slot, rows[slot % size][slot // size]) for slot, _ in partition.runs)
 
 
 @cache

@@ -42,18 +42,15 @@ class Staged(Group):
     def near(self, tensor: Tensor) -> list[Tensor]:
         return [tensor] if running(SplitBase) else []  # The arguments of a call go to the first stage.
 
-
-class StagedGroup(Staged):
-    """Of r replicas, slot i belongs to replica i % r. So a small batch fills the replicas before it is cut further."""
-
-    def __init__(self, replicas: Replicas, microbatches: int) -> None:
-        super().__init__([stages[0] for stages in replicas] * microbatches)
-        self.set_stages(replicas)
+    def lanes(self, slots: Sequence[int]) -> Sequence[int]:
+        """The schedule's numbers for these slots."""
+        return slots
 
     def held(self, pieces: Sequence[Tensor], slots: Sequence[int], partition: Partition | None = None) -> Column:
-        column = Column(list(entries(pieces)), slots)
+        column = Column(list(entries(pieces)), self.lanes(slots))
         # Rules take the first piece's strides for those of all. With few rows, it does not show them.
-        if partition is not None and is_queued(column) and partition.rows[slots[0]] < max(partition.rows.values()):
+        rows = [partition.rows.get(slot, 0) for slot in slots] if partition is not None and is_queued(column) else [0]
+        if rows[0] < max(rows):
             thread.schedule.catch_up()  # type: ignore[union-attr]
         return column
 
@@ -66,8 +63,16 @@ class StagedGroup(Staged):
         random: bool = False,
     ) -> Sequence[Any]:
         if (schedule := running(Schedule)) is not None and schedule.replicas == self.placement.replicas:
-            return schedule.run_slots(func, slots, args, kwargs)
+            return schedule.run_slots(func, self.lanes(slots), args, kwargs)
         return [func(*filled(row), **filled(named)) for row, named in zip(args, kwargs, strict=True)]
+
+
+class StagedGroup(Staged):
+    """Of r replicas, slot i belongs to replica i % r. So a small batch fills the replicas before it is cut further."""
+
+    def __init__(self, replicas: Replicas, microbatches: int) -> None:
+        super().__init__([stages[0] for stages in replicas] * microbatches)
+        self.set_stages(replicas)
 
 
 @cache

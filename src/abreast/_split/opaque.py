@@ -127,7 +127,7 @@ def run_marked(op: Op, name: str, module: nn.Module | None, *, is_function: bool
         args, kwargs = TreeMap(lambda x: columns[id(x)][index])((op.args, op.kwargs))
         return _on_slot(marked, op.like(args=args, kwargs=kwargs), lead.group, slot, assigned[index])
 
-    if is_function and lead.group.staged and len(leaves(op.tensors())) == len(operands):
+    if is_function and lead.group.staged and lead.group.is_one_process and len(leaves(op.tensors())) == len(operands):
         results = runner.run(op.mapped(lambda x: columns[id(x)]).like(partial(_in_pipeline, op.func)))
     else:
         results = list(itertools.starmap(on_slot, enumerate(runner.slots)))

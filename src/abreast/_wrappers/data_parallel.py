@@ -171,6 +171,11 @@ class DataParallel(MultiDeviceWrapper):
         if self._moved_to is not None or not isinstance(ranks := self._join(), RanksOfStages):
             result = stages._invoke(path, method, args, kwargs)
             return result if output is None else map_tree(partial(sent, device=self._moved_to or output), result)
+        if stages._statistics == "microbatch" and stages.microbatches > 1:
+            raise ValueError(
+                "With statistics='microbatch' each micro-batch is a batch of its own, which the ranks cannot share. "
+                "Leave it out, or use DistributedDataParallel."
+            )
         op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
         output = output or next((x.device for x in leaves((args, kwargs))), self.output_device)
         make_call = partial(self._call_of, path, method, output)

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 
+from abreast import _torch
 from abreast._dispatch.shell import flatten
+from abreast._dispatch.stack import no_modes
 from abreast._distributed.group import RankGroup
 from abreast._distributed.launch import launched
 from abreast._distributed.ranks import Ranks
 from abreast._distributed.transform import RankTransform
 from abreast._distributed.world import World
 from abreast._explain.report import note_fallback, warn_once
+from abreast._microbatches import checkpoints
 from abreast._microbatches.cuts import cut_weights
 from abreast._microbatches.exact import StagedSplit
 from abreast._microbatches.group import Staged
@@ -37,18 +41,33 @@ from abreast._state.tree import leaves
 from abreast._wrappers.model_parallel import ModelParallel
 
 _NO_OVERLAP = (
-    "Inside DataParallel under torchrun, a rank runs its rows as one micro-batch, so its stages do not overlap. The "
-    "answer is right, but slower. If the rows do not interact, DistributedDataParallel around ModelParallel overlaps."
+    "With batch='local', a rank runs its rows as one micro-batch, so its stages do not overlap. The answer is right, "
+    "but slower. Pass batch='whole', or if the rows do not interact, use DistributedDataParallel around ModelParallel."
 )
 
 
 class _Group(Staged, RankGroup):
-    def __init__(self, world: World, stages: tuple[torch.device, ...]) -> None:
-        RankGroup.__init__(self, world, stages[0])
+    def __init__(self, world: World, stages: tuple[torch.device, ...], microbatches: int) -> None:
+        RankGroup.__init__(self, world, stages[0], microbatches)
         self.set_stages((stages,))
 
+    def lanes(self, slots: Sequence[int]) -> Sequence[int]:
+        return [slot // self.world.size for slot in slots]
+
+    def run(
+        self,
+        func: Callable[..., Any],
+        slots: Sequence[int],
+        args: Sequence[Sequence[Any]],
+        kwargs: Sequence[dict[str, Any]],
+        random: bool = False,
+    ) -> Sequence[Any]:
+        with self.draws(self.world.rank) if random else nullcontext():  # The pipeline takes its seeds from this one.
+            return super().run(func, slots, args, kwargs)
+
     def takes_pieces_of(self, other: Group) -> bool:
-        return isinstance(other, RankGroup) and other.world is self.world and other.home in self.staged
+        is_alike = isinstance(other, RankGroup) and other.world is self.world and other.size == self.size
+        return is_alike and other.home in self.staged
 
 
 _group_for = cache(_Group)
@@ -61,12 +80,16 @@ class _Transform(RankTransform, StagedSplit):
 class _Stages(Schedule):
     """Leaves the arguments to the ranks' split transform."""
 
-    def __init__(self, placement: Placement, forecast: Forecast, arguments: Arguments) -> None:
-        super().__init__(placement)
+    def __init__(self, placement: Placement, forecast: Forecast, microbatches: int, arguments: Arguments) -> None:
+        super().__init__(placement, forecast, microbatches=microbatches)
         self.left_in_place = set(map(id, leaves(arguments)))
 
     def run_function(self, op: Op, io: CallIO, output_device: torch.device) -> Any:
-        result = op.run()
+        with no_modes():
+            self.start(())
+        _torch.reroute_checkpoint(checkpoints.gate)
+        with self.queueing():
+            result = op.run()
         backward_in_order(flatten(leaves(result, ResultMap))[0])  # So that all ranks order their collectives alike.
         return result
 
@@ -84,7 +107,9 @@ def first_device(stages: ModelParallel, device_ids: Any, *, shard: bool) -> torc
         if not stages._names_devices and 1 < size <= len(devices):
             devices = devices[int(os.environ["LOCAL_RANK"]) * (len(devices) // size) :][: len(devices) // size]
         budgets, replicas = {device: options.budgets[device] for device in devices}, options.replicas or 1
-        stages._placer.options = replace(options, budgets=budgets, replicas=replicas, microbatches=1)
+        stages._placer.options = replace(
+            options, budgets=budgets, replicas=replicas, microbatches=options.microbatches or 1
+        )
     return stages._target_devices()[0]
 
 
@@ -110,7 +135,7 @@ class RanksOfStages(Ranks):
         except Exception as error:
             self.world.report_error(error)
             raise
-        if placer.plan is not None and max(microbatches, placer.plan.microbatches) > 1:
+        if self.local and microbatches > 1:
             note_fallback("microbatches", "a rank ran its rows as one micro-batch")
             warn_once(_NO_OVERLAP)
 
@@ -118,12 +143,18 @@ class RanksOfStages(Ranks):
             *path, name = method.split(".")
             return self.run((*path, "forward" if name == "__call__" else name), make_call((args, kwargs)))
 
-        return placer.call(self.model, method, op.like(on_ranks), self._stages_for, output)
+        def stages_for(placement: Placement, forecast: Forecast, arguments: Arguments) -> Schedule:
+            cut_weights(placement)
+            share = (make_call(arguments).arguments.batch or 0) // self.world.size
+            count = 1 if self.local else max(min(microbatches, share), 1)  # Many rules decline a piece with no rows.
+            self.group = _group_for(self.world, placement.replicas[0], count)
+            return _Stages(placement, forecast, count, arguments)
 
-    def _stages_for(self, placement: Placement, forecast: Forecast, arguments: Arguments) -> Schedule:
-        cut_weights(placement)
-        self.group = _group_for(self.world, placement.replicas[0])
-        return _Stages(placement, forecast, arguments)
+        return placer.call(self.model, method, op.like(on_ranks), stages_for, output)
+
+    def _agree(self, path: Sequence[str], arguments: Any) -> Any:
+        with no_modes():  # Only some calls compare the weights, which would put the pipeline's forecast out of step.
+            return super()._agree(path, arguments)
 
     def _plan(self, placer: Placer, method: str, arguments: Arguments) -> None:
         """Plan for this rank's share of the rows. The ranks then take rank 0's plan, or check that they have it."""

@@ -69,18 +69,20 @@ def get_grad(op: Op) -> Any:
     grads = [piece.grad for piece in x.pieces]
     grad = gradient_builder(x)(grads)
     if grad is not None and not x.group.is_one_process:
-        grad.aliases = _Rescaled(grad.pieces[0], grads[0], scale_of(x))
+        grad.aliases = _Rescaled(grad.pieces, grads, scale_of(x))
     return grad
 
 
 class _Rescaled(AliasSet):
     """Carries a write to `x.grad`, where that is a copy, over to the gradient that autograd holds."""
 
-    def __init__(self, shown: Tensor, held: Tensor, scale: int) -> None:
+    def __init__(self, shown: Sequence[Tensor], held: Sequence[Tensor | None], scale: int) -> None:
         self.shown, self.held, self.scale = shown, held, scale
 
     def changed(self, transform: Any, origin: AliasSet | None = None) -> None:
-        self.held.copy_(self.shown * self.scale)
+        for shown, held in zip(self.shown, self.held, strict=True):
+            if held is not None:
+                held.copy_(shown * self.scale)
         super().changed(transform, origin)
 
 
