@@ -30,6 +30,20 @@ class Classifier(nn.Module):
         return y if labels is None else (F.cross_entropy(y, labels, ignore_index=0), y)
 
 
+class Shuffled(nn.Linear):
+    def forward(self, x, order):
+        return super().forward(x)[order]
+
+
+class Applies(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def through_the_host(collective, written):
     """gloo cannot carry a simulated device's tensors."""
 
@@ -96,13 +110,13 @@ def trains_as_one_device(batch, way, microbatches):
 
 def keeps_the_rows_split():
     twin, (ids, labels) = Classifier(), torch.randint(9, (2, 7))
-    model = DataParallel(ModelParallel(copy.deepcopy(twin), plan_of()), batch="local", gather=False)
+    model = DataParallel(ModelParallel(copy.deepcopy(twin), plan_of(), microbatches=2), batch="local", gather=False)
     with abreast.explain() as report:
         targets = abreast.split(own(labels, (2, 5)), model.device_ids)
         losses = train(model, lambda m: F.cross_entropy(m(own(ids, (2, 5))), targets))
     assert_same(losses, train(twin, lambda m: F.cross_entropy(m(ids), labels)))
     assert_same_state(model, twin)
-    assert not report.fallbacks
+    assert not report.gathers
 
 
 def ranks_draw_their_own_masks():
@@ -117,8 +131,10 @@ def overlaps_its_stages():
     from benchmarks.placement_replay import speed_up
 
     plan = {str(i): 4 * dist.get_rank() + i for i in range(4)}
-    model = DataParallel(ModelParallel(nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))), plan, microbatches=8))
-    x = torch.randn(32, 4).to(f"sim:{plan['0']}").requires_grad_()
+    model = DataParallel(
+        ModelParallel(nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))), plan, microbatches=8), batch="local"
+    )
+    x = (torch.randn(16, 4) + dist.get_rank()).to(f"sim:{plan['0']}").requires_grad_()
     with simdevices.record() as trace:
         model(x).square().mean().backward()
     # The copies to and from the host are those of `through_the_host`.
@@ -127,10 +143,24 @@ def overlaps_its_stages():
     )
 
 
+def shows_marked_code_the_true_gradient():
+    def hooked(y):
+        (y := y * 2).register_hook(torch.tanh)
+        return y
+
+    twin, x = nn.Sequential(nn.Linear(4, 4), Applies(hooked), nn.Linear(4, 4)), torch.randn(7, 4)
+    abreast.per_device((plain := copy.deepcopy(twin))[1])
+    model = DataParallel(ModelParallel(plain, {"": 2 * dist.get_rank(), "2": 2 * dist.get_rank() + 1}, microbatches=2))
+    for each in (model, twin):
+        each(x).square().sum().backward()
+    assert_same_state(model, twin)
+
+
 def says_what_it_cannot_do():
     ids, rank = torch.arange(6), dist.get_rank()
-    with pytest.warns(abreast.SlowPathWarning, match="a rank runs its rows as one micro-batch"):
-        DataParallel(ModelParallel(Classifier(), plan_of(), microbatches=2), batch="local")(ids)
+    shuffled = DataParallel(ModelParallel(Shuffled(4, 4), {"": rank}, microbatches=2), batch="local")
+    with pytest.raises(ValueError, match=r"the model sees all 12 rows, of which the ranks have \[6, 6\]"):
+        shuffled(torch.randn(6, 4) + rank, ids.flip(0))
     with pytest.raises(ValueError, match="Ranks 0 and 1 cut the model differently"):
         DataParallel(ModelParallel(Classifier(), plan_of() if rank else {"": 0}))(ids)
     with pytest.raises(ValueError, match="The ranks are the replicas"):
@@ -145,14 +175,23 @@ def on_ranks():
     pool.close()
 
 
-@pytest.mark.parametrize(("batch", "microbatches"), [("whole", 1), ("whole", 3), ("local", 1)])
-@pytest.mark.parametrize("way", ["by hand", "recomputed", "cut", "planned"])
+@pytest.mark.parametrize(("batch", "microbatches"), [("whole", 1), ("whole", 3), ("local", 1), ("local", 2)])
+@pytest.mark.parametrize(
+    "way", ["by hand", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("recomputed", "cut", "planned"))]
+)
 def test_training(way, batch, microbatches, on_ranks):
     on_ranks(trains_as_one_device, batch=batch, way=way, microbatches=microbatches)
 
 
 @pytest.mark.parametrize(
-    "function", [keeps_the_rows_split, ranks_draw_their_own_masks, overlaps_its_stages, says_what_it_cannot_do]
+    "function",
+    [
+        keeps_the_rows_split,
+        ranks_draw_their_own_masks,
+        overlaps_its_stages,
+        shows_marked_code_the_true_gradient,
+        says_what_it_cannot_do,
+    ],
 )
 def test_on_two_ranks(function, on_ranks):
     on_ranks(function)

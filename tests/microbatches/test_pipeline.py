@@ -190,6 +190,8 @@ MIXING = {
     "a branch": lambda m, x: m.c(x) if (m.a(x) > 0).any() else m.b(x),
     "Function": lambda m, x: m.c(Product.apply(m.a(x), m.b(x))),
     "Function of the weights": lambda m, x: m.a(x) * Product.apply(m.a.bias, m.b.bias),
+    "a marked function": lambda m, x: m.c(abreast.per_device(torch.mul)(m.a(x), m.b(x))),
+    "a marked module": lambda m, x: m.c(abreast.per_device(m.b)(m.a(x))),
     "hook on the weights": lambda m, x: (scale := m.a.bias * 2).register_hook(torch.tanh) and m.c(m.a(x) * scale),
     "hook on the rows": hooked,
     "a counter": lambda m, x: m.c(m.a(x) * next(m.counter)),

@@ -26,7 +26,7 @@ from abreast._explain.report import note_gather
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._split.group import Group, cut_up, put_together
-from abreast._split.partition import Partition
+from abreast._split.partition import Partition, even
 from abreast._state import seeds
 
 
@@ -46,6 +46,25 @@ class RankGroup(Group):
 
     def slots(self, partition: Partition) -> tuple[int, ...]:
         return self._own
+
+    def by_rank(self, partition: Partition) -> Partition:
+        return Partition.of((slot % self.world.size, rows) for slot, rows in partition.runs)
+
+    def by_slot(self, partition: Partition) -> Partition:
+        """Undoes `by_rank`: each of a rank's runs, in even micro-batches."""
+        size, count = self.world.size, len(self._own)
+        return Partition.of((i * size + rank, n) for rank, rows in partition.runs for i, n in even(rows, count).runs)
+
+    def own_runs(self, partition: Partition) -> Partition:
+        """Which of this rank's slots has each of its rows."""
+        return Partition.of(run for run in partition.runs if run[0] in self._own)
+
+    def own_piece(self, pieces: Sequence[Tensor], axis: int, partition: Partition) -> Tensor:
+        if len(pieces) == 1 or not (own := self.own_runs(partition)).total:
+            return pieces[0]
+        return put_together(
+            [piece for slot, piece in zip(self._own, pieces, strict=True) if slot in own.rows], axis, own
+        )
 
     @contextmanager
     def draws(self, slot: int, *, maybe_unused: bool = False) -> Iterator[None]:

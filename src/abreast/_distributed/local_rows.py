@@ -17,10 +17,11 @@ from torch.utils.checkpoint import CheckpointFunction
 from abreast import _torch
 from abreast._autograd import graph
 from abreast._autograd.copies import recording
+from abreast._autograd.fingerprints import watch_result
 from abreast._autograd.graph import Node
 from abreast._distributed.collectives import Collective
 from abreast._distributed.gradients import IfObserved, mapping_hook
-from abreast._distributed.group import RankGroup
+from abreast._distributed.group import RankGroup, ranks_of
 from abreast._distributed.transform import RankTransform
 from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
@@ -112,9 +113,15 @@ class _Output(torch.autograd.Function):
 
 def own_rows(transform: RankTransform, member_axes: int, tensor: Tensor) -> Tensor:
     """This rank's rows of a result, or all of one that has no batch axis. Its first `member_axes` count members."""
-    group, world, rows = transform.group, transform.world, transform.rows
+    world, rows = transform.world, transform.rows
+    group = ranks_of(world, transform.group.home)  # It has a piece for each rank, also after micro-batches.
+    if isinstance(tensor, Split) and tensor.group.cuts_layers:  # It was computed from a cut weight, and has no rows.
+        tensor = tensor.full_tensor()
     if isinstance(tensor, Split) and tensor.axis is not None:
-        axis, partition, piece = tensor.axis, tensor.partition, tensor.pieces[0]
+        axis, partition = tensor.axis, tensor.group.by_rank(tensor.partition)
+        piece = tensor.group.own_piece(tensor.pieces, axis, tensor.partition)
+        if len(tensor.pieces) > 1 and tensor.aliases is not None:  # On one device, a write would reach other tensors.
+            watch_result(piece)
         if rows is not None and partition is not rows and partition.rows == rows.rows:  # The model has reordered them.
             (piece,) = PieceRunner(Op(own_rows, (), {}), group, rows).cut(tensor, axis)
     else:

@@ -35,7 +35,7 @@ from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments
 from abreast._split.call import Call
 from abreast._split.partition import Partition
-from abreast._split.tensor import scattered
+from abreast._split.tensor import Split, scattered
 from abreast._state.modules import is_wrapper
 from abreast._state.tree import leaves
 
@@ -228,7 +228,8 @@ class Ranks:
 def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition | None:
     """Who has which rows of the first argument that has any."""
     unnamed_first = sorted(arguments.tensors, key=lambda x: id(x) in arguments.named)
-    found = (partitions.get(id(x)) or getattr(x, "partition", None) for x in unnamed_first)
+    splits = {id(x): x.group.by_rank(x.partition) for x in unnamed_first if isinstance(x, Split) and x.axis is not None}
+    found = (partitions.get(id(x)) or splits.get(id(x)) for x in unnamed_first)
     return next((partition for partition in found if isinstance(partition, Partition)), None)
 
 

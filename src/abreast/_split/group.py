@@ -79,13 +79,21 @@ class Group:
         """The device of `slot`. In a pipeline, it is on the last stage that has one of `tensors`."""
         return self.devices[slot]
 
+    def by_rank(self, partition: Partition) -> Partition:
+        """`partition`, with a rank's micro-batches as one slot."""
+        return partition
+
+    def own_piece(self, pieces: Sequence[Tensor], axis: int, partition: Partition) -> Tensor:
+        """The piece that this rank would have under `by_rank`."""
+        return pieces[0]
+
     def near(self, tensor: Tensor) -> list[Tensor]:
         """For `device_near`: what the pieces of a whole tensor are to be near."""
         return []
 
-    def takes_pieces_of(self, other: Group) -> bool:
-        """Whether pieces that are on the slots of `other` are on this group's too."""
-        return other is self
+    def pieces_of(self, x: Any, partition: Partition) -> Sequence[Tensor] | None:
+        """The pieces, only to be read, of a tensor that another group has split, if no row has to leave its rank."""
+        return None
 
     def draws(self, slot: int, *, maybe_unused: bool = False) -> AbstractContextManager[None]:
         """The context for a piece's random draws. See `own_draws`."""

@@ -57,9 +57,12 @@ class PieceRunner:
     def cut(self, tensor: Tensor, axis: int) -> Sequence[Any]:
         """Each slot's rows of `tensor`, along `axis`. Unless it is split so already, these are read-only copies."""
         if isinstance(tensor, Split):
-            if tensor.axis == axis and tensor.partition is self.partition and self.group.takes_pieces_of(tensor.group):
+            if tensor.axis == axis and tensor.partition is self.partition and tensor.group is self.group:
                 tensor.used = True
                 return as_operand(tensor.pieces)
+            if tensor.axis == axis and (pieces := self.group.pieces_of(tensor, self.partition)) is not None:
+                tensor.used = True
+                return Pieces(pieces)
         elif not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise Decline
         require(0 <= axis < tensor.ndim and tensor.shape[axis] == self.partition.total)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from abreast import _torch
+from abreast._autograd.copies import recording
+from abreast._devices import send
 from abreast._dispatch.shell import flatten
-from abreast._dispatch.stack import no_modes
+from abreast._dispatch.stack import no_modes, running
+from abreast._distributed.checks.indices import origin_of, set_origin
 from abreast._distributed.group import RankGroup
 from abreast._distributed.launch import launched
 from abreast._distributed.ranks import Ranks
+from abreast._distributed.regions import Watching
 from abreast._distributed.transform import RankTransform
 from abreast._distributed.world import World
-from abreast._explain.report import note_fallback, warn_once
 from abreast._microbatches import checkpoints
 from abreast._microbatches.cuts import cut_weights
 from abreast._microbatches.exact import StagedSplit
@@ -35,15 +39,13 @@ from abreast._placement.run.in_order import backward_in_order
 from abreast._placement.run.pipeline import Forecast
 from abreast._placement.run.placement import Placement
 from abreast._split.call import Call
-from abreast._split.group import Group
+from abreast._split.group import Group, cut_up
+from abreast._split.partition import Partition
+from abreast._split.tensor import Split, from_pieces, is_scattered
+from abreast._split.writes import MirroredAliases
 from abreast._state.objects import ResultMap
 from abreast._state.tree import leaves
 from abreast._wrappers.model_parallel import ModelParallel
-
-_NO_OVERLAP = (
-    "With batch='local', a rank runs its rows as one micro-batch, so its stages do not overlap. The answer is right, "
-    "but slower. Pass batch='whole', or if the rows do not interact, use DistributedDataParallel around ModelParallel."
-)
 
 
 class _Group(Staged, RankGroup):
@@ -65,9 +67,23 @@ class _Group(Staged, RankGroup):
         with self.draws(self.world.rank) if random else nullcontext():  # The pipeline takes its seeds from this one.
             return super().run(func, slots, args, kwargs)
 
-    def takes_pieces_of(self, other: Group) -> bool:
-        is_alike = isinstance(other, RankGroup) and other.world is self.world and other.size == self.size
-        return is_alike and other.home in self.staged
+    def pieces_of(self, x: Split, partition: Partition) -> Sequence[Tensor] | None:
+        is_here = isinstance(x.group, RankGroup) and self.by_rank(partition) is x.group.by_rank(x.partition)
+        if not is_here or x.axis is None:
+            return None
+        piece, own = x.group.own_piece(x.pieces, x.axis, x.partition), self.own_runs(partition)
+        piece = send(piece, self.device_near(0, [piece]))
+        parts = dict(zip(own.slots, cut_up(piece, x.axis, own), strict=False))
+        return [parts[slot] if slot in parts else piece.narrow(x.axis, 0, 0) for slot in self.slots(partition)]
+
+    def taken_over(self, x: Split) -> Tensor:
+        """A mirror of `x`, which is split over the same ranks, with this group's pieces."""
+        partition = self.by_slot(x.group.by_rank(x.partition))
+        with recording(x.requires_grad):
+            pieces = [piece.clone() for piece in self.pieces_of(x, partition) or ()]
+        copy = from_pieces(self, x.axis or 0, partition, pieces)
+        copy.aliases = MirroredAliases(x, copy.with_parts(pieces))
+        return set_origin(copy, origin_of(x))
 
 
 _group_for = cache(_Group)
@@ -76,13 +92,51 @@ _group_for = cache(_Group)
 class _Transform(RankTransform, StagedSplit):
     """The ranks' split, above a pipeline."""
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.group.placing(), super().running():
+            yield
+
+    def handed_down(self, op: Op, owner: Any) -> Op:
+        below = super().handed_down(op, owner).func
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if (stages := running(_Stages)) is None:
+                return below(*args, **kwargs)
+            outer, stages.watching = stages.watching, [x for x in _torch.mode_stacks()[0] if isinstance(x, Watching)]
+            try:
+                return below(*args, **kwargs)
+            finally:
+                stages.watching = outer
+
+        return op.like(watched)
+
+    def partition(self, group: Group, rows: int) -> Partition:
+        found = super().partition(group, rows)
+        return group.by_slot(found) if found is self.rows and isinstance(group, RankGroup) else found
+
 
 class _Stages(Schedule):
     """Leaves the arguments to the ranks' split transform."""
 
+    #: The ranks' checks of opaque code. They were turned off, with all modes above, as that code was handed down.
+    watching: Sequence[Watching] = ()
+
     def __init__(self, placement: Placement, forecast: Forecast, microbatches: int, arguments: Arguments) -> None:
         super().__init__(placement, forecast, microbatches=microbatches)
         self.left_in_place = set(map(id, leaves(arguments)))
+
+    def backward_factory(self) -> Callable[[], _Stages]:
+        return partial(_Stages, self.placement, {}, 1, ((), {}))
+
+    def opaque(self, op: Op, owner: Any) -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                for mode in self.watching:
+                    stack.enter_context(mode)
+                return op.func(*args, **kwargs)
+
+        return super().opaque(op.like(watched) if self.watching else op, owner)
 
     def run_function(self, op: Op, io: CallIO, output_device: torch.device) -> Any:
         with no_modes():
@@ -119,6 +173,9 @@ class RanksOfStages(Ranks):
     transform_class = _Transform
     # The plan that all ranks are known to have, but for their devices.
     _agreed: Plan | None = None
+    # Those of the running call.
+    _stages: tuple[torch.device, ...] = ()
+    _microbatches = 1
 
     def call(
         self,
@@ -131,30 +188,35 @@ class RanksOfStages(Ranks):
     ) -> Any:
         """Run `op`, a call of the dotted name `method`."""
         try:
-            self._plan(placer, method, (op.args, op.kwargs))
+            with _torch.no_transforms():
+                self._plan(placer, method, (op.args, op.kwargs))
         except Exception as error:
             self.world.report_error(error)
             raise
-        if self.local and microbatches > 1:
-            note_fallback("microbatches", "a rank ran its rows as one micro-batch")
-            warn_once(_NO_OVERLAP)
 
         def on_ranks(*args: Any, **kwargs: Any) -> Any:
             *path, name = method.split(".")
-            return self.run((*path, "forward" if name == "__call__" else name), make_call((args, kwargs)))
+            with no_modes():  # The pipeline is to see only the model's own work, and `_Transform` turns it on for that.
+                return self.run((*path, "forward" if name == "__call__" else name), make_call((args, kwargs)))
 
         def stages_for(placement: Placement, forecast: Forecast, arguments: Arguments) -> Schedule:
             cut_weights(placement)
-            share = (make_call(arguments).arguments.batch or 0) // self.world.size
-            count = 1 if self.local else max(min(microbatches, share), 1)  # Many rules decline a piece with no rows.
-            self.group = _group_for(self.world, placement.replicas[0], count)
-            return _Stages(placement, forecast, count, arguments)
+            self._stages, self._microbatches = placement.replicas[0], microbatches
+            self.group = _group_for(self.world, self._stages, 1)
+            return _Stages(placement, forecast, microbatches, arguments)
 
         return placer.call(self.model, method, op.like(on_ranks), stages_for, output)
 
-    def _agree(self, path: Sequence[str], arguments: Any) -> Any:
-        with no_modes():  # Only some calls compare the weights, which would put the pipeline's forecast out of step.
-            return super()._agree(path, arguments)
+    def _transform(self, arguments: Any, partitions: dict[int, Partition]) -> RankTransform:
+        """Each rank has the same number of micro-batches, and none empty, as many rules would decline those."""
+        transform = super()._transform(arguments, partitions)
+        rows = min(self.world.counts(transform.rows)) if transform.rows else (arguments.batch or 0) // self.world.size
+        transform.group = group = _group_for(self.world, self._stages, max(min(self._microbatches, rows), 1))
+        for x in arguments.tensors:
+            given = arguments.ready.get(id(x), x)
+            if is_scattered(given) and type(given.group) in (RankGroup, _Group) and given.group is not group:
+                arguments.ready[id(x)] = group.taken_over(given)
+        return transform
 
     def _plan(self, placer: Placer, method: str, arguments: Arguments) -> None:
         """Plan for this rank's share of the rows. The ranks then take rank 0's plan, or check that they have it."""

@@ -58,11 +58,20 @@ def _summary(index: Tensor | None, axis: int = 0) -> _Values:
         return _Values(len(first), *torch.stack([index.max().long(), are_groups.long()]).tolist())
 
 
+def _by_rank(x: Any) -> Partition | None:
+    """Which rank has each row. In a pipeline, a rank has several pieces."""
+    return x.group.by_rank(x.partition) if is_scattered(x) else None
+
+
+def _own(x: Split) -> Tensor:
+    return x.pieces[0] if x.axis is None else x.group.own_piece(x.pieces, x.axis, x.partition)
+
+
 def _rows(lookup: Lookup, origin: Origin, is_table: bool) -> Partition | None:
     """Who has which rows of the axis that is looked into, if it is one of rows."""
     target = lookup.target
     if isinstance(target, Split) and target.axis == lookup.axis:
-        return target.partition
+        return _by_rank(target)
     # A plain table such as `eye(len(x))` has the batch's rows. Indices with several axes are tokens or positions.
     if isinstance(target, torch.nn.Parameter) or (is_table and (is_scattered(target) or lookup.indices.ndim != 1)):
         return None
@@ -78,7 +87,7 @@ def check_lookup(operation: str, lookup: Lookup, origin: Origin, may_have_gather
     rows = _rows(lookup, origin, is_table)
     if (rows is None and not lookup.pools) or (use := (origin.name, operation, user_line())) in origin.checked:
         return
-    here: Tensor | None = index.pieces[0] if isinstance(index, Split) else index
+    here: Tensor | None = _own(index) if isinstance(index, Split) else index
     # A selection from all ranks' values would not show how this rank counts.
     if not is_scattered(index) and origin.passed is not None:
         here = None
@@ -112,7 +121,7 @@ def check_lookup(operation: str, lookup: Lookup, origin: Origin, may_have_gather
 def _may_be_classes(lookup: Lookup, rows: Partition) -> bool:
     """Whether the axis could be one of classes, which has the batch's length by chance."""
     target = lookup.target
-    if getattr(lookup.indices, "partition", None) is not rows or getattr(target, "axis", None) == lookup.axis:
+    if _by_rank(lookup.indices) is not rows or getattr(target, "axis", None) == lookup.axis:
         return False
     return lookup.writes or lookup.axis > 0
 
@@ -128,7 +137,7 @@ def check_masks(operation: str, numbers: Tensor, origin: Origin) -> None:
         return
     if (use := (origin.name, operation, user_line())) in origin.checked:
         return
-    values = [_Values(*row) for row in origin.exchange(_summary(numbers.pieces[0])) if row[0]]
+    values = [_Values(*row) for row in origin.exchange(_summary(_own(numbers))) if row[0]]
     if len(values) > 1 and (groups := [own.largest + 1 for own in values]) != [1] * len(values):
         origin.checked.add(use)
         if _are_groups(values):

@@ -90,5 +90,6 @@ def place_function(op: Op, copies: Sequence[tuple[Tensor, Tensor]], result: Any,
         pairs = [(source(), copy()) for source, copy in weak]
         return context([(source, copy) for source, copy in pairs if source is not None and copy is not None])
 
-    for node in {tensor.grad_fn for tensor in tensors_in(result)}:
+    # Code that is marked `per_device` has no owner, and no node of its own.
+    for node in () if owner is None else {tensor.grad_fn for tensor in tensors_in(result)}:
         _torch.wrap_backward(node, owner, with_live_copies, lambda grads: _sent(grads, devices))

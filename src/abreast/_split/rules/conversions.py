@@ -156,7 +156,8 @@ def text(op: Op) -> Any:
     if op.name == "__format__" and (x.ndim == 0 or op["format_spec"]):
         return op.run_on(x.full_tensor().detach())
     if x.axis is not None and not x.group.is_one_process:  # Printing on one rank must not wait for the others.
-        return f"split(this rank's rows={torch.cat(list(x.pieces), x.axis).detach()!r}, dim={x.axis}, of={x.partition.total})"
+        own = x.group.own_piece(x.pieces, x.axis, x.partition).detach()
+        return f"split(this rank's rows={own!r}, dim={x.axis}, of={x.partition.total})"
     how = f"on='{x.pieces[0].device}'" if x.axis is None else f"dim={x.axis}, rows={list(x.partition.rows.values())}"
     return f"split({x.full_tensor().detach()!r}, {how})"
 
