@@ -19,6 +19,7 @@ from abreast._autograd import graph
 from abreast._autograd.copies import recording
 from abreast._autograd.fingerprints import watch_result
 from abreast._autograd.graph import Node
+from abreast._devices import send
 from abreast._distributed.collectives import Collective
 from abreast._distributed.gradients import IfObserved, mapping_hook
 from abreast._distributed.group import RankGroup, ranks_of
@@ -111,7 +112,7 @@ class _Output(torch.autograd.Function):
         return tangent
 
 
-def own_rows(transform: RankTransform, member_axes: int, tensor: Tensor) -> Tensor:
+def own_rows(transform: RankTransform, member_axes: int, output: torch.device, tensor: Tensor) -> Tensor:
     """This rank's rows of a result, or all of one that has no batch axis. Its first `member_axes` count members."""
     world, rows = transform.world, transform.rows
     group = ranks_of(world, transform.group.home)  # It has a piece for each rank, also after micro-batches.
@@ -135,6 +136,8 @@ def own_rows(transform: RankTransform, member_axes: int, tensor: Tensor) -> Tens
             f"dim {axis}, each rank gets its own rows of it. With gather=False it would come back whole."
         )
         (piece,) = group.scatter(whole, axis % whole.ndim, partition := rows, None)
+    if transform.group.staged:  # The hooks below must be on the very tensor that the caller gets.
+        piece = send(piece, output)
     if piece.requires_grad:
         piece = _Output.apply(piece, world, user_line() if len(set(world.counts(partition))) > 1 else None)
         _warn_if_observed(piece, world, partial(_has_inputs, world))

@@ -150,7 +150,7 @@ class Ranks:
         try:
             partitions, draws = self._agree(path, arguments)
             transform = self._transform(arguments, partitions)
-            cut = partial(own_rows, transform, member_axes) if self.local and call.gather else None
+            cut = partial(own_rows, transform, member_axes, call.output) if self.local and call.gather else None
             watch_metrics()
             with draws:
                 result = transform.run(partial(call.run, transform, cut))
