@@ -107,6 +107,8 @@ def test_what_could_differ_between_ranks_is_refused():
     with pytest.warns(UserWarning, match=r"a tensor of shape \[\] that is not the ensemble's"):
         Ensemble(dealt.models(lambda self, x: self.layer(x) * LEAF), devices=CPU)(x)
     ensemble = Ensemble(nets(3), devices=CPU).eval()
+    with pytest.warns(UserWarning, match="sees only the writes of its own members"):
+        Ensemble(dealt.models(lambda self, x: x.data.zero_(), 3), devices=CPU)(abreast.each(ensemble.head.bias))
     with pytest.raises(RuntimeError, match="cannot transform a call of an Ensemble"):
         torch.func.vmap(ensemble)(x[None])
     with pytest.raises(RuntimeError, match="members of only some ranks"):

@@ -149,7 +149,35 @@ def arguments_are_freed_without_the_collector(devices):
         gc.enable()
 
 
+def members_write_to_another_ensembles_weights(devices):
+    members, others = models(lambda self, own: own.data.lerp_(self.layer.bias.data, 0.25), 6), models(None, 6)
+    ensemble, target = Ensemble(members, devices=devices), Ensemble(others, devices=devices)
+    with torch.no_grad():
+        ensemble(each(target.layer.bias))
+    for member, other in zip(members, others, strict=True):
+        member(other.layer.bias)
+    assert_members_match(target, others)
+
+
+def initialisers_of_torch(devices):
+    ensemble = Ensemble([nn.Linear(4, 2) for _ in range(6)], devices=devices)
+    nn.init.uniform_(ensemble.bias, 2, 3)
+    assert len((values := abreast.gather(ensemble.bias, "cpu")).unique()) == 12 and values.min() >= 2
+
+
+def a_checkpoint_that_does_not_fit_leaves_members_on_meta(devices):
+    with torch.device("meta"):
+        ensemble = Ensemble([nn.Linear(4, 2, bias=False) for _ in range(6)], devices=devices)
+    with pytest.raises(RuntimeError, match="none of their shape for 6 members"):
+        ensemble.load_state_dict({"weight": torch.ones(5, 2, 4)})
+    with pytest.raises(RuntimeError, match="is on meta"):
+        ensemble(torch.ones(4))
+
+
 CASES = [
+    members_write_to_another_ensembles_weights,
+    initialisers_of_torch,
+    a_checkpoint_that_does_not_fit_leaves_members_on_meta,
     the_device_is_the_first,
     built_in_inference_mode,
     backward_inside_a_looped_member,

@@ -50,6 +50,8 @@ class Dealt(Split):
             raise RuntimeError(_IN_PIECES.format("there is no moment at which all of its gradient arrives"))
         if op.name == "register_hook" and op.args[0].is_leaf and op.args[0].axis is not None:
             op = op.replace(hook=partial(_only_reading, op["hook"]))
+        if getattr(op.func, "__module__", None) == "torch.nn.init":  # These turn gradients off only further in.
+            return torch.no_grad()(super().dispatch_op)(op)
         if lists.takes_lists(op):
             op.transform = cls.transform()
             return lists.run(op)

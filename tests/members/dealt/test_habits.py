@@ -76,6 +76,17 @@ def test_attributes_of_different_shapes_stay_with_their_members():
     assert_same(ensemble.cpu()(x), loop(members[::-1], x))
 
 
+def test_an_argument_that_is_dealt_moves_only_if_it_must_and_gets_the_writes():
+    ensemble = Ensemble(models(lambda self, own: own.add_(1).sum(), 4), devices=sim(2))
+    target = Ensemble([nn.Linear(20, 20) for _ in range(4)], devices=sim(2)).requires_grad_(False)
+    before = abreast.gather(target.weight)
+    with simdevices.record() as log:
+        ensemble(each(target.weight))
+    assert log.copied_bytes.total() < before[0].nbytes
+    ensemble.subset([3, 2, 1, 0])(each(target.weight))
+    assert_same(abreast.gather(target.weight), before + 2)
+
+
 def on_a_trunk(devices):
     trunk = nn.Linear(4, 4).requires_grad_(False)
     return Ensemble([nn.Sequential(nn.Linear(4, 4), trunk) for _ in range(4)], shared=["1"], devices=devices)

@@ -18,6 +18,7 @@ from abreast._dispatch.shell import Shell
 from abreast._explain.report import warn_once
 from abreast._members.arguments import UNLINKED, Each
 from abreast._members.objects import PerMember, is_consumed, stacked_in
+from abreast._members.subsets import within
 from abreast._stacked.few_rows import index_of
 from abreast._stacked.overlaps import cloned_apart, cloned_together, is_copied_apart, overlap
 from abreast._stacked.tensor import Stacked, wrap
@@ -48,7 +49,8 @@ def overlapping(tensors: Sequence[Tensor]) -> list[Tensor]:
 class BlockArguments(ResultMap):
     """Maps the arguments of all members, as `Arguments` has them for a loop, to those of the members at `places`.
 
-    `sources` has, by the id of each tensor, the plain one to take its values from. Mutable values are copied.
+    `sources` has, by the id of each tensor, the plain one to take its values from, unless its piece is in place.
+    Mutable values are copied.
     """
 
     def __init__(
@@ -85,6 +87,8 @@ class BlockArguments(ResultMap):
 
     def _tensor(self, x: Tensor) -> Tensor:
         source, places, is_stacked = self._sources.get(id(x), x), self._places, type(x) is Stacked
+        if type(source) is Stacked:
+            return wrap(within(source.stack, places)[0])
         index = index_of(places, source.device) if is_stacked and not is_run(places) else None
 
         def part_of(whole: Tensor) -> Tensor:

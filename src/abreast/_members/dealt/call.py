@@ -8,11 +8,12 @@ from contextlib import nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from abreast._devices import CPU
 from abreast._dispatch.gates import for_the_callers_checkpoint
-from abreast._dispatch.shell import version_of
+from abreast._dispatch.shell import memory_id, version_of
 from abreast._explain.report import warn_once
 from abreast._members import trunks
 from abreast._members.arguments import Arguments
@@ -72,7 +73,7 @@ class DealtCall:
         self._changes = Changes(self._dealer, members.total, self._known)
         self._used: list[tuple[list[int], list[Tensor]]] = []
         self._rows = members.indices or range(members.total)
-        self._hooks = hook_numbers(members.modules)
+        self._hooks, self._written = hook_numbers(members.modules), set[int]()
 
     def run(self, args: Any, kwargs: Any) -> Any:
         dealer, members, root = self._dealer, self._members, self._members.stacks.root
@@ -82,8 +83,8 @@ class DealtCall:
         values = [*arguments.args, *arguments.kwargs.values()]
         dealer.agree(f"calls {self._name}", (members.indices, arguments.args, sorted(arguments.kwargs.items())))
         tensors = _tensors_in(values, self._known)
-        sources = {id(x): plain_of(x) for x in tensors}
-        outcomes, versions = list[_Outcome](), _versions_of(tensors)
+        sources = {id(x): plain_of(x) for x in tensors if not self._is_in_place(x)}
+        outcomes, versions = list[_Outcome](), {key: version_of(x) for key, x in sources.items()}
         with dealer.visit(root, self._name, [*sources.values(), *self._on_every_rank()], arguments.consumed) as visit:
             sources = {key: visit.entered.get(id(x), x) for key, x in sources.items()}
             outcomes = [
@@ -96,8 +97,8 @@ class DealtCall:
                 visit.check_weights(list(results), [stack for _, stacks in self._used for stack in stacks])
         if self._hooks:
             _searched[root] = self._hooks
-        if not dealer.is_one_process and versions != _versions_of(tensors):
-            warn_once(_WRITTEN, category=UserWarning)
+        for x in (x for x in tensors if id(x) in sources):
+            self._hand_back(stack_or_plain(x), sources[id(x)], versions[id(x)])
         known = [value for value, _ in self._known] + tensors
         outcomes, changes = visit.exchanged(outcomes, self._changes.waiting, known)
         self._changes.keep(changes)
@@ -111,6 +112,23 @@ class DealtCall:
         result = joined(dealer, members, blocks, [outcome.result for outcome in outcomes])
         count_used_members(result, self._used)
         return fused_result(with_stacks(visit.leaving, result, self._known), members.count, ())
+
+    def _is_in_place(self, x: Tensor) -> bool:
+        """Whether an argument is dealt as the members are, as `each` of another ensemble's weight may be."""
+        stack, dealer = stack_or_plain(x), self._dealer
+        if stack is x or not isinstance(stack, Dealt) or stack.group is not dealer or self._members.indices is not None:
+            return False
+        is_local = dealer.is_one_process or not (stack.requires_grad and torch.is_grad_enabled())
+        return is_local and stack.axis == 0 and stack.partition is even(len(stack), dealer.size)
+
+    def _hand_back(self, argument: Tensor, source: Tensor, version: int) -> None:
+        """`source` is `argument`, or a plain copy of it. Its `version` before the call misses writes by `.data`."""
+        if version_of(source) == version and not (self._written and memory_id(source) in self._written):
+            return
+        if not self._dealer.is_one_process:
+            warn_once(_WRITTEN, category=UserWarning)
+        elif source is not argument:
+            (argument.data if argument.is_leaf and argument.requires_grad else argument).copy_(source)
 
     def _check_trunk(self) -> None:
         for module in () if self._is_trunk_free else self._members.modules:
@@ -145,6 +163,7 @@ class DealtCall:
         with for_the_callers_checkpoint(), transform.running() if is_needed else nullcontext():
             result = self._block(members, self._find, args, kwargs)
         self._used.append((places, members.used))
+        self._written |= transform.written
         if self._hooks and len(places) < len(self._rows) and _searched.get(members.stacks.root) != self._hooks:
             self._search_hooks()
         changed = {at: own.restored(own.values[at]) for at, has in enumerate(own.hand_back(transform.written)) if has}
@@ -170,10 +189,6 @@ def _refill(argument: Any, new: Any) -> None:
     for item, other in zip(argument, new, strict=True):
         if item is not other and not isinstance(item, PerMember) and parts_of(item) is not None:
             _refill(item, other)
-
-
-def _versions_of(tensors: list[Tensor]) -> list[int]:
-    return [version_of(stack_or_plain(x)) for x in tensors]
 
 
 def _tensors_in(values: list[Any], known: list[Pair]) -> list[Tensor]:

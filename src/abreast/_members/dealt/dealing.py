@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -118,17 +118,18 @@ class Dealing:
         self.place(stacks, allocate=any(_on_meta(stacks.root)) and not fn(torch.empty(1, device="meta")).is_meta)
         apply(by_pieces)
 
-    def before_loading(self, stacks: Stacks, keys: Container[str], prefix: str) -> None:
+    def before_loading(self, stacks: Stacks, state: Mapping[str, Any], prefix: str) -> None:
         """Make room for a checkpoint's values, in members that were built on `meta`."""
         if self.moved_to is not None or self.lacking is None:
             return
         root = stacks.root
         named = [*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)]
-        loaded = {id(x) for name, x in named if prefix + name in keys}
+        loaded = {id(x) for name, x in named if getattr(state.get(prefix + name), "shape", None) == x.shape}
         if missing := [name for name, x in named if x.is_meta and id(x) not in loaded]:
             raise RuntimeError(
-                f"The members are on meta, and the checkpoint has no values for {missing[:3]}. Call "
-                "ensemble.to_empty(device=...), set those tensors, and then load."
+                f"The members are on meta, and the checkpoint has no values for {missing[:3]}, or none of their "
+                f"shape for {stacks.total} members. If it leaves them out, call ensemble.to_empty(device=...), set "
+                "them, and then load."
             )
         self.place(stacks, allocate=True)
 
