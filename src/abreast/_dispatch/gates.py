@@ -15,10 +15,12 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from abreast import _torch
+from abreast._devices import CPU
 from abreast._dispatch.shell import Shell, flatten, shell_among
 from abreast._dispatch.stack import listening_below, no_modes, thread
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
+from abreast._state import seeds
 
 _installed = False
 
@@ -91,15 +93,23 @@ def _reentrant_checkpoint(apply: Callable[..., Any], function: Callable[..., Any
     inputs, rebuild_inputs = flatten(args)
     again = _recomputation()
     first_run: list[Any] = []
+    # Torch would set the CPU's generator, which seeds all devices' draws, on each device's thread at once.
+    devices = {x.device for x in tensors_in(inputs) if not (x.is_cpu or x.is_meta)} if preserve and thread.stack else ()
+    states = seeds.generators_of({CPU, *devices}) if devices else {}
+
+    @contextmanager
+    def recomputing() -> Iterator[None]:
+        with recomputing_alone if states else nullcontext(), seeds.drawing_from(states), again():
+            yield
 
     def region(*inputs: Any) -> tuple[Any, ...]:
-        with again() if first_run else nullcontext():
+        with recomputing() if first_run else nullcontext():
             result = function(*rebuild_inputs(inputs))
         outputs, rebuild_outputs = flatten(result if isinstance(result, tuple) else [result])
         first_run[:] = rebuild_outputs, isinstance(result, tuple)
         return tuple(outputs)
 
-    outputs = apply(region, preserve, *inputs)
+    outputs = apply(region, preserve and not states, *inputs)
     rebuild_outputs, is_tuple = first_run
     return tuple(rebuild_outputs(outputs)) if is_tuple else rebuild_outputs(outputs)[0]
 

@@ -1,11 +1,14 @@
 """`devices=` in one process, with what users do around the plain step."""
 
 import io
+import threading
+from contextlib import suppress
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast import Ensemble, each, optim
@@ -124,3 +127,20 @@ def test_a_pickle_opens_where_its_devices_are_missing():
     with mock.patch("torch.accelerator.device_count", return_value=1), pytest.warns(UserWarning, match="on the CPU"):
         loaded = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)
     assert_same(loaded(x := torch.randn(5, 4)), ensemble(x))
+
+
+def test_devices_that_recompute_together_each_draw_the_masks_of_their_first_run():
+    """The barrier has both threads begin a region before either draws, unless they take turns."""
+    barrier = threading.Barrier(2)
+
+    def region(self, x):
+        if threading.current_thread() is not threading.main_thread():
+            with suppress(threading.BrokenBarrierError):
+                barrier.wait(0.2)
+        return torch.dropout(self.layer(x), 0.5, True)
+
+    ensemble = Ensemble(models(lambda self, x: checkpoint(region, self, x, use_reentrant=True), 4), devices=sim(2))
+    y, state = ensemble(torch.randn(20, 4, requires_grad=True)), torch.get_rng_state()
+    y.sum().backward()
+    assert_same(abreast.gather(ensemble.layer.bias.grad), 2.0 * y.ne(0).sum(1))
+    assert torch.equal(state, torch.get_rng_state())
