@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from abreast import DataParallel, Ensemble
+from abreast import DataParallel, Ensemble, each, optim
 
 from helpers.populations import Population, adafactor, adamw
 
@@ -39,3 +39,11 @@ def test_ranks_must_select_alike():
     with pytest.raises(Exception, match="indices"):
         model.select_members([torch.distributed.get_rank()])
     assert model.weight.shape[0] == 3
+
+
+def test_a_member_whose_fold_is_left_out_of_the_loss_is_left_alone():
+    ensemble = Ensemble(nn.Linear(2, 2) for _ in range(4))
+    before = ensemble.weight.detach().clone()
+    ensemble(each([torch.randn(size, 2) for size in (3, 3, 2, 2)]))[0].sum().backward()
+    optim.AdamW(ensemble.parameters(), 0.1).step()
+    assert (ensemble.weight != before).flatten(1).any(1).tolist() == [True, False, False, False]

@@ -43,7 +43,7 @@ class _Take(torch.autograd.Function):
         # A loop says which of these members it has reached. A fused call reaches them all.
         chosen, ctx.members = ctx.members, set()
         if grad is not None:  # A copy, which clipping may write to.
-            grad = grad.clone() if chosen else absence.unmarked(grad)
+            grad = absence.only_of(grad, chosen) if 0 < len(chosen) < len(grad) else absence.unmarked(grad)
         return absence.passed_on(ctx, [ctx.indices[place] for place in chosen] or ctx.indices, grad, ctx.indices), None
 
 

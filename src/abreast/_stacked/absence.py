@@ -201,6 +201,12 @@ def unmarked(grad: Tensor) -> Tensor:
     return grad + (constant((0.0,), CPU, grad.dtype) if is_quick else 0.0)
 
 
+def only_of(grad: Tensor, members: Container[int]) -> Tensor:
+    """`unmarked` for these members. The zeros of the others, who took no part, are marked."""
+    mask = constant(tuple(row in members for row in range(len(grad))), grad.device, torch.bool)
+    return torch.where(mask.view(-1, *[1] * (grad.ndim - 1)) | (grad != 0), unmarked(grad), ABSENT)
+
+
 def set_present(parameter: Tensor, members: Iterable[int]) -> None:
     """Note that just these members have a gradient in `parameter.grad`, which was not made by backward."""
     members = set(members)
