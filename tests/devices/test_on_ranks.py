@@ -19,7 +19,7 @@ import abreast
 from abreast._distributed import launch, reducer
 
 from helpers.ranks import Pool, loopback, own
-from helpers.twins import assert_same
+from helpers.twins import assert_same, assert_same_state
 
 ON_GPUS = bool(os.environ.get("ABREAST_REAL_DEVICES"))
 
@@ -58,11 +58,33 @@ def train(shard):
     assert_same(state, dict(twin.state_dict()))
 
 
+class Weighs(nn.Sequential):
+    def forward(self, x, targets):
+        y = super().forward(x)
+        return y, sum(row.sum() * target["weights"].sum() for row, target in zip(y, targets, strict=True))
+
+
+def join():
+    """Lists whose tensors are on the host, lengths that differ, and the layer that has CUDA kernels of its own."""
+    twin, x = Weighs(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3)), torch.randn(4, 2, 7)
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(twin))
+    model = abreast.DataParallel(synced, batch="local", dims={"targets": 0}, pad={"x": 0})
+    targets, length = [{"weights": torch.randn(i)} for i in range(4)], 5 + 2 * dist.get_rank()
+    x[:2, :, 5:] = 0
+    y, loss = model(own(x, (2, 2))[..., :length], targets[2 * dist.get_rank() :][:2])
+    whole, expected = twin(x, targets)
+    loss.backward()
+    expected.backward()
+    assert_same((y, loss), (own(whole, (2, 2))[..., :length], expected))
+    assert_same_state(model, twin)
+
+
 @pytest.mark.skipif(ON_GPUS and torch.accelerator.device_count() < 2, reason="needs two GPUs")
 def test_two_ranks_train_as_one_process():
     pool = Pool(2, NCCL_SOCKET_IFNAME=loopback()["GLOO_SOCKET_IFNAME"], ABREAST_TIMEOUT="60")
     try:
         for shard in (False, True):
             pool.run(__file__, "train", {"shard": shard})
+        pool.run(__file__, "join", {})
     finally:
         pool.close()

@@ -163,11 +163,6 @@ def test_rows_or_state_inside_an_object_that_is_not_entered():
     assert_same(model(rows, Batch(scale=x[:1], rank=rank)), twin(rows, Batch(scale=x[:1])))
 
 
-def test_sync_batch_norm_is_refused():
-    with pytest.raises(TypeError, match=r"'0' is a SyncBatchNorm.*convert_sync_batchnorm"):
-        abreast.DataParallel(nn.Sequential(nn.SyncBatchNorm(4)))
-
-
 def test_a_float_tensor_that_is_the_same_everywhere_warns():
     model, _ = local(torch.add)
     with pytest.warns(UserWarning, match=r"'other' is the same on every rank.*dims=\{'other': None\}"):

@@ -55,6 +55,7 @@ harmless = dict(
     on_buffer_registration=[nothing], on_parameter_registration=[nothing],
     before_optimizer_step=[nothing], reroute_loaded_state=[lambda _, value: value], reroute_grouping=[Kind, nothing],
     watch_norm_clipping=[nothing], reroute_collectives=[("allreduce",), lambda name, run, *_: run()],
+    reroute_sync_batch_norm=[through],
     watch_metric_updates=[torchmetrics.Metric, nothing], reroute_metric_sync=[torchmetrics.Metric, through],
     watch_dtensors=[DTensor, nothing],
 )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 from torch import Tensor
@@ -11,9 +12,9 @@ from abreast._dispatch.shell import Shell
 from abreast._distributed.checks import lists
 from abreast._distributed.digests import checksums, digest, outline
 from abreast._distributed.fsdp import is_sharded
-from abreast._distributed.world import World
+from abreast._distributed.world import EVALUATION, NEXT_CALL, World
 from abreast._explain.report import warn_once
-from abreast._split.arguments import Arguments
+from abreast._split.arguments import SAMPLES, Arguments
 from abreast._split.partition import Partition
 from abreast._split.tensor import can_split
 from abreast._state.tree import leaves
@@ -28,6 +29,7 @@ def agree(
     state: Sequence[int] = (),
     assigned: Mapping[str, Any] | None = None,
     checked: set[Any] | None = None,
+    padded: Container[int] = (),
 ) -> tuple[dict[int, Partition], list[tuple[int, ...]]]:
     """Raise on every rank, unless all do `what` with arguments that fit together.
 
@@ -36,6 +38,7 @@ def agree(
         state: Numbers to pass on.
         assigned: Attributes that must be the same on all ranks too.
         checked: The kinds of call that have been checked for a shared tensor that is taken for rows. It is updated.
+        padded: The ids of the tensors whose other axes may differ too.
 
     Returns:
         Who has which rows of each tensor that holds a rank's own, by its id; and every rank's value of each of `state`.
@@ -48,6 +51,7 @@ def agree(
 
     def describe(x: Tensor) -> str:
         shape = ["rows" if id(x) in own and dim == own[id(x)][1] else str(size) for dim, size in enumerate(x.shape)]
+        shape = ["any" if id(x) in padded and size != "rows" else size for size in shape]
         values = ""
         if id(x) not in own and not isinstance(x, Shell) and not is_sharded(x):
             values = f" with checksum {(sums[id(x)] if id(x) in sums else checksums([x])[0]) % 16**8:08x}"
@@ -57,12 +61,11 @@ def agree(
     kind = digest((what, len(own)))
     guessed = [x for x, _ in own.values() if id(x) not in arguments.named and x.is_floating_point()]
     guessed = [] if checked is None or kind in checked else guessed
-    head = [digest(what), world.passes, digest((everything, list(sums.values())))]
+    head = [digest(what), world.passes, digest((everything, list(sums.values()), len(own), len(state)))]
     numbers = [*head, *state, *(x.shape[axis] for x, axis in own.values()), *checksums(guessed)]
-    theirs = world.exchange(numbers, "the next call")
+    theirs = world.exchange(numbers, NEXT_CALL)
     if any(row[: len(head)] != head for row in theirs):
-        named = {**arguments.by_name(), **(assigned or {})}
-        raise _difference(world, what, {name: outline(value, describe) for name, value in named.items()}, local)
+        raise difference(world, what, {**arguments.by_name(), **(assigned or {})}, describe, local)
     columns = list(zip(*theirs, strict=False))[len(head) :]
     states, columns = columns[: len(state)], columns[len(state) :]
     lengths = dict(zip(own, columns, strict=False))
@@ -100,14 +103,17 @@ def _check_lengths(tensors: list[Tensor], lengths: dict[int, tuple[int, ...]], a
             )
 
 
-def _difference(world: World, what: str, values: dict[str, str], local: bool | None) -> Exception:
+def difference(
+    world: World, what: str, values: Mapping[str, Any], describe: Callable[[Tensor], str], local: bool | None
+) -> Exception:
     """The error for ranks that disagree. All must ask for it."""
-    (first, passes, ours), *others = world.objects((what, world.passes, values))
+    texts = {name: outline(value, describe) for name, value in values.items()}
+    (first, passes, ours), *others = world.objects((what, world.passes, texts))
     for rank, (theirs, their_passes, their_values) in enumerate(others, 1):
         if theirs != first:
             return RuntimeError(
                 f"Rank 0 {first}, but rank {rank} {theirs}. Every rank must make the same calls, in the same order. "
-                "To run the model on one rank alone, call its .module."
+                f"{EVALUATION}"
             )
         if their_passes != passes:
             return RuntimeError(
@@ -118,8 +124,31 @@ def _difference(world: World, what: str, values: dict[str, str], local: bool | N
             if (mine := ours.get(name, "missing")) != (other := their_values.get(name, "missing")):
                 start = max(next((i for i, letter in enumerate(mine) if letter != other[i : i + 1]), 0) - 100, 0)
                 mine, other = mine[start:][:200], other[start:][:200]
-                return ValueError(f"{name!r} is {mine} on rank 0, but {other} on rank {rank}. {_REPAIRS[local]}")
+                repair = (local and _local_repair(name, values.get(name))) or _REPAIRS[local]
+                return ValueError(f"{name!r} is {mine} on rank 0, but {other} on rank {rank}. {repair}")
     return ValueError(f"The ranks' arguments differ in their order or keywords. {_REPAIRS[local]}")
+
+
+def _local_repair(name: str, value: Any) -> str | None:
+    if isinstance(value, Number) or getattr(value, "ndim", None) == 0:
+        return (
+            "With batch='local' the model runs once on all ranks' rows, so a number is never joined and must be the "
+            "same on all. For a count of rows or tokens, pass the whole batch's, from torch.distributed.all_reduce, or "
+            "count inside the model. For a random draw, seed its generator alike on all ranks. For a value that is "
+            f"meant to differ, give each row its own: torch.full((rows,), {name})."
+        )
+    if isinstance(value, Tensor):
+        return (
+            "With batch='local' only the rows of a tensor may differ between ranks, and one that dims shares must be "
+            f"the same. Pad its other axes to one length, or give the value to pad with: pad={{{name!r}: 0}} for the "
+            "wrapper, or pad=0 for abreast.split."
+        )
+    if isinstance(value, (list, tuple)):
+        return (
+            f"If it has an entry for each of the rank's samples, pass dims={{{name!r}: {SAMPLES!r}}} to have it "
+            f"joined. {_REPAIRS[True]}"
+        )
+    return None
 
 
 _REPAIRS = {
@@ -129,8 +158,8 @@ _REPAIRS = {
         "give each rank its own rows."
     ),
     True: (
-        "With batch='local' only the rows of tensors may differ between ranks. Pad the other axes to one length. Ints "
-        "and lists are never joined: give the whole batch's value, or pass a tensor with a row for each sample. "
+        "With batch='local' only the rows of tensors may differ between ranks, and their other axes if pad names them. "
+        "Lists are joined if dims names their argument. Numbers are never joined: give the whole batch's value. "
         "Tensors are joined inside lists, tuples, dicts and dataclasses, but no other object."
     ),
 }

@@ -105,10 +105,10 @@ def _stack(tensor: Tensor, world: World) -> Tensor:
     return stack
 
 
-def broadcast(tensor: Tensor, world: World, source: int = 0) -> None:
-    """Give `tensor` the values that it has on the rank `source`, unseen by autograd."""
+def broadcast(tensor: Tensor, world: World, source: int = 0, via: torch.device | None = None) -> None:
+    """Give `tensor` the values that it has on the rank `source`, unseen by autograd. They travel on `via`."""
     if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
-        dense = tensor.data.contiguous()
+        dense = tensor.data.to(via).contiguous()
         with world.waiting_for(f"the weights of rank {source}"):
             dist.broadcast(as_bytes(dense), source, group=world.rows)
         tensor.data.copy_(dense)

@@ -1,4 +1,4 @@
-"""Joins the ranks' rows as a call begins, and takes a rank's own from its results, under `batch="local"`.
+"""Joins the ranks' rows as a call begins, and scales the gradients of a rank's own, under `batch="local"`.
 
 Autograd gives a rank's rows the number of ranks times their true gradient. That scale must stay on the way to an
 earlier model, whose parameters' gradients are averaged. It is undone on the way to every other input.
@@ -17,19 +17,14 @@ from torch.utils.checkpoint import CheckpointFunction
 from abreast import _torch
 from abreast._autograd import graph
 from abreast._autograd.copies import recording
-from abreast._autograd.fingerprints import watch_result
 from abreast._autograd.graph import Node
-from abreast._devices import send
 from abreast._distributed.collectives import Collective
 from abreast._distributed.gradients import IfObserved, mapping_hook
-from abreast._distributed.group import RankGroup, ranks_of
-from abreast._distributed.transform import RankTransform
+from abreast._distributed.group import RankGroup
 from abreast._distributed.world import World
 from abreast._explain.report import user_line, warn_once
-from abreast._ops.op import Op
 from abreast._split.backward import is_built_in
 from abreast._split.partition import Partition
-from abreast._split.pieces import PieceRunner
 from abreast._split.tensor import Split, from_pieces
 
 #: Keys of `node.metadata`: that the node makes a call's input, and the positions at which it undoes the scale.
@@ -99,9 +94,9 @@ class _Output(torch.autograd.Function):
         ctx.world.pass_through_rows = _torch.backward_task()
         if ctx.uneven_at and not _torch.backward_has_inputs():
             warn_once(
-                "The ranks have unequal numbers of rows, so the mean of their losses, which is what a loss on plain "
-                "rows means, is not the whole batch's loss. For that, pass gather=False and join the labels with "
-                "abreast.split, or take the loss inside the model.",
+                "The ranks have unequal numbers of rows, or of padded positions, so the mean of their losses, which "
+                "is what a loss on plain rows means, is not the whole batch's loss. For that, pass gather=False and "
+                "join the labels with abreast.split, or take the loss inside the model.",
                 ctx.uneven_at,
                 UserWarning,
             )
@@ -112,34 +107,10 @@ class _Output(torch.autograd.Function):
         return tangent
 
 
-def own_rows(transform: RankTransform, member_axes: int, output: torch.device, tensor: Tensor) -> Tensor:
-    """This rank's rows of a result, or all of one that has no batch axis. Its first `member_axes` count members."""
-    world, rows = transform.world, transform.rows
-    group = ranks_of(world, transform.group.home)  # It has a piece for each rank, also after micro-batches.
-    if isinstance(tensor, Split) and tensor.group.cuts_layers:  # It was computed from a cut weight, and has no rows.
-        tensor = tensor.full_tensor()
-    if isinstance(tensor, Split) and tensor.axis is not None:
-        axis, partition = tensor.axis, tensor.group.by_rank(tensor.partition)
-        piece = tensor.group.own_piece(tensor.pieces, axis, tensor.partition)
-        if len(tensor.pieces) > 1 and tensor.aliases is not None:  # On one device, a write would reach other tensors.
-            watch_result(piece)
-        if rows is not None and partition is not rows and partition.rows == rows.rows:  # The model has reordered them.
-            (piece,) = PieceRunner(Op(own_rows, (), {}), group, rows).cut(tensor, axis)
-    else:
-        whole = tensor.full_tensor() if isinstance(tensor, Split) else tensor
-        axis = transform.dim if transform.dim < 0 else transform.dim + member_axes
-        has_rows = rows is not None and -whole.ndim <= axis < whole.ndim and whole.shape[axis] == rows.total
-        if rows is None or not has_rows or not transform.has_gathered or (whole.is_leaf and whole.requires_grad):
-            return whole if whole.is_leaf else group.shared(whole, None)
-        warn_once(
-            f"A result of shape {tuple(whole.shape)} was computed whole on every rank. As it has the batch's size on "
-            f"dim {axis}, each rank gets its own rows of it. With gather=False it would come back whole."
-        )
-        (piece,) = group.scatter(whole, axis % whole.ndim, partition := rows, None)
-    if transform.group.staged:  # The hooks below must be on the very tensor that the caller gets.
-        piece = send(piece, output)
+def as_output(piece: Tensor, world: World, is_uneven: bool) -> Tensor:
+    """This rank's `piece` of a result, as the caller gets it."""
     if piece.requires_grad:
-        piece = _Output.apply(piece, world, user_line() if len(set(world.counts(partition))) > 1 else None)
+        piece = _Output.apply(piece, world, user_line() if is_uneven else None)
         _warn_if_observed(piece, world, partial(_has_inputs, world))
     return piece
 

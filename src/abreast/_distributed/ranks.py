@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -15,7 +16,7 @@ from abreast import _torch
 from abreast._devices import CPU, Device, send
 from abreast._dispatch.shell import flatten
 from abreast._dispatch.stack import current_transform
-from abreast._distributed import regions
+from abreast._distributed import regions, sync_batch_norm
 from abreast._distributed.agreement import agree
 from abreast._distributed.checks import indices, lists
 from abreast._distributed.checks.index_values import Origin, warn_of_shared
@@ -27,8 +28,12 @@ from abreast._distributed.fsdp import FullyShard, check_shardable, is_sharded
 from abreast._distributed.gradients import correct_whole_tensors
 from abreast._distributed.group import RankGroup, ranks_of
 from abreast._distributed.launch import connect, launched, own_device
-from abreast._distributed.local_rows import join_rows, own_rows, unscale_late
+from abreast._distributed.local_rows import join_rows, unscale_late
+from abreast._distributed.padding import Fills, Padding
+from abreast._distributed.paths import Path, replaced
 from abreast._distributed.reducer import Reducer
+from abreast._distributed.results import OwnResults
+from abreast._distributed.samples import Samples
 from abreast._distributed.saving import save_whole
 from abreast._distributed.transform import RankTransform
 from abreast._explain.report import warn_once
@@ -48,17 +53,6 @@ def check_batch(batch: str) -> None:
         raise ValueError(f"batch must be 'whole' or 'local', but got {batch!r}.")
 
 
-def _check_model(model: nn.Module, *, shard: bool) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, nn.SyncBatchNorm):
-            raise TypeError(
-                f"{name!r} is a SyncBatchNorm, which would count the batch once for each rank. Leave out "
-                "convert_sync_batchnorm: under DataParallel, BatchNorm has the whole batch's statistics already."
-            )
-    if shard:
-        check_shardable(model)
-
-
 def group_for(devices: Iterable[Device] | None) -> RankGroup | None:
     """The ranks of this job, on this rank's choice of `devices`; None outside a job."""
     if not launched():
@@ -74,8 +68,8 @@ def own_devices(
     group = group_for(devices if are_named else None)
     if group is None or (group.size == 1 and are_named):
         return devices, output
-    if group.size > 1:
-        _check_model(model, shard=shard)
+    if group.size > 1 and shard:
+        check_shardable(model)
     return [group.home], group.home if output in devices else output
 
 
@@ -84,16 +78,20 @@ class Ranks:
 
     transform_class = RankTransform
 
-    def __init__(self, group: RankGroup, model: nn.Module, *, local: bool, shard: bool) -> None:
+    def __init__(self, group: RankGroup, model: nn.Module, *, local: bool, shard: bool, pad: Fills) -> None:
         self.group, self.world, self.model, self.local = group, group.world, model, local
         self.world.latest_batch = "local" if local else "whole"
         #: Attributes that have been set on the wrapper since the last call.
         self.assigned: dict[str, Any] = {}
         # The kinds of call, the lists and the uses of indices that have passed their checks.
         self._checked: set[Any] = set()
-        self._calls, self._is_lazy = 0, False
+        # What the calls so far have shown of padded lengths, and of lists among the arguments and the results.
+        self._fills, self._axes = pad if local else {}, dict[Any, Any]()
+        self._are_samples, self._other_lists = dict[Path, bool](), set[Path]()
+        self._calls, self._kinds, self._is_lazy = 0, Counter[Any](), False
         self._known: list[nn.Parameter] = []
         self._broadcast_weights()
+        sync_batch_norm.adapt(model, self.world.size)
         self.fsdp = FullyShard(model, self.world, group.home) if shard else None
         self.reducer = self.fsdp or Reducer(self.world)
         self._watch()
@@ -111,11 +109,7 @@ class Ranks:
         arguments = Arguments(lambda: None, (), {}, 0, {})
         agree(self.world, f"wraps a {type(self.model).__name__}", arguments, local=None, assigned=forms)
         for tensor in state.values():
-            if tensor.is_cpu and self.group.home != CPU:  # It has yet to be placed, and NCCL cannot carry it.
-                broadcast(copy := tensor.detach().to(self.group.home), self.world)
-                tensor.data.copy_(copy)
-            else:
-                broadcast(tensor, self.world)
+            broadcast(tensor, self.world, via=self.group.home)  # It may have yet to be placed.
 
     def _watch(self) -> list[nn.Parameter]:
         """Have the reducer follow the model. Returns the parameters of which every rank has a copy."""
@@ -148,12 +142,17 @@ class Ranks:
             )
         without_grad = [x for x in arguments.tensors if not x.requires_grad] if self.local else []
         try:
-            partitions, draws = self._agree(path, arguments)
+            self._kinds[kind := (*path, self.model.training, *_options(arguments))] += 1
+            padding = Padding(self._fills, self.model, self._axes, kind, self._kinds[kind] <= _FIRST_CALLS)
+            arguments, partitions, draws = self._joined(path, arguments, padding, samples := Samples())
+            call.arguments = arguments
             transform = self._transform(arguments, partitions)
-            cut = partial(own_rows, transform, member_axes, call.output) if self.local and call.gather else None
+            listed = list(samples.partitions().values()) if any(self._are_samples.values()) else None
+            own = OwnResults(transform, member_axes, call.output, padding, listed, self._other_lists)
             watch_metrics()
             with draws:
-                result = transform.run(partial(call.run, transform, cut))
+                result = transform.run(partial(call.run, transform, own if self.local and call.gather else None))
+            padding.hand_back()
         except Exception as error:
             self.world.report_error(error)
             raise
@@ -176,19 +175,43 @@ class Ranks:
             self.world.pass_with_inputs = _torch.backward_task()
         self.reducer.begin()
 
-    def _agree(self, path: Sequence[str], arguments: Arguments) -> tuple[dict[int, Partition], Any]:
+    def _joined(
+        self, path: Sequence[str], arguments: Arguments, padding: Padding, samples: Samples
+    ) -> tuple[Arguments, dict[int, Partition], Any]:
+        """The arguments with lists joined and tensors padded, and what `_agree` returns."""
+        modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
+        what = " ".join([f"calls {type(self.model).__name__}.{'.'.join(path)}", *modes])
+        if self.local:
+            samples.choose(self.world, what, arguments, self._fills, self._are_samples)
+        aliases = padding.choose(replaced(arguments, samples.left_out()))
+        rest = replaced(arguments, samples.left_out() | aliases)
+        partitions, draws = self._agree(what, rest, padding)
+        joined, tracked = samples.joined(self.group, rest)
+        arguments = replaced(arguments, joined | aliases)
+        arguments.ready |= tracked
+        padding.pad(arguments, self.group.home)
+        return arguments, partitions | samples.partitions(), draws
+
+    def _agree(self, what: str, arguments: Arguments, padding: Padding) -> tuple[dict[int, Partition], Any]:
         """Compare the ranks' calls, weights and generators. Returns `agree`'s partitions, and the context for draws."""
         devices, parameters = [CPU, self.group.home], self._watch()
         self._calls += 1
-        modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
-        what = " ".join([f"calls {type(self.model).__name__}.{'.'.join(path)}", *modes])
         is_new, self._known = list(map(id, parameters)) != list(map(id, self._known)), parameters
         is_due = is_new or self._calls <= _FIRST_CALLS or self._calls % _EVERY == 0
         state = [digest(checksums(self._state().values() if is_due else ())), *states_of(devices)]
         assigned, self.assigned = self.assigned, {}
-        partitions, (weights, *generators) = agree(
-            self.world, what, arguments, local=self.local, state=state, assigned=assigned, checked=self._checked
+        partitions, columns = agree(
+            self.world,
+            what,
+            arguments,
+            local=self.local,
+            state=[*state, *padding.shapes()],
+            assigned=assigned,
+            checked=self._checked,
+            padded=padding.tensors,
         )
+        weights, *generators = columns[: len(state)]
+        padding.learn(columns[len(state) :])
         if len(set(weights)) > 1:
             self._broadcast_weights()
             if not is_new:
@@ -207,14 +230,14 @@ class Ranks:
         if rows is None:
             return transform
         transform.sample_list = lists.check_arguments(arguments, partitions, rows, world, self._checked)
-        names = cache(arguments.names)
+        names, in_entries = cache(arguments.names), arguments.in_entries()
         for x in arguments.tensors:
             are_integers = indices.are_integers(x)
             if (partition := partitions.get(id(x))) is None or (axis := arguments.axis(x)) is None:
-                if type(x) is Tensor and x.ndim and are_integers:
+                if type(x) is Tensor and x.ndim and are_integers and id(x) not in in_entries:
                     warn_of_shared(names()[id(x)], x, rows, self._checked)
                 continue
-            own = arguments.move(x, self.group.home)
+            own = arguments.ready[id(x)] if id(x) in arguments.ready else arguments.move(x, self.group.home)
             arguments.ready[id(x)] = joined = join_rows(self.group, own, axis, partition)
             # A table of another length may have a column of indices among its floats, as a detector's targets do.
             if are_integers or (x.is_floating_point() and partition is not rows):
@@ -226,20 +249,36 @@ class Ranks:
 
 
 def _batch(arguments: Arguments, partitions: dict[int, Partition]) -> Partition | None:
-    """Who has which rows of the first argument that has any."""
+    """Who has which rows of the first tensor that has any, or else of the first joined list."""
     unnamed_first = sorted(arguments.tensors, key=lambda x: id(x) in arguments.named)
     splits = {id(x): x.group.by_rank(x.partition) for x in unnamed_first if isinstance(x, Split) and x.axis is not None}
     found = (partitions.get(id(x)) or splits.get(id(x)) for x in unnamed_first)
-    return next((partition for partition in found if isinstance(partition, Partition)), None)
+    return next((partition for partition in (*found, *partitions.values()) if isinstance(partition, Partition)), None)
 
 
-def split_over(transform: Any, group: RankGroup, tensor: Tensor, axis: int, batch: str | None) -> Tensor:
+def _options(arguments: Arguments) -> list[Any]:
+    """What may decide which results a call has, as labels and `output_attentions` do."""
+    values = [*enumerate(arguments.args), *sorted(arguments.kwargs.items())]
+    return [(name, value is True) for name, value in values if value is not None]
+
+
+def split_over(
+    transform: Any, group: RankGroup, tensor: Tensor, axis: int, batch: str | None, pad: float | None
+) -> Tensor:
     """`abreast.split` in a job."""
     if current_transform() is None:  # Inside a call, every plain tensor is whole.
         arguments = Arguments(lambda tensor: None, (tensor,), {}, axis, {})
         local = (batch or group.world.latest_batch) == "local"
-        if partitions := agree(group.world, "calls abreast.split", arguments, local=local)[0]:
-            rows, partition = send(tensor, group.home, copy=True), partitions[id(tensor)]
+        padding = Padding({"tensor": pad} if local and pad is not None else {})
+        padding.choose(arguments)
+        partitions, columns = agree(
+            group.world, "calls abreast.split", arguments, local=local, state=padding.shapes(), padded=padding.tensors
+        )
+        if partitions:
+            padding.learn(columns)
+            padding.pad(arguments, group.home)
+            rows = send(arguments.ready.get(id(tensor), tensor), group.home, copy=True)
+            partition = partitions[id(tensor)]
             origin = Origin("the tensor given to abreast.split", group.world, [partition], set(), rows)
             joined = join_rows(group, rows, axis, partition)
             return indices.set_origin(joined, origin if indices.are_integers(rows) else None)

@@ -23,6 +23,11 @@ TIMEOUT_VARIABLE = "ABREAST_TIMEOUT"
 _GRACE = 2.0
 # An exchange of more numbers than this takes a second round.
 _WORDS = 48
+NEXT_CALL = "the next call"
+EVALUATION = (
+    "To evaluate on one rank alone, or on unequal numbers of batches, call the wrapper's .module. With shard=True, "
+    "have the other ranks pass batches with no rows."
+)
 
 dist: Any = torch.distributed  # Much of it is missing from its type stubs.
 
@@ -111,10 +116,10 @@ class World:
         """Whether every rank has this number."""
         return all(row == [number] for row in self.exchange([number], what))
 
-    def objects(self, value: Any) -> list[Any]:
-        """The `value` of every rank, for an error's message."""
+    def objects(self, value: Any, what: str = "the details of how they differ") -> list[Any]:
+        """The `value` of every rank."""
         values = [None] * self.size
-        with _torch.no_interception(), self.waiting_for("the details of how they differ"):
+        with _torch.no_interception(), self.waiting_for(what):
             dist.all_gather_object(values, value, group=self.host)
         return values
 
@@ -127,8 +132,9 @@ class World:
             raise
         except RuntimeError as error:
             self.failed = True
+            advice = f" {EVALUATION}" * (what == NEXT_CALL and not torch.is_grad_enabled())
             raise RuntimeError(
-                f"Rank {self.rank} lost the other ranks, waiting for {what}. {self._cause(what)}"
+                f"Rank {self.rank} lost the other ranks, waiting for {what}. {self._cause(what)}{advice}"
             ) from error
 
     def report_error(self, error: BaseException) -> None:

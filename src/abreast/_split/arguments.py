@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,11 +22,13 @@ from abreast._split.tensor import Split, can_split, geometry
 from abreast._split.transform import SplitTransform
 from abreast._split.writes import Mirror, moved
 from abreast._state.batch_axis import Batch
-from abreast._state.contents import is_object
+from abreast._state.contents import has_changed, is_mutable, is_object, parts_of, refill
 from abreast._state.objects import ResultMap
-from abreast._state.tree import TreeMap, leaves
+from abreast._state.tree import Pair, TreeMap, leaves
 
-Dims = dict[str, int | None]
+Dims = dict[str, int | str | None]
+#: In `dims`: the argument is a list with an entry for each sample.
+SAMPLES = "samples"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -36,11 +38,11 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
     return list(inspect.signature(function).parameters.values())
 
 
-def check_dims(dims: Mapping[str, int | None] | None, module: nn.Module) -> Dims:
+def check_dims(dims: Mapping[str, int | str | None] | None, module: nn.Module) -> Dims:
     """`dims`, if each of its names is a parameter of some public method of the model."""
     if not dims:
         return {}
-    if not isinstance(dims, Mapping) or not all(axis is None or type(axis) is int for axis in dims.values()):
+    if not isinstance(dims, Mapping) or not all(type(x) is int or x in (None, SAMPLES) for x in dims.values()):
         raise TypeError(f"dims maps parameter names to an axis or None, as in {{'hidden': 1}}, but got {dims!r}.")
     names = [name for name in dir(type(module)) if not name.startswith("_") and not hasattr(nn.Module, name)]
     methods = [getattr(module, name) for name in names if inspect.isfunction(getattr(type(module), name))]
@@ -55,8 +57,19 @@ def check_dims(dims: Mapping[str, int | None] | None, module: nn.Module) -> Dims
     return dict(dims)
 
 
+class StandIn(NamedTuple):
+    """The model gets `new` for the caller's `old`. Of a joined list, `entries` are all and `own` are the caller's."""
+
+    old: Any
+    new: Any
+    entries: Sequence[Any] = ()
+    own: slice | None = None
+
+
 class Arguments(Batch):
     """The arguments of one call. `placed` gives the model its copies of them, and `hand_back` undoes that."""
+
+    stand_ins: Sequence[StandIn] = ()
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int, dims: Dims) -> None:
         super().__init__((args, kwargs), dim)
@@ -81,15 +94,34 @@ class Arguments(Batch):
         rest = {each.name: self.args[len(names) :] for each in parameters if each.kind is each.VAR_POSITIONAL}
         return {**dict(zip(names, self.args, strict=False)), **rest, **self.kwargs}
 
+    def with_values(self, values: dict[str, Any], stand_ins: Sequence[StandIn]) -> Arguments:
+        """The same call with other `values`, by name. They hold the `stand_ins`."""
+        args = [x for name, x in values.items() if name not in self.kwargs]
+        if any(each.kind is each.VAR_POSITIONAL for each in _parameters(self.function)):
+            args += args.pop()
+        kwargs = {name: values[name] for name in self.kwargs}
+        new = Arguments(self.function, (*args, *self.args[len(args) :]), kwargs, self.dim, self.dims)
+        new.stand_ins = stand_ins
+        new.named |= dict.fromkeys(new.in_entries())
+        return new
+
+    def in_entries(self) -> set[int]:
+        """The ids of the tensors in joined lists, which are whole."""
+        return set(map(id, leaves([each.entries for each in self.stand_ins])))
+
     def names(self) -> dict[int, str]:
         """The name of the first parameter that each tensor is in, by its id."""
         return {id(x): name for name, value in reversed(self.by_name().items()) for x in leaves(value)}
 
     def _name_axes(self, values: dict[str, Any]) -> None:
         for name in self.dims.keys() & values.keys():
-            for tensor in leaves(values[name]):
-                axis = self.named[id(tensor)] = self.dims[name]
-                if axis is not None and self.axis(tensor) is None and not tensor.is_nested:
+            value, axis = values[name], self.dims[name]
+            if isinstance(axis, str):
+                axis = None if isinstance(value, (list, tuple)) else 0
+            for tensor in leaves(value):
+                self.named[id(tensor)] = axis
+                is_in_entry = tensor is not value and not tensor.ndim  # Such as the id in a sample's target.
+                if axis is not None and self.axis(tensor) is None and not tensor.is_nested and not is_in_entry:
                     raise ValueError(
                         f"dims gives axis {axis} for {name!r}, which has shape {tuple(tensor.shape)}. "
                         "Give its batch axis, or None if it has none."
@@ -138,10 +170,17 @@ class Arguments(Batch):
         given = [(given, x, aliases) for x, given, aliases, _ in self._given if isinstance(given, Split)]
         return [(split, x) for split, x, aliases in given if split.aliases is aliases]
 
-    def hand_back(self, result: Any, finish: Callable[[Tensor], Tensor], gathers: bool = True) -> Any:
+    def given(self) -> set[int]:
+        """The ids of all that the model has got."""
+        return {id(new) for _, new in self._map.pairs()}
+
+    def hand_back(
+        self, result: Any, finish: Callable[[Tensor], Tensor], gathers: bool = True, known: Sequence[Pair] = ()
+    ) -> Any:
         """Carry the call's writes over to the caller's tensors and containers, and return `result`.
 
-        An argument in it becomes the caller's own object again, and any other tensor goes through `finish`.
+        An argument in it becomes the caller's own object again, and any other tensor goes through `finish`,
+        unless it is inside a value whose replacement is `known`.
         """
         for mirror, _ in self._moved:
             mirror.catch_up(Split.idle())  # The call's transform has ended.
@@ -150,7 +189,14 @@ class Arguments(Batch):
                 original.look_through_copies()  # A loop of members has used rows of its own, and then written them.
             if _layout(given) != (aliases, before):
                 _reshape_like(tensor, given, before if _layout(given)[0] == aliases else None)
-        back = self._map.write_back(finish)
+        callers = [(self._map(each.new), each.old) for each in self.stand_ins]
+        back = TreeMap(finish, [*self._map.inverse(), *known, *callers])
+        self._map.refill_originals(back)
+        for (given, old), each in zip(callers, self.stand_ins, strict=True):
+            if each.own is None and not isinstance(old, Tensor) and is_mutable(old):
+                refill(old, back(parts_of(given) or {}))
+            elif type(old) is list and has_changed(given, dict(enumerate(map(self._map, each.entries)))):
+                old[:] = list(map(back, given))[each.own or slice(None)]
         return _Outward(back, self._map, gathers)(result)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,15 @@ from abreast._split.shards import size_of
 from abreast._split.tensor import Split
 from abreast._split.transform import SplitTransform
 from abreast._split.writes import as_buffer
-from abreast._state.tree import map_tree
+from abreast._state.tree import Pair, map_tree
+
+
+class OwnPart(Protocol):
+    """Takes this rank's part of the results, under `batch="local"`."""
+
+    def rows(self, tensor: Tensor) -> Tensor: ...
+
+    def lists(self, values: dict[str, Any], given: Container[int]) -> list[Pair]: ...
 
 
 @dataclass
@@ -38,8 +46,7 @@ class Call:
     output: torch.device
     gather: bool
 
-    def run(self, transform: SplitTransform, own_rows: Callable[[Tensor], Tensor] | None = None) -> Any:
-        """Under `batch="local"`, `own_rows` takes this rank's rows of a result."""
+    def run(self, transform: SplitTransform, own: OwnPart | None = None) -> Any:
         group, arguments, output = transform.group, self.arguments, self.output
         modules = list(self.module.modules()) if group.size > 1 else []
         _check_splittable(transform, modules)
@@ -76,11 +83,13 @@ class Call:
             return copy
 
         def finish(tensor: Tensor) -> Tensor:
-            if own_rows is not None and arguments.ready.get(id(tensor)) is not tensor:  # Not a shared argument.
-                tensor = own_rows(tensor)
+            if own is not None and arguments.ready.get(id(tensor)) is not tensor:  # Not a shared argument.
+                tensor = own.rows(tensor)
             return deliver(tensor)
 
-        return map_tree(deliver, arguments.hand_back(result, finish, gathers))
+        values = {"result": result, "args": dict(enumerate(args)), "kwargs": kwargs}
+        lists = () if own is None else own.lists(values, arguments.given())
+        return map_tree(deliver, arguments.hand_back(result, finish, gathers, lists))
 
 
 def _check_splittable(transform: SplitTransform, modules: Sequence[nn.Module]) -> None:

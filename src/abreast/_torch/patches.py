@@ -178,6 +178,12 @@ reroute_collectives = Patch(
     reroutes.collectives,
     self_tests.collectives,
 )
+reroute_sync_batch_norm = Patch(
+    "`nn.SyncBatchNorm.forward`",
+    "inside a call it is plain BatchNorm, which has the whole batch's statistics there",
+    reroutes.sync_batch_norm,
+    self_tests.sync_batch_norm,
+)
 watch_metric_updates = Patch(
     "`torchmetrics.Metric.__setattr__`",
     "abreast knows which metrics were updated inside a call, with all ranks' rows",

@@ -207,6 +207,13 @@ def collectives(names: Sequence[str], gate: _Gate) -> None:
         setattr(kind, name, gated(name, getattr(kind, name)))
 
 
+def sync_batch_norm(gate: _Gate) -> None:
+    """Send the `forward(input)` of any SyncBatchNorm to `gate(stock, layer, input)`."""
+    kind: Any = torch.nn.SyncBatchNorm
+    stock = kind.forward
+    kind.forward = wraps(stock)(lambda self, input: gate(stock, self, input))
+
+
 def metric_updates(kind: Any, look: _Gate) -> None:
     """Call `look(metric)` as any Metric's `update` begins. A model may update one that is none of its submodules."""
     stock = kind.__setattr__

@@ -121,6 +121,11 @@ def collectives(use: _Use, names: Sequence[str]) -> bool:
     return torch.distributed.all_reduce(torch.ones(1), group=unconnected, async_op=True) in names
 
 
+def sync_batch_norm(use: _Use) -> bool:
+    use(lambda stock, layer, x: x)
+    return torch.nn.SyncBatchNorm(1).eval()(x := torch.ones(2, 1)) is x
+
+
 def metric_updates(use: _Use, kind: type) -> bool:
     metric, seen = sys.modules["torchmetrics"].SumMetric(), list[Any]()
     use(seen.append)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from abreast._autograd.originals import sent
 from abreast._devices import Device, as_device, as_devices
 from abreast._distributed.fsdp import refuse
+from abreast._distributed.padding import check_pad
 from abreast._distributed.ranks import Ranks, check_batch, group_for, own_devices
 from abreast._loading.empty import Where
 from abreast._ops.op import Op
@@ -44,11 +46,14 @@ class DataParallel(MultiDeviceWrapper):
         device_ids: Ints, strings or devices, which may repeat. By default, every device of the accelerator.
         output_device: Where results go. By default, the first device.
         dim: The batch axis of the arguments.
-        dims: The batch axis of particular arguments, by name, or None for one that is not to be split.
+        dims: The batch axis of particular arguments, by name, or None for one that is not to be split. With
+            `batch="local"`, a list with an entry for each sample is joined if it has 0 or "samples".
         gather: If False, results stay split, so that the loss is split too.
         shard: If True, each parameter, and so its gradient and optimizer state, lives on one of the devices.
             Under torchrun this is FSDP2.
         batch: Under torchrun, whether each rank passes the "whole" batch or its "local" rows.
+        pad: With `batch="local"`, the value to pad with, by the name of a parameter or of a key inside one. Those
+            tensors are padded at their ends to the ranks' longest, and results are cut to the rank's own length.
     """
 
     _reserved = ("module", "device_ids", "output_device", "dim", "no_sync")
@@ -60,10 +65,11 @@ class DataParallel(MultiDeviceWrapper):
         output_device: Device | None = None,
         dim: int = 0,
         *,
-        dims: Mapping[str, int | None] | None = None,
+        dims: Mapping[str, int | str | None] | None = None,
         gather: bool = True,
         shard: bool = False,
         batch: str = "whole",
+        pad: Mapping[str, float] | None = None,
     ) -> None:
         stages = module if isinstance(module, ModelParallel) else None
         super().__init__(module if stages is None else stages.module)
@@ -73,6 +79,7 @@ class DataParallel(MultiDeviceWrapper):
             raise TypeError(f"dim is the batch axis, an int, but got {dim!r}. For an axis per argument, use dims=.")
         check_batch(batch)
         self._own(dim=dim, _dims=check_dims(dims, self._wrapped), _gather=gather, _shard=shard, _batch=batch)
+        self._own(_pad=check_pad(pad))
         if stages is not None:
             self._own(_stages=stages, _has_output_device=output is not None)
             devices = [first_device(stages, device_ids, shard=shard)]
@@ -89,6 +96,7 @@ class DataParallel(MultiDeviceWrapper):
     #: The ModelParallel that was wrapped, if any. It places the model.
     _stages: ModelParallel | None = None
     _has_output_device = True
+    _pad: Mapping[str, float] = MappingProxyType({})  # For a pickle from an earlier release.
 
     def _join(self) -> Ranks | None:
         """What the wrapper keeps under torchrun. A copy of the wrapper makes its own, at its first call."""
@@ -97,7 +105,8 @@ class DataParallel(MultiDeviceWrapper):
                 self._own(device_ids=[group.home], output_device=group.home)
                 self._place()
             kind = Ranks if self._stages is None else RanksOfStages
-            self._own(_ranks=kind(group, self._wrapped, local=self._batch == "local", shard=self._shard))
+            local = self._batch == "local"
+            self._own(_ranks=kind(group, self._wrapped, local=local, shard=self._shard, pad=dict(self._pad)))
         return self._ranks
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,13 +1,13 @@
-"""Refuses lists that have an entry for each of a rank's samples, under `batch="local"`.
+"""Refuses lists that have an entry for each of a rank's samples under `batch="local"`, if `dims` does not name them.
 
-Lists are never joined, so the model would get the whole batch beside a list for part of it. Most such lists differ
+Those are not joined, so the model would get the whole batch beside a list for part of it. Most such lists differ
 between ranks, and the call's first exchange refuses them. The others cannot be told from a list of views or sizes
 that is as long as the rank's batch by chance, so abreast watches what the model does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,8 +28,8 @@ from abreast._state.tree import leaves
 # How far to look into an argument. A container may hold itself.
 _DEPTH = 3
 REPAIR = (
-    "Stack or pad a list that has an entry for each sample into tensors with a row for each, or pass every rank the "
-    "whole batch with batch='whole'."
+    "Stack or pad a list that has an entry for each sample into tensors with a row for each, or have it joined: "
+    "name its argument in dims, as 'samples'."
 )
 
 
@@ -44,7 +44,7 @@ class SampleList:
     def error(self, evidence: str) -> ValueError:
         return ValueError(
             f"{self.name!r} is a list of {self.length} on each rank, and {evidence}, so it seems to have an entry for "
-            f"each of the rank's samples. But with batch='local' the model sees all ranks' rows, and lists are never "
+            f"each of the rank's samples. But with batch='local' the model sees all ranks' rows, and this list is not "
             f"joined. {REPAIR} If it is not such a list, name it in dims: with the batch axis of its tensors, or None."
         )
 
@@ -79,8 +79,10 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, (list, range)) or type(value) is tuple or bool(is_array)
 
 
-def _lists(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _lists(value: Any, path: str, joined: Container[int], depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The lists, plain tuples and arrays in an argument, outermost first, with their paths."""
+    if id(value) in joined:
+        return
     if isinstance(value, MemberAxis):  # The list in `each([a, b])` has an entry for each member, not for each sample.
         value = dict(enumerate(value[0])) if is_listed(value[0]) else value[0]
     if _is_list(value):
@@ -88,7 +90,7 @@ def _lists(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if depth < _DEPTH:
         for key, item in (container_parts(value) or {}).items():
             if type(item) not in ATOMS and not isinstance(item, Tensor):
-                yield from _lists(item, f"{path}[{key!r}]", depth + 1)
+                yield from _lists(item, f"{path}[{key!r}]", joined, depth + 1)
 
 
 def check_arguments(
@@ -98,12 +100,13 @@ def check_arguments(
 
     `checked` has the paths of the lists that have been of another length than the rank's batch. It is updated.
     """
-    if not any(True for value in (*arguments.args, *arguments.kwargs.values()) for _ in _lists(value, "")):
+    if not any(True for value in (*arguments.args, *arguments.kwargs.values()) for _ in _lists(value, "", ())):
         return None
     given = set(map(id, (*arguments.args, *arguments.kwargs.values())))
     counts, found = set(world.counts(rows)), None
+    joined = {id(each.new) for each in arguments.stand_ins if each.own is not None}
     for name, argument in arguments.by_name().items():
-        for path, value in _lists(argument, name):
+        for path, value in _lists(argument, name, joined):
             if value is argument and id(value) not in given:  # It is `*args`.
                 continue
             own = [x for x in leaves(value) if id(x) in partitions]
@@ -127,9 +130,9 @@ def check_arguments(
             found = found or SampleList(path, len(value), rows, arguments.dim)
             if isinstance(value, list) and (is_all or not are_tensors):
                 warn_once(
-                    f"With batch='local' lists are never joined, and {path!r} may have an entry for each of the "
-                    f"rank's samples. {REPAIR} If it is not such a list, name it in dims: with the batch axis of "
-                    "its tensors, or None.",
+                    f"With batch='local' lists are never joined unless dims names them, and {path!r} may have an "
+                    f"entry for each of the rank's samples. {REPAIR} If it is not such a list, name it in dims: with "
+                    "the batch axis of its tensors, or None.",
                     category=UserWarning,
                 )
     return found
