@@ -28,12 +28,12 @@ HEADROOM = 0.1
 
 @dataclass(frozen=True)
 class Trial:
-    """Stage i has the workload's blocks from `bounds[i]` on, and recomputes its first `recomputed`."""
+    """Stage i has the workload's blocks from `bounds[i]` on, and recomputes the first `recomputed[i]` of those."""
 
     replicas: int
     bounds: tuple[int, ...]
     microbatches: int = 1
-    recomputed: int = 0
+    recomputed: tuple[int, ...] = (0,) * len(DEVICES)
     #: How many of the largest weights are cut over all the devices.
     cut: int = 0
 
@@ -42,20 +42,27 @@ class Trial:
         count = len(stages)
         return abreast.Plan(
             {name: device for stage, device in zip(stages, DEVICES, strict=False) for name in stage},
-            recompute=[name for stage in stages for name in stage[: self.recomputed]],
+            recompute=[name for stage, first in zip(stages, self.recomputed, strict=False) for name in stage[:first]],
             replica_devices=[DEVICES[replica * count :][:count] for replica in range(self.replicas)],
             microbatches=self.microbatches,
             cuts=dict.fromkeys(weights[: self.cut], DEVICES),
         )
 
-    def neighbours(self, weights: int) -> Iterator[Trial]:
+    def recomputing_more(self, too_full: list[str]) -> Trial:
+        """One more block on each stage that has one of these devices, while it has any left."""
+        sizes = [stop - first for first, stop in itertools.pairwise(self.bounds)]
+        counts = list(self.recomputed)
+        for stage in {DEVICES.index(device) % len(sizes) for device in too_full}:
+            counts[stage] = min(counts[stage] + 1, sizes[stage])
+        return replace(self, recomputed=tuple(counts))
+
+    def neighbours(self, weights: int, rows: int) -> Iterator[Trial]:
         for index, step in itertools.product(range(1, len(self.bounds) - 1), (-1, 1)):
             bounds = (*self.bounds[:index], self.bounds[index] + step, *self.bounds[index + 1 :])
             if len(set(bounds)) == len(bounds):
                 yield replace(self, bounds=bounds)
         for count in {self.microbatches * 2 // 3 or 1, self.microbatches * 3 // 2, self.microbatches + 1}:
-            yield replace(self, microbatches=count)
-        yield replace(self, recomputed=max(self.recomputed - 1, 0))
+            yield replace(self, microbatches=min(count, -(-rows // self.replicas)))
         yield from (replace(self, cut=count) for count in {min(1, weights), weights} if self.microbatches == 1)
 
 
@@ -79,16 +86,19 @@ def search(workload: Workload) -> tuple[abreast.Plan, Run, int]:
     """The fastest plan found that leaves the planner's headroom, its step, and how many plans were run.
 
     It tries each grid with even stages, doubling the micro-batches while that helps, and recomputes more and more
-    blocks where that is needed and could win. Then it goes from the best to a better neighbour until none is left.
+    blocks of the stages that overflow, while that could win. Then it goes from the best to a better neighbour
+    until none is left.
     """
     layers = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv2d)
     sizes = {name: x.weight.numel() for name, x in workload.model().named_modules() if type(x) in layers}
     weights = [f"{name}.weight" for name in sorted(sizes, key=sizes.get, reverse=True) if sizes[name] > 10**7]
     run = cache(lambda trial: workload.run(trial.plan(workload.blocks, weights)))
 
+    def too_full(trial: Trial) -> list[str]:
+        return [device for device, peak in run(trial).peaks.items() if peak > (1 - HEADROOM) * workload.memory]
+
     def seconds(trial: Trial) -> float:
-        fits = max(run(trial).peaks.values()) <= (1 - HEADROOM) * workload.memory
-        return run(trial).seconds if fits else float("inf")
+        return float("inf") if too_full(trial) else run(trial).seconds
 
     trials = []
     for stages, bounds in _even_bounds(workload).items():
@@ -101,11 +111,9 @@ def search(workload: Workload) -> tuple[abreast.Plan, Run, int]:
                 trial = more
     best = min(trials, key=seconds)
     for trial in sorted(trials, key=lambda trial: run(trial).seconds):
-        most = max(stop - first for first, stop in itertools.pairwise(trial.bounds))
-        while run(trial).seconds < seconds(best) and trial.recomputed < most:
-            trial = replace(trial, recomputed=min(trial.recomputed + -(-most // 4), most))
-            best = min(best, trial, key=seconds)
-    while seconds(nearest := min(best.neighbours(len(weights)), key=seconds)) < seconds(best):
+        while run(trial).seconds < seconds(best) and (more := trial.recomputing_more(too_full(trial))) != trial:
+            best, trial = min(best, more, key=seconds), more
+    while seconds(nearest := min(best.neighbours(len(weights), workload.shape[0]), key=seconds)) < seconds(best):
         best = nearest
     assert seconds(best) < float("inf")
     return best.plan(workload.blocks, weights), run(best), run.cache_info().currsize
@@ -121,7 +129,8 @@ def chosen(workload: Workload) -> tuple[dict[str, Any], Run]:
         "seconds": round(run.seconds, 4),
         "predicted speed-up": round(plan.speed_up, 2),
         "replayed speed-up": round(alone.seconds / run.seconds, 2),
-        "speed-up if only products took time": round(run.by_flops, 2),
+        # It is against the same kernels on one device, which would count recomputation as a gain.
+        "speed-up if only products took time": None if plan.recompute else round(run.by_flops, 2),
         "GB on one device": round(alone.peaks[DEVICES[0]] / 1e9, 2),
         "GB": [round(peak / 1e9, 2) for peak in run.peaks.values()],
         "largest error of the predicted peaks": round(max(errors), 3),
