@@ -16,7 +16,7 @@ from abreast._placement.measure.step import Step
 from abreast._placement.plan.fitting import Fitter, Shape
 from abreast._placement.plan.peaks import Share
 from abreast._placement.plan.plan import Plan
-from abreast._placement.plan.planner import Request, can_plan, least_scale
+from abreast._placement.plan.planner import Request, can_plan, least_scale, roomiest_shapes
 from abreast._placement.plan.profile import Profile, rescaled
 from abreast._placement.plan.sizes import format_size
 from abreast._placement.run.batches import Arguments, describe, elements_of, rows_of
@@ -47,6 +47,19 @@ def _largest_batch(step: Step, fitter: Fitter, request: Request) -> int:
     return best
 
 
+def _too_large_a_layer(fitter: Fitter, shape: Shape) -> list[str]:
+    """A line on the layer that needs most, if that is more than any device has."""
+    machine, layers = fitter.machine, fitter.variant(shape).profile.layers
+    share = Share(pieces=len(rows := fitter.pieces(shape, 0)), rows=rows[0])
+    needs = [fitter.variant(shape).peaks.of(layer, layer + 1, share) for layer in range(len(layers))]
+    need, names = max(needs), layers[needs.index(max(needs))].names
+    if not names or need <= max(map(machine.usable, machine.budgets)):
+        return []
+    is_cut = machine.parts and not fitter.profile.cuttable.keys().isdisjoint(names)
+    problem = "is too large even when it is cut. Whole, it" if is_cut else "cannot be cut, and alone"
+    return [f"The layer with {names[0]!r} {problem} needs {format_size(need)}."]
+
+
 def does_not_fit(step: Step, fitter: Fitter, request: Request) -> Exception:
     """The error to raise when `make_plan` finds nothing."""
     profile, machine, peaks = fitter.profile, fitter.machine, fitter.variant(Shape()).peaks
@@ -58,18 +71,13 @@ def does_not_fit(step: Step, fitter: Fitter, request: Request) -> Exception:
         f"weights, gradients and optimizer state are {format_size(fixed)}. The budget: {budgets}, less "
         f"{machine.headroom:.0%} of headroom."
     ]
-    largest = max(range(peaks.count), key=lambda layer: peaks.of(layer, layer + 1, Share()))
-    need, names = peaks.of(largest, largest + 1, Share()), profile.layers[largest].names
-    if names and need > max(map(machine.usable, machine.budgets)):
-        is_cut = machine.parts and not profile.cuttable.keys().isdisjoint(names)
-        problem = "is too large even when it is cut" if is_cut else "cannot be cut"
-        lines.append(f"The layer with {names[0]!r} {problem}, and alone needs {format_size(need)}.")
+    lines += _too_large_a_layer(fitter, roomiest_shapes(fitter, request)[0])
     if max(machine.budgets.values()) < 1000:
         lines.append("A plain number for memory counts bytes. For gigabytes, write a string such as '12GB'.")
     lines.append("Each of these would fit:")
     if not request.may_recompute and can_plan(fitter, replace(request, recompute=True)):
         lines.append("- recompute=True")
-    fewer = (count for count in range((request.replicas or 1) - 1, 0, -1))
+    fewer = range((request.replicas or 1) - 1, 0, -1)
     if count := next((count for count in fewer if can_plan(fitter, replace(request, replicas=count))), 0):
         lines.append(f"- replicas={count}")
     if rows := _largest_batch(step, fitter, request):

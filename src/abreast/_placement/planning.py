@@ -43,6 +43,8 @@ class PlanOptions:
     speeds: Speeds = Speeds()  # noqa: RUF009
     #: It comes from above, as this package does not know of split tensors.
     splitter: Splitter | None = None
+    #: See `Request`.
+    microbatches_may_change: bool = False
 
     def __post_init__(self) -> None:
         if self.optimizer is not None and not callable(self.optimizer):
@@ -97,10 +99,12 @@ def plan_call(model: nn.Module, method: str, arguments: Arguments, options: Plan
     with planning_lock, suspended(), torch.inference_mode(False):
         machine = _machine(model, arguments, options)
         device = next((device for device in machine.budgets if device != CPU), CPU)
-        request = Request(options.replicas, options.microbatches, options.recompute)
+        request = Request(options.replicas, options.microbatches, options.recompute, options.microbatches_may_change)
         pieces = (options.replicas or len(machine.fastest())) * (options.microbatches or 1)
         step = Step(model, method, arguments, device, options.optimizer, is_validation)
-        step = replace(step, splitter=options.splitter if pieces > 1 else None)
+        if pieces > 1:
+            is_optional = options.microbatches_may_change or options.replicas is options.microbatches is None
+            step = replace(step, splitter=options.splitter, may_stay_whole=is_optional)
         try:
             profile = measure(step)
         except RuntimeError:  # Without gradients, code may write in place where autograd would not let it.
@@ -114,6 +118,10 @@ def plan_call(model: nn.Module, method: str, arguments: Arguments, options: Plan
             plan = make_plan(fitter := Fitter(profile, machine), request)
         if plan is None:
             raise does_not_fit(step, fitter, request)
+    if profile.not_in_pieces and options.replicas is None:
+        warn_once(
+            f"The plan has no replicas and no micro-batches, as pieces of the batch failed: {profile.not_in_pieces}"
+        )
     if step.not_restored:
         message = (
             f"abreast ran {type(model).__name__} to measure it, and could not undo what that may have done to "

@@ -36,7 +36,7 @@ def plan_options(
 ) -> PlanOptions:
     """The user's options, checked. If `microbatches` is None, `replicas="auto"` chooses it, and otherwise it is 1.
 
-    With one replica the plan is for the whole batch at once, so that the wrapper may change its micro-batches later.
+    With one replica they stay out of the plan, since the wrapper may change them later.
     """
     if not (is_auto := isinstance(replicas, str) and replicas == "auto") and not is_count(replicas):
         raise ValueError(f"replicas is a whole number from 1 up, or 'auto', but got {replicas!r}.")
@@ -50,8 +50,9 @@ def plan_options(
             f"replicas={count} needs {count} devices or more, but there are only {list(map(str, listed or budgets))}. "
             "Pass fewer replicas or more devices; a device may be repeated."
         )
-    microbatches = 1 if count == 1 else microbatches or (None if is_auto else 1)
-    return PlanOptions(budgets, optimizer, recompute, headroom, count, microbatches, Speeds.of(speeds), run_split)
+    microbatches = microbatches or (None if is_auto else 1)
+    options = PlanOptions(budgets, optimizer, recompute, headroom, count, microbatches, Speeds.of(speeds), run_split)
+    return replace(options, microbatches_may_change=count == 1)
 
 
 def replicated(plan: Plan, replicas: int, devices: Iterable[torch.device]) -> Plan:
@@ -141,7 +142,7 @@ def plan(
         microbatches=microbatches,
         speeds=speeds,
     )
-    options = replace(options, microbatches=microbatches or options.microbatches)
+    options = replace(options, microbatches_may_change=False)
     owner, dot, name = method.rpartition(".")
     method = f"{owner}{dot}__call__" if name == "forward" else method
     return plan_call(module, method, (tuple(args), dict(kwargs or {})), options).plan

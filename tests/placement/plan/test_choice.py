@@ -141,6 +141,18 @@ def test_measuring_in_pieces_leaves_the_slow_paths_to_the_real_call():
     assert [(each.operator, each.count) for each in report.fallbacks] == [("Product", 1)]
 
 
+def test_a_model_that_fails_on_pieces_of_its_batch_keeps_it_whole():
+    def forward(m, x):
+        assert "Split" not in type(x).__name__, "unknown tensor"
+        return m.a(x)
+
+    with pytest.warns(abreast.SlowPathWarning, match="no replicas and no micro-batches.*unknown tensor"):
+        plan = abreast.plan(Net(forward), torch.randn(64, 4), devices=sim(2), replicas="auto", speeds=SLOW)
+    assert (plan.replicas, plan.microbatches) == (1, 1)
+    with pytest.raises(AssertionError, match="unknown tensor"):
+        abreast.plan(Net(forward), torch.randn(64, 4), devices=sim(2), replicas=2)
+
+
 @pytest.mark.parametrize(
     ("devices", "replicas", "grid"),
     [

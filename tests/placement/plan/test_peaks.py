@@ -1,5 +1,6 @@
 """The predicted peaks of plans with replicas, micro-batches and cut weights, against those of real steps."""
 
+import json
 from functools import partial
 
 import pytest
@@ -80,6 +81,7 @@ WORKLOADS = {
     "own batch": (Frames, rows(1, 8, 3, 48, 48), classify),
     "data-dependent": (lambda: Blocks(lambda f, x: f(x) if x.abs().sum() > 0 else x), rows(1024, 64), classify),
     "function": (lambda: Blocks(lambda f, x: Product.apply(f(x), x)), rows(1024, 64), classify),
+    "loop": (lambda: Blocks(lambda f, x: torch.stack([f(row) for row in x])), rows(8, 128, 64), classify),
     "dropout": (lambda: Blocks(lambda f, x: F.dropout(f(x))), rows(1024, 64), classify),
     "autocast": (wide, rows(1024, 64), classify),
     "lora": (lora, rows(1024, 64), classify),
@@ -89,14 +91,14 @@ SHAPES = {"4 x 1": {"replicas": 4}, "2 x 2 x 2": {"replicas": 2, "microbatches":
 QUICK = {("activations", "2 x 2 x 2"), ("weights", "2 x 2 x 2"), ("own batch", "4 x 1")}
 
 
-def predicted_and_measured(make, batch, loss, autocast=False, **options):
+def predicted_and_measured(make, batch, loss, autocast=False, by_wrapper=False, **options):
     plain, x, casting = make(), batch(), partial(torch.autocast, "sim", torch.bfloat16, autocast)
     with peaks() as measured:
         x = x.to("sim:0")
         with casting():
             kwargs = {"labels": x, "use_cache": False} if hasattr(plain, "lm_head") else {}
-            plan = abreast.plan(plain, x, kwargs, devices=sim(4), **options)
-        model = abreast.ModelParallel(plain, plan)
+            plan = None if by_wrapper else abreast.plan(plain, x, kwargs, devices=sim(4), **options)
+        model = abreast.ModelParallel(plain, plan, devices=sim(4), **options if by_wrapper else {})
         optimizer = torch.optim.Adam(model.parameters())
         for _ in range(2):  # The second adds to the gradients of the first, as the plan allows.
             with casting():
@@ -104,7 +106,7 @@ def predicted_and_measured(make, batch, loss, autocast=False, **options):
             loss(result).backward()
             del result
             optimizer.step()
-    return plan, {device: measured[device] for device in plan.peak_bytes}
+    return model.plan, {device: measured[device] for device in model.plan.peak_bytes}
 
 
 @pytest.mark.parametrize(
@@ -115,6 +117,15 @@ def predicted_and_measured(make, batch, loss, autocast=False, **options):
 def test_pieces_of_the_batch(name, shape):
     plan, measured = predicted_and_measured(*WORKLOADS[name], autocast=name == "autocast", **SHAPES[shape])
     assert plan.replicas * plan.microbatches == 4
+    assert plan.peak_bytes == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "name", ["activations", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("tied", "batch norm"))]
+)
+def test_a_wrapper_with_microbatches_has_a_plan_of_version_1_with_their_peaks(name):
+    plan, measured = predicted_and_measured(*WORKLOADS[name], by_wrapper=True, microbatches=4)
+    assert (json.loads(plan.to_json())["version"], len(plan.devices)) == (1, 4)
     assert plan.peak_bytes == pytest.approx(measured, rel=0.1)
 
 

@@ -64,7 +64,12 @@ def _profile(step: Step, attempt: Attempt) -> Profile:
 def measure(step: Step) -> Profile:
     """The profile of `step`. The model, the arguments and all random state are left as they were."""
     profile = _measure(replace(step, splitter=None))
-    return profile if step.splitter is None else replace(profile, in_pieces=_measure(step))
+    try:
+        return profile if step.splitter is None else replace(profile, in_pieces=_measure(step))
+    except Exception as error:
+        if not step.may_stay_whole:
+            raise
+        return replace(profile, not_in_pieces=f"{type(error).__name__}: {error}")
 
 
 def _measure(step: Step) -> Profile:

@@ -51,6 +51,8 @@ class Step:
     is_inference: bool = False
     #: If this is set, the step is also measured with its batch in pieces.
     splitter: Splitter | None = None
+    #: Whether the plan may do without pieces, if that fails.
+    may_stay_whole: bool = False
     #: Collects the names of what runs of the step have changed for good, such as a global.
     not_restored: set[str] = field(default_factory=set)
 
@@ -143,11 +145,8 @@ def _run(step: Step, tracer: Tracer, function: Any, inward: Callable[[Any], Any]
     generators = PythonStates()
     with autocast.cpu_following(step.device.type) if recorder.device == CPU else nullcontext(), tracer.active():
         recorder.log.is_split = step.splitter is not None
-        result = (
-            function(*args, **kwargs)
-            if step.splitter is None
-            else step.splitter(tracer, Op(function, args, kwargs), io)
-        )
+        call = Op(function, args, kwargs)
+        result = call.run() if step.splitter is None else step.splitter(tracer, call, io)
     torch.clear_autocast_cache()  # As when the user's own block ends, before backward.
     profile.is_random |= bool(generators.moved())
     tracer.end_call()

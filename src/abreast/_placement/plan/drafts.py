@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -59,6 +60,20 @@ def drafted(fitter: Fitter, shape: Shape, within_budgets: bool = True) -> Draft:
     )
 
 
+def in_microbatches(fitter: Fitter, draft: Draft, count: int) -> Draft | None:
+    """The same stages with `count` micro-batches, if they fit so too."""
+    shape, before = replace(draft.shape, microbatches=count), fitter.variant(draft.shape).profile.layers
+    stage_of = {name: bisect.bisect(draft.bounds, i) - 1 for i, layer in enumerate(before) for name in layer.names}
+    # The rules for pieces may take an operation apart, and so give its weights layers of their own.
+    found = [{stage_of[name] for name in layer.names} or {0} for layer in fitter.variant(shape).profile.layers]
+    stages = [stage for each in found for stage in each]
+    if len(stages) > len(found) or stages != sorted(stages):
+        return None
+    bounds = tuple(bisect.bisect_left(stages, stage) for stage in range(len(draft.bounds)))
+    fits = all(fitter.fits(shape, draft.grid, i, *each) for i, each in enumerate(itertools.pairwise(bounds)))
+    return replace(draft, shape=shape, bounds=bounds) if fits else None
+
+
 def seconds_of(fitter: Fitter, draft: Draft) -> float:
     """The predicted time of a step."""
     stages, caller = draft.grid[0], fitter.machine.caller
@@ -108,12 +123,11 @@ def _load(fitter: Fitter, draft: Draft, device: torch.device) -> Load:
     return Load(peak, fitter.machine.budgets[device], round(weights), round(fixed), round(flops))
 
 
-def as_plan(fitter: Fitter, draft: Draft, timing: Timing | None) -> Plan:
+def as_plan(fitter: Fitter, draft: Draft, timing: Timing | None, with_microbatches: bool = True) -> Plan:
     devices = dict.fromkeys(itertools.chain(*draft.tried, fitter.machine.budgets))
     loads = {str(device): _load(fitter, draft, device) for device in devices}
-    return Plan._of(
-        _layout(fitter, draft), Estimate(fitter.profile.made_for, fitter.profile.input_elements, loads), timing
-    )
+    layout, estimate = _layout(fitter, draft), Estimate(fitter.profile.made_for, fitter.profile.input_elements, loads)
+    return Plan._of(layout if with_microbatches else replace(layout, microbatches=1), estimate, timing)
 
 
 def _costly_meetings(profile: Profile) -> Iterator[str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-from abreast._placement.plan.drafts import Draft, as_plan, drafted, seconds_of, timing_of
+from abreast._placement.plan.drafts import Draft, as_plan, drafted, in_microbatches, seconds_of, timing_of
 from abreast._placement.plan.fitting import Fitter, Shape
 from abreast._placement.plan.plan import Plan
 
@@ -27,6 +27,8 @@ class Request:
     replicas: int | None = 1
     microbatches: int | None = 1
     recompute: bool = False
+    #: Whether the wrapper keeps the number of micro-batches, and may change it. It is then left out of the plan.
+    microbatches_may_change: bool = False
 
     @property
     def may_recompute(self) -> bool:
@@ -48,7 +50,7 @@ def _on_all_devices(request: Request) -> Shape:
     return Shape(request.replicas or 1, request.microbatches or 1)
 
 
-def _roomiest(fitter: Fitter, request: Request) -> list[Shape]:
+def roomiest_shapes(fitter: Fitter, request: Request) -> list[Shape]:
     """The few shapes that are most likely to fit."""
     families = list(_families(fitter, request)) if request.replicas is None else []
     return list(dict.fromkeys([*(each[-1] for each in families[:1] + families[-1:]), _on_all_devices(request)]))
@@ -56,7 +58,7 @@ def _roomiest(fitter: Fitter, request: Request) -> list[Shape]:
 
 def can_plan(fitter: Fitter, request: Request) -> bool:
     """Whether `make_plan` is sure to find a plan."""
-    return any(fitter.has_room(shape, request.may_recompute) for shape in _roomiest(fitter, request))
+    return any(fitter.has_room(shape, request.may_recompute) for shape in roomiest_shapes(fitter, request))
 
 
 def _with_cuts_for_speed(fitter: Fitter, shape: Shape) -> Iterator[Shape]:
@@ -98,8 +100,21 @@ def _kind(draft: Draft) -> tuple[int, int, bool]:
     return len(draft.grid), len(draft.grid[0]), bool(draft.shape.cut)
 
 
+def _for_any_microbatches(fitter: Fitter, request: Request) -> Plan | None:
+    """The stages for the whole batch if they hold the micro-batches too, and otherwise those that hold either."""
+    shape, count = fitter.fitted(Shape(), request.recompute), request.microbatches or 1
+    whole = drafted(fitter, shape) if shape else None
+    draft = in_microbatches(fitter, whole, count) if whole and fitter.rows else None
+    if draft is None:
+        shape = fitter.fitted(Shape(1, count), request.recompute) if fitter.rows else None
+        draft = drafted(fitter, shape) if shape else whole
+    return as_plan(fitter, draft, None, with_microbatches=False) if draft else None
+
+
 def make_plan(fitter: Fitter, request: Request) -> Plan | None:
     """The best plan, or None if none fits. Unless the planner chooses the replicas, it uses all the devices."""
+    if request.microbatches_may_change:
+        return _for_any_microbatches(fitter, request)
     if request.replicas is None:
         drafts = _fastest_first(fitter, request)
         if (best := next(drafts, None)) is not None:
@@ -119,7 +134,7 @@ def least_scale(fitter: Fitter, request: Request) -> float:
 
     def is_enough(scale: float) -> bool:
         larger = fitter.on(replace(machine, budgets={device: int(size * scale) for device, size in budgets.items()}))
-        return any(larger.has_room(shape, False) for shape in _roomiest(fitter, request))
+        return any(larger.has_room(shape, False) for shape in roomiest_shapes(fitter, request))
 
     low, high = 1.0, 2.0
     while not is_enough(high):

@@ -172,6 +172,7 @@ class Profile:
     step_if_cut: list[Allocation] = field(default_factory=list)
     #: The same step with its batch in pieces, if that was measured. Only it has `rows` to split, and `meetings`.
     in_pieces: Profile | None = None
+    not_in_pieces: str = ""  # The error, if that failed.
     rows: int = 0
     meetings: list[Meeting] = field(default_factory=list)
     #: More times at which the pieces wait for each other, but only in a model's first call, as in a checkpoint.

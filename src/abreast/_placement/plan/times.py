@@ -155,14 +155,11 @@ class Timeline:
         link, memory = 1 / self._speeds.link, 1 / self._speeds.memory
         trained = [each for each in self._weights if each.weight in self._trained]
         saved = [each for each in self._weights if each in self._saved]
-        for weights, per_byte, kernels in (
-            (self._weights, link, 1),
-            (saved, 4 * memory, 10),
-            (trained, link + 3 * memory, 2),
-        ):
+        jobs = (self._weights * others, link, 1), (saved * bool(others), 4 * memory, 6)
+        for weights, per_byte, kernels in (*jobs, (trained * others, link + 3 * memory, 2)):
             sizes = defaultdict[int, list[int]](list)
-            for each in weights if others else ():
-                sizes[stage_of[each.layer]] += [each.nbytes] * others
+            for each in weights:
+                sizes[stage_of[each.layer]].append(each.nbytes)
             yield [_Event(stage, stage, 0, per_byte * sum(x), kernels * len(x), False) for stage, x in sizes.items()]
 
     def _issued(self, stage_of: Sequence[int], spread: Spread) -> Iterator[tuple[_Event, float]]:
