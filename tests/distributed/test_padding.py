@@ -192,6 +192,7 @@ def test_padding_on_the_left_warns():
     ids = torch.tensor([[0, 4, 2], [1, 2, 3]]) if dist.get_rank() else torch.ones(2, 5).long()
     with pytest.warns(UserWarning, match="'ids' seems to be padded on the left") if dist.get_rank() else nullcontext():
         pair(Tagger(), pad=PAD)[0](ids)
+    pair(Tagger(), pad=PAD)[0](ids + 1, ids.masked_fill(ids == 0, -100))  # A prompt that has no labels.
 
 
 def test_what_pad_cannot_mend_raises_on_every_rank():

@@ -49,7 +49,8 @@ def resized(x: Tensor, sizes: Mapping[int, int], fill: float = 0) -> Tensor:
 
 
 def _warn_if_padded_in_front(path: Path, x: Tensor, axis: int, fill: float) -> None:
-    if x.ndim == 2 and x.numel() and not x.is_floating_point():
+    """A negative fill, as of labels, also masks a prompt. Tokens and attention masks show the side of the padding."""
+    if x.ndim == 2 and x.numel() and not x.is_floating_point() and fill >= 0:
         first, last = (x.select(1 - axis, end) == fill for end in (0, -1))
         if first.any() and not first.all() and not last.any():
             warn_once(
