@@ -118,5 +118,7 @@ def test_what_could_differ_between_ranks_is_refused():
         member.encoder = members[0].encoder
     with pytest.raises(RuntimeError, match="its BatchNorm1d is in training mode"):
         Ensemble(members, shared=["encoder"], devices=CPU)(x)
+    with pytest.raises(TypeError, match="Member 0's '0' is a SyncBatchNorm"):
+        Ensemble([nn.Sequential(nn.SyncBatchNorm(2))], devices=CPU)
     with pytest.raises(RuntimeError, match=r"torch.distributed.checkpoint"):
         pickle.dumps(Ensemble(nets(3), devices=CPU).state_dict())

@@ -132,7 +132,7 @@ class _Packer:
         if id(value) not in self._forms:
             x = stack_or_plain(value)
             is_of_all = type(value) is Stacked and isinstance(x, Dealt)  # It then stands for the member's own row.
-            form = value.shape if is_of_all else x.shape, x.dtype, x.requires_grad, x.is_cpu
+            form = value.shape if is_of_all else x.shape, x.dtype, x.requires_grad, x.device.type
             self._forms[id(value)] = len(self.tensors), type(value) is Stacked and not is_of_all, *form
             self.tensors.append(x)
         return self._forms[id(value)]
@@ -163,9 +163,9 @@ def _unpacked(data: bytes, known: list[Any], parts: Sequence[Tensor] | None) -> 
     def load(name: Any) -> Any:
         if isinstance(name, int):
             return known[name] if name < len(known) else Missing
-        number, is_stacked, shape, dtype, requires_grad, is_cpu = name
+        number, is_stacked, shape, dtype, requires_grad, kind = name
         if number not in made:
-            x = torch.empty(shape, dtype=dtype, device="meta" if parts is None else CPU if is_cpu else parts[0].device)
+            x = torch.empty(shape, dtype=dtype, device="meta" if parts is None else kind)
             if parts is not None:
                 as_bytes(x).copy_(parts[number])
             x.requires_grad_(requires_grad)

@@ -44,6 +44,12 @@ class Staging:
     def add(self, member: nn.Module) -> None:
         index = len(self.members)
         checks.check_member(member, index)
+        for name, module in () if self._dealer.is_one_process else member.named_modules():
+            if isinstance(module, nn.SyncBatchNorm):
+                raise TypeError(
+                    f"Member {index}'s {name!r} is a SyncBatchNorm, which would mix the statistics of different ranks' "
+                    "members. Leave out convert_sync_batchnorm: each member sees its whole batch."
+                )
         self._owners.append(index % self._dealer.size if self._blocks is None else self._blocks[index])
         named = dict([*member.named_parameters(), *member.named_buffers()])
         if index == 0 and self._shared is not None:
