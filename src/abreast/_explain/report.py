@@ -7,9 +7,10 @@ import os
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -150,3 +151,16 @@ def warn_once(message: str, where: tuple[str, int] | None = None, category: type
     if (message, file, line) not in _warned:
         _warned.add((message, file, line))
         warnings.warn_explicit(message, category, file, line)
+
+
+def forgetting() -> Callable[[], None]:
+    """A function that forgets the slow paths and warnings from now on, so that a later call gives them, and once."""
+    tables: list[Any] = [_warned, *(table for each in _reports for table in (each._fallbacks, each.gathers))]
+    saved = [table.copy() for table in tables]
+
+    def forget() -> None:
+        for table, before in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(before)
+
+    return forget

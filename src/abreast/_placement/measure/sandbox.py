@@ -7,9 +7,8 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,19 +62,6 @@ def _signals_unmeasured() -> Iterator[None]:
         yield
 
 
-def _unreported() -> AbstractContextManager[None]:
-    """Forget the slow paths and the warnings of a block, so that the real call still gives them, and only once."""
-    tables: list[Any] = [report._warned, *(x for each in report._reports for x in (each._fallbacks, each.gathers))]
-    saved = [table.copy() for table in tables]
-
-    def put_back() -> None:
-        for table, before in zip(tables, saved, strict=True):
-            table.clear()
-            table.update(before)
-
-    return cleanup(put_back)
-
-
 @contextmanager
 def sandbox(snapshot: Snapshot, device: torch.device) -> Iterator[None]:
     """Restore `snapshot` and all random state after a block. Tensors are not restored, so it must use stand-ins."""
@@ -87,7 +73,7 @@ def sandbox(snapshot: Snapshot, device: torch.device) -> Iterator[None]:
         for generator, state in others:
             generator.set_state(state)
 
-    with cleanup(undo), _signals_unmeasured(), _unreported(), warnings.catch_warnings():
+    with cleanup(undo), _signals_unmeasured(), cleanup(report.forgetting()), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real call will give them.
         yield
 
