@@ -15,8 +15,9 @@ import abreast
 from abreast import Ensemble
 
 from helpers import dealt, dealt_habits
-from helpers.members import mlp, nets
+from helpers.members import loop, mlp, nets
 from helpers.populations import Population, stock
+from helpers.twins import assert_same
 
 pytestmark = pytest.mark.ranks(3)
 CPU = ["cpu"]
@@ -79,6 +80,14 @@ def test_torchs_own_optimizer_resumes_by_get_state_dict():
         set_state_dict(run.model, run.optimizer, model_state_dict=state["0"], optim_state_dict=state["1"])
         run.step()
         dist.barrier()
+
+
+def test_a_compiled_step_runs_eagerly_and_says_why():
+    run = Population(devices=CPU)
+    step = abreast.compile(run.model, backend="eager")
+    with pytest.warns(abreast.SlowPathWarning, match="whose members are on several ranks"):
+        results = [step(x := torch.randn(2, 4)) for _ in range(3)]
+    assert_same(results[-1], loop(run.members, x))
 
 
 def test_ranks_that_disagree_all_raise():

@@ -34,6 +34,7 @@ from abreast._state.overlays import without_overlays
 from abreast._wrappers.base import Part, Path, Wrapper, descend, rename_versions, unwrap
 from abreast._wrappers.member_attributes import MemberAttributes
 from abreast._wrappers.member_edits import MemberEdits
+from abreast.optim._population import never_replayed
 
 _ADVICE = "Pass fuse=False to the Ensemble to skip the attempt."
 
@@ -162,6 +163,8 @@ class Ensemble(MemberAttributes, MemberEdits):
         assert self._dealing is not None
         if _torch.is_exporting() or _torch.is_jit_tracing():
             raise RuntimeError("An Ensemble that is dealt over devices cannot be exported. Call to('cpu') on it first.")
+        if not self._dealing.dealer.is_one_process:
+            never_replayed("an Ensemble whose members are on several ranks")
         return DealtCall(self._dealing, self._members(), name, block, find).run(args, kwargs)
 
     def _run(self, find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
