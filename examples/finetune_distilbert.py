@@ -1,12 +1,14 @@
-"""Fine-tunes the pretrained DistilBERT over several devices and on one, and prints both loss curves.
+"""Fine-tunes DistilBERT with abreast's Trainer on two devices and with the stock one on one, and prints both curves.
 
 The task is to tell which module of Python's standard library a function comes from, given the first line of its
-docstring, so that only the model (270 MB, from huggingface.co) has to be downloaded. It needs `transformers`.
+docstring, so that only the model (270 MB, from huggingface.co) has to be downloaded. It needs the
+extra `abreast[transformers]`.
 """
 
 import copy
 import importlib
 import inspect
+import tempfile
 
 import torch
 
@@ -27,42 +29,40 @@ def docstrings() -> list[tuple[str, int]]:
     ]
 
 
-def fit(model: torch.nn.Module, batches: list[dict[str, torch.Tensor]]) -> list[float]:
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 5e-5, fused=True), []
-    for batch in batches:
-        loss = model(**batch).loss
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    return losses
-
-
-def main(steps: int = 30, batch_size: int = 15) -> tuple[list[float], list[float]]:
-    """Returns the loss curve over several devices, and the one on one device."""
+def main(steps: int = 30, batch_size: int = 8) -> tuple[list[float], list[float]]:
+    """Returns the loss curve over two devices with `batch_size` rows each, and the stock Trainer's on the CPU."""
     declare_missing_operators()
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+    import transformers
+
+    from abreast.integrations.transformers import Trainer
 
     torch.manual_seed(0)
     no_dropout = dict(dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0)
-    plain = AutoModelForSequenceClassification.from_pretrained(
-        PRETRAINED, num_labels=len(MODULES), **no_dropout
-    ).train()
-    tokenizer, examples = AutoTokenizer.from_pretrained(PRETRAINED), docstrings()
+    # Kernels from the hub would differ between the GPUs and the CPU.
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(
+        PRETRAINED, num_labels=len(MODULES), use_kernels=False, **no_dropout
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    data = [dict(tokenizer(text), labels=label) for text, label in docstrings()]
 
+    def losses(kind: type, model: torch.nn.Module, rows: int, use_cpu: bool) -> list[float]:
+        with tempfile.TemporaryDirectory() as folder:
+            settings = dict(max_steps=steps, logging_steps=1, save_strategy="no", dataloader_pin_memory=False)
+            args = transformers.TrainingArguments(folder, per_device_train_batch_size=rows, use_cpu=use_cpu, **settings)
+            trainer = kind(model, args, train_dataset=data, processing_class=tokenizer)
+            trainer.train()
+        return [log["loss"] for log in trainer.state.log_history[:steps]]
+
+    # Given the plain model, the Trainer would take every GPU.
     several = torch.accelerator.is_available() and torch.accelerator.device_count() > 1
     model = abreast.DataParallel(copy.deepcopy(plain), [0, 1] if several else ["cpu", "cpu"])
-    device, batches = model.device_ids[0], []
-    for rows in torch.randint(len(examples), (steps, batch_size)).tolist():
-        texts, labels = zip(*(examples[row] for row in rows), strict=True)
-        batch = dict(tokenizer(list(texts), padding=True, return_tensors="pt"), labels=torch.tensor(labels))
-        batches.append({name: tensor.to(device) for name, tensor in batch.items()})
+    ours = losses(Trainer, model, batch_size if several else 2 * batch_size, use_cpu=not several)
+    theirs = losses(transformers.Trainer, plain, 2 * batch_size, use_cpu=True)
 
-    curves = fit(model, batches), fit(plain.to(device), batches)
-    print(f"step  on {', '.join(map(str, model.device_ids))}  on {device}")
-    for step, (ours, theirs) in enumerate(zip(*curves, strict=True)):
-        print(f"{step:4}  {ours:11.6f}  {theirs:9.6f}")
-    return curves
+    print(f"step  on {', '.join(map(str, model.device_ids))}  on cpu")
+    for step, (our_loss, their_loss) in enumerate(zip(ours, theirs, strict=True)):
+        print(f"{step:4}  {our_loss:11.6f}  {their_loss:9.6f}")
+    return ours, theirs
 
 
 if __name__ == "__main__":

@@ -153,7 +153,7 @@ def test_peft_trains_generates_and_saves(kind, tmp_path):
 
 
 class ParallelTrainer(transformers.Trainer):
-    """As in docs/ecosystem.md."""
+    """The recipe that the manual of release 0.1.0 gave."""
 
     def __init__(self, parallel, *args, **kwargs):
         self.parallel = parallel
@@ -175,12 +175,14 @@ def test_the_transformers_trainer(kind, trainer, tmp_path):
     settings |= dict(logging_steps=1, use_cpu=True, disable_tqdm=True, save_strategy="no")
     if trainer is transformers.Trainer:
         settings["label_names"] = ["labels"]
-    curves = []
+    curves, predictions = [], []
     for make, each in ((transformers.Trainer, plain), (trainer, model)):
         run = make(each, transformers.TrainingArguments(tmp_path, **settings), train_dataset=data, eval_dataset=data)
         run.train()
         curves.append([log["loss"] for log in run.state.log_history[:3]] + [run.evaluate()["eval_loss"]])
-    assert curves[1] == pytest.approx(curves[0], abs=1e-4) and len(calls) == 6 + 3
+        predictions.append(run.predict(data[:3]).predictions)
+    assert curves[1] == pytest.approx(curves[0], abs=1e-4) and len(calls) == 6 + 3 + 1
+    assert_same(*predictions, 1e-4)
     run.save_model(tmp_path) if trainer is ParallelTrainer else model.save_pretrained(tmp_path)
     assert_same(transformers.GPT2LMHeadModel.from_pretrained(tmp_path).state_dict(), model.state_dict(), tolerance=0)
 

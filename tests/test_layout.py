@@ -23,7 +23,7 @@ LAYERS = [
     {"optim"},
     {"_compile"},
     {"_wrappers"},
-    {"_released"},
+    {"_released", "integrations"},
     {"__init__"},
     {"__main__"},
 ]

@@ -7,7 +7,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from abreast._ops.op import Op
 from abreast._state.modules import WrapperBase, is_wrapper
 from abreast._state.proxies import Proxy, target_of
 from abreast._wrappers.signature import WithModelsSignature
+from abreast._wrappers.stock_trainer import USE_OURS, check_caller
 
 W = TypeVar("W", bound="Wrapper")
 
@@ -68,6 +69,7 @@ class Wrapper(WrapperBase):
     def _call(self, path: Path, method: str, /, *args: Any, **kwargs: Any) -> Any:
         with _torch.labelled(f"abreast.{type(self).__name__}"):
             if not thread.stack:
+                check_caller(self, self._wrapped)
                 result = self._invoke(path, method, args, kwargs)
             else:
                 op = Op(lambda *args, **kwargs: self._invoke(path, method, args, kwargs), args, kwargs)
@@ -153,6 +155,13 @@ class Wrapper(WrapperBase):
         self._wrapped._apply(fn) if recurse else self._wrapped._apply(fn, recurse=False)
         return self
 
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        """Torch's own would empty the wrapped model's tables of parameters and children."""
+        raise RuntimeError(
+            f"nn.DataParallel cannot copy abreast's {type(self).__name__}. Use abreast.DataParallel in its place. If "
+            f"the Trainer of transformers has added it: {USE_OURS}"
+        )
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._wrapped.state_dict(*args, **kwargs)
 
@@ -205,6 +214,11 @@ class _Name(str):
 def method_of(module: nn.Module, name: str) -> Any:
     """The method to run. After `old = model.f; model.f = new`, for a method or a child, `old` must not run `new`."""
     return vars(name)["method"] if isinstance(name, _Name) else getattr(module, name)
+
+
+def call_within(wrapper: Wrapper, name: str, function: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    """Run `function` as if it were the wrapped model's method `name`."""
+    return wrapper._call((), _Name(name, function), **kwargs)
 
 
 def descend(module: nn.Module, path: Path) -> Any:
