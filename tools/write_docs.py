@@ -84,7 +84,8 @@ def _entry(name: str, value: Any, made_by_users: bool = True) -> Iterator[str]:
 
 def api() -> Iterator[str]:
     yield f"# API reference\n\n{NOTICE}\n"
-    yield "These names are all that is public. In shapes, N counts members or weights, B the batch and C channels.\n"
+    yield "These names and those of [`abreast.integrations`](ecosystem.md) are all that is public."
+    yield "In shapes, N counts members or weights, B the batch and C channels.\n"
     for name in abreast.__all__:
         value = getattr(abreast, name)
         if inspect.ismodule(value):
