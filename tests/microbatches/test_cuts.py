@@ -17,7 +17,7 @@ from abreast import ModelParallel, Plan
 
 import simdevices
 from benchmarks.placement_replay import speed_up
-from helpers.placement import Net, check, peaks, train, twins
+from helpers.placement import Net, check, gpt2, peaks, train, twins
 from helpers.twins import assert_same, assert_same_state, assert_spread, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -71,6 +71,7 @@ LAYERS = {
     "a closure": lambda m, ids: Rerun.apply(m.a, m.c(m.embed(ids)), *m.a.parameters()),
     "on the weight's device": lambda m, ids: m.c(m.embed(ids) + torch.ones(4, device=m.conv.weight.device)),
     "a write between uses": write_between_uses,
+    "initialized in the call": lambda m, ids: language(m, ids) if nn.init.constant_(m.a.weight, 0.3).ndim else None,
 }
 
 
@@ -137,6 +138,58 @@ def test_checkpoints_and_copies_hold_it_whole():
             assert_same(other(tokens()), twin(tokens()))
         assert trace.flops["sim:6"]
         assert other.module.head.weight is other.module.embed.weight
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_it_is_cut_as_it_is_loaded_from_meta(assign):
+    with torch.device("meta"):
+        empty = net()
+    model, twin = ModelParallel(empty, **WAYS["plain"]), net()
+    for name, value in copy.deepcopy(twin.state_dict()).items():
+        model.load_state_dict({name: value}, strict=False, assign=assign and "head" not in name)
+    averages = [[p.detach().clone() for p in each.parameters()] for each in (model, twin)]
+    for each, average in zip((model, twin), averages, strict=True):
+        train(each, lambda m: m(tokens()).square().mean(), optimizer=torch.optim.Adagrad)
+        torch._foreach_lerp_(average, [p.detach() for p in each.parameters()], 0.5)
+    assert_same(abreast.gather(averages[0]), averages[1])
+    assert_same_state(model, twin)
+
+
+def test_a_hook_from_before_the_cut_stays_in_force():
+    plain, seen = net(), []
+    handle = plain.a.weight.register_hook(lambda grad: seen.append(abreast.gather(grad)))
+    model = ModelParallel(plain.requires_grad_(False), **WAYS["plain"]).requires_grad_()
+    for plan in (Plan(STAGES, cuts={"a.weight": [2, 3]}), Plan(STAGES), WAYS["plain"]["plan"]):
+        model.zero_grad()
+        model(tokens()).sum().backward()
+        assert_same(seen, [abreast.gather(plain.a.weight.grad)])
+        model.plan, seen[:] = plan, []
+    handle.remove()
+    model(tokens()).sum().backward()
+    assert not seen
+
+
+def test_a_hook_that_cannot_work_on_parts_is_not_dropped_silently():
+    (plain := net()).a.weight.register_hook(lambda grad: grad * 2)
+    with pytest.raises(RuntimeError, match="a hook cannot change its gradient"):
+        ModelParallel(plain, **WAYS["plain"])(tokens()).sum().backward()
+    (plain := net()).a.weight.register_post_accumulate_grad_hook(lambda weight: None)
+    with pytest.raises(RuntimeError, match=r"cuts 'a\.weight'.*register_post_accumulate_grad_hook"):
+        ModelParallel(plain, **WAYS["plain"])
+    model = ModelParallel(net(), **WAYS["plain"])
+    model.a.weight.register_hook(lambda grad: None)
+    with pytest.warns(UserWarning, match="that hook is gone"):
+        model.cpu()
+
+
+def test_a_cut_vocabulary_is_resized():
+    model, twin = twins(gpt2(1, 8, 11), Plan({"": 0}, cuts={"lm_head.weight": [0, 6]}))
+    for each in (model, twin):
+        each.resize_token_embeddings(14, mean_resizing=False).weight.data[11:] = 0.5
+        with simdevices.record() as trace:
+            each(tokens() + 3, labels=tokens()).loss.backward()
+        assert bool(trace.flops["sim:6"]) == (each is model)
+    assert_same_state(model, twin, 1e-6)  # The loss is in float32.
 
 
 @pytest.mark.parametrize(

@@ -171,6 +171,14 @@ def penalty(m, x):
     return grad.square().mean()
 
 
+def jittered(m, x):
+    matrices = torch.diag_embed(m.a(x).exp()) * (5.5 - torch.arange(7, device=x.device))[:, None, None]
+    try:
+        return m.c(torch.linalg.cholesky(matrices))
+    except torch.linalg.LinAlgError:
+        return m.c(matrices)
+
+
 MIXING = {
     "BatchNorm": lambda m, x: m.c(m.norm(m.b(m.a(x))).relu_()),
     "BatchNorm without a module": lambda m, x: m.c(F.batch_norm(m.b(x), None, None, training=True)),
@@ -204,6 +212,7 @@ MIXING = {
     "a write to a moved buffer": lambda m, x: m.c(x) + m.total.type_as(m.c.bias).add_(1),
     "grad mode": stop_recording,
     "gradient penalty": penalty,
+    "a caught error of the last row": jittered,
     "C++ reads the rows": lambda m, x: m.c(m.a(x) + torch.asarray(m.b(x).detach(), copy=True)),
     "scripted": lambda m, x: m.c(m.script(m.a(x))),
 }
@@ -271,6 +280,18 @@ def test_a_seed_that_forward_sets_holds_for_every_microbatch():
     first, second = abreast.ModelParallel(Net(forward), APART, microbatches=4)(torch.randn(64, 4))
     assert first.equal(second)
     assert len({tuple(part.flatten().tolist()) for part in first.chunk(4)}) == 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_its_dropout_with_no_warning(reentrant):
+    def region(m, h):
+        return F.dropout(F.dropout(h * m.b.bias) * m.c.bias)
+
+    plain = Net(lambda m, x: checkpoint(region, m, x * m.a.bias, use_reentrant=reentrant))
+    model = abreast.ModelParallel(plain, APART, microbatches=4)
+    for _ in range(2):
+        (y := model(x := torch.ones(8, 4, requires_grad=True))).sum().backward()
+        assert_same(x.grad, y)
 
 
 def test_what_the_model_kept_before_it_raised_is_complete():

@@ -10,12 +10,13 @@ import torch
 TESTS = Path(__file__).parents[1]
 sys.path[:1] = [str(TESTS), str(TESTS / "simdevices"), str(TESTS.parent / "examples")]
 
-from programs.subjects import SUBJECTS  # noqa: E402
+from programs.subjects import DEALT, SUBJECTS  # noqa: E402
 from programs.survey import RANKS, Survey, on_two_ranks, print_on_a_rank  # noqa: E402
 from programs.verdicts import judge  # noqa: E402
 
 import simdevices  # noqa: E402, F401
 
+SUBJECTS |= DEALT
 parser = argparse.ArgumentParser(prog="python tests/programs", description=__doc__)
 parser.add_argument("pattern", help=", ".join([*SUBJECTS, RANKS]))
 parser.add_argument("--seeds", nargs=2, type=int, default=(0, 100), metavar=("START", "STOP"))

@@ -151,6 +151,11 @@ class Fused(nn.Module):
         return state_of(self.ensemble) | (self.called().attributes(attributes) if attributes else {})
 
 
+class Dealt(Fused):
+    def state(self, attributes):
+        return abreast.gather(super().state(attributes))
+
+
 class _Team(nn.Module):
     def __init__(self, members):
         super().__init__()
@@ -295,6 +300,15 @@ def _around_an_ensemble(wrap, is_spread, **options):
     return replace(fused, parallel=lambda ours, plain: fused.parallel(ours, plain) and is_spread(ours, plain))
 
 
+def _dealt(chosen=None, **options):
+    def twin(make, **how):
+        return Looped(make, chosen=chosen, **how).to("sim:0")
+
+    wrapped = partial(Dealt, devices=sim(2), chosen=chosen)
+    subject = _stacked(wrapped, twin, device="sim:0", meter=_simulated, **options)
+    return replace(subject, parallel=_is_on_several_devices)
+
+
 _compile = partial(abreast.compile, backend="eager")
 
 
@@ -350,6 +364,13 @@ COMPILED = {
     **_compiled("DataParallel(Ensemble)", Fused, partial(abreast.DataParallel, device_ids=sim(2)), "sim:0"),
 }
 SUBJECTS |= COMPILED
+
+#: Only the sweep runs these.
+DEALT = {
+    "Ensemble-dealt": _dealt(),
+    "Ensemble-dealt-each": _dealt(leading=(MEMBERS,)),
+    "Ensemble-dealt-subset": _dealt([2, 0]),
+}
 
 #: For each of two ranks, which have 4 and 3 of the rows.
 ON_RANKS = Subject(

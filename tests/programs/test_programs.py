@@ -18,7 +18,7 @@ import pytest
 import torch
 from programs import statements
 from programs.generator import generate, shrink, source
-from programs.subjects import COMPILED, SUBJECTS, Single, Subject
+from programs.subjects import COMPILED, DEALT, SUBJECTS, Single, Subject
 from programs.survey import Survey, on_two_ranks, survey_on_a_rank
 from programs.verdicts import judge
 
@@ -56,6 +56,13 @@ def check(survey):
 @pytest.mark.parametrize("seeds", [QUICK, *(pytest.param(seeds, marks=pytest.mark.sweep) for seeds in LONG)], ids=str)
 def test_a_wrapper_equals_its_twin(name, seeds):
     check(Survey(name, SUBJECTS[name], seeds))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", DEALT)
+@pytest.mark.parametrize("seeds", [range(250), range(250, 500)], ids=str)
+def test_members_over_devices_equal_the_loop(name, seeds):
+    check(Survey(name, DEALT[name], seeds))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -48,10 +48,13 @@ class NoMixing(TorchFunctionMode):
         return op.run()
 
 
-def fill(model: nn.Module, state: dict[str, Any], prefix: str, where: Where, *, assign: bool) -> None:
+def fill(
+    model: nn.Module, state: dict[str, Any], prefix: str, where: Where, *, assign: bool, lent: Container[int] = ()
+) -> None:
     """Give each tensor on `meta` the value that `state` has for it, before `load_state_dict` is given that state.
 
     The tensor then takes its value's place in `state`. So it is not copied twice, and `assign` unties nothing.
+    A tensor whose id is in `lent` may share its value's memory, as the caller is about to copy it.
     """
     first_values: dict[int, Tensor] = {}
     reads_as_it_is = not any(map(_torch.has_own_loading, modules_of(model)))
@@ -64,9 +67,11 @@ def fill(model: nn.Module, state: dict[str, Any], prefix: str, where: Where, *, 
         if tensor.is_meta:
             first_values[id(tensor)], device = value, where(tensor)
             with torch.inference_mode(False), torch.no_grad():
-                # A copy that also converts would do so on the host.
-                real = value if value.dtype == tensor.dtype and not assign else send(value.detach(), device)
-                become(tensor, real if assign else torch.empty_like(tensor, device=device).copy_(real))
+                if id(tensor) in lent and not value.is_inference():
+                    become(tensor, value if assign else value.to(tensor.dtype))
+                else:  # A copy that also converts would do so on the host.
+                    real = value if value.dtype == tensor.dtype and not assign else send(value.detach(), device)
+                    become(tensor, real if assign else torch.empty_like(tensor, device=device).copy_(real))
         if reads_as_it_is and _is_same(value, first_values[id(tensor)]):
             state[prefix + name] = tensor
 

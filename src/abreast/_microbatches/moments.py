@@ -20,6 +20,10 @@ from abreast._placement.run.routing import has_foreign_memory
 from abreast._split.later import Later
 
 _CONSTANTS = ATOMS | {complex, type(...), torch.memory_format, torch.layout, Later}
+# Models catch the errors that these raise for some values. On a GPU, checking makes the host wait in any case.
+_CHECKING = frozenset(
+    f"{prefix}{name}" for prefix in ("", "linalg_") for name in "cholesky inv inverse solve eig eigh svd".split()
+)
 
 
 class Moment(NamedTuple):
@@ -80,7 +84,7 @@ class Streams:
 
 def can_wait(ops: Sequence[Op], result: Any) -> bool:
     """Whether the last of `ops`, one for each slot, would later give what the first has given, but for its rows."""
-    if not all(isinstance(x, Tensor) or x is None for x in _leaves(result)):
+    if ops[0].name in _CHECKING or not all(isinstance(x, Tensor) or x is None for x in _leaves(result)):
         return False
     first, *others = (_leaves((op.args, list(op.kwargs.values()))) for op in ops)
     for value, *rest in zip(first, *others, strict=False):

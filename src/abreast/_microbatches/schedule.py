@@ -38,6 +38,7 @@ from abreast._placement.run.placement import Placement, is_opaque
 from abreast._split import later
 from abreast._split.later import Column, Later, filled
 from abreast._split.tensor import Split, aliased
+from abreast._state.seeds import own_draws
 
 # After one of these, a tensor can be written to with no torch call.
 _EXPOSING = frozenset({"numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"})
@@ -202,6 +203,9 @@ class Schedule(Pipeline):
             if self._seeds:
                 return reserved_draws(device, self._seeds.pop(0))
             self._draws.append(device != CPU and device in self.positions and len(self.positions) > 1)
+            # The check for a restored generator needs draws that come in one order, whether or not others are queued.
+            if self._draws[-1] and self.lane.key not in range(len(self.replicas)):
+                return own_draws(device, maybe_unused=maybe_unused)
         return super()._draws_on(device, maybe_unused)
 
     # Meeting

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -38,6 +38,16 @@ class LoadingWrapper(Wrapper):
     def _place(self) -> None:
         raise NotImplementedError
 
+    def _to_be_cut(self) -> Container[int]:
+        """The ids of the weights that `_place` cuts over several devices, once they have values."""
+        return ()
+
+    def _fill(self, state: dict[str, Any], prefix: str, *, assign: bool) -> None:
+        if self._is_to_be_filled():
+            fill(self._wrapped, state, prefix, self._homes(), assign=assign, lent=(cut := self._to_be_cut()))
+            if cut:
+                self._place()
+
     def _expect_values(self, module: nn.Module) -> None:
         if empty_tensors(module):
             compute_constants(module)
@@ -68,12 +78,13 @@ class LoadingWrapper(Wrapper):
         if not self._is_to_be_filled():
             return super().to_empty(device=device, recurse=recurse)
         allocate(self._wrapped, self._homes())
+        if self._to_be_cut():
+            self._place()
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self._rename_keys(state_dict, prefix)
-        if self._is_to_be_filled():
-            fill(self._wrapped, state_dict, prefix, self._homes(), assign=bool(args[0].get("assign_to_params_buffers")))
+        self._fill(state_dict, prefix, assign=bool(args[0].get("assign_to_params_buffers")))
         self._wrapped._load_from_state_dict(state_dict, prefix, *args)
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,8 +95,7 @@ class LoadingWrapper(Wrapper):
         state = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
         assign = bool(kwargs.get("assign", args[1:] == (True,)))
         self._rename_keys(state, "")
-        if self._is_to_be_filled():
-            fill(self._wrapped, state, "", self._homes(), assign=assign)
+        self._fill(state, "", assign=assign)
         result = self._wrapped.load_state_dict(state, *args, **kwargs)
         if assign and self._moved_to is None:
             self._place()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -32,6 +32,8 @@ from abreast._wrappers.multi_device import MultiDeviceWrapper
 from abreast._wrappers.planning import plan_options, replicated
 
 _NO_REPLICAS = "With statistics='microbatch' each micro-batch is a batch of its own, which replicas cannot share."
+# These methods of a transformers model read or replace the memory of its tensors.
+_NEED_WHOLE_WEIGHTS = "save_pretrained", "resize_token_embeddings"
 
 
 class ModelParallel(MultiDeviceWrapper):
@@ -162,8 +164,11 @@ class ModelParallel(MultiDeviceWrapper):
     def _where(self) -> Where:
         if self.plan is None:
             return lambda _: CPU
-        placement = Placement(self.plan, self._wrapped)  # A weight that is to be cut waits on the host for the call.
+        placement = Placement(self.plan, self._wrapped)
         return lambda tensor: CPU if id(tensor) in placement.cuts else placement.device_of(tensor)
+
+    def _to_be_cut(self) -> Container[int]:
+        return () if self.plan is None or self._moved_to is not None else Placement(self.plan, self._wrapped).cuts
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return state_dict_of(self._wrapped, *args, **kwargs)
@@ -179,8 +184,8 @@ class ModelParallel(MultiDeviceWrapper):
     @needs_values
     def _invoke(self, path: Path, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = Op(method_of(descend(self._wrapped, path), method), args, kwargs)
-        if method == "save_pretrained" and self.plan is not None and self.plan.cuts and self._moved_to is None:
-            with cleanup(self._place):  # It needs the memory of each tensor.
+        if method in _NEED_WHOLE_WEIGHTS and self._to_be_cut():
+            with cleanup(self._place):
                 join_weights(self._wrapped, CPU)
                 return op.run()
         make_transform = None if self._moved_to else self._transform_for

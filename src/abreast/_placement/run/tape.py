@@ -253,8 +253,12 @@ class Tapes:
         # Leave out `op.transform`, which would keep the call's tensors alive.
         recorded = Op(op.func, *map_operands(lambda _: _PLACEHOLDER, (op.args, op.kwargs)))
         saved_before = len(tape.saved)
-        with saved_tensors_hooks(tape.pack, tape.unpack):
-            result = op.run()
+        try:
+            with saved_tensors_hooks(tape.pack, tape.unpack):
+                result = op.run()
+        except Exception:  # The model may catch it and go on. The replay leaves this operation out.
+            del tape.saved[saved_before:]
+            raise
 
         results = [None if _torch.storage_id(x) in outside else region.add(x, tape) for x in tensors_in(result)]
         if written or len(tape.saved) > saved_before or any(number is not None for number in results):

@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._dispatch.shell import flatten, stand_in
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
+from abreast._split.fallback import fallback
 from abreast._split.gradients import gradient_builder, gradient_parts, parts_like, scale_of
 from abreast._split.later import so_far
 from abreast._split.partial_backward import note_retaining
@@ -47,6 +48,13 @@ def flag(op: Op) -> Any:
             source.retain_grad()
     results = [op.run_on(piece) for piece in x.pieces]
     return None if results[0] is None else x
+
+
+@always(nn.init.constant_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
+def initialize(op: Op) -> Any:
+    """These turn gradients off only after they have handed over to `__torch_function__`."""
+    with torch.no_grad():
+        return fallback(op)
 
 
 @always("Tensor.is_leaf Tensor.grad_fn Tensor.retains_grad Tensor._version Tensor.output_nr")
