@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from abreast import _torch
 from abreast._autograd.copies import recording
@@ -50,7 +50,7 @@ def flag(op: Op) -> Any:
     return None if results[0] is None else x
 
 
-@always(nn.init.constant_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
+@always("init.constant_ init.normal_ init.uniform_ init.kaiming_uniform_")
 def initialize(op: Op) -> Any:
     """These turn gradients off only after they have handed over to `__torch_function__`."""
     with torch.no_grad():
