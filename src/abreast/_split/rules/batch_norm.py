@@ -1,11 +1,13 @@
 """BatchNorm with the statistics of the whole batch.
 
 Each slot takes its rows' mean and variance, the home device merges them, and each slot normalises. The two Functions
-keep statistics in at least float32, and save only the input and a few vectors, as the stock layer does.
+keep statistics in at least float32, and save only the input and a few vectors, as the stock layer does. They serve
+where `fused_norm` cannot: on the CPU, in a pipeline, and while a step is recorded.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 from abreast import _torch
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
+from abreast._split.fused_norm import FusedNorm, Layer, can_fuse
 from abreast._split.pieces import first_scattered, rowwise, rule, runner_for
 from abreast._split.tensor import Split
 
@@ -77,6 +80,16 @@ class _Normalise(torch.autograd.Function):
         return by_input, torch.stack([-by_shift * scale, by_scale, by_shift])
 
 
+def _fused(op: Op, x: Split, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
+    group, each = x.group, x.numel() // x.shape[1] // x.partition.total
+    layer = Layer(group, [x.partition.rows[slot] * each for slot in x.partition.slots], op["momentum"], op["eps"])
+    weight, bias = (
+        None if v is None else op.transform.replica(group.shared(v, op.transform), x.device)
+        for v in (op["weight"], op["bias"])
+    )
+    return FusedNorm.apply(layer, (op["running_mean"], op["running_var"]), weight, bias, *pieces)
+
+
 @rule("torch.batch_norm")
 def batch_norm(op: Op) -> Any:
     x, axis = first_scattered(op)
@@ -88,6 +101,8 @@ def batch_norm(op: Op) -> Any:
     require(all(v is None or (not isinstance(v, Split) and v.shape == x.shape[1:2]) for v in vectors))
     runner, group = runner_for(op, x)[0], x.group
     pieces = runner.cut(x, axis)
+    if can_fuse(x, op["eps"]):
+        return runner.join(_fused(op, x, pieces), axis)
     is_eager = _torch.is_eager()  # Forward mode needs stock operators.
     moments = runner.run(op.like(_Moments.apply if is_eager else _moments, (pieces,), {}))
     counts, means, variances = group.stacked(moments).unbind(1)
