@@ -129,6 +129,7 @@ AUTOGRAD = [gradient_of_a_leaf, gradient_inside]
 #: What a stacked tensor cannot do, or does otherwise than a plain one.
 SPLIT_ONLY = [
     lambda x, w: torch.nn.init.constant_(x.detach().clone().requires_grad_(), 2) * w,
+    lambda x, w: (x.index_put((x[:, 0, 0] > 0,), w, accumulate=True), (x > 0).nonzero()),
     lambda x, w: over_rows(lambda rows, shared: [rows[0] @ shared[0]], [x], [w], written=[], random=False),
     lambda x, w: (x._base is None, x.tolist(), bool(repr(x))),
     lambda x, w: (x.detach().numpy().tolist(), copy.deepcopy(x.detach())),

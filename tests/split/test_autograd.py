@@ -100,16 +100,16 @@ def dirty(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "name"),
+    ("function", "slow"),
     [
-        (lambda x: Centre.apply(x, 3), "Centre"),
-        (lambda x: centre(x, 2), "Centre"),
-        (Reverse.apply, "Reverse"),
-        (dirty, "Triple"),
+        (lambda x: Centre.apply(x, 3), ["backward"]),
+        (lambda x: centre(x, 2), ["backward"]),
+        (Reverse.apply, []),
+        (dirty, ["Triple"]),
     ],
 )
-def test_custom_functions_keep_their_gradients(function, name):
-    check(Layer(function), torch.randn(8, 6), slow=[name])
+def test_custom_functions_keep_their_gradients(function, slow):
+    check(Layer(function), torch.randn(8, 6), slow=slow)
 
 
 def test_custom_function_on_plain_tensors_inside_a_call():

@@ -74,13 +74,13 @@ class Buckets:
         lazily: bool,
         leaves_out: Callable[[Tensor], bool] | None = None,
     ) -> None:
-        self._modules, self._devices, self._lazily = modules, list(dict.fromkeys(devices)), lazily
+        self.modules, self._devices, self._lazily = modules, list(dict.fromkeys(devices)), lazily
         self._leaves_out = leaves_out
         self._waiting: dict[int, list[Tensor]] | None = None
 
     def send_ahead(self, tensor: Tensor, copies: Copies) -> None:
         if self._waiting is None:
-            tensors = _bucketed_tensors(self._modules)
+            tensors = _bucketed_tensors(self.modules)
             tensors = list(filterfalse(self._leaves_out, tensors)) if self._leaves_out else tensors
             capacity = max(sum(each.nbytes for each in tensors) // _SHARE, _SMALLEST)
             self._waiting = {id(each): bucket for bucket in fill_buckets(tensors, _kind, capacity) for each in bucket}

@@ -15,8 +15,10 @@ from abreast._explain.report import warn_once
 from abreast._ops.op import Op
 from abreast._split.backward import is_built_in, opaque_on_splits, watched
 from abreast._split.base import SplitBase
+from abreast._split.exact_types import explaining_type_checks
 from abreast._split.fallback import fallback
 from abreast._split.fetching import Fetcher
+from abreast._split.functions import can_run_split, run_split
 from abreast._split.group import Group
 from abreast._split.rules import plain
 from abreast._split.tensor import Split, scattered
@@ -42,7 +44,7 @@ class SplitTransform(SplitBase):
         _torch.on_buffer_registration(plain_buffer)
         self.shards, self.gathers_buffers = self.group.devices if self.sharded else (), True
         try:
-            with self.active():
+            with explaining_type_checks(self.buckets.modules if self.buckets else ()), self.active():
                 yield
             self.copies.update_saved(counted_too=bool(_torch.saved_tensor_hooks()))
         finally:
@@ -74,6 +76,8 @@ class SplitTransform(SplitBase):
 
     def opaque(self, op: Op, owner: Any) -> Any:
         if any(isinstance(x, Split) for x in op.tensors()):
+            if can_run_split(op, owner):
+                return run_split(op, owner)
             return self.without_copies(opaque_on_splits(op, owner))
         if self.group.is_one_process:
             op = watched(op, owner)

@@ -8,6 +8,7 @@ from abreast._split.rules import (  # noqa: F401
     indexing,
     joins,
     layers,
+    lookups,
     losses,
     pointwise,
     products,

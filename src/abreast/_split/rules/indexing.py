@@ -1,4 +1,4 @@
-"""Indexing, scatter and gather, and embeddings."""
+"""Reading and writing through square brackets."""
 
 from __future__ import annotations
 
@@ -14,19 +14,17 @@ from torch import Tensor
 from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
 from abreast._split.partition import Partition
+from abreast._split.picked import SubsetRunner, pick
 from abreast._split.pieces import (
-    PieceRunner,
+    Pieces,
     as_operand,
-    dims_of,
     first_scattered,
     leader,
     on_each,
-    rowwise,
     rule,
     runner_for,
 )
-from abreast._split.rules.cut_layers import cut_layer, is_cut_layer
-from abreast._split.rules.joins import take_rows
+from abreast._split.rules.lookups import take_rows
 from abreast._split.rules.views import row, rows, view_of
 from abreast._split.tensor import Split, from_pieces, is_scattered
 
@@ -126,8 +124,10 @@ class _Advanced:
                 self.axis = kept + (self.rank if kept >= self.first else 0)
             elif index[place].dtype == torch.bool:
                 self._by_mask(place, axis - self.starts[place])
-            else:
+            elif self._is_arange(index[place]):
                 self._by_arange(place)
+            else:
+                self._by_values(x, place)
             return
         lead = leader(op, tensors)
         self.runner, axis = runner_for(op, lead)
@@ -144,11 +144,25 @@ class _Advanced:
         self.mask, self.axis = (self.index[place], axis), place
         self.index[place] = self.runner.cut(self.index[place], axis)
 
+    def _is_arange(self, index: Tensor) -> bool:
+        total = self.runner.partition.total
+        fits = not isinstance(index, Split) and index.numel() == total and total in index.shape
+        return fits and self.runner.op.transform.is_arange(index)
+
+    def _by_values(self, x: Split, place: int) -> None:
+        """`x[tokens, choices]`, where the first index is long on one axis."""
+        op, index = self.runner.op, self.index[place]
+        axis = next((axis for axis, size in enumerate(index.shape) if size != 1), 0)
+        require(op.transform.waited and index.numel() == index.shape[axis])
+        self.runner, own = pick(op, x, index, from_the_end=True)
+        self.index[place] = None
+        self._cut_indices(index.ndim - axis)
+        shapes = self.runner.shapes(index.shape, axis)
+        self.index[place] = Pieces(map(Tensor.view, own, shapes))
+
     def _by_arange(self, place: int) -> None:
         """`x[arange(B), labels]`: row i of the result comes from row i."""
         index, total = self.index[place], self.runner.partition.total
-        require(not isinstance(index, Split) and index.numel() == total and total in index.shape)
-        require(self.runner.op.transform.is_arange(index))
         axis, self.index[place] = index.shape.index(total), None
         self._cut_indices(index.ndim - axis)
         shapes = self.runner.shapes(index.shape, axis)
@@ -185,8 +199,11 @@ def getitem(op: Op) -> Any:
             return take_rows(op, x, tensors[0])
         raise
     results = plan.runner.run(op.like(operator.getitem, (plan.target, tuple(plan.index)), {}))
+    if isinstance(plan.runner, SubsetRunner):
+        return plan.runner.picked(results, plan.axis)
     if plan.mask is None:
         return from_pieces(plan.runner.group, plan.axis, plan.runner.partition, results)
+    op.transform.waited = True
     partition, group = plan.partition([result.shape[plan.axis] for result in results]), plan.runner.group
     by_slot = dict(zip(plan.runner.slots, results, strict=True))
     require(all(slot in by_slot for slot in group.slots(partition)))
@@ -210,11 +227,20 @@ def setitem(op: Op) -> Any:
     plan = _Advanced(op, x, index)
     from_end = plan.ndim - plan.axis
     if isinstance(value, Tensor) and value.ndim >= from_end and value.shape[-from_end] != 1:
-        runner = PieceRunner(op, plan.runner.group, plan.partition())
-        require(runner.slots == plan.runner.slots)
-        value = runner.broadcast(value, from_end)
+        value = SubsetRunner(op, x, plan.partition()).broadcast(value, from_end)  # type: ignore[arg-type]
     plan.runner.run(op.like(operator.setitem, (plan.target, tuple(plan.index), value), {}))
     return None
+
+
+@rule("index_put")
+def index_put(op: Op) -> Any:
+    (x, axis), index, value = first_scattered(op), list(op["indices"]), op["values"]
+    require(index and all(isinstance(entry, Tensor) and entry.ndim and _entry(entry) is entry for entry in index))
+    require((spare := x.ndim - sum(map(_width, index))) >= 0)
+    plan = _Advanced(op, x, index + [ALL] * spare)
+    value = SubsetRunner(op, x, plan.partition()).broadcast(value, plan.ndim - plan.axis)
+    op = op.replace(input=plan.target, indices=tuple(plan.index[: len(index)]), values=value)
+    return runner_for(op, x)[0].result(op, axis)
 
 
 @rule("masked_select")
@@ -223,66 +249,3 @@ def masked_select(op: Op) -> Any:
     require(mask.dtype == torch.bool and mask.ndim)
     x, mask = torch.broadcast_tensors(x, mask)
     return x[mask]
-
-
-@rule("index_select")
-def index_select(op: Op) -> Any:
-    x, index = op.args[0], op["index"]
-    (dim,) = dims_of(op["dim"], x.ndim)
-    if isinstance(x, Split) and x.axis is not None:
-        return take_rows(op, x, index) if dim == x.axis else rowwise(op)
-    runner, axis = runner_for(op, index)
-    return runner.result(op.replace(index=runner.cut(index, axis)), dim)
-
-
-@rule("gather scatter scatter_add scatter_reduce")
-def scatter_gather(op: Op) -> Any:
-    x, index = op.args[0], op["index"]
-    runner, axis = runner_for(op, leader(op, op.tensors()))
-    require(len({tensor.ndim for tensor in op.tensors()}) == 1 and not op.kwargs.get("sparse_grad"))
-    if dims_of(op["dim"], x.ndim) == [axis]:
-        require(op.name == "gather" and not is_scattered(x))
-        return runner.result(op.replace(index=runner.cut(index, axis)), axis)
-    return runner.result(runner.cut_all(op, axis), axis)
-
-
-@rule("take_along_dim")
-def take_along_dim(op: Op) -> Any:
-    lead = leader(op, op.tensors())
-    runner, axis = runner_for(op, lead)
-    x, index = op.args[0], op["indices"]
-    require(axis not in dims_of(op["dim"], lead.ndim) and x.ndim == index.ndim)
-    cut = [runner.broadcast(tensor, lead.ndim - axis) for tensor in (x, index)]
-    return runner.result(op.replace(input=cut[0], indices=cut[1]), axis)
-
-
-@rule("index_add index_copy index_fill")
-def index_write(op: Op) -> Any:
-    x, axis = first_scattered(op)
-    runner, _ = runner_for(op, x)
-    require(axis not in dims_of(op["dim"], x.ndim))
-    if op.get("source") is not None:
-        op = op.replace(source=runner.cut(op["source"], axis))
-    return runner.result(op.replace(input=runner.cut(x, axis)), axis)
-
-
-@rule("F.embedding")
-def embedding(op: Op) -> Any:
-    if op.name == "embedding" and is_cut_layer(op):
-        return cut_layer(op)
-    require(not op["scale_grad_by_freq"] and op["max_norm"] is None)
-    return rowwise(op)
-
-
-@rule("F.embedding_bag")
-def embedding_bag(op: Op) -> Any:
-    runner, axis = runner_for(op, op.args[0])
-    require((op.args[0].ndim, axis) == (2, 0))
-    weights = op["per_sample_weights"]
-    return embedding(op if weights is None else op.replace(per_sample_weights=runner.cut(weights, 0)))
-
-
-@rule("F.one_hot")
-def one_hot(op: Op) -> Any:
-    x, _ = first_scattered(op)
-    return rowwise(op if op["num_classes"] != -1 else op.replace(num_classes=int(x.max()) + 1))

@@ -123,22 +123,3 @@ def flip(op: Op) -> Any:
     x, axis = first_scattered(op)
     flips_rows = (dims := op.listed("dims")) and axis in dims_of(dims, x.ndim)
     return _repartitioned(op, x, axis, x.partition.reversed() if flips_rows else x.partition)
-
-
-def take_rows(op: Op, x: Split, index: Tensor) -> Any:
-    """`x` at a vector of indices along its split axis, each row staying on its slot. Declines if that would wait."""
-    assert x.axis is not None
-    copies, total = op.transform.copies, x.partition.total
-    require(index.ndim == 1 and index.dtype in (torch.int64, torch.int32) and len(index))
-    require(index.device.type == "cpu" or op.transform.waited)
-    wanted = index.full_tensor().tolist() if isinstance(index, Split) else copies.get(index, "list", index.tolist)
-    require(min(wanted) >= (0 if op.name == "index_select" else -total) and max(wanted) < total)
-    partition, local = x.partition.taken(wanted)
-    x.used, pieces = True, dict(zip(x.slots, x.pieces, strict=True))
-    chosen = [
-        pieces[slot].index_select(
-            x.axis, torch.tensor(local.get(slot, []), dtype=torch.int64, device=pieces[slot].device)
-        )
-        for slot in x.group.slots(partition)
-    ]
-    return from_pieces(x.group, x.axis, partition, chosen)

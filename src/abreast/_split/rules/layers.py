@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from abreast import _kernels, functional
+from abreast import _kernels, _torch, functional
+from abreast._devices import send
 from abreast._dispatch.rules import require
 from abreast._dispatch.shell import version_of
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.over_rows import over_rows
+from abreast._split.later import unzipped
 from abreast._split.partition import Partition
 from abreast._split.pieces import PieceRunner, Pieces, first_scattered, leader, rowwise, rule, runner_for
 from abreast._split.rules.cut_layers import cut_layer, is_cut_layer
@@ -122,8 +125,27 @@ def layer_norm(op: Op) -> Any:
 
 @rule("torch.group_norm torch.instance_norm")
 def sample_norm(op: Op) -> Any:
-    require(first_scattered(op)[1] == 0 and not op.written())
-    return rowwise(op, takes_empty=op.name == "group_norm")
+    x, axis = first_scattered(op)
+    require(axis == 0)
+    if not (running := op.written()):
+        return rowwise(op, takes_empty=op.name == "group_norm")
+    runner = runner_for(op, x)[0]
+    require(len(running) == 2 and not any(isinstance(each, Split) or each.requires_grad for each in running))
+    require(not runner.has_empty_piece() and x.numel() and _torch.is_eager())
+    shares = Pieces(rows / len(x) for rows in runner.rows())
+    op = op.replace(input=runner.cut(x, 0))
+    results, statistics = unzipped(runner.run(op.like(_instance_norm, (shares, *op.args))))
+    for target, value in zip(running, x.group.total(statistics), strict=True):
+        target.copy_(send(value, target.device))
+    return runner.join(results, 0)
+
+
+def _instance_norm(share: float, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """The result, and this piece's share of the new running statistics, which are means over the samples."""
+    op = Op(torch.instance_norm, args, kwargs)
+    mean, variance = op["running_mean"].clone(), op["running_var"].clone()
+    result = op.replace(running_mean=mean, running_var=variance).run()
+    return result, torch.stack([mean, variance]).to(torch.promote_types(mean.dtype, torch.float32)) * share
 
 
 @rule("F.pad")

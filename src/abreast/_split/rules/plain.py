@@ -53,6 +53,12 @@ def _wait(op: Op) -> Any:
     return op.run()
 
 
+@rules.family("nonzero argwhere torch.where")
+def _find(op: Op) -> Any:
+    op.transform.waited |= op.name != "where" or len(op.args) + len(op.kwargs) == 1
+    return op.transform.run_plain(op)
+
+
 @rules.family("Tensor.backward autograd.backward autograd.grad")
 def _differentiate(op: Op) -> Any:
     """Torch may miss a split argument of these, and of the setters below, so they come here as plain operations."""

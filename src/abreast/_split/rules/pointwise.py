@@ -30,12 +30,6 @@ def pointwise(op: Op) -> Any:
     return runner.result(cut, axis)
 
 
-@rule("torch.where Tensor.where")
-def where(op: Op) -> Any:
-    require(len(op.args) + len(op.kwargs) == 3)
-    return pointwise(op)
-
-
 @rule(families.CASTS, "clone Tensor.conj torch.conj torch.real torch.imag Tensor.real Tensor.imag view_as_real")
 @rule("isin bucketize")
 def unary(op: Op) -> Any:
