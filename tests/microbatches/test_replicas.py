@@ -173,3 +173,12 @@ def test_a_model_with_an_attribute_of_that_name_keeps_it():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         ModelParallel(Net(None), **options)
+
+
+def test_members_that_end_on_different_stages_give_one_tensor():
+    members = [Net(lambda m, x: (m.a if m.b.bias[0] > 0 else m.c)(x)) for _ in range(2)]
+    for member, value in zip(members, (1, -1), strict=True):
+        torch.nn.init.constant_(member.b.bias, value)
+    x = torch.randn(5, 4)
+    expected = torch.stack([member(x) for member in members])
+    assert_same(abreast.ModelParallel(abreast.Ensemble(members, fuse=False), APART)(x), expected)

@@ -97,3 +97,27 @@ def test_a_weight_is_written_after_its_use_inside_the_callers_checkpoint(name):
 def test_a_weight_gets_other_memory_after_its_use(name):
     forward = "self.second.weight.data = self.second.weight.data * 0.5; return a, b"
     assert verdict(SUBJECTS[name], forward).kind == "equal"
+
+
+@pytest.mark.parametrize("name", ["DataParallel", "ModelParallel-microbatches"])
+@pytest.mark.parametrize(
+    ("change", "hook"), [("x.unsqueeze_(1); k = x[:, 0]", "torch.tanh"), ("x.t_(); k = x.t(); k.add_(1)", "see")]
+)
+def test_the_gradient_of_an_argument_that_the_model_has_reshaped(name, change, hook):
+    forward = f"{change}; return self.third(a + k.sin()), k"
+    caller = f"p, q = model(x, y); see(*grad(score(p, q), x, retain_graph=True)); hook(x, {hook})"
+    caller += "; backward(score(p, q, x))"
+    assert verdict(SUBJECTS[name], forward, caller).kind == "equal"
+
+
+def test_a_view_of_a_shard_requires_a_gradient_even_under_no_grad():
+    forward, caller = "return a, self.second.bias.expand(ROWS, WIDTH)", "p, q = torch.no_grad()(model)(x, y)"
+    assert verdict(SUBJECTS["DataParallel-shard"], forward, f"{caller}; hook(q, torch.tanh)").kind == "equal"
+
+
+@pytest.mark.parametrize("name", ["DataParallel", "DataParallel-shard", "ModelParallel-replicas", "ModelParallel-cuts"])
+def test_a_selective_checkpoint_uses_weights_that_were_sent_before_it(name):
+    contexts = "lambda: torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])"
+    region = "lambda h: self.first(self.third(h)).sin() * h"
+    forward = f"return torch.utils.checkpoint.checkpoint({region}, a, use_reentrant=False, context_fn={contexts}), b"
+    assert verdict(SUBJECTS[name], forward).kind == "equal"

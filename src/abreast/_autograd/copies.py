@@ -100,7 +100,7 @@ class Copies:
         """What `make()` derives from `tensor`, made at most once."""
         made = self.made_from(tensor)
         if key not in made:
-            with recording():
+            with recording(), _torch.unseen_by_checkpoints():
                 made[key] = make()
         return made[key]
 

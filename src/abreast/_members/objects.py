@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from abreast._dispatch.stack import MEMBERS
+from abreast._dispatch.stack import MEMBERS, running
 from abreast._ops.operands import ATOMS
+from abreast._placement.run.router import Router
 from abreast._stacked.tensor import Stacked, diverged, wrap
 from abreast._state.contents import CODE, Parts, is_flat, package_of, parts_of
 from abreast._state.generators import is_generator
@@ -117,7 +118,9 @@ def _merge_leaves(kept: set[int], stack: Stack | None, by_leaf: bool, values: Co
     if stack is None:
         return PerMember(values)
     own = [x.stack[index] if type(x) is Stacked else x for index, x in enumerate(values)]
-    alike = all(x.shape == own[0].shape and x.device == own[0].device for x in own)
+    devices, router = {x.device for x in own}, running(Router)
+    is_together = len(devices) == 1 or (router is not None and devices <= router.positions.keys())
+    alike = is_together and all(x.shape == own[0].shape for x in own)
     if alike and (by_leaf or all(x.dtype == own[0].dtype and x.layout == torch.strided for x in own)):
         return wrap(stack(own))
     return PerMember(own)

@@ -17,10 +17,10 @@ from abreast._autograd.parts import original_of
 from abreast._devices import send
 from abreast._dispatch.shell import Shell
 from abreast._explain.report import note_fallback
-from abreast._split.gradients import standing_for
+from abreast._split.gradients import standing_for, standing_for_reshaped
 from abreast._split.tensor import Split, can_split, geometry
 from abreast._split.transform import SplitTransform
-from abreast._split.writes import Mirror, moved
+from abreast._split.writes import Mirror, assign, moved
 from abreast._state.batch_axis import Batch
 from abreast._state.contents import has_changed, is_mutable, is_object, parts_of, refill
 from abreast._state.objects import ResultMap
@@ -235,6 +235,11 @@ def _reshape_like(tensor: Tensor, given: Tensor, before: Any) -> None:
     if before is not None and None not in found and given.numel() == tensor.numel():
         with torch.set_grad_enabled(torch.is_grad_enabled() and not tensor.is_leaf):
             tensor.as_strided_(shape, found, tensor.storage_offset())  # type: ignore[arg-type]
+        is_linked = isinstance(given, Split) and given.group.is_one_process and not _torch.is_view(tensor)
+        if is_linked and torch.is_grad_enabled() and tensor.grad_fn is not None:
+            with _torch.uncounted_writes((tensor,)):  # Its new node must show the model's uses since the change.
+                assign(Split.idle(), tensor, given)
+            standing_for_reshaped(given, tensor)  # type: ignore[arg-type]
     else:
         tensor.data = (
             given.full_tensor(tensor.device) if isinstance(given, Split) else send(given, tensor.device)

@@ -97,7 +97,7 @@ class Buckets:
         bucket = [member for member in bucket if _kind(member) == _kind(bucket[0])]
         targets = [device for device in self._devices if device != bucket[0].device]
         if targets:
-            with recording():
+            with recording(), _torch.unseen_by_checkpoints():
                 arrived = _Broadcast.apply(targets, *bucket)
             if arrived[0].grad_fn is not None:
                 note_bucket(arrived[0].grad_fn, bucket)

@@ -76,7 +76,7 @@ class Call:
         def deliver(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Split):
                 return gather(tensor) if gathers else gather.without_copying(tensor)
-            with recording(_torch.has_history(tensor)):
+            with recording(tensor.requires_grad):  # Even a view of a parameter that was taken under `no_grad` does.
                 copy = sent(tensor, output) if tensor.device in group.devices else tensor
             if copy is not tensor and output == group.home and isinstance(_torch.view_base(tensor), nn.Parameter):
                 watch_result(copy)

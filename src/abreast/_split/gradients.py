@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast._autograd.originals import stands_for, taken_for
 from abreast._devices import send
 from abreast._ops.op import Op
 from abreast._split.pieces import PieceRunner
-from abreast._split.tensor import Split
+from abreast._split.tensor import Split, geometry
 
 #: Makes the gradient of a split tensor from those of its pieces.
 Builder = Callable[[Sequence[Tensor | None]], Split | None]
@@ -74,6 +75,30 @@ def standing_for(x: Split, copy: Tensor) -> Tensor:
     if any(piece.retains_grad or (piece.is_leaf and piece.requires_grad) for piece in x.pieces):
         copy.retain_grad()
     return copy
+
+
+def standing_for_reshaped(x: Split, copy: Tensor) -> Tensor:
+    """`standing_for`, after `unsqueeze_` or its kin has made the pieces of `x` views of the old ones.
+
+    A later write gives those a new node, from which every view is taken anew. That node then has the gradient of `x`.
+    """
+    pairs = [(_torch.view_base(piece), piece) for piece in x.pieces]
+    if not all(base.numel() == piece.numel() and "AsStrided" in type(piece.grad_fn).__name__ for base, piece in pairs):
+        return standing_for(x, copy)
+    builder, device = gradient_builder(x), copy.device
+    old, new = ([geometry(each)[:2] for each in column] for column in zip(*pairs, strict=True))
+    return stands_for(
+        copy,
+        [base for base, _ in pairs],
+        lambda grads: builder(_relaid(grads, old, new)).full_tensor(device),  # type: ignore[union-attr]
+        lambda grads, changed: _relaid(cut_like(builder, _relaid(grads, old, new), changed), new, old),
+    )
+
+
+def _relaid(grads: Sequence[Any], old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+    """Each gradient, put in memory by its `old` shape and strides, and read by its `new` ones."""
+    triples = zip(grads, old, new, strict=True)
+    return [None if g is None else g.new_empty_strided(*a).copy_(g).as_strided(*b) for g, a, b in triples]
 
 
 def rewritten_from(source: Tensor, copy: Tensor) -> None:

@@ -43,6 +43,20 @@ def set_mode_stacks(stacks: tuple[list[Any], list[Any]]) -> None:
             owner._push_mode(mode)
 
 
+@contextmanager
+def unseen_by_checkpoints() -> Iterator[None]:
+    """Hide a block from a selective checkpoint, which must count the same operators when it recomputes."""
+    if not torch._C._len_torch_dispatch_stack():
+        yield
+        return
+    functions, before = mode_stacks()
+    set_mode_stacks((functions, [mode for mode in before if type(mode).__module__ != "torch.utils.checkpoint"]))
+    try:
+        yield
+    finally:
+        set_mode_stacks((mode_stacks()[0], before))
+
+
 def below_dispatch() -> AbstractContextManager[Any]:
     """Inside `__torch_dispatch__`, a context in which views and writes are tracked again, as in ordinary code."""
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
