@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from abreast import _torch
 from abreast._autograd.copies import recording
