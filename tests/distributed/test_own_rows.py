@@ -267,4 +267,5 @@ def test_lists_beside_a_model_that_picks_rows():
     ):
         model, twin = pair(function, dims=dims)
         mine = type(other)(own(each, rows) if torch.is_tensor(each) else each for each in other)
-        assert_same(abreast.gather(model(own(x, rows), mine)), twin(x, other))
+        with pytest.warns(UserWarning, match="takes it for the second") if dims == {"other": 0} else nullcontext():
+            assert_same(abreast.gather(model(own(x, rows), mine)), twin(x, other))

@@ -1,7 +1,6 @@
 """Ranks that pad to their own lengths, against one process on the joined batch."""
 
 import copy
-import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -12,6 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import abreast
+from abreast._explain.report import forgetting
 
 from helpers.ranks import own
 from helpers.twins import assert_same, assert_same_state
@@ -178,14 +178,32 @@ def test_a_size_that_is_the_length_by_chance():
     tagging, _ = pair(Of(lambda y, _: y), pad={"x": 0})
     for lengths in ((2, 5, 1), (2, 4, 1)):  # The first call settles it.
         assert call(tagging, lengths) == (lengths[dist.get_rank()], 4) and call(pooling, lengths) == (4,)
-    with pytest.warns(UserWarning, match="cannot tell yet.*axis 2"):
+    with pytest.warns(UserWarning, match="cannot tell yet.*axis 2"), pytest.warns(UserWarning, match="takes axis 1"):
         assert call(pair(Of(lambda y, _: y), pad={"x": 0})[0], (2, 4, 1)) == ((2, 4, 1)[dist.get_rank()], 4)
-    doubling, _ = pair(Of(lambda y, _: y.mean(1).repeat(1, 2)), pad={"x": 0})
-    call(doubling, (2, 8, 1))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert call(doubling, (2, 7, 1)) == call(doubling, (2, 8, 1)) == (8,)
-    assert "always 8 long, so those results were wrong" in str(caught[0].message)
+    for size, function in (
+        (8, lambda y, _: y.mean(1).repeat(1, 2)),
+        (12, lambda y, _: y.repeat(1, 1, 3).mean(1)),
+        (6, lambda y, _: y.mean(1) @ y.mean(1).T),
+        (9, lambda y, _: y.mean(1) @ torch.ones(4, 9)),
+    ):
+        with pytest.warns(UserWarning, match=f"cannot tell yet.*several sizes are {size}"):
+            assert call(pair(Of(function), pad={"x": 0})[0], (2, size, 1)) == (size,)
+
+
+@torch.no_grad()
+def test_an_axis_that_is_cut_in_doubt_warns_at_once():
+    class Queries(nn.Embedding):
+        def forward(self, x):
+            return self.weight @ x.mT @ x
+
+    x = torch.randn(2, (2, 7, 1)[dist.get_rank()], 3) + dist.get_rank()
+    for twin in (Queries(7, 3), Of(lambda y, _: y[:, :1].repeat(1, 7, 1))):
+        model, forget = pair(twin, pad={"x": 0})[0], forgetting()
+        with pytest.warns(UserWarning, match="takes axis 1.*7 long by chance"):
+            model(x)
+        forget()
+    with pytest.warns(UserWarning, match="always 7 long, so those results were wrong"):
+        assert model(x[:, :5]).shape[1] == 7
 
 
 def test_padding_on_the_left_warns():

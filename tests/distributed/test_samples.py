@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import abreast
 from abreast import _torch
 from abreast._distributed.world import World
+from abreast._explain.report import forgetting
 
 from helpers.ranks import own, uneven
 from helpers.twins import assert_same, assert_same_state, fresh, probe
@@ -169,17 +170,41 @@ def test_a_list_that_could_have_samples_or_views():
     assert pair(count, dims={"other": "samples"})[0](own(x, rows), mine(entries, rows)) == 6
     samples, views = (pair(count, dims={"other": 0})[0] for _ in range(2))  # An earlier call settles it.
     x, entries = own(x, rows), mine(entries, rows)
-    assert samples(x, [y[:1] for y in entries]) == samples(x, entries) == 6
+    with pytest.warns(UserWarning, match="has joined 'other', as it has as many entries"):
+        assert samples(x, [y[:1] for y in entries]) == samples(x, entries) == 6
     assert views(x[:1], [y[:1] for y in entries]) == views(x, entries) == 2
 
 
 def test_results_that_may_have_an_entry_for_each_sample_warn():
-    x, rows = torch.randn(6, 4), (2, 2, 2)
+    x, rows, names = torch.randn(6, 4), (2, 2, 2), ["a", str(dist.get_rank())]
     with pytest.warns(UserWarning, match="every rank gets all of it"):
         assert len(pair(Of(lambda h, _: [{"row": y} for y in h]))[0](own(x, rows), None)) == 6
     model, twin = pair(Of(lambda h, _: [y.sum() for y in h]), dims={"other": 0})
     with pytest.warns(UserWarning, match="list of scalars.*return a tuple"):
-        assert_same(model(own(x, rows), ["a", "b"]), mine(twin(x, None), rows))
+        assert_same(model(own(x, rows), names), mine(twin(x, None), rows))
+    pooled, gathered = Of(lambda h, _: [h.mean(0) * i for i in range(6)]), Of(lambda h, _: [h[0]] * 6)
+    gathered.layers = nn.ModuleList(nn.ReLU() for _ in range(5))
+    for model in (pair(twin, dims={"other": 0})[0] for twin in (pooled, gathered)):
+        forget = forgetting()
+        with pytest.warns(UserWarning, match="a list as long.*for each layer"):
+            model(own(x, rows), names)
+        forget()
+        assert len(model(own(x[:3], (1, 1, 1)), names[:1])) == len(model(own(x, rows), names)) == 6
+
+
+@pytest.mark.parametrize("kind", ["settings", "views", "pairs of views"])
+def test_a_list_that_is_as_long_as_the_ranks_batch_by_chance_is_left_as_it_is(kind):
+    x = own(torch.randn(6, 4), (2, 2, 2))
+    value = {"settings": (224, 224), "views": [x + 1, x + 2], "pairs of views": [(x + 1, x + 2), (x + 3, x + 4)]}[kind]
+    model, _ = pair(Of(lambda h, other: len(other["list"])), dims={"other": 0})
+    with pytest.warns(UserWarning, match="takes it for the second"):
+        assert model(x, {"list": value}) == 2
+
+
+def test_a_batch_may_have_settings_beside_its_samples():
+    model, _ = pair(Of(lambda h, other: (len(other["names"]), len(other["size"]))), dims={"other": "samples"})
+    for rows in (3, 2):
+        assert model(torch.randn(rows, 4) + dist.get_rank(), {"names": ["a"] * rows, "size": (8, 8)}) == (3 * rows, 2)
 
 
 def test_lists_that_cannot_be_joined_raise_on_every_rank():

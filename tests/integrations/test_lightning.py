@@ -1,6 +1,7 @@
 """The shipped Strategy on several devices and ranks, against Lightning on one device with the joined batch."""
 
 import os
+import random
 import warnings
 
 import lightning
@@ -266,6 +267,69 @@ def samples_on_a_rank():
 @sweep
 def test_each_sample_is_in_one_batch_on_two_ranks(two_ranks):
     two_ranks(samples_on_a_rank)
+
+
+def centred(rows):
+    x = torch.tensor(rows)
+    return dict(x=x - x.mean())
+
+
+def mixed_at_times(rows):
+    x, draw = torch.tensor(rows), random.random()  # The first draw is 0.84, and the second 0.76.
+    return dict(x=x if draw > 0.8 else x * draw + x.roll(1) * (1 - draw))
+
+
+def with_views(rows):
+    x = torch.tensor(rows)
+    return dict(x=x, views=[x + 10, x + 20], count=len(rows))
+
+
+def collated(collator, batch, **settings):
+    class Sums(Recorder):
+        def training_step(self, batch):
+            return super().training_step(dict(x=batch["x"] + sum(batch.get("views", ()))))
+
+    random.seed(0)
+    data = DataLoader([float(i * i) for i in range(14)], batch, collate_fn=collator)
+    trainer_with(max_epochs=1, accelerator="cpu", **settings).fit(module := Sums(), data)
+    return module.seen
+
+
+def collators_on_a_rank(wanted):
+    as_a_rank()
+    for collator, batches in zip((centred, mixed_at_times, with_views), wanted, strict=True):
+        assert collated(collator, 3, strategy=Strategy(dims={"views": 0}), devices=2) == batches
+
+
+@sweep
+def test_a_collator_sees_the_joined_batch_if_that_matters(two_ranks):
+    two_ranks(collators_on_a_rank, wanted=[collated(each, 6) for each in (centred, mixed_at_times, with_views)])
+
+
+def in_float16(batch, **settings):
+    """The scale after each step, which overflows at first, and the losses."""
+    torch.set_default_dtype(torch.float32)
+    torch.manual_seed(0)
+    module, scaler, scales = Tagger(), torch.amp.GradScaler("cpu", 2.0**36, backoff_factor=2.0**-13), []
+    module.on_train_batch_end = lambda *_: scales.append(scaler.get_scale())
+    plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    settings |= dict(max_epochs=1, plugins=plugin, accelerator="cpu", limit_val_batches=0, gradient_clip_val=0.1)
+    trainer_with(**settings).fit(module, loader(30, batch))
+    assert scales == [2**23, *[2**10] * 4]
+    return module.history
+
+
+def float16_on_a_rank(wanted):
+    as_a_rank()
+    assert in_float16(BATCH // 2, strategy=Strategy(), devices=2) == pytest.approx(wanted, rel=2**-10)
+
+
+@sweep
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+def test_float16_with_a_scaler(two_ranks):
+    wanted = in_float16(BATCH)
+    assert in_float16(BATCH, strategy=Strategy(), devices=2) == pytest.approx(wanted, rel=2**-10)
+    two_ranks(float16_on_a_rank, wanted=wanted)
 
 
 def test_what_is_refused():

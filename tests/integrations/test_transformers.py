@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from unittest import mock
 
 import numpy as np
 import peft
@@ -79,6 +80,12 @@ def pad_left(rows):
     return dict(input_ids=ids, attention_mask=(ids != 1).long(), labels=padded("labels", -100))
 
 
+def shuffle_labels(rows):
+    """Each row depends on the others, and on a draw."""
+    ids = torch.tensor([row["input_ids"][:3] for row in rows])
+    return dict(input_ids=ids, labels=ids[torch.randperm(len(rows))])
+
+
 def summed_loss(outputs, labels, num_items_in_batch):
     return F.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum") / num_items_in_batch
 
@@ -116,6 +123,7 @@ GENERATION = dict(predict_with_generate=True, generation_max_length=12)
 CASES = {
     "tokens": Case(),
     "own collator": Case(settings=dict(include_for_metrics=["inputs"]), options=dict(data_collator=pad_left)),
+    "mixed rows": Case(settings=dict(load_best_model_at_end=True), options=dict(data_collator=shuffle_labels)),
     "own loss": Case(bert, mixin=WeightedClasses),
     "loss function": Case(options=dict(compute_loss_func=summed_loss)),
     "smoothing": Case(settings=dict(label_smoothing_factor=0.1)),
@@ -263,6 +271,30 @@ def test_mixed_precision(two_ranks, tmp_path):
 
 def mixed_precision_on_a_rank(folder, wanted):
     assert in_bfloat16("tokens", folder, True, batch=BATCH // 2) == pytest.approx(wanted, rel=2**-7)
+
+
+def in_float16(folder, ours, **settings):
+    """The last scale, and each step's loss. accelerate makes a scaler only for a GPU. This one overflows once."""
+    torch.set_default_dtype(torch.float32)
+    trainer = make("tokens", ours, folder, bf16=True, max_steps=3, save_strategy="no", eval_strategy="no", **settings)
+    accelerator, dtypes = trainer.accelerator, set()
+    accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**36, backoff_factor=2.0**-30)
+    trainer.model.lm_head.register_forward_hook(lambda _, __, y: dtypes.add(y.dtype))
+    with mock.patch.dict(accelerator.state.__dict__, _mixed_precision="fp16"):
+        trainer.train()
+    assert dtypes == {torch.float16} and accelerator.scaler.get_scale() == 2**6
+    return [log["loss"] for log in trainer.state.log_history[:3]]
+
+
+@sweep
+def test_float16_with_a_scaler(two_ranks, tmp_path):
+    wanted = in_float16(tmp_path, False)
+    assert in_float16(tmp_path, True, wrap=WRAPPERS["one device twice"][0]) == pytest.approx(wanted, rel=2**-10)
+    two_ranks(float16_on_a_rank, folder=tmp_path, wanted=wanted)
+
+
+def float16_on_a_rank(folder, wanted):
+    assert in_float16(folder, True, batch=BATCH // 2) == pytest.approx(wanted, rel=2**-10)
 
 
 def compare_on_a_rank(name, folder, kind=None, slow=None, batch=BATCH // 2, **settings):

@@ -1,7 +1,8 @@
 """`pad=`: brings the ranks' tensors to one length as a call begins, and gives each rank's results its own length again.
 
 A length reaches a result as a Python int, so only its value tells which axis has it. An axis has an argument's length
-if it has had that size in every call. Until that has been seen of two sizes, it may be chance.
+if it has had that size in every call. Until that has been seen of two sizes, it may be chance, so it warns if the
+size could have come from elsewhere.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._dispatch.shell import Shell
+from abreast._distributed.coincidences import MadeSizes, table_sizes, widths
 from abreast._distributed.paths import Path, find, text_of
 from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments, StandIn
@@ -78,6 +80,8 @@ class _Axis:
     first_size: int
     has_varied: bool = False
     was_cut: bool = False
+    #: Whether an operation of the model has made an axis of `first_size` anew.
+    was_made: bool = False
 
 
 @dataclass
@@ -85,7 +89,7 @@ class Padding:
     """The padding of one call. `known` lasts from call to call, and `kind` tells apart calls with other results."""
 
     fills: Fills
-    model: nn.Module | None = None
+    model: nn.Module = field(default_factory=nn.Module)
     known: dict[Any, _Axis] = field(default_factory=dict)
     kind: Any = None
     #: Whether this is one of the first calls of its kind, in which a check may wait for the device.
@@ -99,6 +103,7 @@ class Padding:
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._other_sizes: set[int] = set()
         self._results = 0
+        self._made = MadeSizes(set(), 0)
 
     def choose(self, arguments: Arguments) -> dict[Path, StandIn]:
         """Find the tensors to pad. Returns an alias for each that is passed again with another fill, as labels are."""
@@ -107,6 +112,7 @@ class Padding:
         for path, x in find(arguments.by_name(), lambda _, value: isinstance(value, Tensor)) if self.fills else ():
             axis, fill = arguments.axis(x), fill_for(path, self.fills)
             if axis is None or isinstance(x, Shell):
+                self._other_sizes.update(x.shape if axis is None else ())
                 continue
             if first.setdefault(id(x), fill) != fill:
                 aliases[path] = StandIn(x, x := x.view_as(x))
@@ -142,6 +148,13 @@ class Padding:
                 if self.is_early:
                     _warn_if_padded_in_front(path, x, axis, fill)
 
+    def watcher(self, rows: Partition | None) -> MadeSizes | None:
+        """What is to see the call's operations, if anything."""
+        if not self.is_early or not self._lengths or rows is None or not rows.total:
+            return None
+        self._made = MadeSizes({each.longest for each in self._lengths} - {0}, rows.total)
+        return self._made
+
     def hand_back(self) -> None:
         """Carry the model's writes over to the caller's tensors."""
         for x, copy, version in self._copies:
@@ -173,6 +186,7 @@ class Padding:
         seen = self.known.setdefault(key, _Axis(sources, size))
         seen.sources &= sources
         seen.has_varied |= size != seen.first_size
+        seen.was_made |= size in self._made.found
         if not seen.sources and seen.was_cut and not seen.has_varied:
             warn_once(
                 f"In earlier calls abreast took {what} for a padded length, and cut it to each rank's own. But it is "
@@ -182,7 +196,7 @@ class Padding:
         lengths = [each for each in self._lengths if each[:2] in seen.sources]
         if all(set(each.sizes) == {size} for each in lengths):
             return None
-        may_be_chance = not seen.has_varied and size in self._constants
+        may_be_chance = not seen.has_varied and (seen.was_made or size in self._constants)
         if may_be_chance or len({each.sizes for each in lengths}) > 1:
             lengths = [each for each in lengths if each.offset == offset and (len(shape) > 2 or not may_be_chance)]
         if len({each.sizes for each in lengths}) != 1:
@@ -192,19 +206,19 @@ class Padding:
                 category=UserWarning,
             )
             return None
+        if set(lengths[0].sizes) == {size}:
+            return None
+        if may_be_chance or (not seen.has_varied and not seen.was_cut and size in table_sizes(self.model)):
+            warn_once(
+                f"abreast takes {what} for the padded length of {text_of(lengths[0].path)!r}, and cuts it to the "
+                f"rank's own. That is wrong if it is {size} long by chance, as the model has that size too. {_REPAIR}",
+                category=UserWarning,
+            )
         seen.was_cut = True
-        return lengths[0].sizes if set(lengths[0].sizes) != {size} else None
+        return lengths[0].sizes
 
     @cached_property
     def _constants(self) -> set[int]:
         """The sizes that an axis could have from the model, or from an axis that needed no padding."""
-        sizes = self._other_sizes | {each.longest for each in self._lengths if len(set(each.sizes)) == 1}
-        for module in self.model.modules() if self.model is not None else ():
-            if isinstance(module, nn.Embedding):  # A table of positions is as long as the longest input.
-                sizes.add(module.embedding_dim)
-                continue
-            sizes.update(value for value in vars(module).values() if type(value) is int)
-            sizes.update(n for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p) for n in p.shape)
-            if isinstance(module, nn.RNNBase) and module.bidirectional:
-                sizes.add(2 * (module.proj_size or module.hidden_size))
-        return sizes
+        unpadded = {each.longest for each in self._lengths if len(set(each.sizes)) == 1}
+        return self._other_sizes | unpadded | widths(self.model)

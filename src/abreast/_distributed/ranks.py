@@ -87,7 +87,7 @@ class Ranks:
         self._checked: set[Any] = set()
         # What the calls so far have shown of padded lengths, and of lists among the arguments and the results.
         self._fills, self._axes = pad if local else {}, dict[Any, Any]()
-        self._are_samples, self._other_lists = dict[Path, bool](), set[Path]()
+        self.are_samples, self._list_lengths = dict[Path, bool](), dict[Path, int | None]()
         self._calls, self._kinds, self._is_lazy = 0, Counter[Any](), False
         self._known: list[nn.Parameter] = []
         self._broadcast_weights()
@@ -147,12 +147,15 @@ class Ranks:
             arguments, partitions, draws = self._joined(path, arguments, padding, samples := Samples())
             call.arguments = arguments
             transform = self._transform(arguments, partitions)
-            listed = list(samples.partitions().values()) if any(self._are_samples.values()) else None
-            own = OwnResults(transform, member_axes, call.output, padding, listed, self._other_lists)
+            transform.made_sizes = padding.watcher(transform.rows)
+            listed = list(samples.partitions().values()) if any(self.are_samples.values()) else None
+            own = OwnResults(transform, member_axes, call.output, padding, listed, self._list_lengths)
             watch_metrics()
             with draws:
                 result = transform.run(partial(call.run, transform, own if self.local and call.gather else None))
             padding.hand_back()
+            if not transform.has_gathered:
+                samples.warn_of_guesses()
         except Exception as error:
             self.world.report_error(error)
             raise
@@ -182,7 +185,7 @@ class Ranks:
         modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
         what = " ".join([f"calls {type(self.model).__name__}.{'.'.join(path)}", *modes])
         if self.local:
-            samples.choose(self.world, what, arguments, self._fills, self._are_samples)
+            samples.choose(self.world, what, arguments, self._fills, self.are_samples)
         aliases = padding.choose(replaced(arguments, samples.left_out()))
         rest = replaced(arguments, samples.left_out() | aliases)
         partitions, draws = self._agree(what, rest, padding)

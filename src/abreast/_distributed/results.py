@@ -14,6 +14,7 @@ from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._autograd.fingerprints import watch_result
 from abreast._devices import send
+from abreast._distributed.coincidences import layer_counts
 from abreast._distributed.group import ranks_of
 from abreast._distributed.local_rows import as_output
 from abreast._distributed.padding import Padding
@@ -37,7 +38,8 @@ class OwnResults:
     """For one call, whose results go to `output`, and have `member_axes` axes that count members.
 
     `samples` says who has which entries of each joined list, and is None if the wrapper has never joined one.
-    `other_lists` has the paths of the results that have been lists of another length. It is updated.
+    `list_lengths` has the first length of each list in the results, or None if it has ever had another length than the
+    batch. It is updated.
     """
 
     transform: RankTransform
@@ -45,7 +47,7 @@ class OwnResults:
     output: torch.device
     padding: Padding
     samples: Sequence[Partition] | None
-    other_lists: set[Path]
+    list_lengths: dict[Path, int | None]
 
     def rows(self, tensor: Tensor) -> Tensor:
         """This rank's rows of a result, or all of one that has no batch axis."""
@@ -90,15 +92,16 @@ class OwnResults:
         def is_wanted(path: Path, value: Any) -> bool:
             if not is_list(value) or id(value) in given:
                 return id(value) in given and is_list(value)
-            if len(value) not in partitions and len(self.other_lists) < _MOST_PATHS:
-                self.other_lists.add((self.padding.kind, *path))
-            is_as_long = len(value) in partitions and (self.padding.kind, *path) not in self.other_lists
-            return is_as_long and self._are_samples(value, rows)
+            key = (self.padding.kind, *path)
+            first = self.list_lengths.get(key, len(value)) if len(value) in partitions else None
+            if key in self.list_lengths or len(self.list_lengths) < _MOST_PATHS:
+                self.list_lengths[key] = first
+            return first is not None and self._are_samples(value, rows, has_varied=first != len(value))
 
         found = {id(value): value for _, value in find(values, is_wanted) if id(value) not in given}
         return [(value, self._own_entries(value, partitions[len(value)])) for value in found.values()]
 
-    def _are_samples(self, entries: Sequence[Any], rows: Partition) -> bool:
+    def _are_samples(self, entries: Sequence[Any], rows: Partition, *, has_varied: bool) -> bool:
         """Whether a list that is as long as the batch is to be cut. One with an entry for each layer may be as long."""
         if type(entries) is tuple and not all(isinstance(x, (str, dict)) for x in entries):
             return False
@@ -112,13 +115,20 @@ class OwnResults:
                     category=UserWarning,
                 )
             return False
-        if all(isinstance(x, float) or (isinstance(x, Tensor) and not x.ndim) for x in entries):
+        are_scalars = all(isinstance(x, float) or (isinstance(x, Tensor) and not x.ndim) for x in entries)
+        if not has_varied and (are_scalars or self._may_be_layers(entries)):
             warn_once(
-                "A result is a list of scalars as long as the whole batch, so each rank gets its own entries of it. "
-                "If they are not one for each sample, return a tuple or a dict.",
+                f"A result is a list{' of scalars' * are_scalars} as long as the whole batch, so each rank gets its "
+                "own entries of it. If they are not one for each sample, but for each layer, say, return a tuple of "
+                "tensors or a dict.",
                 category=UserWarning,
             )
         return True
+
+    def _may_be_layers(self, entries: Sequence[Any]) -> bool:
+        """Whether the model has as many layers, or the entries have whole tensors that no single row has gone into."""
+        are_whole = any(not isinstance(x, Split) or x.axis is None for x in leaves(entries, ResultMap))
+        return (are_whole and not self.transform.has_gathered) or len(entries) in layer_counts(self.padding.model)
 
     def _own_entries(self, entries: Sequence[Any], partition: Partition) -> Sequence[Any]:
         """All entries' tensors pass through one node, so that every rank's backward makes the same collectives."""

@@ -62,6 +62,8 @@ class Samples:
     def __init__(self) -> None:
         #: By its path: each list, and how many entries each rank has.
         self.lists: dict[Path, tuple[Any, tuple[int, ...]]] = {}
+        # The lists that are joined only for being as long as the rank's batch.
+        self._guessed: list[Path] = []
 
     def choose(self, world: World, what: str, arguments: Arguments, fills: Fills, known: dict[Path, bool]) -> None:
         """All ranks decide together which lists have samples. `known` has what earlier calls settled, and is updated.
@@ -73,7 +75,7 @@ class Samples:
         inside = set(map(id, leaves(list(found.values()))))
         others = [x for x in arguments.tensors if id(x) not in inside and not isinstance(x, Shell)]
         others.sort(key=lambda x: id(x) in arguments.named)
-        batch, rows = next(((x, x.shape[axis]) for x in others if (axis := arguments.axis(x)) is not None), (None, -1))
+        rows = next((x.shape[axis] for x in others if (axis := arguments.axis(x)) is not None), -1)
         head = [digest(what), world.passes, digest(list(map(text_of, found)))]
         own_forms = [digest(_form(value, fill_for(path, fills) is not None)) for path, value in found.items()]
         fit = [all(x.shape[:1] == (len(value),) for x in leaves(value)) for value in found.values()]
@@ -83,26 +85,39 @@ class Samples:
             raise difference(world, what, places, repr, True)
         counts, *columns = list(zip(*theirs, strict=True))[len(head) :]
         lengths, forms, fits = (dict(zip(found, columns[i * len(found) :], strict=False)) for i in range(3))
-        is_said = {path: arguments.dims[path[0]] == SAMPLES or known.get(path, False) for path in found}
+        is_said = {path: arguments.dims[path[0]] == SAMPLES for path in found}
         differs = {path: len(set(forms[path])) > 1 for path in found}
         if min(counts) < 0:  # There are no rows outside the lists.
-            counts = next((lengths[path] for path in found if is_said[path] or differs[path]), ())
+            likely = sorted(found, key=lambda path: not (differs[path] or known.get(path)))
+            counts = next((lengths[path] for path in likely if is_said[path] or differs[path] or known.get(path)), ())
         for path, value in found.items():
             has_other_length = bool(counts) and lengths[path] != counts
-            if is_said[path] or has_other_length:
-                are_samples = is_said[path]
-            elif differs[path] or path in known:
-                are_samples = differs[path]
-            elif not leaves(value) or (counts and not all(fits[path])):
+            if is_said[path] and (len(path) == 1 or differs[path]):
                 are_samples = True
+            elif has_other_length:  # Beside a batch's lists of samples there may be others, such as an image size.
+                are_samples = is_said[path] and known.get(path, False)
+            elif differs[path] or path in known:
+                are_samples = differs[path] or known[path]
+            elif is_said[path] or (counts and not all(fits[path])):
+                are_samples = True
+                self._guessed += [] if is_said[path] else [path]
             else:
-                if _guess(path, value, batch, bool(counts)):  # A guess settles nothing.
-                    self.lists[path] = value, lengths[path]
+                _warn_of_doubt(path, value, has_rows=bool(counts))
                 continue
             if are_samples:
                 self.lists[path] = value, lengths[path]
             if any(lengths[path]):
                 known[path] = are_samples
+
+    def warn_of_guesses(self) -> None:
+        """For a call that has not gone through the rows, as it would to pair them with the entries."""
+        for path in self._guessed:
+            warn_once(
+                f"abreast has joined {text_of(path)!r}, as it has as many entries as the rank has rows. If they are "
+                f"samples, pass dims={{{path[0]!r}: {SAMPLES!r}}}. If each of its tensors is to be joined by itself, "
+                "this call was wrong: count their axis from the end in dims, and pass them in a dict.",
+                category=UserWarning,
+            )
 
     def left_out(self) -> dict[Path, StandIn]:
         """Stand-ins for the ranks to compare, in place of the lists."""
@@ -146,21 +161,22 @@ def _form(value: Any, is_padded: bool) -> str:
     return outline(value, lambda x: f"{x.dtype}{x.ndim}{'' if is_padded else x.shape[1:]}")
 
 
-def _guess(path: Path, value: Any, batch: Tensor | None, has_rows: bool) -> bool:
-    """Whether a list of tensors that is alike on all ranks has samples. It could have views of the `batch`."""
-    are_bare = all(isinstance(item, Tensor) for item in value)
-    are_views = are_bare and batch is not None and all(x.shape == batch.shape for x in value)
-    if are_views or (are_bare and len({(x.ndim, x.dtype) for x in value}) > 1):
-        return False
-    are_samples, name = has_rows and not are_bare, path[0]
+def _warn_of_doubt(path: Path, value: Any, *, has_rows: bool) -> None:
+    """For a list that is alike on all ranks, and is not joined. It could have samples, or views, or settings."""
+    tensors, name = leaves(value), path[0]
+    are_fields = all(isinstance(x, Tensor) for x in value) and len({(x.ndim, x.dtype) for x in value}) > 1
+    if are_fields or not len(value) or not (tensors or has_rows):
+        return
+    other, repair = "values that the ranks share", "pass it as an argument for which dims has None"
+    if tensors:
+        other = "tensors with a row for each"
+        repair = f"count their batch axis from the end, as in dims={{{name!r}: {-tensors[0].ndim}}}"
     warn_once(
-        f"{text_of(path)!r} is a list of {len(value)} on each rank. It may have an entry for each sample, or tensors "
-        f"with a row for each, and abreast takes it for the {'first' if are_samples else 'second'}. For the first, "
-        f"pass dims={{{name!r}: {SAMPLES!r}}}. For the second, count their batch axis from the end, as in "
-        f"dims={{{name!r}: {-leaves(value)[0].ndim}}}.",
+        f"{text_of(path)!r} is a list of {len(value)} on each rank. It may have an entry for each sample, or {other}, "
+        f"and abreast takes it for the second. For the first, pass dims={{{name!r}: {SAMPLES!r}}}. For the second, "
+        f"{repair}.",
         category=UserWarning,
     )
-    return are_samples
 
 
 class _Form(NamedTuple):

@@ -16,6 +16,7 @@ from abreast._distributed import regions
 from abreast._distributed.checks import collectives, indices
 from abreast._distributed.checks.lists import SampleList
 from abreast._distributed.checks.overcounts import Overcounts
+from abreast._distributed.coincidences import MadeSizes
 from abreast._distributed.fsdp import FullyShard, refuse
 from abreast._distributed.regions import Run
 from abreast._distributed.world import World
@@ -40,6 +41,7 @@ class RankTransform(SplitTransform):
     #: The checks of arguments that may refer to the rank's own rows, if the call has any.
     sample_list: SampleList | None = None
     python_indices: indices.PythonIndices | None = None
+    made_sizes: MadeSizes | None = None
     # How many operations are under way, one inside the other.
     _depth = 0
 
@@ -110,6 +112,8 @@ class RankTransform(SplitTransform):
                 if check is not None:
                     check.see(op)
             result = collectives.follow(self.overcounts, op, run)
+            if self.made_sizes is not None:
+                self.made_sizes.see(op, result)
         finally:
             self._depth -= 1
         # In one process a rule may gather an index or a mask cheaply, and lists no slow path. Here it is one.

@@ -1,7 +1,8 @@
 """Gives each rank its rows of the batches that one device would load, with no sample repeated or left out.
 
 A rank loads and collates only its own samples, as long as the wrapper can join the results. Where it cannot, as when
-the collator has padded them in a way that `pad` does not describe, every rank collates all samples and keeps its rows.
+the collator has padded them in a way that `pad` does not describe, or if it mixes rows, every rank collates all
+samples and keeps its rows.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from abreast._devices import CPU
 from abreast._distributed.digests import digest, outline
 from abreast._distributed.draws import drawing_alike, states_of
 from abreast._explain.report import note_fallback
+from abreast.integrations._collators import mixes_rows, samples_of
 from abreast.integrations._rows import Rows
 
 
@@ -33,10 +35,13 @@ class Epoch:
 
 
 class JoinedBatches:
-    """A batch sampler that joins each `count` batches of another, and gives the indices that this rank is to load."""
+    """A batch sampler that joins each `count` batches of a loader's, and gives the indices that this rank loads."""
 
-    def __init__(self, batch_sampler: Any, count: int, rows: Rows) -> None:
-        self.batch_sampler, self.count, self.rows = batch_sampler, count, rows
+    def __init__(self, loader: DataLoader[Any], count: int, rows: Rows) -> None:
+        batch_sampler: Any = loader.batch_sampler
+        self.loader, self.batch_sampler, self.count, self.rows = loader, batch_sampler, count, rows
+        #: Whether the collator mixes rows, once a batch has shown that.
+        self._mixes_rows: bool | None = None
         self.sampler = getattr(batch_sampler, "sampler", None)
         self.drop_last = getattr(batch_sampler, "drop_last", False)
         self.epoch = Epoch(loads_all=True)
@@ -57,10 +62,17 @@ class JoinedBatches:
             joined = [index for batch in group for index in batch]
             if seen := getattr(self.batch_sampler, "seen_batch_indices", None):  # Lightning's prediction writers'.
                 seen[-len(group) :] = [joined]
+            epoch.loads_all = epoch.loads_all or self._needs_all(joined)
             epoch.waiting.append((joined, epoch.loads_all))
             # A collator needs a sample, so a rank with none loads one and then drops it.
             yield joined if epoch.loads_all else joined[self.rows.share(len(joined))] or joined[:1]
             group = list(islice(batches, self.count))
+
+    def _needs_all(self, indices: list[Any]) -> bool:
+        if self._mixes_rows is None and len(indices) > 1:
+            answers = self.rows.world.exchange([mixes_rows(self.loader, indices, self.rows)], "a trial of the collator")
+            self._mixes_rows = any(row[0] for row in answers)
+        return bool(self._mixes_rows)
 
 
 def joined_loader(loader: DataLoader[Any], count: int, rows: Rows) -> tuple[DataLoader[Any], JoinedBatches | None]:
@@ -71,7 +83,7 @@ def joined_loader(loader: DataLoader[Any], count: int, rows: Rows) -> tuple[Data
         sampler.batch_size *= count
         vars(joined).update(batch_sampler=sampler, batch_size=sampler.batch_size)
     elif loader.batch_sampler is not None:
-        vars(joined).update(batch_sampler=(batches := JoinedBatches(loader.batch_sampler, count, rows)), in_order=True)
+        vars(joined).update(batch_sampler=(batches := JoinedBatches(loader, count, rows)), in_order=True)
     vars(joined)["_iterator"] = None  # Persistent workers stay with the original.
     return joined, batches
 
@@ -121,7 +133,7 @@ class RankLoader:
                 yield batch if count else rows.cut(batch, 1, to_nothing=True)
                 continue
             if not self.loads_all:
-                note_fallback("collate_fn", "the ranks' batches could not be joined, so each rank loads all samples")
+                note_fallback("collate_fn", "it needs the joined batch, so each rank loads all samples")
             epoch.loads_all = True
             yield self._of_whole(batch if has_all else self._load(indices), len(indices))
 
@@ -136,9 +148,7 @@ class RankLoader:
         return form != 0 and len(set(forms)) == 1
 
     def _load(self, indices: Sequence[Any]) -> Any:
-        dataset = self.source.dataset
-        many = getattr(dataset, "__getitems__", None)
-        return self.source.collate_fn(many(indices) if many else [dataset[index] for index in indices])
+        return self.source.collate_fn(samples_of(self.source, indices))
 
 
 class UnevenLoader(RankLoader):

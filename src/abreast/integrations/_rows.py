@@ -9,6 +9,7 @@ from torch import Tensor
 
 from abreast._distributed.digests import digest, outline
 from abreast._distributed.world import World
+from abreast._split.arguments import SAMPLES
 from abreast._split.partition import even
 from abreast._state.contents import container_parts, with_parts
 from abreast._state.tree import leaves
@@ -28,6 +29,7 @@ class Rows:
     def __init__(self, wrapper: DataParallel, world: World) -> None:
         self.world, self.is_local = world, wrapper._batch == "local"
         self.dim, self.dims, self.pad = wrapper.dim, wrapper._dims, wrapper._pad
+        self._are_samples = {} if wrapper._ranks is None else wrapper._ranks.are_samples
 
     def share(self, total: int) -> slice:
         counts = self.world.counts(even(total, self.world.size))
@@ -41,8 +43,10 @@ class Rows:
         return axis % tensor.ndim if isinstance(axis, int) and -tensor.ndim <= axis < tensor.ndim else None
 
     def _is_per_sample(self, name: str, value: Any, count: int) -> bool:
-        """Whether `value` is a list that the wrapper joins."""
-        return isinstance(value, (list, tuple)) and self.dims.get(name) is not None and len(value) == count
+        """Whether `value` is a list that the wrapper joins. One with views of the batch may be as long by chance."""
+        if not isinstance(value, (list, tuple)) or self.dims.get(name) not in (0, SAMPLES) or len(value) != count:
+            return False
+        return self.dims[name] == SAMPLES or self._are_samples.get((name,), True) or not _have_rows(value, count)
 
     def cut(self, batch: Any, total: int, *, to_nothing: bool = False) -> Any:
         """This rank's rows of a batch of `total` samples."""
@@ -80,3 +84,7 @@ class Rows:
         else:
             for key, part in parts.items():
                 yield from (str(key), *self._forms(name, part, count, is_padded or key in self.pad))
+
+
+def _have_rows(value: Any, count: int) -> bool:
+    return {x.shape[:1] for x in leaves(value)} == {(count,)}
