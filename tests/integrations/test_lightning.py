@@ -284,6 +284,20 @@ def with_views(rows):
     return dict(x=x, views=[x + 10, x + 20], count=len(rows))
 
 
+def counted_rows(rows):
+    return dict(x=torch.tensor(rows), count=len(rows))
+
+
+class Visited(list):
+    """A data set that opens its file at the first read must not be read outside the workers."""
+
+    was_read = False
+
+    def __getitem__(self, index):
+        self.was_read = True
+        return super().__getitem__(index)
+
+
 def collated(collator, batch, **settings):
     class Sums(Recorder):
         def training_step(self, batch):
@@ -299,6 +313,11 @@ def collators_on_a_rank(wanted):
     as_a_rank()
     for collator, batches in zip((centred, mixed_at_times, with_views), wanted, strict=True):
         assert collated(collator, 3, strategy=Strategy(dims={"views": 0}), devices=2) == batches
+    warnings.filterwarnings("ignore", module="torch.utils.data")  # It advises on the number of workers.
+    data = Visited([0.0, 1.0, 2.0, 3.0])
+    data = DataLoader(data, 2, collate_fn=counted_rows, num_workers=1, multiprocessing_context="fork")
+    trainer_with(max_epochs=1, strategy=Strategy(), devices=2).fit(module := Recorder(), data)
+    assert module.seen == [dict(x=[0, 1, 2, 3], count=4)] and not data.dataset.was_read
 
 
 @sweep

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +13,26 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from abreast._devices import CPU
+from abreast._distributed.digests import digest
 from abreast._distributed.draws import states_of
 from abreast._state.generators import default_generators, set_state, state_of
 from abreast._state.tree import leaves
 from abreast.integrations._rows import Rows
 
 
-def samples_of(loader: DataLoader[Any], indices: Sequence[Any]) -> Any:
-    many = getattr(loader.dataset, "__getitems__", None)
-    return many(indices) if many else [loader.dataset[index] for index in indices]
+def load(loader: DataLoader[Any], indices: Sequence[Any], collate: Callable[[Any], Any]) -> Any:
+    """One batch, by a worker if `loader` has any. A file that a data set opened here would be shared by later ones."""
+    seed = torch.Generator().manual_seed(digest(indices))  # So that the default generator is not drawn on.
+    options = {name: getattr(loader, name) for name in ("worker_init_fn", "multiprocessing_context", "timeout")}
+    options |= dict(batch_sampler=[indices], collate_fn=collate, num_workers=min(loader.num_workers, 1), generator=seed)
+    (batch,) = DataLoader(loader.dataset, **options)
+    return batch
+
+
+def _trial(collate: Callable[[Any], Any], share: slice, samples: Any) -> tuple[Any, Any, bool]:
+    """The batch of a share of the samples, that of all, and whether the collator has drawn."""
+    before = states_of([CPU])
+    return collate(copy.deepcopy(samples[share])), collate(copy.deepcopy(samples)), states_of([CPU]) != before
 
 
 def mixes_rows(loader: DataLoader[Any], indices: Sequence[Any], rows: Rows) -> bool:
@@ -28,15 +40,12 @@ def mixes_rows(loader: DataLoader[Any], indices: Sequence[Any], rows: Rows) -> b
     share = rows.share(len(indices))
     if loader.collate_fn is default_collate or not indices[share]:
         return False
-    with _leaving_the_generators():
-        samples, before = samples_of(loader, indices), states_of([CPU])
-        try:
-            own = loader.collate_fn(copy.deepcopy(samples[share]))
-            whole = rows.cut(loader.collate_fn(copy.deepcopy(samples)), len(indices))
-        except Exception:  # It needs the whole batch. Any other fault comes again when that is loaded.
-            return True
-        has_drawn = states_of([CPU]) != before
-    ours, theirs = leaves(own), leaves(whole)
+    try:
+        with _leaving_the_generators():
+            own, whole, has_drawn = load(loader, indices, partial(_trial, loader.collate_fn, share))
+    except Exception:  # It needs the whole batch. Any other fault comes again when that is loaded.
+        return True
+    ours, theirs = leaves(own), leaves(rows.cut(whole, len(indices)))
     return has_drawn or len(ours) != len(theirs) or not all(map(_begins, ours, theirs))
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice, repeat
 from typing import Any
@@ -21,7 +21,7 @@ from abreast._devices import CPU
 from abreast._distributed.digests import digest, outline
 from abreast._distributed.draws import drawing_alike, states_of
 from abreast._explain.report import note_fallback
-from abreast.integrations._collators import mixes_rows, samples_of
+from abreast.integrations._collators import load, mixes_rows
 from abreast.integrations._rows import Rows
 
 
@@ -115,13 +115,13 @@ class RankLoader:
         if self.batches is None:
             return map(self._of_whole, self.source)
         self.batches.epoch = epoch = Epoch(loads_all=self.loads_all)
-        return self._own_batches(iter(self.source), epoch)
+        return self._own_batches(iter(self.source), epoch, self.batches.loader)
 
     def _of_whole(self, batch: Any, size: int | None = None) -> Any:
         self.latest_size = size or self.rows.count(batch)
         return self.rows.cut(batch, self.latest_size) if self.rows.is_local else batch
 
-    def _own_batches(self, source: Iterator[Any], epoch: Epoch) -> Iterator[Any]:
+    def _own_batches(self, source: Iterator[Any], epoch: Epoch, loader: DataLoader[Any]) -> Iterator[Any]:
         rows = self.rows
         for step, batch in enumerate(source):
             for _ in range(0 if step else self.skipped):
@@ -135,7 +135,7 @@ class RankLoader:
             if not self.loads_all:
                 note_fallback("collate_fn", "it needs the joined batch, so each rank loads all samples")
             epoch.loads_all = True
-            yield self._of_whole(batch if has_all else self._load(indices), len(indices))
+            yield self._of_whole(batch if has_all else load(loader, indices, loader.collate_fn), len(indices))
 
     def _can_join(self, indices: list[Any], form: int) -> bool:
         numbers = [digest(outline(indices, lambda x: str(x.tolist()))), form]
@@ -146,9 +146,6 @@ class RankLoader:
                 "abreast divides each batch among the ranks, so give all the same sampler, with the same seed."
             )
         return form != 0 and len(set(forms)) == 1
-
-    def _load(self, indices: Sequence[Any]) -> Any:
-        return self.source.collate_fn(samples_of(self.source, indices))
 
 
 class UnevenLoader(RankLoader):
