@@ -32,7 +32,7 @@ def _peak(allocations: Iterable[Allocation]) -> int:
 
 def _measure(make: MakeOptimizer, like: Tensor, device: torch.device, prefers_foreach: bool, dry: bool) -> _Memory:
     recorder = Recorder(device, DryRun() if dry else None)
-    with recorder:
+    with CPU, recorder:  # Torch 2.11 counts steps on the default device, which may be `meta`.
         with recorder.unrecorded():
             parameter = nn.Parameter(torch.ones(like.shape, dtype=like.dtype, device=device))
             parameter.grad = torch.ones_like(parameter)
