@@ -6,6 +6,7 @@ assumed about how its rows interact. Only code that `is_only_torch` can run like
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from itertools import accumulate, islice, pairwise
 from typing import Any
@@ -57,7 +58,7 @@ def run_split(op: Op, owner: Any) -> Any:
             return next(parts)
         pieces = list(islice(parts, len(y.pieces)))
         # For an input that is returned, torch gives a view.
-        return y if pieces[0] is y.pieces[0] else y.with_parts(pieces).viewing(y, y.meta)
+        return y if all(map(operator.is_, pieces, y.pieces)) else y.with_parts(pieces).viewing(y, y.meta)
 
     (result,) = returned
     return tuple(map(tracked, result)) if isinstance(result, tuple) else tracked(result)
