@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,8 +66,28 @@ def recurrent(op: Op) -> Any:
         axis, packing = 0, _Packing.of(op, batch_sizes)
         steps, sequences, op = packing.data, packing.sequences, op.replace(batch_sizes=Pieces(packing.batch_sizes))
     op = op.replace(input=steps.cut(x, axis), hx=map_operands(lambda tensor: sequences.cut(tensor, 1), hx))
-    output, *states = unzipped(steps.run(op, random=op.is_random()))
+    if (random := op.is_random()) and steps.group.home != CPU and not steps.group.staged:
+        op = op.like(partial(_layer_by_layer, op.func))
+    output, *states = unzipped(steps.run(op, random=random))
     return steps.join(output, axis), *(sequences.join(each, 1) for each in states)
+
+
+def _layer_by_layer(func: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """An RNN with plain dropout between its layers.
+
+    Each piece's draws have a seed of their own. After each new seed, cuDNN would wait for the device and set up its
+    dropout anew.
+    """
+    op = Op(func, args, kwargs)
+    x, layers, weights, states = op["input"], op["num_layers"], op["params"], []
+    each, directions = len(weights) // layers, 1 + op["bidirectional"]
+    for layer in range(layers):
+        hx = map_operands(partial(torch.narrow, dim=0, start=layer * directions, length=directions), op["hx"])
+        x = torch.dropout(x, op["dropout"], True) if layer else x
+        own = weights[layer * each : (layer + 1) * each]
+        x, *state = op.replace(input=x, hx=hx, params=own, num_layers=1, dropout=0.0).run()
+        states.append(state)
+    return x, *map(torch.cat, zip(*states, strict=True))
 
 
 @rule(*families.RNN_CELLS)
