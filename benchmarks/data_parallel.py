@@ -1,9 +1,16 @@
-"""What DataParallel costs the host and, with several GPUs, how it compares with `nn.DataParallel`."""
+"""What DataParallel costs the host and, with several GPUs, how it compares with `nn.DataParallel`.
+
+With the argument `simulated`, it only replays a step on simulated devices, and times nothing.
+"""
 
 from __future__ import annotations
 
 import copy
+import multiprocessing
+import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -82,7 +89,22 @@ def several_gpus() -> dict[str, Any]:
     return _row(f"BERT-base, {count} GPUs", contenders, "nn.DataParallel", 15)
 
 
+def simulated() -> dict[str, Any]:
+    """It makes the simulated devices the process's accelerator."""
+    sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/simdevices")]
+    declare_missing_operators()
+    from benchmarks import data_parallel_simulated
+
+    print(found := data_parallel_simulated.rows())
+    return found
+
+
 if __name__ == "__main__":
+    if DEVICE.type == "cpu":
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            save("data_parallel", pool.submit(simulated).result())
+    if sys.argv[1:] == ["simulated"]:
+        sys.exit()
     declare_missing_operators()
     warnings.filterwarnings("error", "abreast.compile")  # A step that is not compiled must not be timed as one.
     torch.manual_seed(0)

@@ -43,3 +43,14 @@ def replayed_seconds(events, flops: float, memory: float, link: float, kernels: 
         else:
             clocks[event.device] = start + event.flops / flops + event.nbytes / memory
     return max(clocks.values())
+
+
+def replayed_on_streams(events, flops: float, memory: float, link: float, kernels: float) -> float:
+    """`replayed_seconds` for the log of `simstreams`, in which each stream has its own clock."""
+    clocks: dict[object, float] = defaultdict(float)
+    for event in events:
+        clocks["cpu"] += 1 / kernels
+        start = max(clocks["cpu"], *(clocks[each] for each in event.after))
+        seconds = event.nbytes / link if event.op == "copy" else event.flops / flops + event.nbytes / memory
+        clocks.update(dict.fromkeys(event.holds, start + seconds))
+    return max(clocks.values())

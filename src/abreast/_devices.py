@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import torch
@@ -14,6 +14,8 @@ from abreast import _torch
 
 Device = int | str | torch.device
 CPU = torch.device("cpu")
+# CUDA stages an upload from ordinary memory before it returns. These kinds of device are not known to.
+_UNSTAGED = ("cpu", "mps", "xpu")
 
 
 def _accelerator() -> torch.device | None:
@@ -96,6 +98,18 @@ def send(tensor: Tensor, device: torch.device, *, copy: bool = False) -> Tensor:
     if source.type == device.type and not link_works(source, device):
         tensor = tensor.cpu()
     return tensor.to(device)
+
+
+def send_each(parts: Sequence[Tensor], devices: Sequence[torch.device]) -> list[Tensor]:
+    """A copy of each part of one tensor on its own device. Uploads all begin before the host waits for any."""
+    is_upload = parts[0].is_cpu and not any(device.type in _UNSTAGED for device in devices)
+    if not is_upload or not _torch.is_eager() or _torch.is_watched() or _torch.is_recording():
+        return [send(part, device, copy=True) for part, device in zip(parts, devices, strict=True)]
+    copies = [part.to(device, non_blocking=True) for part, device in zip(parts, devices, strict=True)]
+    # Other memory has been read by now. A device reads pinned memory later, when the caller may have written to it.
+    for device in dict.fromkeys(devices) if parts[0].is_pinned() else ():
+        torch.accelerator.current_stream(device).synchronize()
+    return copies
 
 
 def move(module: nn.Module, where: Callable[[Tensor], torch.device]) -> None:

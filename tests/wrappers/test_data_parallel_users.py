@@ -37,11 +37,12 @@ def test_reference_batch_of_another_size(references):
 @pytest.mark.parametrize("loop", ["index", "growing"])
 def test_rows_stay_where_they_are(loop):
     model = GeneratedWeights(loop)
-    traffic = [check(copy.deepcopy(model), images(batch), images(batch)).trace for batch in (4, 16)]
+    # The first run tests the links.
+    traffic = [check(copy.deepcopy(model), images(batch), images(batch)).trace for batch in (4, 4, 16)][1:]
     between = [{link: n for link, n in trace.copied_bytes.items() if "cpu" not in link} for trace in traffic]
     outputs = 2 * 12 * 12 * 8  # Bytes of a row of the result, and of its gradient.
-    assert {link: n - 3 * outputs for link, n in between[1].items()} == between[0]
-    assert all("sim:0" in link for link in between[1])
+    assert {link: n - 3 * outputs * ("sim:0" in link) for link, n in between[1].items()} == between[0]
+    assert all("sim:0" in link or abs(int(link[0][-1]) - int(link[1][-1])) == 1 for link in between[1])
 
 
 @SPLITS

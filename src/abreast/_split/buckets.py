@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from itertools import filterfalse
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._autograd.copies import Copies, recording
-from abreast._devices import send
+from abreast._split import relay
 from abreast._split.group import dense_like
 from abreast._split.partial_backward import bucket_label, note_bucket
 
@@ -26,45 +27,99 @@ def _padded(tensor: Tensor) -> int:
     return -(-tensor.numel() // step) * step
 
 
-class _Broadcast(torch.autograd.Function):
-    """From k tensors on one device to k copies on each of `targets`. A tensor that no device used gets no gradient."""
+class _Collect(torch.autograd.Function):
+    """The identity on a bucket's tensors. Its node is among a call's oldest, so backward comes to it last."""
 
     @staticmethod
-    def forward(ctx: Any, targets: Sequence[torch.device], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, may_overlap: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.may_overlap, ctx.source = may_overlap, tensors[0].device
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.may_overlap:
+            relay.wait_for_sums(ctx.source)
+        return None, *grads
+
+
+class _Broadcast(torch.autograd.Function):
+    """From k results of `_Collect` to k copies on each target. A tensor that no device used gets no gradient.
+
+    Its node is made as the bucket is first used. So backward comes to it as soon as the gradients are whole, and they
+    travel while the earlier layers' are computed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, parcel: _Parcel, places: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.source, ctx.shapes = tensors[0].device, [tensor.shape for tensor in tensors]
-        flat = tensors[0].new_empty(sum(map(_padded, tensors)))
-        places, offset = [], 0
-        for tensor in tensors:
-            strides = dense_like(tensor, tensor.shape).stride()
-            places.append((tensor.shape, strides, offset))
-            offset += _padded(tensor)
-        _torch.copy_all([flat.as_strided(*place) for place in places], tensors)
-        arrived = [send(flat, target) for target in targets]
-        return tuple(copy.as_strided(*place) for copy in arrived for place in places)
+        ctx.streams = [
+            torch.accelerator.current_stream(each) for each in (*parcel.targets, ctx.source) if parcel.events
+        ]
+        for flat, event, stream in zip(parcel.flats, parcel.events, ctx.streams, strict=False):
+            event.wait(stream)
+            flat.record_stream(stream)
+        return tuple(flat.as_strided(*place) for flat in parcel.flats for place in places)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         count = len(ctx.shapes)
         by_device = [grads[start : start + count] for start in range(0, len(grads), count)]
         used = [i for i in range(count) if any(row[i] is not None for row in by_device)]
-        sizes = [ctx.shapes[i].numel() for i in used]
-        total = None
-        for row in by_device:
-            some = next((grad for grad in row if grad is not None), None)
-            if some is not None:
-                parts = [(row[i], size) for i, size in zip(used, sizes, strict=True)]
-                flat = torch.cat([some.new_zeros(size) if grad is None else grad.reshape(-1) for grad, size in parts])
-                flat = send(flat, ctx.source)
-                total = flat if total is None else total + flat
-        summed = {} if total is None else dict(zip(used, total.split(sizes), strict=True))
-        return None, *(summed[i].view(ctx.shapes[i]) if i in summed else None for i in range(count))
+        if not used:
+            return (None,) * (count + 2)
+        sizes, flats = [ctx.shapes[i].numel() for i in used], []
+        # Anomaly mode reads each result at once.
+        is_special = torch.is_grad_enabled() or torch.is_anomaly_enabled() or not ctx.streams
+        with relay.on_streams(ctx.streams) if ctx.streams else nullcontext():
+            for row in reversed(by_device):
+                if (some := next((grad for grad in row if grad is not None), None)) is not None:
+                    parts = [(row[i], size) for i, size in zip(used, sizes, strict=True)]
+                    flats.append(torch.cat([some.new_zeros(size) if g is None else g.reshape(-1) for g, size in parts]))
+            total = relay.summed(flats, ctx.source, at_once=is_special or not all(map(_torch.has_storage, flats)))
+        summed = dict(zip(used, total.split(sizes), strict=True))
+        return None, None, *(summed[i].view(ctx.shapes[i]) if i in summed else None for i in range(count))
+
+
+class _Parcel:
+    """A bucket that is on its way to `targets`."""
+
+    def __init__(self, members: list[Tensor], targets: list[torch.device], copies: Copies) -> None:
+        self.members, self.targets = members, targets
+        self.places: list[Any] = []
+        offset = 0
+        for member in members:
+            self.places.append((member.shape, dense_like(member, member.shape).stride(), offset))
+            offset += _padded(member)
+            copies.made_from(member)[_Parcel] = True  # A write to the member drops this mark.
+        with recording(), _torch.unseen_by_checkpoints():
+            with torch.no_grad():
+                flat = members[0].new_empty(offset)
+                _torch.copy_all([flat.as_strided(*place) for place in self.places], members)
+                self.flats, self.events = relay.spread(flat, targets)
+            self.aliases = _Collect.apply(bool(self.events), *members)
+        if self.aliases[0].grad_fn is not None:
+            note_bucket(self.aliases[0].grad_fn, members)
+
+    def unpack(self, copies: Copies) -> None:
+        """Give `copies` those of the members that have not changed since they left."""
+        kept = [i for i, member in enumerate(self.members) if copies.made_from(member).pop(_Parcel, False)]
+        if not kept:
+            return
+        members = [self.members[i] for i in kept]
+        with recording(), _torch.unseen_by_checkpoints():
+            arrived = _Broadcast.apply(self, [self.places[i] for i in kept], *(self.aliases[i] for i in kept))
+        if arrived[0].grad_fn is not None:
+            note_bucket(arrived[0].grad_fn, members)
+        for index, member in enumerate(members):
+            copies.made_from(member).update(zip(self.targets, arrived[index :: len(members)], strict=True))
 
 
 class Buckets:
     """Sends all parameters as soon as another device first needs one. If `lazily`, it sends only that one's bucket.
 
-    A copy between GPUs makes both wait for each other, so copies between the layers would stop them overlapping.
+    Each device waits for a bucket only when it comes to use it.
     """
 
     def __init__(
@@ -77,6 +132,7 @@ class Buckets:
         self.modules, self._devices, self._lazily = modules, list(dict.fromkeys(devices)), lazily
         self._leaves_out = leaves_out
         self._waiting: dict[int, list[Tensor]] | None = None
+        self._sent: dict[int, _Parcel] = {}
 
     def send_ahead(self, tensor: Tensor, copies: Copies) -> None:
         if self._waiting is None:
@@ -88,6 +144,14 @@ class Buckets:
             self._send(self._waiting[id(tensor)], copies)
             while self._waiting and not self._lazily:
                 self._send(next(iter(self._waiting.values())), copies)
+        if (parcel := self._sent.get(id(tensor))) is not None and _torch.is_eager():
+            for member in parcel.members:
+                del self._sent[id(member)]
+            parcel.unpack(copies)
+
+    def clear(self) -> None:
+        """Let go of the buckets that the call has not used."""
+        self._sent.clear()
 
     def _send(self, bucket: list[Tensor], copies: Copies) -> None:
         assert self._waiting is not None
@@ -95,14 +159,8 @@ class Buckets:
             del self._waiting[id(member)]
         # The call may have changed a member since the buckets were filled.
         bucket = [member for member in bucket if _kind(member) == _kind(bucket[0])]
-        targets = [device for device in self._devices if device != bucket[0].device]
-        if targets:
-            with recording(), _torch.unseen_by_checkpoints():
-                arrived = _Broadcast.apply(targets, *bucket)
-            if arrived[0].grad_fn is not None:
-                note_bucket(arrived[0].grad_fn, bucket)
-            for index, member in enumerate(bucket):
-                copies.made_from(member).update(zip(targets, arrived[index :: len(bucket)], strict=True))
+        if targets := [device for device in self._devices if device != bucket[0].device]:
+            self._sent.update(dict.fromkeys(map(id, bucket), _Parcel(bucket, targets, copies)))
 
 
 def _bucketed_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._devices import send
+from abreast._devices import send, send_each
 from abreast._explain.report import note_gather
 from abreast._ops.op import Op
 from abreast._split.partition import Partition
@@ -121,10 +121,8 @@ class Group:
 
     def scatter(self, tensor: Tensor, axis: int, partition: Partition, transform: Any) -> list[Tensor]:
         """Copies of a whole tensor's rows, a piece for each slot."""
-        return [
-            send(part, self.device_near(slot, self.near(tensor)), copy=True)
-            for slot, part in zip(self.slots(partition), cut_up(tensor, axis, partition), strict=True)
-        ]
+        devices = [self.device_near(slot, self.near(tensor)) for slot in self.slots(partition)]
+        return send_each(cut_up(tensor, axis, partition), devices)
 
     def gather(self, pieces: Sequence[Tensor], axis: int, partition: Partition, device: torch.device) -> Tensor:
         """The whole tensor, as a copy."""

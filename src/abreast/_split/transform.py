@@ -53,6 +53,8 @@ class SplitTransform(SplitBase):
                     aliases.leave()
             self.arguments.clear()
             self.copies.clear()
+            if self.buckets is not None:
+                self.buckets.clear()
         for message, where in self.refused:
             caught = "The model caught an error from abreast, so it may have taken another path than on one device"
             warn_once(f"{caught}: {message}", where, UserWarning)
