@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
 import copy
 import itertools
+import os
 import platform
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from importlib import metadata
 
 import torch
@@ -17,11 +20,14 @@ from torch import Tensor, nn
 
 import abreast
 from abreast._devices import CPU, default_devices, link_works
+from abreast._distributed.launch import launched, own_device
 from abreast._kernels import availability
+from abreast._wrappers.speed_up import speed_ups
 
 Devices = list[torch.device]
 #: What abreast gave, and what plain PyTorch did.
 Results = tuple[list[Tensor], list[Tensor]]
+Check = Callable[[Devices], Results]
 
 
 def _dtype(devices: Devices) -> torch.dtype:
@@ -34,28 +40,90 @@ def _network(devices: Devices) -> nn.Module:
 
 
 def _randn(devices: Devices, *shape: int) -> Tensor:
-    return torch.randn(shape, dtype=_dtype(devices), device=devices[0])
+    return torch.randn(shape, dtype=_dtype(devices)).to(devices[0])  # All ranks draw the same.
 
 
 def _with_gradients(result: Tensor, parameters: Iterable[Tensor], buffers: Iterable[Tensor] = ()) -> list[Tensor]:
     return [result, *torch.autograd.grad(result.sin().sum(), list(parameters)), *buffers]
 
 
-def _wrapped(devices: Devices, wrap: Callable[[nn.Module], nn.Module]) -> Results:
-    plain, x = _network(devices), _randn(devices, 2 * len(devices) + 3, 3, 6, 6)
-    ours, theirs = (
-        _with_gradients(each(x), each.parameters(), each.buffers()) for each in (wrap(copy.deepcopy(plain)), plain)
-    )
-    return ours, theirs
+def _wrapped(plain: nn.Module, x: Tensor, wrap: Callable[[nn.Module], nn.Module]) -> Results:
+    def step(model: nn.Module) -> list[Tensor]:
+        (y := model(x)).sin().sum().backward()
+        state = [*(p.grad for p in model.parameters()), *model.buffers()]
+        return [y, *(getattr(each, "full_tensor", lambda each=each: each)() for each in state)]  # FSDP's are parts.
+
+    return step(wrap(copy.deepcopy(plain))), step(plain)
+
+
+def _rows(devices: Devices) -> int:
+    return 2 * int(os.environ.get("WORLD_SIZE", len(devices))) + 3
+
+
+def _split(devices: Devices, plain: nn.Module, *shape: int, shard: bool = False) -> Results:
+    spread = devices if len(devices) > 1 or launched() else devices * 2
+    wrap = partial(abreast.DataParallel, device_ids=spread, shard=shard)
+    return _wrapped(plain.to(devices[0], _dtype(devices)), _randn(devices, _rows(devices), *shape), wrap)
 
 
 def _data_parallel(devices: Devices) -> Results:
-    return _wrapped(devices, lambda model: abreast.DataParallel(model, devices if len(devices) > 1 else devices * 2))
+    return _split(devices, _network(devices), 3, 6, 6)
+
+
+def _sharded(devices: Devices) -> Results:
+    return _split(devices, _network(devices), 3, 6, 6, shard=True)
+
+
+def _large_weights(devices: Devices) -> Results:
+    """These are large enough to travel on side streams."""
+    return _split(devices, nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))), 512)
+
+
+class _Reader(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True)
+        self.gru = nn.GRU(8, 4, batch_first=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gru(self.lstm(x)[0])[0]
+
+
+def _rnns(devices: Devices) -> Results:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+        return _split(devices, _Reader(), 5, 3)
+
+
+def _attention(devices: Devices) -> Results:
+    return _split(devices, nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True), 5, 16)
 
 
 def _model_parallel(devices: Devices) -> Results:
     places = itertools.cycle(devices if len(devices) > 1 or devices[0].type == "mps" else [*devices, CPU])
-    return _wrapped(devices, lambda model: abreast.ModelParallel(model, dict(zip("0145", places, strict=False))))
+    wrap = partial(abreast.ModelParallel, plan=dict(zip("0145", places, strict=False)))
+    return _wrapped(_network(devices), _randn(devices, _rows(devices), 3, 6, 6), wrap)
+
+
+def _compiled_step(devices: Devices, backend: str) -> Results:
+    """The first few calls are eager, and the rest are replayed."""
+
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor) -> None:
+        optimizer.zero_grad()
+        model(x).sin().mean().backward()
+        optimizer.step()
+
+    def trained(model: nn.Module, run: Callable[..., None]) -> list[Tensor]:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x in batches:
+            run(model, optimizer, x.clone())
+        return list(model.parameters())
+
+    plain, batches = nn.Linear(4, 3).to(devices[0], _dtype(devices)), _randn(devices, 8, 5, 4)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "abreast.compile")  # A step that runs eagerly would pass unchecked.
+        ours = trained(copy.deepcopy(plain), abreast.compile(step, backend=backend))
+    return ours, trained(plain, step)
 
 
 def _ensemble(devices: Devices) -> Results:
@@ -72,12 +140,15 @@ def _per_sample(devices: Devices) -> Results:
     return _with_gradients(abreast.functional.conv2d(x, weight, padding=1), operands), _with_gradients(loop, operands)
 
 
-_CHECKS = {
+#: These also run over the ranks of a job.
+_SPLIT_CHECKS: dict[str, Check] = {
     "DataParallel": _data_parallel,
-    "Ensemble": _ensemble,
-    "functional": _per_sample,
-    "ModelParallel": _model_parallel,
+    "DataParallel, sharded": _sharded,
+    "DataParallel, large weights": _large_weights,
+    "DataParallel, RNNs": _rnns,
+    "DataParallel, attention": _attention,
 }
+_OTHER_CHECKS: dict[str, Check] = {"Ensemble": _ensemble, "functional": _per_sample, "ModelParallel": _model_parallel}
 
 
 def _version(package: str) -> str:
@@ -108,27 +179,37 @@ def _describe(devices: Devices) -> Iterator[str]:
         yield from (f"    {name} is not available: {fault}" for name, fault in faults.items() if fault is not None)
 
 
-def _passes(name: str, devices: Devices) -> bool:
+def _passes(name: str, check: Check, devices: Devices, say: Callable[[str], None]) -> bool:
     try:
-        ours, theirs = ([x.detach().cpu().double() for x in side] for side in _CHECKS[name](devices))
+        ours, theirs = ([x.detach().cpu().double() for x in side] for side in check(devices))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9 if _dtype(devices) == torch.float64 else 1e-3)
     except Exception:
         print(f"  {name}: FAILED\n{traceback.format_exc()}")
         return False
     difference = max((a - b).abs().max().item() for a, b in zip(ours, theirs, strict=True))
-    print(f"  {name}: ok, largest difference {difference:.0e}", flush=True)
+    say(f"  {name}: ok, largest difference {difference:.0e}")
     return True
 
 
-def _main() -> int:
+def _main(arguments: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser(prog="python -m abreast", description="Checks abreast against plain PyTorch.")
+    parser.add_argument("--inductor", action="store_true", help="compile the recorded step too, which is slow")
+    backend = "inductor" if parser.parse_args(arguments).inductor else "eager"
     torch.manual_seed(0)
-    devices = default_devices()
+    devices, checks = [own_device(None)] if launched() else default_devices(), dict(_SPLIT_CHECKS)
+    say = partial(print, flush=True) if os.environ.get("RANK", "0") == "0" else lambda line: None
     for line in _describe(devices):
-        print(line, flush=True)
-    print("Outputs, gradients and buffers against plain PyTorch:")
-    failed = [name for name in _CHECKS if not _passes(name, devices)]
+        say(line)
+    if launched():
+        say(f"Ranks: {os.environ['WORLD_SIZE']}")
+    else:
+        checks |= _OTHER_CHECKS | {f"A compiled step ({backend})": partial(_compiled_step, backend=backend)}
+    say("Outputs, gradients and buffers against plain PyTorch:")
+    failed = [name for name, check in checks.items() if not _passes(name, check, devices, say)]
+    for line in speed_ups(devices) if len(devices) > 1 and not failed else ():
+        say(line)
     return int(bool(failed))
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(_main(sys.argv[1:]))

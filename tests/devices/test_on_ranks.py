@@ -5,8 +5,10 @@ buckets, ranks that use different heads, and an RNN whose weights FSDP owns.
 """
 
 import copy
+import io
 import os
 import warnings
+from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
@@ -16,6 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
+from abreast import __main__ as self_check
 from abreast._distributed import launch, reducer
 
 from helpers.ranks import Pool, loopback, own
@@ -79,6 +82,15 @@ def join():
     assert_same_state(model, twin)
 
 
+def check_itself():
+    with redirect_stdout(io.StringIO()) as printed:
+        status = self_check._main()
+    assert status == 0, printed.getvalue()
+    assert (printed.getvalue().count(": ok"), "Ranks: 2" in printed.getvalue()) == (
+        (0, False) if dist.get_rank() else (5, True)
+    )
+
+
 @pytest.mark.skipif(ON_GPUS and torch.accelerator.device_count() < 2, reason="needs two GPUs")
 def test_two_ranks_train_as_one_process():
     pool = Pool(2, NCCL_SOCKET_IFNAME=loopback()["GLOO_SOCKET_IFNAME"], ABREAST_TIMEOUT="60")
@@ -86,5 +98,6 @@ def test_two_ranks_train_as_one_process():
         for shard in (False, True):
             pool.run(__file__, "train", {"shard": shard})
         pool.run(__file__, "join", {})
+        pool.run(__file__, "check_itself", {})
     finally:
         pool.close()

@@ -5,6 +5,7 @@ simulated devices, which shows only that the tests themselves work.
 """
 
 import copy
+import re
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ import abreast
 from abreast import __main__ as self_check
 from abreast._devices import default_devices
 from abreast._kernels import availability
+from abreast._split import relay
+from abreast._wrappers import speed_up
 
 from helpers.architectures import StylePair, UNet
 from helpers.members import Model, check, mlp
@@ -48,15 +51,18 @@ def assert_same_step(model, twin, args):
     assert_same_state(model, twin)
 
 
-def test_python_dash_m(capsys):
+def test_python_dash_m(capsys, monkeypatch):
+    monkeypatch.setattr(speed_up, "SIZES", speed_up.Sizes(layers=1, width=64, rows=1, tokens=2, steps=1))
     assert self_check._main() == 0
     printed = capsys.readouterr().out
-    assert printed.count(": ok") == 4 and str(GPU) in printed and "Links:" in printed and "cpu: direct" in printed
+    assert printed.count(": ok") == 9 and str(GPU) in printed and "Links:" in printed and "cpu: direct" in printed
+    assert bool(re.search(r"abreast.DataParallel: [\d.]+x\n  nn.DataParallel: ", printed)) == (len(GPUS) > 1)
 
 
 def test_python_dash_m_fails_on_a_wrong_answer(capsys, monkeypatch):
     stock = abreast.functional.conv2d
     monkeypatch.setattr(abreast.functional, "conv2d", lambda *args, **kwargs: stock(*args, **kwargs) * 1.01)
+    monkeypatch.setattr(self_check, "_SPLIT_CHECKS", {})
     assert self_check._main() == 1
     assert "functional: FAILED" in capsys.readouterr().out
 
@@ -78,6 +84,36 @@ def test_pieces_draw_apart_and_a_checkpoint_repeats_them(reentrant, devices, flo
     y.sum().backward()
     assert_same(x.grad, y)
     assert len(y.cpu().unique(dim=0)) == len(devices)
+
+
+@pytest.mark.skipif(len(GPUS) < 2, reason="needs two GPUs")
+def test_weights_and_gradients_on_side_streams(float64, monkeypatch):
+    """Nothing waits for the devices between the steps, so a missing wait of a stream has every chance to show."""
+    monkeypatch.setattr(relay, "PART", 2**18)
+    twin, x = mlp(*[384] * 5).to(GPU), torch.randn(8, 384, device=GPU)
+    model = abreast.DataParallel(copy.deepcopy(twin), GPUS)
+    for each in (model, twin):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        for _ in range(50 if GPU.type == "cuda" else 2):
+            optimizer.zero_grad()
+            each(x).square().mean().backward()
+            optimizer.step()
+    assert_same_state(model, twin)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_batch_norm_on_the_devices_own_kernels(dtype, affine, layout):
+    twin = nn.BatchNorm2d(5, affine=affine).to(GPU)
+    model, results = abreast.DataParallel(copy.deepcopy(twin), LAYOUTS["several"]), []
+    x, grad = (each.contiguous(memory_format=layout) for each in torch.randn(2, 7, 5, 3, 4).to(GPU, dtype))
+    for each, own in ((model, dtype), (twin, torch.float32)):
+        y = each(given := x.to(own, copy=True).requires_grad_())
+        y.backward(grad.to(own))
+        results.append([y.float(), given.grad.float()])
+    assert_same(*results, tolerance=max(torch.finfo(dtype).eps, 1e-5))
+    assert_same_state(model, twin, tolerance=1e-4)
 
 
 def test_autocast_with_a_gradient_scaler():
