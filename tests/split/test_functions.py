@@ -147,6 +147,34 @@ def test_double_backward(name):
     assert_same_state(model, twin)
 
 
+class Reverses(Function):
+    @staticmethod
+    def forward(ctx, x, alias):
+        return alias(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad, None
+
+
+@MODES
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.view_as(x), lambda x: x.detach()])
+def test_a_result_that_shares_memory_keeps_its_own_backward(alias, options):
+    def run(m, x):
+        hidden = m.a(x)
+        return hidden, Reverses.apply(hidden, alias), Reverses.apply(x, alias)[:, None]
+
+    same_steps(Program(run), torch.randn(7, 4, requires_grad=True), **options)
+
+
+def test_a_write_to_such_a_result_reaches_the_argument():
+    def run(m, x):
+        Reverses.apply(x, torch.detach).data.mul_(2)
+        return m.a(x)
+
+    same_steps(Program(run), torch.randn(7, 4, requires_grad=True))
+
+
 def test_sharded_weights_as_arguments():
     same_steps(Program(PROGRAMS["weights"]), torch.randn(7, 4, requires_grad=True), shard=True)
 

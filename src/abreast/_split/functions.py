@@ -24,7 +24,7 @@ from abreast._split.gradients import gradient_builder
 from abreast._split.only_torch import is_only_torch
 from abreast._split.opaque import is_per_device
 from abreast._split.pieces import PieceRunner
-from abreast._split.tensor import Split, is_scattered
+from abreast._split.tensor import AliasSet, Split, is_scattered
 
 
 def _own_method(function: type, name: str) -> Any:
@@ -57,11 +57,31 @@ def run_split(op: Op, owner: Any) -> Any:
         if not isinstance(y, Split):
             return next(parts)
         pieces = list(islice(parts, len(y.pieces)))
-        # For an input that is returned, torch gives a view.
-        return y if all(map(operator.is_, pieces, y.pieces)) else y.with_parts(pieces).viewing(y, y.meta)
+        is_same = all(map(operator.is_, pieces, y.pieces))  # For an input that is returned, torch gives a view.
+        if is_same and (y.aliases is None or (y.aliases.base is not None and y.aliases.base() is y)):
+            return y
+        view = y.with_parts(pieces).viewing(y, y.meta)
+        if view.requires_grad:
+            view.aliases, view.is_copied_view = _BehindFunction(y.alias_set()), True
+        return view
 
     (result,) = returned
     return tuple(map(tracked, result)) if isinstance(result, tuple) else tracked(result)
+
+
+class _BehindFunction(AliasSet):
+    """The aliases of a Function's result that shares memory with `others`, but must not be taken for their view.
+
+    Gathered as a view of its base, its gradient would go past the Function's backward.
+    """
+
+    def __init__(self, others: AliasSet) -> None:
+        self.others = others
+
+    def changed(self, transform: Any, origin: AliasSet | None = None) -> None:
+        with torch.no_grad():
+            self.others.changed(transform)
+        super().changed(transform, origin)
 
 
 def _spans(values: Sequence[Any]) -> list[slice]:
