@@ -34,7 +34,7 @@ def test_the_kernels_and_copies_of_a_layer_on_eight_devices():
     model(x)  # It tests the links.
     with simdevices.record() as trace:
         torch.autograd.grad(model(x), [x, *layer.parameters()], grad)
-    assert trace.ops.total() <= 66 and trace.copies.total() == 28, trace
+    assert trace.ops.total() <= 64 and trace.copies.total() == 28, trace
     assert len(fused_kernels(trace)) == 4 * 8 + 1
 
 
