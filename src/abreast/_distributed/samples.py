@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import math
 import pickle
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -151,9 +152,7 @@ class Samples:
 
 
 def _concatenated(arrays: Sequence[Any]) -> Any:
-    import numpy
-
-    return numpy.concatenate([array for array in arrays if len(array)] or arrays)
+    return sys.modules["numpy"].concatenate([array for array in arrays if len(array)] or arrays)
 
 
 def _form(value: Any, is_padded: bool) -> str:
