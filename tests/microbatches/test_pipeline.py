@@ -15,7 +15,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import abreast
+from abreast._dispatch.rules import Entry
 from abreast._microbatches import schedule
+from abreast._split.pieces import rowwise
+from abreast._split.tensor import Split
 
 import simdevices
 from benchmarks.placement_replay import speed_up
@@ -244,7 +247,7 @@ def test_forward_and_its_hooks_run_once():
     assert shapes == [(8, 4)] * 2
 
 
-def test_queued_work_keeps_its_settings():
+def test_queued_work_keeps_its_settings(monkeypatch):
     def forward(m, x):
         with torch.autocast(x.device.type, torch.bfloat16):
             h = m.a(x)
@@ -260,7 +263,7 @@ def test_queued_work_keeps_its_settings():
         return torch.ones_like(x)
 
     torch.set_default_dtype(torch.float32)
-    abreast._split.pieces.rule(torch.ops.abreast_tests.seen.default)(abreast._split.pieces.rowwise)
+    monkeypatch.setitem(Split.rules, torch.ops.abreast_tests.seen.default, Entry(rowwise))
     flags, x, (model, twin) = [], torch.randn(8, 4, device="sim:0"), twins(Net(forward), microbatches=4)
     assert_same(model(x), twin.to("sim:0")(x), 1e-6)
     assert flags == [False] * 5

@@ -30,6 +30,7 @@ from abreast._split.tensor import AliasSet, Split, is_scattered
 def _own_method(function: type, name: str) -> Any:
     """A method that the user's class defines, and does not just inherit from torch."""
     is_own = any(name in vars(kind) for kind in function.__mro__ if not is_built_in(kind))
+    is_own = is_own and getattr(function, name) is not getattr(torch.autograd.Function, name)
     return getattr(function, name) if is_own else None
 
 

@@ -54,9 +54,9 @@ def test_saving_during_the_first_call_gives_the_real_model(how, microbatches, tm
         assert signal.getsignal(signal.SIGUSR1) is save
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    saved = [torch.load(tmp_path / str(i), map_location="cpu") for i in range(2)]
-    assert_same(saved[0], (before, False, 1))
-    assert_same(saved[-1], (net.state_dict(), False, 1))
+    *measuring, last = [torch.load(path, map_location="cpu") for path in sorted(tmp_path.iterdir())]
+    assert_same(measuring, [(before, False, 1)] * microbatches)  # For micro-batches it measures again, in pieces.
+    assert_same(last, (net.state_dict(), False, 1))
 
 
 def test_a_model_that_catches_the_dry_runs_error_is_planned_for_its_real_path():
