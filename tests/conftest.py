@@ -5,7 +5,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from abreast._autograd import fingerprints, parts
 from abreast._dispatch import gates
+from abreast._placement.run import in_order
+from abreast._split import fetching
 
 from helpers.garbage import collect_everything
 from vision import declare_missing_operators
@@ -32,6 +35,13 @@ def _few_objects_to_search():
     gates.install()  # On torch 2.14 it searches too, for aliases that the test files have made.
     collect_everything()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_graph_from_other_files():
+    """A graph or a hooked result that another file still holds would be looked for in backward, and change counts."""
+    for held in (parts._alive, fingerprints._watches, in_order._marks, fetching._graphs):
+        held.clear()
 
 
 def pytest_unconfigure():
