@@ -14,20 +14,12 @@ from torch.utils.checkpoint import checkpoint
 
 import abreast
 
+from helpers.after_linear import Of
 from helpers.ranks import own
 from helpers.twins import assert_same
 
 pytestmark = pytest.mark.ranks(3)
 ROWS = (3, 5, 3)
-
-
-class Of(nn.Linear):
-    def __init__(self, function):
-        super().__init__(4, 4)
-        self.function = function
-
-    def forward(self, x, other):
-        return self.function(super().forward(x), other)
 
 
 def pair(function, **options):

@@ -19,6 +19,7 @@ from abreast import _torch
 from abreast._distributed.world import World
 from abreast._explain.report import forgetting
 
+from helpers.after_linear import Of
 from helpers.ranks import own, uneven
 from helpers.twins import assert_same, assert_same_state, fresh, probe
 
@@ -31,15 +32,6 @@ def mine(entries, rows):
 
 def pair(twin, **options):
     return abreast.DataParallel(copy.deepcopy(twin), batch="local", **options), twin
-
-
-class Of(nn.Linear):
-    def __init__(self, function):
-        super().__init__(4, 4)
-        self.function = function
-
-    def forward(self, x, other):
-        return self.function(super().forward(x), other)
 
 
 class Detector(nn.Module):
