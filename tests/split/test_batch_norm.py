@@ -1,4 +1,4 @@
-"""BatchNorm on the kernels that GPUs have for it, against the stock layer."""
+"""BatchNorm on the kernels that GPUs have for it, and on those that every device has, against the stock layer."""
 
 import copy
 
@@ -8,12 +8,20 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
+from abreast import _torch
 
 import simdevices
 from helpers.parallel import check, same_steps
 from helpers.twins import assert_same, assert_same_state, probe, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
+
+
+@pytest.fixture(autouse=True, params=[True, False], ids=["SyncBatchNorm's kernels", "stock kernels"])
+def has_kernels(request, monkeypatch):
+    if not request.param:
+        monkeypatch.setattr(_torch, "has_kernels", lambda operators, device: False)
+    return request.param
 
 
 def network(**options):
@@ -27,22 +35,22 @@ def fused_kernels(trace):
     return [event.op.partition("batch_norm_")[2] for event in trace.events if event.op.startswith("simdevices::")]
 
 
-def test_the_kernels_and_copies_of_a_layer_on_eight_devices():
+def test_the_kernels_and_copies_of_a_layer_on_eight_devices(has_kernels):
     layer = nn.BatchNorm2d(4)
     model = abreast.DataParallel(layer, sim(8), gather=False)
     x, grad = (abreast.split(torch.randn(16, 4, 3, 3), sim(8)).requires_grad_() for _ in range(2))
     model(x)  # It tests the links.
     with simdevices.record() as trace:
         torch.autograd.grad(model(x), [x, *layer.parameters()], grad)
-    assert trace.ops.total() <= 64 and trace.copies.total() == 28, trace
-    assert len(fused_kernels(trace)) == 4 * 8 + 1
+    assert trace.ops.total() <= (64 if has_kernels else 78) and trace.copies.total() == 28, trace
+    assert len(fused_kernels(trace)) == (4 * 8 + 1) * has_kernels
 
 
 @pytest.mark.parametrize("rows", [6, 7, 2])
 @pytest.mark.parametrize("options", [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": None}])
-def test_it_is_the_stock_layer(options, rows):
+def test_it_is_the_stock_layer(options, rows, has_kernels):
     run = check(network(**options), torch.randn(rows, 3, 2, 5, requires_grad=True), devices=3, spread=None)
-    assert "backward_elemt" in fused_kernels(run.trace)
+    assert ("backward_elemt" in fused_kernels(run.trace)) == has_kernels
 
 
 class Around(nn.BatchNorm1d):

@@ -2,7 +2,7 @@
 
 Each slot takes its rows' mean and variance, the home device merges them, and each slot normalises. The two Functions
 keep statistics in at least float32, and save only the input and a few vectors, as the stock layer does. They serve
-where `fused_norm` cannot: on the CPU, in a pipeline, and while a step is recorded.
+where `fused_norm` cannot: in a pipeline, on a rank with no rows, and while a step is recorded.
 """
 
 from __future__ import annotations
@@ -16,31 +16,24 @@ from torch import Tensor
 from abreast import _torch
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
-from abreast._split.fused_norm import FusedNorm, Layer, can_fuse
+from abreast._split.fused_norm import FusedNorm, can_fuse
+from abreast._split.norm_kernels import along_channels, kernels_for, other_axes, pooled, update_running, wide
 from abreast._split.pieces import first_scattered, rowwise, rule, runner_for
 from abreast._split.tensor import Split
 
 
-def _others(x: Tensor) -> list[int]:
-    return [0, *range(2, x.ndim)]
-
-
-def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
-    return vector.reshape(-1, *[1] * (x.ndim - 2))
-
-
 def _moments(x: Tensor) -> Tensor:
     """From [B, C, ...] to [3, C]: the count, mean and biased variance of each channel."""
-    x, count = x.to(torch.promote_types(x.dtype, torch.float32)), x.numel() // x.shape[1]
+    x, count = wide(x), x.numel() // x.shape[1]
     if not count:
-        return x.sum(_others(x)).repeat(3, 1)
-    variance, mean = torch.var_mean(x, _others(x), correction=0)
+        return x.sum(other_axes(x)).repeat(3, 1)
+    variance, mean = torch.var_mean(x, other_axes(x), correction=0)
     return torch.stack([torch.full_like(mean, count), mean, variance])
 
 
 def _normalised(x: Tensor, terms: Tensor) -> Tensor:
     """`(x - mean) * scale + shift` for each channel, given those three as [3, C]."""
-    mean, scale, shift = (_along_channels(vector, x) for vector in terms)
+    mean, scale, shift = (along_channels(vector, x) for vector in terms)
     return torch.addcmul(shift, x - mean, scale).to(x.dtype)
 
 
@@ -55,7 +48,7 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         x, moments = ctx.saved_tensors
-        mean, by_mean, by_variance = (_along_channels(vector, x) for vector in (moments[1], grad[1], grad[2]))
+        mean, by_mean, by_variance = (along_channels(vector, x) for vector in (moments[1], grad[1], grad[2]))
         count = max(x.numel() // x.shape[1], 1)
         return torch.addcmul(by_mean / count, x - mean, by_variance * (2 / count)).to(x.dtype)
 
@@ -74,20 +67,21 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
         x, terms = ctx.saved_tensors
         mean, scale, _ = terms
-        by_shift = grad.sum(_others(x), dtype=terms.dtype)
-        by_scale = (grad * (x - _along_channels(mean, x))).sum(_others(x))
-        by_input = (grad * _along_channels(scale, x)).to(x.dtype) if ctx.needs_input_grad[0] else None
+        by_shift = grad.sum(other_axes(x), dtype=terms.dtype)
+        by_scale = (grad * (x - along_channels(mean, x))).sum(other_axes(x))
+        by_input = (grad * along_channels(scale, x)).to(x.dtype) if ctx.needs_input_grad[0] else None
         return by_input, torch.stack([-by_shift * scale, by_scale, by_shift])
 
 
 def _fused(op: Op, x: Split, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
     group, each = x.group, x.numel() // x.shape[1] // x.partition.total
-    layer = Layer(group, [x.partition.rows[slot] * each for slot in x.partition.slots], op["momentum"], op["eps"])
+    counts = [x.partition.rows[slot] * each for slot in x.partition.slots]
+    kernels = kernels_for(x.device, counts, op["momentum"], op["eps"])
     weight, bias = (
         None if v is None else op.transform.replica(group.shared(v, op.transform), x.device)
         for v in (op["weight"], op["bias"])
     )
-    return FusedNorm.apply(layer, (op["running_mean"], op["running_var"]), weight, bias, *pieces)
+    return FusedNorm.apply(group, kernels, (op["running_mean"], op["running_var"]), weight, bias, *pieces)
 
 
 @rule("torch.batch_norm")
@@ -107,12 +101,8 @@ def batch_norm(op: Op) -> Any:
     moments = runner.run(op.like(_Moments.apply if is_eager else _moments, (pieces,), {}))
     counts, means, variances = group.stacked(moments).unbind(1)
     total = x.numel() // x.shape[1]
-    shares = counts.detach() / total
-    mean = (shares * means).sum(0)
-    variance = (shares * (variances + (means - mean) ** 2)).sum(0)  # No difference of large squares.
-    for running, value in ((running_mean, mean), (running_var, variance * (total / max(total - 1, 1)))):
-        if running is not None:
-            running.data.lerp_(value.detach().to(running), op["momentum"])  # As in torch, with no new version.
+    mean, variance = pooled(counts.detach() / total, means, variances)
+    update_running((running_mean, running_var), mean, variance, total, op["momentum"])
     if not group.staged:  # In a pipeline, the layer runs where its weights are.
         weight, bias = (None if v is None else op.transform.replica(v, x.device) for v in (weight, bias))
     scale = (variance + op["eps"]).rsqrt()
