@@ -46,6 +46,8 @@ class Hollow(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if func.is_view or torch.Tag.inplace_view in func.tags or "empty" in name or name == "_unsafe_view":
             return func(*args, **kwargs)
+        if name.startswith("nccl_"):
+            return None
         operands = _tensors((args, kwargs))
         devices = [x for x in (kwargs.get("device"), *(x.device for x in operands)) if x is not None]
         if not any(device.type == "sim" for device in devices) or devices[0].type == "meta":

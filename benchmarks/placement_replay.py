@@ -6,6 +6,8 @@ finished all that came before, and holds up both. The host counts as a device th
 
 from collections import defaultdict
 
+SENT = ("copy", "collective")
+
 
 def replayed_time(events, flops_per_byte_sent: float = 0.0) -> float:
     """The last device's end, in FLOPs. Kernels other than products and convolutions, and issuing, take no time."""
@@ -49,8 +51,8 @@ def replayed_on_streams(events, flops: float, memory: float, link: float, kernel
     """`replayed_seconds` for the log of `simstreams`, in which each stream has its own clock."""
     clocks: dict[object, float] = defaultdict(float)
     for event in events:
-        clocks["cpu"] += 1 / kernels
+        clocks["cpu"] += (len(event.holds) if event.op == "collective" else 1) / kernels
         start = max(clocks["cpu"], *(clocks[each] for each in event.after))
-        seconds = event.nbytes / link if event.op == "copy" else event.flops / flops + event.nbytes / memory
+        seconds = event.nbytes / link if event.op in SENT else event.flops / flops + event.nbytes / memory
         clocks.update(dict.fromkeys(event.holds, start + seconds))
     return max(clocks.values())

@@ -68,7 +68,10 @@ class Streams(TorchDispatchMode):
         if func.is_view or name == "_unsafe_view" or not devices:
             return result
         streams, in_place = [_name(torch.accelerator.current_stream(device)) for device in devices], name.endswith("_")
+        in_place |= (is_collective := name.startswith("nccl_"))
         written, uses = _tensors(args[0]) if in_place else made, []
+        if is_collective:
+            written = written[1:] if name == "nccl_broadcast" else written[:1]
         if self._checks:
             uses = [
                 self._use(x, own) for own in (False, True) for x in (written if own else read) if x.numel() and x.is_sim
@@ -79,6 +82,8 @@ class Streams(TorchDispatchMode):
         if "empty" in name:
             if self._checks:  # The memory may be in use until now, on the stream that allocates it.
                 self.steps.append(Step(name, streams, streams, uses=uses))
+        elif is_collective:  # It goes round a ring in parts, so all links are busy at once.
+            self.steps.append(Step("collective", streams, streams, written[0].nbytes, 0, uses))
         elif len({x.device for x in (*read, *written)}) > 1 and name in ("copy_", "_to_copy"):
             self.steps.append(Step("copy", streams, streams, written[0].nbytes, 0, uses))
         else:

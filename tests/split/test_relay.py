@@ -2,17 +2,21 @@
 
 import copy
 from collections import Counter
+from unittest import mock
 
 import pytest
+import simnccl
 import torch
 from simstreams import Streams
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast._split import buckets, relay
+from abreast._split import buckets, nccl, relay
 
 import simdevices
+from helpers.members import Model
 from helpers.twins import assert_same, assert_same_state, probe, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -23,6 +27,16 @@ def _small_parts(monkeypatch):
     monkeypatch.setattr(relay, "PART", 1024)
     monkeypatch.setattr(relay, "LEAST", 1)
     monkeypatch.setattr(buckets, "_SMALLEST", 1)
+
+
+@pytest.fixture(params=["collective", "copy"], ids=["NCCL", "copies"])
+def route(request, monkeypatch):
+    """The name of the steps that carry the buckets."""
+    if request.param == "copy":
+        monkeypatch.delattr(simdevices, "nccl")
+    nccl.works.cache_clear()
+    yield request.param
+    nccl.works.cache_clear()
 
 
 class Deep(nn.Sequential):
@@ -36,9 +50,14 @@ class Deep(nn.Sequential):
         return x
 
 
+def model_devices(count):
+    return tuple(map(torch.device, sim(count)))
+
+
 def logged_step(module, devices=4, differentiate=lambda model, y: probe(y).backward(), **options):
     twin, x = copy.deepcopy(module), torch.randn(8, 16)
     model = abreast.DataParallel(module, sim(devices), **options)
+    nccl.works(model_devices(devices))
     with Streams() as streams:
         ours = differentiate(model, model(x))
     assert_same(ours, differentiate(twin, twin(x)))
@@ -58,9 +77,9 @@ def writes_weights(model, x):
 @pytest.mark.parametrize(
     "between", [lambda model, x: x, writes_weights, lambda model, x: x[4:], lambda _, x: x.detach()]
 )
-def test_no_stream_races(between, shard):
+def test_no_stream_races(between, shard, route):
     streams = logged_step(Deep(between), shard=shard)
-    assert any(step.op == "copy" and step.holds[0][1] for step in streams.steps)
+    assert any(step.op in (route, "copy") and step.holds[0][1] for step in streams.steps)
     assert streams.faults() == []
 
 
@@ -77,7 +96,7 @@ def in_anomaly_mode(model, y):
     "differentiate",
     [second_order, in_anomaly_mode, lambda model, y: torch.autograd.grad(probe(y), [*model.parameters()][5:11:5])],
 )
-def test_other_kinds_of_backward(differentiate):
+def test_other_kinds_of_backward(differentiate, route):
     assert logged_step(Deep(), 3, differentiate).faults() == []
 
 
@@ -91,7 +110,7 @@ def test_batched_gradients():
 
 
 @pytest.mark.parametrize("fault", ["races", "another stream may reuse"])
-def test_the_check_finds_what_is_left_out(fault, monkeypatch):
+def test_the_check_finds_what_is_left_out(fault, route, monkeypatch):
     if fault == "races":
         monkeypatch.setattr(relay, "wait_for_sums", lambda device: None)
     else:
@@ -99,28 +118,126 @@ def test_the_check_finds_what_is_left_out(fault, monkeypatch):
     assert any(fault in each for each in logged_step(Deep()).faults())
 
 
+class Sliced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(8, 16, 16) / 4)
+
+    def forward(self, x):
+        for index in range(8):
+            x = (x @ self.weights[index].T).tanh()
+        return x
+
+
+class Checkpointed(Deep):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        x = self[0](x)
+        for layer in list(self)[1:]:
+            x = checkpoint(lambda x, layer=layer: layer(x).tanh(), x, use_reentrant=self.reentrant)
+        return x
+
+
+#: With the models that a device sends and receives in a step. Recomputing needs the weights a second time.
+WEIGHTS = {
+    "plain": (Deep, 4),
+    "computed": (lambda: nn.Sequential(*map(nn.utils.parametrizations.weight_norm, Deep())), 4),
+    "sliced": (Sliced, 4),
+    "recomputed": (lambda: Checkpointed(False), 6),
+    "recomputed, reentrant": (lambda: Checkpointed(True), 6),
+}
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
 @pytest.mark.parametrize("least", [1, 2**20])
-def test_no_device_moves_more_than_four_times_the_model(least, monkeypatch):
+def test_no_device_is_a_funnel(kind, least, route, monkeypatch):
     monkeypatch.setattr(relay, "LEAST", least)
-    model, x = abreast.DataParallel(Deep(), sim(8), gather=False), torch.randn(8, 16)
-    model(x).sum().backward()  # It tests the links.
-    with simdevices.record() as trace:
-        model(x).sum().backward()
+    build, most = WEIGHTS[kind]
+    twin, x = build(), torch.randn(9, 16)
+    model = abreast.DataParallel(copy.deepcopy(twin), sim(8), gather=False)
+    for _ in range(2):  # The first step tests the links, and shows which parameters the other devices need.
+        with simdevices.record() as trace:
+            model(x).sin().sum().backward()
+        twin(x).sin().sum().backward()
+    assert_same_state(model, twin)
     moved = Counter()
     for link, nbytes in trace.copied_bytes.items():
         moved.update(dict.fromkeys(link, nbytes))
-    assert max(moved.values()) <= 4.1 * sum(p.nbytes for p in model.parameters())
+    assert max(moved.values()) <= (most + 0.1) * sum(p.nbytes for p in model.parameters())
 
 
-def test_gradients_leave_while_backward_goes_on():
+@pytest.mark.parametrize("kind", list(WEIGHTS)[1:])
+def test_no_stream_races_for_weights_outside_the_buckets(kind, route):
+    assert logged_step(WEIGHTS[kind][0]()).faults() == []
+
+
+def test_a_computed_weight_has_its_whole_gradient():
+    def run(model, x):
+        model.computed = model.weight * 2
+        return x @ model.computed
+
+    twin, x, grads = Model(run, weight=nn.Parameter(torch.randn(16, 16))), torch.randn(8, 16), []
+    for model in (abreast.DataParallel(copy.deepcopy(twin), sim(4)), twin):
+        grads.append(torch.autograd.grad(probe(model(x)), [model.computed, model.weight]))
+    assert_same(*grads)
+
+
+def test_a_parameter_that_is_first_needed_in_a_later_call():
+    twin, x = Model(lambda model, x, i: model.heads[i](x), heads=Deep()), torch.randn(8, 16)
+    model, sent = abreast.DataParallel(copy.deepcopy(twin), sim(4)), []
+    for head in (0, 0, 1, 0):
+        with simdevices.record() as trace:
+            y = model(x, head)
+        sent.append(trace.copied_bytes["sim:2", "sim:3"] // (17 * 16 * 8))
+        assert_same(y, expected := twin(x, head))
+        (probe(y) + probe(expected).to(y.device)).backward()
+    assert_same_state(model, twin)
+    assert sent[1:] == [1, 1, 2]
+
+
+def test_gradients_leave_while_backward_goes_on(route):
     with torch.autograd.set_multithreading_enabled(False):
         steps = logged_step(Deep()).steps
     products = [at for at, step in enumerate(steps) if step.op == "mm"]
     during = steps[products[0] : products[-1]]
-    copies = [step for step in during if step.op == "copy"]
-    assert sum(step.nbytes for step in copies) == 3 * 7 * 17 * 16 * 8  # Three links, and all layers but the first.
-    assert all(number for step in copies for _, number in step.holds)
+    sent = [step for step in during if step.op in ("copy", "collective")]
+    assert {step.op for step in sent} == {route}
+    # Three links, and all layers but the first.
+    assert sum(step.nbytes * (len(step.holds) - 1) for step in sent) == 3 * 7 * 17 * 16 * 8
+    assert all(number for step in sent for _, number in step.holds)
     assert not any(step.op == "wait" and step.holds[0][1] == 0 for step in during)
+
+
+@pytest.mark.parametrize("route", ["collective"], indirect=True)
+class TestNccl:
+    @pytest.mark.parametrize("shard", [False, True])
+    def test_a_model_has_one_communicator(self, shard, route):
+        simnccl.communicators.clear()
+        model = abreast.DataParallel(Deep(lambda model, x: x[1:]), sim(4), shard=shard)
+        for rows in (8, 3, 4):
+            model(torch.randn(rows, 16)).sum().backward()
+        assert simnccl.communicators <= {model_devices(4)} and (shard or simnccl.communicators)
+
+    def test_it_carries_dtypes_that_it_does_not_know(self, route):
+        layer = nn.Linear(16, 16, dtype=torch.complex128)
+        twin = Model(lambda model, x: model.layer(x + 1j * model.shift).abs(), layer=layer)
+        twin.register_buffer("shift", torch.arange(16, dtype=torch.int16))
+        assert "collective" in [step.op for step in logged_step(twin).steps]
+
+    @pytest.mark.parametrize("fault", ["unhandled system error", "a sum was wrong"])
+    def test_copies_take_over_if_it_fails(self, fault, route, monkeypatch):
+        monkeypatch.setattr(simnccl, "reduce", mock.Mock(side_effect=RuntimeError(fault) if "error" in fault else None))
+        with pytest.warns(RuntimeWarning, match=f"NCCL failed on sim:0, sim:1, sim:2, sim:3: {fault}.*--shm-size"):
+            assert "collective" not in [step.op for step in logged_step(Deep()).steps]
+
+    @pytest.mark.parametrize(("owner", "name"), [(nccl, "link_works"), (simnccl, "is_available")])
+    def test_it_is_not_tried_over_a_broken_link_or_where_torch_lacks_it(self, owner, name, route, monkeypatch):
+        simnccl.communicators.clear()
+        monkeypatch.setattr(owner, name, lambda *args: False)
+        assert logged_step(Deep()).faults() == [] and not simnccl.communicators
 
 
 class Calls(TorchDispatchMode):

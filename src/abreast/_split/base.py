@@ -18,7 +18,7 @@ from abreast._dispatch.transform import Transform
 from abreast._explain.report import user_line
 from abreast._ops import families
 from abreast._ops.op import Op
-from abreast._split.buckets import Buckets
+from abreast._split.buckets import Buckets, send_alone
 from abreast._split.fallback import fallback
 from abreast._split.fetching import Fetcher
 from abreast._split.group import Group
@@ -32,6 +32,9 @@ _LARGEST_FROZEN = 2**20
 _STEP_BY_STEP = Entry(decompose)
 # Autocast lowers the operands of these on every kind of device.
 _LOWERED = frozenset({*families.CONVOLUTIONS, *"linear matmul __matmul__ mm bmm addmm baddbmm".split()})
+# These take the large weights, and never give a sparse gradient.
+_DENSE = frozenset({*_LOWERED, *families.RNNS, "einsum"})
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 class SplitBase(Transform):
@@ -42,6 +45,8 @@ class SplitBase(Transform):
     sharded = False
     #: Those devices, home first, if an operation on parameters from several of them is to bring them together.
     shards: Sequence[torch.device] = ()
+    #: All of the call's devices, home first.
+    everyone: Sequence[torch.device] = ()
     #: Whether a split tensor is gathered as it becomes a buffer.
     gathers_buffers = False
     #: Whether one argument may have been computed from another.
@@ -127,7 +132,7 @@ class SplitBase(Transform):
         if self.fetcher is not None and self.fetcher.serves(tensor) and _torch.is_eager():
             return self.fetcher.fetch(tensor, device)
         if self.buckets is not None:
-            self.buckets.send_ahead(tensor, self.copies)
+            self.buckets.send_ahead(tensor, self.everyone, self.copies)
         return self.copies.on(tensor, device)
 
     def replicas(self, tensor: Tensor, devices: Sequence[torch.device], op: Op) -> list[Tensor]:
@@ -138,12 +143,26 @@ class SplitBase(Transform):
         """
         if self.fetcher is not None and (dtype := _autocast_dtype(tensor, devices, op)) and self.fetcher.serves(tensor):
             tensor = self.cast(tensor, dtype)  # Otherwise each device would save a cast of its own.
+        if len(devices) > 2 and not tensor.is_cpu:
+            self._pass_on(tensor, devices, op)
         found = [self.replica(tensor, device) for device in devices]
         if tensor.device not in devices or all(each is tensor for each in found) or not _may_change_unseen(tensor):
             return found
         if not tensor.requires_grad and not any(operand.requires_grad for operand in op.tensors()):
             return found
         return [self.copies.snapshot(tensor) if each is tensor else each for each in found]
+
+    def _pass_on(self, tensor: Tensor, devices: Sequence[torch.device], op: Op) -> None:
+        """Have each of `devices` hand `tensor` to the next, so that its own device need not send it to all."""
+        is_fetched = self.fetcher is not None and self.fetcher.serves(tensor)
+        if is_fetched or type(tensor) not in _PLAIN or tensor.layout != torch.strided or not _torch.is_eager():
+            return
+        if self.buckets is not None:
+            self.buckets.send_ahead(tensor, self.everyone, self.copies)
+        source, made = tensor.device, self.copies.made_from(tensor)
+        missing = [each for each in devices if each not in made and each != source and each.type == source.type]
+        if len(missing := list(dict.fromkeys(missing))) > 1:
+            send_alone(tensor, missing, self.everyone, self.copies, is_dense=op.name in _DENSE)
 
     def refusal(self, message: str) -> RuntimeError:
         """An error to raise where plain PyTorch has none. The call says so if the model catches it."""
@@ -208,5 +227,5 @@ def _may_change_unseen(tensor: Tensor) -> bool:
     """Whether backward may read a tensor that outlasts the call, and that is worth the memory of a snapshot."""
     if not torch.is_grad_enabled() or tensor.layout != torch.strided or _torch.view_base(tensor).grad_fn is not None:
         return False
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_inference() and _torch.is_eager()
+    is_plain = type(tensor) in _PLAIN and not tensor.is_inference() and _torch.is_eager()
     return is_plain and (tensor.requires_grad or tensor.numel() <= _LARGEST_FROZEN)

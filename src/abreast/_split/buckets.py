@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._autograd.copies import Copies, recording
@@ -20,6 +21,10 @@ from abreast._split.partial_backward import bucket_label, note_bucket
 _SHARE, _SMALLEST = 8, 2**18
 # In bytes. cuBLAS and cuDNN pick slower kernels for operands that are not aligned.
 _ALIGNMENT = 128
+
+Devices = Sequence[torch.device]
+#: For each model, by the ids of its tensors: whether another device has ever needed one. Only speed depends on it.
+_needed = WeakIdKeyDictionary()
 
 
 def _padded(tensor: Tensor) -> int:
@@ -53,7 +58,7 @@ class _Broadcast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parcel: _Parcel, places: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.source, ctx.shapes = tensors[0].device, [tensor.shape for tensor in tensors]
+        ctx.source, ctx.shapes, ctx.everyone = tensors[0].device, [tensor.shape for tensor in tensors], parcel.everyone
         ctx.streams = [
             torch.accelerator.current_stream(each) for each in (*parcel.targets, ctx.source) if parcel.events
         ]
@@ -77,16 +82,17 @@ class _Broadcast(torch.autograd.Function):
                 if (some := next((grad for grad in row if grad is not None), None)) is not None:
                     parts = [(row[i], size) for i, size in zip(used, sizes, strict=True)]
                     flats.append(torch.cat([some.new_zeros(size) if g is None else g.reshape(-1) for g, size in parts]))
-            total = relay.summed(flats, ctx.source, at_once=is_special or not all(map(_torch.has_storage, flats)))
+            at_once = is_special or not all(map(_torch.has_storage, flats))
+            total = relay.summed(flats, ctx.source, ctx.everyone, at_once=at_once)
         summed = dict(zip(used, total.split(sizes), strict=True))
         return None, None, *(summed[i].view(ctx.shapes[i]) if i in summed else None for i in range(count))
 
 
 class _Parcel:
-    """A bucket that is on its way to `targets`."""
+    """A bucket that is on its way to `targets`. `everyone` is all of the call's devices."""
 
-    def __init__(self, members: list[Tensor], targets: list[torch.device], copies: Copies) -> None:
-        self.members, self.targets = members, targets
+    def __init__(self, members: list[Tensor], targets: Devices, everyone: Devices, copies: Copies) -> None:
+        self.members, self.targets, self.everyone = members, targets, everyone
         self.places: list[Any] = []
         offset = 0
         for member in members:
@@ -97,9 +103,9 @@ class _Parcel:
             with torch.no_grad():
                 flat = members[0].new_empty(offset)
                 _torch.copy_all([flat.as_strided(*place) for place in self.places], members)
-                self.flats, self.events = relay.spread(flat, targets)
+                self.flats, self.events = relay.spread(flat, targets, everyone)
             self.aliases = _Collect.apply(bool(self.events), *members)
-        if self.aliases[0].grad_fn is not None:
+        if self.aliases[0].grad_fn is not None and len(members) > 1:
             note_bucket(self.aliases[0].grad_fn, members)
 
     def unpack(self, copies: Copies) -> None:
@@ -110,16 +116,29 @@ class _Parcel:
         members = [self.members[i] for i in kept]
         with recording(), _torch.unseen_by_checkpoints():
             arrived = _Broadcast.apply(self, [self.places[i] for i in kept], *(self.aliases[i] for i in kept))
-        if arrived[0].grad_fn is not None:
+        if arrived[0].grad_fn is not None and len(self.members) > 1:
             note_bucket(arrived[0].grad_fn, members)
         for index, member in enumerate(members):
             copies.made_from(member).update(zip(self.targets, arrived[index :: len(members)], strict=True))
 
 
+def send_alone(tensor: Tensor, targets: Devices, everyone: Devices, copies: Copies, *, is_dense: bool) -> None:
+    """Give `copies` those of a tensor that is in no bucket, such as a weight that the model has computed or sliced.
+
+    `is_dense` says that its gradient is, as a bucket's must be.
+    """
+    if is_dense and relay.can_overlap([tensor.device, *targets], tensor.nbytes):
+        _Parcel([tensor], targets, everyone, copies).unpack(copies)
+    else:
+        with recording(), _torch.unseen_by_checkpoints():
+            copies.made_from(tensor).update(zip(targets, relay.passed_on(tensor, targets), strict=True))
+
+
 class Buckets:
     """Sends all parameters as soon as another device first needs one. If `lazily`, it sends only that one's bucket.
 
-    Each device waits for a bucket only when it comes to use it.
+    Each device waits for a bucket only when it comes to use it. After a model's first call, the buckets leave out what
+    no other device has ever needed, such as a parameter from which the home device computes a weight.
     """
 
     def __init__(
@@ -133,17 +152,25 @@ class Buckets:
         self._leaves_out = leaves_out
         self._waiting: dict[int, list[Tensor]] | None = None
         self._sent: dict[int, _Parcel] = {}
+        self._needed: dict[int, bool] = {}
 
-    def send_ahead(self, tensor: Tensor, copies: Copies) -> None:
+    def _filled(self) -> dict[int, list[Tensor]]:
+        tensors, before = _bucketed_tensors(self.modules), _needed.get(self.modules[0], {})
+        tensors = list(filterfalse(self._leaves_out, tensors)) if self._leaves_out else tensors
+        self._needed = _needed[self.modules[0]] = {id(each): before.get(id(each), False) for each in tensors}
+        tensors = [each for each in tensors if before.get(id(each), True)]
+        capacity = max(sum(each.nbytes for each in tensors) // _SHARE, _SMALLEST)
+        return {id(each): bucket for bucket in fill_buckets(tensors, _kind, capacity) for each in bucket}
+
+    def send_ahead(self, tensor: Tensor, everyone: Devices, copies: Copies) -> None:
         if self._waiting is None:
-            tensors = _bucketed_tensors(self.modules)
-            tensors = list(filterfalse(self._leaves_out, tensors)) if self._leaves_out else tensors
-            capacity = max(sum(each.nbytes for each in tensors) // _SHARE, _SMALLEST)
-            self._waiting = {id(each): bucket for bucket in fill_buckets(tensors, _kind, capacity) for each in bucket}
+            self._waiting = self._filled()
+        if id(tensor) in self._needed:
+            self._needed[id(tensor)] = True
         if id(tensor) in self._waiting and _torch.is_eager():  # Plain copies serve forward mode and `torch.func`.
-            self._send(self._waiting[id(tensor)], copies)
+            self._send(self._waiting[id(tensor)], everyone, copies)
             while self._waiting and not self._lazily:
-                self._send(next(iter(self._waiting.values())), copies)
+                self._send(next(iter(self._waiting.values())), everyone, copies)
         if (parcel := self._sent.get(id(tensor))) is not None and _torch.is_eager():
             for member in parcel.members:
                 del self._sent[id(member)]
@@ -153,14 +180,14 @@ class Buckets:
         """Let go of the buckets that the call has not used."""
         self._sent.clear()
 
-    def _send(self, bucket: list[Tensor], copies: Copies) -> None:
+    def _send(self, bucket: list[Tensor], everyone: Devices, copies: Copies) -> None:
         assert self._waiting is not None
         for member in bucket:
             del self._waiting[id(member)]
         # The call may have changed a member since the buckets were filled.
         bucket = [member for member in bucket if _kind(member) == _kind(bucket[0])]
         if targets := [device for device in self._devices if device != bucket[0].device]:
-            self._sent.update(dict.fromkeys(map(id, bucket), _Parcel(bucket, targets, copies)))
+            self._sent.update(dict.fromkeys(map(id, bucket), _Parcel(bucket, targets, everyone, copies)))
 
 
 def _bucketed_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:

@@ -51,12 +51,8 @@ class FusedNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         weight, invstd, packed, *saved = ctx.saved_tensors
-        group, kernels, pieces, wants_inputs = (
-            ctx.group,
-            ctx.kernels,
-            saved[: len(grads)],
-            any(ctx.needs_input_grad[5:]),
-        )
+        group, kernels = ctx.group, ctx.kernels
+        pieces, wants_inputs = saved[: len(grads)], any(ctx.needs_input_grad[5:])
         by_inputs: list[Any] = [None] * len(grads)
         if torch.is_grad_enabled() or not _torch.is_eager() or not all(map(_torch.has_storage, grads)):
             invstd, sums, by_inputs = _step_by_step(group, kernels, weight, pieces, grads, wants_inputs)
@@ -85,11 +81,8 @@ def _step_by_step(
     wants_inputs: bool,
 ) -> tuple[Tensor, Tensor, list[Any]]:
     """The inverse deviation, the sums and the pieces' gradients, by operators that have derivatives of their own."""
-    count, others, dtype = (
-        sum(kernels.counts),
-        other_axes(pieces[0]),
-        torch.promote_types(grads[0].dtype, torch.float32),
-    )
+    count, others = sum(kernels.counts), other_axes(pieces[0])
+    dtype = torch.promote_types(pieces[0].dtype, torch.float32)
 
     def beside(x: Tensor, vector: Tensor) -> Tensor:
         return along_channels(send(vector, x.device), x)

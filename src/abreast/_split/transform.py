@@ -37,6 +37,7 @@ class SplitTransform(SplitBase):
     def __init__(self, group: Group, batch: int | None = None, dim: int = 0, sharded: bool = False) -> None:
         super().__init__()
         self.group, self.batch, self.dim, self.sharded = group, batch, dim, sharded
+        self.everyone = group.devices
 
     @contextmanager
     def running(self) -> Iterator[None]:
