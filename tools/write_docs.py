@@ -31,24 +31,44 @@ def _table(rules: Rules) -> Iterator[str]:
 
 
 def operators() -> Iterator[str]:
-    yield f"# Operators with rules\n\n{NOTICE}\n"
+    yield f"# Operators that run in parallel\n\n{NOTICE}\n"
     yield inspect.cleandoc("""
-        A name stands for its function, its method and its in-place form. Functions that torch writes in Python, such
-        as `multi_head_attention_forward` and `normalize`, run step by step on the rules below. Every other operator is
-        right too, by a slower way, and so is a use of these that its rule does not cover. `abreast.explain()` lists
-        those.
+        These operators have a **rule**: code that runs them on all devices, or for all members, at once. Any other
+        operator is right too, but slower, and `abreast.explain()` lists it.
 
-        The paths that PyTorch's own samples of each operator take are listed for
-        [split](../tests/split/fallbacks.txt) and [stacked](../tests/stacked/fallbacks.txt) tensors, and the tests hold
-        the code to both lists. After a change to a rule, `REWRITE_FALLBACKS=1 make sweep` rewrites them.
+        ```python
+        import torch
+
+        import abreast
+
+        x = abreast.split(torch.randn(6, 4), ["cpu", "cpu"])
+        with abreast.explain() as report:
+            x.cumsum(1)  # Each device works on its own rows.
+            x.cumsum(0)  # The rule does not cover the batch axis, so the rows are gathered first.
+        assert [(each.operator, each.count) for each in report.fallbacks] == [("cumsum", 1)]
+        ```
+
+        **GPU status:** no rule has run on a GPU. They are tested against plain PyTorch on the CPU and on simulated
+        devices.
+
+        A name stands for its function, its method and its in-place form. Functions that torch writes in Python, such
+        as `multi_head_attention_forward` and `normalize`, run step by step on these rules.
+
+        Two files list which uses of each operator are slow, over PyTorch's own test samples: one for
+        [DataParallel](../tests/split/fallbacks.txt) and one for [Ensemble](../tests/stacked/fallbacks.txt). After a
+        change to a rule, `REWRITE_FALLBACKS=1 make sweep` rewrites them.
     """)
-    yield "\n## Split tensors\n\nWithout a rule, the operands are gathered on one device.\n"
+    yield "\n## On a split batch\n"
+    yield "These serve `DataParallel`, and `ModelParallel`'s replicas and micro-batches. Without a rule, the operands"
+    yield "are gathered on one device.\n"
     yield from _table(Split.rules)
-    yield "\n## Stacked tensors\n\nWithout a rule, the operator runs under `torch.vmap`, or else member by member.\n"
+    yield "\n## In an Ensemble\n"
     yield inspect.cleandoc("""
+        These also serve `call_each`. Without a rule, the operator runs under `torch.vmap`, or else member by member.
+
         If a rule fails on arguments that torch accepts, that is a bug in abreast. The operator then runs member by
         member, and a `RuntimeWarning` at your line gives the rule's error. If the operator writes in place, the
-        attempt is undone and the whole call runs member by member.
+        whole call starts again, member by member.
     """)
     yield ""
     yield from _table(Stacked.rules)
@@ -68,34 +88,56 @@ def _prose(value: Any) -> str:
     return re.sub(r"^ {4}([\w.]+(?:, \w+)*): ", r"- `\1`: ", text, flags=re.M).replace("Returns:\n    ", "Returns ")
 
 
-def _entry(name: str, value: Any, made_by_users: bool = True) -> Iterator[str]:
+def _entry(name: str, value: Any, described: dict[Any, str], made_by_users: bool = True) -> Iterator[str]:
+    """`described` has the entry of each method so far, so that an inherited one is not described again."""
     yield f"## `{name}`\n"
     if made_by_users:
         yield f"```text\n{_signature(name, value)}\n```\n"
     yield f"{_prose(value)}\n"
     owners = [owner for owner in getattr(value, "__mro__", ()) if owner.__module__.startswith("abreast")]
     members = {key: member for owner in reversed(owners) for key, member in vars(owner).items() if key[0] != "_"}
+    repeated: dict[str, list[str]] = {}
     for key, member in members.items():
-        if isinstance(member, property) and member.__doc__:
+        if not (isinstance(member, (property, classmethod)) or inspect.isfunction(member)) or not member.__doc__:
+            continue
+        if described.setdefault(member, name) != name:
+            repeated.setdefault(described[member], []).append(f"`.{key}`")
+        elif isinstance(member, property):
             yield f"**`.{key}`** {_prose(member)}\n"
-        elif (inspect.isfunction(member) or isinstance(member, classmethod)) and member.__doc__:
+        else:
             yield f"**`{_signature(f'.{key}', getattr(value, key))}`** {_prose(getattr(value, key))}\n"
+    for owner, keys in repeated.items():
+        yield textwrap.fill(f"As for [`{owner}`](#{owner.replace('.', '').lower()}): {', '.join(keys)}.", 120) + "\n"
 
 
 def api() -> Iterator[str]:
     yield f"# API reference\n\n{NOTICE}\n"
-    yield "These names and those of [`abreast.integrations`](ecosystem.md) are all that is public."
-    yield "In shapes, N counts members or weights, B the batch and C channels.\n"
+    yield inspect.cleandoc("""
+        These names, and those of [`abreast.integrations`](ecosystem.md), are all that is public. `help` shows the
+        same text:
+
+        ```python
+        import abreast
+
+        help(abreast.each)
+        ```
+
+        **GPU status:** none of these has run on a GPU. Each tool's page says how it is tested.
+
+        In shapes, N counts members or weights, B the batch and C channels.
+    """)
+    yield ""
+    described: dict[Any, str] = {}
     for name in abreast.__all__:
         value = getattr(abreast, name)
         if inspect.ismodule(value):
             for inner in value.__all__:
-                yield from _entry(f"{name}.{inner}", getattr(value, inner))
+                yield from _entry(f"{name}.{inner}", getattr(value, inner), described)
         else:
-            yield from _entry(name, value, made_by_users=value is not abreast.SlowPathWarning)
+            yield from _entry(name, value, described, made_by_users=value is not abreast.SlowPathWarning)
         if value is abreast.explain:
-            yield from _entry("report", Report, made_by_users=False)
-            yield from _entry("report.fallbacks[i]", Fallback, made_by_users=False)
+            yield from _entry("report", Report, described, made_by_users=False)
+            yield from _entry("report.fallbacks[i]", Fallback, described, made_by_users=False)
 
 
 def pages() -> dict[Path, str]:
