@@ -13,8 +13,13 @@ from tools import write_docs
 from helpers.ranks import Pool
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+#: These teach no tool, so they need not open with code.
+FOR_LOOK_UP = {"CHANGELOG.md", "architecture.md", "patches.md", "performance.md"}
+USER_PAGES = [page for page in PAGES if page.name not in FOR_LOOK_UP]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
+#: A title, the generator's notice, one paragraph, shell commands, and then Python.
+OPENING = re.compile(r"# .+\n\n(?:<!--.*-->\n\n)?(?P<prose>(?:.+\n)+)\n(?:```bash\n[^`]*```\n\n)?(?=```python\n)")
 
 
 def run_page(page, folder):
@@ -52,8 +57,24 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
 
 
+@pytest.mark.parametrize("page", USER_PAGES, ids=lambda page: page.name)
+def test_a_page_opens_with_code_that_is_run(page):
+    text = page.read_text()
+    assert (opening := OPENING.match(text)), "one paragraph must lead from the title to a Python block"
+    assert len(re.findall(r"[.:?!]\s", opening["prose"].replace(": ", " "))) <= 2, "at most two sentences"
+    first = BLOCK.search(text)  # It runs first and in a new process, so it cannot lean on another block.
+    assert first.start() == opening.end()
+    assert "abreast" in first[1]
+
+
+@pytest.mark.parametrize("page", USER_PAGES, ids=lambda page: page.name)
+def test_a_page_says_once_what_has_run_on_a_gpu(page):
+    assert len(re.findall(r"^\*\*GPU status:", page.read_text(), re.M)) == 1
+
+
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES[1:]]
+    assert [path for path in paths if f"]({path})" not in PAGES[0].read_text()] == []
 
 
 def test_the_generated_pages_are_current():
