@@ -90,9 +90,7 @@ class _Reader(nn.Module):
 
 
 def _rnns(devices: Devices) -> Results:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-        return _split(devices, _Reader(), 5, 3)
+    return _split(devices, _Reader(), 5, 3)
 
 
 def _attention(devices: Devices) -> Results:

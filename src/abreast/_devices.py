@@ -64,6 +64,12 @@ def as_devices(devices: Iterable[Device] | None, *, present: bool = True) -> lis
     return found
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph, or its like on another accelerator, is recording the work on `device`."""
+    ask = device.type != "cpu" and getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return bool(ask and ask())
+
+
 _link_tests = itertools.count()
 
 

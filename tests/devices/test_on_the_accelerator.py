@@ -30,8 +30,8 @@ GPU = GPUS[0]
 LAYOUTS = {"several": GPUS if len(GPUS) > 1 else [GPU] * 3, "with the CPU": [GPU, torch.device("cpu")]}
 layouts = pytest.mark.parametrize("devices", LAYOUTS.values(), ids=LAYOUTS)
 needs_cuda = pytest.mark.skipif(GPU.type != "cuda", reason="needs CUDA")
-# cuDNN copies the weights of an RNN that are not in one block, and says so.
-pytestmark = pytest.mark.filterwarnings("ignore:RNN module weights are not part of single contiguous chunk")
+# cuDNN copies the weights of an RNN that are not in one block, and says so. Only its speed depends on that.
+pytestmark = pytest.mark.filterwarnings("default:RNN module weights are not part of single contiguous chunk")
 
 CASES = {
     "generated weights": lambda: (GeneratedWeights(), [*torch.randn(2, 7, 3, 6, 6)], 0),

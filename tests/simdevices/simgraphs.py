@@ -24,7 +24,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import simdevices
@@ -33,6 +33,7 @@ _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
 _handles = itertools.count(1)
 _pools: dict[int, weakref.WeakSet[CUDAGraph]] = {}
+_capturing: list[torch.Stream] = []
 #: The devices whose generators take a capture to be under way.
 stuck: set[torch.device] = set()
 
@@ -102,8 +103,10 @@ class CUDAGraph:
         stuck.add(stream.device)
         self._capture = _Capture(stream)
         self._capture.__enter__()
+        _capturing.append(stream)
 
     def capture_end(self) -> None:
+        _capturing.remove(self._capture.stream)
         self._capture.__exit__(None, None, None)
         simdevices.set_rng_state(self._generator, self._capture.stream.device)
         for memory, before in self._capture.memory.values():
@@ -167,8 +170,7 @@ def graph_pool_handle() -> int:
 
 
 def is_current_stream_capturing() -> bool:
-    modes = _get_current_dispatch_mode_stack()
-    return any(isinstance(mode, _Capture) and mode.stream == simdevices.current_stream() for mode in modes)
+    return simdevices.current_stream() in _capturing
 
 
 @contextmanager

@@ -251,16 +251,7 @@ def test_explain_lists_a_gather_that_is_no_fallback(run, operator):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_an_rnn_is_sharded_as_one_block(kind, monkeypatch):
-    def flatten(rnn):
-        """As cuDNN does: the weights become views of one buffer, and must be on one device."""
-        weights = [p for p in rnn.parameters() if p.device.type != "cpu"]
-        if weights:
-            flat = torch.cat([p.detach().flatten() for p in weights])
-            for weight, part in zip(weights, flat.split([p.numel() for p in weights]), strict=True):
-                weight.data = part.view_as(weight)
-
-    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten)
+def test_an_rnn_is_sharded_as_one_block(kind):
     module = Program(lambda net, x: net.c(net.b(net.a(x)[0])[0]))
     module.a, module.b = (kind(4, 4, 2, batch_first=True) for _ in range(2))
     same_steps(module, torch.randn(7, 3, 4), shard=True)

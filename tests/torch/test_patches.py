@@ -56,6 +56,7 @@ harmless = dict(
     before_optimizer_step=[nothing], reroute_loaded_state=[lambda _, value: value], reroute_grouping=[Kind, nothing],
     watch_norm_clipping=[nothing], reroute_collectives=[("allreduce",), lambda name, run, *_: run()],
     reroute_sync_batch_norm=[through],
+    reroute_flatten_parameters=[through],
     watch_metric_updates=[torchmetrics.Metric, nothing], reroute_metric_sync=[torchmetrics.Metric, through],
     watch_dtensors=[DTensor, nothing],
 )

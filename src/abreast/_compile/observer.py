@@ -25,6 +25,7 @@ from abreast._compile.operators import UNSEEN, draws, is_plain, obstacle_in_oper
 from abreast._compile.reads import Line, Ran, author_of, profiled
 from abreast._dispatch.shell import Shell
 from abreast._ops.op import Op
+from abreast._state import flat_weights
 from abreast._state.contents import has_changed, package_of_class
 from abreast._state.generators import PythonStates
 
@@ -93,6 +94,7 @@ class Observer(_torch.WatchingMode):
 
     def run(self, call: Callable[[], Any]) -> Any:
         _torch.before_optimizer_step(_before_step)
+        flat_weights.install()
         try:
             thread.before_step = self._before_step
             # Hooks and Functions must run backward on this thread, to be seen.

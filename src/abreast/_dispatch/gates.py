@@ -20,7 +20,7 @@ from abreast._dispatch.shell import Shell, flatten, shell_among
 from abreast._dispatch.stack import listening_below, no_modes, thread
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
-from abreast._state import seeds
+from abreast._state import flat_weights, seeds
 
 _installed = False
 
@@ -36,6 +36,7 @@ def install() -> None:
         _torch.reroute_variable(_variable)
         _torch.reroute_checkpoint(_checkpoint)
         _torch.reroute_compiled_code(_is_in_call)
+        flat_weights.install()
         _installed = True
 
 

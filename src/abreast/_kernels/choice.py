@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from abreast._devices import is_capturing
 from abreast._explain.report import note_fallback
 from abreast._kernels import methods, ranking
 from abreast._kernels.checks import check_problem
@@ -95,7 +96,7 @@ def _note_fault(problem: Problem, name: str, fault: str) -> None:
 def _first_to_pass(problem: Problem, traits: _Traits) -> str:
     for name in ranking.in_order(problem, traits.preferred):
         # Triton compiles, and torch's libraries pick, another kernel for another size. A miniature would not check it.
-        if traits.device == "cuda" or name == "grouped":
+        if traits.device != "cpu" or name == "grouped":
             fault = _fault(problem, name, _record(traits.device, traits.kind))
         else:
             fault = _fault(problem, name, _record(traits.device, traits.family), traits.miniature)
@@ -145,9 +146,9 @@ def choose(problem: Problem, request: str) -> str:
         check_method(problem.name, "method", request, device)
     if request == TIMED and torch.are_deterministic_algorithms_enabled():
         request = FIXED
-    if device not in ("cpu", "cuda"):
+    if device != "cpu" and not methods.has_own(device):
         return "grouped" if request in (TIMED, FIXED) else request
-    if device == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(problem.operands[0].device):
         return _during_capture(problem, request, _record(device, traits.kind))
 
     if request not in (TIMED, FIXED):

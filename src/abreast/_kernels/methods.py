@@ -72,6 +72,11 @@ def offered(device: str) -> list[str]:
     return [name for name, method in METHODS.items() if method.device in (None, device)]
 
 
+def has_own(device: str) -> bool:
+    """Whether some method is just for this type of device. On others, torch's grouped convolution runs unchecked."""
+    return any(method.device == device for method in METHODS.values())
+
+
 def run(name: str, problem: Problem) -> Tensor:
     """A method's result, in the problem's layout and with memory of its own."""
     result = METHODS[name].run(problem)

@@ -61,7 +61,7 @@ _WINS = {"pointwise": _pointwise_wins, "winograd": _winograd_wins, "depthwise": 
 def preferred(problem: Problem) -> str:
     """The method that is likely to be fastest."""
     like = problem.operands[0]
-    if like.is_cuda:
+    if like.device.type == METHODS["triton"].device:
         return "triton_depthwise" if min(problem.group_channels) == 1 and max(problem.group_channels) <= 8 else "triton"
     if not METHODS["direct"].suits(problem):
         return "grouped"

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._autograd.copies import recording
+from abreast._devices import is_capturing
 from abreast._dispatch.shell import memory_id
 from abreast._dispatch.stack import thread
 from abreast._explain.report import warn_once
 from abreast._members.objects import MemberMap, Merger, PerMember
 from abreast._split.parameters import Dealt, blocks_of
 from abreast._stacked import absence
-from abreast._stacked.constants import is_capturing
 from abreast._stacked.few_rows import index_of
 from abreast._stacked.overlaps import same_values
 from abreast._stacked.rows import made_from, stack_kept

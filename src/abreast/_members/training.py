@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast import _torch
+from abreast._devices import is_capturing
 from abreast._dispatch.stack import in_members
 from abreast._explain.report import warn_once
 from abreast._members import registry, whole_stacks
 from abreast._members.inner_state import inner_ensembles
 from abreast._split.parameters import Dealt, blocks_of
 from abreast._stacked.absence import anyone_absent, present
-from abreast._stacked.constants import is_capturing
 
 _ELEMENTWISE = "SGD Adam AdamW SparseAdam Adamax NAdam RAdam RMSprop Adagrad Adadelta ASGD Rprop".split()
 _ELEMENTWISE_STEPS = {inspect.unwrap(getattr(torch.optim, name).step) for name in _ELEMENTWISE}

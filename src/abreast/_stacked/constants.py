@@ -11,15 +11,11 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._devices import is_capturing
 
 # A CUDA graph reads its operands' memory at every replay, for as long as it lives.
 _captured: dict[int, Tensor] = {}
 _constants = weakref.WeakValueDictionary[int, Tensor]()
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is recording the work on `device`."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @functools.lru_cache(maxsize=64)
@@ -40,6 +36,6 @@ def constant(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) 
     tensor = _made(values, device, dtype)
     if type(tensor) is not Tensor:  # A dry run's stand-in, which has no data for later steps.
         _made.cache_clear()
-    if tensor.is_cuda and is_capturing(device):
+    if is_capturing(device):
         _captured[id(tensor)] = tensor
     return tensor

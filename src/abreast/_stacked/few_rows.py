@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._stacked.constants import constant, is_capturing
+from abreast._devices import is_capturing
+from abreast._stacked.constants import constant
 
 #: What fills the row of a member that has no gradient.
 ABSENT = -0.0

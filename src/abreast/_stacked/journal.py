@@ -10,9 +10,8 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._autograd.copies import recording
-from abreast._devices import CPU
+from abreast._devices import CPU, is_capturing
 from abreast._dispatch.shell import memory_id, memory_ids
-from abreast._stacked.constants import is_capturing
 from abreast._state.generators import PythonStates
 from abreast._state.seeds import Generators, generators_of, set_generators
 

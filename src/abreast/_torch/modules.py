@@ -33,6 +33,11 @@ COMPILED_CALL = "_compiled_call_impl"
 DERIVED_STATE = frozenset({"_flat_weights", "_flat_weight_refs", "flatten_parameters", COMPILED_CALL})
 
 
+def flat_weights(rnn: torch.nn.RNNBase) -> list[Any]:
+    """The weights that an RNN hands to its kernel. One that a hook has yet to compute is None."""
+    return rnn._flat_weights
+
+
 def own_tensors(module: torch.nn.Module) -> tuple[Any, Any]:
     """The tables, by name, of a module's own parameters and buffers. An entry may be None, and may be assigned."""
     return module._parameters, module._buffers

@@ -184,6 +184,12 @@ reroute_sync_batch_norm = Patch(
     reroutes.sync_batch_norm,
     self_tests.sync_batch_norm,
 )
+reroute_flatten_parameters = Patch(
+    "`nn.RNNBase.flatten_parameters`",
+    "an RNN that calls it in `forward` does not move its weights on the GPU unseen, nor at every call",
+    reroutes.flatten_parameters,
+    self_tests.flatten_parameters,
+)
 watch_metric_updates = Patch(
     "`torchmetrics.Metric.__setattr__`",
     "abreast knows which metrics were updated inside a call, with all ranks' rows",

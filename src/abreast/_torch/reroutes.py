@@ -214,6 +214,13 @@ def sync_batch_norm(gate: _Gate) -> None:
     kind.forward = wraps(stock)(lambda self, input: gate(stock, self, input))
 
 
+def flatten_parameters(gate: _Gate) -> None:
+    """Send any RNN's `flatten_parameters()` to `gate(stock, rnn)`."""
+    kind: Any = torch.nn.RNNBase
+    stock = kind.flatten_parameters
+    kind.flatten_parameters = wraps(stock)(lambda self: gate(stock, self))
+
+
 def metric_updates(kind: Any, look: _Gate) -> None:
     """Call `look(metric)` as any Metric's `update` begins. A model may update one that is none of its submodules."""
     stock = kind.__setattr__

@@ -126,6 +126,12 @@ def sync_batch_norm(use: _Use) -> bool:
     return torch.nn.SyncBatchNorm(1).eval()(x := torch.ones(2, 1)) is x
 
 
+def flatten_parameters(use: _Use) -> bool:
+    seen = list[Any]()
+    use(lambda stock, rnn: seen.append(rnn))
+    return [torch.nn.RNN(1, 1, device="meta")] == seen
+
+
 def metric_updates(use: _Use, kind: type) -> bool:
     metric, seen = sys.modules["torchmetrics"].SumMetric(), list[Any]()
     use(seen.append)

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._devices import send
+from abreast._devices import is_capturing, send
 from abreast._explain.report import user_depth
 from abreast._members.axes import member_index, member_indices
 from abreast._split.parameters import Dealt, blocks_of
 from abreast._stacked import absence
-from abreast._stacked.constants import constant, is_capturing
+from abreast._stacked.constants import constant
 from abreast._stacked.few_rows import index_of
 from abreast.optim._dealt import by_block, pieces_of
 from abreast.optim._schedulers import copy_initial_rates

@@ -15,6 +15,7 @@ from abreast._dispatch.rules import require
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._ops.operands import map_operands, tensors_in
+from abreast._split.cudnn import in_blocks
 from abreast._split.fallback import fallback
 from abreast._split.group import Group
 from abreast._split.later import unzipped
@@ -66,7 +67,10 @@ def recurrent(op: Op) -> Any:
         axis, packing = 0, _Packing.of(op, batch_sizes)
         steps, sequences, op = packing.data, packing.sequences, op.replace(batch_sizes=Pieces(packing.batch_sizes))
     op = op.replace(input=steps.cut(x, axis), hx=map_operands(lambda tensor: sequences.cut(tensor, 1), hx))
-    if (random := op.is_random()) and steps.group.home != CPU and not steps.group.staged:
+    is_layered = (random := op.is_random()) and steps.group.home != CPU and not steps.group.staged
+    if not steps.group.staged:
+        op = op.replace(params=in_blocks(steps, op["params"], op["num_layers"] if is_layered else 1, op["has_biases"]))
+    if is_layered:
         op = op.like(partial(_layer_by_layer, op.func))
     output, *states = unzipped(steps.run(op, random=random))
     return steps.join(output, axis), *(sequences.join(each, 1) for each in states)
