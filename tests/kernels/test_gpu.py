@@ -82,6 +82,9 @@ class TestArithmetic:
         channels = (23, 67) if method == "triton" else (2, 5)
         Case((70,), (3,), channels, count=2, options={"padding": 1}).check(method, DEVICE)
 
+    def test_rows_that_are_multiples_of_sixteen(self, method):
+        Case((2, 16), (1, 3), count=2, samples=1, options={"padding": (0, 1)}).check(method, DEVICE)
+
     def test_split_sums_and_wide_offsets(self, method, monkeypatch):
         monkeypatch.setattr("abreast._kernels.gpu.launch._FEWEST_PIXELS", 32)
         monkeypatch.setattr("abreast._kernels.gpu.launch._NARROW_OFFSETS", 0)
@@ -140,7 +143,7 @@ def compile_for(monkeypatch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    def compile_for(architecture, method, case):
+    def compile_for(architecture, method, case, checks=True):
         target, compiled, run = GPUTarget("cuda", architecture, 32), [], triton.JITFunction.run
         # Triton keeps compiled kernels by device, so each architecture plays one.
         driver = SimpleNamespace(
@@ -156,7 +159,8 @@ def compile_for(monkeypatch):
             lambda *each: case.ours(*each, method=method), [t.to(DEVICE) for t in tensors], incoming.to(DEVICE)
         )
         assert len(compiled) == 3
-        assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED[architecture] for kernel in compiled)
+        for kernel in compiled if checks else ():
+            assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED[architecture]
         return compiled
 
     return compile_for
@@ -175,6 +179,19 @@ def test_compiles(architecture, method, case, dtype, instruction, compile_for, m
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     kernels = compile_for(architecture, method, dataclasses.replace(case, dtype=dtype))
     assert all(instruction in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_layer_needs_two_kernels_for_each_role_whatever_its_images(method, compile_for, monkeypatch):
+    """One loads rows whose width is a multiple of 16, and the other any. Here Triton only says which it would need."""
+    import triton
+
+    needed = set()
+    monkeypatch.setattr(triton.JITFunction, "_do_compile", lambda self, key, *args: needed.add((self, key)))
+    for count, height, width in [(2, 33, 35), (16, 48, 34), (3, 40, 40), (32, 64, 63), (2, 35, 48), (16, 64, 64)]:
+        case = Case((height, width), (3, 3), (4, 4), count=count, samples=1, options={"padding": 1})
+        compile_for(70, method, case, checks=False)
+    assert len(needed) == 2 * 3
 
 
 @pytest.mark.sweep

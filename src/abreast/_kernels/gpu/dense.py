@@ -11,6 +11,7 @@ from abreast._kernels.gpu.indexing import (
     address,
     as_column,
     as_row,
+    decoded,
     in_target,
     nth_tap,
     offset,
@@ -38,13 +39,14 @@ def _add_product(sums, a, b, TF32: tl.constexpr):
         return tl.dot(a, b, sums, input_precision="ieee", out_dtype=sums.dtype)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["problems", "pixel_blocks"])
 def slide(
     source, factor, target, bias, problems, groups, pixel_blocks, phases,
     D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, INDEX: tl.constexpr, SUM: tl.constexpr, TF32: tl.constexpr,
-    COLUMNS: tl.constexpr, TAPS: tl.constexpr, PIXELS: tl.constexpr,
+    COLUMNS: tl.constexpr, TAPS: tl.constexpr, PIXELS: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """target [columns, pixels] = factor [columns, (channel, tap)] @ source [(channel, tap), pixels]"""
+    source, target = decoded(source, ALIGNED), decoded(target, ALIGNED)
     program = tl.program_id(0).to(INDEX)
     problem, column_block, phase_index, pixel_block = unravel(
         program, (1, tl.cdiv(target.channels, COLUMNS), phases, pixel_blocks)
@@ -75,13 +77,14 @@ def slide(
     tl.store(to, sums, mask=has_column & within(point, size))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["problems", "blocks"])
 def sum_weight(
     source, factor, target, problems, groups, blocks, part_pixels,
     D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, INDEX: tl.constexpr, SUM: tl.constexpr, TF32: tl.constexpr,
-    COLUMNS: tl.constexpr, TAPS: tl.constexpr, PIXELS: tl.constexpr,
+    COLUMNS: tl.constexpr, TAPS: tl.constexpr, PIXELS: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """target [columns, (channel, tap)] = factor [columns, pixels] @ source [pixels, (channel, tap)]"""
+    source, factor = decoded(source, ALIGNED), decoded(factor, ALIGNED)
     program = tl.program_id(0).to(INDEX)
     taps = target.size[0] * target.size[1] * target.size[2] * target.size[3]
     grid = (1, problems, tl.cdiv(target.channels, COLUMNS), tl.cdiv(taps, TAPS))

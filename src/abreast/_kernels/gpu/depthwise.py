@@ -6,7 +6,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from abreast._kernels.gpu.indexing import address, as_row, in_target, nth_tap, offset, phase_of, read, unravel, within
+from abreast._kernels.gpu.indexing import (
+    address,
+    as_row,
+    decoded,
+    in_target,
+    nth_tap,
+    offset,
+    phase_of,
+    read,
+    unravel,
+    within,
+)
 from abreast._kernels.gpu.launch import Launch, block
 from abreast._kernels.problem import Problem
 
@@ -14,13 +25,14 @@ from abreast._kernels.problem import Problem
 _TILE = 1024
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["problems", "pixel_blocks"])
 def slide(
     source, factor, target, bias, problems, groups, pixel_blocks, phases,
     D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, INDEX: tl.constexpr, SUM: tl.constexpr,
-    ROWS: tl.constexpr, PIXELS: tl.constexpr,
+    ROWS: tl.constexpr, PIXELS: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """A row is one channel of the target."""
+    source, target = decoded(source, ALIGNED), decoded(target, ALIGNED)
     _, row_block, phase_index, pixel_block = unravel(
         tl.program_id(0).to(INDEX), (1, tl.num_programs(0), phases, pixel_blocks)
     )
@@ -48,13 +60,14 @@ def slide(
     tl.store(to, sums, mask=has_row & within(point, size))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["problems", "blocks"])
 def sum_weight(
     source, factor, target, problems, groups, blocks, part_pixels,
     D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, INDEX: tl.constexpr, SUM: tl.constexpr,
-    ROWS: tl.constexpr, PIXELS: tl.constexpr,
+    ROWS: tl.constexpr, PIXELS: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """A row is one element of the weight's gradient."""
+    source, factor = decoded(source, ALIGNED), decoded(factor, ALIGNED)
     program = tl.program_id(0).to(INDEX)
     part, row = program // blocks, (program % blocks * ROWS + tl.arange(0, ROWS))[:, None]
     taps = target.size[0] * target.size[1] * target.size[2] * target.size[3]

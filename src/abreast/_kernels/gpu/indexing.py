@@ -11,6 +11,36 @@ phase, so no product is spent on the zeros that a strided convolution's transpos
 import triton
 import triton.language as tl
 
+from abreast._kernels.operands import Operand
+
+
+@triton.jit
+def _number(value, ALIGNED: tl.constexpr):
+    if ALIGNED:
+        return value
+    else:
+        return (value >> 1) + 1
+
+
+@triton.jit
+def decoded(operand, ALIGNED: tl.constexpr):
+    """An activation as it was before `launch.encoded`."""
+    size, stride = operand.size, operand.stride
+    return Operand(
+        operand.data,
+        _number(operand.weight_stride, ALIGNED),
+        _number(operand.group_stride, ALIGNED),
+        _number(operand.channel_stride, ALIGNED),
+        operand.channels,
+        (_number(size[0], False), _number(size[1], False), _number(size[2], False), _number(size[3], ALIGNED)),
+        (
+            _number(stride[0], ALIGNED),
+            _number(stride[1], ALIGNED),
+            _number(stride[2], ALIGNED),
+            _number(stride[3], ALIGNED),
+        ),
+    )
+
 
 @triton.jit
 def unravel(index, size):

@@ -13,7 +13,7 @@ from torch import Tensor
 from abreast._explain.report import note_fallback
 from abreast._kernels.checks import check_problem
 from abreast._kernels.compositions import grouped, summing_dtype
-from abreast._kernels.operands import arrange, extent, geometry, real_extent
+from abreast._kernels.operands import Operand, arrange, extent, geometry, real_extent
 from abreast._kernels.problem import Problem, cached_by_metadata, strides_of
 
 # Offsets are 32-bit, which is quicker, while they fit with room for a block that overhangs the end.
@@ -37,6 +37,23 @@ class Axis(NamedTuple):
 def block(size: int, least: int, most: int) -> int:
     """The power of two that covers `size`, within bounds."""
     return max(least, min(most, triton.next_power_of_2(size)))
+
+
+def _strides(operand: Operand) -> tuple[int, ...]:
+    return operand.weight_stride, operand.group_stride, operand.channel_stride, *operand.stride
+
+
+def encoded(operand: Operand, is_aligned: bool) -> Operand:
+    """An activation with each number n that may change from call to call as 2n - 1, which is odd and keeps a 1.
+
+    Triton compiles anew for each pattern of multiples of 16 among the numbers, and in a tuple that cannot be turned
+    off. Wide loads need the pattern only if all strides are such multiples, so then they and the width stay.
+    """
+    size = tuple(2 * n - 1 for n in operand.size)
+    if is_aligned:
+        return operand._replace(size=(*size[:3], operand.size[3]))
+    weight, group, channel, *stride = (2 * n - 1 for n in _strides(operand))
+    return Operand(operand.data, weight, group, channel, operand.channels, size, tuple(stride))
 
 
 @cached_by_metadata
@@ -65,9 +82,14 @@ class Launch:
     def _run(self, kernel: Any, programs: int, result: Tensor, *scalars: int, **constants: Any) -> None:
         source, factor, target, bias = arrange(self.problem, result)
         narrow = max(self.extent, result.numel()) < _NARROW_OFFSETS
-        operands = (source, factor, target) if self.problem.role == "weight" else (source, factor, target, bias)
+        is_sum = self.problem.role == "weight"
+        activations = source, factor if is_sum else target
+        is_aligned = all(n == 1 or not n % 16 for each in activations for n in _strides(each))
+        source, other = (encoded(each, is_aligned) for each in activations)
+        operands = (source, other, target) if is_sum else (source, factor, other, bias)
         constants |= dict(zip("DHW", self.axes, strict=True))
         constants |= {
+            "ALIGNED": is_aligned,
             "INDEX": tl.int32 if narrow else tl.int64,
             "SUM": tl.float64 if self.dtype.itemsize == 8 else tl.float32,
         }
