@@ -36,7 +36,8 @@ def step(count: int) -> tuple[list[Any], int]:
         buffer.zero_()
     model = abreast.DataParallel(plain, sim(count), gather=False)
     abreast.gather(abreast.split(torch.zeros(count, device="sim:0"), sim(count)))  # Links are tested on real values.
-    nccl.works(tuple(map(torch.device, sim(count))))
+    if count > 1:
+        nccl.works(tuple(map(torch.device, sim(count))))
     tokens = torch.randint(1000, (32 * count, 128))
     with torch.autograd.set_multithreading_enabled(False), Hollow(), Streams(checks=False) as log:
         model(tokens, labels=tokens).loss.backward()
