@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from importlib import metadata
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ import abreast
 from abreast._devices import CPU, default_devices, link_works
 from abreast._distributed.launch import launched, own_device
 from abreast._kernels import availability
+from abreast._split import nccl
 from abreast._wrappers.speed_up import speed_ups
 
 Devices = list[torch.device]
@@ -47,23 +49,25 @@ def _with_gradients(result: Tensor, parameters: Iterable[Tensor], buffers: Itera
     return [result, *torch.autograd.grad(result.sin().sum(), list(parameters)), *buffers]
 
 
-def _wrapped(plain: nn.Module, x: Tensor, wrap: Callable[[nn.Module], nn.Module]) -> Results:
-    def step(model: nn.Module) -> list[Tensor]:
-        (y := model(x)).sin().sum().backward()
-        state = [*(p.grad for p in model.parameters()), *model.buffers()]
-        return [y, *(getattr(each, "full_tensor", lambda each=each: each)() for each in state)]  # FSDP's are parts.
+def _after_backward(model: nn.Module, y: Tensor) -> list[Tensor]:
+    y.sin().sum().backward()
+    state = [*(p.grad for p in model.parameters()), *model.buffers()]
+    return [y, *(getattr(each, "full_tensor", lambda each=each: each)() for each in state)]  # FSDP's are parts.
 
-    return step(wrap(copy.deepcopy(plain))), step(plain)
+
+def _wrapped(plain: nn.Module, x: Tensor, wrap: Callable[[nn.Module], nn.Module]) -> Results:
+    model = wrap(copy.deepcopy(plain))
+    return _after_backward(model, model(x)), _after_backward(plain, plain(x))
 
 
 def _rows(devices: Devices) -> int:
     return 2 * int(os.environ.get("WORLD_SIZE", len(devices))) + 3
 
 
-def _split(devices: Devices, plain: nn.Module, *shape: int, shard: bool = False) -> Results:
+def _split(devices: Devices, plain: nn.Module, *shape: int, dtype: Any = None, **options: Any) -> Results:
     spread = devices if len(devices) > 1 or launched() else devices * 2
-    wrap = partial(abreast.DataParallel, device_ids=spread, shard=shard)
-    return _wrapped(plain.to(devices[0], _dtype(devices)), _randn(devices, _rows(devices), *shape), wrap)
+    wrap, dtype = partial(abreast.DataParallel, device_ids=spread, **options), dtype or _dtype(devices)
+    return _wrapped(plain.to(devices[0], dtype), _randn(devices, _rows(devices), *shape).to(dtype), wrap)
 
 
 def _data_parallel(devices: Devices) -> Results:
@@ -94,7 +98,17 @@ def _rnns(devices: Devices) -> Results:
 
 
 def _attention(devices: Devices) -> Results:
-    return _split(devices, nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True), 5, 16)
+    """A GPU's fused kernels do not take float64."""
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    return _split(devices, layer, 5, 16, dtype=torch.float32)
+
+
+def _own_rows(devices: Devices) -> Results:
+    """Each rank passes its own rows, and not all as many."""
+    plain, x = _network(devices), _randn(devices, _rows(devices), 3, 6, 6)
+    model = abreast.DataParallel(copy.deepcopy(plain), devices, batch="local", gather=False)
+    own = x.tensor_split(int(os.environ["WORLD_SIZE"]))[int(os.environ["RANK"])]
+    return _after_backward(model, abreast.gather(model(own))), _after_backward(plain, plain(x))
 
 
 def _model_parallel(devices: Devices) -> Results:
@@ -160,7 +174,7 @@ def _describe(devices: Devices) -> Iterator[str]:
     yield f"abreast {_version('abreast')}, torch {torch.__version__}, triton {_version('triton')}"
     yield f"Python {platform.python_version()} on {platform.platform()}"
     yield "Devices:"
-    yield f"  cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    yield f"  cpu: {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
     for device in (device for device in devices if device != CPU):
         name = getattr(torch.get_device_module(device), "get_device_name", None)
         yield f"  {device}: {name(device) if name else device.type}"
@@ -170,6 +184,8 @@ def _describe(devices: Devices) -> Iterator[str]:
         broken = [pair for pair in pairs if not link_works(*pair)]
     yield f"Links: {len(pairs) - len(broken)} of {len(pairs)} deliver intact" if pairs else "Links: none to test"
     yield from (f"  {first} to {second}: damaged, so copies go through the host" for first, second in broken)
+    if pairs:
+        yield f"Weights travel by {'NCCL' if nccl.works(tuple(devices)) else 'plain copies'}"
     yield "Per-sample kernels:"
     for device in dict.fromkeys([CPU, devices[0]]):
         faults = availability(device)
@@ -179,8 +195,9 @@ def _describe(devices: Devices) -> Iterator[str]:
 
 def _passes(name: str, check: Check, devices: Devices, say: Callable[[str], None]) -> bool:
     try:
-        ours, theirs = ([x.detach().cpu().double() for x in side] for side in check(devices))
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9 if _dtype(devices) == torch.float64 else 1e-3)
+        results = check(devices)
+        ours, theirs = ([x.detach().cpu().double() for x in side] for side in results)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9 if results[1][0].dtype == torch.float64 else 1e-3)
     except Exception:
         print(f"  {name}: FAILED\n{traceback.format_exc()}")
         return False
@@ -200,12 +217,15 @@ def _main(arguments: Sequence[str] = ()) -> int:
         say(line)
     if launched():
         say(f"Ranks: {os.environ['WORLD_SIZE']}")
+        checks['DataParallel, batch="local"'] = _own_rows
     else:
         checks |= _OTHER_CHECKS | {f"A compiled step ({backend})": partial(_compiled_step, backend=backend)}
     say("Outputs, gradients and buffers against plain PyTorch:")
     failed = [name for name, check in checks.items() if not _passes(name, check, devices, say)]
     for line in speed_ups(devices) if len(devices) > 1 and not failed else ():
         say(line)
+    if devices[0] == CPU:
+        say("Torch finds no GPU, so these checks ran on the CPU alone.")
     return int(bool(failed))
 
 

@@ -87,7 +87,7 @@ def check_itself():
         status = self_check._main()
     assert status == 0, printed.getvalue()
     assert (printed.getvalue().count(": ok"), "Ranks: 2" in printed.getvalue()) == (
-        (0, False) if dist.get_rank() else (5, True)
+        (0, False) if dist.get_rank() else (6, True)
     )
 
 

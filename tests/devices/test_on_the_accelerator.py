@@ -56,6 +56,7 @@ def test_python_dash_m(capsys, monkeypatch):
     assert self_check._main() == 0
     printed = capsys.readouterr().out
     assert printed.count(": ok") == 9 and str(GPU) in printed and "Links:" in printed and "cpu: direct" in printed
+    assert "no GPU" not in printed and ("Weights travel by" in printed) == (len(GPUS) > 1)
     assert bool(re.search(r"abreast.DataParallel: [\d.]+x\n  nn.DataParallel: ", printed)) == (len(GPUS) > 1)
 
 

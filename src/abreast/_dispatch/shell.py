@@ -114,8 +114,10 @@ class Shell(StandIn):
         detaches = func is torch.ops.aten.detach.default
         if torch.is_grad_enabled() and not detaches and any(tensor.requires_grad for tensor in op.tensors()):
             raise RuntimeError(
-                f"{func} received a {cls.__name__.lower()} tensor from code that bypasses __torch_function__, "
-                "where its gradient would be lost. Pass it abreast.gather(x), or x.detach() if no gradient is wanted."
+                f"{func} received one of abreast's tensors from code that bypasses __torch_function__, such as "
+                "torch.vmap, torch.func or a C++ extension, where its gradient would be lost. Pass it "
+                "abreast.gather(x), or x.detach() if no gradient is wanted. In place of torch.func.grad, use "
+                "torch.autograd.grad."
             )
         with _torch.below_dispatch(), no_modes():
             if detaches:

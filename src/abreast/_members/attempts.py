@@ -77,7 +77,7 @@ class Attempt:
         arguments = Arguments(args, kwargs, members.count, shared.borrow)
         opened = arguments.opened()
         if arguments.differing:
-            raise _Unstarted("the values in an abreast.each differ in more than numbers", keys=arguments.kinds())
+            raise _Unstarted("the items of an abreast.each differ in shape or in kind", keys=arguments.kinds())
         if (consumed := arguments.consumed) is not None:
             raise Diverged(f"an argument is a {type(consumed).__name__}, which members must draw from in turn")
         binding = members.fused()

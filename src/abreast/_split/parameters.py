@@ -43,6 +43,11 @@ class Dealt(Split):
     def dispatch_op(cls, op: Any) -> Any:
         if op.name == "_has_compatible_shallow_copy_type":  # `nn.Module.to` then keeps a parameter the same object.
             return True
+        if op.name == "untyped_storage" and op.args[0].axis is not None:
+            raise RuntimeError(
+                "The parameter lies on several devices, so it has no storage of its own. To export the model, call "
+                "to('cpu') on it first."
+            )
         if op.func is torch.autograd.grad:
             group = next(x.group for x in op.tensors() if isinstance(x, Dealt))
             return group.gradients(op, super().dispatch_op)

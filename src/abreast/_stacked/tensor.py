@@ -102,8 +102,8 @@ def cannot_save() -> RuntimeError:
 
 def cannot_resize(what: str) -> RuntimeError:
     return RuntimeError(
-        f"A member's method cannot resize, add or replace parameters while they are stacked, but this one {what}. "
-        "Call it on each ensemble.member(i), and build a new Ensemble from those."
+        "A member's method, or a function given to apply, cannot resize, add or replace parameters while they are "
+        f"stacked, but this one {what}. Call it on each ensemble.member(i), and build a new Ensemble from those."
     )
 
 

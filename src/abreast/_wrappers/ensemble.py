@@ -162,7 +162,7 @@ class Ensemble(MemberAttributes, MemberEdits):
     def _dealt_call(self, name: str, block: RunBlock, find: Finder, args: Any, kwargs: Any) -> Any:
         assert self._dealing is not None
         if _torch.is_exporting() or _torch.is_jit_tracing():
-            raise RuntimeError("An Ensemble that is dealt over devices cannot be exported. Call to('cpu') on it first.")
+            raise RuntimeError("An Ensemble on several devices cannot be exported. Call to('cpu') on it first.")
         if not self._dealing.dealer.is_one_process:
             never_replayed("an Ensemble whose members are on several ranks")
         return DealtCall(self._dealing, self._members(), name, block, find).run(args, kwargs)
