@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 
 import torch
@@ -62,6 +63,11 @@ def as_devices(devices: Iterable[Device] | None, *, present: bool = True) -> lis
     if not found:
         raise ValueError("The list of devices is empty. Name at least one, or pass None for all of them.")
     return found
+
+
+def made_current(device: torch.device) -> AbstractContextManager[None]:
+    """A context in which `device` is the current one, on which custom kernels launch. The CPU changes nothing."""
+    return torch.accelerator.device_index(device.index)
 
 
 def is_capturing(device: torch.device) -> bool:

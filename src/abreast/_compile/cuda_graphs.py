@@ -14,7 +14,7 @@ from abreast._compile import capture
 from abreast._compile.backends import Runner
 from abreast._compile.program import Program
 from abreast._compile.undo import Undo
-from abreast._devices import CPU
+from abreast._devices import CPU, made_current
 
 # The graph keeps its memory, and eager calls need theirs beside it: the trial's, for one. They may take a few times as
 # much as compiled code. A step that leaves no room for that is too large to gain from a CUDA graph.
@@ -37,7 +37,7 @@ def captured(program: Program, pool: list[Tensor], undo: Undo) -> Runner:
     _check_devices(program, device, inputs)
     _check_arguments(program, inputs)
     graph, module = CapturedGraph(program, device, inputs), torch.get_device_module(device)
-    with torch.accelerator.device_index(device.index), _torch.no_autocast():
+    with made_current(device), _torch.no_autocast():
         with undo:  # Kernels are compiled and tuned at their first run, which a capture does not allow.
             program.run(*graph.loaded(inputs))
         module.empty_cache()

@@ -14,6 +14,7 @@ from abreast import _torch
 from abreast._autograd.copies import recording
 from abreast._autograd.fingerprints import watch_result
 from abreast._autograd.originals import sent
+from abreast._devices import made_current
 from abreast._dispatch.encoder import padding_zeroed
 from abreast._dispatch.gates import for_the_callers_checkpoint
 from abreast._explain.report import note_fallback, warn_once
@@ -52,7 +53,8 @@ class Call:
         _check_splittable(transform, modules)
         args, kwargs = arguments.placed(transform)
         if group.size == 1:
-            result = self.function(*args, **kwargs)
+            with made_current(group.home):
+                result = self.function(*args, **kwargs)
         else:
             devices = group.devices[: transform.batch]
             if transform.sharded:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
+from abreast._devices import made_current
 from abreast._dispatch.stack import SPLIT, no_modes, suspended
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
@@ -164,7 +165,7 @@ def _on_slot(marked: MarkedCall, op: Op, group: Group, slot: int, assigned: Assi
     state = marked.shadow(lambda x: transform.replica(group.shared(x, transform), device), group, assigned)
     is_elsewhere = group.is_one_process and device != group.devices[slot]  # On a later stage of a pipeline.
     draws = own_draws(device, maybe_unused=True) if is_elsewhere else group.draws(slot, maybe_unused=True)
-    with state as shadow, _current(device), draws:
+    with state as shadow, made_current(device), draws:
         try:
             return group.run_piece(op if shadow is None else op.like(_unmarked(shadow)), transform.on_pieces)
         except RuntimeError as error:
@@ -182,7 +183,7 @@ def _on_slot(marked: MarkedCall, op: Op, group: Group, slot: int, assigned: Assi
 def _on_whole(marked: MarkedCall, /, *args: Any, **kwargs: Any) -> Any:
     device, assigned = leaves((args, kwargs))[0].device, Assigned()
     replica = partial(Split.idle().replica, device=device)  # The fallback has suspended the call's transform.
-    with marked.shadow(replica, marked.splits[0].group, assigned) as shadow, _current(device):
+    with marked.shadow(replica, marked.splits[0].group, assigned) as shadow, made_current(device):
         result = (marked.op.func if shadow is None else _unmarked(shadow))(*args, **kwargs)
     assign_all([assigned], lambda _, values: values[0])
     return result
@@ -197,8 +198,3 @@ def _closed_over(error: BaseException) -> list[Tensor]:
             for value in (*stack_frame.f_locals.values(), *map(names.get, stack_frame.f_code.co_names)):
                 found += (*value.parameters(), *value.buffers()) if isinstance(value, nn.Module) else [value]
     return [x for x in found if isinstance(x, Tensor) and not isinstance(x, Split)]
-
-
-def _current(device: torch.device) -> Any:
-    """Custom kernels launch on the current device."""
-    return torch.accelerator.device_index(None if device.type == "cpu" else device.index)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._devices import move
+from abreast._devices import made_current, move
 from abreast._ops.op import Op
 
 # A parameter that is trained has a gradient and, with Adam, two tensors of state.
@@ -82,6 +83,7 @@ def run_across_shards(
     devices = {tensor.device for tensor in op.tensors()}.intersection(shards)
     # `_foreach_add` and the fused optimizers take a list for `self`, and pair up their lists' items by device.
     if len(devices) < 2 or op.name in _CROSS_DEVICES or isinstance(op.get("self"), (list, tuple)):
-        return op.run()
-    target = written[0].device if written else shards[0]
-    return op.run(lambda tensor: replica(tensor, target) if tensor.device in devices else tensor)
+        with made_current(*devices) if len(devices) == 1 and _torch.is_dispatcher_op(op.func) else nullcontext():
+            return op.run()
+    with made_current(target := written[0].device if written else shards[0]):
+        return op.run(lambda tensor: replica(tensor, target) if tensor.device in devices else tensor)

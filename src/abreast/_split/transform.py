@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._devices import made_current
 from abreast._explain.report import warn_once
 from abreast._ops.op import Op
 from abreast._split.backward import is_built_in, opaque_on_splits, watched
@@ -45,7 +46,8 @@ class SplitTransform(SplitBase):
         _torch.on_buffer_registration(plain_buffer)
         self.shards, self.gathers_buffers = self.group.devices if self.sharded else (), True
         try:
-            with explaining_type_checks(self.buckets.modules if self.buckets else ()), self.active():
+            modules = self.buckets.modules if self.buckets else ()
+            with made_current(self.group.home), explaining_type_checks(modules), self.active():
                 yield
             self.copies.update_saved(counted_too=bool(_torch.saved_tensor_hooks()))
         finally:
@@ -84,9 +86,11 @@ class SplitTransform(SplitBase):
             return self.without_copies(opaque_on_splits(op, owner))
         if self.group.is_one_process:
             op = watched(op, owner)
-        if self.shards and not is_built_in(owner) and len({x.device for x in op.tensors()} & {*self.shards}) > 1:
+        devices = {x.device for x in op.tensors()} & {*self.shards} if self.shards and not is_built_in(owner) else ()
+        if len(devices) > 1:
             return super().opaque(op.like(self._run_at_home, (op,), {}), owner)
-        return super().opaque(op, owner)
+        with made_current(*devices) if devices else nullcontext():
+            return super().opaque(op, owner)
 
     def _run_at_home(self, op: Op) -> Any:
         """Run opaque code on sharded parameters, and carry over what it writes to their copies."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._devices import CPU
+from abreast._devices import CPU, made_current
 
 Generators = dict[torch.device, Tensor]
 
@@ -66,7 +66,7 @@ def seeded(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
             if device == CPU:
                 torch.default_generator.manual_seed(seed)
             else:
-                with torch.accelerator.device_index(device.index):
+                with made_current(device):
                     torch.get_device_module(device).manual_seed(seed)
         yield
     finally:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._autograd.copies import Copies
-from abreast._devices import CPU, send
+from abreast._devices import CPU, made_current, send
 from abreast._dispatch.stack import PLACE
 from abreast._dispatch.transform import Transform
 from abreast._members.dealt.dealing import Dealing
@@ -47,7 +47,7 @@ class BlockTransform(Transform):
     @contextmanager
     def running(self) -> Iterator[None]:
         """`active`, with the block's device as the current one."""
-        with nullcontext() if self._device == CPU else torch.accelerator.device_index(self._device.index):
+        with made_current(self._device):
             try:
                 with self.active():
                     yield
