@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from video_model import VideoClassifier
 
@@ -175,3 +177,17 @@ def on_four_small_devices(make, batch, loss):
         model = abreast.ModelParallel(plain, devices=sim(4))
         losses = steps(model)
     return model, twin, losses, expected, alone["sim:0"], spread
+
+
+def assert_any_damage_is_caught(text):
+    """A plan's `text`, with a few characters changed, gives a ValueError or a plan that can be printed and saved."""
+
+    @given(st.integers(0, len(text) - 1), st.integers(0, 12), st.text('"{}[],:-.0123456789enul ', max_size=4))
+    def damaged(start, length, inserted):
+        try:
+            plan = abreast.Plan.from_json(text[:start] + inserted + text[start + length :])
+        except ValueError:
+            return
+        assert str(plan) == str(abreast.Plan.from_json(plan.to_json()))
+
+    damaged()

@@ -74,6 +74,16 @@ def test_each_member_follows_its_own_path(name, settings):
         race.step()
 
 
+def test_a_members_first_step_with_momentum_is_not_dampened_however_late():
+    race = Race("SGD", {"lr": 0.1, "momentum": [0.9, 0.0, 0.5, 0.0], "dampening": 0.3})
+    race.step()
+    race.step([1, 2])
+    for group in (race.ours.param_groups[1], race.theirs[1].param_groups[0]):
+        group["momentum"] = 0.7
+    race.step()
+    race.step()
+
+
 def test_parameters_larger_than_a_chunk(monkeypatch):
     monkeypatch.setattr(abreast._kernels.native, "library_if_any", lambda: None)  # As on a GPU.
     race = Race("Adam", {"lr": RATES}, width=60_000)

@@ -68,7 +68,8 @@ class SGD(MemberOptimizer):
             if isinstance(momentum, Tensor) or momentum:
                 # As in torch, a member without momentum leaves its buffer alone, and may be given some later.
                 has = momentum != 0 if isinstance(momentum, Tensor) else None
-                velocity = _update_momentum(item, masked(has, grad), where_active(has, momentum, 1), dampening)
+                moving = item.active if has is None else has if item.active is None else has & item.active
+                velocity = _update_momentum(item._replace(active=moving), masked(has, grad), momentum, dampening)
                 velocity = velocity if has is None else torch.where(broadcast(has, grad), velocity, grad)
                 grad = masked(item.active, add_scaled(grad, velocity, momentum) if flags["nesterov"] else velocity)
             if isinstance(lr, Tensor):

@@ -6,13 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import abreast
 from abreast import Plan
 
-from helpers.placement import mlp
+from helpers.placement import assert_any_damage_is_caught, mlp
 from helpers.twins import sim
 
 # Version 1 must stay readable for ever. Never edit this file: add another for a new version.
@@ -99,10 +97,5 @@ def test_damage_is_named(text, message):
         Plan.from_json(text)
 
 
-@given(st.integers(0, len(TEXT) - 1), st.integers(0, 12), st.text('"{}[],:-.0123456789enul ', max_size=4))
-def test_any_damage_is_a_value_error_or_a_usable_plan(start, length, inserted):
-    try:
-        plan = Plan.from_json(TEXT[:start] + inserted + TEXT[start + length :])
-    except ValueError:
-        return
-    assert str(plan) == str(Plan.from_json(plan.to_json()))
+def test_any_damage_is_a_value_error_or_a_usable_plan():
+    assert_any_damage_is_caught(TEXT)

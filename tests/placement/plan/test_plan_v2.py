@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from abreast import Plan
+
+from helpers.placement import assert_any_damage_is_caught
 
 # Version 2 must stay readable for ever. Never edit this file: add another for a new version.
 TEXT = Path(__file__).with_name("plan-v2.json").read_text(encoding="utf-8")
@@ -133,10 +133,5 @@ def test_a_wrong_type_by_hand_gets_an_example(wrong):
         Plan({"": 0}, **wrong)
 
 
-@given(st.integers(0, len(TEXT) - 1), st.integers(0, 12), st.text('"{}[],:-.0123456789enul ', max_size=4))
-def test_any_damage_is_a_value_error_or_a_usable_plan(start, length, inserted):
-    try:
-        plan = Plan.from_json(TEXT[:start] + inserted + TEXT[start + length :])
-    except ValueError:
-        return
-    assert str(plan) == str(Plan.from_json(plan.to_json()))
+def test_any_damage_is_a_value_error_or_a_usable_plan():
+    assert_any_damage_is_caught(TEXT)
