@@ -1,6 +1,7 @@
 """Forward-mode derivatives, Functions that run a closure again, and results that share memory."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -53,9 +54,9 @@ def test_a_function_whose_closure_holds_rows():
     model = abreast.DataParallel(copy.deepcopy(twin))
     for reduce in (torch.clone, torch.sum):
         with pytest.raises(RuntimeError, match=r"through a closure .* abreast\.gather"):
-            model(x, torch.clone, reduce)
-        for each in (model, twin):
-            each(x, abreast.gather, reduce).backward()
+            model(x, torch.clone, lambda h, reduce=reduce: reduce(h) * bool(type(h)))  # `type` makes it gather.
+        for each, prepare in itertools.product((model, twin), (abreast.gather, torch.clone)):
+            each(x, prepare, reduce).backward()
         assert_same_state(model, twin)
 
 

@@ -124,6 +124,12 @@ def gradient_inside(x, w):
     return torch.autograd.grad(leaf.sin().sum(), leaf)
 
 
+def grouped(x, w):
+    """Small integers, since it works in float32."""
+    ends = torch.tensor([1, 6], dtype=torch.int32, device=x.device)
+    return F.grouped_mm(ids(x)[:, 0].float(), ids(w).float().repeat(2, 1, 1), offs=ends)
+
+
 AUTOGRAD = [gradient_of_a_leaf, gradient_inside]
 
 #: What a stacked tensor cannot do, or does otherwise than a plain one.
@@ -134,4 +140,6 @@ SPLIT_ONLY = [
     lambda x, w: (x._base is None, x.tolist(), bool(repr(x))),
     lambda x, w: (x.detach().numpy().tolist(), copy.deepcopy(x.detach())),
     lambda x, w: abreast.functional.linear(x[:, 0], x),
+    lambda x, w: (labels(x).bincount(), torch.histc(x.detach(), 4, -1, 1)),
+    grouped,
 ]

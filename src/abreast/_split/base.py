@@ -33,7 +33,7 @@ _STEP_BY_STEP = Entry(decompose)
 # Autocast lowers the operands of these on every kind of device.
 _LOWERED = frozenset({*families.CONVOLUTIONS, *"linear matmul __matmul__ mm bmm addmm baddbmm".split()})
 # These take the large weights, and never give a sparse gradient.
-_DENSE = frozenset({*_LOWERED, *families.RNNS, "einsum"})
+_DENSE = frozenset({*_LOWERED, *families.RNNS, "einsum", "_grouped_mm"})
 _PLAIN = Tensor, torch.nn.Parameter
 
 

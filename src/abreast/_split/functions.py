@@ -1,58 +1,86 @@
 """Runs a custom autograd Function on split tensors, as one node over all their pieces.
 
 Its forward and backward see the whole batch's shapes, and each operation in them meets its own rule. So nothing is
-assumed about how its rows interact. Only code that `is_only_torch` can run like this, and other Functions gather.
+assumed about how its rows interact. Only code that reaches nothing but torch can run like this, and the rest gathers.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from abreast import _torch
-from abreast._devices import send
+from abreast._devices import CPU
 from abreast._dispatch.shell import flatten
-from abreast._dispatch.stack import SPLIT, no_modes, suspended, thread
+from abreast._dispatch.stack import PLACE, no_modes, thread
 from abreast._ops.op import Op
 from abreast._split.backward import is_built_in
-from abreast._split.gradients import gradient_builder
-from abreast._split.only_torch import is_only_torch
+from abreast._split.function_node import OnPieces, Step, own_method
+from abreast._split.group import Group
+from abreast._split.only_torch import GENERATORS, names_reached
 from abreast._split.opaque import is_per_device
-from abreast._split.pieces import PieceRunner
+from abreast._split.partition import even
+from abreast._split.redraws import Redraws
 from abreast._split.tensor import AliasSet, Split, is_scattered
 
+#: The ways to run a Function. One that is `RESTORING` saves or sets the state of a generator.
+GATHERED, SPREAD, RESTORING = range(3)
 
-def _own_method(function: type, name: str) -> Any:
-    """A method that the user's class defines, and does not just inherit from torch."""
-    is_own = any(name in vars(kind) for kind in function.__mro__ if not is_built_in(kind))
-    is_own = is_own and getattr(function, name) is not getattr(torch.autograd.Function, name)
-    return getattr(function, name) if is_own else None
+_DIFFERENTIATING = frozenset("backward grad vjp jvp".split())
 
 
-def can_run_split(op: Op, owner: Any) -> bool:
-    if not isinstance(owner, type) or is_built_in(owner) or is_per_device(owner) or op.kwargs:
-        return False
-    if thread.stack != (op.transform,) or op.transform.has_local_rows or not _torch.is_eager():
-        return False
-    splits, group = [x for x in op.tensors() if isinstance(x, Split)], op.transform.group
-    if not group.is_one_process or not all(is_scattered(x) and x.group is group for x in splits):
-        return False
-    methods = [_own_method(owner, name) for name in ("forward", "backward", "setup_context")]
-    return all(methods[:2]) and is_only_torch([*methods, *op.args])
+def way_to_run(op: Op, owner: Any) -> int:
+    """How to apply `owner`, a Function or scripted code, to the arguments of `op`. It is the same on all ranks."""
+    if not isinstance(owner, type) or is_built_in(owner) or is_per_device(owner) or op.kwargs or not _torch.is_eager():
+        return GATHERED
+    transform, group = op.transform, op.transform.group
+    if [each.level for each in thread.stack if each is not transform] != [PLACE] * bool(group.staged):
+        return GATHERED
+    # Micro-batches meet at the node in any case, so only replicas have something to gain.
+    if group.staged and group.is_one_process and len(set(group.devices)) == 1:
+        return GATHERED
+    if not all(is_scattered(x) and x.group is group for x in op.tensors() if isinstance(x, Split)):
+        return GATHERED
+    methods = [own_method(owner, name) for name in ("forward", "backward", "setup_context")]
+    names = names_reached([*methods, *op.args]) if all(methods[:2]) else None
+    if names is None or (transform.fsdp is not None and names & _DIFFERENTIATING):
+        way = GATHERED
+    else:
+        way = (GATHERED if group.staged else RESTORING) if names & GENERATORS else SPREAD
+    return way if group.is_one_process or _is_common(group, way) else GATHERED
 
 
-def run_split(op: Op, owner: Any) -> Any:
+def _is_common(group: Group, way: int) -> bool:
+    """Whether all ranks have found `way`. The code may reach what only one of them has, such as a logger."""
+    slots = even(group.size, group.size)
+    return group.counted(slots, [way] * len(group.slots(slots))) is slots.stretched(way)
+
+
+def run_split(op: Op, owner: Any, way: int) -> Any:
     """Apply the Function `owner` to the arguments of `op`."""
     for x in op.args:
         if isinstance(x, Split):
             x.used = True
     returned: list[Any] = []
-    parts = iter(_OnPieces.apply(op, owner, returned, *flatten(op.args)[0]))
+    inputs, transform = flatten(op.args)[0], op.transform
+
+    def apply() -> Any:
+        modes = _torch.mode_stacks()
+        with no_modes():
+            return OnPieces.apply(Step(op, owner), (op, modes, returned), *inputs)
+
+    before = transform.redraws
+    try:
+        if way == RESTORING and transform.group.home != CPU:
+            transform.redraws = Redraws(before.seen if before else {})
+        # A pipeline must know of the node, to place its backward. Shown the pieces, it would bring them together.
+        parts = iter(transform.handed_down(op.like(apply, ()), owner).run())
+    finally:
+        transform.redraws = before
+    (result,) = returned
 
     def tracked(y: Any) -> Any:
         if not isinstance(y, Split):
@@ -66,7 +94,6 @@ def run_split(op: Op, owner: Any) -> Any:
             view.aliases, view.is_copied_view = _BehindFunction(y.alias_set()), True
         return view
 
-    (result,) = returned
     return tuple(map(tracked, result)) if isinstance(result, tuple) else tracked(result)
 
 
@@ -83,100 +110,3 @@ class _BehindFunction(AliasSet):
         with torch.no_grad():
             self.others.changed(transform)
         super().changed(transform, origin)
-
-
-def _spans(values: Sequence[Any]) -> list[slice]:
-    """Where the parts of each value are in `flatten(values)`."""
-    counts = (len(x.pieces) if isinstance(x, Split) else 1 for x in values)
-    return [slice(start, end) for start, end in pairwise(accumulate(counts, initial=0))]
-
-
-class _Context:
-    """The Function's `ctx`. The node keeps only its attributes, since a cycle would keep their memory in use."""
-
-    __slots__ = ("__dict__", "_abreast_node")
-
-    def __init__(self, node: Any) -> None:
-        self._abreast_node, self.__dict__ = node, node.attributes
-
-    @property
-    def needs_input_grad(self) -> tuple[bool, ...]:
-        needs = self._abreast_node.needs_input_grad[3:]
-        return tuple(any(needs[span]) for span in self._abreast_node.inputs)
-
-    @property
-    def saved_tensors(self) -> tuple[Any, ...]:
-        with suspended(SPLIT):  # Reading them may recompute a checkpoint.
-            parts = self._abreast_node.saved_tensors
-        with no_modes(SPLIT):
-            return tuple(self._abreast_node.rebuild_saved(parts))
-
-    def save_for_backward(self, *tensors: Any) -> None:
-        parts, self._abreast_node.rebuild_saved = flatten(tensors)
-        self._abreast_node.save_for_backward(*parts)
-
-    def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self._abreast_node.mark_non_differentiable(*flatten(tensors)[0])
-
-    def set_materialize_grads(self, value: bool) -> None:
-        self._abreast_node.set_materialize_grads(value)
-
-
-class _OnPieces(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, op: Op, owner: Any, returned: list[Any], *_: Any) -> tuple[Any, ...]:
-        ctx.owner, ctx.again, ctx.attributes, ctx.rebuild_saved = owner, op.transform.recomputing(), {}, list
-        ctx.inputs, ctx.cutters = _spans(op.args), list(map(_cutter, op.args))
-        with op.transform.listening():
-            if (set_up := _own_method(owner, "setup_context")) is None:
-                result = owner.forward(_Context(ctx), *op.args)
-            else:
-                set_up(_Context(ctx), op.args, result := owner.forward(*op.args))
-        returned.append(result)
-        outputs = result if isinstance(result, tuple) else (result,)
-        ctx.outputs = _spans(outputs)
-        ctx.builders = [gradient_builder(y) if isinstance(y, Split) else None for y in outputs]
-        return tuple(flatten(outputs)[0])
-
-    @staticmethod
-    def backward(ctx: Any, *parts: Any) -> tuple[Any, ...]:
-        pairs = zip(ctx.builders, ctx.outputs, strict=True)
-        given = [parts[span.start] if build is None else build(parts[span]) for build, span in pairs]
-        with ctx.again():
-            grads = ctx.owner.backward(_Context(ctx), *given)
-            grads, count = grads if isinstance(grads, tuple) else (grads,), len(ctx.cutters)
-            if len(grads) < count or any(grad is not None for grad in grads[count:]):
-                raise RuntimeError(
-                    f"function {ctx.owner.__name__}Backward returned an incorrect number of gradients (expected "
-                    f"{count}, got {len(grads)})"
-                )
-            with no_modes(SPLIT):
-                cut = [part for cutter, grad in zip(ctx.cutters, grads, strict=False) for part in cutter(grad)]
-        return None, None, None, *cut
-
-
-def _cutter(x: Any) -> Callable[[Any], Sequence[Any]]:
-    """The function from the gradient of an argument to those of its parts. It does not keep the argument alive."""
-    if not isinstance(x, Tensor):
-        return lambda grad: [grad]
-    if not isinstance(x, Split):
-        device = x.device
-
-        def whole(grad: Any) -> Sequence[Any]:
-            if isinstance(grad, Split):
-                return [grad.full_tensor(device)]
-            return [
-                send(grad, device) if isinstance(grad, Tensor) and grad.device in Split.transform().shards else grad
-            ]
-
-        return whole
-    group, axis, partition, shape, count = x.group, x.axis or 0, x.partition, x.shape, len(x.pieces)
-    is_needed = x.requires_grad
-
-    def pieces(grad: Any) -> Sequence[Any]:
-        if grad is None or not is_needed:
-            return [None] * count
-        grad = grad if grad.shape == shape else grad.sum_to_size(shape)  # Autograd does so too.
-        return PieceRunner(Op(Tensor.backward, (), {}, Split.transform()), group, partition).cut(grad, axis)
-
-    return pieces

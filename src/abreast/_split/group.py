@@ -158,19 +158,23 @@ def dense_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=tensor.dtype, device="meta")
 
 
-def _order(partition: Partition) -> Tensor:
+def _is_shuffled(partition: Partition) -> bool:
+    return not partition.is_on_host or len(partition.period[0]) > len(partition.slots)
+
+
+def _order(partition: Any) -> Tensor:
     """The indices of all rows, in the order in which the pieces hold them."""
-    return torch.tensor(partition.owners, device="cpu").argsort(stable=True)
+    return torch.tensor(partition.owners, device="cpu").argsort(stable=True) if partition.is_on_host else partition.held
 
 
 def cut_up(tensor: Tensor, axis: int, partition: Partition) -> list[Tensor]:
     """The rows of each of `partition.slots`, on the tensor's own device."""
     if len(partition.slots) < 2:
         return [tensor]
-    runs, repeats = partition.period
-    if len(runs) > len(partition.slots):
-        ordered = tensor.index_select(axis, _order(partition).to(tensor.device))
+    if _is_shuffled(partition):
+        ordered = tensor.index_select(axis, *send_each([_order(partition)], [tensor.device]))
         return list(ordered.split([partition.rows[slot] for slot in partition.slots], axis))
+    runs, repeats = partition.period
     lengths = [length for _, length in runs]
     if repeats == 1:
         parts = list(tensor.split(lengths, axis))
@@ -185,9 +189,10 @@ def put_together(parts: Sequence[Tensor], axis: int, partition: Partition) -> Te
     """The inverse of `cut_up`. The result shares no memory with the parts."""
     if len(partition.slots) < 2:
         return torch.cat(list(parts), axis)
+    if _is_shuffled(partition):
+        (places,) = send_each([_order(partition).argsort()], [parts[0].device])
+        return torch.cat(list(parts), axis).index_select(axis, places)
     runs, repeats = partition.period
-    if len(runs) > len(partition.slots):
-        return torch.cat(list(parts), axis).index_select(axis, _order(partition).argsort().to(parts[0].device))
     by_slot = dict(zip(partition.slots, parts, strict=True))
     if repeats == 1:
         return torch.cat([by_slot[slot] for slot, _ in runs], axis)

@@ -25,6 +25,9 @@ _interning = threading.Lock()
 class Partition:
     """Made by `of`, which returns one object for equal runs, so that `is` compares them."""
 
+    #: False for a `Reordered`.
+    is_on_host = True
+
     def __init__(self, runs: tuple[Run, ...]) -> None:
         self.runs = runs
         self.rows: dict[int, int] = {}

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._devices import CPU, send
+from abreast._devices import CPU, send, send_each
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
 from abreast._split.later import so_far
+from abreast._split.orders import Order, order_of
 from abreast._split.partition import Partition
 from abreast._split.pieces import PieceRunner, Pieces
 from abreast._split.tensor import Split, from_pieces
@@ -85,17 +86,38 @@ def _route(index: Tensor, x: Split) -> _Route:
     return _Route(Partition.of(runs), on_host, min(wanted, default=0) < 0)
 
 
-def pick(op: Op, x: Split, index: Tensor, *, from_the_end: bool) -> tuple[SubsetRunner, Pieces]:
+def pick(op: Op, x: Split, index: Tensor, *, from_the_end: bool, may_read: bool = False) -> tuple[SubsetRunner, Pieces]:
     """The runner for the rows of `x` at a flattened `index`, and each slot's own index.
 
-    It reads `index`, and declines a bad one. A negative one is good only if the operator counts `from_the_end`.
+    Unless `index` comes from a sort, the host must read it. That declines, unless it `may_read` or has waited already.
+    So does a bad index. A negative one is good only if the operator counts `from_the_end`.
     """
-    require(index.dtype in (torch.int64, torch.int32))
+    order = order_of(op.transform, index)
+    if order is not None and (partition := order.picks(x.group, x.partition)) is not None:
+        return SubsetRunner(op, x, partition), Pieces(order.positions())
+    require((may_read or op.transform.waited) and index.dtype in (torch.int64, torch.int32))
     copies, group = op.transform.copies, x.group
     if isinstance(index, Split):
         route = _route(index.full_tensor(), x)
     else:
         route = copies.get(index, (_route, group, x.partition), partial(_route, index, x))
     require(from_the_end or not route.counts_from_the_end)
-    own = (copies.on(route.positions[slot], group.device_near(slot, so_far(x.pieces))) for slot in x.slots)
+    places = ((route.positions[slot], group.device_near(slot, so_far(x.pieces))) for slot in x.slots)
+    own = (copies.get(positions, device, partial(_upload, positions, device)) for positions, device in places)
     return SubsetRunner(op, x, route.partition), Pieces(own)
+
+
+def _upload(positions: Tensor, device: torch.device) -> Tensor:
+    """Unlike `send`, it does not wait for the work that the device has been given."""
+    return send_each([positions], [device])[0]
+
+
+def before_filling(op: Op, x: Tensor, index: Any, value: Any) -> None:
+    """For `x[index] = value`. If that undoes a sort, it overwrites all of `x`, which may as well be split as before."""
+    order = order_of(op.transform, index)
+    if order is None or order != Order(order.rows) or not isinstance(x, Split) or not isinstance(value, Split):
+        return
+    is_new = x.axis == 0 and x.aliases is None and not x.requires_grad and x is not value
+    is_filled = x.lines_up_with(value) and (x.shape, x.dtype) == (value.shape, value.dtype)
+    if is_new and is_filled and x.group is order.rows.group and x.partition.rows == order.rows.rows:
+        x.partition = order.rows.source

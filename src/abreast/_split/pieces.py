@@ -57,7 +57,8 @@ class PieceRunner:
     def cut(self, tensor: Tensor, axis: int) -> Sequence[Any]:
         """Each slot's rows of `tensor`, along `axis`. Unless it is split so already, these are read-only copies."""
         if isinstance(tensor, Split):
-            if tensor.axis == axis and tensor.partition is self.partition and tensor.group is self.group:
+            is_same = tensor.axis == axis and (tensor.partition is self.partition or self._has_runs(tensor.partition))
+            if is_same and tensor.group is self.group:
                 tensor.used = True
                 return as_operand(tensor.pieces)
             if tensor.axis == axis and (pieces := self.group.pieces_of(tensor, self.partition)) is not None:
@@ -71,6 +72,11 @@ class PieceRunner:
             return Pieces(group.scatter(self._plain(tensor, "split anew"), axis, partition, transform))
         key = group, axis, partition
         return transform.copies.get(tensor, key, lambda: Pieces(group.scatter(tensor, axis, partition, transform)))
+
+    def _has_runs(self, other: Partition) -> bool:
+        """Whether one of the partitions is a `Reordered` that the other was read from."""
+        is_candidate = other.is_on_host != self.partition.is_on_host and other.rows == self.partition.rows
+        return is_candidate and self.op.transform.waited and other.runs == self.partition.runs
 
     def cut_all(self, op: Op, axis: int) -> Op:
         """`op`, with every tensor among its arguments cut along `axis`."""

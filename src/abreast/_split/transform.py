@@ -19,8 +19,11 @@ from abreast._split.base import SplitBase
 from abreast._split.exact_types import explaining_type_checks
 from abreast._split.fallback import fallback
 from abreast._split.fetching import Fetcher
-from abreast._split.functions import can_run_split, run_split
+from abreast._split.functions import run_split, way_to_run
 from abreast._split.group import Group
+from abreast._split.opaque import is_per_device
+from abreast._split.orders import known_orders, note_order
+from abreast._split.redraws import Redraws
 from abreast._split.rules import plain
 from abreast._split.tensor import Split, scattered
 from abreast._split.writes import Mirror, MirroredAliases, moved, plain_buffer
@@ -34,11 +37,17 @@ class SplitTransform(SplitBase):
     splits = True
     #: Whether each rank has passed only its own rows, under `batch="local"`.
     has_local_rows = False
+    #: Set if FSDP shards the model over ranks. It cannot serve a backward pass inside a call.
+    fsdp: Any = None
+    #: Set inside a Function that restores generators, unless home is the CPU.
+    redraws: Redraws | None = None
 
     def __init__(self, group: Group, batch: int | None = None, dim: int = 0, sharded: bool = False) -> None:
         super().__init__()
         self.group, self.batch, self.dim, self.sharded = group, batch, dim, sharded
         self.everyone = group.devices
+        #: Weak references to the indices that have an `Order`.
+        self.ordered: list[Any] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -79,11 +88,20 @@ class SplitTransform(SplitBase):
         entry = plain.rules.get(op.func)
         return self.run_plain(op) if entry is None else entry.rule(op)
 
+    def run_rule(self, op: Op) -> Any:
+        if self.redraws and op.is_random():
+            with self.redraws.drawing(self.group.home):
+                return super().run_rule(op)
+        return super().run_rule(op)
+
+    shelled = run_rule
+
     def opaque(self, op: Op, owner: Any) -> Any:
         if any(isinstance(x, Split) for x in op.tensors()):
-            if can_run_split(op, owner):
-                return run_split(op, owner)
-            return self.without_copies(opaque_on_splits(op, owner))
+            if way := way_to_run(op, owner):
+                return run_split(op, owner, way)
+            with self.redraws.drawing(self.group.home) if self.redraws and is_per_device(owner) else nullcontext():
+                return self.without_copies(opaque_on_splits(op, owner))
         if self.group.is_one_process:
             op = watched(op, owner)
         devices = {x.device for x in op.tensors()} & {*self.shards} if self.shards and not is_built_in(owner) else ()
@@ -115,11 +133,15 @@ class SplitTransform(SplitBase):
 
     def recomputing(self) -> Callable[[], AbstractContextManager[Any]]:
         anew, waited, splits, aranges = self.maker(), self.waited, self.splits, dict(self.aranges)
+        redraws, orders = self.redraws and Redraws(self.redraws.seen, is_forward=False), known_orders(self)
         fetching = self.fetcher and partial(Fetcher, self.fetcher.size, self.fetcher.devices)
 
         def again() -> AbstractContextManager[None]:
             transform = anew()
             transform.waited, transform.splits, transform.aranges = waited, splits, dict(aranges)
+            transform.redraws = redraws
+            for index, order in orders:
+                note_order(transform, index, order)
             transform.fetcher = fetching(transform.copies) if fetching else None
             return transform.running()
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
+from abreast._split.orders import order_of
 from abreast._split.partition import Partition
-from abreast._split.picked import SubsetRunner, pick
+from abreast._split.picked import SubsetRunner, before_filling, pick
 from abreast._split.pieces import (
     Pieces,
     as_operand,
@@ -147,13 +148,14 @@ class _Advanced:
     def _is_arange(self, index: Tensor) -> bool:
         total = self.runner.partition.total
         fits = not isinstance(index, Split) and index.numel() == total and total in index.shape
-        return fits and self.runner.op.transform.is_arange(index)
+        transform = self.runner.op.transform
+        return fits and order_of(transform, index) is None and transform.is_arange(index)
 
     def _by_values(self, x: Split, place: int) -> None:
         """`x[tokens, choices]`, where the first index is long on one axis."""
         op, index = self.runner.op, self.index[place]
         axis = next((axis for axis, size in enumerate(index.shape) if size != 1), 0)
-        require(op.transform.waited and index.numel() == index.shape[axis])
+        require(index.numel() == index.shape[axis])
         self.runner, own = pick(op, x, index, from_the_end=True)
         self.index[place] = None
         self._cut_indices(index.ndim - axis)
@@ -172,6 +174,13 @@ class _Advanced:
         require(not any(isinstance(entry, Tensor) and entry.dtype == torch.bool for entry in self.index))
         self.index = [self.runner.broadcast(entry, from_end) for entry in self.index]
         self.axis = self.first + self.rank - from_end
+
+    def cut(self, x: Any, value: Any) -> Any:
+        """Each slot's part of the `value` that is written to `x`."""
+        from_end = self.ndim - self.axis
+        if not isinstance(value, Tensor) or value.ndim < from_end or value.shape[-from_end] == 1:
+            return value
+        return SubsetRunner(self.runner.op, x, self.partition()).broadcast(value, from_end)
 
     def partition(self, counts: Sequence[int] | None = None) -> Partition:
         """The partition of the result. Counting a mask's rows waits for the device, as torch's own indexing does."""
@@ -224,11 +233,9 @@ def setitem(op: Op) -> Any:
     if not is_scattered(x):
         x[tuple(index)] = value
         return None
+    before_filling(op, x, op.args[1], value)
     plan = _Advanced(op, x, index)
-    from_end = plan.ndim - plan.axis
-    if isinstance(value, Tensor) and value.ndim >= from_end and value.shape[-from_end] != 1:
-        value = SubsetRunner(op, x, plan.partition()).broadcast(value, from_end)  # type: ignore[arg-type]
-    plan.runner.run(op.like(operator.setitem, (plan.target, tuple(plan.index), value), {}))
+    plan.runner.run(op.like(operator.setitem, (plan.target, tuple(plan.index), plan.cut(x, value)), {}))
     return None
 
 
@@ -238,8 +245,7 @@ def index_put(op: Op) -> Any:
     require(index and all(isinstance(entry, Tensor) and entry.ndim and _entry(entry) is entry for entry in index))
     require((spare := x.ndim - sum(map(_width, index))) >= 0)
     plan = _Advanced(op, x, index + [ALL] * spare)
-    value = SubsetRunner(op, x, plan.partition()).broadcast(value, plan.ndim - plan.axis)
-    op = op.replace(input=plan.target, indices=tuple(plan.index[: len(index)]), values=value)
+    op = op.replace(input=plan.target, indices=tuple(plan.index[: len(index)]), values=plan.cut(x, value))
     return runner_for(op, x)[0].result(op, axis)
 
 

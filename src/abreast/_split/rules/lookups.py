@@ -9,8 +9,9 @@ from torch import Tensor
 
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
+from abreast._split.fallback import fallback
 from abreast._split.later import so_far
-from abreast._split.picked import pick
+from abreast._split.picked import before_filling, pick
 from abreast._split.pieces import (
     dims_of,
     first_scattered,
@@ -32,6 +33,13 @@ def nonzero(op: Op) -> Any:
     return op.run_on(x.detach().bool().full_tensor(x.group.device_near(0, so_far(x.pieces))))  # type: ignore[attr-defined]
 
 
+@rule("bincount unique unique_consecutive")
+def count(op: Op) -> Any:
+    """The host waits for these results' sizes too, and integers are cheap to gather."""
+    op.transform.waited = True
+    return fallback(op, quietly=not any(x.is_floating_point() for x in op.tensors()))
+
+
 @rule("torch.where Tensor.where")
 def where(op: Op) -> Any:
     if len(op.args) == 1 and not op.kwargs:
@@ -43,8 +51,8 @@ def where(op: Op) -> Any:
 def take_rows(op: Op, x: Split, index: Tensor) -> Any:
     """`x` at a vector of indices along its split axis. Declines if reading them would make the host wait anew."""
     assert x.axis is not None
-    require(index.ndim == 1 and (index.device.type == "cpu" or op.transform.waited))
-    runner, own = pick(op, x, index, from_the_end=op.name != "index_select")
+    require(index.ndim == 1)
+    runner, own = pick(op, x, index, from_the_end=op.name == "__getitem__", may_read=index.device.type == "cpu")
     target = runner_for(op, x)[0].cut(x, x.axis)
     return runner.picked(runner.run(op.like(torch.index_select, (target, x.axis, own), {})), x.axis)
 
@@ -65,9 +73,24 @@ def scatter_gather(op: Op) -> Any:
     runner, axis = runner_for(op, leader(op, op.tensors()))
     require(len({tensor.ndim for tensor in op.tensors()}) == 1 and not op.kwargs.get("sparse_grad"))
     if dims_of(op["dim"], x.ndim) == [axis]:
-        require(op.name == "gather" and not is_scattered(x))
+        if is_scattered(x):
+            return _whole_rows(op, x, axis, index)
+        require(op.name == "gather")
         return runner.result(op.replace(index=runner.cut(index, axis)), axis)
     return runner.result(runner.cut_all(op, axis), axis)
+
+
+def _whole_rows(op: Op, x: Split, axis: int, index: Tensor) -> Any:
+    """`gather` or `scatter_add` along the split axis, by a vector that is expanded over all the other axes."""
+    others = [dim for dim in range(x.ndim) if dim != axis]
+    require(x.axis == axis and type(index) is Tensor and index.dtype == torch.int64 and index.numel())
+    require(all(index.shape[dim] == x.shape[dim] and (x.shape[dim] == 1 or not index.stride(dim)) for dim in others))
+    rows = index[tuple(slice(None) if dim == axis else 0 for dim in range(x.ndim))]
+    if op.name == "gather":
+        return take_rows(op, x, rows)
+    require(op.name in ("scatter_add", "scatter_add_") and op["src"].shape == index.shape)
+    add = Tensor.index_add if op.name == "scatter_add" else Tensor.index_add_
+    return index_write(op.like(add, (x, axis, rows, op["src"]), {}))
 
 
 @rule("take_along_dim")
@@ -83,15 +106,16 @@ def take_along_dim(op: Op) -> Any:
 @rule("index_add index_copy index_fill")
 def index_write(op: Op) -> Any:
     x, axis = first_scattered(op)
-    runner = sources = runner_for(op, x)[0]
+    sources = runner_for(op, x)[0]
     if dims_of(op["dim"], x.ndim) == [axis]:
-        require(op.transform.waited and op["index"].ndim == 1)
-        require(op["index"].dtype == torch.int64 or op.name.startswith("index_add"))
+        require(op["index"].ndim == 1 and (op["index"].dtype == torch.int64 or op.name.startswith("index_add")))
+        if op.name == "index_copy_":
+            before_filling(op, x, op["index"], op["source"])
         sources, own = pick(op, x, op["index"], from_the_end=op.name.startswith("index_fill"))
         op = op.replace(index=own)
     if op.get("source") is not None:
         op = op.replace(source=sources.cut(op["source"], axis))
-    return runner.result(op.replace(input=runner.cut(x, axis)), axis)
+    return rowwise(op)
 
 
 @rule("F.embedding")

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
-from abreast._devices import send
+from abreast._devices import CPU, send
 from abreast._dispatch.rules import Rules
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.backward import returning_plain
+from abreast._split.orders import Order, note_order, order_of
 from abreast._split.rules.autograd import differentiating
 from abreast._split.rules.conversions import convert
 from abreast._split.rules.layers import PER_SAMPLE, sample_axes
@@ -53,10 +54,41 @@ def _wait(op: Op) -> Any:
     return op.run()
 
 
-@rules.family("nonzero argwhere torch.where")
+@rules.family("nonzero argwhere torch.where masked_select bincount unique unique_consecutive")
 def _find(op: Op) -> Any:
-    op.transform.waited |= op.name != "where" or len(op.args) + len(op.kwargs) == 1
+    """The size of the result depends on the values."""
+    if op.name != "where" or len(op.args) + len(op.kwargs) == 1:
+        op.transform.waited |= op.transform.group.home == CPU or any(x.device != CPU for x in op.tensors())
     return op.transform.run_plain(op)
+
+
+@rules.family("Tensor.__floordiv__ torch.floor_divide Tensor.floor_divide torch.div Tensor.div")
+def _divide_an_order(op: Op) -> Any:
+    """`order // k` gives each row's token, if a token has k experts."""
+    result = op.transform.run_plain(op)
+    if len(op.args) == 2 and type(step := op.args[1]) is int and step > 0 and "out" not in op.kwargs:
+        order = order_of(op.transform, op.args[0])
+        if order is not None and not order.is_inverse and result.dtype == torch.int64:
+            note_order(op.transform, result, Order(order.rows, order.step * step))
+    return result
+
+
+@rules.family("argsort Tensor.__setitem__")
+def _invert_an_order(op: Op) -> Any:
+    """`order.argsort()`, or `inverse[order] = arange(n)`."""
+    is_sort, transform = op.name == "argsort", op.transform
+    order = order_of(transform, op.args[not is_sort]) if op.args else None
+    if order is None or order != Order(order.rows):
+        return transform.run_plain(op)
+    if is_sort:
+        inverts = len(op.args) == 1 and op.kwargs.keys() <= {"dim", "stable"}
+    else:
+        inverts = all(type(x) is Tensor and x.shape == (order.rows.total,) and x.dtype == torch.int64 for x in op.args)
+        inverts = inverts and transform.is_arange(op.args[2])
+    result = transform.run_plain(op)
+    if inverts:
+        note_order(transform, result if is_sort else op.args[0], Order(order.rows, is_inverse=True))
+    return result
 
 
 @rules.family("Tensor.backward autograd.backward autograd.grad")
@@ -118,7 +150,7 @@ def _ask_the_caller(op: Op) -> Any:
     """For an argument that was moved, `requires_grad` and `.grad` are those of the caller's tensor."""
     x, transform = op.args[0], op.transform
     if (mirror := _mirror_of_a_leaf(op)) is None:
-        return op.run()
+        return _averaged(op) if op.name == "grad" and not transform.group.is_one_process else op.run()
     if x.is_leaf and op.name in ("requires_grad_", "requires_grad="):
         result = op.run()
         mirror.track()
@@ -130,12 +162,23 @@ def _ask_the_caller(op: Op) -> Any:
     return x if result is mirror.source else result
 
 
+def _averaged(op: Op) -> Any:
+    """`weight.grad`. Ranks average it as backward ends, which is too late for a Function that reads it in its own."""
+    grad, transform = op.run(), op.transform
+    is_early = grad is not None and _torch.backward_task() >= 0 and transform.fsdp is None
+    if is_early and isinstance(op.args[0], torch.nn.Parameter):
+        with torch.no_grad():
+            grad.data.copy_(transform.group.true_gradient(grad))
+    return grad
+
+
 @rules.family("VF._pack_padded_sequence")
 def _pack(op: Op) -> Any:
     return op.replace(lengths=op["lengths"].cpu()).run()
 
 
 @rules.family(*families.CONVOLUTIONS, *families.RNNS, *families.RNN_CELLS, "F.linear F.embedding", *PER_SAMPLE)
+@rules.family("torch._grouped_mm")
 def _split_at_a_layer(op: Op) -> Any:
     """A batch that the model made itself, such as noise, is split as it enters a layer."""
     transform, group, x = op.transform, op.transform.group, op.args[0] if op.args else None

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from abreast._dispatch.rules import Decline, require
 from abreast._ops.op import Op
-from abreast._split.pieces import PieceRunner, Pieces, rowwise, rule, runner_for
+from abreast._split.later import so_far
+from abreast._split.orders import Reordered
+from abreast._split.pieces import PieceRunner, Pieces, as_operand, first_scattered, rowwise, rule, runner_for
 from abreast._split.rules.cut_layers import cut_layer, is_cut_layer
 from abreast._split.tensor import Split, is_scattered
 
@@ -102,6 +104,21 @@ def add_product(op: Op) -> Any:
     left, right, result = _matmul_labels(a, b)
     runner, cut, axis = labelled(op, [(added, result[len(result) - added.ndim :]), (a, left), (b, right)], result)
     return runner.result(op.like(args=tuple(cut)), axis)
+
+
+@rule("torch._grouped_mm")
+def grouped_product(op: Op) -> Any:
+    """Each range of rows has its own weight. A slot's rows keep their order, so it has a range for each weight too."""
+    (x, axis), ends = first_scattered(op), op["offs"]
+    runner, partition = runner_for(op, x)[0], x.partition
+    require((x.ndim, axis, op["mat2"].ndim) == (2, 0, 3) and ends is not None and not runner.has_empty_piece())
+    require(ends.dtype == torch.int32 and x.meta.is_contiguous())
+    if isinstance(partition, Reordered):
+        places: Sequence[Tensor] = Pieces(partition.places)
+    else:
+        places = runner.cut(torch.arange(len(x), device=x.group.device_near(0, so_far(x.pieces))), 0)
+    own = runner.run(op.like(torch.searchsorted, (places, ends), {"out_int32": True}))
+    return rowwise(op.replace(offs=as_operand(own)))
 
 
 @rule("outer")

@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast import _torch
 from abreast._dispatch.rules import require
 from abreast._ops.op import Op
+from abreast._split.later import so_far
+from abreast._split.orders import Order, Reordered, follows_orders, note_order
 from abreast._split.pieces import dims_of, first_scattered, named_dims, rowwise, rule, runner_for
 from abreast._split.rules.pointwise import pointwise
 from abreast._split.tensor import Split
@@ -21,8 +24,28 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 @rule("cumsum cumprod cummax cummin logcumsumexp argsort F.glu topk torch.diff Tensor.diff roll")
 def along(op: Op) -> Any:
-    require(first_scattered(op)[1] not in named_dims(op) and len(op.tensors()) == 1)
+    x, axis = first_scattered(op)
+    if op.name in ("sort", "argsort") and x.ndim == 1 and not x.is_floating_point():
+        return _sort_integers(op, x)
+    require(axis not in named_dims(op) and len(op.tensors()) == 1)
     return rowwise(op)
+
+
+def _sort_integers(op: Op, x: Split) -> Any:
+    """Integers that the model has computed, such as each token's expert, are cheap to gather. The results are plain."""
+    require(follows_orders(op.transform) and x.partition.is_on_host and _torch.is_eager())
+    require(x.aliases is None or x.aliases.source is None)
+    result = op.run_on(x.full_tensor(x.group.device_near(0, so_far(x.pieces))))
+    order = result if op.name == "argsort" else result[1]
+    note_order(op.transform, order, Order(Reordered(x, order, op.transform)))
+    return result
+
+
+@rule("histc")
+def histogram(op: Op) -> Any:
+    runner, axis = runner_for(op, x := op.args[0])
+    require(op["min"] < op["max"] and x.element_size() >= 4 and not x.requires_grad)
+    return x.group.total(runner.run(op.replace(input=runner.cut(x, axis))))
 
 
 @rule("fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2")
@@ -90,6 +113,8 @@ def _finish(op: Op, x: Split, dims: list[int], *values: Tensor) -> Any:
     kept = models[0].ndim == x.ndim
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape) if kept or dim not in dims]
     done = tuple(value.reshape(shape).to(like.dtype) for value, like in zip(values, models, strict=True))
+    # Autograd refuses writes to a view that a Function returns, and torch's result is none.
+    done = done if torch.is_grad_enabled() or not _torch.is_eager() else tuple(map(Tensor.detach, done))
     return done[0] if isinstance(model, Tensor) else done
 
 

@@ -89,7 +89,7 @@ def reshape(op: Op) -> Any:
     meta = on_meta(op, x.meta)
     if meta is x.meta:
         return x
-    is_view, place = aliased(meta, x.meta), reshaped(x.partition, axis, x.shape, meta.shape)
+    is_view, place = aliased(meta, x.meta), _place(op, x, axis, meta.shape)
     if place is not None:
         shapes = PieceRunner(op, x.group, place[1]).shapes(meta.shape, place[0])
         if not is_view:
@@ -106,6 +106,14 @@ def reshape(op: Op) -> Any:
         return fallback(op)
     note_fallback(op.name, f"gathered and run on {x.device}")
     return x.full_tensor().reshape(meta.shape)
+
+
+def _place(op: Op, x: Split, axis: int, shape: torch.Size) -> tuple[int, Partition] | None:
+    if x.partition.is_on_host:
+        return reshaped(x.partition, axis, x.shape, shape)
+    if x.shape[: axis + 1] == shape[: axis + 1]:
+        return axis, x.partition
+    return reshaped(Partition.of(x.partition.runs), axis, x.shape, shape) if op.transform.waited else None
 
 
 def _reshaped_copy(piece: Tensor, shape: Sequence[int]) -> Tensor:
