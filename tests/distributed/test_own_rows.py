@@ -219,7 +219,7 @@ def test_a_list_with_an_entry_for_each_sample_is_refused():
         (lambda h, other: [h[i] * other[i] for i in range(len(h))], (3, 1), None),
         (lambda h, order: h[order], torch.tensor([1, 0]).numpy(), None),
         (lambda h, other: [h[i : i + 1] - y for i, y in enumerate(other["y"])], {"y": (boxes(2), boxes(2))}, None),
-        (lambda h, other: h.sum() + torch.cat(other).sum(), [boxes(3), boxes(1)], {"other": -2}),
+        (paired, [boxes(3), boxes(1)], {"other": -2}),
         (paired, [boxes(3), boxes(1)], None),
     ):
         with pytest.raises(ValueError, match="Stack or pad a list that has an entry for each sample"):

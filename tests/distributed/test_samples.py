@@ -3,7 +3,9 @@
 import copy
 import gc
 import threading
+import warnings
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 from unittest import mock
 
@@ -11,15 +13,18 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast import _torch
+from abreast._distributed import ranks
 from abreast._distributed.world import World
 from abreast._explain.report import forgetting
 
 from helpers.after_linear import Of
+from helpers.around import whole
 from helpers.ranks import own, uneven
 from helpers.twins import assert_same, assert_same_state, fresh, probe
 
@@ -163,8 +168,76 @@ def test_a_list_that_could_have_samples_or_views():
     samples, views = (pair(count, dims={"other": 0})[0] for _ in range(2))  # An earlier call settles it.
     x, entries = own(x, rows), mine(entries, rows)
     with pytest.warns(UserWarning, match="has joined 'other', as it has as many entries"):
-        assert samples(x, [y[:1] for y in entries]) == samples(x, entries) == 6
+        assert samples(x, [{"y": y[:1]} for y in entries]) == samples(x, [{"y": y} for y in entries]) == 6
     assert views(x[:1], [y[:1] for y in entries]) == views(x, entries) == 2
+
+
+@pytest.mark.parametrize("axis", [0, -2])
+def test_tensors_with_rows_of_their_own_are_each_joined_in_a_list_that_is_as_long_as_the_batch(axis):
+    def function(h, other):
+        calls.append(len(other))
+        return (h @ h.T).sin().sum() + h @ other[0].mean(0), other[1] * 2
+
+    (model, twin), calls = pair(Of(function), dims={"other": axis}), []
+    x, support, query = torch.randn(6, 4), torch.randn(15, 4), torch.randn(9, 4)
+    with pytest.warns(UserWarning, match="takes it for the second") if axis == 0 else nullcontext():
+        found = model(own(x, (2, 2, 2)), [own(support, (5, 5, 5)), own(query, (3, 3, 3))])
+    scores, doubled = twin(x, [support, query])
+    assert_same(found, (own(scores, (2, 2, 2)), own(doubled, (3, 3, 3))))
+    assert calls == [2, 2]
+
+
+PAIRINGS = {
+    "zip": lambda h, boxes: sum((y * x).sum() for x, y in zip(boxes, h, strict=False)),
+    "index": lambda h, boxes: sum((h[i] * x).sum() for i, x in enumerate(boxes)),
+    "stack": lambda h, boxes: (h * torch.stack([x.sum(0) for x in boxes])).sum(),
+}
+
+
+@pytest.mark.parametrize(("pairing", "shard"), [*((name, False) for name in PAIRINGS), ("zip", True)])
+def test_such_a_list_has_samples_if_the_model_pairs_it_with_the_rows_and_the_first_try_leaves_no_trace(pairing, shard):
+    class Net(nn.Sequential):
+        calls = 0
+
+        def forward(self, x, boxes):
+            self.calls += 1
+            boxes[0].add_(1)
+            return PAIRINGS[pairing](super().forward(x.mul_(2)) * torch.rand(()), boxes)
+
+    model, twin = pair(Net(nn.Linear(4, 4), nn.BatchNorm1d(4)), dims={"boxes": 0}, shard=shard)
+    x, boxes = torch.randn(6, 4), [torch.randn(n, 4) for n in (3, 0, 1, 5, 4, 4)]
+    losses = []
+    for each, given in ((model, fresh((own(x, (2, 2, 2)), mine(boxes, (2, 2, 2))))), (twin, (x, boxes))):
+        torch.manual_seed(1)
+        losses.append(each(*given))
+        losses[-1].backward()
+    assert_same(*losses)
+    assert_same(*([*each.buffers(), whole(next(each.parameters()).grad), each.calls] for each in (model, twin)))
+
+
+def test_images_of_one_size_and_their_targets_with_no_other_rows():
+    model, twin = pair(Detector(), dims={"images": 0, "targets": 0})
+    images, targets = list(torch.randn(6, 3, 2, 3)), detection_batch(6)[1]
+    assert_same(model(mine(images, (2, 2, 2)), mine(targets, (2, 2, 2))), twin(images, targets))
+
+
+def test_an_error_beside_a_list_in_doubt_is_raised_and_settles_nothing():
+    def function(h, other):
+        assert dist.get_rank() not in failing, "a bad sample"
+        return len(other)
+
+    (model, _), x = pair(Of(function), dims={"other": 0}), torch.randn(2, 4) + dist.get_rank()
+    warnings.filterwarnings("ignore", ".*takes it for the second")
+    for failing in ([0, 1, 2], [1], []):
+        with mock.patch.object(ranks, "_PATIENCE", 0.05 if failing == [1] else 30):
+            fails = dist.get_rank() in failing
+            with pytest.raises(AssertionError, match="a bad sample") if fails else nullcontext():
+                assert model(x, [x[:1], x[:1] + 1]) == 2
+
+
+def test_a_list_of_pillow_images():
+    model, _ = pair(Of(lambda h, images: [image.size for image in images][-1]), dims={"other": "samples"})
+    assert model(torch.randn(1, 4) + dist.get_rank(), [Image.new("L", (1 + dist.get_rank(), 2))]) == (3, 2)
 
 
 def test_results_that_may_have_an_entry_for_each_sample_warn():

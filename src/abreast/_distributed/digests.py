@@ -65,6 +65,11 @@ def digest_of_contents(value: Any) -> int:
         return digest(outline(value, lambda x: f"{x.shape}{checksums([x])}"))
 
 
+def is_array(value: Any) -> bool:
+    """Whether `value` is one of NumPy's. An image of Pillow has their interface, but none of their attributes."""
+    return hasattr(type(value), "__array_interface__") and hasattr(value, "dtype")
+
+
 def _held(value: Any, depth: int = _DEPTH) -> list[Tensor]:
     """The tensors near the top of an object that is passed on as it is, such as a batch of the user's own class."""
     if isinstance(value, (Tensor, torch.Generator)):
@@ -80,8 +85,8 @@ def outline(value: Any, tensor: Callable[[Tensor], str], seen: tuple[int, ...] =
         return value.type
     if type(value) in ATOMS or isinstance(value, (int, float, complex, str, bytes, range, enum.Enum)):
         return repr(value)
-    if hasattr(type(value), "__array_interface__"):
-        return f"array({digest(value.tobytes()) if value.dtype != object else value.shape})"
+    if hasattr(type(value), "__array_interface__") and hasattr(value, "tobytes"):
+        return f"array({value.shape if is_array(value) and value.dtype == object else digest(value.tobytes())})"
     if isinstance(value, (set, frozenset)):
         return f"set({', '.join(sorted(outline(item, tensor, seen) for item in value))})"
     if id(value) in seen:

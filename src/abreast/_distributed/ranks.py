@@ -36,6 +36,8 @@ from abreast._distributed.results import OwnResults
 from abreast._distributed.samples import Samples
 from abreast._distributed.saving import save_whole
 from abreast._distributed.transform import RankTransform
+from abreast._distributed.undo import saved_state
+from abreast._distributed.world import SECOND_TRY
 from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments
 from abreast._split.call import Call
@@ -46,6 +48,8 @@ from abreast._state.tree import leaves
 
 # Comparing the ranks' weights takes a pass over them, so it is done at the first few calls and then now and again.
 _FIRST_CALLS, _EVERY = 3, 100
+# Seconds that a rank waits for the others to fail too. If they do not, the error is of its own rows.
+_PATIENCE = 30.0
 
 
 def check_batch(batch: str) -> None:
@@ -134,28 +138,14 @@ class Ranks:
         """Run `call` on all ranks. `path` names its method, as in ("encoder", "forward")."""
         if self.fsdp is not None and path[-1] == "save_pretrained":
             return save_whole(self.world, call)
-        arguments, member_axes = call.arguments, self.model._member_axes if is_wrapper(self.model) else 0
         if self.local and regions.innermost() is not None:
             raise RuntimeError(
                 "A DataParallel with batch='local' was called inside another, where every plain tensor is the whole "
                 "batch. Wrap only the outer model, or give the inner wrapper batch='whole'."
             )
-        without_grad = [x for x in arguments.tensors if not x.requires_grad] if self.local else []
+        without_grad = [x for x in call.arguments.tensors if not x.requires_grad] if self.local else []
         try:
-            self._kinds[kind := (*path, self.model.training, *_options(arguments))] += 1
-            padding = Padding(self._fills, self.model, self._axes, kind, self._kinds[kind] <= _FIRST_CALLS)
-            arguments, partitions, draws = self._joined(path, arguments, padding, samples := Samples())
-            call.arguments = arguments
-            transform = self._transform(arguments, partitions)
-            transform.made_sizes = padding.watcher(transform.rows)
-            listed = list(samples.partitions().values()) if any(self.are_samples.values()) else None
-            own = OwnResults(transform, member_axes, call.output, padding, listed, self._list_lengths)
-            watch_metrics()
-            with draws:
-                result = transform.run(partial(call.run, transform, own if self.local and call.gather else None))
-            padding.hand_back()
-            if not transform.has_gathered:
-                samples.warn_of_guesses()
+            result, transform = self._run_either_way(path, call)
         except Exception as error:
             self.world.report_error(error)
             raise
@@ -163,7 +153,7 @@ class Ranks:
             self._watch()
         parts = flatten(leaves(result))[0]
         for x in without_grad:
-            if x.requires_grad and arguments.axis(x) is not None:
+            if x.requires_grad and call.arguments.axis(x) is not None:
                 unscale_late(x, parts, self.world)
         for part in parts:
             if part.grad_fn is not None:
@@ -172,6 +162,48 @@ class Ranks:
             correct_whole_tensors(self.model, parts, self.group, transform.weight_nodes, transform.first_node)
         return result
 
+    def _run_either_way(self, path: Sequence[str], call: Call) -> tuple[Any, RankTransform]:
+        """Only the model can show what a list in doubt is. If it fails on the list as it is, that has samples."""
+        given, samples = call.arguments, Samples()
+        modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
+        what = " ".join([f"calls {type(self.model).__name__}.{'.'.join(path)}", *modes])
+        if self.local:
+            samples.choose(self.world, what, given, self._fills, self.are_samples)
+        if not samples.in_doubt:
+            return self._run(path, what, call, samples)
+        restore = saved_state(self.model, path[-1], (given.args, given.kwargs), [CPU, self.group.home])
+        try:
+            return self._run(path, what, call, samples)
+        except Exception as error:
+            is_fault = isinstance(error, (torch.OutOfMemoryError, Warning)) or self.world.failed
+            if is_fault or not self.world.all_reach(SECOND_TRY, _PATIENCE):
+                raise
+            restore()
+            call.arguments = Arguments(given.function, given.args, given.kwargs, given.dim, given.dims)
+            self.are_samples |= dict.fromkeys(samples.in_doubt, True)
+            try:
+                return self._run_either_way(path, call)
+            except Exception:
+                for each in samples.in_doubt:
+                    del self.are_samples[each]
+                raise
+
+    def _run(self, path: Sequence[str], what: str, call: Call, samples: Samples) -> tuple[Any, RankTransform]:
+        self._kinds[kind := (*path, self.model.training, *_options(call.arguments))] += 1
+        padding = Padding(self._fills, self.model, self._axes, kind, self._kinds[kind] <= _FIRST_CALLS)
+        call.arguments, partitions, draws = self._joined(what, call.arguments, padding, samples)
+        transform = self._transform(call.arguments, partitions)
+        transform.made_sizes = padding.watcher(transform.rows)
+        listed = list(samples.partitions().values()) if any(self.are_samples.values()) else None
+        member_axes = self.model._member_axes if is_wrapper(self.model) else 0
+        own = OwnResults(transform, member_axes, call.output, padding, listed, self._list_lengths)
+        watch_metrics()
+        with draws:
+            result = transform.run(partial(call.run, transform, own if self.local and call.gather else None))
+        padding.hand_back()
+        samples.warn_of_guesses(has_gathered=transform.has_gathered)
+        return result, transform
+
     def _before_backward(self, _: Any) -> None:
         """Backward has reached a call's result."""
         if _torch.backward_has_inputs():
@@ -179,13 +211,9 @@ class Ranks:
         self.reducer.begin()
 
     def _joined(
-        self, path: Sequence[str], arguments: Arguments, padding: Padding, samples: Samples
+        self, what: str, arguments: Arguments, padding: Padding, samples: Samples
     ) -> tuple[Arguments, dict[int, Partition], Any]:
         """The arguments with lists joined and tensors padded, and what `_agree` returns."""
-        modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
-        what = " ".join([f"calls {type(self.model).__name__}.{'.'.join(path)}", *modes])
-        if self.local:
-            samples.choose(self.world, what, arguments, self._fills, self.are_samples)
         aliases = padding.choose(replaced(arguments, samples.left_out()))
         rest = replaced(arguments, samples.left_out() | aliases)
         partitions, draws = self._agree(what, rest, padding)

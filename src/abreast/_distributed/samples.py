@@ -22,7 +22,7 @@ from abreast._autograd.copies import recording
 from abreast._devices import send
 from abreast._dispatch.shell import Shell
 from abreast._distributed.agreement import difference
-from abreast._distributed.digests import digest, outline
+from abreast._distributed.digests import digest, is_array, outline
 from abreast._distributed.group import RankGroup
 from abreast._distributed.local_rows import join_rows
 from abreast._distributed.padding import Fills, fill_for
@@ -44,7 +44,7 @@ def _candidates(arguments: Arguments) -> dict[Path, Any]:
 
     def is_wanted(path: Path, value: Any) -> bool:
         if not is_list(value):
-            return isinstance(value, MemberAxis) or (hasattr(type(value), "__array_interface__") and value.ndim > 0)
+            return isinstance(value, MemberAxis) or (is_array(value) and value.ndim > 0)
         if len(path) == 1 and id(value) not in given:  # It is `*args`.
             return False
         has_fields = any(map(is_list, value)) and any(isinstance(x, Tensor) for x in value)  # [images, labels, names]
@@ -65,11 +65,13 @@ class Samples:
         self.lists: dict[Path, tuple[Any, tuple[int, ...]]] = {}
         # The lists that are joined only for being as long as the rank's batch.
         self._guessed: list[Path] = []
+        #: The lists that may have samples but are not joined. If the call fails, it is made again with them joined.
+        self.in_doubt: dict[Path, Any] = {}
 
     def choose(self, world: World, what: str, arguments: Arguments, fills: Fills, known: dict[Path, bool]) -> None:
         """All ranks decide together which lists have samples. `known` has what earlier calls settled, and is updated.
 
-        Those are as long as the rank's batch, and could not be lists of tensors that each have the rank's rows.
+        Those are as long as the rank's batch, and could not be lists of tensors that are each joined by itself.
         """
         if not (found := _candidates(arguments)):
             return
@@ -91,6 +93,7 @@ class Samples:
         if min(counts) < 0:  # There are no rows outside the lists.
             likely = sorted(found, key=lambda path: not (differs[path] or known.get(path)))
             counts = next((lengths[path] for path in likely if is_said[path] or differs[path] or known.get(path)), ())
+        has_samples = any(is_said[path] or differs[path] or known.get(path) for path in found)
         for path, value in found.items():
             has_other_length = bool(counts) and lengths[path] != counts
             if is_said[path] and (len(path) == 1 or differs[path]):
@@ -99,24 +102,26 @@ class Samples:
                 are_samples = is_said[path] and known.get(path, False)
             elif differs[path] or path in known:
                 are_samples = differs[path] or known[path]
-            elif is_said[path] or (counts and not all(fits[path])):
+            elif is_said[path] or (counts and not all(fits[path]) and (has_samples or not _may_be_parts(value))):
                 are_samples = True
                 self._guessed += [] if is_said[path] else [path]
             else:
-                _warn_of_doubt(path, value, has_rows=bool(counts))
+                self.in_doubt |= {path: value} if _may_be_samples(value, bool(counts)) else {}
                 continue
             if are_samples:
                 self.lists[path] = value, lengths[path]
             if any(lengths[path]):
                 known[path] = are_samples
 
-    def warn_of_guesses(self) -> None:
-        """For a call that has not gone through the rows, as it would to pair them with the entries."""
-        for path in self._guessed:
+    def warn_of_guesses(self, *, has_gathered: bool) -> None:
+        """After the call. If it has not gathered, it has not gone through the rows to pair them with the entries."""
+        for path, value in self.in_doubt.items():
+            _warn_of_doubt(path, value)
+        for path in () if has_gathered else self._guessed:
             warn_once(
                 f"abreast has joined {text_of(path)!r}, as it has as many entries as the rank has rows. If they are "
                 f"samples, pass dims={{{path[0]!r}: {SAMPLES!r}}}. If each of its tensors is to be joined by itself, "
-                "this call was wrong: count their axis from the end in dims, and pass them in a dict.",
+                "this call was wrong: count their axis from the end in dims.",
                 category=UserWarning,
             )
 
@@ -160,15 +165,26 @@ def _form(value: Any, is_padded: bool) -> str:
     return outline(value, lambda x: f"{x.dtype}{x.ndim}{'' if is_padded else x.shape[1:]}")
 
 
-def _warn_of_doubt(path: Path, value: Any, *, has_rows: bool) -> None:
+def _may_be_parts(value: Any) -> bool:
+    """Whether `value` is several tensors, perhaps in inner lists, that could each have rows of their own kind."""
+
+    def are_tensors(x: Any) -> bool:
+        return all(map(are_tensors, x)) if is_list(x) else isinstance(x, Tensor) and x.ndim > 0
+
+    return len(value) > 1 and are_tensors(value)
+
+
+def _may_be_samples(value: Any, has_rows: bool) -> bool:
+    are_fields = all(isinstance(x, Tensor) for x in value) and len({(x.ndim, x.dtype) for x in value}) > 1
+    return not are_fields and len(value) > 0 and (has_rows or bool(leaves(value)))
+
+
+def _warn_of_doubt(path: Path, value: Any) -> None:
     """For a list that is alike on all ranks, and is not joined. It could have samples, or views, or settings."""
     tensors, name = leaves(value), path[0]
-    are_fields = all(isinstance(x, Tensor) for x in value) and len({(x.ndim, x.dtype) for x in value}) > 1
-    if are_fields or not len(value) or not (tensors or has_rows):
-        return
     other, repair = "values that the ranks share", "pass it as an argument for which dims has None"
     if tensors:
-        other = "tensors with a row for each"
+        other = "tensors that are each joined by itself"
         repair = f"count their batch axis from the end, as in dims={{{name!r}: {-tensors[0].ndim}}}"
     warn_once(
         f"{text_of(path)!r} is a list of {len(value)} on each rank. It may have an entry for each sample, or {other}, "

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -24,6 +25,8 @@ _GRACE = 2.0
 # An exchange of more numbers than this takes a second round.
 _WORDS = 48
 NEXT_CALL = "the next call"
+#: The points for `all_reach`.
+SECOND_TRY, END = "second try", "end"
 EVALUATION = (
     "To evaluate on one rank alone, or on unequal numbers of batches, call the wrapper's .module. With shard=True, "
     "have the other ranks pass batches with no rows."
@@ -48,11 +51,11 @@ class World:
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
         self._default = weakref.ref(dist.group.WORLD)
         self._store = dist.PrefixStore("abreast", _torch.job_store())
-        self._has_reported = False
+        self._has_reported, self._visits = False, Counter[str]()
         #: Whether this rank has raised since all last met.
         self.failed = False
         if self.rank == 0:
-            for key in ("cause", "waiting"):
+            for key in ("cause", "waiting", SECOND_TRY, END):
                 self._store.delete_key(key)
         self.host = dist.new_group(backend="gloo", timeout=timeout)
         backend = "gloo" if device == CPU else None
@@ -122,6 +125,26 @@ class World:
         with _torch.no_interception(), self.waiting_for(what):
             dist.all_gather_object(values, value, group=self.host)
         return values
+
+    def value_of_rank_0(self, value: Any, what: str) -> Any:
+        values = [value]
+        with _torch.no_interception(), self.waiting_for(what):
+            dist.broadcast_object_list(values, 0, group=self.host)
+        return values[0]
+
+    def all_reach(self, point: str, seconds: float = _GRACE) -> bool:
+        """Whether all ranks come to this point in time. It is no collective, as the others may be inside one."""
+        wanted, deadline = self.size * (self._visits[point] + 1), time.monotonic() + seconds
+        with suppress(RuntimeError):
+            count = self._store.add(point, 1)
+            while count < wanted and time.monotonic() < deadline:
+                time.sleep(0.01)
+                count = self._store.add(point, 0)
+            if count >= wanted:
+                self._visits[point] += 1
+                return True
+            self._store.add(point, -1)
+        return False
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:

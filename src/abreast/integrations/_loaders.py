@@ -2,7 +2,7 @@
 
 A rank loads and collates only its own samples, as long as the wrapper can join the results. Where it cannot, as when
 the collator has padded them in a way that `pad` does not describe, or if it mixes rows, every rank collates all
-samples and keeps its rows.
+samples and keeps its rows: of rank 0's batch, if random draws have made them differ.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from abreast._devices import CPU
-from abreast._distributed.digests import digest, outline
+from abreast._distributed.digests import digest, digest_of_contents, outline
 from abreast._distributed.draws import drawing_alike, states_of
-from abreast._explain.report import note_fallback
+from abreast._explain.report import note_fallback, warn_once
 from abreast.integrations._collators import load, mixes_rows
 from abreast.integrations._rows import Rows
 
@@ -118,6 +118,16 @@ class RankLoader:
         return self._own_batches(iter(self.source), epoch, self.batches.loader)
 
     def _of_whole(self, batch: Any, size: int | None = None) -> Any:
+        """Each rank has loaded `batch` with its own random numbers. Parts of two such draws need not fit together."""
+        world = self.rows.world
+        if not world.is_same(digest_of_contents(batch), "the next batch"):
+            if self.batches is None:
+                warn_once(
+                    "The ranks' loaders have given different batches, so all take that of rank 0. That is right if "
+                    "they differ by random draws. But abreast divides each batch itself, so give all the same data.",
+                    category=UserWarning,
+                )
+            batch = world.value_of_rank_0(batch, "the batch of rank 0")
         self.latest_size = size or self.rows.count(batch)
         return self.rows.cut(batch, self.latest_size) if self.rows.is_local else batch
 

@@ -45,7 +45,8 @@ class SampleList:
         return ValueError(
             f"{self.name!r} is a list of {self.length} on each rank, and {evidence}, so it seems to have an entry for "
             f"each of the rank's samples. But with batch='local' the model sees all ranks' rows, and this list is not "
-            f"joined. {REPAIR} If it is not such a list, name it in dims: with the batch axis of its tensors, or None."
+            f"joined. {REPAIR} If it is not such a list, pass a dict, or name it in dims: with the batch axis of its "
+            "tensors, or None."
         )
 
     def see(self, op: Op) -> None:
@@ -118,11 +119,8 @@ def check_arguments(
             if path in checked and not is_all:
                 continue
             if any(partitions[id(x)] is not rows for x in own):
-                raise ValueError(
-                    f"{path!r} is a list of {len(value)} on each rank, and its tensors are not as long as the batch, "
-                    f"so it seems to have an entry for each of the rank's samples. {REPAIR} If it is not such a "
-                    "list, pass a dict."
-                )
+                found = found or SampleList(path, len(value), rows, arguments.dim)
+                continue
             are_tensors = bool(own) and all(isinstance(item, Tensor) for item in value)
             # Tensors of several shapes that all have the batch's length are feature maps, and not samples.
             if name in arguments.dims or (are_tensors and len({x.shape for x in own}) > 1):
