@@ -95,8 +95,9 @@ def test_each_rank_takes_its_own_device(monkeypatch):
 
 def test_a_rank_on_an_accelerator_connects_its_groups_before_any_backward():
     stand_in = mock.Mock(**{"get_default_backend_for_device.return_value": "nccl", "get_rank.return_value": 1})
-    stand_in.new_group.side_effect = lambda backend, timeout: mock.Mock(backend=backend)
-    device = torch.device("sim:1")
+    default, device = stand_in.group.WORLD, torch.device("sim:1")
+    stand_in.new_group.side_effect = lambda backend, timeout: mock.Mock(backend=backend, bound=default.bound_device_id)
+    stand_in.get_backend_config.return_value, default.bound_device_id = "sim:nccl", device  # As a DDP script has it.
     with (
         mock.patch.multiple(launch, dist=stand_in, _world=None),
         mock.patch.multiple(world, dist=stand_in, atexit=mock.DEFAULT, _torch=mock.DEFAULT),
@@ -105,7 +106,8 @@ def test_a_rank_on_an_accelerator_connects_its_groups_before_any_backward():
         joined = launch.connect(device)
         assert torch.accelerator.current_device_index() == 1
         assert launch._backend(device) == "cpu:gloo,sim:nccl"
-    assert [group.backend for group in (joined.host, joined.rows, joined.gradients)] == ["gloo", None, None]
+    groups = [(group.backend, group.bound) for group in (joined.host, joined.rows, joined.gradients)]
+    assert groups == [("gloo", None), *[("cpu:gloo,sim:nccl", None)] * 2] and default.bound_device_id == device
     used = [(call.args[0].device, call.kwargs["group"]) for call in stand_in.all_reduce.call_args_list]
     assert used == [(device, joined.rows), (device, joined.gradients)]
 
@@ -127,6 +129,36 @@ def test_a_rank_that_has_failed_ends_without_waiting_for_the_others():
     assert shuts_down()
     with mock.patch.object(sys, "last_value", OSError(), create=True):
         assert not shuts_down()
+    with mock.patch.dict(os.environ, TORCHELASTIC_USE_AGENT_STORE="True"):
+        if dist.get_rank() == 1:  # It has caught an error outside a call.
+            with mock.patch.object(world.World.all_reach, "__defaults__", (0.05,)):
+                assert not shuts_down()
+        dist.barrier()
+        assert shuts_down()
+
+
+class Tasks(nn.Module):
+    def __init__(self, make_head):
+        super().__init__()
+        self.trunk, self.a, self.b = nn.Linear(2, 2), make_head(), make_head()
+
+    def forward(self, x):
+        return self.a(hidden := self.trunk(x)), self.b(hidden)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard", [False, True])
+def test_ranks_that_went_backward_through_other_collectives_of_one_size_are_told(shard):
+    model = abreast.DataParallel(
+        Tasks(lambda: nn.Linear(2, 2) if shard else nn.BatchNorm1d(2)), batch="local", shard=shard
+    )
+    x = torch.randn(3, 2) + dist.get_rank()
+    model(x)[dist.get_rank()].square().sum().backward()
+    with pytest.raises(RuntimeError, match=r"Rank 1 went backward through other parts.*Add 0 \* result.sum"):
+        model(x)
+    for _ in range(2):
+        results = model(x)
+        (results[dist.get_rank()].square().sum() + 0 * results[1 - dist.get_rank()].sum()).backward()
 
 
 @pytest.mark.parametrize(

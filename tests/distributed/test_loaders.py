@@ -40,16 +40,17 @@ def with_points(rows):
 
 class Joins(nn.Module):
     def forward(self, x, points):
-        return x.tolist(), points.tolist()
+        return tuple(x.tolist()), tuple(points.tolist())
 
 
-@pytest.mark.parametrize("kind", [Shifted, Stream])
+@pytest.mark.parametrize("is_stream", [False, True])
 @pytest.mark.parametrize(("batch", "axis"), [("local", 0), ("local", None), ("whole", 0)])
-def test_a_batch_that_every_rank_loads_is_of_one_ranks_draws(kind, batch, axis):
+def test_a_batch_that_every_rank_loads_is_of_one_ranks_draws(is_stream, batch, axis):
+    kind = Stream if is_stream else Shifted
     model = abreast.DataParallel(Joins(), batch=batch, dims={"x": 0, "points": axis})
     rows, data = Rows(model, world_of(model)), DataLoader(kind([5, 1, 1, 1, 1, 1, 1, 5]), 2, collate_fn=with_points)
     torch.manual_seed(dist.get_rank())
-    with pytest.warns(UserWarning, match="all take that of rank 0") if kind is Stream else nullcontext():
+    with pytest.warns(UserWarning, match="all take that of rank 0") if is_stream else nullcontext():
         seen = [model(**each) for each in RankLoader(data, *joined_loader(data, 2, rows), rows)]
     assert [len(points) for _, points in seen] == [8, 8]
     for shifts, points in seen:

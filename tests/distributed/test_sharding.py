@@ -192,3 +192,13 @@ def test_hooks_that_would_not_fire_and_named_parameters_are_refused():
     for attempt in (lambda: model(x), loss.backward):
         with pytest.raises(RuntimeError, match=r"hooks on parameters, such as 'stem.bias'"):
             attempt()
+
+
+def test_weights_that_have_moved_are_the_ones_that_run():
+    """A trip to the host and back gives each parameter new memory."""
+    twin, x = nn.Linear(4, 4), torch.randn(7, 4)
+    model = abreast.DataParallel(copy.deepcopy(twin), shard=True)
+    model(x)
+    for each in (model, twin):
+        each._apply(lambda tensor: tensor * 2)
+    assert_same(model(x), twin(x))

@@ -236,6 +236,9 @@ class FullyShard:
         #: The ids and the storages of the unsharded parameters, which FSDP gives a unit while it runs.
         self._unsharded_ids: set[int] = set()
         self._unsharded_storages: set[int] = set()
+        #: Those parameters, and the places among them of the ones whose gradients have yet to be sent.
+        self._unsharded: list[Tensor] = []
+        self._unsent: set[int] = set()
         originals = list(model.parameters())
         scalars = _replicate_scalars(model, mesh)
         for module in model.modules():
@@ -264,6 +267,7 @@ class FullyShard:
 
         def note(*_: Any) -> None:
             parameters = [p for p in unit.parameters() if not is_sharded(p)]
+            self._unsharded += parameters
             self._unsharded_ids.update(map(id, parameters))
             self._unsharded_storages.update(map(_torch.storage_id, parameters))
             handle.remove()
@@ -339,3 +343,13 @@ class FullyShard:
         if self._latest_pass != (task := _torch.backward_task()):
             self._latest_pass = task
             self._check_hooks()  # Some may have come after the call.
+            self._unsent.update(
+                i for i, p in enumerate(self._unsharded) if p.requires_grad and _torch.will_accumulate(p)
+            )
+            if self.syncing:
+                self._world.note_sent(*sorted(self._unsent))
+                self._unsent.clear()
+
+    def follow_moves(self) -> None:
+        """The parameters have new memory. FSDP learns of that from a unit's `_apply`, and the model is no unit."""
+        self._root._apply(lambda tensor: tensor, recurse=False)

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from abreast._devices import CPU, Device, as_device, as_devices, default_devices
-from abreast._distributed.world import TIMEOUT_VARIABLE, World, dist, named_ranks
+from abreast._distributed.world import END, TIMEOUT_VARIABLE, World, dist, has_lasting_store, named_ranks
 
 _DEFAULT_TIMEOUT = 600.0
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
@@ -95,8 +95,13 @@ def _backend(device: torch.device) -> str:
 
 
 def _stop() -> None:
-    """NCCL's shutdown waits for ranks that are in a collective. After an error they are, and this one must end."""
-    if dist.is_initialized() and not hasattr(sys, "last_value") and not (_world is not None and _world.failed):
+    """NCCL's shutdown waits for ranks that are in a collective. After an error they are, and this one must end.
+
+    A script may catch its error and call `sys.exit`, which only shows in that the others do not end too.
+    """
+    if not dist.is_initialized() or hasattr(sys, "last_value") or _world is None or _world.failed:
+        return
+    if not has_lasting_store() or _world.all_reach(END):
         dist.destroy_process_group()
 
 

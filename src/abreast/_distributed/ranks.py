@@ -229,7 +229,8 @@ class Ranks:
         self._calls += 1
         is_new, self._known = list(map(id, parameters)) != list(map(id, self._known)), parameters
         is_due = is_new or self._calls <= _FIRST_CALLS or self._calls % _EVERY == 0
-        state = [digest(checksums(self._state().values() if is_due else ())), *states_of(devices)]
+        weights = digest(checksums(self._state().values() if is_due else ()))
+        state = [self.world.serial, self.world.trail, weights, *states_of(devices)]
         assigned, self.assigned = self.assigned, {}
         partitions, columns = agree(
             self.world,
@@ -241,9 +242,10 @@ class Ranks:
             checked=self._checked,
             padded=padding.tensors,
         )
-        weights, *generators = columns[: len(state)]
+        serials, trails, all_weights, *generators = columns[: len(state)]
+        self.world.check_trails(serials, trails)
         padding.learn(columns[len(state) :])
-        if len(set(weights)) > 1:
+        if len(set(all_weights)) > 1:
             self._broadcast_weights()
             if not is_new:
                 warn_once(

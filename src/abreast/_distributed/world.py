@@ -40,6 +40,25 @@ def named_ranks(ranks: Sequence[int]) -> str:
     return f"Rank{'s' * (len(ranks) > 1)} {listed}"
 
 
+def _new_groups(timeout: timedelta) -> list[Any]:
+    """One on gloo, and two on the job's backend that take tensors of any device.
+
+    `init_process_group("nccl")` takes none from the host. With `device_id`, it ties later groups to that device too.
+    """
+    default, backend = dist.group.WORLD, dist.get_backend_config()
+    backend = None if "cpu:" in backend else f"cpu:gloo,{backend}"
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        return [dist.new_group(backend=each, timeout=timeout) for each in ("gloo", backend, backend)]
+    finally:
+        default.bound_device_id = bound
+
+
+def has_lasting_store() -> bool:
+    """Whether the job's store is torchrun's. Any other may go with rank 0."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 class World:
     """Has three process groups.
 
@@ -57,9 +76,7 @@ class World:
         if self.rank == 0:
             for key in ("cause", "waiting", SECOND_TRY, END):
                 self._store.delete_key(key)
-        self.host = dist.new_group(backend="gloo", timeout=timeout)
-        backend = "gloo" if device == CPU else None
-        self.rows, self.gradients = (dist.new_group(backend=backend, timeout=timeout) for _ in range(2))
+        self.host, self.rows, self.gradients = _new_groups(timeout)
         self.connect_on(device)
         #: Each holds parameters whose gradients it averages.
         self.reducers: weakref.WeakSet[Container[torch.Tensor]] = weakref.WeakSet()
@@ -69,6 +86,8 @@ class World:
         self.leading_pass: Callable[[], Any] = lambda: None
         #: How many collectives on `rows` have run since the last such pass, outside backward and inside it.
         self.forward_turns = self.turn = 0
+        #: The number of the latest collective of a forward, and a digest of what backward has sent since the last call.
+        self.serial = self.trail = 0
         #: The latest backward pass with `inputs` to reach a call's result, and the latest to reach a rank's own rows.
         self.pass_with_inputs = self.pass_through_rows = -1
         #: The `batch` of the latest wrapper. `abreast.split` documents it as its default.
@@ -95,11 +114,27 @@ class World:
         """The group for one collective on rows. The gradients that are due before it have been sent."""
         if _torch.backward_task() < 0:
             self.forward_turns += 1
+            self.serial += 1
         else:
             if (ahead := self.leading_pass()) is not None:
                 ahead.send_due_buckets()
             self.turn += 1
         return self.rows
+
+    def note_sent(self, *numbers: int) -> None:
+        """Backward sends the gradients that these numbers name. No backend notices if others send ones as large."""
+        self.trail = hash((self.trail, *numbers))
+
+    def check_trails(self, serials: Sequence[int], trails: Sequence[int]) -> None:
+        """Takes every rank's `serial` and `trail`."""
+        self.serial, self.trail = max(serials), 0
+        if others := [rank for rank, trail in enumerate(trails) if trail != trails[0]]:
+            raise RuntimeError(
+                f"{named_ranks(others)} went backward through other parts of the model than rank 0, so the last "
+                "gradients were wrong. Every rank must go through the same reductions across the batch, such as "
+                "BatchNorm, and with shard=True the same weights. Add 0 * result.sum() to the loss for each result "
+                "that only other ranks use."
+            )
 
     def exchange(self, numbers: Sequence[int], what: str, words: int = _WORDS) -> list[list[int]]:
         """The numbers of every rank. The lists may differ in length, so ranks that disagree still understand it."""
@@ -172,7 +207,7 @@ class World:
     def _report_exit(self) -> None:
         if (error := getattr(sys, "last_value", None)) is not None:
             self.report_error(error)
-        elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # Any other store may have gone with rank 0.
+        elif has_lasting_store():
             self._report(f"Rank {self.rank} came to the end of its script. Every rank must make the same calls.")
 
     def _cause(self, what: str) -> str:

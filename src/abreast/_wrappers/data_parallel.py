@@ -139,8 +139,11 @@ class DataParallel(MultiDeviceWrapper):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> DataParallel:
         if self._stages is None:
-            return super()._apply(fn, recurse)
-        self._own(_moved_to=self._stages._apply(fn, recurse)._moved_to)
+            super()._apply(fn, recurse)
+        else:
+            self._own(_moved_to=self._stages._apply(fn, recurse)._moved_to)
+        if self._shard and self._ranks is not None and self._ranks.fsdp is not None:
+            self._ranks.fsdp.follow_moves()
         return self
 
     def _read(self, path: Path, module: nn.Module, name: str) -> Any:
