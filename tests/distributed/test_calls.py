@@ -339,4 +339,4 @@ def test_one_collective_for_the_sizes_and_one_each_way_for_a_reduction(name):
         y.square().sum().backward()
     assert forward.total() == 1 + count
     # One bucket, as in DDP. The new BatchNorm is not the model's, so its weight and bias are averaged where they act.
-    assert backward.total() == 1 + count + ("norms" in name)
+    assert backward.total() == 1 + count + 2 * ("norms" in name)

@@ -99,13 +99,15 @@ def test_a_rank_on_an_accelerator_connects_its_groups_before_any_backward():
     stand_in.new_group.side_effect = lambda backend, timeout: mock.Mock(backend=backend, bound=default.bound_device_id)
     stand_in.get_backend_config.return_value, default.bound_device_id = "sim:nccl", device  # As a DDP script has it.
     with (
-        mock.patch.multiple(launch, dist=stand_in, _world=None),
+        mock.patch.multiple(launch, dist=stand_in, _world=None, choose_interface=stand_in.choose_interface),
         mock.patch.multiple(world, dist=stand_in, atexit=mock.DEFAULT, _torch=mock.DEFAULT),
         torch.accelerator.device_index(0),
     ):
         joined = launch.connect(device)
         assert torch.accelerator.current_device_index() == 1
         assert launch._backend(device) == "cpu:gloo,sim:nccl"
+    names = [name for name, *_ in stand_in.method_calls]
+    assert names.index("choose_interface") < names.index("new_group")
     groups = [(group.backend, group.bound) for group in (joined.host, joined.rows, joined.gradients)]
     assert groups == [("gloo", None), *[("cpu:gloo,sim:nccl", None)] * 2] and default.bound_device_id == device
     used = [(call.args[0].device, call.kwargs["group"]) for call in stand_in.all_reduce.call_args_list]

@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -14,10 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abreast
-from abreast import _torch
 from abreast._distributed import reducer
 
-from helpers.ranks import on_every_rank, own, uneven
+from helpers.ranks import on_every_rank, one_order_on_all_ranks, own, uneven
 from helpers.twins import assert_same, assert_same_state, probe
 
 pytestmark = pytest.mark.ranks(3)
@@ -149,31 +147,6 @@ def test_buckets_leave_while_backward_goes_on():
         with mock.patch.object(reducer._Pass, "_send", send):
             model(torch.randn(7, 4)).sum().backward()
     assert events == ["bucket", "bucket", "first layer", "bucket", "bucket"]
-
-
-@contextmanager
-def one_order_on_all_ranks():
-    """gloo forgives ranks that interleave two groups differently, or start one while another is busy. NCCL hangs."""
-    log, busy = [], set()
-
-    def logged(stock):
-        def collective(tensor, *args, group, **kwargs):
-            assert {name for name, _ in busy} <= {group.group_name}
-            log.append((group.group_name, tensor.numel()))
-            if (work := stock(tensor, *args, group=group, **kwargs)) is None:
-                return None
-            busy.add(entry := (group.group_name, len(log)))
-            return mock.Mock(wait=lambda: (work.wait(), busy.discard(entry)))
-
-        return collective
-
-    with (
-        mock.patch.object(dist, "all_reduce", logged(dist.all_reduce)),
-        mock.patch.object(_torch, "all_gather_single", logged(_torch.all_gather_single)),
-        mock.patch.object(torch.Tensor, "is_cpu", False),  # So that no path is for CPUs alone.
-    ):
-        yield log
-    assert on_every_rank(log) == [log] * dist.get_world_size()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

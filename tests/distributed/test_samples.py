@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from PIL import Image
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -236,8 +235,9 @@ def test_an_error_beside_a_list_in_doubt_is_raised_and_settles_nothing():
 
 
 def test_a_list_of_pillow_images():
+    pillow = pytest.importorskip("PIL.Image")
     model, _ = pair(Of(lambda h, images: [image.size for image in images][-1]), dims={"other": "samples"})
-    assert model(torch.randn(1, 4) + dist.get_rank(), [Image.new("L", (1 + dist.get_rank(), 2))]) == (3, 2)
+    assert model(torch.randn(1, 4) + dist.get_rank(), [pillow.new("L", (1 + dist.get_rank(), 2))]) == (3, 2)
 
 
 def test_results_that_may_have_an_entry_for_each_sample_warn():

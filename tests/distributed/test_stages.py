@@ -1,8 +1,6 @@
 """`DataParallel(ModelParallel(...))`: each rank is a replica of the stages, with one device's answer."""
 
 import copy
-import functools
-import os
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ from torch import nn
 import abreast
 from abreast import DataParallel, ModelParallel, Plan
 
-from helpers.ranks import Pool, on_every_rank, own
+from helpers.ranks import on_every_rank, own, simulated_pool
 from helpers.twins import assert_same, assert_same_state
 
 
@@ -42,31 +40,6 @@ class Applies(nn.Module):
 
     def forward(self, x):
         return self.function(x)
-
-
-def through_the_host(collective, written):
-    """gloo cannot carry a simulated device's tensors."""
-
-    @functools.wraps(collective)
-    def run(*args, **kwargs):
-        if not isinstance(args[0], torch.Tensor) or args[0].is_cpu:
-            return collective(*args, **kwargs)
-        copies = [x.cpu() if isinstance(x, torch.Tensor) else x for x in args]
-        if (work := collective(*copies, **kwargs)) is not None:
-            work.wait()
-        args[written].copy_(copies[written])
-        return work
-
-    return run
-
-
-def start():
-    import simdevices  # noqa: F401
-
-    os.environ.update(RANK=os.environ["LOCAL_RANK"], LOCAL_WORLD_SIZE="2")
-    dist.init_process_group("gloo")
-    dist.all_reduce, dist.broadcast = through_the_host(dist.all_reduce, 0), through_the_host(dist.broadcast, 0)
-    abreast._torch.all_gather_single = through_the_host(abreast._torch.all_gather_single, 0)
 
 
 def plan_of(**more):
@@ -169,8 +142,7 @@ def says_what_it_cannot_do():
 
 @pytest.fixture(scope="module")
 def on_ranks():
-    pool = Pool(2, RANK="")  # With no RANK it starts no job, so that `start` can add simulated devices first.
-    pool.run(__file__, "start", {})
+    pool = simulated_pool()
     yield lambda function, **arguments: pool.run(__file__, function.__name__, arguments)
     pool.close()
 

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import traceback
 import warnings
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, partial, wraps
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -169,3 +171,71 @@ def on_every_rank(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def through_the_host(collective, written):
+    """gloo cannot carry a simulated device's tensors."""
+
+    @wraps(collective)
+    def run(*args, **kwargs):
+        if not isinstance(args[0], torch.Tensor) or args[0].is_cpu:
+            return collective(*args, **kwargs)
+        copies = [x.cpu() if isinstance(x, torch.Tensor) else x for x in args]
+        if (work := collective(*copies, **kwargs)) is not None:
+            work.wait()
+        args[written].copy_(copies[written])
+        return work
+
+    return run
+
+
+def _gather_on_the_host(stock, targets, tensor, **options):
+    stock(copies := [x.cpu() for x in targets], tensor.cpu(), **options)
+    for target, copy in zip(targets, copies, strict=True):
+        target.copy_(copy)
+
+
+def start_simulated():
+    import abreast
+
+    import simdevices  # noqa: F401
+
+    os.environ.update(RANK=os.environ["LOCAL_RANK"], LOCAL_WORLD_SIZE="2")
+    dist.init_process_group("gloo")
+    dist.all_reduce, dist.broadcast = through_the_host(dist.all_reduce, 0), through_the_host(dist.broadcast, 0)
+    dist.all_gather = partial(_gather_on_the_host, dist.all_gather)
+    abreast._torch.all_gather_single = through_the_host(abreast._torch.all_gather_single, 0)
+
+
+def simulated_pool():
+    """Two ranks with simulated devices."""
+    pool = Pool(2, RANK="")  # With no RANK it starts no job, so that the devices can be added first.
+    pool.run(__file__, "start_simulated", {})
+    return pool
+
+
+@contextmanager
+def one_order_on_all_ranks():
+    """gloo forgives ranks that interleave two groups differently, or start one while another is busy. NCCL hangs."""
+    from abreast import _torch
+
+    log, busy = [], set()
+
+    def logged(stock):
+        def collective(tensor, *args, group, **kwargs):
+            assert {name for name, _ in busy} <= {group.group_name}
+            log.append((group.group_name, tensor.numel()))
+            if (work := stock(tensor, *args, group=group, **kwargs)) is None:
+                return None
+            busy.add(entry := (group.group_name, len(log)))
+            return mock.Mock(wait=lambda: (work.wait(), busy.discard(entry)))
+
+        return collective
+
+    with (
+        mock.patch.object(dist, "all_reduce", logged(dist.all_reduce)),
+        mock.patch.object(_torch, "all_gather_single", logged(_torch.all_gather_single)),
+        mock.patch.object(torch.Tensor, "is_cpu", False),  # So that no path is for CPUs alone.
+    ):
+        yield log
+    assert on_every_rank(log) == [log] * dist.get_world_size()

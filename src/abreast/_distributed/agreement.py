@@ -65,7 +65,7 @@ def agree(
     numbers = [*head, *state, *(x.shape[axis] for x, axis in own.values()), *checksums(guessed)]
     theirs = world.exchange(numbers, NEXT_CALL)
     if any(row[: len(head)] != head for row in theirs):
-        raise difference(world, what, {**arguments.by_name(), **(assigned or {})}, describe, local)
+        raise difference(world, what, {**_one_by_one(arguments), **(assigned or {})}, describe, local)
     columns = list(zip(*theirs, strict=False))[len(head) :]
     states, columns = columns[: len(state)], columns[len(state) :]
     lengths = dict(zip(own, columns, strict=False))
@@ -81,6 +81,14 @@ def agree(
     if checked is not None:
         checked.add(kind)
     return {key: Partition.of(enumerate(rows)) for key, rows in lengths.items()}, states
+
+
+def _one_by_one(arguments: Arguments) -> dict[str, Any]:
+    """The arguments by name, with each of `*args` under a name of its own."""
+    given, values = set(map(id, (*arguments.args, *arguments.kwargs.values()))), dict[str, Any]()
+    for name, value in arguments.by_name().items():
+        values |= {name: value} if id(value) in given else {f"{name}[{i}]": x for i, x in enumerate(value)}
+    return values
 
 
 def _check_lengths(tensors: list[Tensor], lengths: dict[int, tuple[int, ...]], arguments: Arguments) -> None:
@@ -130,6 +138,7 @@ def difference(
 
 
 def _local_repair(name: str, value: Any) -> str | None:
+    parameter = name.partition("[")[0]
     if isinstance(value, Number) or getattr(value, "ndim", None) == 0:
         return (
             "With batch='local' the model runs once on all ranks' rows, so a number is never joined and must be the "
@@ -140,12 +149,12 @@ def _local_repair(name: str, value: Any) -> str | None:
     if isinstance(value, Tensor):
         return (
             "With batch='local' only the rows of a tensor may differ between ranks, and one that dims shares must be "
-            f"the same. Pad its other axes to one length, or give the value to pad with: pad={{{name!r}: 0}} for the "
-            "wrapper, or pad=0 for abreast.split."
+            f"the same. Pad its other axes to one length, or give the value to pad with: pad={{{parameter!r}: 0}} for "
+            "the wrapper, or pad=0 for abreast.split."
         )
     if isinstance(value, (list, tuple)):
         return (
-            f"If it has an entry for each of the rank's samples, pass dims={{{name!r}: {SAMPLES!r}}} to have it "
+            f"If it has an entry for each of the rank's samples, pass dims={{{parameter!r}: {SAMPLES!r}}} to have it "
             f"joined. {_REPAIRS[True]}"
         )
     return None

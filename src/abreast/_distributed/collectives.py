@@ -25,15 +25,13 @@ class Collective(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, world: World, function: _Linear, adjoint: _Linear) -> Tensor:
-        ctx.world, ctx.function, ctx.adjoint, ctx.serial = world, function, adjoint, world.serial
+        ctx.world, ctx.function, ctx.adjoint = world, function, adjoint
+        world.number(ctx, world.serial)
         return function(tensor, world)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        turn, grad = ctx.world.turn, ctx.adjoint(grad, ctx.world)
-        if ctx.world.turn != turn:
-            ctx.world.note_sent(ctx.serial)
-        return grad, None, None, None
+        return ctx.adjoint(grad, ctx.world), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:

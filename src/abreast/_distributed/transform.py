@@ -24,6 +24,7 @@ from abreast._explain.report import note_fallback, noted
 from abreast._ops.op import Op
 from abreast._ops.operands import tensors_in
 from abreast._split.backward import is_built_in
+from abreast._split.fused_norm import FusedNorm
 from abreast._split.group import Group
 from abreast._split.partition import Partition
 from abreast._split.tensor import Split
@@ -80,7 +81,11 @@ class RankTransform(SplitTransform):
 
     def shelled(self, op: Op) -> Any:
         has_indices = indices.may_have_plain_indices(op) or indices.SplitIndices in map(type, op.tensors())
-        return self._checked(op, self.run_rule, has_indices)
+        serial, result = self.world.serial, self._checked(op, self.run_rule, has_indices)
+        has_reduced = serial != self.world.serial and isinstance(result, Split) and not result.group.staged
+        if has_reduced and _torch.function_of(node := result.pieces[0].grad_fn) is FusedNorm:
+            self.world.number(node, serial)
+        return result
 
     def opaque(self, op: Op, owner: Any) -> Any:
         has_splits = any(isinstance(x, Split) for x in op.tensors())

@@ -87,7 +87,7 @@ class World:
         #: How many collectives on `rows` have run since the last such pass, outside backward and inside it.
         self.forward_turns = self.turn = 0
         #: The number of the latest collective of a forward, and a digest of what backward has sent since the last call.
-        self.serial = self.trail = 0
+        self.serial, self.trail, self._latest = 0, 0, -1
         #: The latest backward pass with `inputs` to reach a call's result, and the latest to reach a rank's own rows.
         self.pass_with_inputs = self.pass_through_rows = -1
         #: The `batch` of the latest wrapper. `abreast.split` documents it as its default.
@@ -119,7 +119,15 @@ class World:
             if (ahead := self.leading_pass()) is not None:
                 ahead.send_due_buckets()
             self.turn += 1
+            # A node may also have a checkpoint's collectives made again, so it counts once.
+            if (serial := getattr(_torch.running_node(), "abreast_serial", self._latest)) != self._latest:
+                self._latest = serial
+                self.note_sent(serial)
         return self.rows
+
+    def number(self, node: Any, serial: int) -> None:
+        """The backward of `node`, a Function's, may make a collective. `serial` is from before its forward."""
+        node.abreast_serial = serial
 
     def note_sent(self, *numbers: int) -> None:
         """Backward sends the gradients that these numbers name. No backend notices if others send ones as large."""
@@ -127,7 +135,7 @@ class World:
 
     def check_trails(self, serials: Sequence[int], trails: Sequence[int]) -> None:
         """Takes every rank's `serial` and `trail`."""
-        self.serial, self.trail = max(serials), 0
+        self.serial, self.trail, self._latest = max(serials), 0, -1
         if others := [rank for rank, trail in enumerate(trails) if trail != trails[0]]:
             raise RuntimeError(
                 f"{named_ranks(others)} went backward through other parts of the model than rank 0, so the last "

@@ -182,7 +182,7 @@ def warn_of_shared(name: str, values: Tensor, rows: Partition, checked: set[Any]
 
 
 def _own_rows(operation: str, origin: Origin, rows: Partition) -> ValueError:
-    counts = origin.world.counts(rows)
+    counts, operation = origin.world.counts(rows), "Indexing" if operation.endswith("item__") else operation
     return ValueError(
         f"{operation} takes {origin.name!r}, which seems to count from each rank's own first row. But with "
         f"batch='local' the model sees all {rows.total} rows, of which the ranks have {counts}. Before the call, add "
