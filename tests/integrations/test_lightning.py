@@ -2,7 +2,9 @@
 
 import os
 import random
+import sys
 import warnings
+from contextlib import nullcontext
 
 import lightning
 import pytest
@@ -17,7 +19,9 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 import abreast
 from abreast.integrations.lightning import Strategy
 
+from helpers.around import whole
 from helpers.twins import assert_same, assert_spread, sim
+from helpers.users import small_llama
 
 ADVICE = ("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning", "ignore::FutureWarning")
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings(*ADVICE)]
@@ -122,7 +126,8 @@ def outcome(make, folder, settings, batch=BATCH, resume=None):
     trainer = trainer_with(max_epochs=2, callbacks=callbacks, **settings)
     shuffled = dict(shuffle=True, generator=torch.Generator().manual_seed(0) if resume else None)
     trainer.fit(module, loader(19, batch, **shuffled), loader(9, batch), ckpt_path=resume)
-    found = dict(logs=dict(trainer.callback_metrics), history=module.history, weights=module.state_dict())
+    weights = {name: whole(x) for name, x in module.state_dict().items()}
+    found = dict(logs=dict(trainer.callback_metrics), history=module.history, weights=weights)
     found["test"] = trainer.test(module, loader(8, batch), verbose=False)
     return found | dict(predicted=trainer.predict(module, loader(7, batch)), indices=writer.indices)
 
@@ -201,6 +206,108 @@ def test_two_ranks(name, two_ranks, tmp_path):
     two_ranks(compare_on_a_rank, name=name, folder=tmp_path)
 
 
+class Listed(Tagger):
+    """Its optimizer works on lists, as on a GPU."""
+
+    def configure_optimizers(self):
+        (optimizer,), schedulers = super().configure_optimizers()
+        optimizer.param_groups[0]["foreach"] = True
+        return [optimizer], schedulers
+
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
+        nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val, foreach=True)
+
+
+def sharded(network):
+    return abreast.DataParallel(network, shard=True)
+
+
+def all_sharded():
+    module = Tagger(sharded)
+    module.embedding = sharded(module.embedding)
+    return module
+
+
+def placed(network, *, cut=False, **options):
+    rank = torch.distributed.get_rank()
+    more = dict(cuts={"0.weight": [rank, rank + 2]}, recompute=["2"]) if cut else {}
+    return abreast.ModelParallel(network, abreast.Plan({"": rank, "2": rank + 2}, **more), **options)
+
+
+LARGE = {
+    "sharded": lambda: Tagger(sharded),
+    "sharded, with lists": lambda: Listed(sharded),
+    "sharded twice": all_sharded,
+    "placed": lambda: Tagger(placed),
+    "placed and wrapped": lambda: Tagger(lambda network: abreast.DataParallel(placed(network, microbatches=2))),
+    "cut": lambda: Tagger(lambda network: placed(network, cut=True)),
+    "planned": lambda: Tagger(abreast.ModelParallel),
+}
+
+
+def large_model_on_a_rank(name, folder):
+    as_a_rank()
+    settings = (lambda: dict(strategy=Strategy(), devices=2)) if "sharded" in name else (lambda: on(sim(2)))
+    with nullcontext() if "sharded" in name else sys.modules["simdevices"].record() as trace:
+        found = outcomes(LARGE[name], folder, settings, BATCH // 2)
+    assert_same(found, torch.load(folder / "wanted", weights_only=False), 1e-7)
+    ours, theirs = (torch.load(folder / f"{each}first/epoch=0.ckpt") for each in ("", "stock/"))
+    assert_same(*((x["state_dict"], x["optimizer_states"][0]["state"]) for x in (ours, theirs)), 1e-7)
+    if trace is not None:
+        used = {int(device[-1]) for device, flops in trace.flops.items() if flops and device != "cpu"}
+        assert len(used) > 1 and {index % 2 for index in used} == {torch.distributed.get_rank()}
+
+
+@sweep
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_model_on_two_ranks(name, two_ranks, two_ranks_with_devices, tmp_path):
+    torch.save(stock(Tagger, tmp_path), tmp_path / "wanted")
+    (two_ranks if "sharded" in name else two_ranks_with_devices)(large_model_on_a_rank, name=name, folder=tmp_path)
+
+
+def refusals_on_a_rank():
+    as_a_rank()
+    rank, two = torch.distributed.get_rank(), Tagger(abreast.ModelParallel)
+    two.embedding = abreast.ModelParallel(two.embedding)
+    elsewhere = Tagger(lambda network: abreast.ModelParallel(network, devices=[4 + rank, 6 + rank]))
+    for module, advice in ((elsewhere, f"Make sim:{rank} the first"), (two, "Give it a plan")):
+        with pytest.raises(ValueError, match=advice):
+            trainer_with(max_epochs=1, **on(sim(2))).fit(module, loader(8, 2))
+
+
+@sweep
+def test_stages_that_are_refused_on_two_ranks(two_ranks_with_devices):
+    two_ranks_with_devices(refusals_on_a_rank)
+
+
+class Writes(lightning.LightningModule):
+    def __init__(self, wrap):
+        super().__init__()
+        self.network = wrap(small_llama())
+
+    def predict_step(self, tokens):
+        return self.network.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=3, pad_token_id=0)
+
+
+def generated(batch, wrap=lambda network: network, **settings):
+    torch.manual_seed(0)
+    prompts = DataLoader(torch.arange(3, 24).view(7, 3), batch)
+    return trainer_with(accelerator="cpu", **settings).predict(Writes(wrap), prompts)
+
+
+def generation_on_a_rank(wanted):
+    for more in ({}, dict(wrap=sharded)):
+        as_a_rank()
+        assert [x.tolist() for x in generated(BATCH // 2, strategy=Strategy(), devices=2, **more)] == wanted
+
+
+@sweep
+def test_generation(two_ranks):
+    wanted = generated(BATCH)
+    assert_same(generated(BATCH, strategy=Strategy(), devices=2), wanted)
+    two_ranks(generation_on_a_rank, wanted=[x.tolist() for x in wanted])
+
+
 def in_bfloat16(batch, **settings):
     """The losses of an epoch."""
     torch.set_default_dtype(torch.float32)
@@ -258,6 +365,10 @@ def samples_on_a_rank():
     own = [dict(x=torch.tensor([10.0 * rank + step])) for step in range(1 + 2 * rank)]
     for uneven in (DataLoader(own, None), (batch for batch in own)):
         assert [batch["x"] for batch in seen(uneven, False)] == [[0, 10], [11], [12]]
+    totals = Recorder()
+    totals.on_train_epoch_end = lambda: totals.all_gather(torch.tensor(totals.seen[0]["x"]).sum())
+    with pytest.warns(UserWarning, match="counts that once for each rank"):
+        trainer_with(max_epochs=1, strategy=Strategy(), devices=2).fit(totals, DataLoader(rows, 2))
     with pytest.raises(TypeError, match="Give the loader a DistributedSampler"):
         seen(type("Stateful", (DataLoader,), dict(state_dict=dict))(rows))
     with pytest.raises(ValueError, match="the same sampler"):
@@ -325,11 +436,11 @@ def test_a_collator_sees_the_joined_batch_if_that_matters(two_ranks):
     two_ranks(collators_on_a_rank, wanted=[collated(each, 6) for each in (centred, mixed_at_times, with_views)])
 
 
-def in_float16(batch, **settings):
+def in_float16(batch, make=Tagger, **settings):
     """The scale after each step, which overflows at first, and the losses."""
     torch.set_default_dtype(torch.float32)
     torch.manual_seed(0)
-    module, scaler, scales = Tagger(), torch.amp.GradScaler("cpu", 2.0**36, backoff_factor=2.0**-13), []
+    module, scaler, scales = make(), torch.amp.GradScaler("cpu", 2.0**36, backoff_factor=2.0**-13), []
     module.on_train_batch_end = lambda *_: scales.append(scaler.get_scale())
     plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
     settings |= dict(max_epochs=1, plugins=plugin, accelerator="cpu", limit_val_batches=0, gradient_clip_val=0.1)
@@ -340,7 +451,8 @@ def in_float16(batch, **settings):
 
 def float16_on_a_rank(wanted):
     as_a_rank()
-    assert in_float16(BATCH // 2, strategy=Strategy(), devices=2) == pytest.approx(wanted, rel=2**-10)
+    for make in (Tagger, LARGE["sharded"]):
+        assert in_float16(BATCH // 2, make, strategy=Strategy(), devices=2) == pytest.approx(wanted, rel=2**-10)
 
 
 @sweep

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 import abreast
 from abreast.integrations.transformers import Seq2SeqTrainer, Trainer
 
+from helpers.around import whole
 from helpers.twins import assert_same, assert_spread, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -162,7 +163,8 @@ def outcome(trainer, name, resume=None):
     logs = [{key: x for key, x in log.items() if not key.endswith(timings)} for log in trainer.state.log_history]
     test = samples(case.model, 9, 2)
     predicted = trainer.predict(case.data(test))
-    found = dict(logs=logs, weights=trainer.model.state_dict(), predicted=predicted[:2])
+    weights = {key: whole(x) for key, x in trainer.model.state_dict().items()}
+    found = dict(logs=logs, weights=weights, predicted=predicted[:2])
     if case.model is bert:
         found["unlabelled"] = trainer.predict([dict(input_ids=row["input_ids"]) for row in test]).predictions
     return found | dict(loss=predicted.metrics["test_loss"])
@@ -172,10 +174,10 @@ _expected = {}
 
 
 def expected(name, folder):
-    """The stock Trainer's run, and its resumed run. Only a stream, whose length is unknown, makes these differ."""
+    """The stock Trainer's run, and its resumed run. A stream, or a collator that draws, makes these differ."""
     if name not in _expected:
         first = again = outcome(make(name, False, folder / "stock"), name)
-        if CASES[name].data is Stream:
+        if name in ("stream", "mixed rows"):
             again = outcome(make(name, False, folder / "resumed"), name, str(folder / "stock/checkpoint-3"))
         _expected[name] = first, again
     return _expected[name]
@@ -270,7 +272,8 @@ def test_mixed_precision(two_ranks, tmp_path):
 
 
 def mixed_precision_on_a_rank(folder, wanted):
-    assert in_bfloat16("tokens", folder, True, batch=BATCH // 2) == pytest.approx(wanted, rel=2**-7)
+    for more in ({}, dict(wrap=LARGE["sharded, local"])):
+        assert in_bfloat16("tokens", folder, True, batch=BATCH // 2, **more) == pytest.approx(wanted, rel=2**-7)
 
 
 def in_float16(folder, ours, **settings):
@@ -294,7 +297,8 @@ def test_float16_with_a_scaler(two_ranks, tmp_path):
 
 
 def float16_on_a_rank(folder, wanted):
-    assert in_float16(folder, True, batch=BATCH // 2) == pytest.approx(wanted, rel=2**-10)
+    for more in ({}, dict(wrap=LARGE["sharded, local"])):
+        assert in_float16(folder, True, batch=BATCH // 2, **more) == pytest.approx(wanted, rel=2**-10)
 
 
 def compare_on_a_rank(name, folder, kind=None, slow=None, batch=BATCH // 2, **settings):
@@ -330,14 +334,67 @@ def test_other_ways_to_load_on_two_ranks(settings, two_ranks, tmp_path):
     two_ranks(compare_on_a_rank, name="tokens", folder=tmp_path, **settings)
 
 
+def own_stages(model, **more):
+    a, b = (f"sim:{torch.distributed.get_rank() + i}" for i in (0, 2))
+    cuts = {"transformer.wte.weight": [a, b]} if more.pop("cut", False) else {}
+    return abreast.ModelParallel(model, abreast.Plan({"": a, "transformer.h.1": b}, cuts=cuts), **more)
+
+
+LARGE = {
+    "sharded": lambda model: abreast.DataParallel(model, shard=True),
+    "sharded, local": lambda model: abreast.DataParallel(
+        model, shard=True, batch="local", pad=dict(input_ids=0, attention_mask=0, labels=-100)
+    ),
+    "placed": own_stages,
+    "cut": lambda model: abreast.DataParallel(own_stages(model, cut=True)),
+    "planned": lambda model: abreast.ModelParallel(model, microbatches=2),
+}
+
+
+def large_model_on_a_rank(kind, name, folder):
+    """It resumes from its own checkpoint, and from the stock Trainer's."""
+    wanted, settings = torch.load(folder / "wanted", weights_only=False), dict(wrap=LARGE[kind], batch=BATCH // 2)
+    trainer = compare(name, folder, wanted, True, **settings)
+    if "sharded" in kind:
+        states = [x for state in trainer.optimizer.state.values() for x in state.values() if x.ndim == 2]
+        assert states and all(x.to_local().numel() < x.numel() for x in states)
+    else:
+        assert len({p.device for p in trainer.model.parameters()}) > 1
+    ours, theirs = (torch.load(folder / f"{each}/checkpoint-3/optimizer.pt")["state"] for each in ("ours", "stock"))
+    assert_same(ours, theirs, TOLERANCE)
+    if name == "tokens":
+        again = make(name, True, folder / "from stock", **settings)
+        assert_same(outcome(again, name, str(folder / "stock/checkpoint-3")), wanted[1], TOLERANCE)
+        again.save_model(folder / "saved")
+        again.accelerator.wait_for_everyone()
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder / "saved")
+        assert_same(dict(loaded.state_dict()), wanted[1]["weights"], TOLERANCE)
+
+
+@sweep
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("sharded", "tokens"),
+        *(("sharded, local", name) for name in ("tokens", "mixed rows", "adapter", "beams", "own loss")),
+        *((kind, "tokens") for kind in ("placed", "cut", "planned")),
+        ("planned", "prompts"),
+        ("planned", "own loss"),
+    ],
+)
+def test_a_large_model_on_two_ranks(kind, name, two_ranks, two_ranks_with_devices, tmp_path):
+    _expected.pop(name, None)  # Its checkpoints are needed too.
+    torch.save(expected(name, tmp_path), tmp_path / "wanted")
+    run = two_ranks if "sharded" in kind else two_ranks_with_devices
+    run(large_model_on_a_rank, kind=kind, name=name, folder=tmp_path)
+
+
 def refusals_on_a_rank(folder):
     for batch in ("whole", "local"):
         stock = make("tokens", False, folder, lambda model: abreast.DataParallel(model, batch=batch))  # noqa: B023
         for run in (stock.evaluate, stock.train):
             with pytest.raises(RuntimeError, match=r"once for each of the 2 ranks.*abreast\.integrations"):
                 run()
-    with pytest.raises(ValueError, match="without shard=True"):
-        make("tokens", True, folder, lambda model: abreast.DataParallel(model, shard=True))
 
 
 @sweep

@@ -39,7 +39,9 @@ _meshes: set[Any] = set()
 
 
 def refuse(what: str) -> NoReturn:
-    raise RuntimeError(f"Under torchrun, shard=True is FSDP2, which does not support {what}. Pass shard=False.")
+    """`what` may go on with a repair of its own."""
+    repair = ", or pass shard=False." if ". " in what else ". Pass shard=False."
+    raise RuntimeError(f"Under torchrun, shard=True is FSDP2, which does not support {what}{repair}")
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -253,6 +255,9 @@ class FullyShard:
             self._note_once(unit)
             for table in tables:
                 table.update({key: _OutsideMembers(table[key]) for key in table.keys() - users_hooks})
+        for module in model.modules():
+            if hasattr(type(module), "generate"):  # By this mark, transformers would have the ranks vote on each token.
+                vars(module).pop("_is_fsdp_managed_module", None)
         for parameter in originals:
             parameter.__class__ = _Replaced
         modules_of(model)[0].register_load_state_dict_pre_hook(_shard_loaded)

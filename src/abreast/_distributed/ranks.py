@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from abreast import _torch
-from abreast._devices import CPU, Device, send
+from abreast._devices import CPU, Device
 from abreast._dispatch.shell import flatten
-from abreast._dispatch.stack import current_transform
 from abreast._distributed import regions, sync_batch_norm
 from abreast._distributed.agreement import agree
 from abreast._distributed.checks import indices, lists
@@ -42,7 +41,7 @@ from abreast._explain.report import warn_once
 from abreast._split.arguments import Arguments
 from abreast._split.call import Call
 from abreast._split.partition import Partition
-from abreast._split.tensor import Split, scattered
+from abreast._split.tensor import Split
 from abreast._state.modules import is_wrapper
 from abreast._state.tree import leaves
 
@@ -100,6 +99,11 @@ class Ranks:
         self.reducer = self.fsdp or Reducer(self.world)
         self._watch()
 
+    def run_inside(self, shards: Any) -> None:
+        """Parts of the model are sharded, and `shards` acts as one `FullyShard` for them all."""
+        if isinstance(self.reducer, Reducer):  # FSDP takes no turns, so a bucket could overtake it on some ranks.
+            self.fsdp, self.reducer.overlaps = shards, False
+
     def _state(self) -> dict[str, Tensor]:
         tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
         made = [
@@ -120,6 +124,7 @@ class Ranks:
         if isinstance(self.reducer, FullyShard):
             return []
         parameters = flatten(list(self.model.parameters()))[0]  # The parts of a weight that a plan has cut.
+        parameters = [p for p in parameters if not is_sharded(p)]
         made = [p for p in parameters if not nn.parameter.is_lazy(p)]
         self._is_lazy = len(made) < len(parameters)
         self.reducer.watch(made)
@@ -208,7 +213,10 @@ class Ranks:
         """Backward has reached a call's result."""
         if _torch.backward_has_inputs():
             self.world.pass_with_inputs = _torch.backward_task()
-        self.reducer.begin()
+        if self.fsdp is not None:
+            self.fsdp.begin()
+        if self.fsdp is not self.reducer:
+            self.reducer.begin()
 
     def _joined(
         self, what: str, arguments: Arguments, padding: Padding, samples: Samples
@@ -293,26 +301,3 @@ def _options(arguments: Arguments) -> list[Any]:
     """What may decide which results a call has, as labels and `output_attentions` do."""
     values = [*enumerate(arguments.args), *sorted(arguments.kwargs.items())]
     return [(name, value is True) for name, value in values if value is not None]
-
-
-def split_over(
-    transform: Any, group: RankGroup, tensor: Tensor, axis: int, batch: str | None, pad: float | None
-) -> Tensor:
-    """`abreast.split` in a job."""
-    if current_transform() is None:  # Inside a call, every plain tensor is whole.
-        arguments = Arguments(lambda tensor: None, (tensor,), {}, axis, {})
-        local = (batch or group.world.latest_batch) == "local"
-        padding = Padding({"tensor": pad} if local and pad is not None else {})
-        padding.choose(arguments)
-        partitions, columns = agree(
-            group.world, "calls abreast.split", arguments, local=local, state=padding.shapes(), padded=padding.tensors
-        )
-        if partitions:
-            padding.learn(columns)
-            padding.pad(arguments, group.home)
-            rows = send(arguments.ready.get(id(tensor), tensor), group.home, copy=True)
-            partition = partitions[id(tensor)]
-            origin = Origin("the tensor given to abreast.split", group.world, [partition], set(), rows)
-            joined = join_rows(group, rows, axis, partition)
-            return indices.set_origin(joined, origin if indices.are_integers(rows) else None)
-    return scattered(transform, group, tensor, axis, transform.partition(group, tensor.shape[axis]))

@@ -59,6 +59,8 @@ class Reducer:
         self.world = world
         #: False inside `no_sync`.
         self.syncing = True
+        #: Whether buckets may leave before backward ends.
+        self.overlaps = True
         self.parameters: Parameters = {}
         #: In the order in which gradients usually come.
         self.buckets: list[Parameters] = []
@@ -100,6 +102,12 @@ class Reducer:
             _remove(self._handles.get(p, ()))
             first = _torch.register_first_hook(p, unserializable_hook(partial(_call_weakly, before, id(p))))
             self._handles[p] = first, p.register_post_accumulate_grad_hook(partial(_call_weakly, after))
+
+    def unhook(self, parameters: Iterable[Tensor]) -> None:
+        """Take the hooks off these until the next `watch`."""
+        self._kinds = {}
+        for p in parameters:
+            _remove(self._handles.pop(p, ()))
 
     def begin(self) -> _Pass:
         """The running pass. A call's result asks first, so it is the outer pass and not a reentrant checkpoint's."""
@@ -157,7 +165,7 @@ class _Pass:
         if leads and self.parameters:
             self.world.leading_pass = weakref.ref(self)
         # A pass with `inputs` may bring no gradient to send. The last bucket has no turn, as it carries the flags.
-        sends_early = leads and reducer.syncing and not _torch.backward_has_inputs()
+        sends_early = leads and reducer.overlaps and reducer.syncing and not _torch.backward_has_inputs()
         self._turns = reducer.turns.get(self._kind, []) if sends_early else []
 
     def arrived(self, key: int) -> None:

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from abreast._autograd.originals import sent
 from abreast._devices import Device, as_device, as_devices
+from abreast._dispatch.shell import Shell, flatten
 from abreast._distributed.fsdp import refuse
 from abreast._distributed.padding import check_pad
 from abreast._distributed.ranks import Ranks, check_batch, group_for, own_devices
+from abreast._distributed.reducer import Reducer
 from abreast._loading.empty import Where
 from abreast._ops.op import Op
 from abreast._split.arguments import Arguments, check_dims
@@ -26,9 +28,30 @@ from abreast._split.transform import SplitTransform
 from abreast._state.tree import leaves, map_tree
 from abreast._wrappers.base import Path, descend, method_of
 from abreast._wrappers.loading import needs_values
-from abreast._wrappers.model_parallel import ModelParallel
+from abreast._wrappers.model_parallel import _NEED_WHOLE_WEIGHTS, ModelParallel
 from abreast._wrappers.multi_device import MultiDeviceWrapper
 from abreast._wrappers.ranks_of_stages import RanksOfStages, first_device
+
+_DDP_OPTIONS = "find_unused_parameters", "broadcast_buffers", "static_graph", "gradient_as_bucket_view", "bucket_cap_mb"
+_UNEVEN = (
+    "Every rank makes each call, so one that has run out of batches must go on with empty ones, such as x[:0], and "
+    "step its optimizer too"
+)
+#: What DistributedDataParallel has and this wrapper lacks, with what to do.
+_OF_DDP = {
+    "join": _UNEVEN,
+    "join_hook": _UNEVEN,
+    "register_comm_hook": "It averages the gradients in their own dtype, so leave the hook out",
+    "process_group": "It runs on all ranks of the job, so leave the group out",
+}
+
+
+def _check_ddp_options(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        is_all_ranks = name == "process_group" and (value is None or value is torch.distributed.group.WORLD)
+        if name not in _DDP_OPTIONS and not is_all_ranks:
+            advice = f" {_OF_DDP[name]}." if name in _OF_DDP else ""
+            raise TypeError(f"DataParallel got an unexpected keyword argument {name!r}.{advice}")
 
 
 class DataParallel(MultiDeviceWrapper):
@@ -54,6 +77,8 @@ class DataParallel(MultiDeviceWrapper):
         batch: Under torchrun, whether each rank passes the "whole" batch or its "local" rows.
         pad: With `batch="local"`, the value to pad with, by the name of a parameter or of a key inside one. Those
             tensors are padded at their ends to the ranks' longest, and results are cut to the rank's own length.
+        ddp_options: `find_unused_parameters`, `broadcast_buffers`, `static_graph`, `gradient_as_bucket_view` and
+            `bucket_cap_mb` may stay from DistributedDataParallel. They have no effect.
     """
 
     _reserved = ("module", "device_ids", "output_device", "dim", "no_sync")
@@ -70,7 +95,9 @@ class DataParallel(MultiDeviceWrapper):
         shard: bool = False,
         batch: str = "whole",
         pad: Mapping[str, float] | None = None,
+        **ddp_options: Any,
     ) -> None:
+        _check_ddp_options(ddp_options)
         stages = module if isinstance(module, ModelParallel) else None
         super().__init__(module if stages is None else stages.module)
         devices = as_devices(device_ids)
@@ -141,18 +168,30 @@ class DataParallel(MultiDeviceWrapper):
         if self._stages is None:
             super()._apply(fn, recurse)
         else:
+            self._unhook_cuts()
             self._own(_moved_to=self._stages._apply(fn, recurse)._moved_to)
         if self._shard and self._ranks is not None and self._ranks.fsdp is not None:
             self._ranks.fsdp.follow_moves()
         return self
 
+    def _unhook_cuts(self) -> bool:
+        """Whether there are cut weights. The ranks' hooks on their parts would pass for the user's, if those go."""
+        cut = [p for p in self._wrapped.parameters() if isinstance(p, Shell)]
+        if cut and self._ranks is not None and isinstance(self._ranks.reducer, Reducer):
+            self._ranks.reducer.unhook(flatten(cut)[0])
+        return bool(cut)
+
     def _read(self, path: Path, module: nn.Module, name: str) -> Any:
         if self._stages is not None and not path and name in self._stages._reserved:
             return getattr(self._stages, name)
+        if name in _OF_DDP and not path and not hasattr(module, name):
+            raise AttributeError(f"abreast's DataParallel has no {name}. {_OF_DDP[name]}.")
         return super()._read(path, module, name)
 
     def _write(self, path: Path, module: nn.Module, name: str, value: Any) -> None:
         if self._stages is not None and not path and name in self._stages._reserved:
+            if name == "plan":
+                self._unhook_cuts()
             setattr(self._stages, name, value)
             return
         super()._write(path, module, name, value)
@@ -180,7 +219,8 @@ class DataParallel(MultiDeviceWrapper):
     def _invoke_stages(self, stages: ModelParallel, path: Path, method: str, args: Any, kwargs: Any) -> Any:
         """Unless `output_device` was given, results return to the first argument's device, as ModelParallel's do."""
         output = self.output_device if self._has_output_device else None
-        if self._moved_to is not None or not isinstance(ranks := self._join(), RanksOfStages):
+        joins_weights = method in _NEED_WHOLE_WEIGHTS and self._unhook_cuts()
+        if self._moved_to is not None or joins_weights or not isinstance(ranks := self._join(), RanksOfStages):
             result = stages._invoke(path, method, args, kwargs)
             return result if output is None else map_tree(partial(sent, device=self._moved_to or output), result)
         if stages._statistics == "microbatch" and stages.microbatches > 1:

@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abreast import _torch
 from abreast._autograd.copies import recording
@@ -189,7 +189,9 @@ class RanksOfStages(Ranks):
         """Run `op`, a call of the dotted name `method`."""
         try:
             with _torch.no_transforms():
-                self._plan(placer, method, (op.args, op.kwargs))
+                self._agreed = plan_alike(
+                    self.world, self.model, placer, method, (op.args, op.kwargs), local=self.local, agreed=self._agreed
+                )
         except Exception as error:
             self.world.report_error(error)
             raise
@@ -218,27 +220,41 @@ class RanksOfStages(Ranks):
                 arguments.ready[id(x)] = group.taken_over(given)
         return transform
 
-    def _plan(self, placer: Placer, method: str, arguments: Arguments) -> None:
-        """Plan for this rank's share of the rows. The ranks then take rank 0's plan, or check that they have it."""
-        share = -(-rows_of(arguments) // self.world.size)
-        is_new = placer.plan_for(self.model, method, arguments, None if self.local else share)
-        if (plan := placer.plan) is None or plan is self._agreed:
-            return
-        if plan.replicas > 1:
-            raise ValueError(f"The ranks are the replicas, but the plan has {plan.replicas} more. Leave those out.")
-        devices = list(placer.options.budgets) if is_new else plan.all_devices
-        layouts = self.world.objects((len(devices), _by_number(plan, devices)))
-        if is_new and len({count for count, _ in layouts}) == 1:
-            placer.plan = plan = plan if layouts[0] == layouts[self.world.rank] else _on_devices(layouts[0][1], devices)
-        elif any(each != layouts[0] for each in layouts):
-            rank = next(rank for rank, each in enumerate(layouts) if each != layouts[0])
-            raise ValueError(
-                f"Ranks 0 and {rank} cut the model differently, so they cannot average its gradients. Give every rank "
-                "as many devices, and the same plan but for those devices."
-            )
-        for device in plan.all_devices:
-            self.world.connect_on(device)
-        self._agreed = plan
+
+def plan_alike(
+    world: World,
+    model: nn.Module,
+    placer: Placer,
+    method: str,
+    arguments: Arguments,
+    *,
+    local: bool,
+    agreed: Plan | None = None,
+) -> Plan | None:
+    """Plan for this rank's share of the rows. The ranks then take rank 0's plan, or check that they have it."""
+    share = -(-rows_of(arguments) // world.size)
+    is_new = placer.plan_for(model, method, arguments, None if local else share)
+    if (plan := placer.plan) is None or plan is agreed:
+        return agreed
+    check_one_replica(plan)
+    devices = list(placer.options.budgets) if is_new else plan.all_devices
+    layouts = world.objects((len(devices), _by_number(plan, devices)))
+    if is_new and len({count for count, _ in layouts}) == 1:
+        placer.plan = plan = plan if layouts[0] == layouts[world.rank] else _on_devices(layouts[0][1], devices)
+    elif any(each != layouts[0] for each in layouts):
+        rank = next(rank for rank, each in enumerate(layouts) if each != layouts[0])
+        raise ValueError(
+            f"Ranks 0 and {rank} cut the model differently, so they cannot average its gradients. Give every rank "
+            "as many devices, and the same plan but for those devices."
+        )
+    for device in plan.all_devices:
+        world.connect_on(device)
+    return plan
+
+
+def check_one_replica(plan: Plan) -> None:
+    if plan.replicas > 1:
+        raise ValueError(f"The ranks are the replicas, but the plan has {plan.replicas} more. Leave those out.")
 
 
 def _by_number(plan: Plan, devices: list[torch.device]) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from abreast._distributed.digests import digest, outline
+from abreast._distributed.fsdp import FullyShard
 from abreast._distributed.world import World
 from abreast._split.arguments import SAMPLES
 from abreast._split.partition import even
@@ -21,6 +22,11 @@ def world_of(wrapper: Any) -> World | None:
     """The job over whose ranks `wrapper` splits its batches, if there is one."""
     ranks = wrapper._join() if isinstance(wrapper, DataParallel) else None
     return None if ranks is None else ranks.world
+
+
+def shards_of(wrapper: Any) -> FullyShard | None:
+    """What has cut the weights of `wrapper` over the ranks, if anything."""
+    return None if world_of(wrapper) is None else wrapper._ranks.fsdp
 
 
 class Rows:

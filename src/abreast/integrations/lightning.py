@@ -8,15 +8,22 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from abreast._dispatch.gather import gather
 from abreast._dispatch.shell import Shell
+from abreast._distributed.fsdp import is_sharded
+from abreast._distributed.launch import current_world
 from abreast._distributed.ranks import check_batch
+from abreast._distributed.saving import cut_like_parameters, on_host
+from abreast._explain.report import warn_once
+from abreast._state.tree import leaves
 from abreast._wrappers.data_parallel import DataParallel
-from abreast._wrappers.multi_device import MultiDeviceWrapper
+from abreast.integrations._inner import Inner
 from abreast.integrations._loaders import RankLoader, UnevenLoader, joined_loader
 from abreast.integrations._rows import Rows, world_of
+from abreast.integrations._shards import stepping
 from abreast.integrations._steps import from_extra, replaced, run_for_all_rows, run_step
 
 with from_extra("lightning"):
@@ -58,8 +65,7 @@ class Strategy(DDPStrategy):
         for name, table in (("dims", dims), ("pad", pad)):
             self._options |= {name: {str(key): value for key, value in table.items()}} if table else {}
         self._parallel: DataParallel | None = None
-        # The wrappers inside the module, each with the table of children that holds it, and its name there.
-        self._inner: list[tuple[dict[str, Any], str, MultiDeviceWrapper]] = []
+        self._inner = Inner(nn.Module())
         self._divides_loaders, self._undo = True, ExitStack()
 
     # Processes
@@ -101,30 +107,45 @@ class Strategy(DDPStrategy):
         self.setup_precision_plugin()
 
     def _wrap(self, module: nn.Module) -> None:
-        tables: list[dict[str, Any]] = [parent._modules for parent in module.modules()]
-        self._inner = [(t, name, x) for t in tables for name, x in t.items() if isinstance(x, MultiDeviceWrapper)]
-        if self.world_size == 1 and self._inner:  # The module has chosen its own devices.
-            return
-        for _, name, inner in self._inner:
-            if not isinstance(inner, DataParallel) or inner._shard or inner._stages is not None:
-                raise ValueError(
-                    f"{name!r} spreads its weights, which abreast's Strategy supports only in one process. Start the "
-                    "script without torchrun, or leave that wrapper out."
-                )
-        if self.world_size > 1:
+        self._inner = Inner(module)
+        if self.world_size == 1:
+            self._parallel = self._inner.in_one_process(self.parallel_devices, self._options)
+        else:
             gc.collect()  # An earlier run's wrapper averages gradients until it is freed, so all ranks free it now.
-        devices = self.parallel_devices if self.world_size == 1 else [self.root_device]
-        self._parallel = DataParallel(_Steps(module), devices, **self._options)
+            self._parallel = self._inner.on_a_rank(self.parallel_devices or [], self.local_rank, self._options)
+
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        with stepping(optimizer, getattr(self.precision_plugin, "scaler", None)):
+            return super().optimizer_step(optimizer, *args, **kwargs)
+
+    def teardown(self) -> None:
+        """Sharded weights stay on their devices, and so does the state of their optimizers."""
+        self._undo.close()
+        if self._parallel is not None:
+            self._parallel._unhook_cuts()
+        inner, self._parallel, self._inner = self._inner, None, Inner(nn.Module())
+        hidden = {name: nn.Module() for name, wrapper in inner.wrappers.items() if wrapper in inner.sharded}
+        with inner.replaced_by(hidden), replaced(self.__dict__, _optimizers=[] if hidden else self._optimizers):
+            super().teardown()
+
+    # Checkpoints
+
+    def _plain(self, what: str, state: Any) -> Any:
+        """Rank 0, which writes the checkpoint, gets sharded tensors whole."""
+        if (world := current_world()) is None or not any(map(is_sharded, leaves(state))):
+            return state
+        return on_host(world, what, state, is_wanted=self.is_global_zero)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self._plain("saves the model", super().lightning_module_state_dict())
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return self._plain("saves the optimizer", super().optimizer_state(optimizer))
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Each state stays with its parameter, where the stock method would move it to the first device."""
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            optimizer.load_state_dict(state)
-
-    def teardown(self) -> None:
-        self._undo.close()
-        self._parallel, self._inner = None, []
-        super().teardown()
+            optimizer.load_state_dict(cut_like_parameters(optimizer, state))
 
     # Steps
 
@@ -155,21 +176,30 @@ class Strategy(DDPStrategy):
                 results.batch = joined  # `self.log` weighs each value by the size of this.
             return method(joined, *args, **kwargs)
 
-        with ExitStack() as stack:
-            stack.enter_context(replaced(self.__dict__, reduce=_whole, all_gather=_whole))
-            for table, name, inner in self._inner:
-                stack.enter_context(replaced(table, **{name: inner.module}))
-            return run(self._parallel, method.__name__, step, batch)
+        with replaced(self.__dict__, reduce=_whole, all_gather=_whole):
+            if (world := world_of(self._parallel)) is not None:
+                self._inner.plan(world, self._parallel, lambda: method(batch, *args, **kwargs), batch)
+            with self._inner.unwrapped():
+                return run(self._parallel, method.__name__, step, batch)
 
     def all_gather(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        is_whole = isinstance(tensor, Shell) or self.world_size == 1
-        return _whole(tensor) if is_whole else super().all_gather(tensor, *args, **kwargs)
+        if isinstance(tensor, Shell) or self.world_size == 1:
+            return _whole(tensor)
+        copies = super().all_gather(tensor, *args, **kwargs)
+        if tensor.numel() > (not tensor.is_floating_point()) and tensor.any() and (copies == tensor).all():
+            warn_once(
+                "all_gather has got the same values from every rank. What a step has computed from its batch is the "
+                "joined batch's already, so gathering it counts that once for each rank. Leave the gather out.",
+                category=UserWarning,
+            )
+        return copies
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for wrapper in (self._parallel, *(inner for _, _, inner in self._inner)):
-                if isinstance(wrapper, DataParallel):
+            for wrapper in (self._parallel, *self._inner.wrappers.values()):
+                # FSDP would keep each gradient whole until the next step.
+                if isinstance(wrapper, DataParallel) and wrapper not in self._inner.sharded:
                     stack.enter_context(wrapper.no_sync())
             yield
 
@@ -190,17 +220,6 @@ class Strategy(DDPStrategy):
         loader = RankLoader(dataloader, *joined_loader(dataloader, world.size, rows), rows)
         loader.loads_all |= type(dataloader).__iter__ is not DataLoader.__iter__  # Only it can make its batches.
         return loader
-
-
-class _Steps(nn.Module):
-    """Holds the LightningModule. `dims` and `pad` may name any keyword of this `forward`."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.inner = module
-
-    def forward(self, **entries: Any) -> Any:
-        return self.inner(**entries)
 
 
 def _whole(tensor: Any, *_: Any, **__: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from abreast._devices import CPU
 from abreast._dispatch.gather import gather
+from abreast._distributed.saving import cut_like_parameters, on_host, whole_model
+from abreast._distributed.world import World
 from abreast._explain.report import user_depth
 from abreast._state.tree import map_tree
 from abreast._wrappers.base import Part, Wrapper, call_within
@@ -24,7 +28,8 @@ from abreast._wrappers.data_parallel import DataParallel
 from abreast._wrappers.model_parallel import ModelParallel
 from abreast._wrappers.multi_device import MultiDeviceWrapper
 from abreast.integrations._loaders import RankLoader, joined_loader
-from abreast.integrations._rows import Rows, world_of
+from abreast.integrations._rows import Rows, shards_of, world_of
+from abreast.integrations._stages import check_first_device, needs_plan, plan_by_first_call, stages_of, take_devices
 from abreast.integrations._steps import from_extra, replaced, run_for_all_rows, run_step
 
 with from_extra("transformers"):
@@ -45,10 +50,11 @@ class Trainer(transformers.Trainer):
     #: The wrapper around `self.model`.
     parallel: MultiDeviceWrapper
     model: Any
+    optimizer: Any
     gather_function: Callable[[Any], Any]
 
     def __init__(self, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any) -> None:
-        self._is_in_step = False
+        self._is_in_step = self._is_saving = False
         super().__init__(_plain(model), copy.copy(args), *rest, **kwargs)
         if model is not None:
             self._spread(model)
@@ -70,8 +76,13 @@ class Trainer(transformers.Trainer):
         """Make `model`, or a wrapper around it, the one that runs the steps. Returns the plain model."""
         args, plain = self.args, _plain(model)
         _check_arguments(self)
-        if isinstance(model, DataParallel) and model._stages is not None:
-            model = model._stages
+        if args.world_size == 1:
+            model = model if (stages := stages_of(model)) is None else stages
+        elif isinstance(model, ModelParallel):
+            state = self.accelerator.state
+            count = int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size))
+            take_devices(model, [torch.device(state.device.type, i) for i in range(count)], state.local_process_index)
+            model = DataParallel(model, batch="local", pad=_padding(self))
         if not isinstance(model, MultiDeviceWrapper):
             if len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1:
                 raise ValueError(
@@ -88,6 +99,8 @@ class Trainer(transformers.Trainer):
                 f"The model is on {home}, but the TrainingArguments have set up mixed precision for {autocast}. Pass "
                 "use_cpu=True if the model is on the CPU, and only then."
             )
+        if args.world_size > 1:
+            check_first_device(home, self.accelerator.device, "accelerate")
         self.parallel = model
         args.__dict__["_setup_devices"] = home  # It is what `args.device` reads.
         return plain
@@ -102,11 +115,40 @@ class Trainer(transformers.Trainer):
         self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
         return self.parallel
 
+    # Checkpoints
+
     def _save(self, *args: Any, **kwargs: Any) -> None:
         save = functools.partial(super()._save, *args, **kwargs)
-        if isinstance(self.parallel, ModelParallel) and self.parallel.plan is not None and self.parallel.plan.cuts:
+        if (stages := stages_of(self.parallel)) is not None and stages.plan is not None and stages.plan.cuts:
             return call_within(self.parallel, "save_pretrained", save, {})  # For that method, it joins cut weights.
         return save()
+
+    def _sharded_over(self) -> World | None:
+        return None if shards_of(self.parallel) is None else world_of(self.parallel)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if self._is_saving or (world := self._sharded_over()) is None:  # `push_to_hub` saves again.
+            return super().save_model(*args, **kwargs)
+        with (
+            whole_model(world, "saves the model", self.model, is_wanted=self.args.should_save) as model,
+            replaced(self.__dict__, model=model, _is_saving=True),
+        ):
+            return super().save_model(*args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if (world := self._sharded_over()) is None:
+            return super()._save_optimizer_and_scheduler(output_dir)
+        state = on_host(world, "saves the optimizer", self.optimizer.state_dict(), is_wanted=self.args.should_save)
+        with replaced(vars(self.optimizer), state_dict=lambda: state):
+            return super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        optimizer, load = self.optimizer, self.optimizer.load_state_dict
+        with (
+            replaced(self.args.__dict__, _setup_devices=CPU),  # The stock method would put all on the first device.
+            replaced(vars(optimizer), load_state_dict=lambda state: load(cut_like_parameters(optimizer, state))),
+        ):
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     # Steps
 
@@ -125,12 +167,18 @@ class Trainer(transformers.Trainer):
                     whole.update(gather(dict(joined)))
                 return method(inner if model in (parallel, parallel.module) else model, joined, *args, **kwargs)
 
+            def start(stand_in: Wrapper) -> None:
+                with replaced(self.__dict__, model=(part := Part(stand_in, (), parallel.module))):
+                    method(part, inputs, *args, **kwargs)
+
             whole: dict[str, Any] = {}
             with (
                 replaced(self.__dict__, _is_in_step=True, model=inner),
                 replaced(self.args.__dict__, average_tokens_across_devices=False),
                 replaced(self.accelerator.__dict__, gather=gather),
             ):
+                if (world := world_of(parallel)) and (stages := stages_of(parallel)) is not None and needs_plan(stages):
+                    plan_by_first_call(world, stages, start, parallel.module, inputs, local=self._has_own_rows())
                 result = run(parallel, outer.__name__, step, inputs) if is_split else step(inputs)
             inputs.update(whole)  # The evaluation loop takes the metrics' inputs from here.
             # Logits that are about to be reduced may be too large for one device.
@@ -247,11 +295,6 @@ def _check_arguments(trainer: Trainer) -> None:
 
 def _check_ranks(wrapper: MultiDeviceWrapper, expected: int) -> None:
     size = 1 if (world := world_of(wrapper)) is None else world.size
-    if expected > 1 and (not isinstance(wrapper, DataParallel) or wrapper._shard):
-        raise ValueError(
-            "Under torchrun, abreast's Trainer takes a plain model, or a DataParallel without shard=True or a "
-            "ModelParallel. For a model that is too large for one device, run one process with either of those."
-        )
     if size != expected:
         raise ValueError(
             f"The job has {size} ranks, but the TrainingArguments have found {expected}. On CPUs, pass use_cpu=True."
