@@ -146,7 +146,9 @@ class RankGroup(Group):
         return all_sum(own, self.world)
 
     def counted(self, partition: Partition, counts: Sequence[int]) -> Partition:
-        rows = self.world.exchange(counts, "how many rows a mask selects", words=len(self._own))
+        rows = self.world.exchange(
+            counts, "their counts of selected rows, or their path through a Function", words=len(self._own)
+        )
         size = self.world.size
         return Partition.of((slot, rows[slot % size][slot // size]) for slot, _ in partition.runs)
 
