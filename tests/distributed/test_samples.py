@@ -171,25 +171,60 @@ def test_a_list_that_could_have_samples_or_views():
     assert views(x[:1], [y[:1] for y in entries]) == views(x, entries) == 2
 
 
-@pytest.mark.parametrize("axis", [0, -2])
-def test_tensors_with_rows_of_their_own_are_each_joined_in_a_list_that_is_as_long_as_the_batch(axis):
+def unpacked(other):
+    support, query = other
+    return support, query
+
+
+def indexed(other):
+    return other[0], other[1]
+
+
+@pytest.mark.parametrize("take", [unpacked, indexed])
+@pytest.mark.parametrize(("axis", "width", "first_call"), [(0, 4, [6, 2]), (0, 5, [2]), (-2, 4, [2])])
+def test_tensors_with_rows_of_their_own_are_each_joined_in_a_list_as_long_as_the_batch(axis, width, first_call, take):
     def function(h, other):
         calls.append(len(other))
-        return (h @ h.T).sin().sum() + h @ other[0].mean(0), other[1] * 2
+        support, query = take(other)
+        return (h @ h.T).sin().sum() + h @ support.mean(0), query * 2
 
     (model, twin), calls = pair(Of(function), dims={"other": axis}), []
-    x, support, query = torch.randn(6, 4), torch.randn(15, 4), torch.randn(9, 4)
-    with pytest.warns(UserWarning, match="takes it for the second") if axis == 0 else nullcontext():
-        found = model(own(x, (2, 2, 2)), [own(support, (5, 5, 5)), own(query, (3, 3, 3))])
+    x, support, query = torch.randn(6, 4), torch.randn(15, 4), torch.randn(9, width)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="for the second") if width == 5 and not calls else nullcontext():
+            found = model(own(x, (2, 2, 2)), [own(support, (5, 5, 5)), own(query, (3, 3, 3))])
+    assert calls == [*first_call, 2]
     scores, doubled = twin(x, [support, query])
     assert_same(found, (own(scores, (2, 2, 2)), own(doubled, (3, 3, 3))))
-    assert calls == [2, 2]
 
 
+def matched(h, boxes):
+    costs = torch.cdist(h, torch.cat(boxes)).split([len(x) for x in boxes], -1)
+    return sum(cost[i].min() for i, cost in enumerate(costs))
+
+
+def counted(h, boxes):
+    return h.sum() / len(boxes)
+
+
+def concatenated(h, boxes):
+    return h.sum() * torch.cat(boxes).cumsum(0).sum()
+
+
+@pytest.mark.parametrize("function", [matched, counted, concatenated])
+def test_targets_of_any_length_are_samples_though_the_model_would_take_them_either_way(function):
+    warnings.filterwarnings("ignore", "abreast has joined 'other'")
+    model, twin = pair(Of(function), dims={"other": 0})
+    x, boxes = torch.randn(6, 4), [torch.randn(n, 4) for n in (3, 1, 1, 5, 4, 4)]
+    assert_same(model(own(x, (2, 2, 2)), mine(boxes, (2, 2, 2))), twin(x, boxes))
+
+
+#: Entries that are not alike are first taken for tensors with rows of their own.
+WIDTHS = 4, 1
 PAIRINGS = {
     "zip": lambda h, boxes: sum((y * x).sum() for x, y in zip(boxes, h, strict=False)),
     "index": lambda h, boxes: sum((h[i] * x).sum() for i, x in enumerate(boxes)),
-    "stack": lambda h, boxes: (h * torch.stack([x.sum(0) for x in boxes])).sum(),
+    "stack": lambda h, boxes: (h * torch.stack([x.sum(0).expand(4) for x in boxes])).sum(),
 }
 
 
@@ -204,7 +239,7 @@ def test_such_a_list_has_samples_if_the_model_pairs_it_with_the_rows_and_the_fir
             return PAIRINGS[pairing](super().forward(x.mul_(2)) * torch.rand(()), boxes)
 
     model, twin = pair(Net(nn.Linear(4, 4), nn.BatchNorm1d(4)), dims={"boxes": 0}, shard=shard)
-    x, boxes = torch.randn(6, 4), [torch.randn(n, 4) for n in (3, 0, 1, 5, 4, 4)]
+    x, boxes = torch.randn(6, 4), [torch.randn(n, WIDTHS[i % 2]) for i, n in enumerate((3, 0, 1, 5, 4, 4))]
     losses = []
     for each, given in ((model, fresh((own(x, (2, 2, 2)), mine(boxes, (2, 2, 2))))), (twin, (x, boxes))):
         torch.manual_seed(1)
@@ -231,7 +266,7 @@ def test_an_error_beside_a_list_in_doubt_is_raised_and_settles_nothing():
         with mock.patch.object(ranks, "_PATIENCE", 0.05 if failing == [1] else 30):
             fails = dist.get_rank() in failing
             with pytest.raises(AssertionError, match="a bad sample") if fails else nullcontext():
-                assert model(x, [x[:1], x[:1] + 1]) == 2
+                assert model(x, [x[:1], x[:1, :2]]) == 2
 
 
 def test_a_list_of_pillow_images():

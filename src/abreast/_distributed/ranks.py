@@ -168,7 +168,7 @@ class Ranks:
         return result
 
     def _run_either_way(self, path: Sequence[str], call: Call) -> tuple[Any, RankTransform]:
-        """Only the model can show what a list in doubt is. If it fails on the list as it is, that has samples."""
+        """Only the model can show what a list in doubt is. If it fails on one reading, the other is tried."""
         given, samples = call.arguments, Samples()
         modes = ["in eval mode"] * (not self.model.training) + ["under no_grad"] * (not torch.is_grad_enabled())
         what = " ".join([f"calls {type(self.model).__name__}.{'.'.join(path)}", *modes])
@@ -185,12 +185,14 @@ class Ranks:
                 raise
             restore()
             call.arguments = Arguments(given.function, given.args, given.kwargs, given.dim, given.dims)
-            self.are_samples |= dict.fromkeys(samples.in_doubt, True)
+            self.are_samples |= {each: each not in samples.lists for each in samples.in_doubt}
             try:
                 return self._run_either_way(path, call)
             except Exception:
                 for each in samples.in_doubt:
                     del self.are_samples[each]
+                if samples.in_doubt.keys() <= samples.lists.keys():  # The first reading was the likely one.
+                    raise error from None
                 raise
 
     def _run(self, path: Sequence[str], what: str, call: Call, samples: Samples) -> tuple[Any, RankTransform]:
@@ -199,12 +201,14 @@ class Ranks:
         call.arguments, partitions, draws = self._joined(what, call.arguments, padding, samples)
         transform = self._transform(call.arguments, partitions)
         transform.made_sizes = padding.watcher(transform.rows)
+        transform.read = set() if samples.in_doubt else None
         listed = list(samples.partitions().values()) if any(self.are_samples.values()) else None
         member_axes = self.model._member_axes if is_wrapper(self.model) else 0
         own = OwnResults(transform, member_axes, call.output, padding, listed, self._list_lengths)
         watch_metrics()
         with draws:
             result = transform.run(partial(call.run, transform, own if self.local and call.gather else None))
+        samples.check_reads(call.arguments, transform.read or ())
         padding.hand_back()
         samples.warn_of_guesses(has_gathered=transform.has_gathered)
         return result, transform

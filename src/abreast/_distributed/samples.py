@@ -11,7 +11,7 @@ import math
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +65,8 @@ class Samples:
         self.lists: dict[Path, tuple[Any, tuple[int, ...]]] = {}
         # The lists that are joined only for being as long as the rank's batch.
         self._guessed: list[Path] = []
-        #: The lists that may have samples but are not joined. If the call fails, it is made again with them joined.
+        self._whole: dict[Path, Any] = {}
+        #: The lists that could be taken either way. If the call fails, it is made again with them taken the other way.
         self.in_doubt: dict[Path, Any] = {}
 
     def choose(self, world: World, what: str, arguments: Arguments, fills: Fills, known: dict[Path, bool]) -> None:
@@ -94,6 +95,7 @@ class Samples:
             likely = sorted(found, key=lambda path: not (differs[path] or known.get(path)))
             counts = next((lengths[path] for path in likely if is_said[path] or differs[path] or known.get(path)), ())
         has_samples = any(is_said[path] or differs[path] or known.get(path) for path in found)
+        are_alike = {path: _are_alike(value, fill_for(path, fills) is not None) for path, value in found.items()}
         for path, value in found.items():
             has_other_length = bool(counts) and lengths[path] != counts
             if is_said[path] and (len(path) == 1 or differs[path]):
@@ -102,9 +104,10 @@ class Samples:
                 are_samples = is_said[path] and known.get(path, False)
             elif differs[path] or path in known:
                 are_samples = differs[path] or known[path]
-            elif is_said[path] or (counts and not all(fits[path]) and (has_samples or not _may_be_parts(value))):
+            elif is_said[path] or (counts and not all(fits[path]) and (has_samples or are_alike[path])):
                 are_samples = True
                 self._guessed += [] if is_said[path] else [path]
+                self.in_doubt |= {} if is_said[path] or has_samples or len(value) < 2 else {path: value}
             else:
                 self.in_doubt |= {path: value} if _may_be_samples(value, bool(counts)) else {}
                 continue
@@ -116,7 +119,8 @@ class Samples:
     def warn_of_guesses(self, *, has_gathered: bool) -> None:
         """After the call. If it has not gathered, it has not gone through the rows to pair them with the entries."""
         for path, value in self.in_doubt.items():
-            _warn_of_doubt(path, value)
+            if path not in self.lists:
+                _warn_of_doubt(path, value)
         for path in () if has_gathered else self._guessed:
             warn_once(
                 f"abreast has joined {text_of(path)!r}, as it has as many entries as the rank has rows. If they are "
@@ -124,6 +128,17 @@ class Samples:
                 "this call was wrong: count their axis from the end in dims.",
                 category=UserWarning,
             )
+
+    def check_reads(self, arguments: Arguments, read: Container[int]) -> None:
+        """After the call, which has `read` these tensors: raise if it took a list in doubt for rank 0's part alone."""
+        for path in self.in_doubt.keys() & self.lists.keys():
+            given = [[arguments.ready.get(id(x), x) for x in leaves(entry)] for entry in self._whole[path]]
+            are_read, first = [any(id(x) in read for x in entry) for entry in given], self.lists[path][1][0]
+            if any(are_read[:first]) and not any(are_read[first:]):
+                raise ValueError(
+                    f"abreast has joined {text_of(path)!r}, but the model reads only as many entries as one rank has. "
+                    "If each of its tensors is to be joined by itself, count their axis from the end in dims."
+                )
 
     def left_out(self) -> dict[Path, StandIn]:
         """Stand-ins for the ranks to compare, in place of the lists."""
@@ -152,6 +167,7 @@ class Samples:
         for i, (path, (value, lengths)) in enumerate(self.lists.items()):
             parts, start = [each[i] for each in theirs], sum(lengths[: world.rank])
             whole = type(value)(x for part in parts for x in part) if is_list(value) else _concatenated(parts)
+            self._whole[path] = whole
             changes[path] = StandIn(value, whole, tuple(whole), slice(start, start + len(value)))
         return changes, {id(x): y for x, y in zip(packer.tensors, tensors[world.rank], strict=True) if y is not None}
 
@@ -165,13 +181,9 @@ def _form(value: Any, is_padded: bool) -> str:
     return outline(value, lambda x: f"{x.dtype}{x.ndim}{'' if is_padded else x.shape[1:]}")
 
 
-def _may_be_parts(value: Any) -> bool:
-    """Whether `value` is several tensors, perhaps in inner lists, that could each have rows of their own kind."""
-
-    def are_tensors(x: Any) -> bool:
-        return all(map(are_tensors, x)) if is_list(x) else isinstance(x, Tensor) and x.ndim > 0
-
-    return len(value) > 1 and are_tensors(value)
+def _are_alike(value: Any, is_padded: bool) -> bool:
+    """Whether the entries of `value` differ in no more than their tensors' lengths, or else are no bare tensors."""
+    return not all(isinstance(x, Tensor) for x in value) or len({_form(x, is_padded) for x in value}) < 2
 
 
 def _may_be_samples(value: Any, has_rows: bool) -> bool:

@@ -43,6 +43,8 @@ class RankTransform(SplitTransform):
     sample_list: SampleList | None = None
     python_indices: indices.PythonIndices | None = None
     made_sizes: MadeSizes | None = None
+    #: The ids of the tensors that the model has used, if anything needs them.
+    read: set[int] | None = None
     # How many operations are under way, one inside the other.
     _depth = 0
 
@@ -113,6 +115,8 @@ class RankTransform(SplitTransform):
                 run = partial(self._differentiate, run=run)
             if self._depth > 1:
                 return run(op)
+            if self.read is not None:
+                self.read.update(map(id, op.tensors()))
             for check in (self.python_indices, self.sample_list):
                 if check is not None:
                     check.see(op)
