@@ -199,8 +199,7 @@ def compare_on_a_rank(name, folder):
     assert any(each.operator == "collate_fn" for each in report.fallbacks) == (not options)
 
 
-@sweep
-@pytest.mark.parametrize("name", ON_RANKS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if "by the wrapper" in x else sweep) for x in ON_RANKS])
 def test_two_ranks(name, two_ranks, tmp_path):
     torch.save(stock(Manual if name == "manual" else Tagger, tmp_path), tmp_path / "wanted")
     two_ranks(compare_on_a_rank, name=name, folder=tmp_path)

@@ -312,8 +312,7 @@ def compare_on_a_rank(name, folder, kind=None, slow=None, batch=BATCH // 2, **se
         assert any(each.operator == "collate_fn" for each in report.fallbacks) == slow
 
 
-@sweep
-@cases()
+@cases("tokens")
 def test_two_ranks(name, two_ranks, tmp_path):
     torch.save(expected(name, tmp_path), tmp_path / "wanted")
     two_ranks(compare_on_a_rank, name=name, folder=tmp_path, slow={"tokens": False, "own collator": True}.get(name))

@@ -11,7 +11,7 @@ from torch import Tensor
 from abreast._dispatch.shell import Shell
 from abreast._distributed.checks import lists
 from abreast._distributed.digests import checksums, digest, outline
-from abreast._distributed.fsdp import is_sharded
+from abreast._distributed.sharded import is_sharded
 from abreast._distributed.world import EVALUATION, NEXT_CALL, World
 from abreast._explain.report import warn_once
 from abreast._split.arguments import SAMPLES, Arguments

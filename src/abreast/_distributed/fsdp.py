@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import sys
-import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge
 
 from abreast import _torch
 from abreast._dispatch.shell import flatten
-from abreast._dispatch.stack import current_transform, in_members
-from abreast._distributed.collectives import replicated
-from abreast._distributed.reducer import is_reducers_hook
+from abreast._dispatch.stack import in_members
+from abreast._distributed.sharded import (
+    Replaced,
+    check_dtensor,
+    check_hooks,
+    is_sharded,
+    meshes,
+    refuse,
+    refuse_as_inputs,
+    sharded_models,
+    unsharded,
+)
 from abreast._distributed.world import World
-from abreast._explain.report import warn_once
 from abreast._loading.empty import become
-from abreast._ops import families
 from abreast._ops.op import Op
-from abreast._stacked.absence import anyone_absent
 from abreast._state.contents import Closed
 from abreast._state.modules import is_wrapper, modules_of, skip_flatten_parameters
 from abreast._state.tree import leaves, map_tree
@@ -31,93 +33,6 @@ from abreast._state.tree import leaves, map_tree
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 _NOT_BLOCKS = (*_CONTAINERS, nn.ModuleDict, nn.ParameterList)
 _GRADIENT_SETTERS = ("requires_grad_", "requires_grad=", "grad=", "_grad=")
-_ABOUT_A_TENSOR = families.DESCRIPTIONS | {"device", "requires_grad", "is_meta", "__hash__", "__len__"}
-
-#: For each model, the ids of its unsharded parameters.
-_sharded_models: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
-_meshes: set[Any] = set()
-
-
-def refuse(what: str) -> NoReturn:
-    """`what` may go on with a repair of its own."""
-    repair = ", or pass shard=False." if ". " in what else ". Pass shard=False."
-    raise RuntimeError(f"Under torchrun, shard=True is FSDP2, which does not support {what}{repair}")
-
-
-def is_sharded(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # Slow to import.
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def refuse_member_copy(stacked: nn.Module) -> None:
-    """A copy of a member would take FSDP's hooks along, and a write to one row of a sharded weight would be lost."""
-    if any(stacked is module for model in _sharded_models for module in modules_of(model)):
-        refuse("member() or load_member(). Go through the state dict, which has a row for each member")
-
-
-def for_member_optimizer(parameters: list[Tensor]) -> AbstractContextManager[None]:
-    """The context for a step of `abreast.optim`. In it a plain tensor, such as N rates, may meet sharded parameters."""
-    module = sys.modules.get("torch.distributed.tensor")
-    if module is None or module.DTensor not in map(type, parameters):
-        return nullcontext()
-    from torch.distributed.tensor.experimental import implicit_replication
-
-    for model, unsharded_ids in _sharded_models.items():
-        # The record of which members took part stays with the unsharded parameter, so the others would step too.
-        if anyone_absent(unsharded_ids) and not set(map(id, parameters)).isdisjoint(map(id, model.parameters())):
-            refuse("a step of abreast.optim for which only some members have a gradient, as after a subset's call")
-    return implicit_replication()
-
-
-def unsharded(tensor: Any, world: World) -> Tensor:
-    """All of a weight that is read without calling the module that owns it, differentiably."""
-    from torch.distributed.tensor import Partial
-
-    if tensor.placements[0].is_partial():  # Such as a sum over a weight. DTensor cannot give it the gradient below.
-        return replicated(tensor.full_tensor(), world)
-    return tensor.full_tensor(grad_placements=[Partial("avg")])
-
-
-def check_shardable(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if is_sharded(parameter):
-            refuse(f"parameters that are sharded already, such as {name!r}. Wrap the model once")
-        if nn.parameter.is_lazy(parameter):
-            refuse(f"lazy parameters, such as {name!r}. Run the model once before you wrap it")
-        _check_hooks(name, _torch.hooks_of(parameter))
-
-
-def _check_hooks(name: str, hooks: Iterable[Any]) -> None:
-    if not all(map(is_reducers_hook, hooks)):
-        refuse(
-            f"gradient hooks on parameters, such as {name!r}, which would never fire. Call "
-            "register_post_accumulate_grad_hook after wrapping, or edit .grad after backward"
-        )
-
-
-def _backward(run: Callable[..., Any], request: _torch.Backward) -> Any:
-    """FSDP keeps the sharded parameters out of the graph, so a pass for them would silently give no gradient."""
-    inputs = [_torch.leaf_of(x.node) if isinstance(x, GradientEdge) else x for x in request.inputs]
-    asked = {id(x) for x in inputs if is_sharded(x)}
-    if asked and any(id(p) in asked for model in _sharded_models for p in model.parameters()):
-        refuse("parameters as the inputs of backward or autograd.grad. Call backward() alone, and read .grad")
-    return run(request)
-
-
-def _check_dtensor(tensor: Any, *assigned: Any) -> None:
-    """Sees `tensor.item()` and `tensor.data = assigned`, which silently go wrong on what is made of sharded weights."""
-    if tensor.device_mesh not in _meshes:
-        return
-    if not assigned and any(placement.is_partial() for placement in tensor.placements):
-        warn_once(
-            "This number is from this rank's part of the sharded weights alone. Call .full_tensor() first, on every "
-            "rank.",
-            category=UserWarning,
-        )
-    for value in assigned if current_transform() is None else ():  # A call has its own check.
-        with torch.no_grad():  # `p.data += 1` assigns the memory that it has.
-            if not is_sharded(value) or _torch.storage_id(value.to_local()) != _torch.storage_id(tensor.to_local()):
-                refuse("assigning to the .data of a sharded tensor, which would be lost. Write .data.copy_(...)")
 
 
 class _Result(torch.autograd.Function):
@@ -148,25 +63,6 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
-
-
-class _Replaced(nn.Parameter):
-    """What a parameter becomes once FSDP has put another in its place. An optimizer would silently skip it."""
-
-    @property
-    def grad(self) -> NoReturn:  # type: ignore[override]
-        refuse("a Parameter from before the model was wrapped, as it makes new ones. Build the optimizer afterwards")
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Op(func, args, kwargs or {}).name not in _ABOUT_A_TENSOR:
-            warn_once(
-                "This Parameter is from before the model was wrapped. Under torchrun, shard=True makes new ones, and "
-                "this one is no longer trained or used. Call model.parameters() again.",
-                category=UserWarning,
-            )
-        with _torch.no_interception():
-            return func(*args, **(kwargs or {}))
 
 
 def _shard_loaded(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -257,15 +153,15 @@ class FullyShard:
                 table.update({key: _OutsideMembers(table[key]) for key in table.keys() - users_hooks})
         for module in model.modules():
             if hasattr(type(module), "generate"):  # By this mark, transformers would have the ranks vote on each token.
-                vars(module).pop("_is_fsdp_managed_module", None)
+                _torch.drop_fsdp_mark(module)
         for parameter in originals:
-            parameter.__class__ = _Replaced
+            parameter.__class__ = Replaced
         modules_of(model)[0].register_load_state_dict_pre_hook(_shard_loaded)
         world.reducers.add(self)
-        _sharded_models[model] = self._unsharded_ids
-        _meshes.add(mesh)
-        _torch.reroute_backward(_backward)
-        _torch.watch_dtensors(DTensor, _check_dtensor)
+        sharded_models[model] = self._unsharded_ids
+        meshes.add(mesh)
+        _torch.reroute_backward(refuse_as_inputs)
+        _torch.watch_dtensors(DTensor, check_dtensor)
 
     def _note_once(self, unit: nn.Module) -> None:
         """Note the unit's unsharded parameters, which FSDP makes as the unit first runs, and then keeps."""
@@ -339,7 +235,7 @@ class FullyShard:
 
     def _check_hooks(self) -> None:
         for name, parameter in self._root.model.named_parameters():
-            _check_hooks(name, (_torch.hook_table(parameter) or {}).values())
+            check_hooks(name, (_torch.hook_table(parameter) or {}).values())
 
     def begin(self) -> None:
         """Backward has reached a call's result."""

@@ -18,8 +18,8 @@ from abreast._dispatch.stack import running
 from abreast._distributed import regions
 from abreast._distributed.checks import collectives, indices
 from abreast._distributed.collectives import Collective, all_mean, all_stack, all_sum, replicated
-from abreast._distributed.fsdp import is_sharded, unsharded
 from abreast._distributed.gradients import run_per_device
+from abreast._distributed.sharded import is_sharded, unsharded
 from abreast._distributed.transform import RankTransform
 from abreast._distributed.world import World
 from abreast._explain.report import note_gather

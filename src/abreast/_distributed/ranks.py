@@ -23,7 +23,7 @@ from abreast._distributed.checks.metrics import watch_metrics
 from abreast._distributed.collectives import broadcast
 from abreast._distributed.digests import checksums, digest
 from abreast._distributed.draws import drawing_alike, states_of
-from abreast._distributed.fsdp import FullyShard, check_shardable, is_sharded
+from abreast._distributed.fsdp import FullyShard
 from abreast._distributed.gradients import correct_whole_tensors
 from abreast._distributed.group import RankGroup, ranks_of
 from abreast._distributed.launch import connect, launched, own_device
@@ -34,6 +34,7 @@ from abreast._distributed.reducer import Reducer
 from abreast._distributed.results import OwnResults
 from abreast._distributed.samples import Samples
 from abreast._distributed.saving import save_whole
+from abreast._distributed.sharded import check_shardable, is_sharded
 from abreast._distributed.transform import RankTransform
 from abreast._distributed.undo import saved_state
 from abreast._distributed.world import SECOND_TRY

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from abreast._devices import CPU
 from abreast._dispatch.stack import no_modes
 from abreast._distributed.agreement import agree
-from abreast._distributed.fsdp import is_sharded
+from abreast._distributed.sharded import is_sharded
 from abreast._distributed.world import World
 from abreast._split.arguments import Arguments
 from abreast._split.call import Call

@@ -17,8 +17,9 @@ from abreast._distributed.checks import collectives, indices
 from abreast._distributed.checks.lists import SampleList
 from abreast._distributed.checks.overcounts import Overcounts
 from abreast._distributed.coincidences import MadeSizes
-from abreast._distributed.fsdp import FullyShard, refuse
+from abreast._distributed.fsdp import FullyShard
 from abreast._distributed.regions import Run
+from abreast._distributed.sharded import refuse
 from abreast._distributed.world import World
 from abreast._explain.report import note_fallback, noted
 from abreast._ops.op import Op

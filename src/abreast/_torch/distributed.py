@@ -80,6 +80,11 @@ def _fsdp_hook_ids() -> set[int]:
     return set(map(id, hooks))
 
 
+def drop_fsdp_mark(module: torch.nn.Module) -> None:
+    """Other libraries read this mark to learn that FSDP2 manages a module."""
+    vars(module).pop("_is_fsdp_managed_module", None)
+
+
 def in_fsdp() -> bool:
     """Whether this thread is in the code by which FSDP2 gathers and frees weights."""
     modules = {id(vars(sys.modules[name])) for name in (_FSDP_STATE, _FSDP_GROUP) if name in sys.modules}

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from abreast._autograd.originals import sent
 from abreast._devices import Device, as_device, as_devices
 from abreast._dispatch.shell import Shell, flatten
-from abreast._distributed.fsdp import refuse
 from abreast._distributed.padding import check_pad
 from abreast._distributed.ranks import Ranks, check_batch, group_for, own_devices
 from abreast._distributed.reducer import Reducer
+from abreast._distributed.sharded import refuse
 from abreast._loading.empty import Where
 from abreast._ops.op import Op
 from abreast._split.arguments import Arguments, check_dims

@@ -16,8 +16,8 @@ from abreast import _torch
 from abreast._devices import Device
 from abreast._dispatch import gates
 from abreast._dispatch.stack import MEMBERS, current_transform, suspended
-from abreast._distributed.fsdp import refuse_member_copy
 from abreast._distributed.members import dealer_for
+from abreast._distributed.sharded import refuse_member_copy
 from abreast._members import attributes, checks, inner_call, loading, stacking, training, trunks
 from abreast._members.attempts import Finder
 from abreast._members.dealt.building import Staging

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from abreast._dispatch.gather import gather
 from abreast._dispatch.stack import MEMBERS, in_members, no_modes, suspended
-from abreast._distributed.fsdp import refuse_member_copy
+from abreast._distributed.sharded import refuse_member_copy
 from abreast._members import loading
 from abreast._members.axes import member_indices, shared_among
 from abreast._members.selection import LostMembers, Selection, uninterrupted, views_of

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from abreast._distributed.fsdp import FullyShard, is_sharded
+from abreast._distributed.fsdp import FullyShard
+from abreast._distributed.sharded import is_sharded
 from abreast._ops.op import Op
 from abreast.integrations._steps import replaced
 

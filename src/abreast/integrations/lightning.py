@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from abreast._dispatch.gather import gather
 from abreast._dispatch.shell import Shell
-from abreast._distributed.fsdp import is_sharded
 from abreast._distributed.launch import current_world
 from abreast._distributed.ranks import check_batch
 from abreast._distributed.saving import cut_like_parameters, on_host
+from abreast._distributed.sharded import is_sharded
 from abreast._explain.report import warn_once
 from abreast._state.tree import leaves
 from abreast._wrappers.data_parallel import DataParallel

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import send
-from abreast._distributed.fsdp import for_member_optimizer
+from abreast._distributed.sharded import for_member_optimizer
 from abreast._members import training
 from abreast._members.axes import shared_among
 from abreast._split.parameters import Dealt

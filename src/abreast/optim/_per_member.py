@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from abreast._devices import CPU
 from abreast._dispatch.gather import gather
 from abreast._dispatch.stack import MEMBERS, suspended
-from abreast._distributed.fsdp import refuse_member_copy
+from abreast._distributed.sharded import refuse_member_copy
 from abreast._members import stacking, training
 from abreast._members.selection import Edit
 from abreast._members.trunks import shared_tensors
