@@ -1,8 +1,10 @@
-"""`torch.cuda.nccl` for the simulated devices, as `torch.sim.nccl`. It refuses what the real one would.
+"""`torch.cuda.nccl` for the simulated devices, as `torch.sim.nccl`. It raises where the real one would fail or hang.
 
 Each call is one operator, which holds the current stream of every device. The log shows it as a ring's copies.
 """
 
+import os
+import threading
 from itertools import pairwise
 
 import torch
@@ -17,18 +19,13 @@ def is_available(tensors):
     return is_dense and len({x.device for x in tensors}) == len(tensors)
 
 
-def _run(operator, inputs):
-    assert is_available(inputs) and len({(x.dtype, x.numel()) for x in inputs}) == 1 and inputs[0].dtype in _DTYPES
-    communicators.add(tuple(x.device for x in inputs))
-    operator(list(inputs))
-
-
 def broadcast(inputs):
-    _run(torch.ops.simdevices.nccl_broadcast, inputs)
-
-
-def reduce(inputs):
-    _run(torch.ops.simdevices.nccl_reduce, inputs)
+    assert is_available(inputs) and len({(x.dtype, x.numel()) for x in inputs}) == 1 and inputs[0].dtype in _DTYPES
+    assert os.environ.get("CUDA_LAUNCH_BLOCKING") != "1", "the first launch would wait for the second"
+    is_alone = threading.current_thread() is threading.main_thread() and torch._C._current_graph_task_id() == -1
+    assert is_alone, "another thread may free memory between the launches"
+    communicators.add(tuple(x.device for x in inputs))
+    torch.ops.simdevices.nccl_broadcast(list(inputs))
 
 
 def _broadcast(tensors):
@@ -36,14 +33,6 @@ def _broadcast(tensors):
         target.copy_(source)
 
 
-def _reduce(tensors):
-    total = tensors[-1]
-    for tensor in reversed(tensors[1:-1]):
-        total = total.to(tensor.device).add_(tensor)
-    tensors[0].add_(total.to(tensors[0].device))
-
-
 _library = torch.library.Library("simdevices", "FRAGMENT")
-for _kernel in (_broadcast, _reduce):
-    _library.define(f"nccl{_kernel.__name__}(Tensor(a!)[] tensors) -> ()")
-    _library.impl(f"nccl{_kernel.__name__}", _kernel, "PrivateUse1")
+_library.define("nccl_broadcast(Tensor(a!)[] tensors) -> ()")
+_library.impl("nccl_broadcast", _broadcast, "PrivateUse1")

@@ -71,7 +71,7 @@ class Streams(TorchDispatchMode):
         in_place |= (is_collective := name.startswith("nccl_"))
         written, uses = _tensors(args[0]) if in_place else made, []
         if is_collective:
-            written = written[1:] if name == "nccl_broadcast" else written[:1]
+            written = written[1:]
         if self._checks:
             uses = [
                 self._use(x, own) for own in (False, True) for x in (written if own else read) if x.numel() and x.is_sim

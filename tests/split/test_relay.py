@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import abreast
+from abreast._autograd.copies import Copies
 from abreast._split import buckets, nccl, relay
 
 import simdevices
@@ -31,7 +33,7 @@ def _small_parts(monkeypatch):
 
 @pytest.fixture(params=["collective", "copy"], ids=["NCCL", "copies"])
 def route(request, monkeypatch):
-    """The name of the steps that carry the buckets."""
+    """The name of the steps that carry the weights."""
     if request.param == "copy":
         monkeypatch.delattr(simdevices, "nccl")
     nccl.works.cache_clear()
@@ -203,10 +205,9 @@ def test_gradients_leave_while_backward_goes_on(route):
         steps = logged_step(Deep()).steps
     products = [at for at, step in enumerate(steps) if step.op == "mm"]
     during = steps[products[0] : products[-1]]
-    sent = [step for step in during if step.op in ("copy", "collective")]
-    assert {step.op for step in sent} == {route}
+    sent = [step for step in during if step.op == "copy"]
     # Three links, and all layers but the first.
-    assert sum(step.nbytes * (len(step.holds) - 1) for step in sent) == 3 * 7 * 17 * 16 * 8
+    assert sum(step.nbytes for step in sent) == 3 * 7 * 17 * 16 * 8
     assert all(number for step in sent for _, number in step.holds)
     assert not any(step.op == "wait" and step.holds[0][1] == 0 for step in during)
 
@@ -227,9 +228,10 @@ class TestNccl:
         twin.register_buffer("shift", torch.arange(16, dtype=torch.int16))
         assert "collective" in [step.op for step in logged_step(twin).steps]
 
-    @pytest.mark.parametrize("fault", ["unhandled system error", "a sum was wrong"])
+    @pytest.mark.parametrize("fault", ["unhandled system error", "a copy was wrong"])
     def test_copies_take_over_if_it_fails(self, fault, route, monkeypatch):
-        monkeypatch.setattr(simnccl, "reduce", mock.Mock(side_effect=RuntimeError(fault) if "error" in fault else None))
+        error = RuntimeError(fault) if "error" in fault else None
+        monkeypatch.setattr(simnccl, "broadcast", mock.Mock(side_effect=error))
         with pytest.warns(RuntimeWarning, match=f"NCCL failed on sim:0, sim:1, sim:2, sim:3: {fault}.*--shm-size"):
             assert "collective" not in [step.op for step in logged_step(Deep()).steps]
 
@@ -238,6 +240,52 @@ class TestNccl:
         simnccl.communicators.clear()
         monkeypatch.setattr(owner, name, lambda *args: False)
         assert logged_step(Deep()).faults() == [] and not simnccl.communicators
+
+    def test_it_is_not_tried_if_launches_block(self, route, monkeypatch):
+        monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+        assert "collective" not in [step.op for step in logged_step(Deep()).steps]
+
+    def test_other_threads_use_copies(self, route):
+        assert nccl.works(model_devices(4))
+        with ThreadPoolExecutor(1) as pool:
+            streams = pool.submit(logged_step, Deep()).result()
+        assert "collective" not in [step.op for step in streams.steps] and streams.faults() == []
+
+    def test_backward_uses_copies_also_to_recompute(self, route):
+        model = abreast.DataParallel(Checkpointed(False), sim(4))
+        loss = model(torch.randn(8, 16)).sum()
+        with torch.autograd.set_multithreading_enabled(False), Streams() as streams:
+            loss.backward()
+        assert "collective" not in [step.op for step in streams.steps]
+
+
+class ListsOfCopies(TorchDispatchMode):
+    """Refuses the dtypes that CUDA's kernel lacks."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._foreach_copy_.default:
+            assert args[0][0].dtype not in (torch.uint32, torch.float8_e8m0fnu)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint32, torch.float8_e8m0fnu])
+def test_packed_and_block_scaled_weights(dtype):
+    twin = Model(lambda model, x: model.layer(x) * model.scale.double(), layer=nn.Linear(16, 16))
+    twin.register_buffer("scale", (2.0 ** torch.arange(16)).to(dtype))
+    with ListsOfCopies():
+        assert_same(abreast.DataParallel(copy.deepcopy(twin), sim(3))(x := torch.randn(8, 16)), twin(x))
+
+
+def test_a_sparse_gradient_in_a_bucket():
+    """The simulated devices have no sparse tensors, so numbered CPUs play the targets."""
+    ours, targets, copies = [nn.Parameter(torch.randn(5, 3)) for _ in range(3)], ["cpu:1", "cpu:2"], Copies()
+    theirs, targets = copy.deepcopy(ours), list(map(torch.device, targets))
+    buckets._Parcel(ours, targets, targets, copies).unpack(copies)
+    for index, target in enumerate(targets):
+        for table, weight, _ in ([copies.made_from(each)[target] for each in ours], theirs):
+            loss = probe(nn.functional.embedding(torch.tensor([index, 4]), table, sparse=True) @ weight.T)
+            loss.backward(retain_graph=True)
+    assert_same([each.grad for each in ours], [each.grad for each in theirs])
 
 
 class Calls(TorchDispatchMode):

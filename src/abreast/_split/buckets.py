@@ -21,6 +21,8 @@ from abreast._split.partial_backward import bucket_label, note_bucket
 _SHARE, _SMALLEST = 8, 2**18
 # In bytes. cuBLAS and cuDNN pick slower kernels for operands that are not aligned.
 _ALIGNMENT = 128
+# CUDA's kernel for a list of copies lacks some other dtypes, such as those of packed and block-scaled weights.
+_COPIED_TOGETHER = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 Devices = Sequence[torch.device]
 #: For each model, by the ids of its tensors: whether another device has ever needed one. Only speed depends on it.
@@ -58,7 +60,7 @@ class _Broadcast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parcel: _Parcel, places: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.source, ctx.shapes, ctx.everyone = tensors[0].device, [tensor.shape for tensor in tensors], parcel.everyone
+        ctx.source, ctx.shapes = tensors[0].device, [tensor.shape for tensor in tensors]
         ctx.streams = [
             torch.accelerator.current_stream(each) for each in (*parcel.targets, ctx.source) if parcel.events
         ]
@@ -69,30 +71,49 @@ class _Broadcast(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        count = len(ctx.shapes)
-        by_device = [grads[start : start + count] for start in range(0, len(grads), count)]
-        used = [i for i in range(count) if any(row[i] is not None for row in by_device)]
-        if not used:
-            return (None,) * (count + 2)
-        sizes, flats = [ctx.shapes[i].numel() for i in used], []
-        # Anomaly mode reads each result at once.
-        is_special = torch.is_grad_enabled() or torch.is_anomaly_enabled() or not ctx.streams
+        count, summed, dense = len(ctx.shapes), {}, []
         with relay.on_streams(ctx.streams) if ctx.streams else nullcontext():
-            for row in reversed(by_device):
-                if (some := next((grad for grad in row if grad is not None), None)) is not None:
-                    parts = [(row[i], size) for i, size in zip(used, sizes, strict=True)]
-                    flats.append(torch.cat([some.new_zeros(size) if g is None else g.reshape(-1) for g, size in parts]))
-            at_once = is_special or not all(map(_torch.has_storage, flats))
-            total = relay.summed(flats, ctx.source, ctx.everyone, at_once=at_once)
-        summed = dict(zip(used, total.split(sizes), strict=True))
-        return None, None, *(summed[i].view(ctx.shapes[i]) if i in summed else None for i in range(count))
+            for i in range(count):
+                given = [grad for grad in grads[i::count] if grad is not None]
+                if any(grad.layout != torch.strided for grad in given):
+                    summed[i] = relay.summed(given[::-1], ctx.source, at_once=True)
+                elif given:
+                    dense.append(i)
+            if dense:
+                rows = [[grads[start + i] for i in dense] for start in range(0, len(grads), count)]
+                sums = _summed_flat(rows, [ctx.shapes[i] for i in dense], ctx.source, may_overlap=bool(ctx.streams))
+                summed.update(zip(dense, sums, strict=True))
+        return None, None, *map(summed.get, range(count))
+
+
+def _summed_flat(
+    rows: Sequence[Sequence[Tensor | None]], shapes: Sequence[torch.Size], device: torch.device, *, may_overlap: bool
+) -> list[Tensor]:
+    """The sum on `device` of each column of gradients. A row is on one device, and travels as one vector."""
+    sizes, flats = [shape.numel() for shape in shapes], []
+    for row in reversed(rows):
+        if (some := next((grad for grad in row if grad is not None), None)) is not None:
+            parts = zip(row, sizes, strict=True)
+            flats.append(torch.cat([some.new_zeros(size) if g is None else g.reshape(-1) for g, size in parts]))
+    # Anomaly mode reads each result at once.
+    is_special = torch.is_grad_enabled() or torch.is_anomaly_enabled() or not all(map(_torch.has_storage, flats))
+    total = relay.summed(flats, device, at_once=is_special or not may_overlap)
+    return [part.view(shape) for part, shape in zip(total.split(sizes), shapes, strict=True)]
+
+
+def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if sources[0].dtype in _COPIED_TOGETHER:
+        _torch.copy_all(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
 
 class _Parcel:
     """A bucket that is on its way to `targets`. `everyone` is all of the call's devices."""
 
     def __init__(self, members: list[Tensor], targets: Devices, everyone: Devices, copies: Copies) -> None:
-        self.members, self.targets, self.everyone = members, targets, everyone
+        self.members, self.targets = members, targets
         self.places: list[Any] = []
         offset = 0
         for member in members:
@@ -102,7 +123,7 @@ class _Parcel:
         with recording(), _torch.unseen_by_checkpoints():
             with torch.no_grad():
                 flat = members[0].new_empty(offset)
-                _torch.copy_all([flat.as_strided(*place) for place in self.places], members)
+                _copy_all([flat.as_strided(*place) for place in self.places], members)
                 self.flats, self.events = relay.spread(flat, targets, everyone)
             self.aliases = _Collect.apply(bool(self.events), *members)
         if self.aliases[0].grad_fn is not None and len(members) > 1:
@@ -125,7 +146,7 @@ class _Parcel:
 def send_alone(tensor: Tensor, targets: Devices, everyone: Devices, copies: Copies, *, is_dense: bool) -> None:
     """Give `copies` those of a tensor that is in no bucket, such as a weight that the model has computed or sliced.
 
-    `is_dense` says that its gradient is, as a bucket's must be.
+    `is_dense` says that its gradient is. Only such a one can use the side streams.
     """
     if is_dense and relay.can_overlap([tensor.device, *targets], tensor.nbytes):
         _Parcel([tensor], targets, everyone, copies).unpack(copies)
@@ -194,7 +215,7 @@ def _bucketed_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
     """The parameters and buffers that go to the other devices in buckets."""
     found: dict[int, Tensor] = {}
     for module in modules:
-        if getattr(module, "sparse", False) is True:  # A bucket's gradient is dense.
+        if getattr(module, "sparse", False) is True:  # Its gradient cannot join a bucket's.
             continue
         if isinstance(module, _torch.BatchNorm) and module.training:  # The home device applies these.
             continue

@@ -1,7 +1,12 @@
-"""NCCL between the devices of one process. It picks the best links, and needs one launch where copies need dozens."""
+"""NCCL between the devices of one process. It picks the best links, and needs one launch where copies need dozens.
+
+One thread launches a kernel on each device in turn, and each kernel waits for all the others. So whatever waits for a
+device between two of those launches waits for ever.
+"""
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections.abc import Sequence
@@ -14,40 +19,40 @@ from torch import Tensor
 from abreast import _torch
 from abreast._devices import link_works
 
-# Autograd has a thread for each device, and a communicator serves one thread at a time.
-_lock = threading.Lock()
+# With these, each launch waits for its kernel.
+_BLOCKING = "CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING"
+
+
+def is_safe_here() -> bool:
+    """False in backward and on other threads than the main one, where several threads drive the devices at once.
+
+    A thread waits for the devices as it frees their memory, as torch does when that is short and for cuDNN's benchmark.
+    """
+    return _torch.backward_task() == -1 and threading.get_ident() == threading.main_thread().ident
 
 
 def broadcast(vectors: Sequence[Tensor]) -> None:
     """Copy the first to the others, on the current streams. Torch ignores any other root."""
-    with _lock:
-        torch.get_device_module(vectors[0].device).nccl.broadcast([vector.view(torch.uint8) for vector in vectors])
-
-
-def reduce(vectors: Sequence[Tensor]) -> None:
-    """Add the others to the first, on the current streams."""
-    with _lock:
-        real = [torch.view_as_real(vector) if vector.is_complex() else vector for vector in vectors]
-        torch.get_device_module(vectors[0].device).nccl.reduce(real)
+    torch.get_device_module(vectors[0].device).nccl.broadcast([vector.view(torch.uint8) for vector in vectors])
 
 
 def _fault(devices: Sequence[torch.device]) -> str | None:
     vectors = [torch.full((4096,), index + 1.0, device=device) for index, device in enumerate(devices)]
     try:
-        reduce(vectors)
         broadcast(vectors)
     except RuntimeError as error:
         return str(error)
-    total = sum(range(len(devices) + 1))
-    return None if all((vector.cpu() == total).all() for vector in vectors) else "a sum was wrong"
+    return None if all((vector.cpu() == 1).all() for vector in vectors) else "a copy was wrong"
 
 
 @cache
 def works(devices: tuple[torch.device, ...]) -> bool:
     """Whether NCCL serves these devices. Each list of them gets a communicator, which keeps memory for good."""
     library = getattr(torch.get_device_module(devices[0]), "nccl", None)
+    if library is None or any(os.environ.get(name, "0") not in ("", "0") for name in _BLOCKING):
+        return False
     # Over a link that damages data, NCCL would hang.
-    if library is None or not all(link_works(*pair) for pair in combinations(devices, 2)):
+    if not all(link_works(*pair) for pair in combinations(devices, 2)):
         return False
     with _torch.no_interception():
         with warnings.catch_warnings():

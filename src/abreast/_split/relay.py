@@ -3,16 +3,15 @@
     home -> 1 -> 2 -> 3        Each device receives once and sends once, however many there are.
 
 A copy between GPUs holds up the current streams of both. So each device has a stream to receive on and one to send on,
-and a vector goes in parts, which keeps all links busy at once. NCCL does the same in one call, on the streams that
-receive. Memory is allocated on the caller's streams. A side stream waits for that stream before it touches such memory,
-and tells the allocator.
+and a vector goes in parts, which keeps all links busy at once. In forward, NCCL does the same in one call, on the
+streams that receive. Memory is allocated on the caller's streams. A side stream waits for that stream before it touches
+such memory, and tells the allocator.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from itertools import accumulate, pairwise
 
 import torch
@@ -24,6 +23,7 @@ from abreast._split import nccl
 
 # In bytes. On PCIe 4 a part takes about 0.7 ms on each link. Less than the least is quicker sent than set up.
 PART, LEAST = 2**24, 2**20
+_side_streams: dict[tuple[torch.device, str], torch.Stream] = {}
 
 
 def can_overlap(devices: Sequence[torch.device], nbytes: int) -> bool:
@@ -33,9 +33,9 @@ def can_overlap(devices: Sequence[torch.device], nbytes: int) -> bool:
     return nbytes >= LEAST and is_one_kind and is_plain and all(link_works(*pair) for pair in pairwise(devices))
 
 
-@cache
 def _side_stream(device: torch.device, purpose: str) -> torch.Stream:
-    return torch.Stream(device)
+    """All threads get the same one, even if they ask at once."""
+    return _side_streams.get((device, purpose)) or _side_streams.setdefault((device, purpose), torch.Stream(device))
 
 
 @contextmanager
@@ -91,15 +91,9 @@ def _along(line: Sequence[Tensor], adding: int = 0) -> list[torch.Event]:
     return ends
 
 
-def _together(collective: Callable[[Sequence[Tensor]], None], vectors: Sequence[Tensor]) -> list[torch.Event]:
-    with on_streams(streams := [_lend(vector, "receive") for vector in vectors]):
-        collective(vectors)
-    return list(map(mark, streams))
-
-
 def _by_nccl(devices: Sequence[torch.device], everyone: Sequence[torch.device]) -> bool:
     """NCCL serves only `everyone`, all of a call's devices. Each other list would take seconds and memory to set up."""
-    return list(devices) == list(dict.fromkeys(everyone)) and nccl.works(tuple(devices))
+    return list(devices) == list(dict.fromkeys(everyone)) and nccl.is_safe_here() and nccl.works(tuple(devices))
 
 
 def spread(
@@ -110,7 +104,9 @@ def spread(
         return passed_on(vector, targets), []
     line = [vector, *(torch.empty_like(vector, device=target) for target in targets)]
     if _by_nccl(devices, everyone):
-        return line[1:], _together(nccl.broadcast, line)[1:]
+        with on_streams(streams := [_lend(each, "receive") for each in line]):
+            nccl.broadcast(line)
+        return line[1:], list(map(mark, streams[1:]))
     ends = _along(line)
     return line[1:], [*ends[1:], ends[-1]]  # A device may write to its copy, so it also waits until that has gone on.
 
@@ -120,22 +116,17 @@ def passed_on(tensor: Tensor, targets: Sequence[torch.device]) -> list[Tensor]:
     return list(accumulate(targets, send, initial=tensor))[1:]
 
 
-def summed(
-    vectors: Sequence[Tensor], device: torch.device, everyone: Sequence[torch.device], *, at_once: bool
-) -> Tensor:
+def summed(vectors: Sequence[Tensor], device: torch.device, *, at_once: bool) -> Tensor:
     """The sum on `device`, by way of each vector's own in turn. It may overwrite them.
 
     Unless it is wanted `at_once`, nothing may read it before `wait_for_sums`.
     """
-    if at_once or not can_overlap(devices := [*(vector.device for vector in vectors), device], vectors[0].nbytes):
+    if at_once or not can_overlap([*(vector.device for vector in vectors), device], vectors[0].nbytes):
         total = vectors[0]
         for vector in vectors[1:]:
             total = vector + send(total, vector.device)
         return send(total, device)
-    if _by_nccl(devices[::-1], everyone):
-        _together(nccl.reduce, [total := torch.zeros_like(vectors[0], device=device), *vectors[::-1]])
-    else:
-        _along([*vectors, total := torch.empty_like(vectors[0], device=device)], adding=len(vectors) - 1)
+    _along([*vectors, total := torch.empty_like(vectors[0], device=device)], adding=len(vectors) - 1)
     return total
 
 
