@@ -46,6 +46,36 @@ def test_the_kernels_and_copies_of_a_layer_on_eight_devices(has_kernels):
     assert len(fused_kernels(trace)) == (4 * 8 + 1) * has_kernels
 
 
+def test_no_copy_queues_behind_the_home_devices_rows():
+    model = abreast.DataParallel(nn.BatchNorm1d(4), sim(3), gather=False)
+    x, grad = (abreast.split(torch.randn(60, 4), sim(3)).requires_grad_() for _ in range(2))
+    y = model(x)
+    with simdevices.record() as trace:
+        torch.autograd.grad(y, x, grad)
+    sent = [at for at, event in enumerate(trace.events) if event.op == "copy" and event.source == "sim:0"]
+    assert sent == [sent[0], sent[0] + 1]
+
+
+@pytest.mark.parametrize("device", sim(2))
+def test_backward_runs_on_the_streams_that_forward_did(device):
+    model, stream = abreast.DataParallel(network(), sim(2), gather=False), torch.Stream(device)
+    with stream:
+        y = model(torch.randn(6, 3, 2, 2)).sum()
+    with simdevices.record() as trace:
+        y.backward()
+    kernels = [event for event in trace.events if event.device == device and event.op != "copy"]
+    assert {event.stream for event in kernels if event.nbytes > 8 * 3 * 4 * 2 * 2} == {stream.stream_id}
+
+
+class Stop(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+def test_a_layer_that_gets_no_gradient_gives_none():
+    same_steps(Around(lambda norm, x: Stop.apply(norm(x)) + x), torch.randn(7, 4, requires_grad=True))
+
+
 @pytest.mark.parametrize("rows", [6, 7, 2])
 @pytest.mark.parametrize("options", [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": None}])
 def test_it_is_the_stock_layer(options, rows, has_kernels):
