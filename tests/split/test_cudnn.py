@@ -6,6 +6,7 @@ import pytest
 import simcudnn
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import abreast
 from abreast._dispatch.stack import BOTTOM
@@ -109,7 +110,7 @@ WRAPPERS = {
     "DataParallel": lambda model: abreast.DataParallel(model, sim(3)),
     "sharded": lambda model: abreast.DataParallel(model, sim(3), shard=True),
     "planned": lambda model: abreast.ModelParallel(model, devices=sim(2)),
-    "micro-batches": lambda model: abreast.ModelParallel(model, {"rnn": "sim:1"}, microbatches=2),
+    "micro-batches": lambda model: abreast.ModelParallel(model, {"": "sim:0", "rnn": "sim:1"}, microbatches=2),
     "replicas": lambda model: abreast.ModelParallel(model, devices=sim(2), replicas=2),
 }
 
@@ -124,6 +125,35 @@ def test_a_model_that_flattens_or_changes_its_weights_in_forward(wrapper, betwee
     for _ in range(2):
         with torch.no_grad():
             assert_same(model(x := torch.randn(7, 3, 3, device="sim:0")), twin(x))
+
+
+def with_a_computed_weight():
+    def forward(model, x):
+        model.rnn.weight_hh_l0 = model.raw * 2
+        return decode(model, x)
+
+    model = decoder(between=flattens)
+    model.function, model.raw = forward, model.rnn._parameters.pop("weight_hh_l0")
+    model.rnn.weight_hh_l0 = None
+    return model
+
+
+@pytest.mark.parametrize("wrapper", ["sharded", "micro-batches"])
+def test_a_weight_that_is_computed_on_another_device(wrapper):
+    model, twin = WRAPPERS[wrapper](copy.deepcopy(twin := with_a_computed_weight())), twin.to("sim:0")
+    with torch.inference_mode():
+        assert_same(model(x := torch.randn(7, 3, 3, device="sim:0")), twin(x))
+    assert model.raw.device != model.rnn.weight_ih_l0.device
+    assert_same_steps(model, twin)
+
+
+def test_sharding_a_pruned_rnn_that_is_on_a_device():
+    """Its computed weight is a plain attribute, which stays behind until the next call."""
+    model, twin = (decoder(between=flattens).to("sim:0") for _ in range(2))
+    model.load_state_dict(twin.state_dict())
+    for each in (model, twin):
+        prune.l1_unstructured(each.rnn, "weight_hh_l0", 0.5)
+    assert_same_steps(WRAPPERS["sharded"](model), twin)
 
 
 def test_flattening_still_mends_weights_that_something_has_moved():

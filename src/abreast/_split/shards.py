@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from abreast import _torch
 from abreast._devices import made_current, move
 from abreast._ops.op import Op
+from abreast._state import flat_weights
 
 # A parameter that is trained has a gradient and, with Adam, two tensors of state.
 _TRAINED = 4
@@ -25,6 +26,8 @@ def homes(module: nn.Module, devices: Sequence[torch.device], *, shard: bool) ->
 
 def place(module: nn.Module, devices: Sequence[torch.device], *, shard: bool) -> None:
     """Move each tensor to its home. One on `meta` goes there as it is loaded."""
+    if shard:  # Moving an RNN flattens it.
+        flat_weights.install()
     home = homes(module, devices, shard=shard)
     move(module, lambda tensor: tensor.device if tensor.is_meta else home(tensor))
 

@@ -27,6 +27,9 @@ def _places(weights: list[Tensor]) -> list[tuple[int, ...]]:
 
 def _flatten(stock: Callable[[nn.RNNBase], None], rnn: nn.RNNBase) -> None:
     weights = _torch.flat_weights(rnn)
+    # A weight that a hook computes may be on another device than the rest, and cuDNN would refuse them.
+    if len({weight.device for weight in weights if isinstance(weight, Tensor)}) > 1:
+        return
     is_plain = all(type(weight) in (Tensor, nn.Parameter) and not weight.is_cpu for weight in weights)
     if not is_plain or not _torch.is_eager():
         stock(rnn)
