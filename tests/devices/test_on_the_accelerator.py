@@ -11,13 +11,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast import __main__ as self_check
 from abreast._devices import default_devices
 from abreast._kernels import availability
-from abreast._split import relay
+from abreast._split import nccl, relay
 from abreast._wrappers import speed_up
 
 from helpers.architectures import StylePair, UNet
@@ -30,6 +31,7 @@ GPU = GPUS[0]
 LAYOUTS = {"several": GPUS if len(GPUS) > 1 else [GPU] * 3, "with the CPU": [GPU, torch.device("cpu")]}
 layouts = pytest.mark.parametrize("devices", LAYOUTS.values(), ids=LAYOUTS)
 needs_cuda = pytest.mark.skipif(GPU.type != "cuda", reason="needs CUDA")
+needs_several = pytest.mark.skipif(len(GPUS) < 2, reason="needs two GPUs")
 # cuDNN copies the weights of an RNN that are not in one block, and says so. Only its speed depends on that.
 pytestmark = pytest.mark.filterwarnings("default:RNN module weights are not part of single contiguous chunk")
 
@@ -87,18 +89,63 @@ def test_pieces_draw_apart_and_a_checkpoint_repeats_them(reentrant, devices, flo
     assert len(y.cpu().unique(dim=0)) == len(devices)
 
 
-@pytest.mark.skipif(len(GPUS) < 2, reason="needs two GPUs")
-def test_weights_and_gradients_on_side_streams(float64, monkeypatch):
+@needs_several
+@pytest.mark.parametrize("route", ["NCCL", "copies"])
+@pytest.mark.parametrize("habit", ["plain", "computed weights", "own stream"])
+def test_weights_and_gradients_on_side_streams(habit, route, float64, monkeypatch):
     """Nothing waits for the devices between the steps, so a missing wait of a stream has every chance to show."""
+    devices, is_real = default_devices() if GPU.type == "cuda" else GPUS, GPU.type == "cuda"
+    if route == "copies":
+        monkeypatch.setattr(nccl, "works", lambda devices: False)
+    elif not nccl.works(tuple(devices)):
+        pytest.skip("needs NCCL")
+    sent, broadcast = [], nccl.broadcast
+    monkeypatch.setattr(nccl, "broadcast", lambda vectors: sent.append(broadcast(vectors)))
     monkeypatch.setattr(relay, "PART", 2**18)
-    twin, x = mlp(*[384] * 5).to(GPU), torch.randn(8, 384, device=GPU)
-    model = abreast.DataParallel(copy.deepcopy(twin), GPUS)
-    for each in (model, twin):
-        optimizer = torch.optim.SGD(each.parameters(), 0.1)
-        for _ in range(50 if GPU.type == "cuda" else 2):
-            optimizer.zero_grad()
-            each(x).square().mean().backward()
-            optimizer.step()
+    twin, x = mlp(*[384] * (5 if is_real else 3)).to(GPU), torch.randn(len(devices), 384, device=GPU)
+    for layer in twin[::2] if habit == "computed weights" else ():
+        weight_norm(layer)
+    model = abreast.DataParallel(copy.deepcopy(twin), devices)
+    torch.accelerator.synchronize(GPU)
+    with torch.Stream(GPU) if habit == "own stream" else torch.accelerator.current_stream(GPU):
+        for each in (model, twin):
+            optimizer = torch.optim.SGD(each.parameters(), 0.1)
+            for _ in range(50 if is_real else 2):
+                optimizer.zero_grad()
+                each(x).square().mean().backward()
+                optimizer.step()
+        assert_same_state(model, twin)
+    assert bool(sent) == (route == "NCCL")
+
+
+@needs_cuda
+@needs_several
+def test_a_sparse_gradient_and_a_packed_weight(float64):
+    twin = Model(lambda model, ids: F.embedding(ids, model.table, sparse=True) * model.scale.double())
+    twin.table, twin.scale = nn.Parameter(torch.randn(2**15, 8)), nn.Buffer(torch.arange(8).to(torch.uint32))
+    results, ids = [], torch.randint(2**15, (8, 3), device=GPU)
+    for each in (abreast.DataParallel(copy.deepcopy(twin), GPUS), twin.to(GPU)):
+        probe(y := each(ids)).backward()
+        results.append([y, each.table.grad.is_sparse, each.table.grad.to_dense()])
+    assert_same(*results)
+
+
+@pytest.mark.filterwarnings("error:RNN module weights are not part of single contiguous chunk")
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("dropout", [0.0, 1.0])  # Neither leaves anything to chance.
+@pytest.mark.parametrize(
+    ("kind", "options"), [(nn.LSTM, {"bidirectional": True, "proj_size": 3}), (nn.GRU, {"bias": False})]
+)
+def test_cudnn_reads_each_devices_weights_in_place(kind, options, dropout, shard, float64, monkeypatch):
+    twin = kind(3, 5, 2, dropout=dropout, **options)
+    model = abreast.DataParallel(copy.deepcopy(twin), LAYOUTS["several"], dim=1, shard=shard)
+    x = torch.randn(4, 7, 3, device=GPU)
+    twin.to(GPU)
+    with monkeypatch.context() as patch:  # cuDNN's own dropout is not made for a rate of 1.
+        patch.setattr(torch.backends.cudnn, "enabled", False)
+        expected = twin(x)
+    assert_same(actual := model(x), expected)
+    (probe(actual) + probe(expected)).backward()
     assert_same_state(model, twin)
 
 
@@ -163,19 +210,20 @@ def test_a_fused_step_replays_from_a_cuda_graph():
 
 @needs_cuda
 def test_the_triton_kernels_pass_their_check():
-    assert set(availability(GPU).values()) == {None}
+    assert {*availability(GPU).values(), *availability(GPUS[-1]).values()} == {None}
 
 
 @pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
 def test_each_per_sample_method(name, groups, float64):
+    device = GPUS[-1]  # Of several, it is not the current one, on which Triton would launch by itself.
     x, weight = (
-        torch.randn(shape, device=GPU, requires_grad=True) for shape in ((3, 4, 7, 6), (3, 4, 4 // groups, 3, 2))
+        torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 4, 7, 6), (3, 4, 4 // groups, 3, 2))
     )
     options = dict(stride=2, padding=1, groups=groups)
     expected = torch.stack([getattr(F, name)(*pair, **options) for pair in zip(x, weight, strict=True)])
     grads = torch.autograd.grad(probe(expected), (x, weight))
-    for method in (None, *availability(GPU)):
+    for method in (None, *availability(device)):
         actual = getattr(abreast.functional, name)(x, weight, **options, method=method)
         assert_same((actual, torch.autograd.grad(probe(actual), (x, weight))), (expected, grads))
 
