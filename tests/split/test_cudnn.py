@@ -67,6 +67,7 @@ def assert_same_steps(model, twin):
 def test_each_device_has_one_block_for_a_whole_call(kind, options, dropout, shard):
     twin = decoder(kind, dropout=dropout, **options).to("sim:0")
     model = abreast.DataParallel(copy.deepcopy(twin), sim(3), shard=shard)
+    assert simcudnn.is_one_block(list(model.rnn.parameters()), twin.rnn.bias)
     assert_same_steps(model, twin)
     for grad in (True, False):
         with (blocks := Blocks()).active(), torch.set_grad_enabled(grad):

@@ -102,6 +102,22 @@ def test_other_kinds_of_backward(differentiate, route):
     assert logged_step(Deep(), 3, differentiate).faults() == []
 
 
+@pytest.mark.parametrize("least", [1, 2**20])
+@pytest.mark.parametrize("device", sim(3))
+def test_gradients_are_packed_on_the_stream_that_computed_them(device, least, monkeypatch):
+    monkeypatch.setattr(relay, "LEAST", least)
+    twin, x, stream = Deep(), torch.randn(8, 16), torch.Stream(device)
+    model = abreast.DataParallel(copy.deepcopy(twin), sim(3), gather=False)
+    with stream:
+        loss = model(x).sum()
+    with simdevices.record() as trace:
+        loss.backward()
+    twin(x).sum().backward()
+    assert_same_state(model, twin)
+    kernels = [event for event in trace.events if event.op in ("aten::mm", "aten::cat") and event.device == device]
+    assert {event.stream for event in kernels} == {stream.stream_id}
+
+
 def test_batched_gradients():
     twin, x, seeds = Deep(), torch.randn(8, 16), torch.randn(2, 8, 16)
     grads = [

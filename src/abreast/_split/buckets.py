@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import nullcontext
 from itertools import filterfalse
 from typing import Any
 
@@ -61,9 +60,7 @@ class _Broadcast(torch.autograd.Function):
     def forward(ctx: Any, parcel: _Parcel, places: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.source, ctx.shapes = tensors[0].device, [tensor.shape for tensor in tensors]
-        ctx.streams = [
-            torch.accelerator.current_stream(each) for each in (*parcel.targets, ctx.source) if parcel.events
-        ]
+        ctx.streams, ctx.may_overlap = relay.current_streams([*parcel.targets, ctx.source]), bool(parcel.events)
         for flat, event, stream in zip(parcel.flats, parcel.events, ctx.streams, strict=False):
             event.wait(stream)
             flat.record_stream(stream)
@@ -72,7 +69,7 @@ class _Broadcast(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         count, summed, dense = len(ctx.shapes), {}, []
-        with relay.on_streams(ctx.streams) if ctx.streams else nullcontext():
+        with relay.resumed(ctx.streams, grads):
             for i in range(count):
                 given = [grad for grad in grads[i::count] if grad is not None]
                 if any(grad.layout != torch.strided for grad in given):
@@ -81,7 +78,7 @@ class _Broadcast(torch.autograd.Function):
                     dense.append(i)
             if dense:
                 rows = [[grads[start + i] for i in dense] for start in range(0, len(grads), count)]
-                sums = _summed_flat(rows, [ctx.shapes[i] for i in dense], ctx.source, may_overlap=bool(ctx.streams))
+                sums = _summed_flat(rows, [ctx.shapes[i] for i in dense], ctx.source, may_overlap=ctx.may_overlap)
                 summed.update(zip(dense, sums, strict=True))
         return None, None, *map(summed.get, range(count))
 
@@ -101,7 +98,7 @@ def _summed_flat(
     return [part.view(shape) for part, shape in zip(total.split(sizes), shapes, strict=True)]
 
 
-def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if sources[0].dtype in _COPIED_TOGETHER:
         _torch.copy_all(targets, sources)
     else:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from abreast import _torch
 from abreast._devices import send
+from abreast._split import relay
 from abreast._split.group import Group
 from abreast._split.norm_kernels import Kernels, along_channels, other_axes
 from abreast._split.tensor import Split
@@ -26,15 +27,8 @@ def can_fuse(x: Split, eps: float) -> bool:
     group = x.group
     if group.staged or group.mixed or group.has_empty_piece(x.partition) or not _torch.is_eager():
         return False
-    # Backward runs a node on the stream that its first device had in forward, and on the others' default streams.
-    if any(piece.device != x.pieces[0].device and _is_on_side_stream(piece) for piece in x.pieces):
-        return False
     # Some of the kernels have no shape functions for recording or measuring.
     return eps > 0 and x.dtype.is_floating_point and not _torch.is_recording() and type(x.pieces[0]) is Tensor
-
-
-def _is_on_side_stream(x: Tensor) -> bool:
-    return torch.accelerator.current_stream(x.device).stream_id != 0
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -49,6 +43,7 @@ class FusedNorm(torch.autograd.Function):
         ctx: Any, group: Group, kernels: Kernels, running: Any, weight: Any, bias: Any, *pieces: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
+        ctx.streams = relay.current_streams(x.device for x in pieces)
         dense, ctx.group, ctx.kernels = list(map(_dense, pieces)), group, kernels
         mean, invstd = kernels.merged(group.stacked(list(map(kernels.statistics, dense))), running)
         packed = kernels.terms(mean, invstd, weight, bias)
@@ -57,26 +52,31 @@ class FusedNorm(torch.autograd.Function):
         return tuple(map(kernels.normalised, dense, terms))
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        weight, invstd, packed, *saved = ctx.saved_tensors
-        group, kernels = ctx.group, ctx.kernels
-        pieces, wants_inputs = saved[: len(given)], any(ctx.needs_input_grad[5:])
-        if group.is_one_process and all(grad is None for grad in given):  # A rank must join the others' collectives.
-            return (None,) * len(ctx.needs_input_grad)
-        grads = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(pieces, given, strict=True)]
-        by_inputs: list[Any] = [None] * len(grads)
-        if torch.is_grad_enabled() or not _torch.is_eager() or not all(map(_torch.has_storage, grads)):
-            invstd, sums, by_inputs = _step_by_step(group, kernels, weight, pieces, grads, wants_inputs)
-        else:
-            rows = list(zip(map(_dense, grads), map(_dense, pieces), saved[len(grads) :], strict=True))
-            sums, total = _totals(group, [kernels.sums(*row) for row in rows], wants_inputs)
-            if wants_inputs:
-                corrections = kernels.corrections(total, packed, invstd)
-                # All copies come first. Otherwise they would queue behind the home device's own rows.
-                sent = [send(corrections, x.device) for x in pieces]
-                by_inputs = [kernels.by_input(*row, own) for row, own in zip(rows, sent, strict=True)]
-        by_weight = sums[1] * invstd if ctx.needs_input_grad[3] else None
-        return None, None, None, by_weight, sums[0] if ctx.needs_input_grad[4] else None, *by_inputs
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        with relay.resumed(ctx.streams, grads):
+            return _backward(ctx, grads)
+
+
+def _backward(ctx: Any, given: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    weight, invstd, packed, *saved = ctx.saved_tensors
+    group, kernels = ctx.group, ctx.kernels
+    pieces, wants_inputs = saved[: len(given)], any(ctx.needs_input_grad[5:])
+    if group.is_one_process and all(grad is None for grad in given):  # A rank must join the others' collectives.
+        return (None,) * len(ctx.needs_input_grad)
+    grads = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(pieces, given, strict=True)]
+    by_inputs: list[Any] = [None] * len(grads)
+    if torch.is_grad_enabled() or not _torch.is_eager() or not all(map(_torch.has_storage, grads)):
+        invstd, sums, by_inputs = _step_by_step(group, kernels, weight, pieces, grads, wants_inputs)
+    else:
+        rows = list(zip(map(_dense, grads), map(_dense, pieces), saved[len(grads) :], strict=True))
+        sums, total = _totals(group, [kernels.sums(*row) for row in rows], wants_inputs)
+        if wants_inputs:
+            corrections = kernels.corrections(total, packed, invstd)
+            # All copies come first. Otherwise they would queue behind the home device's own rows.
+            sent = [send(corrections, x.device) for x in pieces]
+            by_inputs = [kernels.by_input(*row, own) for row, own in zip(rows, sent, strict=True)]
+    by_weight = sums[1] * invstd if ctx.needs_input_grad[3] else None
+    return None, None, None, by_weight, sums[0] if ctx.needs_input_grad[4] else None, *by_inputs
 
 
 def _totals(group: Group, partials: list[Tensor], wants_inputs: bool) -> tuple[Tensor, Tensor]:

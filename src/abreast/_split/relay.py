@@ -10,8 +10,8 @@ such memory, and tells the allocator.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate, pairwise
 
 import torch
@@ -39,7 +39,7 @@ def _side_stream(device: torch.device, purpose: str) -> torch.Stream:
 
 
 @contextmanager
-def on_streams(streams: Sequence[torch.Stream]) -> Iterator[None]:
+def _on_streams(streams: Sequence[torch.Stream]) -> Iterator[None]:
     """Make each current on its device. A stream's own `with` keeps its state in the stream, which threads share."""
     index = torch.accelerator.current_device_index()
     before = [torch.accelerator.current_stream(stream.device) for stream in streams]
@@ -60,6 +60,26 @@ def mark(stream: torch.Stream) -> torch.Event:
     return event
 
 
+def current_streams(devices: Iterable[torch.device]) -> list[torch.Stream]:
+    return [torch.accelerator.current_stream(each) for each in devices if each.type not in ("cpu", "meta")]
+
+
+@contextmanager
+def resumed(streams: Sequence[torch.Stream], grads: Sequence[Tensor | None]) -> Iterator[None]:
+    """Run the backward of a node that spans devices on the `streams` that its forward had.
+
+    Autograd restores only the first, and has only that one wait for `grads`.
+    """
+    others = [stream for stream in streams if stream != torch.accelerator.current_stream(stream.device)]
+    for stream in others:
+        if own := [grad for grad in grads if grad is not None and grad.device == stream.device]:
+            mark(streams[0]).wait(stream)
+            for grad in filter(_torch.has_storage, own):
+                grad.record_stream(stream)
+    with _on_streams(others) if others else nullcontext():
+        yield
+
+
 def _lend(tensor: Tensor, purpose: str) -> torch.Stream:
     """Hand a tensor from the current stream of its device to a side stream, and return that."""
     stream = _side_stream(tensor.device, purpose)
@@ -78,7 +98,7 @@ def _along(line: Sequence[Tensor], adding: int = 0) -> list[torch.Event]:
         if link < adding:
             _lend(landing := target.new_empty(min(size, len(target))), "receive")
         earlier, arrived = arrived, []
-        with on_streams((sending, receiving)):
+        with _on_streams((sending, receiving)):
             for index, (part, place) in enumerate(zip(source.split(size), target.split(size), strict=True)):
                 if earlier:
                     earlier[index].wait(sending)
@@ -104,7 +124,7 @@ def spread(
         return passed_on(vector, targets), []
     line = [vector, *(torch.empty_like(vector, device=target) for target in targets)]
     if _by_nccl(devices, everyone):
-        with on_streams(streams := [_lend(each, "receive") for each in line]):
+        with _on_streams(streams := [_lend(each, "receive") for each in line]):
             nccl.broadcast(line)
         return line[1:], list(map(mark, streams[1:]))
     ends = _along(line)
