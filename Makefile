@@ -21,6 +21,7 @@ sweep: $(VENV)/.test
 
 test-gpu: $(VENV)/.test
 	ABREAST_REAL_DEVICES=1 python -m pytest -q tests/devices
+	ABREAST_REAL_DEVICES=1 python -m pytest -q tests/kernels/test_gpu.py::TestArithmetic
 
 # FROM is any of wheel, sdist and git.
 test-install: $(VENV)/constraints.txt

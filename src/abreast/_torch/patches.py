@@ -186,7 +186,7 @@ reroute_sync_batch_norm = Patch(
 )
 reroute_flatten_parameters = Patch(
     "`nn.RNNBase.flatten_parameters`",
-    "an RNN that calls it in `forward` does not move its weights on the GPU unseen, nor at every call",
+    "an RNN does not move its weights on the GPU unseen or at every call, nor fail if they are on several devices",
     reroutes.flatten_parameters,
     self_tests.flatten_parameters,
 )

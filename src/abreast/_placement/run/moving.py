@@ -17,6 +17,7 @@ from abreast._dispatch.shell import Shell
 from abreast._ops.operands import map_operands
 from abreast._placement.plan.plan import Plan
 from abreast._placement.run.placement import Placement
+from abreast._state import flat_weights
 
 #: Held while weights move, and while a plan is made, because measuring uses the process's random generators.
 planning_lock = threading.RLock()
@@ -45,6 +46,7 @@ def move_weights(model: nn.Module, plan: Plan) -> Placement:
             "averaging their gradients. Give ModelParallel a plan, or call it once, before you wrap it."
         )
     note_moved(x for x in misplaced if id(x) in placement.parameters)
+    flat_weights.install()  # Moving an RNN flattens it.
     with planning_lock, _torch.no_transforms(), torch.inference_mode(False):
         move(model, where)
     return Placement(plan, model)  # Buffers are new objects now.
