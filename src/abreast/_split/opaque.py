@@ -33,9 +33,9 @@ _MARK = "_abreast_per_device"
 
 
 def per_device(code: T) -> T:
-    """Promise that `code` treats each row of the batch by itself, so that it may run on each device's plain piece.
+    """Promise that `code` treats each row of the batch by itself, so that it can run on each device's own rows.
 
-    Use it for custom kernels, and for compiled or scripted blocks. Split arguments arrive as pieces, and other
+    Use it for custom kernels, and for compiled or scripted blocks. Split arguments arrive as plain chunks, and other
     tensors whole; every tensor that it returns must have a row for each row that it was given. On plain tensors it
     runs as before.
 

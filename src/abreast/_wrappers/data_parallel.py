@@ -64,19 +64,19 @@ class DataParallel(MultiDeviceWrapper):
     Under torchrun each rank takes one of the devices, and every rank must build the wrapper and make the same calls.
 
     Args:
-        module: The model, which is moved to the first device and otherwise left as it is. Of a `ModelParallel`, each
-            rank is one replica, on the devices that it gives to that wrapper.
+        module: The model, which is moved to the first device and otherwise left as it is. If it is a `ModelParallel`,
+            each rank is one replica, on the devices that it gives to that wrapper.
         device_ids: Ints, strings or devices, which may repeat. By default, every device of the accelerator.
         output_device: Where results go. By default, the first device.
         dim: The batch axis of the arguments.
         dims: The batch axis of particular arguments, by name, or None for one that is not to be split. With
-            `batch="local"`, a list with an entry for each sample is joined if it has 0 or "samples".
+            `batch="local"`, give "samples" (or 0) for a list with an entry for each sample, to have it joined.
         gather: If False, results stay split, so that the loss is split too.
         shard: If True, each parameter, and so its gradient and optimizer state, lives on one of the devices.
             Under torchrun this is FSDP2.
         batch: Under torchrun, whether each rank passes the "whole" batch or its "local" rows.
         pad: With `batch="local"`, the value to pad with, by the name of a parameter or of a key inside one. Those
-            tensors are padded at their ends to the ranks' longest, and results are cut to the rank's own length.
+            tensors are padded at their ends to the ranks' longest, and results are trimmed to the rank's own length.
         ddp_options: `find_unused_parameters`, `broadcast_buffers`, `static_graph`, `gradient_as_bucket_view` and
             `bucket_cap_mb` may stay from DistributedDataParallel. They have no effect.
     """

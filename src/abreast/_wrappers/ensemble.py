@@ -52,8 +52,8 @@ class Ensemble(MemberAttributes, MemberEdits):
         shared: The names of modules, parameters or buffers that are the same in all members, or "frozen" for all that
             does not train. The ensemble has one copy of them, with no member axis, and behaves as the loop over members
             that hold that very copy does. What depends only on them and on shared arguments is computed once.
-        devices: Deal the members over these, in blocks whose sizes differ by at most one. Under torchrun each rank
-            takes one, and holds one block. `members` may then be an iterator, or on `meta`. Results go to the first.
+        devices: Spread the members evenly over these. Under torchrun each rank takes one of them. With `devices`,
+            `members` may be an iterator, or on `meta`. Results go to the first device.
     """
 
     _reserved = ("member", "load_member", "subset")

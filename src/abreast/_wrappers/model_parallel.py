@@ -48,7 +48,7 @@ class ModelParallel(MultiDeviceWrapper):
             `abreast.plan` would from `devices`, `memory`, `optimizer`, `recompute`, `headroom` and `speeds`.
         replicas: How many copies of the stages share the batch, each on devices of its own. With "auto", the planner
             chooses them, and `microbatches` too if that is left at 1.
-        microbatches: Cut each replica's rows, on the batch's first axis, into this many parts, so that stages overlap.
+        microbatches: Split each replica's rows, on the first axis, into this many parts, so that stages overlap.
             Results equal the whole batch's. The parts wait for each other at an operation that mixes rows.
         statistics: "microbatch" lets such operations, BatchNorm for one, see each micro-batch alone. A result with no
             batch axis is then the mean of the micro-batches', weighted by their rows.
@@ -134,7 +134,7 @@ class ModelParallel(MultiDeviceWrapper):
 
     @property
     def microbatches(self) -> int:
-        """How many parts each replica's rows are cut into: by default, the plan's. It may be changed between calls."""
+        """Into how many parts each replica splits its rows: by default, the plan's. You may change it between calls."""
         is_own = self._has_own_microbatches or self._microbatches > 1 or self.plan is None
         return self._microbatches if is_own else self.plan.microbatches  # type: ignore[union-attr]
 

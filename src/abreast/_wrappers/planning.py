@@ -112,8 +112,8 @@ def plan(
         method: The method to measure, such as "training_step" or "encoder.forward".
         replicas: How many copies of the stages to run, each on part of the batch. With "auto" the planner chooses the
             replicas, the stages, the micro-batches and what to recompute, for the least predicted time of a step.
-        microbatches: Into how many parts each replica cuts its rows. By default 1, or the choice of "auto".
-        speeds: What one second is assumed to hold, for the predicted times: some of `{"flops": 10e12, "memory": 400e9,
+        microbatches: Into how many parts each replica splits its rows. By default 1, or the choice of "auto".
+        speeds: The rates per second behind the predicted times: some of `{"flops": 10e12, "memory": 400e9,
             "link": 25e9, "kernels": 100e3}`. "memory" and "link" count bytes.
 
     Raises:

@@ -31,9 +31,9 @@ def split(
     batch: str | None = None,
     pad: float | None = None,
 ) -> Tensor:
-    """Copy `tensor` to `devices`, a piece each, differentiably. The result behaves as the whole tensor on the first.
+    """Copy a chunk of `tensor` to each device, differentiably. The result behaves as the whole tensor on the first.
 
-    Under torchrun every rank must call it, and each holds one piece.
+    Under torchrun every rank must call it, and each holds one chunk.
 
     Args:
         tensor: Any dense tensor. Its size along `dim` need not divide evenly.

@@ -37,8 +37,8 @@ class Plan:
             in which they run.
         recompute: Names of modules that keep only their inputs for backward, and compute the rest again.
         replica_devices: A list of devices for each copy of the stages, as in `[[0, 1], [2, 3]]`. The first list has
-            the devices of `placement`, and each other has the devices that stand for those.
-        microbatches: Into how many parts each replica cuts its rows.
+            the devices of `placement`, and each other list has a device for each of those.
+        microbatches: Into how many parts each replica splits its rows.
         cuts: Maps the name of a weight to the devices that hold equal parts of its first axis, as in
             `{"head.weight": [0, 1]}`. A device that is listed twice holds two parts. Replicas share a cut weight.
     """
@@ -89,7 +89,7 @@ class Plan:
 
     @property
     def microbatches(self) -> int:
-        """Into how many parts each replica cuts its rows."""
+        """Into how many parts each replica splits its rows."""
         return self._layout.microbatches
 
     @property
