@@ -68,8 +68,7 @@ class SGD(MemberOptimizer):
             if isinstance(momentum, Tensor) or momentum:
                 # As in torch, a member without momentum leaves its buffer alone, and may be given some later.
                 has = momentum != 0 if isinstance(momentum, Tensor) else None
-                moving = item.active if has is None else has if item.active is None else has & item.active
-                velocity = _update_momentum(item._replace(active=moving), masked(has, grad), momentum, dampening)
+                velocity = _update_momentum(item, masked(has, grad), where_active(has, momentum, 1), dampening, has)
                 velocity = velocity if has is None else torch.where(broadcast(has, grad), velocity, grad)
                 grad = masked(item.active, add_scaled(grad, velocity, momentum) if flags["nesterov"] else velocity)
             if isinstance(lr, Tensor):
@@ -78,10 +77,14 @@ class SGD(MemberOptimizer):
                 item.parameter.add_(grad, alpha=-lr)
 
 
-def _update_momentum(item: Update, grad: Tensor, momentum: Operand, dampening: Operand) -> Tensor:
+def _update_momentum(item: Update, grad: Tensor, momentum: Operand, dampening: Operand, has: Tensor | None) -> Tensor:
     if "step" not in item.state and item.state.get("momentum_buffer") is not None:  # From torch.optim.SGD.
         item.state["step"] = torch.ones((), dtype=torch.float32)
-    (step,), velocity = count_step([item]), buffer(item, "momentum_buffer")
+    # A step without momentum does not count. Once one count serves all members, each has had its first.
+    counted = item
+    if has is not None and ("step" not in item.state or torch.as_tensor(item.state["step"]).ndim):
+        counted = item._replace(active=has if item.active is None else item.active & has)
+    (step,), velocity = count_step([counted]), buffer(item, "momentum_buffer")
     velocity.mul_(broadcast(where_active(item.active, momentum, 1), velocity))
     if isinstance(dampening, Tensor) or dampening:  # As in torch, not in a first step.
         grad = grad * broadcast(where_active(step > 1, 1 - dampening, 1), grad)
