@@ -2,6 +2,7 @@
 
 import pickle
 import tempfile
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.utils.checkpoint import checkpoint
 
 import abreast
 from abreast import Ensemble
@@ -27,6 +29,19 @@ WEIGHT, LEAF = nn.Parameter(torch.ones(())), torch.ones((), requires_grad=True)
 @pytest.mark.parametrize("name", [case.__name__ for case in dealt.CASES])
 def test_the_loops_answer(name):
     getattr(dealt, name)(CPU)
+
+
+def test_no_tensor_of_a_recomputation_is_taken_for_an_argument_that_has_gone():
+    def region(x):
+        return sum([x.new_full((4,), index) for index in range(500)]) * x
+
+    members = dealt.models(lambda self, x: checkpoint(region, self.layer(x), use_reentrant=False).sin(), count=3)
+    ensemble, x = Ensemble(members, devices=CPU), torch.randn(2, 4, requires_grad=True)
+    found, expected = ensemble(argument := x.clone()), loop(members, x)
+    reference = weakref.ref(argument)
+    del argument
+    assert reference() is not None  # Its id stands for it until then.
+    assert_same(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)), 1e-6)
 
 
 @pytest.mark.parametrize("name", [case.__name__ for case in dealt_habits.CASES])

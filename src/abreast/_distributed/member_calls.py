@@ -32,6 +32,14 @@ _searched: weakref.WeakKeyDictionary[nn.Module, Counter[str]] = weakref.WeakKeyD
 _SEARCHES = 3
 
 
+class _Entered(dict[int, Tensor]):
+    """It keeps the tensors whose ids are its keys. A checkpoint reads it in backward, when others could have those."""
+
+    def __init__(self, tensors: Sequence[Tensor], entered: Sequence[Tensor]) -> None:
+        super().__init__(zip(map(id, tensors), entered, strict=True))
+        self.tensors = tensors
+
+
 class RankVisit(Visit):
     """An error inside the block is raised by `exchanged`, on every rank."""
 
@@ -45,7 +53,7 @@ class RankVisit(Visit):
         tracked = list({id(x): x for x in tensors if x.requires_grad and torch.is_grad_enabled()}.values())
         anchor = torch.empty(0, device=group.home, requires_grad=True)
         *entered, self._anchor = Entering.apply(group.world, anchor, *tracked)
-        self.entered = dict(zip(map(id, tracked), entered, strict=True))
+        self.entered = _Entered(tracked, entered)
         if generator is not None:
             warn_once(
                 f"Under torchrun each rank's members draw from its own copy of the {type(generator).__name__} "

@@ -134,11 +134,18 @@ def test_the_wrapper_runs_the_choice_with_one_devices_answer(float64):
     assert_spread(trace, sim(4))
 
 
+class ByAddress(torch.autograd.Function):
+    """It may ask for a tensor's memory, so it is given the gathered batch."""
+
+    forward = staticmethod(lambda ctx, x: x * 2 if len(x) else x.data_ptr())
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
 def test_measuring_in_pieces_leaves_the_slow_paths_to_the_real_call():
-    model = abreast.ModelParallel(Net(lambda m, x: Product.apply(m.a(x), x)), devices=sim(2), replicas=2)
-    with pytest.warns(abreast.SlowPathWarning, match="Product"), abreast.explain() as report:
+    model = abreast.ModelParallel(Net(lambda m, x: ByAddress.apply(m.a(x))), devices=sim(2), replicas=2)
+    with pytest.warns(abreast.SlowPathWarning, match="ByAddress"), abreast.explain() as report:
         model(torch.randn(2**14, 4))
-    assert [(each.operator, each.count) for each in report.fallbacks] == [("Product", 1)]
+    assert [(each.operator, each.count) for each in report.fallbacks] == [("ByAddress", 1)]
 
 
 def test_a_model_that_fails_on_pieces_of_its_batch_keeps_it_whole():
