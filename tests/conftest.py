@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from abreast._autograd import fingerprints, parts
+from abreast._devices import default_devices, link_works
 from abreast._dispatch import gates
 from abreast._placement.run import in_order
 from abreast._split import fetching
@@ -42,6 +44,13 @@ def _no_graph_from_other_files():
     """A graph or a hooked result that another file still holds would be looked for in backward, and change counts."""
     for held in (parts._alive, fingerprints._watches, in_order._marks, fetching._graphs):
         held.clear()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _tested_links():
+    """The first use of a link makes copies of its own, so counts would depend on which tests have run."""
+    for pair in itertools.combinations(default_devices(), 2):
+        link_works(*pair)
 
 
 def pytest_unconfigure():

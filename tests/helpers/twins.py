@@ -38,3 +38,9 @@ def assert_spread(trace, devices, limit=1.1):
     flops = [trace.flops[str(device)] for device in devices]
     assert min(flops) > 0, flops
     assert max(flops) <= limit * sum(flops) / len(flops), flops
+
+
+def most_moved(trace):
+    """The bytes that the busiest device has sent and received."""
+    devices = {device for link in trace.copied_bytes for device in link}
+    return max(sum(nbytes for link, nbytes in trace.copied_bytes.items() if device in link) for device in devices)

@@ -15,7 +15,7 @@ import simdevices
 from benchmarks.placement_replay import speed_up
 from helpers.placement import APART, Net, UNet, check, mlp, peaks, train, twins
 from helpers.steps import WARM_UP
-from helpers.twins import assert_same, assert_same_state, assert_spread, sim
+from helpers.twins import assert_same, assert_same_state, assert_spread, most_moved, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
 HALVES = {"": 0, "2": 1, "3": 1}
@@ -116,6 +116,14 @@ def test_autocast_casts_a_replicas_weight_once():
     with peaks() as peak, torch.autocast("sim", torch.bfloat16):
         assert model(torch.randn(16, 64)).dtype == torch.bfloat16
     assert peak["sim:1"] < 3 * model.weight.nbytes
+
+
+def test_no_replica_is_a_funnel():
+    model, x = ModelParallel(mlp(width=64), devices=sim(8), replicas=8), torch.randn(8, 64)
+    for _ in range(2):  # The second call sends what the first has needed.
+        with simdevices.record() as trace:
+            model(x).sum().backward()
+        assert most_moved(trace) <= 4.1 * sum(p.nbytes for p in model.parameters())
 
 
 def test_a_plans_replicas_and_microbatches_run_and_are_copied():

@@ -1,7 +1,6 @@
 """Parameters and gradients pass from device to device on side streams, and the host's uploads overlap."""
 
 import copy
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -19,7 +18,7 @@ from abreast._split import buckets, nccl, relay
 
 import simdevices
 from helpers.members import Model
-from helpers.twins import assert_same, assert_same_state, probe, sim
+from helpers.twins import assert_same, assert_same_state, most_moved, probe, sim
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -181,10 +180,7 @@ def test_no_device_is_a_funnel(kind, least, route, monkeypatch):
             model(x).sin().sum().backward()
         twin(x).sin().sum().backward()
     assert_same_state(model, twin)
-    moved = Counter()
-    for link, nbytes in trace.copied_bytes.items():
-        moved.update(dict.fromkeys(link, nbytes))
-    assert max(moved.values()) <= (most + 0.1) * sum(p.nbytes for p in model.parameters())
+    assert most_moved(trace) <= (most + 0.1) * sum(p.nbytes for p in model.parameters())
 
 
 @pytest.mark.parametrize("kind", list(WEIGHTS)[1:])

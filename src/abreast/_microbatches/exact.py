@@ -142,8 +142,7 @@ class ExactPipeline(Schedule):
         """With no forecast, expect each replica to need all. A copy between the layers would stop them overlapping."""
         for weight in (called if isinstance(called, nn.Module) else self.placement.model).parameters():
             if weight.device in self.positions and not nn.parameter.is_lazy(weight) and not isinstance(weight, Shell):
-                for stages in self.replicas[1:]:
-                    self.cached_copy(weight, stages[self.positions[weight.device]], weight)
+                self.pass_on(weight, {stages[self.positions[weight.device]] for stages in self.replicas[1:]})
 
     def _deliver(
         self, result: Any, arguments: Arguments, split: StagedSplit, snapshot: Snapshot, io: CallIO, to: torch.device

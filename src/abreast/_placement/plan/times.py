@@ -1,7 +1,7 @@
 """Predicts the time of a step, by replaying its work and its copies under CUDA's ordering rules.
 
 A device does its work in the order in which the host issues it, and a copy makes both of its devices wait. Only the
-first replica is replayed: it has the most rows, and the others' weights and gradients pass through it.
+first replica is replayed: it has the most rows, and it has the weights and their gradients.
 """
 
 from __future__ import annotations
@@ -148,17 +148,18 @@ class Timeline:
             yield events
 
     def _exchanges(self, stage_of: Sequence[int], others: int) -> Iterator[list[_Event]]:
-        """What the first replica does for the others: before forward, before backward, and after it.
+        """What replicas add to a step: before forward, before backward, and after it.
 
-        It sends each weight; checks that those which backward reads have not changed; and adds up the gradients.
+        Each weight passes along them; the first checks that those which backward reads have not changed; and the
+        gradients are added up on the way back.
         """
-        link, memory = 1 / self._speeds.link, 1 / self._speeds.memory
+        link, memory = _hops(others) / self._speeds.link, 1 / self._speeds.memory
         trained = [each for each in self._weights if each.weight in self._trained]
         saved = [each for each in self._weights if each in self._saved]
-        jobs = (self._weights * others, link, 1), (saved * bool(others), 4 * memory, 6)
-        for weights, per_byte, kernels in (*jobs, (trained * others, link + 3 * memory, 2)):
+        jobs = (self._weights, link, others), (saved, 4 * memory, 6), (trained, link + 3 * memory, 2 * others)
+        for weights, per_byte, kernels in jobs:
             sizes = defaultdict[int, list[int]](list)
-            for each in weights:
+            for each in weights if others else ():
                 sizes[stage_of[each.layer]].append(each.nbytes)
             yield [_Event(stage, stage, 0, per_byte * sum(x), kernels * len(x), False) for stage, x in sizes.items()]
 
@@ -211,7 +212,12 @@ class Timeline:
                 whole, cut = self._plain(work, 0, spread), self._cut(work, spread)
                 gains[work.weight] += (whole.by_rows - cut.by_rows) * share + whole.fixed - cut.fixed
         for each in self._weights:
-            copies = (spread.replicas - 1) * (1 + (each.weight in self._trained))
+            copies = _hops(spread.replicas - 1) * (1 + (each.weight in self._trained))
             gains[each.weight] += copies * each.nbytes / self._speeds.link
         total = sum(self.by_layer(spread))
         return {name for name, gain in gains.items() if gain > 0.01 * total}
+
+
+def _hops(others: int) -> int:
+    """For how many copies a weight holds up the busiest replica. One in the middle receives it and sends it on."""
+    return min(others, 2)

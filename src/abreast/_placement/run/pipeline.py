@@ -72,8 +72,14 @@ class Pipeline(PlaceTransform):
         self.number(self._shared, [*self.placement.tensors.values(), *arguments])
         for reference, devices in self._shared.wanted:
             if (tensor := reference()) is not None:
-                for device in sorted(devices & self.positions.keys(), key=str):
-                    self.cached_copy(tensor, device, tensor)
+                self.pass_on(tensor, devices & self.positions.keys())
+
+    def pass_on(self, tensor: Tensor, devices: Iterable[torch.device]) -> None:
+        """Copy `tensor` to `devices`. On a stage each replica hands it to the next, so that none sends it to all."""
+        latest: dict[int, Tensor] = {}
+        for device in sorted(devices, key=lambda each: (self.placement.replica_of[each], str(each))):
+            stage = self.positions[device]
+            latest[stage] = self.cached_copy(tensor, device, latest.get(stage, tensor))
 
     def remember(self, lanes: Iterable[Lane]) -> None:
         """Make the copies that these lanes have needed the forecast."""
