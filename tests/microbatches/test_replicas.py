@@ -118,6 +118,14 @@ def test_autocast_casts_a_replicas_weight_once():
     assert peak["sim:1"] < 3 * model.weight.nbytes
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda a, b: torch.einsum("bi,bj->bij", [a, b]), lambda a, b: torch.meshgrid([a[:, 0], b[0]], indexing="ij")[0]],
+)
+def test_operands_that_come_in_a_list(function):
+    check(Net(lambda m, x: function(m.a(x), m.b(x))), torch.randn(6, 4), plan=APART, microbatches=2)
+
+
 def test_no_replica_is_a_funnel():
     model, x = ModelParallel(mlp(width=64), devices=sim(8), replicas=8), torch.randn(8, 64)
     for _ in range(2):  # The second call sends what the first has needed.

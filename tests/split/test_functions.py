@@ -336,15 +336,15 @@ def test_each_set_of_weights_is_recomputed_with_its_own():
         same_steps(model, torch.randn(7, 4, requires_grad=True))
 
 
-@pytest.mark.parametrize("options", [{}, {"microbatches": 2}])
+@pytest.mark.parametrize("options", [{"replicas": 2}, {"replicas": 2, "microbatches": 2}, {"microbatches": 2}], ids=str)
 @pytest.mark.parametrize("name", ["mixing", "weights", "a whole result's gradient", "reversible", *CHECKPOINTS])
-def test_in_the_replicas_of_a_pipeline(name, options):
+def test_in_a_pipeline(name, options):
     if name in PROGRAMS:
         twin, plan = Program(PROGRAMS[name]), {"": "sim:0", "b": "sim:1"}
     else:
         twin, plan = Block(CHECKPOINTS[name]), {"": "sim:0", "layers.3": "sim:1"}
     model, x = (
-        abreast.ModelParallel(copy.deepcopy(twin), plan, devices=sim(4), replicas=2, **options),
+        abreast.ModelParallel(copy.deepcopy(twin), plan, devices=sim(4), **options),
         torch.randn(8, 4),
     )
     for _ in range(2):
@@ -352,8 +352,16 @@ def test_in_the_replicas_of_a_pipeline(name, options):
             results = step(model, [x], {})
         assert_same(results, step(twin, [x], {}))
         assert_same_state(model, twin)
-    for stage in (("sim:0", "sim:2"), ("sim:1", "sim:3")):
+    for stage in (("sim:0", "sim:2"), ("sim:1", "sim:3")) if "replicas" in options else ():
         assert_spread(trace, stage, 1.15)
+
+
+@pytest.mark.parametrize("name", ["mixing", "weights", "a whole result's gradient"])
+def test_a_plan_is_made_for_a_function_that_cannot_run_on_a_piece_alone(name):
+    twin, x = Program(PROGRAMS[name]), torch.randn(8, 4)
+    model = abreast.ModelParallel(copy.deepcopy(twin), devices=sim(2), replicas=2)
+    assert_same(step(model, [x], {}), step(twin, [x], {}))
+    assert model.plan.replicas == 2
 
 
 class Unpacks(nn.Linear):

@@ -42,6 +42,14 @@ def guarded(function: C) -> C:
     return run  # type: ignore[return-value]
 
 
+def raise_interrupt_behind(error: BaseException | None, handled: BaseException | None) -> None:
+    """Raise the Ctrl-C, if any, whose unwinding has caused `error`. The caller had `handled` one before it began."""
+    while error is not None and error is not handled:
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        error = error.__context__
+
+
 def _finish_exits(traceback: TracebackType | None) -> None:
     """Leave the context managers that the exception kept from being left.
 

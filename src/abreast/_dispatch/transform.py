@@ -73,6 +73,9 @@ class Transform(Mode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self not in thread.stack:
             return func(*args, **(kwargs or {}))
+        if (func is torch.einsum or func is torch.meshgrid) and args and type(args[-1]) in (list, tuple):
+            with self:  # Torch has not looked into the list for `types`.
+                return func(*args[:-1], *args[-1], **(kwargs or {}))
         handle = self.plain
         for kind in types:
             level = LEVELS.get(kind, -1)

@@ -140,9 +140,10 @@ class ExactPipeline(Schedule):
 
     def _send_weights(self, called: Any) -> None:
         """With no forecast, expect each replica to need all. A copy between the layers would stop them overlapping."""
-        for weight in (called if isinstance(called, nn.Module) else self.placement.model).parameters():
-            if weight.device in self.positions and not nn.parameter.is_lazy(weight) and not isinstance(weight, Shell):
-                self.pass_on(weight, {stages[self.positions[weight.device]] for stages in self.replicas[1:]})
+        weights = (called if isinstance(called, nn.Module) else self.placement.model).parameters()
+        made = [x for x in weights if not nn.parameter.is_lazy(x) and not isinstance(x, Shell)]
+        stages = [(x, self.positions[x.device]) for x in made if x.device in self.positions]
+        self.pass_on([(x, {devices[stage] for devices in self.replicas[1:]}) for x, stage in stages])
 
     def _deliver(
         self, result: Any, arguments: Arguments, split: StagedSplit, snapshot: Snapshot, io: CallIO, to: torch.device

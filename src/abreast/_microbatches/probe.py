@@ -10,14 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._dispatch.shell import Shell
+from abreast._dispatch.shell import Shell, flatten
 from abreast._dispatch.stack import SPLIT
 from abreast._ops.op import Op
+from abreast._ops.operands import tensors_in
 from abreast._placement.measure.dry_tensor import DryTensor
 from abreast._placement.measure.tracer import Tracer
 from abreast._placement.run.call_io import CallIO
 from abreast._split.arguments import Arguments
+from abreast._split.backward import opaque_on_splits
+from abreast._split.functions import way_to_run
 from abreast._split.group import Group, cut_up, put_together
+from abreast._split.opaque import run_marked
 from abreast._split.partition import Partition
 from abreast._split.rules import plain
 from abreast._split.tensor import Split, is_scattered, scattered
@@ -28,6 +32,7 @@ class _TwoSlots(Group):
     """Both are on the device that is measured. It tells the tracer of all that passes between them."""
 
     kind = Split  # A dry tensor is no subclass of the user's.
+    is_placed = True
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__([tracer.device] * 2)
@@ -98,7 +103,31 @@ class _Probe(SplitTransform):
 
     def opaque(self, op: Op, owner: Any) -> Any:
         with self._running(getattr(owner, "__name__", "script"), op) as op:
-            return super().opaque(op, owner)
+            if not any(map(is_scattered, op.tensors())) or not way_to_run(op, owner):
+                return super().opaque(op, owner)
+            # The tracer gives each node to one slot, so a node for each piece stands in for the one over all pieces.
+            self.group.before_mixing()
+            refused = len(self.refused)
+            try:
+                result = run_marked(self.handed_down(op, owner), owner.__name__, None, is_function=True)
+                _keep_gradients(flatten(op.args)[0], flatten(tensors_in(result))[0])
+                return result
+            except Exception:  # It needs the whole batch's shapes, or has a result with no rows.
+                del self.refused[refused:]
+                return opaque_on_splits(op, owner)
+            finally:
+                self.group.before_mixing()
+
+
+def _keep_gradients(inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+    """One node over all pieces holds all their gradients until it ends. So keep them until backward has gone on."""
+    kept: list[Any] = []
+    for y in results:
+        if y.grad_fn is not None:
+            y.register_hook(kept.append)
+    for x in inputs:
+        if isinstance(x, Tensor) and x.grad_fn is not None:
+            x.grad_fn.register_hook(lambda *_: kept.clear())
 
 
 class _Arguments(Arguments):

@@ -37,10 +37,7 @@ def way_to_run(op: Op, owner: Any) -> int:
     if not isinstance(owner, type) or is_built_in(owner) or is_per_device(owner) or op.kwargs or not _torch.is_eager():
         return GATHERED
     transform, group = op.transform, op.transform.group
-    if [each.level for each in thread.stack if each is not transform] != [PLACE] * bool(group.staged):
-        return GATHERED
-    # Micro-batches meet at the node in any case, so only replicas have something to gain.
-    if group.staged and group.is_one_process and len(set(group.devices)) == 1:
+    if [each.level for each in thread.stack if each is not transform] != [PLACE] * group.is_placed:
         return GATHERED
     if not all(is_scattered(x) and x.group is group for x in op.tensors() if isinstance(x, Split)):
         return GATHERED
@@ -49,7 +46,7 @@ def way_to_run(op: Op, owner: Any) -> int:
     if names is None or (transform.fsdp is not None and names & _DIFFERENTIATING):
         way = GATHERED
     else:
-        way = (GATHERED if group.staged else RESTORING) if names & GENERATORS else SPREAD
+        way = (GATHERED if group.is_placed else RESTORING) if names & GENERATORS else SPREAD
     return way if group.is_one_process or _is_common(group, way) else GATHERED
 
 

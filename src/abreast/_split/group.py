@@ -41,6 +41,11 @@ class Group:
         self.size = len(self.devices)
         self.mixed = len({device.type for device in devices}) > 1
 
+    @property
+    def is_placed(self) -> bool:
+        """Whether its pieces belong to a ModelParallel's step, which may be running or being measured."""
+        return bool(self.staged)
+
     def slots(self, partition: Partition) -> tuple[int, ...]:
         """The slots for which a tensor with this partition has a piece."""
         return partition.slots or (0,)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abreast._dispatch.shell import StandIn
 from abreast._ops.operands import ATOMS
 from abreast._split.tensor import Split
 
@@ -78,8 +79,9 @@ def _is_refused(module: Any) -> bool:
 
 
 def _is_own_tensor(value: Any) -> bool:
-    """Whether `value` is a kind of split tensor, or a member's weight, with no methods of the user's."""
-    return type(value).__bases__ in ((Split,), (nn.Parameter,)) and type(value).__module__.startswith("abreast.")
+    """Whether `value` is a kind of split tensor, a member's weight or a dry one, with no methods of the user's."""
+    kind = type(value)
+    return kind.__bases__ in ((Split,), (nn.Parameter,), (StandIn,)) and kind.__module__.startswith("abreast.")
 
 
 class _Walk:

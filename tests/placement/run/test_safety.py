@@ -84,6 +84,16 @@ def test_ctrl_c_leaves_the_model_whole(options, stride):
         assert_same(model(x), expected)
 
 
+def test_a_model_is_measured_in_a_handler_of_ctrl_c():
+    """The dry run fails at the branch, with the user's Ctrl-C as that error's context."""
+    net, x = Net(lambda m, x: m.b(h) if (h := m.a(x)).abs().sum() > 0 else h), torch.randn(8, 4)
+    expected = net(x)
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        assert_same(abreast.ModelParallel(net, devices=sim(2))(x), expected)
+
+
 @pytest.mark.parametrize("options", WAYS.values(), ids=WAYS)
 def test_several_threads_share_one_wrapper(options):
     def forward(m, x):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from abreast import _torch
 from abreast._devices import CPU, default_devices
+from abreast._dispatch.interrupts import raise_interrupt_behind
 from abreast._dispatch.stack import no_modes
 from abreast._explain.report import is_library
 from abreast._placement.measure.dry_tensor import NeedsData
@@ -73,13 +75,14 @@ def measure(step: Step) -> Profile:
 
 
 def _measure(step: Step) -> Profile:
-    failed_lines: set[object] = set()
+    failed_lines, handled = set[object](), sys.exc_info()[1]
     with no_modes(), _torch.no_transforms(), _torch.no_saved_tensor_hooks():
         try:
             for attempt in _attempts(step, failed_lines):
                 try:
                     return _profile(step, attempt)
                 except Exception as error:
+                    raise_interrupt_behind(error, handled)
                     failed_lines.add(None if isinstance(error, NeedsData) else _users_line(error))
                     _free_frames(last_error := error)
             if isinstance(last_error, NeedsData):

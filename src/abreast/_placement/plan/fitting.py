@@ -118,9 +118,8 @@ class Fitter:
 
     def _share(self, shape: Shape, replica: int, device: torch.device) -> Share:
         pieces, is_callers = self.pieces(shape, replica), device == self.machine.caller
-        return Share(
-            replica == 0, is_callers, len(pieces), sum(pieces) / max(len(pieces), 1), self.cut_share(shape, device)
-        )
+        rows, is_summing = sum(pieces) / max(len(pieces), 1), replica < min(shape.replicas, self.rows) - 1
+        return Share(replica == 0, is_callers, len(pieces), rows, self.cut_share(shape, device), is_summing)
 
     def peaks(self, shape: Shape, column: Sequence[torch.device], first: int, stop: int) -> dict[torch.device, int]:
         """The peaks of one stage's devices, one for each replica, if it has the layers from `first` to `stop`."""

@@ -25,9 +25,12 @@ class Share(NamedTuple):
     rows: float = 1.0
     #: Its share of each cut weight.
     cut: float = 0.0
+    #: Whether a later replica sends it gradients.
+    is_summing: bool = True
 
     def by_scope(self) -> Tensor:
         found = {Scope.FIRST: self.is_first, Scope.ROWS: self.rows, Scope.PIECE: self.pieces > 0, Scope.CUT: self.cut}
+        found[Scope.SUMMING] = self.is_summing
         gathers, own = self.is_first or self.is_callers, self.pieces * self.rows
         found |= {Scope.OWN_ROWS: gathers * own, Scope.OTHER_ROWS: gathers * max(1 - own, 0)}
         return torch.tensor([float(found.get(scope, 1)) for scope in Scope], dtype=torch.float64, device=CPU)

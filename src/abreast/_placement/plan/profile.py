@@ -39,6 +39,8 @@ class Scope(IntEnum):
     #: Where a tensor is gathered, all at once: the rows of that replica's pieces, and those of the other replicas.
     OWN_ROWS = 5
     OTHER_ROWS = 6
+    #: All of it, on every replica that adds up the gradients of a later one.
+    SUMMING = 7
 
 
 @dataclass(slots=True)

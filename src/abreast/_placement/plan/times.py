@@ -153,7 +153,7 @@ class Timeline:
         Each weight passes along them; the first checks that those which backward reads have not changed; and the
         gradients are added up on the way back.
         """
-        link, memory = _hops(others) / self._speeds.link, 1 / self._speeds.memory
+        link, memory = 1 / self._speeds.link, 1 / self._speeds.memory
         trained = [each for each in self._weights if each.weight in self._trained]
         saved = [each for each in self._weights if each in self._saved]
         jobs = (self._weights, link, others), (saved, 4 * memory, 6), (trained, link + 3 * memory, 2 * others)
@@ -161,7 +161,8 @@ class Timeline:
             sizes = defaultdict[int, list[int]](list)
             for each in weights if others else ():
                 sizes[stage_of[each.layer]].append(each.nbytes)
-            yield [_Event(stage, stage, 0, per_byte * sum(x), kernels * len(x), False) for stage, x in sizes.items()]
+            seconds = {stage: per_byte * _passed(x, 1 if weights is saved else others) for stage, x in sizes.items()}
+            yield [_Event(stage, stage, 0, seconds[stage], kernels * len(x), False) for stage, x in sizes.items()]
 
     def _issued(self, stage_of: Sequence[int], spread: Spread) -> Iterator[tuple[_Event, float]]:
         """Each event in the host's order, with the share of the rows that it is for."""
@@ -212,12 +213,15 @@ class Timeline:
                 whole, cut = self._plain(work, 0, spread), self._cut(work, spread)
                 gains[work.weight] += (whole.by_rows - cut.by_rows) * share + whole.fixed - cut.fixed
         for each in self._weights:
-            copies = _hops(spread.replicas - 1) * (1 + (each.weight in self._trained))
+            copies = (spread.replicas - 1) * (1 + (each.weight in self._trained))
             gains[each.weight] += copies * each.nbytes / self._speeds.link
         total = sum(self.by_layer(spread))
         return {name for name, gain in gains.items() if gain > 0.01 * total}
 
 
-def _hops(others: int) -> int:
-    """For how many copies a weight holds up the busiest replica. One in the middle receives it and sends it on."""
-    return min(others, 2)
+def _passed(sizes: Sequence[int], links: int) -> int:
+    """The bytes that one link carries in the time in which tensors of these `sizes` pass over a line of `links`.
+
+    A device in the middle receives one tensor and sends it on before it takes the next.
+    """
+    return min(links, 2) * sum(sizes) + max(links - 2, 0) * max(sizes)

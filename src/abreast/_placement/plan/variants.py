@@ -29,7 +29,7 @@ def with_pieces(profile: Profile, has_replicas: bool, turns: int) -> Profile:
     """`profile`, which is `in_pieces`, with several replicas, or `turns` micro-batches, or both. 3 means more too.
 
     Weights are sent ahead as the call starts. The pieces' gradients for a weight are added up as they are made, and
-    the replicas' sums go to the first replica at the very end of backward, one weight after the other.
+    the replicas' sums pass along to the first replica at the very end of backward, one weight after the other.
     """
     meetings, gradients = profile.spans(), _weights_gradients(profile)
 
@@ -49,7 +49,7 @@ def with_pieces(profile: Profile, has_replicas: bool, turns: int) -> Profile:
         others = {each.layer: each.start for each in reversed(made) if each.layer != total.layer}
         sums += [Use(total, layer, size, min(start + 1, end - 1), end, scope=scope) for layer, start in others.items()]
         if has_replicas and not is_cut:  # The sum that has arrived, and what that adds up to.
-            added.append(Allocation(made[-1].layer, 2 * size, sent, sent + 1, weight=name))
+            added.append(Allocation(made[-1].layer, 2 * size, sent, sent + 1, scope=Scope.SUMMING, weight=name))
         # To add a gradient takes room for it and for the result. A replica's last turn has freed the weight by then.
         adding = 2 if is_cut or turns > 1 + has_replicas else turns - 1
         for each in made:

@@ -70,16 +70,18 @@ class Pipeline(PlaceTransform):
     def start(self, arguments: Iterable[Tensor]) -> None:
         """Send the weights and arguments that other devices will need, while all are idle."""
         self.number(self._shared, [*self.placement.tensors.values(), *arguments])
-        for reference, devices in self._shared.wanted:
-            if (tensor := reference()) is not None:
-                self.pass_on(tensor, devices & self.positions.keys())
+        wanted = ((reference(), devices & self.positions.keys()) for reference, devices in self._shared.wanted)
+        self.pass_on([(tensor, devices) for tensor, devices in wanted if tensor is not None])
 
-    def pass_on(self, tensor: Tensor, devices: Iterable[torch.device]) -> None:
-        """Copy `tensor` to `devices`. On a stage each replica hands it to the next, so that none sends it to all."""
-        latest: dict[int, Tensor] = {}
-        for device in sorted(devices, key=lambda each: (self.placement.replica_of[each], str(each))):
-            stage = self.positions[device]
-            latest[stage] = self.cached_copy(tensor, device, latest.get(stage, tensor))
+    def pass_on(self, wanted: list[tuple[Tensor, set[torch.device]]]) -> None:
+        """Copy each tensor to its devices. On a stage each replica hands it to the next, so none sends it to all."""
+        if len(self.replicas) > 2:  # A small one would hold up each link until the large one before it had passed all.
+            wanted = sorted(wanted, key=lambda each: -each[0].numel())
+        for tensor, devices in wanted:
+            latest: dict[int, Tensor] = {}
+            for device in sorted(devices, key=lambda each: (self.placement.replica_of[each], str(each))):
+                stage = self.positions[device]
+                latest[stage] = self.cached_copy(tensor, device, latest.get(stage, tensor))
 
     def remember(self, lanes: Iterable[Lane]) -> None:
         """Make the copies that these lanes have needed the forecast."""
