@@ -71,6 +71,8 @@ def test_ctrl_c_leaves_the_model_whole(options, stride):
         sites = traced(partial(abreast.ModelParallel(copy.deepcopy(start), **options), x))
     stops = sorted({site: number for number, site in enumerate(sites)}.values())
     assert len(stops) > 100
+    # The first comparison imports modules, which add filters for warnings.
+    assert_same(abreast.ModelParallel(copy.deepcopy(start), **options)(x), expected)
     before, names = surroundings(), [set(vars(module)) for module in start.modules()]
     for stop in stops[::stride]:
         model = abreast.ModelParallel(net := copy.deepcopy(start), **options)
