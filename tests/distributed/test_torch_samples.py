@@ -8,6 +8,7 @@ import pytest
 from helpers.samples import OPERATORS, check_operator
 
 pytestmark = pytest.mark.ranks(3)
+GROUPS = len(OPERATORS) // 4
 
 
 def check(indices, limit):
@@ -21,6 +22,7 @@ def test_some_operators():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("start", range(0, len(OPERATORS), 4), ids=lambda start: OPERATORS[start].full_name)
+@pytest.mark.parametrize("start", range(GROUPS), ids=lambda start: OPERATORS[start].full_name)
 def test_every_operator(start):
-    check(range(start, min(start + 4, len(OPERATORS))), 4)
+    """Neighbours in the list may all take no tensor, so a group has operators from all over it."""
+    check(range(start, len(OPERATORS), GROUPS), 4)

@@ -119,13 +119,8 @@ class Reversible(Function):
         return first, second * 2 + b.grad, None
 
 
-class Normalised(Function):
+class Normalised(Total):
     """A whole result, whose gradient is used in no linear way."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.shape = x.shape
-        return x.sum(0)
 
     @staticmethod
     def backward(ctx, grad):

@@ -96,7 +96,12 @@ def assert_alike(actual, expected):
         assert repr(result) == repr(twin_result)
         result = twin_result = None
     tolerance = 1e-9 if all(x.dtype != torch.float32 for x in leaves(expected)) else 1e-4
-    assert_same((result, after, grads, written), (twin_result, twin_after, twin_grads, twin_written), tolerance)
+    assert_same((result, after, written), (twin_result, twin_after, twin_written), tolerance)
+    # Among ranks, a result's gradient is scaled by their number in the result's own dtype, and so is rounded in that.
+    rounded = [
+        torch.finfo(y.dtype).eps for y in leaves(result) if y.requires_grad and torch.distributed.is_initialized()
+    ]
+    assert_same(grads, twin_grads, max([tolerance, *rounded]))
 
 
 def check_operator(info, limit, devices, paths=None):

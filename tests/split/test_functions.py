@@ -17,6 +17,7 @@ import abreast
 
 import simdevices
 from helpers.functions import CHECKPOINTS, PROGRAMS, Block, ByBackward, Exp, Stashing
+from helpers.members import Model
 from helpers.parallel import MODES, Layer, Program, check, same_steps, step
 from helpers.twins import assert_same, assert_same_state, assert_spread, sim
 
@@ -362,6 +363,19 @@ def test_a_plan_is_made_for_a_function_that_cannot_run_on_a_piece_alone(name):
     model = abreast.ModelParallel(copy.deepcopy(twin), devices=sim(2), replicas=2)
     assert_same(step(model, [x], {}), step(twin, [x], {}))
     assert model.plan.replicas == 2
+
+
+class Viewing(Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+def test_a_view_of_an_argument_that_is_returned_under_no_grad():
+    x = torch.randn(4, 3, requires_grad=True)
+    with torch.no_grad():
+        y = abreast.DataParallel(Model(lambda _, x: Viewing.apply(x)), sim(2))(x)
+    assert_same(y, x.detach())
+    assert y.grad_fn is None
 
 
 class Unpacks(nn.Linear):

@@ -203,7 +203,7 @@ class _Result(Watch):
 
 def watch_result(copy: Tensor) -> None:
     """Have a backward pass through the model warn if the caller has written to `copy`, as the original misses that."""
-    if is_readable(copy) and _torch.is_eager():
+    if is_readable(copy) and (_torch.is_eager() or (_torch.in_forward_mode() and not _torch.in_func_transform())):
         _Result(copy)
 
 

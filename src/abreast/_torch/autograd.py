@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -26,8 +26,13 @@ _AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-define
 def has_history(tensor: torch.Tensor) -> bool:
     """Whether it requires a gradient. A view that was taken under `no_grad` says so too, but passes none on."""
     autograd: Any = torch._C._autograd
-    without = (autograd.CreationMeta.NO_GRAD_MODE, autograd.CreationMeta.INFERENCE_MODE)
-    return tensor.requires_grad and not (tensor._is_view() and autograd._get_creation_meta(tensor) in without)
+    if not tensor.requires_grad or not tensor._is_view():
+        return tensor.requires_grad
+    kinds, kind = autograd.CreationMeta, autograd._get_creation_meta(tensor)
+    if kind == kinds.IN_CUSTOM_FUNCTION and tensor._base is not None and tensor._base.requires_grad:
+        with suppress(RuntimeError):  # It has a node, but its base has been written to.
+            return tensor.grad_fn is not None
+    return kind not in (kinds.NO_GRAD_MODE, kinds.INFERENCE_MODE)
 
 
 def edge_of(x: Any) -> tuple[Any, int]:

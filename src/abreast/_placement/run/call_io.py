@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast import _torch
 from abreast._autograd import graph
+from abreast._autograd.fingerprints import watch_result
 from abreast._autograd.views import reads_as, shows_its_gradient, view_like
 from abreast._placement.run.batches import Arguments
 from abreast._state.contents import is_object
@@ -169,4 +170,6 @@ def copy_results(
             else:  # Its gradient or tangent is needed, so it gets its own node, and shares only the memory.
                 outputs[id(result)] = send(result)
                 outputs[id(result)].data = same_values(detached=True)
+                if has_tangents and result.requires_grad:
+                    watch_result(outputs[id(result)])
     return {id(result): outputs[id(result)] if id(result) in outputs else send(result) for result in results}
