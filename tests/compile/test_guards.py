@@ -438,3 +438,15 @@ def test_an_argument_whose_header_is_changed(change):
             x, twin = (values.clone().requires_grad_() * 1 for _ in range(2))
             assert_same((compiled(x), x), (change(twin), twin * 2, twin)[1:])
     assert len(caught) == 1 and "Do that to a clone" in str(caught[0].message)
+
+
+def test_an_array_whose_dtype_has_no_buffer_format_is_guarded():
+    def make_step(run):
+        run.dates = np.array(["2020-01-01"], "datetime64[D]")
+        return lambda x, y: run.model(x) * len(run.dates)
+
+    twins = Twins(make_step)
+    with torch.no_grad():
+        assert twins.train()
+        twins.edit(lambda run: run.dates.resize(2, refcheck=False))
+        assert not twins.step(*batch())

@@ -1,3 +1,4 @@
+import pytest
 import too_big_for_one_gpu as example
 
 import simdevices
@@ -17,6 +18,7 @@ def test_prints_the_full_plan_and_trains_over_the_devices(capsys):
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
+@pytest.mark.sweep
 def test_takes_the_largest_scale_that_fits():
     with peaks(capacity=1e9):
         assert example.largest_that_fits().shrink == 2

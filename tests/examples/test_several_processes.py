@@ -60,6 +60,7 @@ def alone(tmp_path_factory):
     return losses, weights(folder)
 
 
+@pytest.mark.sweep
 def test_two_nodes_go_on_from_the_checkpoint_of_another_world_size(alone, tmp_path):
     command = [sys.executable, EXAMPLE, "--steps=2", "--every=2", f"--checkpoints={tmp_path}"]
     subprocess.run(command, capture_output=True, check=True)

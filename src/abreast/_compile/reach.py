@@ -39,6 +39,11 @@ _VIEWS: Any = (MappingProxyType, type({}.keys()), type({}.values()), type({}.ite
 _CACHE: type = type(functools.cache(len))
 
 
+def _viewed(value: Any) -> Any:
+    """What has the `nbytes`, `shape` and `tobytes` of a buffer. Some dtypes of NumPy's have no `memoryview`."""
+    return value if hasattr(value, "dtype") else memoryview(value)
+
+
 def _identity(reference: weakref.ref[Any]) -> int:
     return id(type(value := reference())) ^ id(getattr(value, "__dict__", None))
 
@@ -214,9 +219,9 @@ class Reach:
         elif isinstance(value, _VIEWS):
             self._follow(gc.get_referents(value), place)
         elif isinstance(value, _BUFFERS) or hasattr(type(value), "__array_interface__"):
-            if memoryview(value).nbytes > _MOST_BYTES:
+            if _viewed(value).nbytes > _MOST_BYTES:
                 return self._refuse("it may read a large array by", place, "numpy")
-            self.readers.append((lambda: (view := memoryview(value)).tobytes() + repr(view.shape).encode(), place))
+            self.readers.append((lambda: (view := _viewed(value)).tobytes() + repr(view.shape).encode(), place))
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self._refuse("it may take items from the iterator", place, "call")
         elif isinstance(value, torch.jit.ScriptModule):
