@@ -23,7 +23,7 @@ def test_ranks_train_as_one_process():
         for batch in ("local", "whole"):
             twin, x = copy.deepcopy(nn.Sequential(*layers)), torch.randn(10, 3)
             model = abreast.DataParallel(copy.deepcopy(twin), batch=batch, gather=False)
-            with torch.profiler.profile() as profile:
+            with torch.profiler.profile(acc_events=True) as profile:
                 y, expected = abreast.gather(model(own(x, ROWS) if batch == "local" else x)), twin(x)
                 for each in (y, expected):
                     each.square().sum().backward()

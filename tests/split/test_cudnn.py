@@ -72,7 +72,8 @@ def test_each_device_has_one_block_for_a_whole_call(kind, options, dropout, shar
     for grad in (True, False):
         with (blocks := Blocks()).active(), torch.set_grad_enabled(grad):
             model(torch.randn(7, 3, 3))
-        assert None not in blocks.seen and len(set(map(id, blocks.seen))) == 3 * (2 if dropout else 1)
+        assert None not in blocks.seen
+        assert shard or len(set(map(id, blocks.seen))) == 3 * (2 if dropout else 1)  # Shards are fetched for each use.
 
 
 @pytest.mark.parametrize("is_flat", [False, True])

@@ -28,28 +28,45 @@ def in_blocks(runner: PieceRunner, weights: Sequence[Tensor], count: int, has_bi
     # Weights that torch has flattened show the order. Otherwise, the matrices come before the biases.
     is_flat = len(set(map(_torch.storage_id, weights))) == 1
     places = [int(weight.storage_offset()) if is_flat else -weight.ndim for weight in weights]
+    spans = [slice(start, start + size) for start in range(0, len(weights), size)]
 
-    def blocks(own: Sequence[Tensor]) -> list[Tensor]:
-        starts = range(0, len(own), size)
-        made = [x for i in starts for x in _block(own[i : i + size], places[i : i + size], has_biases)]
-        for weight, copy in zip(weights, made, strict=True):
+    def packed(own: Sequence[Tensor]) -> list[Tensor]:
+        return [_block(own[span], places[span], has_biases) for span in spans]
+
+    def views(blocks: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(blocks, spans, strict=True)
+        return [view for block, span in pairs for view in _views(block, weights[span], places[span])]
+
+    def laid_out(own: Sequence[Tensor]) -> list[Tensor]:
+        for weight, copy in zip(weights, made := views(packed(own)), strict=True):
             copies.note_saved(weight, copy)
         return made
 
     # Each has a token, which a write to it drops.
     state = count, *(copies.get(weight, object, object) for weight in weights)
+    if runner.op.transform.fetcher is not None and len({weight.device for weight in weights}) == 1:
+        # A sharded model's copies must not last, so the blocks themselves are fetched, as any computed weight is.
+        blocks = copies.get(weights[0], state, partial(packed, weights))
+        return Pieces(map(views, zip(*map(runner.replicate, blocks), strict=True)))
     found = Pieces()
     for own in zip(*map(runner.replicate, weights), strict=True):
         is_ready = is_flat and count == 1 and all(copy is weight for copy, weight in zip(own, weights, strict=True))
-        found.append(weights if is_ready else copies.get(weights[0], (own[0].device, state), partial(blocks, own)))
+        found.append(weights if is_ready else copies.get(weights[0], (own[0].device, state), partial(laid_out, own)))
     return found
 
 
-def _block(own: Sequence[Tensor], places: Sequence[int], has_biases: bool) -> list[Tensor]:
-    """Views of a new block with the values of `own`, in the order of their `places`."""
-    order = sorted(range(len(own)), key=places.__getitem__)
-    parts = [own[index].flatten() for index in order]
+def _order(places: Sequence[int]) -> list[int]:
+    return sorted(range(len(places)), key=places.__getitem__)
+
+
+def _block(own: Sequence[Tensor], places: Sequence[int], has_biases: bool) -> Tensor:
+    """The values of `own` in the order of their `places`, as a matrix of one row."""
+    parts = [own[index].flatten() for index in _order(places)]
     # cuDNN always adds biases, and reads them from behind the matrices.
-    parts += [] if has_biases else [own[0].new_zeros(len(own) * len(own[0]))]
-    views = dict(zip(order, torch.cat(parts).split(list(map(len, parts))), strict=False))
-    return [views[index].view_as(weight) for index, weight in enumerate(own)]
+    return torch.cat(parts if has_biases else [*parts, own[0].new_zeros(len(own) * len(own[0]))])[None]
+
+
+def _views(block: Tensor, like: Sequence[Tensor], places: Sequence[int]) -> list[Tensor]:
+    sizes = [like[index].numel() for index in _order(places)]
+    parts = dict(zip(_order(places), block.view(-1).split([*sizes, block.numel() - sum(sizes)]), strict=False))
+    return [parts[index].view(weight.shape) for index, weight in enumerate(like)]
