@@ -42,7 +42,11 @@ def train(fault):
     [
         ("raises", "Rank 1 raised KeyError: 'a bad sample'"),
         ("killed", "Rank 1 did not answer: killed"),
-        ("stuck", "Rank 1 did not answer: killed, or else busy for over 5 s, which ABREAST_TIMEOUT sets"),
+        pytest.param(
+            "stuck",
+            "Rank 1 did not answer: killed, or else busy for over 5 s, which ABREAST_TIMEOUT sets",
+            marks=pytest.mark.sweep,
+        ),
         ("skips backward", "Rank 1 waited for the next call. Every rank must make the same calls and backward passes"),
     ],
 )

@@ -84,6 +84,7 @@ def test_any_method_and_child_trains_as_in_one_process(mode):
         assert all(hasattr(p, "full_tensor") for p in model.parameters())
 
 
+@pytest.mark.sweep
 def test_bert_with_tied_weights_and_accumulation():
     twin = small_bert("BertForMaskedLM")
     model = abreast.DataParallel(copy.deepcopy(twin), shard=True, batch="local")

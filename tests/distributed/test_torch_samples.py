@@ -16,6 +16,7 @@ def check(indices, limit):
     assert sum(check_operator(OPERATORS[index], limit, ["cpu"]) for index in indices) > 0
 
 
+@pytest.mark.sweep
 def test_some_operators():
     awkward = [index for index, info in enumerate(OPERATORS) if info.name in ("fft.rfft", "nn.functional.avg_pool1d")]
     check(random.Random(1).sample(range(len(OPERATORS)), 10) + awkward, 2)

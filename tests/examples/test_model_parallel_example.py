@@ -6,6 +6,7 @@ from helpers.placement import peaks
 from helpers.twins import sim
 
 
+@pytest.mark.sweep
 def test_prints_the_full_plan_and_trains_over_the_devices(capsys):
     with simdevices.record() as trace:
         model, _ = example.main(steps=1, scale=example.Scale(16, 40, 1, 75), devices=sim(2), speeds={"flops": 1e9})

@@ -87,6 +87,6 @@ check(lambda: torch.compile(lambda x: untraceable(x), backend="eager")(x), x)
 """
 
 
-@pytest.mark.parametrize("used_before", [False, True])
+@pytest.mark.parametrize("used_before", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_an_early_alias_keeps_its_gradient(used_before):
     subprocess.run([sys.executable, "-c", f"USED_BEFORE = {used_before}" + EARLY_ALIASES], check=True)

@@ -92,6 +92,7 @@ torch.compile(clip, backend="eager", fullgraph=True)()
 """
 
 
+@pytest.mark.sweep
 def test_wrappers_work_after_the_self_tests():
     run(NEW_TORCH)
 

@@ -116,7 +116,7 @@ class _Probe(SplitTransform):
                 del self.refused[refused:]
                 return opaque_on_splits(op, owner)
             finally:
-                self.group.before_mixing()
+                self.group.tracer.meet()  # With no name, as it is the same meeting point.
 
 
 def _keep_gradients(inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
