@@ -1,8 +1,10 @@
 """Every Python block of the manual runs, on a machine with no accelerator, and the manual is whole."""
 
+import multiprocessing
 import os
 import re
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -78,4 +80,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_generated_pages_are_current():
-    assert [path.name for path, text in write_docs.pages().items() if path.read_text() != text] == [], "run make docs"
+    """A new process makes them, since torch replaces an optimizer class's `step` once one has been built."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pages = pool.submit(write_docs.pages).result()
+    assert [path.name for path, text in pages.items() if path.read_text() != text] == [], "run make docs"
