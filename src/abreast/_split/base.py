@@ -16,6 +16,7 @@ from abreast._dispatch.rules import Decline, Entry, decompose
 from abreast._dispatch.stack import SPLIT, suspended
 from abreast._dispatch.transform import Transform
 from abreast._explain.report import user_line
+from abreast._kernels.memory import PLAIN
 from abreast._ops import families
 from abreast._ops.op import Op
 from abreast._split.buckets import Buckets, send_alone
@@ -34,7 +35,6 @@ _STEP_BY_STEP = Entry(decompose)
 _LOWERED = frozenset({*families.CONVOLUTIONS, *"linear matmul __matmul__ mm bmm addmm baddbmm".split()})
 # These take the large weights, and never give a sparse gradient.
 _DENSE = frozenset({*_LOWERED, *families.RNNS, "einsum", "_grouped_mm"})
-_PLAIN = Tensor, torch.nn.Parameter
 
 
 class SplitBase(Transform):
@@ -155,7 +155,7 @@ class SplitBase(Transform):
     def _pass_on(self, tensor: Tensor, devices: Sequence[torch.device], op: Op) -> None:
         """Have each of `devices` hand `tensor` to the next, so that its own device need not send it to all."""
         is_fetched = self.fetcher is not None and self.fetcher.serves(tensor)
-        if is_fetched or type(tensor) not in _PLAIN or tensor.layout != torch.strided or not _torch.is_eager():
+        if is_fetched or type(tensor) not in PLAIN or tensor.layout != torch.strided or not _torch.is_eager():
             return
         if self.buckets is not None:
             self.buckets.send_ahead(tensor, self.everyone, self.copies)
@@ -227,5 +227,5 @@ def _may_change_unseen(tensor: Tensor) -> bool:
     """Whether backward may read a tensor that outlasts the call, and that is worth the memory of a snapshot."""
     if not torch.is_grad_enabled() or tensor.layout != torch.strided or _torch.view_base(tensor).grad_fn is not None:
         return False
-    is_plain = type(tensor) in _PLAIN and not tensor.is_inference() and _torch.is_eager()
+    is_plain = type(tensor) in PLAIN and not tensor.is_inference() and _torch.is_eager()
     return is_plain and (tensor.requires_grad or tensor.numel() <= _LARGEST_FROZEN)

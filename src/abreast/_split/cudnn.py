@@ -15,14 +15,13 @@ import torch
 from torch import Tensor
 
 from abreast import _torch
+from abreast._kernels.memory import PLAIN
 from abreast._split.pieces import PieceRunner, Pieces
-
-_PLAIN = Tensor, torch.nn.Parameter
 
 
 def in_blocks(runner: PieceRunner, weights: Sequence[Tensor], count: int, has_biases: bool) -> Any:
     """`weights` on each slot, in `count` blocks of equally many layers."""
-    if not _torch.is_eager() or any(type(weight) not in _PLAIN or weight.is_cpu for weight in weights):
+    if not _torch.is_eager() or any(type(weight) not in PLAIN or weight.is_cpu for weight in weights):
         return weights
     copies, size = runner.op.transform.copies, len(weights) // count
     # Weights that torch has flattened show the order. Otherwise, the matrices come before the biases.
@@ -67,6 +66,7 @@ def _block(own: Sequence[Tensor], places: Sequence[int], has_biases: bool) -> Te
 
 
 def _views(block: Tensor, like: Sequence[Tensor], places: Sequence[int]) -> list[Tensor]:
-    sizes = [like[index].numel() for index in _order(places)]
-    parts = dict(zip(_order(places), block.view(-1).split([*sizes, block.numel() - sum(sizes)]), strict=False))
+    order = _order(places)
+    sizes = [like[index].numel() for index in order]
+    parts = dict(zip(order, block.view(-1).split([*sizes, block.numel() - sum(sizes)]), strict=False))
     return [parts[index].view(weight.shape) for index, weight in enumerate(like)]

@@ -156,12 +156,12 @@ class Timeline:
         link, memory = 1 / self._speeds.link, 1 / self._speeds.memory
         trained = [each for each in self._weights if each.weight in self._trained]
         saved = [each for each in self._weights if each in self._saved]
-        jobs = (self._weights, link, others), (saved, 4 * memory, 6), (trained, link + 3 * memory, 2 * others)
-        for weights, per_byte, kernels in jobs:
+        sending, checking = (self._weights, link, others, others), (saved, 4 * memory, 1, 6)
+        for weights, per_byte, links, kernels in (sending, checking, (trained, link + 3 * memory, others, 2 * others)):
             sizes = defaultdict[int, list[int]](list)
             for each in weights if others else ():
                 sizes[stage_of[each.layer]].append(each.nbytes)
-            seconds = {stage: per_byte * _passed(x, 1 if weights is saved else others) for stage, x in sizes.items()}
+            seconds = {stage: per_byte * _passed(x, links) for stage, x in sizes.items()}
             yield [_Event(stage, stage, 0, seconds[stage], kernels * len(x), False) for stage, x in sizes.items()]
 
     def _issued(self, stage_of: Sequence[int], spread: Spread) -> Iterator[tuple[_Event, float]]:
